@@ -1,0 +1,18 @@
+// The AVX-512 intrinsics that avx512_vnni.cpp uses, on AVX2. For tests only: it is slow.
+#pragma once
+
+#include <immintrin.h>
+#include <simde/x86/avx512.h>
+
+#define _mm512_fmadd_ps simde_mm512_fmadd_ps
+#define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
+
+// SIMDe 0.7 lacks the two conversions.
+#undef _mm512_maskz_cvtps_ph
+#define _mm512_maskz_cvtps_ph(all, floats, rounding)                         \
+  _mm256_set_m128i(_mm256_cvtps_ph(((const __m256*)&(floats))[1], rounding), \
+                   _mm256_cvtps_ph(((const __m256*)&(floats))[0], rounding))
+#define _mm512_maskz_cvtph_ps(all, halves)                                                        \
+  __builtin_shufflevector(_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 0)),                   \
+                          _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)), 0, 1, 2, 3, 4, 5, \
+                          6, 7, 8, 9, 10, 11, 12, 13, 14, 15)

@@ -1,0 +1,45 @@
+#ifdef SPECC_EMULATE_AVX512
+#include "isa/avx512_emulation.h"
+#else
+#include <immintrin.h>
+#endif
+
+#include "kernels/instantiate.h"
+
+namespace specc {
+namespace {
+
+struct Avx512Vnni {
+  using Floats = float __attribute__((vector_size(64)));
+  using Ints = int32_t __attribute__((vector_size(64)));
+
+  static constexpr int kFloatTileRows = 8;
+  static constexpr int kInt8TileRows = 4, kInt8TilePanels = 4;
+
+  static SPECC_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+  // The unmasked conversions draw a false warning from GCC 12; these compile to the same code.
+  static SPECC_INLINE Floats load_halves(const Half* from) {
+    return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(from));
+  }
+  static SPECC_INLINE void store_halves(Half* to, Floats values) {
+    const __m256i halves = _mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT);
+    std::memcpy(to, &halves, sizeof halves);
+  }
+
+  static SPECC_INLINE int32_t start_of_sums(int32_t first, int32_t second) {
+    return first + second;
+  }
+  static SPECC_INLINE Ints add_products(Ints sums, Ints weights, Ints quad) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)quad);
+  }
+  static SPECC_INLINE Ints end_of_sums(Ints sums) { return sums; }
+  static SPECC_INLINE Ints bare_multiply(Ints chain, Ints factor) {
+    return add_products(chain, factor, factor);
+  }
+};
+
+}  // namespace
+
+const Kernels kAvx512VnniKernels = instantiate<Avx512Vnni>();
+
+}  // namespace specc

@@ -1,0 +1,69 @@
+// Any little-endian processor, through the compiler's own 128-bit vectors.
+#include "kernels/instantiate.h"
+
+namespace specc {
+namespace {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "bundles are little-endian");
+
+struct Portable {
+  using Floats = float __attribute__((vector_size(16)));
+  using Ints = int32_t __attribute__((vector_size(16)));
+  using Bits = uint32_t __attribute__((vector_size(16)));
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  using WrappingShorts = uint16_t __attribute__((vector_size(16)));
+  using Halves = Half __attribute__((vector_size(8)));
+
+  static constexpr int kFloatTileRows = 2;
+  static constexpr int kInt8TileRows = 2, kInt8TilePanels = 1;
+
+  static SPECC_INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
+    SPECC_UNROLL for (int i = 0; i < 4; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+    return c;
+#else
+    return a * b + c;
+#endif
+  }
+
+  // Shifted into a float's fields, a half is 2^112 times too small.
+  static SPECC_INLINE Floats load_halves(const Half* from) {
+    const Bits half = __builtin_convertvector(load_as<Halves>(from), Bits);
+    const Bits size = (half & 0x7fff) << 13;
+    const Bits result = size >= 0x7c00u << 13 ? size | 0x7f800000 : (Bits)((Floats)size * 0x1p112f);
+    return (Floats)(result | (half & 0x8000) << 16);
+  }
+
+  // Rounds to nearest even. Adding 0.5 leaves a subnormal half's bits at the bottom of the sum.
+  static SPECC_INLINE void store_halves(Half* to, Floats values) {
+    const Bits size = (Bits)values & 0x7fffffff;
+    const Bits normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    const Bits subnormal = (Bits)((Floats)size + 0.5f) & 0x7ff;
+    Bits half = (Floats)size < 0x1p-14f ? subnormal : smaller(normal, splat<Bits>(0x7c00u));
+    half = size > 0x7f800000 ? splat<Bits>(0x7e00u) : half;
+    const Halves result = __builtin_convertvector(half | ((Bits)values >> 16 & 0x8000), Halves);
+    std::memcpy(to, &result, sizeof result);
+  }
+
+  static SPECC_INLINE int32_t start_of_sums(int32_t first, int32_t second) {
+    return two_int16(first, second);
+  }
+  static SPECC_INLINE Ints add_products(Ints sums, Ints weights, Ints quad) {
+    const auto w = (WrappingShorts)weights;
+    const auto low = (WrappingShorts)((Shorts)((WrappingShorts)quad << 8) >> 8);
+    const auto high = (WrappingShorts)((Shorts)quad >> 8);
+    return (Ints)((WrappingShorts)sums + (w & 0xff) * low + (w >> 8) * high);
+  }
+  static SPECC_INLINE Ints end_of_sums(Ints sums) {
+    return ((Ints)((Bits)sums << 16) >> 16) + (sums >> 16);
+  }
+  static SPECC_INLINE Ints bare_multiply(Ints chain, Ints factor) {
+    return add_products(Ints{}, chain, factor);
+  }
+};
+
+}  // namespace
+
+const Kernels kPortableKernels = instantiate<Portable>();
+
+}  // namespace specc

@@ -1,0 +1,104 @@
+// The matrix product's loops. A weight format supplies the arithmetic of one block:
+//
+//   Block                        kBlock encoded inputs of one row
+//   encode(inputs, block)
+//   accumulate(weights, panel, panel_stride, index, blocks, rows, sums)
+//   unpack(weights, output, count, to)
+//
+// Each output is summed block by block in input order, whichever rows and threads share the call.
+#pragma once
+
+#include "kernels/lanes.h"
+
+namespace specc {
+namespace {
+
+// Rows whose running sums stay in the first-level cache while the weights stream past.
+constexpr int kRowsPerSweep = 64;
+constexpr int kTaskOutputs = kPanelsPerTask * kLanes;
+
+template <class Isa>
+float inverse_rms(const float* row, int64_t size, float epsilon) {
+  using L = Lanes<Isa>;
+  L squares = L::all(0);
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const L x = L::load(row + i, size - i, 0);
+    squares = fma(x, x, squares);
+  }
+  return 1 / __builtin_sqrtf(squares.sum() / size + epsilon);
+}
+
+template <class Isa, class Format>
+void prepare_row(const Linear& op, int64_t row, void* prepared) {
+  using L = Lanes<Isa>;
+  const float* input = op.input + row * op.inputs;
+  const L gain = L::all(op.norm_weight ? inverse_rms<Isa>(input, op.inputs, op.epsilon) : 1);
+  for (int64_t block = 0; block < op.weights.blocks; ++block) {
+    float values[kBlock];
+    for (int offset = 0; offset < kBlock; offset += kLanes) {
+      const int64_t i = smaller(block * kBlock + offset, op.inputs);
+      L x = L::load(input + i, op.inputs - i, 0);
+      if (op.norm_weight) x = x * gain * L::load(op.norm_weight + i, op.inputs - i, 0);
+      x.store(values + offset);
+    }
+    Format::encode(values, static_cast<typename Format::Block*>(prepared)[block * op.rows + row]);
+  }
+}
+
+template <class Isa>
+void finish_row(const Linear& op, int64_t row, int64_t panel, int64_t panel_stride,
+                const float* sums) {
+  using L = Lanes<Isa>;
+  const int panels = op.gated ? kPanelsPerTask / 2 : kPanelsPerTask;
+  for (int p = 0; p < panels; ++p) {
+    const int64_t column = (panel + p * panel_stride) * kLanes;
+    if (column >= op.outputs) break;
+    const int64_t at = row * op.outputs + column, left = op.outputs - column;
+    L y = L::load(sums + p * kLanes);
+    if (op.gated)
+      y = y / (L::all(1) + (L::all(0) - y).exp()) * L::load(sums + (p + panels) * kLanes);
+    if (op.residual) y = y + L::load(op.residual + at, left, 0);
+    y.store(op.output + at, left);
+  }
+}
+
+// Requests the share of the next block that is due while panels [first, first + Panels) compute.
+// Taking a line from each stream in turn reads a third faster than finishing one stream first.
+template <int BlockBytes, int Panels>
+SPECC_INLINE void prefetch_next_block(const void* block, size_t stream_stride, int first) {
+  constexpr int kShare = BlockBytes / kPanelsPerTask;
+  SPECC_UNROLL for (int line = 0; line < Panels * kShare; line += kCacheLine) {
+    SPECC_UNROLL for (int stream = 0; stream < kPanelsPerTask; ++stream) {
+      prefetch(block, stream * stream_stride + BlockBytes + first * kShare + line, kCacheLine);
+    }
+  }
+}
+
+// A task's panels lie a quarter of the matrix apart. Consecutive tasks then continue the same four
+// memory streams, and a gate's panel meets the one that it gates.
+template <class Isa, class Format>
+void multiply(const Linear& op, const void* prepared, int64_t task) {
+  const auto* blocks = static_cast<const typename Format::Block*>(prepared);
+  const int64_t panel_stride = op.weights.panels / kPanelsPerTask;
+  alignas(64) float sums[kRowsPerSweep * kTaskOutputs];
+  for (int64_t first = 0; first < op.rows; first += kRowsPerSweep) {
+    const int rows = smaller<int64_t>(kRowsPerSweep, op.rows - first);
+    std::memset(sums, 0, rows * kTaskOutputs * sizeof(float));
+    for (int64_t index = 0; index < op.weights.blocks; ++index) {
+      Format::accumulate(op.weights, task, panel_stride, index, blocks + index * op.rows + first,
+                         rows, sums);
+    }
+    for (int r = 0; r < rows; ++r) {
+      finish_row<Isa>(op, first + r, task, panel_stride, sums + r * kTaskOutputs);
+    }
+  }
+}
+
+template <class Isa, template <class> class Format>
+constexpr WeightKernels weight_kernels() {
+  using F = Format<Isa>;
+  return {sizeof(typename F::Block), prepare_row<Isa, F>, multiply<Isa, F>, F::unpack};
+}
+
+}  // namespace
+}  // namespace specc

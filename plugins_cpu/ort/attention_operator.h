@@ -1,0 +1,82 @@
+#pragma once
+
+#include "launch.h"
+#include "ort/node.h"
+#include "require.h"
+
+namespace specc::ort {
+
+class TreeAttentionOperator {
+ public:
+  static constexpr const char* kName = "TreeAttention";
+  static constexpr Port kInputs[] = {
+      {"qkv", kFloat},         {"rotary", kFloat},     {"kv_pages", kAny},
+      {"slots", kInt32},       {"tree_mask", kInt32},  {"row_starts", kInt32},
+      {"prefix_lens", kInt32}, {"page_table", kInt32}, {"moves", kInt32}};
+  static constexpr Type kOutputs[] = {kFloat, kAny};
+
+  TreeAttentionOperator(const Attributes& attributes, const Settings& settings)
+      : settings_(settings),
+        heads_(attributes.integer("heads")),
+        kv_heads_(attributes.integer("kv_heads")),
+        head_size_(attributes.integer("head_size")),
+        scale_(attributes.real("scale")) {
+    require(kv_heads_ > 0 && heads_ > 0 && heads_ <= INT16_MAX && heads_ % kv_heads_ == 0,
+            "heads must be a multiple of kv_heads");
+    require(head_size_ > 0 && head_size_ <= kMaxHeadSize && head_size_ % kLanes == 0,
+            "head_size must be a multiple of ", kLanes, ", up to ", kMaxHeadSize);
+    require(scale_ > 0, "scale must be positive");
+  }
+
+  void compute(const Call& call) const {
+    const Tensor qkv = call.input(0, {kAnySize, (heads_ + 2 * kv_heads_) * head_size_});
+    const int64_t rows = qkv.shape[0];
+    const Tensor rotary = call.input(1, {rows, kAnySize});
+    const Tensor cache = call.input(2, {kAnySize, kv_heads_, 2, kAnySize, head_size_});
+    const Tensor mask = call.input(4, {rows, kAnySize});
+    const Tensor prefix_lens = call.input(6, {kAnySize});
+    const int64_t count = prefix_lens.shape[0], pages = cache.shape[0], page_size = cache.shape[3];
+    const Tensor page_table = call.input(7, {count, kAnySize});
+    const Tensor moves = call.input(8, {kAnySize, 2});
+    require(rotary.shape[1] % 2 == 0 && rotary.shape[1] <= head_size_,
+            "rotary must have an even width of at most head_size");
+    require(cache.type == kFloat || cache.type == kFloat16, "kv_pages must be float or float16");
+    require(page_size > 0 && page_size % kLanes == 0, "page size must be a multiple of ", kLanes);
+    require(call.output(1, {pages, kv_heads_, 2, page_size, head_size_}) == cache.data,
+            "kv_pages is updated in place: bind its input and output to one buffer");
+
+    Attention op;
+    op.qkv = qkv.as<float>();
+    op.rotary = rotary.as<float>();
+    op.kv_pages = cache.data;
+    op.slots = call.input(3, {rows}).as<int32_t>();
+    op.tree_mask = mask.as<int32_t>();
+    op.moves = moves.as<int32_t>();
+    op.output = static_cast<float*>(call.output(0, {rows, heads_ * head_size_}));
+    op.rows = rows;
+    op.heads = heads_;
+    op.kv_heads = kv_heads_;
+    op.head_size = head_size_;
+    op.rotary_size = rotary.shape[1];
+    op.page_size = page_size;
+    op.mask_words = mask.shape[1];
+    op.move_count = moves.shape[0];
+    op.scale = scale_;
+    const Sequences sequences{call.input(5, {count + 1}).as<int32_t>(),
+                              prefix_lens.as<int32_t>(),
+                              page_table.as<int32_t>(),
+                              count,
+                              page_table.shape[1],
+                              pages};
+    const Kernels& kernels = *settings_.kernels;
+    launch_attention(cache.type == kFloat ? kernels.fp32_cache : kernels.fp16_cache, op, sequences,
+                     settings_.threads);
+  }
+
+ private:
+  Settings settings_;
+  int64_t heads_, kv_heads_, head_size_;
+  float scale_;
+};
+
+}  // namespace specc::ort

@@ -1,0 +1,112 @@
+// The operators that read packed weights: Linear and Embedding.
+#pragma once
+
+#include "launch.h"
+#include "ort/node.h"
+#include "require.h"
+
+namespace specc::ort {
+
+constexpr int64_t round_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
+
+// A matrix of `outputs` x `inputs` weights, given as inputs 1 (values) and 2 (scales).
+class PackedInput {
+ public:
+  PackedInput(const Attributes& attributes, const Settings& settings)
+      : inputs(attributes.integer("inputs")), outputs(attributes.integer("outputs")) {
+    const std::string layout = attributes.text("layout");
+    quantised_ = layout == "int8-p16-g64";
+    require(quantised_ || layout == "fp32-p16", "unknown weight layout ", layout);
+    require(inputs > 0 && inputs < INT32_MAX && outputs > 0 && outputs < INT32_MAX,
+            "inputs and outputs must be positive 32-bit sizes");
+    kernels = quantised_ ? &settings.kernels->int8_weights : &settings.kernels->fp32_weights;
+  }
+
+  // A gated matrix has two halves of `outputs` each, padded one by one.
+  PackedMatrix read(const Call& call, int halves) const {
+    const int64_t panels = halves * round_up(outputs, kPanelsPerTask * kLanes / halves) / kLanes;
+    const int64_t groups = round_up(inputs, kGroup) / kGroup, blocks = groups * kGroup / kBlock;
+    const Tensor values = call.input(1, {panels, blocks, kBlock * kLanes});
+    const Tensor scales = call.input(2, {panels, groups, kLanes});
+    require(values.type == (quantised_ ? kUint8 : kFloat), "weights do not match their layout");
+    require(scales.present == quantised_, "scales go with int8 weights, and only with them");
+    return {values.data, scales.as<Half>(), panels, blocks};
+  }
+
+  const int64_t inputs, outputs;
+  const WeightKernels* kernels;
+
+ private:
+  bool quantised_;
+};
+
+class LinearOperator {
+ public:
+  static constexpr const char* kName = "Linear";
+  static constexpr Port kInputs[] = {{"input", kFloat},
+                                     {"weights", kAny},
+                                     {"scales", kFloat16, kOptional},
+                                     {"norm_weight", kFloat, kOptional},
+                                     {"residual", kFloat, kOptional}};
+  static constexpr Type kOutputs[] = {kFloat};
+
+  LinearOperator(const Attributes& attributes, const Settings& settings)
+      : matrix_(attributes, settings),
+        threads_(settings.threads),
+        epsilon_(attributes.real("epsilon")) {
+    const std::string activation = attributes.text("activation");
+    gated_ = activation == "swiglu";
+    require(gated_ || activation == "none", "unknown activation ", activation);
+  }
+
+  void compute(const Call& call) const {
+    const Tensor input = call.input(0, {kAnySize, matrix_.inputs});
+    Linear op;
+    op.rows = input.shape[0];
+    op.inputs = matrix_.inputs;
+    op.outputs = matrix_.outputs;
+    op.epsilon = epsilon_;
+    op.gated = gated_;
+    op.input = input.as<float>();
+    op.weights = matrix_.read(call, gated_ ? 2 : 1);
+    op.norm_weight = call.input(3, {op.inputs}).as<float>();
+    op.residual = call.input(4, {op.rows, op.outputs}).as<float>();
+    op.output = static_cast<float*>(call.output(0, {op.rows, op.outputs}));
+    launch_linear(*matrix_.kernels, op, threads_);
+  }
+
+ private:
+  PackedInput matrix_;
+  int threads_;
+  float epsilon_;
+  bool gated_;
+};
+
+// Reads rows of a packed matrix, so that a tied output head and its embedding are stored once.
+class EmbeddingOperator {
+ public:
+  static constexpr const char* kName = "Embedding";
+  static constexpr Port kInputs[] = {
+      {"input_ids", kInt32}, {"weights", kAny}, {"scales", kFloat16, kOptional}};
+  static constexpr Type kOutputs[] = {kFloat};
+
+  EmbeddingOperator(const Attributes& attributes, const Settings& settings)
+      : matrix_(attributes, settings) {}
+
+  void compute(const Call& call) const {
+    const Tensor ids = call.input(0, {kAnySize});
+    const PackedMatrix weights = matrix_.read(call, 1);
+    auto* output = static_cast<float*>(call.output(0, {ids.shape[0], matrix_.inputs}));
+    for (int64_t row = 0; row < ids.shape[0]; ++row) {
+      const int32_t token = ids.as<int32_t>()[row];
+      require(token >= 0 && token < matrix_.outputs, "token ", token,
+              " is outside the vocabulary of ", matrix_.outputs);
+      matrix_.kernels->unpack(weights, token, matrix_.inputs, output + row * matrix_.inputs);
+    }
+  }
+
+ private:
+  PackedInput matrix_;
+};
+
+}  // namespace specc::ort
