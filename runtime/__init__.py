@@ -1,0 +1,7 @@
+"""Runs a compiled bundle. The names below are the whole public interface of specc."""
+
+from specc.runtime.errors import SpeccError
+from specc.runtime.model import Model, Stream, load
+from specc.runtime.results import Result, Stats
+
+__all__ = ["Model", "Result", "SpeccError", "Stats", "Stream", "load"]

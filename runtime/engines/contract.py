@@ -1,0 +1,87 @@
+"""The one call that every model answers, on every back end. docs/design.md spells it out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_SIZE = 32
+
+Indices = NDArray[np.int32]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Segment:
+    """One sequence's rows in a call."""
+
+    tokens: Sequence[int]
+    positions: Sequence[int]
+    slots: Sequence[int]
+    masks: Sequence[int]  # bit n: the row sees the n-th entry after the prefix
+    prefix_len: int
+    pages: Sequence[int]
+    moves: Sequence[tuple[int, int]]
+    scored: int  # how many rows, from the last one back, get logits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """The graph's index inputs, by their names: T rows of B sequences."""
+
+    input_ids: Indices  # [T]
+    positions: Indices  # [T]
+    slots: Indices  # [T]; -1 marks a dead row
+    tree_mask: Indices  # [T, words]
+    row_starts: Indices  # [B + 1]
+    prefix_lens: Indices  # [B]
+    page_table: Indices  # [B, P]
+    logit_rows: Indices  # [R]
+    moves: Indices  # [M, 2]
+
+    @classmethod
+    def pack(cls, segments: Sequence[Segment]) -> "Batch":
+        masks = [mask for s in segments for mask in s.masks]
+        words = -(-max(masks).bit_length() // 32)
+        mask_bytes = b"".join(mask.to_bytes(4 * words, "little") for mask in masks)
+        ends = list(accumulate(len(s.tokens) for s in segments))
+        width = max(len(s.pages) for s in segments)
+        scored = [range(end - s.scored, end) for s, end in zip(segments, ends, strict=True)]
+        return cls(
+            input_ids=_indices([token for s in segments for token in s.tokens]),
+            positions=_indices([position for s in segments for position in s.positions]),
+            slots=_indices([slot for s in segments for slot in s.slots]),
+            tree_mask=np.frombuffer(mask_bytes, np.int32).reshape(-1, words),
+            row_starts=_indices([0, *ends]),
+            prefix_lens=_indices([s.prefix_len for s in segments]),
+            page_table=_indices([[*s.pages, *[-1] * (width - len(s.pages))] for s in segments]),
+            logit_rows=_indices([row for rows in scored for row in rows]),
+            moves=_indices([move for s in segments for move in s.moves]).reshape(-1, 2),
+        )
+
+
+def _indices(values: Sequence[object]) -> Indices:
+    return np.array(values, np.int32)
+
+
+class Scores(Protocol):
+    """A call's R rows of logits. They stay with the engine, and last until its next call."""
+
+    def argmax(self) -> list[int]:
+        """Each row's best token; the lowest wins a tie."""
+
+    def top_k(self, k: int, vocab_size: int) -> tuple[list[list[int]], list[list[float]]]:
+        """Each row's best tokens below `vocab_size`, best first, and their probabilities."""
+
+    def row(self, index: int) -> NDArray[np.float32]:
+        """One row's logits."""
+
+
+class Engine(Protocol):
+    # Time spent in the back end so far, which a benchmark sets against Python's.
+    busy_seconds: float
+
+    def run(self, batch: Batch) -> Scores:
+        """Applies the moves, writes the rows' keys and values in place, and scores the rows."""

@@ -1,0 +1,90 @@
+"""The CPU engine: ONNX Runtime, with the operators of plugins_cpu."""
+
+import mmap
+from math import prod
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from specc.runtime.bundle import Bundle
+from specc.runtime.engines.contract import PAGE_SIZE, Batch, Scores
+from specc.runtime.engines.cpu import Cpu
+from specc.runtime.errors import SpeccError
+from specc.runtime.manifest import ModelEntry
+
+
+def session_options(cpu: Cpu) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # the operators bring their own pool
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_pattern = False  # it would keep a plan for every shape of tree
+    options.log_severity_level = 4  # failures arrive as exceptions
+    options.add_session_config_entry("specc.instruction_set", cpu.instruction_set)
+    options.add_session_config_entry("specc.threads", str(cpu.threads))
+    options.register_custom_ops_library(cpu.library_path)
+    return options
+
+
+def _untouched_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Page-aligned, and using memory only where it has been written."""
+    size = prod(shape) * dtype.itemsize
+    return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype).reshape(shape)
+
+
+class OnnxRuntimeEngine:
+    def __init__(self, bundle: Bundle, model: ModelEntry, pages: int, cpu: Cpu) -> None:
+        self.busy_seconds = 0.0
+        self.cpu = cpu
+        self._vocab_size = model.vocab_size
+
+        # The session borrows these, so the mapped file is the only copy of the weights.
+        wrap = onnxruntime.OrtValue.ortvalue_from_numpy
+        self._weights = {name: wrap(array) for name, array in bundle.tensors(model).items()}
+        options = session_options(cpu)
+        for name, value in self._weights.items():
+            options.add_initializer(name, value)
+        try:
+            self._session = onnxruntime.InferenceSession(
+                bundle.path / model.graph, options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise SpeccError(f"cannot load {bundle.path / model.graph}: {error}") from error
+
+        shape = (pages, model.kv_heads, 2, PAGE_SIZE, model.head_size)
+        self._cache = [wrap(_untouched_zeros(shape, model.kv_dtype)) for _ in range(model.layers)]
+        self._binding = self._session.io_binding()
+        for layer, kv_pages in enumerate(self._cache):
+            self._binding.bind_ortvalue_input(f"kv_pages.{layer}", kv_pages)
+            self._binding.bind_ortvalue_output(f"kv_pages_out.{layer}", kv_pages)
+
+    def run(self, batch: Batch) -> Scores:
+        logits = np.empty((len(batch.logit_rows), self._vocab_size), np.float32)
+        for name, indices in vars(batch).items():
+            self._binding.bind_cpu_input(name, indices)
+        self._binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
+        start = perf_counter()
+        self._session.run_with_iobinding(self._binding)
+        self.busy_seconds += perf_counter() - start
+        return _HostScores(self, logits)
+
+
+class _HostScores:
+    def __init__(self, engine: OnnxRuntimeEngine, logits: NDArray[np.float32]) -> None:
+        self._engine = engine
+        self._logits = logits
+
+    def argmax(self) -> list[int]:
+        tokens: list[int] = self._logits.argmax(axis=1).tolist()
+        return tokens
+
+    def top_k(self, k: int, vocab_size: int) -> tuple[list[list[int]], list[list[float]]]:
+        size = min(vocab_size, self._logits.shape[1])
+        tokens, probabilities = self._engine.cpu.top_k(self._logits, min(k, size), size)
+        return tokens.tolist(), probabilities.tolist()
+
+    def row(self, index: int) -> NDArray[np.float32]:
+        logits: NDArray[np.float32] = self._logits[index]
+        return logits

@@ -1,0 +1,144 @@
+"""A bundle's manifest.json. docs/bundle.md describes the format; every version stays readable."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from specc.runtime.errors import SpeccError
+
+MANIFEST_NAME = "manifest.json"
+FORMAT = "specc-bundle"
+FORMAT_VERSION = 1
+_MAX_BYTES = 64 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileEntry:
+    size: int
+    xxh3: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorEntry:
+    dtype: str
+    shape: Sequence[int]
+    offset: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelEntry:
+    name: str
+    architecture: Mapping[str, Any]
+    types: Mapping[str, str]  # of the weights, activations and kv
+    graph: str
+    weights: str
+    tensors: Mapping[str, TensorEntry]
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.architecture["vocab_size"])
+
+    @property
+    def context_length(self) -> int:
+        return int(self.architecture["context_length"])
+
+    @property
+    def layers(self) -> int:
+        return int(self.architecture["layers"])
+
+    @property
+    def kv_heads(self) -> int:
+        return int(self.architecture["kv_heads"])
+
+    @property
+    def head_size(self) -> int:
+        return int(self.architecture["head_size"])
+
+    @property
+    def kv_dtype(self) -> np.dtype[Any]:
+        return np.dtype({"fp16": "float16", "fp32": "float32"}[self.types["kv"]])
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_size * self.kv_dtype.itemsize
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextEntry:
+    tokenizer: str
+    chat_template: str | None
+    special_tokens: Mapping[str, str]  # the template's variables, such as bos_token
+    stop_token_ids: Sequence[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    backend: str
+    target: ModelEntry
+    drafters: Sequence[ModelEntry]
+    text: TextEntry
+    files: Mapping[str, FileEntry]
+
+    def write(self, folder: Path) -> None:
+        fields = {"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}
+        text = json.dumps({**fields, "checksum": _checksum(fields)}, indent=1)
+        (folder / MANIFEST_NAME).write_text(text + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        fields = read_fields(folder)
+        version = fields.get("version")
+        if type(version) is int and version > FORMAT_VERSION:
+            raise SpeccError(
+                f"{folder} has format version {version}, and this specc reads up to "
+                f"{FORMAT_VERSION}; upgrade specc"
+            )
+        if fields.pop("checksum", None) != _checksum(fields):
+            raise damaged(folder / MANIFEST_NAME, "has been altered")
+        try:
+            return cls(
+                backend=fields["backend"],
+                target=_model_entry(fields["target"]),
+                drafters=[_model_entry(drafter) for drafter in fields["drafters"]],
+                text=TextEntry(**fields["text"]),
+                files={name: FileEntry(**entry) for name, entry in fields["files"].items()},
+            )
+        except (KeyError, TypeError, AttributeError) as error:
+            raise damaged(folder / MANIFEST_NAME, f"is malformed ({error})") from error
+
+
+def read_fields(folder: Path) -> dict[str, Any]:
+    """The manifest's JSON, checked only for being a specc bundle's."""
+    path = folder / MANIFEST_NAME
+    if not path.is_file():
+        cause = f"it has no {MANIFEST_NAME}" if folder.is_dir() else "there is no such folder"
+        raise SpeccError(f"{folder} is not a bundle: {cause}; make one with `specc compile`")
+    if path.stat().st_size > _MAX_BYTES:
+        raise damaged(path, f"is larger than {_MAX_BYTES >> 20} MiB")
+    try:
+        fields = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, "is not valid JSON") from error
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise SpeccError(f"{path} is not a specc manifest; make a bundle with `specc compile`")
+    return fields
+
+
+def damaged(path: Path, how: str) -> SpeccError:
+    return SpeccError(f"{path} {how}; copy or compile the bundle again")
+
+
+def _model_entry(fields: Mapping[str, Any]) -> ModelEntry:
+    tensors = {name: TensorEntry(**entry) for name, entry in fields["tensors"].items()}
+    return ModelEntry(**{**fields, "tensors": tensors})
+
+
+def _checksum(fields: Mapping[str, Any]) -> str:
+    """Of the content rather than the bytes, so that an editor's line endings do no harm."""
+    canonical = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+    return xxhash.xxh3_64_hexdigest(canonical.encode())

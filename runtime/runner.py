@@ -1,0 +1,56 @@
+"""One model, ready to run: its engine, the books of its pages, and what its passes cost."""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+from specc.runtime.bundle import Bundle
+from specc.runtime.cache import CachedText, PagePool, pages_for
+from specc.runtime.costs import PassCosts
+from specc.runtime.engines.contract import Batch, Engine, Scores, Segment
+from specc.runtime.engines.cpu import Cpu
+from specc.runtime.errors import SpeccError
+from specc.runtime.manifest import ModelEntry
+from specc.runtime.options import MAX_TREE_NODES
+
+PREFILL_CHUNK = 128
+
+
+class Runner:
+    def __init__(self, bundle: Bundle, model: ModelEntry, cpu: Cpu) -> None:
+        self.model = model
+        self.pool = PagePool(pages_for(model.context_length + MAX_TREE_NODES))
+        self.costs = PassCosts()
+        self.engine = _open_engine(bundle, model, self.pool.pages, cpu)
+        self._prefill_seconds = 0.0
+
+    @property
+    def decode_seconds(self) -> float:
+        """Time inside the engine so far, less that spent on prompts."""
+        return self.engine.busy_seconds - self._prefill_seconds
+
+    def run(self, segment: Segment) -> Scores:
+        start = perf_counter()
+        scores = self.engine.run(Batch.pack([segment]))
+        self.costs.record(len(segment.tokens), perf_counter() - start)
+        return scores
+
+    def feed(self, cached: CachedText, tokens: Sequence[int]) -> Scores:
+        """Appends certain tokens to the text, in chunks, and scores the last one."""
+        for start in range(0, len(tokens), PREFILL_CHUNK):
+            end = start + PREFILL_CHUNK
+            scores = self.run(cached.extend_chain(tokens[start:end], int(end >= len(tokens))))
+        return scores
+
+    def prefill(self, cached: CachedText, prompt: Sequence[int]) -> Scores:
+        before = self.engine.busy_seconds
+        scores = self.feed(cached, prompt)
+        self._prefill_seconds += self.engine.busy_seconds - before
+        return scores
+
+
+def _open_engine(bundle: Bundle, model: ModelEntry, pages: int, cpu: Cpu) -> Engine:
+    if bundle.manifest.backend != "onnxruntime":
+        raise SpeccError(f"this specc has no {bundle.manifest.backend} back end; upgrade specc")
+    from specc.runtime.engines.onnxruntime import OnnxRuntimeEngine
+
+    return OnnxRuntimeEngine(bundle, model, pages, cpu)
