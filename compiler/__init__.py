@@ -1,0 +1,1 @@
+"""Turns a checkpoint or an exported graph into a bundle."""

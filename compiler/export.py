@@ -1,0 +1,26 @@
+"""`specc export`: a checkpoint as an ONNX file that follows the engine contract."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+from specc.compiler.sources import open_source
+from specc.compiler.staging import scratch_beside
+from specc.compiler.weights_file import write_weights
+from specc.runtime.errors import SpeccError
+
+
+def export(source: str, output: Path) -> None:
+    """Writes `output`, and the weights beside it under the same name plus `.data`."""
+    if output.suffix.lower() != ".onnx" or output.is_dir():
+        raise SpeccError(f"cannot export to {output}; name a file that ends in .onnx")
+    opened = open_source(source)
+    metadata = opened.metadata()
+    data_name = f"{output.name}.data"
+    with scratch_beside(output) as scratch:
+        model = opened.read_graph()
+        model.metadata_props.update(metadata)
+        write_weights(model, scratch / data_name, opened.name)
+        ir.save(model, scratch / output.name, format="protobuf")
+        for name in (data_name, output.name):
+            (scratch / name).replace(output.parent / name)

@@ -1,0 +1,29 @@
+"""Reads a checkpoint's small files, however an editor saved them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from specc.runtime.errors import SpeccError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise SpeccError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The file's object, or an empty one if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        fields = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise SpeccError(
+            f"{path} is not valid JSON ({error}); mend or download it again"
+        ) from error
+    if not isinstance(fields, dict):
+        raise SpeccError(f"{path} does not hold a JSON object; mend or download it again")
+    return fields

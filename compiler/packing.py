@@ -1,0 +1,96 @@
+"""The weight layouts that the CPU kernels read. docs/bundle.md specifies them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+PANEL = 16  # outputs
+BLOCK = 32  # inputs
+GROUP = 64  # inputs that share a scale
+_PANELS_PER_TASK = 4
+
+# With activations within 136, half a block's dot product fits in 16 bits. Rounding adds up to 2.
+_HALF_BLOCK_NORM = 240 - 2
+_CHUNK_ELEMENTS = 1 << 19  # small enough for the processor's cache
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of the tensors that hold a packed matrix."""
+
+    dtype: type[np.generic]
+    inputs_per_row: int
+    row_size: int
+
+    def shape(self, outputs: int, inputs: int) -> tuple[int, int, int]:
+        return outputs // PANEL, inputs // self.inputs_per_row, self.row_size
+
+
+@dataclass(frozen=True)
+class Layout:
+    tag: str
+    parts: dict[str, Part]
+    pack_panels: Callable[[Tensor], Sequence[Tensor]]  # [panels, PANEL, inputs] -> the parts
+
+    def pack(self, halves: Sequence[NDArray[np.float32]]) -> dict[str, NDArray[Any]]:
+        """Packs one [outputs, inputs] matrix, or a gate's and the one that it gates."""
+        rows, columns = halves[0].shape
+        outputs, inputs = padded_shape(rows, columns, len(halves))
+        packed = {n: np.empty(p.shape(outputs, inputs), p.dtype) for n, p in self.parts.items()}
+        half_outputs, step = (
+            outputs // len(halves),
+            max(_CHUNK_ELEMENTS // inputs // PANEL, 1) * PANEL,
+        )
+        for index, half in enumerate(halves):
+            for start in range(0, half_outputs, step):
+                chunk = np.zeros((min(step, half_outputs - start), inputs), np.float32)
+                real = half[start : start + step]
+                chunk[: len(real), :columns] = real
+                if not np.isfinite(chunk).all():
+                    raise ValueError("it holds NaN or infinity")
+                first = (index * half_outputs + start) // PANEL
+                parts = self.pack_panels(torch.from_numpy(chunk).view(-1, PANEL, inputs))
+                for whole, part in zip(packed.values(), parts, strict=True):
+                    whole[first : first + len(part)] = part.reshape(-1, *whole.shape[1:]).numpy()
+        return packed
+
+
+def padded_shape(outputs: int, inputs: int, halves: int) -> tuple[int, int]:
+    unit = PANEL * _PANELS_PER_TASK // halves
+    return halves * (outputs + -outputs % unit), inputs + -inputs % GROUP
+
+
+def _pack_fp32(panels: Tensor) -> list[Tensor]:
+    return [panels.transpose(1, 2)]
+
+
+def _pack_int8(panels: Tensor) -> list[Tensor]:
+    groups = panels.view(len(panels), PANEL, -1, GROUP)
+    # A half of a block is the first, or the second, pair of each of its quads.
+    inputs = torch.arange(GROUP)
+    in_half = (inputs // BLOCK * 2 + inputs // 2 % 2) == torch.arange(2 * GROUP // BLOCK)[:, None]
+    norms = (groups.square() @ in_half.T.float()).amax(-1).sqrt()
+    exact = torch.maximum(groups.abs().amax(-1) / 127, norms / _HALF_BLOCK_NORM)
+    scales = exact.half()
+    rounded_down = (scales < exact) | (scales == 0)
+    scales = (scales.view(torch.int16) + rounded_down).view(torch.float16)
+    if not scales.isfinite().all():
+        raise ValueError("its values are too large for int8 with fp16 scales")
+    values = (groups / scales.float().unsqueeze(-1)).round_().add_(128).to(torch.uint8)
+    quads = values.flatten(2).view(torch.int32)  # [panels, PANEL, inputs / 4]
+    return [quads.transpose(1, 2).contiguous().view(torch.uint8), scales.transpose(1, 2)]
+
+
+LAYOUTS = {
+    "int8": Layout(
+        "int8-p16-g64",
+        {"values": Part(np.uint8, BLOCK, BLOCK * PANEL), "scales": Part(np.float16, GROUP, PANEL)},
+        _pack_int8,
+    ),
+    "fp32": Layout("fp32-p16", {"values": Part(np.float32, BLOCK, BLOCK * PANEL)}, _pack_fp32),
+}

@@ -1,0 +1,1 @@
+"""The torch decoder that export traces, and the model families that map on to it."""
