@@ -1,0 +1,80 @@
+"""A benchmark's report as text."""
+
+from collections.abc import Sequence
+
+from specc.tools.bench import Report, ratio
+from specc.tools.roofline import Roofline
+
+
+def format_report(report: Report) -> str:
+    modes = "; ".join(f"{mode}: --tree {tree}" for mode, tree in report.trees.items())
+    rest = report.peak_memory_bytes - report.weight_bytes - report.peak_kv_bytes
+    sections = [
+        f"{report.instruction_set}, {report.threads} threads, {report.prompts} prompts; {modes}",
+        _speeds(report),
+        _step_times(report),
+        _roofline(report.roofline),
+        f"loaded in {report.load_seconds:.2f} s; peak memory {report.peak_memory_bytes / 1e6:,.0f} "
+        f"MB: weights {report.weight_bytes / 1e6:,.0f}, cache {report.peak_kv_bytes / 1e6:,.0f}, "
+        f"the rest {rest / 1e6:,.0f}",
+    ]
+    return "\n\n".join(sections)
+
+
+def _speeds(report: Report) -> str:
+    header = "task|mode|tokens/s|tokens/step|speed-up|first token|with prefill|same output"
+    rows = [
+        [
+            task,
+            mode,
+            f"{figures.tokens_per_second:.1f}",
+            f"{figures.tokens_per_step:.2f}",
+            f"{figures.speedup:.2f}x",
+            f"{figures.first_token_seconds:.2f} s",
+            f"{figures.speedup_with_prefill:.2f}x",
+            "yes" if figures.same_output else "NO",
+        ]
+        for task, modes in [*report.tasks.items(), ("overall", report.overall)]
+        for mode, figures in modes.items()
+    ]
+    return _table([header.split("|"), *rows], labels=2)
+
+
+def _step_times(report: Report) -> str:
+    rows = [["a step", "target", "drafter", "python"]]
+    for mode, step in report.step_seconds.items():
+        parts = (step.target, step.drafter, step.python)
+        rows.append([mode, *(f"{s * 1e3:.1f} ms ({ratio(s, sum(parts)):.1%})" for s in parts)])
+    return _table(rows, labels=1)
+
+
+def _roofline(roofline: Roofline) -> str:
+    seconds = roofline.pass_seconds
+    rows = [
+        ["rows in a target pass", *map(str, seconds)],
+        ["ms", *(f"{s * 1e3:.1f}" for s in seconds.values())],
+        ["against one row", *(f"{s / seconds[1]:.2f}" for s in seconds.values())],
+    ]
+    lines = [
+        _table(rows, labels=1),
+        f"one row reads the weights at {roofline.one_row_share_of_bandwidth:.0%} of the memory's "
+        f"{roofline.memory_bytes_per_second / 1e9:.1f} GB/s",
+    ]
+    if roofline.sixteen_row_share_of_peak is not None:
+        lines.append(
+            f"16 rows multiply at {roofline.sixteen_row_share_of_peak:.0%} of the processor's "
+            f"{roofline.peak_products_per_second / 1e9:.0f} billion int8 products a second"
+        )
+    return "\n".join(lines)
+
+
+def _table(rows: Sequence[Sequence[str]], labels: int) -> str:
+    """The first `labels` columns are aligned left, and the figures right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if column < labels else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    )

@@ -1,0 +1,47 @@
+"""`specc inspect`: what a bundle holds."""
+
+from typing import Any
+
+from specc.runtime.bundle import Bundle
+from specc.runtime.manifest import FORMAT_VERSION, ModelEntry
+
+
+def describe(bundle: Bundle) -> dict[str, Any]:
+    manifest = bundle.manifest
+
+    def model(entry: ModelEntry) -> dict[str, Any]:
+        return {
+            "name": entry.name,
+            "architecture": entry.architecture,
+            "types": entry.types,
+            "weight_bytes": manifest.files[entry.weights].size,
+            "kv_bytes_per_token": entry.kv_bytes_per_token,
+        }
+
+    return {
+        "version": FORMAT_VERSION,
+        "backend": manifest.backend,
+        "target": model(manifest.target),
+        "drafters": [model(entry) for entry in manifest.drafters],
+        "has_chat_template": manifest.text.chat_template is not None,
+        "stop_token_ids": manifest.text.stop_token_ids,
+    }
+
+
+def format_description(description: dict[str, Any]) -> str:
+    lines = [f"format {description['version']}, {description['backend']} back end, checksums match"]
+    drafters = [("drafter", model) for model in description["drafters"]]
+    for role, model in [("target", description["target"]), *drafters]:
+        lines += [
+            f"{role}: {model['name']}",
+            "  {family}: {layers} layers, hidden size {hidden_size}, {heads} heads ({kv_heads} "
+            "key-value) of size {head_size}".format_map(model["architecture"]),
+            "  vocabulary {vocab_size:,}, context {context_length:,}".format_map(
+                model["architecture"]
+            ),
+            f"  {model['types']['weights']} weights: {model['weight_bytes'] / 1e6:,.1f} MB; "
+            f"{model['types']['kv']} cache: {model['kv_bytes_per_token'] / 1e3:,.1f} kB a token",
+        ]
+    template = "yes" if description["has_chat_template"] else "no"
+    lines.append(f"chat template: {template}; stop tokens: {description['stop_token_ids']}")
+    return "\n".join(lines)

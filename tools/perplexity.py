@@ -1,0 +1,54 @@
+"""What quantising costs: python -m specc.tools.perplexity PROMPTS TASK BUNDLE...
+
+Each bundle's target reads the task's prompts as plain text, each from its start.
+"""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import click
+import numpy as np
+from tokenizers import Tokenizer
+
+from specc.runtime.bundle import Bundle
+from specc.runtime.cache import CachedText
+from specc.runtime.engines.cpu import Cpu
+from specc.runtime.runner import PREFILL_CHUNK, Runner
+from specc.tools.prompt_files import read_prompts
+
+
+def perplexity(bundle: Bundle, texts: Sequence[str], max_tokens: int) -> tuple[float, int]:
+    """The perplexity over each text's first `max_tokens`, and how many tokens were predicted."""
+    tokenizer = Tokenizer.from_str(bundle.read_text(bundle.manifest.text.tokenizer))
+    target = Runner(bundle, bundle.manifest.target, Cpu())
+    losses = []
+    for text in texts:
+        tokens = tokenizer.encode(text).ids[: min(max_tokens, target.model.context_length)]
+        with closing(CachedText(target.pool)) as cached:
+            for start in range(0, len(tokens) - 1, PREFILL_CHUNK):
+                following = tokens[start + 1 : start + 1 + PREFILL_CHUNK]
+                chunk = tokens[start : start + len(following)]
+                scores = target.run(cached.extend_chain(chunk, scored=len(chunk)))
+                for row, token in enumerate(following):
+                    logits = scores.row(row) - scores.row(row).max()
+                    losses.append(np.log(np.exp(logits).sum()) - logits[token])
+    return float(np.exp(np.mean(losses, dtype=np.float64))), len(losses)
+
+
+@click.command(help=__doc__)
+@click.argument("prompts", type=click.Path(exists=True, path_type=Path))
+@click.argument("task")
+@click.argument("bundles", nargs=-1, required=True)
+@click.option("--max-tokens", default=256, show_default=True, help="Of each prompt.")
+def main(prompts: Path, task: str, bundles: Sequence[str], max_tokens: int) -> None:
+    chosen = [line.prompt for line in read_prompts(prompts) if line.task == task]
+    if not (texts := [prompt for prompt in chosen if isinstance(prompt, str)]):
+        raise click.UsageError(f"{prompts} has no text in the task {task}")
+    for bundle in bundles:
+        value, tokens = perplexity(Bundle(bundle), texts, max_tokens)
+        click.echo(f"{bundle}: {value:.4f} over {tokens:,} tokens")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Times a target pass by its rows, beside the two limits of this machine."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+
+from specc.runtime.cache import CachedText
+from specc.runtime.engines.cpu import Cpu
+from specc.runtime.manifest import ModelEntry
+from specc.runtime.runner import Runner
+from specc.runtime.tree import NO_PARENT, ROOT
+
+_ROWS = (1, 2, 4, 8, 16, 32)
+_STREAMS = (1, 2, 4, 8)
+_ROUNDS = 15
+_PREFIX = 32
+_PROBE_BYTES = 512 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roofline:
+    pass_seconds: dict[int, float]  # by rows
+    memory_bytes_per_second: float
+    one_row_share_of_bandwidth: float
+    peak_products_per_second: float
+    sixteen_row_share_of_peak: float | None  # int8 weights only
+
+
+def measure_roofline(target: Runner, cpu: Cpu) -> Roofline:
+    """Medians over interleaved rounds. The bandwidth is that of the best number of streams."""
+    memory = np.ones(_PROBE_BYTES, np.uint8)
+    products = cpu.spin_multiplies()
+    with closing(CachedText(target.pool)) as cached:
+        target.feed(cached, [0] * min(_PREFIX, target.model.context_length // 2))
+
+        def score_star(rows: int) -> None:
+            target.run(cached.extend(range(rows), [NO_PARENT] + [ROOT] * (rows - 1), rows))
+            cached.commit([])
+
+        jobs: dict[tuple[str, int], Callable[[], object]] = {
+            **{
+                ("read", streams): partial(cpu.read_memory, memory, streams) for streams in _STREAMS
+            },
+            **{("pass", rows): partial(score_star, rows) for rows in _ROWS},
+            ("multiply", 0): cpu.spin_multiplies,
+        }
+        timings = defaultdict(list)
+        for _ in range(_ROUNDS):
+            for name, job in jobs.items():
+                start = perf_counter()
+                job()
+                timings[name].append(perf_counter() - start)
+    seconds = {name: median(samples) for name, samples in timings.items()}
+
+    bandwidth = _PROBE_BYTES / min(seconds["read", streams] for streams in _STREAMS)
+    peak = products / seconds["multiply", 0]
+    weights, weight_bytes = _streamed_weights(target.model)
+    share_of_peak = 16 * weights / seconds["pass", 16] / peak
+    return Roofline(
+        pass_seconds={rows: seconds["pass", rows] for rows in _ROWS},
+        memory_bytes_per_second=bandwidth,
+        one_row_share_of_bandwidth=weight_bytes / seconds["pass", 1] / bandwidth,
+        peak_products_per_second=peak,
+        sixteen_row_share_of_peak=share_of_peak
+        if target.model.types["weights"] == "int8"
+        else None,
+    )
+
+
+def _streamed_weights(entry: ModelEntry) -> tuple[int, int]:
+    """The weights that every pass multiplies, and their bytes. Look-up tables are left out."""
+    tables = ("rotary_table",) + (() if entry.architecture["tied_embeddings"] else ("embedding.",))
+    streamed = {name: t for name, t in entry.tensors.items() if not name.startswith(tables)}
+    return (
+        sum(prod(t.shape) for name, t in streamed.items() if name.endswith(".values")),
+        sum(prod(t.shape) * np.dtype(t.dtype).itemsize for t in streamed.values()),
+    )
