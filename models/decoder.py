@@ -43,8 +43,7 @@ class Layer(nn.Module):
         qkv = self.qkv(self.attention_norm(hidden))
         hidden = hidden + self.out(attend(self.index, qkv, rotary))
         normed = self.mlp_norm(hidden)
-        hidden = hidden + self.down(functional.silu(self.gate(normed)) * self.up(normed))
-        return hidden
+        return torch.add(hidden, self.down(functional.silu(self.gate(normed)) * self.up(normed)))
 
 
 class Decoder(nn.Module):

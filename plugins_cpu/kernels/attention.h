@@ -115,7 +115,6 @@ class QueryGroup {
     const uint32_t page_size = op_.page_size;
     return cache_.value(task_.pages[entry / page_size], entry % page_size);
   }
-  size_t run_bytes() const { return kLanes * size_ * sizeof(Element); }
 
   // Calls visit(entry, position) for what query q sees beyond the shared entries, in order.
   template <class Visit>
@@ -131,11 +130,11 @@ class QueryGroup {
   void score_keys() {
     for (int64_t entry = 0; entry < task_.extent; entry += kLanes) {
       const int64_t ahead = entry + kEntriesAhead;
-      if (ahead < task_.extent) prefetch(key(ahead), 0, run_bytes());
+      const Element* next = ahead < task_.extent ? key(ahead) : value(0);
       const Element* keys = key(entry);
       for_each_tile<Isa::kFloatTileRows>(0, task_.count, [&](int q, auto tile) {
         multiply_add<Isa, tile.value>(scores_ + q * stride_ + entry, stride_, queries_ + q * size_,
-                                      size_, keys, kLanes, size_);
+                                      size_, keys, kLanes, size_, q == 0 ? next : nullptr);
       });
     }
   }
@@ -158,21 +157,21 @@ class QueryGroup {
   }
 
   template <int Rows>
-  SPECC_INLINE void add_values(int q, int64_t position, const Element* values, int64_t count) {
+  SPECC_INLINE void add_values(int q, int64_t position, const Element* values, int64_t count, const Element* next = nullptr) {
     for (int64_t i = 0; i < size_; i += kLanes) {
       multiply_add<Isa, Rows>(sums_ + q * size_ + i, size_, scores_ + q * stride_ + position,
-                              stride_, values + i, size_, count);
+                              stride_, values + i, size_, count, next ? next + i : nullptr);
     }
   }
 
   void add_shared_values() {
     for (int64_t entry = 0; entry < task_.shared; entry += kLanes) {
       const int64_t ahead = entry + kEntriesAhead;
-      if (ahead < task_.extent) prefetch(value(ahead), 0, run_bytes());
+      const Element* next = ahead < task_.extent ? value(ahead) : nullptr;
       const Element* values = value(entry);
       const int64_t count = smaller<int64_t>(kLanes, task_.shared - entry);
       for_each_tile<Isa::kFloatTileRows>(0, task_.count, [&](int q, auto tile) {
-        add_values<tile.value>(q, entry, values, count);
+        add_values<tile.value>(q, entry, values, count, q == 0 ? next : nullptr);
       });
     }
   }

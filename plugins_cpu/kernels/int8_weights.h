@@ -47,7 +47,7 @@ struct Int8Weights {
       pairs = larger(pairs, size + __builtin_shufflevector(size, size, 1, 0, 3, 2));
     }
     const float norm = __builtin_sqrtf(larger(squares[0] + squares[1], squares[2] + squares[3]));
-    block.scale = larger(larger(pairs[0], pairs[2]) / kPairLimit, norm / kNormLimit);
+    block.scale = larger(larger(pairs[0], pairs[2]) * (1 / kPairLimit), norm * (1 / kNormLimit));
 
     // Under this scale the squares underflow and the norm cannot be trusted; such a block is zero.
     const float inverse = block.scale > 1e-18f ? 1 / block.scale : 0;

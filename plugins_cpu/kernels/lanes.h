@@ -166,13 +166,15 @@ struct Lanes {
 };
 
 // sums[r][0..16) += a[r][i] * b[i][0..16), for i = 0, 1, ... in that order.
+// Meanwhile it requests the same places from `next_b`, unless that is null.
 template <class Isa, int Rows, class Element>
 SPECC_INLINE void multiply_add(float* sums, int64_t sums_stride, const float* a, int64_t a_stride,
-                               const Element* b, int64_t b_stride, int64_t depth) {
+                               const Element* b, int64_t b_stride, int64_t depth, const Element* next_b = nullptr) {
   using L = Lanes<Isa>;
   L tile[Rows];
   SPECC_UNROLL for (int r = 0; r < Rows; ++r) tile[r] = L::load(sums + r * sums_stride);
   for (int64_t i = 0; i < depth; ++i) {
+    if (next_b) __builtin_prefetch(next_b + i * b_stride);
     const L column = L::load(b + i * b_stride);
     SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
       tile[r] = fma(L::all(a[r * a_stride + i]), column, tile[r]);

@@ -45,6 +45,15 @@ void prepare_row(const Linear& op, int64_t row, void* prepared) {
   }
 }
 
+// Another core probably touched these lines last, and they would stall `finish_row`.
+SPECC_INLINE void prefetch_outputs(const Linear& op, int64_t row, int64_t panel,
+                                   int64_t panel_stride) {
+  for (int64_t column = panel * kLanes; column < op.outputs; column += panel_stride * kLanes) {
+    __builtin_prefetch(op.output + row * op.outputs + column, 1);
+    if (op.residual) __builtin_prefetch(op.residual + row * op.outputs + column);
+  }
+}
+
 template <class Isa>
 void finish_row(const Linear& op, int64_t row, int64_t panel, int64_t panel_stride,
                 const float* sums) {
@@ -85,6 +94,7 @@ void multiply(const Linear& op, const void* prepared, int64_t task) {
     const int rows = smaller<int64_t>(kRowsPerSweep, op.rows - first);
     std::memset(sums, 0, rows * kTaskOutputs * sizeof(float));
     for (int64_t index = 0; index < op.weights.blocks; ++index) {
+      if (index < rows) prefetch_outputs(op, first + index, task, panel_stride);
       Format::accumulate(op.weights, task, panel_stride, index, blocks + index * op.rows + first,
                          rows, sums);
     }
