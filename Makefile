@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ROOMS := compiler models runtime tools
-NATIVE := $(shell find plugins_cpu -name '*.h' -o -name '*.cpp')
+NATIVE := $(shell find plugins_cpu tests -name '*.h' -o -name '*.cpp')
 INSTALLED := .venv/.installed
 DEMO_BUNDLE := bundles/smollm2
 

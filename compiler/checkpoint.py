@@ -35,8 +35,16 @@ class Weights:
         for path in _weight_files(folder):
             self._read_header(path)
         with torch.device("meta"):
-            for name, parameter in Decoder(architecture).named_parameters():
-                self._check(name, list(parameter.shape))
+            parameters = dict(Decoder(architecture).named_parameters())
+        for name, parameter in parameters.items():
+            self._check(name, list(parameter.shape))
+        used = {source for name in parameters for source in self._family.sources_of(name)}
+        for name in sorted(self._shapes.keys() - used):
+            if not name.endswith(self._family.redundant):
+                raise SpeccError(
+                    f"{folder} holds {name}, which its config.json does not use; "
+                    "give the config that goes with the weights"
+                )
 
     def read(self, name: str) -> torch.Tensor:
         if name == "rotary_table":

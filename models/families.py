@@ -17,6 +17,8 @@ class Family:
     fixed: Mapping[str, object]
     # Each decoder weight and the checkpoint tensors stacked to make it; {} is a layer's number.
     weights: Mapping[str, tuple[str, ...]]
+    # Endings of the tensors that a checkpoint may hold although the decoder does not read them.
+    redundant: tuple[str, ...]
 
     def sources_of(self, weight: str) -> list[str]:
         layer = weight.split(".")[1] if weight.startswith("layers.") else ""
@@ -83,6 +85,7 @@ FAMILIES = {
             "norm.weight": ("model.norm.weight",),
             "head.weight": ("lm_head.weight",),
         },
+        redundant=("rotary_emb.inv_freq", "lm_head.weight"),
     ),
 }
 

@@ -157,7 +157,8 @@ class QueryGroup {
   }
 
   template <int Rows>
-  SPECC_INLINE void add_values(int q, int64_t position, const Element* values, int64_t count, const Element* next = nullptr) {
+  SPECC_INLINE void add_values(int q, int64_t position, const Element* values, int64_t count,
+                               const Element* next = nullptr) {
     for (int64_t i = 0; i < size_; i += kLanes) {
       multiply_add<Isa, Rows>(sums_ + q * size_ + i, size_, scores_ + q * stride_ + position,
                               stride_, values + i, size_, count, next ? next + i : nullptr);

@@ -169,7 +169,8 @@ struct Lanes {
 // Meanwhile it requests the same places from `next_b`, unless that is null.
 template <class Isa, int Rows, class Element>
 SPECC_INLINE void multiply_add(float* sums, int64_t sums_stride, const float* a, int64_t a_stride,
-                               const Element* b, int64_t b_stride, int64_t depth, const Element* next_b = nullptr) {
+                               const Element* b, int64_t b_stride, int64_t depth,
+                               const Element* next_b = nullptr) {
   using L = Lanes<Isa>;
   L tile[Rows];
   SPECC_UNROLL for (int r = 0; r < Rows; ++r) tile[r] = L::load(sums + r * sums_stride);

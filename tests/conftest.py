@@ -1,0 +1,81 @@
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from specc.compiler.compile import compile_bundle
+from specc.runtime.engines.cpu import Cpu
+from support import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+DRAFTERS = {
+    "perfect": tiny.tiny_model,
+    "partly right": lambda: tiny.perturbed(tiny.tiny_model(), noise=0.15),
+    "always wrong": lambda: tiny.contrary(tiny.tiny_model()),
+    "short context": lambda: tiny.tiny_model(max_position_embeddings=40),
+    "padded": lambda: tiny.tiny_model(vocab_size=320),
+}
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    return tiny.save(tiny.tiny_model(), tmp_path_factory.mktemp("checkpoints") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def bundles(checkpoint, tmp_path_factory):
+    """bundles(weights, *drafters) compiles the tiny target once for each combination."""
+
+    @cache
+    def build(weights, *drafters):
+        folder = tmp_path_factory.mktemp("bundle")
+        drafts = [tiny.save(DRAFTERS[name](), folder / name) for name in drafters]
+        output = folder / "bundle"
+        compile_bundle(checkpoint, output, drafts=drafts, weights=weights, draft_weights=weights)
+        return output
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def bundle(bundles):
+    return bundles("int8", "partly right")
+
+
+@pytest.fixture
+def bundle_copy(bundle, tmp_path):
+    return shutil.copytree(bundle, tmp_path / "bundle")
+
+
+@pytest.fixture(scope="session")
+def cpus(tmp_path_factory):
+    """cpus(instruction_set, threads): native where the processor can, or else emulated."""
+
+    @cache
+    def emulated_library():
+        build = tmp_path_factory.mktemp("emulated")
+        source = Path(__file__).parents[1] / "plugins_cpu"
+        options = ["-DSPECC_EMULATE_AVX512=ON", "-DCMAKE_CXX_FLAGS=-O1"]
+        subprocess.run(["cmake", "-S", source, "-B", build, *options], check=True)
+        subprocess.run(["cmake", "--build", build, "--parallel", "2"], check=True)
+        return str(build / "libspecc_cpu.so")
+
+    def make(instruction_set, threads=2):
+        native = Cpu().instruction_sets
+        if instruction_set in native:
+            return Cpu(threads, instruction_set)
+        if "avx2" not in native or not Path("/usr/include/simde").is_dir():
+            pytest.skip(f"{instruction_set} needs such a processor, or AVX2 and SIMDe's headers")
+        return Cpu(threads, instruction_set, emulated_library())
+
+    return make
+
+
+@pytest.fixture(params=["portable", "avx2", "avx512-vnni"])
+def cpu(request, cpus):
+    return cpus(request.param)

@@ -1,0 +1,149 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from specc.runtime.cache import CachedText, PagePool
+from specc.runtime.engines.contract import PAGE_SIZE, Batch
+from support import reference
+from support.bundles import random_tree
+from support.operators import run_operator
+
+PAGES = 24
+INDICES = ("slots", "tree_mask", "row_starts", "prefix_lens", "page_table", "moves")
+
+
+class Layer:
+    def __init__(self, cpu, heads=2, kv_heads=1, head_size=16, dtype=np.float32):
+        self.cpu = cpu
+        self.sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size}
+        self.width = (heads + 2 * kv_heads) * head_size
+        # Nothing that was never written may reach an output.
+        self.kv_pages = np.full((PAGES, kv_heads, 2, PAGE_SIZE, head_size), np.nan, dtype)
+
+    def __call__(self, qkv, rotary, batch, in_place=None):
+        inputs = {"qkv": qkv, "rotary": rotary, "kv_pages": self.kv_pages}
+        inputs |= {name: np.array(getattr(batch, name), np.int32) for name in INDICES}
+        attributes = self.sizes | {"scale": self.sizes["head_size"] ** -0.5}
+        in_place = self.kv_pages if in_place is None else in_place
+        return run_operator(self.cpu, "TreeAttention", inputs, attributes, in_place)
+
+
+def scattered_pool(rng):
+    pool = PagePool(PAGES)
+    order = iter(rng.permutation(PAGES).tolist())
+    pool.take = lambda: next(order)
+    return pool
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float16, 3e-3)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "rotary_size"),
+    [(2, 2, 64, 64), (9, 3, 16, 16), (4, 1, 80, 32), (1, 1, 128, 0)],
+)
+def test_matches_the_reference_over_several_steps(
+    cpu, dtype, tolerance, heads, kv_heads, head_size, rotary_size
+):
+    rng = np.random.default_rng(heads)
+    layer = Layer(cpu, heads, kv_heads, head_size, dtype)
+    expected = reference.TreeAttention(heads, kv_heads, head_size, PAGE_SIZE, dtype)
+
+    def compare(segments):
+        batch = Batch.pack(segments)
+        qkv = rng.standard_normal((len(batch.slots), layer.width), np.float32)
+        rotary = rng.uniform(-1, 1, (len(qkv), rotary_size)).astype(np.float32)
+        actual = layer(qkv, rotary, batch)
+        np.testing.assert_allclose(actual, expected(qkv, rotary, batch), atol=tolerance)
+
+    pool = scattered_pool(rng)
+    texts = {length: CachedText(pool) for length in (1, PAGE_SIZE, 2 * PAGE_SIZE + 7)}
+    compare([text.extend_chain([0] * length, 0) for length, text in texts.items()])
+    for nodes in (1, 9, 70, 5):
+        trees = {text: random_tree(rng, nodes, 99) for text in texts.values()}
+        compare([text.extend(tree.tokens, tree.parents, 0) for text, tree in trees.items()])
+        for text, tree in trees.items():
+            path = [len(tree) - 1]
+            while path[0]:
+                path.insert(0, tree.parents[path[0]])
+            text.commit(path)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_row_does_not_depend_on_where_the_prefix_ends(cpu, cpus, dtype):
+    rng = np.random.default_rng(0)
+    qkv, rotary = rng.standard_normal((75, 64), np.float32), np.ones((75, 16), np.float32)
+    whole = Batch.pack([CachedText(PagePool(PAGES)).extend_chain([0] * 75, 0)])
+    expected = Layer(cpu, dtype=dtype)(qkv, rotary, whole)
+
+    for prefix, threads in [(1, 1), (31, 3), (48, 5), (74, 2)]:
+        layer = Layer(cpus(cpu.instruction_set, threads), dtype=dtype)
+        text = CachedText(scattered_pool(rng))
+        layer(qkv[:prefix], rotary[:prefix], Batch.pack([text.extend_chain([0] * prefix, 0)]))
+        # The even rows are decoys, each a sibling of the real row after it.
+        rows = np.arange(prefix, 75).repeat(2)
+        parents = [row // 2 * 2 - 1 for row in range(len(rows))]
+        mixed = qkv[rows] * np.resize(np.float32([-1, 1]), len(rows))[:, None]
+        actual = layer(mixed, rotary[rows], Batch.pack([text.extend(rows, parents, 0)]))
+        assert actual[1::2].tobytes() == expected[prefix:].tobytes()
+
+
+def test_halves_are_rounded_and_read_as_numpy_does(cpu):
+    """A row that sees only itself returns its own value."""
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (halves[:-1] + halves[1:]) / 2
+    values = np.resize([*halves, *-ties, *np.nextafter(ties, 0), 1e-9, 7e4], (256, 512))
+    values = values.astype(np.float32)
+    batch = Batch.pack([CachedText(PagePool(PAGES)).extend([0] * 256, [-1] * 256, 0)])
+    qkv = np.concatenate([np.zeros((256, 1024), np.float32), values], axis=1)
+    output = Layer(cpu, 1, 1, 512, np.float16)(qkv, np.zeros((256, 0), np.float32), batch)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(output, values.astype(np.float16))
+
+
+def two_rows():
+    batch = Batch.pack([CachedText(PagePool(PAGES)).extend_chain([0, 0], 0)])
+    return np.ones((2, 64), np.float32), np.ones((2, 16), np.float32), batch
+
+
+def test_a_dead_row_writes_nothing(cpu):
+    layer, (qkv, rotary, batch) = Layer(cpu), two_rows()
+    output = layer(qkv, rotary, replace(batch, slots=[0, -1], tree_mask=[[1], [0]]))
+    assert output.tolist() == [[1] * 32, [0] * 32]
+    assert np.isfinite(layer.kv_pages).sum() == 2 * 16
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"slots": [0, PAGES * PAGE_SIZE]}, "slot 768 is outside the cache"),
+        ({"slots": [0, -2]}, "slot -2 is outside the cache"),
+        ({"slots": [0]}, "slots has size 1"),
+        ({"moves": [[0, PAGES * PAGE_SIZE]]}, "moves names slot 768"),
+        ({"moves": [[-1, 0]]}, "moves names slot -1"),
+        ({"moves": [[0, 1, 2]]}, "moves has size 3"),
+        ({"page_table": [[PAGES]]}, "page 24 is outside the cache"),
+        ({"page_table": [[-1]]}, "page -1 is outside the cache"),
+        ({"page_table": [[0], [0]]}, "page_table has size 2"),
+        ({"prefix_lens": [PAGE_SIZE - 1]}, "needs 2 pages"),
+        ({"prefix_lens": [2**31 - 1]}, "needs 67108865 pages"),
+        ({"prefix_lens": [-1]}, "prefix_lens holds -1"),
+        ({"tree_mask": [[1, 0], [1, 1]]}, "needs 2 pages"),
+        ({"tree_mask": [[1], [0]]}, "row 1 has an empty tree_mask"),
+        ({"tree_mask": [[1]]}, "tree_mask has size 1"),
+        ({"row_starts": [0, 3]}, "row_starts must rise"),
+        ({"row_starts": [0, -1]}, "row_starts must rise"),
+        ({"row_starts": [1, 2]}, "row_starts must begin with 0"),
+        ({"row_starts": [0]}, "row_starts has size 1"),
+    ],
+)
+def test_refuses_a_bad_index_before_writing(cpus, changes, message):
+    layer, (qkv, rotary, batch) = Layer(cpus("portable")), two_rows()
+    with pytest.raises(Exception, match=message):
+        layer(qkv, rotary, replace(batch, **changes))
+    assert np.isnan(layer.kv_pages).all()
+
+
+def test_refuses_a_cache_that_is_not_bound_in_place(cpus):
+    layer = Layer(cpus("portable"))
+    with pytest.raises(Exception, match="bind its input and output to one buffer"):
+        layer(*two_rows(), in_place=layer.kv_pages.copy())

@@ -1,0 +1,136 @@
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import pytest
+
+from specc.compiler.compile import compile_bundle
+from specc.runtime import SpeccError, load
+from support import tiny
+from support.bundles import open_with_loop, with_text
+
+PROMPT = "The quick brown fox"
+TREES = ["off", "auto", "1", "1,1,1,1,1,1", "2,2,1", "4,4,4,2"]
+
+
+@cache
+def reference(prompt=PROMPT, count=60):
+    return tiny.greedy(tiny.tiny_model(), tiny.byte_tokenizer().encode(prompt).ids, count)
+
+
+def generate(model, tree, prompt=PROMPT, max_tokens=60):
+    return model.generate(prompt, raw=True, tree=tree, max_tokens=max_tokens)
+
+
+@pytest.mark.parametrize("tree", TREES)
+@pytest.mark.parametrize(
+    "drafter", ["perfect", "partly right", "always wrong", "short context", "padded"]
+)
+def test_any_drafter_and_tree_give_the_tokens_of_transformers(bundles, drafter, tree):
+    result = generate(load(bundles("fp32", drafter)), tree)
+    assert (result.token_ids, result.finish_reason) == (reference(), "length")
+
+
+def test_steps_show_how_good_the_drafter_is(bundles):
+    def steps(drafter, tree):
+        return generate(load(bundles("fp32", drafter)), tree, max_tokens=61).stats.target_steps
+
+    assert steps("perfect", "off") == steps("always wrong", "2,2,1") == 61
+    assert steps("perfect", "2,2,1") == 1 + 60 // 4
+    assert 16 < steps("partly right", "3,3,3") < steps("partly right", "1,1,1") < 61
+    assert 16 < steps("short context", "2,2,1") < 61
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_int8_output_is_the_same_for_every_tree_and_thread_count(bundles, bundle, threads):
+    expected = generate(load(bundles("int8"), threads=1), "off", max_tokens=150)
+    model = load(bundle, threads=threads)
+    for tree in TREES:
+        result = generate(model, tree, max_tokens=150)
+        assert (result.token_ids, result.text) == (expected.token_ids, expected.text)
+
+
+def test_a_target_may_write_tokens_that_its_drafter_lacks(checkpoint, tmp_path):
+    target = tiny.tiny_model(vocab_size=512)
+    source = tiny.save(target, tmp_path / "wide")
+    compile_bundle(source, tmp_path / "out", drafts=[checkpoint], weights="fp32")
+    tokens = generate(load(tmp_path / "out"), "2,2,1").token_ids
+    assert tokens == tiny.greedy(target, tiny.byte_tokenizer().encode(PROMPT).ids, 60)
+    assert max(tokens) >= tiny.VOCAB_SIZE
+
+
+@pytest.mark.parametrize("max_tokens", range(1, 10))
+def test_max_tokens_is_exact_under_a_deep_tree(bundles, max_tokens):
+    result = generate(load(bundles("fp32", "perfect")), "1,1,1,1,1,1", max_tokens=max_tokens)
+    assert (result.token_ids, result.stats.new_tokens) == (reference()[:max_tokens], max_tokens)
+
+
+@pytest.mark.parametrize("place", [0, 1, 3, 6])
+def test_an_end_token_inside_an_accepted_path_stops_there(bundles, tmp_path, place):
+    end = reference()[place]
+    assert end not in reference()[:place]
+    path = with_text(bundles("fp32", "perfect"), tmp_path / "copy", stop_token_ids=[end])
+    model, loop = open_with_loop(path)
+    result = generate(model, "1,1,1,1,1,1")
+    assert (result.token_ids, result.finish_reason) == (reference()[:place], "stop")
+    assert loop.target.pool.in_use == 0
+
+
+def test_an_end_token_that_only_the_drafter_proposes_stops_nothing(bundles, tmp_path):
+    text = tiny.byte_tokenizer().encode(PROMPT).ids + reference()[:1]
+    (proposed,) = tiny.greedy(tiny.contrary(tiny.tiny_model()), text, 1)
+    path = with_text(bundles("fp32", "always wrong"), tmp_path / "copy", stop_token_ids=[proposed])
+    assert generate(load(path), "2,2,1", max_tokens=5).token_ids == reference()[:5]
+
+
+@pytest.mark.parametrize("room", [0, 1, 2, 9])
+@pytest.mark.parametrize("tree", ["off", "auto", "4,4,4,2"])
+def test_the_last_position_of_the_context_is_usable(bundles, tree, room):
+    prompt = (PROMPT * 20)[: tiny.CONTEXT - room]  # longer than a chunk of prefill
+    result = generate(load(bundles("fp32", "perfect")), tree, prompt)
+    assert (result.token_ids, result.finish_reason) == (reference(prompt, room + 1), "length")
+
+
+def test_a_stream_joins_to_the_result(bundle):
+    model = load(bundle)
+    stream = model.stream([{"role": "user", "content": "Hello"}], max_tokens=80)
+    pieces = list(stream)
+    assert len(pieces) > 5
+    assert "".join(pieces) == stream.result().text == model.generate("Hello", max_tokens=80).text
+
+
+def test_dropping_a_stream_frees_its_pages(bundle):
+    model, loop = open_with_loop(bundle)
+    stream = model.stream(PROMPT)
+    next(stream)
+    assert loop.target.pool.in_use > 0
+    del stream
+    assert loop.target.pool.in_use == 0
+
+
+def test_threads_may_share_a_model(bundle):
+    model, prompts = load(bundle), [f"{PROMPT} {n}" for n in range(8)]
+    expected = [generate(model, "off", prompt).token_ids for prompt in prompts]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda p: generate(model, "auto", p).token_ids, prompts)) == expected
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("", {}, "prompt is empty; give from 1 to 200 tokens"),
+        (" \n", {}, "prompt is empty"),
+        ([], {}, "prompt is empty"),
+        ("x" * 201, {"raw": True}, "has 201 tokens, and the context holds 200"),
+        ("x" * 10**6, {}, "has 1,000,000 characters"),
+        ("\udcff", {}, "not valid Unicode"),
+        (b"bytes", {}, "a prompt is a string, or a list of messages"),
+        ([{"role": "user"}], {}, "role and content are strings"),
+        ([{"role": "user", "content": "x"}], {"raw": True}, "messages need the chat template"),
+        ("x", {"max_tokens": 0}, "max_tokens must be"),
+        ("x", {"max_tokens": 2.5}, "max_tokens must be"),
+    ],
+    ids=lambda value: str(value).encode("ascii", "replace").decode()[:20],
+)
+def test_bad_requests_are_refused_before_any_work(bundle, prompt, options, message):
+    with pytest.raises(SpeccError, match=message):
+        load(bundle).stream(prompt, **options)

@@ -1,0 +1,51 @@
+"""Ways into a compiled bundle, below the public interface."""
+
+import shutil
+from dataclasses import replace
+
+from specc.runtime import Model
+from specc.runtime.bundle import Bundle
+from specc.runtime.cache import CachedText
+from specc.runtime.decode import DecodeLoop
+from specc.runtime.engines.cpu import Cpu
+from specc.runtime.manifest import Manifest
+from specc.runtime.runner import Runner
+from specc.runtime.tree import TokenTree
+
+
+def open_target(path, cpu=None):
+    bundle = Bundle(path)
+    return Runner(bundle, bundle.manifest.target, cpu or Cpu())
+
+
+def open_with_loop(path, cpu=None):
+    bundle = Bundle(path)
+    loop = DecodeLoop(bundle, cpu or Cpu())
+    return Model(bundle, loop), loop
+
+
+def with_text(path, destination, **changes):
+    """A valid copy of the bundle, with other stop tokens or another template."""
+    shutil.copytree(path, destination)
+    manifest = Manifest.read(destination)
+    replace(manifest, text=replace(manifest.text, **changes)).write(destination)
+    return destination
+
+
+def random_tree(rng, nodes, vocab_size):
+    tree = TokenTree(int(rng.integers(vocab_size)))
+    while len(tree) < nodes:
+        tree.add(int(rng.integers(len(tree))), int(rng.integers(vocab_size)))
+    return tree.depth_first(range(nodes))
+
+
+def path_to(tree, node):
+    return [] if node < 0 else [*path_to(tree, tree.parents[node]), tree.tokens[node]]
+
+
+def tree_logits(runner, prefix, tree):
+    cached = CachedText(runner.pool)
+    runner.feed(cached, prefix)
+    scores = runner.run(cached.extend(tree.tokens, tree.parents, len(tree)))
+    cached.close()
+    return [scores.row(node) for node in range(len(tree))]

@@ -1,0 +1,64 @@
+"""What each native operator computes, in plain float64 NumPy."""
+
+import numpy as np
+
+
+def linear(x, halves, norm_weight=None, residual=None, epsilon=0.0):
+    x = x.astype(np.float64)
+    if norm_weight is not None:
+        x = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + epsilon) * norm_weight
+    y = x @ halves[0].T
+    if len(halves) == 2:
+        y = y / (1 + np.exp(-y)) * (x @ halves[1].T)
+    return y if residual is None else y + residual
+
+
+def unpack_int8(values, scales):
+    """The integers [outputs, inputs] and their scales, by docs/bundle.md."""
+    panels = len(values)
+    integers = values.reshape(panels, -1, 16, 4).transpose(0, 2, 1, 3).reshape(panels * 16, -1)
+    scales = scales.transpose(0, 2, 1).reshape(panels * 16, -1).repeat(64, axis=1)
+    return integers.astype(np.int64) - 128, scales.astype(np.float64)
+
+
+def rotate(vectors, rotary):
+    cos, sin = np.split(rotary.astype(np.float64), 2)
+    first, second, rest = np.split(vectors, [len(cos), 2 * len(cos)], axis=-1)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+
+
+class TreeAttention:
+    """Keeps its cache as a dict of slots, so it shares no layout with the operators."""
+
+    def __init__(self, heads, kv_heads, head_size, page_size, dtype):
+        self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
+        self.page_size, self.dtype = page_size, dtype
+        self.cache = {}
+
+    def __call__(self, qkv, rotary, batch):
+        qkv = qkv.reshape(len(qkv), -1, self.head_size)
+        queries, keys, values = np.split(qkv, [self.heads, self.heads + self.kv_heads], axis=1)
+        for source, destination in batch.moves:
+            self.cache[destination] = self.cache[source]
+        live = [row for row, slot in enumerate(batch.slots) if slot >= 0]
+        for row in live:
+            entry = np.stack([rotate(keys[row], rotary[row]), values[row]])
+            self.cache[batch.slots[row]] = entry.astype(self.dtype).astype(np.float64)
+
+        output = np.zeros(queries.shape)
+        for row in live:
+            seen = np.stack([self.cache[slot] for slot in self._slots_seen_by(row, batch)])
+            seen = seen.repeat(self.heads // self.kv_heads, axis=2)  # [entries, 2, heads, size]
+            scores = np.einsum("hd,nhd->hn", rotate(queries[row], rotary[row]), seen[:, 0])
+            weights = np.exp((scores - scores.max(axis=1, keepdims=True)) / self.head_size**0.5)
+            weights /= weights.sum(axis=1, keepdims=True)
+            output[row] = np.einsum("hn,nhd->hd", weights, seen[:, 1])
+        return output.reshape(len(qkv), -1)
+
+    def _slots_seen_by(self, row, batch):
+        sequence = np.searchsorted(batch.row_starts, row, side="right") - 1
+        prefix = batch.prefix_lens[sequence]
+        bits = np.unpackbits(batch.tree_mask[row].view(np.uint8), bitorder="little")
+        entries = np.concatenate([np.arange(prefix), prefix + np.flatnonzero(bits)])
+        pages = batch.page_table[sequence][entries // self.page_size]
+        return pages * self.page_size + entries % self.page_size

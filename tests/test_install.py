@@ -1,0 +1,26 @@
+"""The base package, built from this checkout and installed far from it."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from specc.runtime import load
+
+
+def test_the_base_install_generates_without_torch(bundle, tmp_path):
+    def run(*command):
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert run(sys.executable, "-m", "venv", "env").returncode == 0
+    # The oldest NumPy that we support, which Triton's Python back end needs.
+    installed = run("env/bin/pip", "install", Path(__file__).parents[1], "numpy==1.26.*")
+    assert installed.returncode == 0, installed.stderr
+    assert "torch" not in run("env/bin/pip", "list").stdout
+
+    done = run("env/bin/specc", "generate", bundle, "Hello", "--max-tokens", "20", "--json")
+    assert done.returncode == 0, done.stderr
+    expected = load(bundle).generate("Hello", max_tokens=20).token_ids
+    assert json.loads(done.stdout)["token_ids"] == expected
+    assert run("env/bin/specc", "check", bundle).returncode == 0
+    assert "install specc with its [compile] extra" in run("env/bin/specc", "compile", "x").stderr

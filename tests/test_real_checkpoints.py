@@ -1,0 +1,88 @@
+"""Against transformers, on a published model. SPECC_TEST_MODEL names another one."""
+
+import os
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from specc.compiler.compile import compile_bundle
+from specc.runtime import load
+from specc.runtime.bundle import Bundle
+from specc.tools.perplexity import perplexity
+from support.bundles import open_target, path_to, random_tree, tree_logits
+
+MODEL = os.environ.get("SPECC_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATS = [
+    [{"role": "user", "content": "Why is the sky blue?"}],
+    [{"role": "user", "content": "Summarise this:\n" + topics["truth"]}],
+    [
+        {"role": "system", "content": "Réponds en français, avec des émojis 🎉."},
+        {"role": "user", "content": "Bonjour"},
+        {"role": "assistant", "content": "Salut ! 👋"},
+        {"role": "user", "content": "Merci, au revoir."},
+    ],
+]
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("real")
+    for weights in ("fp32", "int8"):
+        compile_bundle(MODEL, folder / weights, drafts=[DRAFTER], weights=weights)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(MODEL)
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
+
+
+@pytest.mark.parametrize("chat", CHATS)
+def test_fp32_greedy_tokens_equal_transformers(compiled, reference, tokenizer, chat):
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    length = prompt["input_ids"].shape[1]
+    written = reference.generate(**prompt, max_new_tokens=48, do_sample=False)[0, length:].tolist()
+    expected = [token for token in written if token != tokenizer.eos_token_id]
+    model = load(compiled / "fp32")
+    for tree in ("off", "2,2,1", "auto"):
+        result = model.generate(chat, max_tokens=48, tree=tree)
+        assert (result.stats.prompt_tokens, result.token_ids) == (length, expected)
+        assert result.text == tokenizer.decode(expected).rstrip("\ufffd")
+        assert result.finish_reason == ("length" if expected == written else "stop")
+
+
+def test_each_node_of_a_random_tree_matches_transformers(compiled, reference, tokenizer):
+    prefix = tokenizer.encode(topics["truth"])[:28]
+    tree = random_tree(np.random.default_rng(0), 40, tokenizer.vocab_size)
+    for node, logits in enumerate(tree_logits(open_target(compiled / "fp32"), prefix, tree)):
+        expected = reference(torch.tensor([prefix + path_to(tree, node)])).logits[0, -1]
+        np.testing.assert_allclose(logits, expected, atol=2e-3)
+
+
+def test_int8_output_is_the_same_for_every_tree_and_thread_count(compiled):
+    answers = {
+        tuple(
+            load(compiled / "int8", threads=n).generate(CHATS[1], max_tokens=64, tree=t).token_ids
+        )
+        for n, t in [(1, "off"), (2, "off"), (2, "auto"), (1, "2,2,1"), (3, "1,1,5,1,1,1,1,1")]
+    }
+    assert len(answers) == 1
+
+
+def test_int8_perplexity_is_within_one_percent(compiled, reference, tokenizer):
+    texts = [text for _, text in sorted(topics.items()) if len(text) > 2000][:16]
+    exact, quantised = (perplexity(Bundle(compiled / w), texts, 256)[0] for w in ("fp32", "int8"))
+    assert abs(quantised / exact - 1) < 0.01
+
+    tokens = torch.tensor([tokenizer.encode(texts[0])[:200]])
+    expected = float(reference(tokens, labels=tokens).loss.exp())
+    assert perplexity(Bundle(compiled / "fp32"), texts[:1], 200)[0] == pytest.approx(expected, 1e-4)

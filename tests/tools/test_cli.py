@@ -1,0 +1,132 @@
+"""The installed program, run as a user runs it."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from specc.runtime import SpeccError, load
+from specc.runtime.cache import CachedText
+from specc.tools.cli import cli
+
+SPECC = Path(sys.executable).with_name("specc")
+
+
+def specc(*arguments, **options):
+    command = [SPECC, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, timeout=300, **{"input": b""} | options)
+
+
+def test_export_compile_and_generate(checkpoint, bundle, tmp_path):
+    assert specc("export", checkpoint, "-o", "model.onnx", cwd=tmp_path).returncode == 0
+    assert specc("compile", "model.onnx", "--draft", "model.onnx", cwd=tmp_path).returncode == 0
+    done = specc("generate", "bundle", "Hello", "--max-tokens", 30, cwd=tmp_path)
+    assert done.stdout.decode() == load(bundle).generate("Hello", max_tokens=30).text + "\n"
+    assert b"30 tokens (length)" in done.stderr
+
+
+def test_json_is_one_object_a_prompt_in_order(bundle, tmp_path):
+    (tmp_path / "p.txt").write_text("one\ntwo words\n")
+    done = specc("generate", bundle, "--prompts", tmp_path / "p.txt", "--json", "--max-tokens", 7)
+    results = [json.loads(line) for line in done.stdout.splitlines()]
+    expected = [load(bundle).generate(prompt, max_tokens=7) for prompt in ("one", "two words")]
+    assert [(r["text"], r["token_ids"]) for r in results] == [
+        (e.text, e.token_ids) for e in expected
+    ]
+    assert results[0]["finish_reason"] == "length"
+    assert results[0]["stats"].keys() >= {
+        *("prompt_tokens", "new_tokens", "target_steps", "prefill_seconds", "decode_seconds")
+    }
+
+
+def test_the_prompt_may_come_from_standard_input(bundle):
+    done = specc("generate", bundle, "--raw", "--json", "--max-tokens", 1, input=b"12345")
+    assert json.loads(done.stdout)["stats"]["prompt_tokens"] == 5
+
+
+def test_a_bad_line_is_named_before_any_prompt_is_answered(bundle, tmp_path):
+    (tmp_path / "p.txt").write_text("fine\n" + "x" * 300)
+    done = specc("generate", bundle, "--prompts", tmp_path / "p.txt")
+    assert (done.returncode, done.stdout) == (1, b"")
+    assert b"p.txt, line 2: the prompt has" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "absent", "x"], "absent is not a bundle"),
+        (["generate", "bundle", ""], "the prompt is empty"),
+        (["generate", "bundle", "x", "--tree", "2;2"], "tree '2;2' is malformed"),
+        (["generate", "bundle", "x", "--tree", "9,9,9"], "more than 512 nodes"),
+        (["generate", "bundle", "x", "--threads", "0"], "threads must be from 1 to 256"),
+        (["generate", "bundle", "x", "--max-tokens", "many"], "--max-tokens"),
+        (["generate", "bundle", "x", "--prompts", "p.txt"], "either a prompt or --prompts"),
+        (["generate", "bundle", "--prompts", "p.txt"], "p.txt: No such file"),
+        (["generate", "bundle", "--colour"], "--colour"),
+        (["inspect", "."], "it has no manifest.json"),
+    ],
+)
+def test_bad_input_gets_one_line(bundle, arguments, message):
+    done = specc(*arguments, cwd=bundle.parent)
+    (line,) = done.stderr.decode().splitlines()
+    assert done.returncode != 0
+    assert message in line
+
+
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_compile_says_so_and_cleans_up(checkpoint, bundle_copy, interruption):
+    before = (bundle_copy / "manifest.json").read_bytes()
+    command = [SPECC, "compile", checkpoint, "-o", bundle_copy]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr.readline().startswith("Compiling")
+        time.sleep(0.1)
+        process.send_signal(interruption)
+        assert process.stderr.read().strip() == "specc: interrupted"
+    assert process.returncode == 130
+    assert list(bundle_copy.parent.iterdir()) == [bundle_copy]
+    assert (bundle_copy / "manifest.json").read_bytes() == before
+
+
+def test_inspect_describes_both_models(bundle):
+    description = json.loads(specc("inspect", bundle, "--json").stdout)
+    assert description["target"]["kv_bytes_per_token"] == 2 * 2 * 2 * 16 * 2
+    assert [drafter["name"] for drafter in description["drafters"]] == ["partly right"]
+    assert b"llama: 2 layers, hidden size 48" in specc("inspect", bundle).stdout
+
+
+def test_bench_reports_every_task_and_mode(bundle, tmp_path):
+    rows = [{"prompt": p, "category": c} for p, c in [("a", "x"), ("b", "x"), ("c", "y")]]
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    arguments = ["bench", bundle, "--prompts", tmp_path / "p.jsonl", "--tree", "3,2"]
+    report = json.loads(specc(*arguments, "--max-tokens", 40, "--json").stdout)
+    assert list(report["tasks"]) == ["x", "y"]
+    steps = load(bundle).generate("c", max_tokens=40, tree="3,2").stats.target_steps
+    assert report["tasks"]["y"]["tree"]["tokens_per_step"] == 39 / (steps - 1)
+    assert report["overall"]["incremental"]["tokens_per_step"] == 1
+    assert all(figures["same_output"] for figures in report["overall"].values())
+    assert report["step_seconds"]["incremental"]["drafter"] == 0
+    assert b"rows in a target pass" in specc(*arguments, "--max-tokens", 1).stdout
+
+
+def test_check_passes_on_a_sound_bundle(bundle):
+    done = specc("check", bundle)
+    assert (done.returncode, done.stdout.count(b"same ")) == (0, 4)
+
+
+def test_check_fails_when_accepted_rows_are_not_moved(bundle, monkeypatch):
+    commit = CachedText.commit
+    monkeypatch.setattr(CachedText, "commit", lambda self, path: commit(self, range(len(path))))
+    result = CliRunner().invoke(cli, ["check", str(bundle)])
+    assert isinstance(result.exception, SpeccError)
+    assert "DIFFERENT  tokens with --tree 2,2,1" in result.output
+
+
+def test_the_demo_runs(bundle):
+    demo = Path(__file__).parents[2] / "examples" / "demo.py"
+    done = subprocess.run([sys.executable, demo, bundle], capture_output=True, check=True)
+    assert b"The same text" in done.stdout
