@@ -19,8 +19,10 @@ from specc.runtime.manifest import FileEntry, Manifest, ModelEntry, TextEntry
 
 _TYPES = {
     "int8": {"weights": "int8", "activations": "int8", "kv": "fp16"},
+    "int4": {"weights": "int4", "activations": "int8", "kv": "fp16"},
     "fp32": {"weights": "fp32", "activations": "fp32", "kv": "fp32"},
 }
+_CHOICES = {"target": ("int8", "fp32"), "drafter": ("int8", "int4", "fp32")}
 _CACHE_TYPES = {"fp16": ir.DataType.FLOAT16, "fp32": ir.DataType.FLOAT}
 _TOKENIZER_NAME = "tokenizer.json"
 
@@ -35,11 +37,12 @@ def compile_bundle(
     tokenizer: str | None = None,
     announce: Callable[[str], None] = lambda message: None,
 ) -> None:
-    for choice in (weights, draft_weights):
-        if choice not in _TYPES:
-            raise SpeccError(f"the onnxruntime back end has no {choice} weights; use int8 or fp32")
-    if len(drafts) > 1:
-        raise SpeccError("a bundle takes one drafter; give --draft once")
+    for role, choice in (("target", weights), ("drafter", draft_weights)):
+        if choice not in _CHOICES[role]:
+            raise SpeccError(
+                f"the onnxruntime back end has no {choice} weights for a {role}; "
+                f"use {' or '.join(_CHOICES[role])}"
+            )
 
     with staged_bundle(output) as folder:
         target = open_source(source)

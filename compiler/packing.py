@@ -16,6 +16,7 @@ _PANELS_PER_TASK = 4
 
 # With activations within 136, half a block's dot product fits in 16 bits. Rounding adds up to 2.
 _HALF_BLOCK_NORM = 240 - 2
+_INT4_EXTREME_LEVELS = (-7.0, -7.5, -8.0, -8.5, -9.0)  # each is tried, for the least squared error
 _CHUNK_ELEMENTS = 1 << 19  # small enough for the processor's cache
 
 
@@ -78,15 +79,52 @@ def _pack_int8(panels: Tensor) -> list[Tensor]:
     exact = torch.maximum(groups.abs().amax(-1) / 127, norms / _HALF_BLOCK_NORM)
     scales = exact.half()
     rounded_down = (scales < exact) | (scales == 0)
-    scales = (scales.view(torch.int16) + rounded_down).view(torch.float16)
-    if not scales.isfinite().all():
-        raise ValueError("its values are too large for int8 with fp16 scales")
+    scales = _finite((scales.view(torch.int16) + rounded_down).view(torch.float16))
     values = (groups / scales.float().unsqueeze(-1)).round_().add_(128).to(torch.uint8)
-    quads = values.flatten(2).view(torch.int32)  # [panels, PANEL, inputs / 4]
-    return [quads.transpose(1, 2).contiguous().view(torch.uint8), scales.transpose(1, 2)]
+    return [_by_quads(values), scales.transpose(1, 2)]
+
+
+def _pack_int4(panels: Tensor) -> list[Tensor]:
+    blocks = panels.view(len(panels), PANEL, -1, BLOCK)
+    # A scale has a sign, so that the block's extreme weight gets the longer side of -8..7.
+    extreme = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
+    scales, least_error = torch.zeros_like(extreme), torch.full_like(extreme, torch.inf)
+    for extreme_level in _INT4_EXTREME_LEVELS:
+        levels = _int4_levels(blocks, extreme / extreme_level)
+        fitted = (blocks * levels).sum(-1, True) / levels.square().sum(-1, True).clamp(min=1)
+        error = (blocks - levels * fitted).square().sum(-1, True)
+        scales = torch.where(error < least_error, fitted, scales)
+        least_error = torch.minimum(error, least_error)
+    scales = _finite(scales.half())
+    nibbles = _int4_levels(blocks, scales.float()).add_(8).to(torch.uint8)
+    values = nibbles[..., : BLOCK // 2] | nibbles[..., BLOCK // 2 :] << 4
+    return [_by_quads(values), scales.squeeze(-1).transpose(1, 2)]
+
+
+def _int4_levels(blocks: Tensor, scales: Tensor) -> Tensor:
+    return (blocks / torch.where(scales == 0, 1, scales)).round_().clamp_(-8, 7)
+
+
+def _by_quads(values: Tensor) -> Tensor:
+    """Bytes [panels, PANEL, ...] -> [panels, quads, PANEL * 4]."""
+    return values.flatten(2).view(torch.int32).transpose(1, 2).contiguous().view(torch.uint8)
+
+
+def _finite(scales: Tensor) -> Tensor:
+    if not scales.isfinite().all():
+        raise ValueError("its values are too large for fp16 scales")
+    return scales
 
 
 LAYOUTS = {
+    "int4": Layout(
+        "int4-p16-g32",
+        {
+            "values": Part(np.uint8, BLOCK, BLOCK * PANEL // 2),
+            "scales": Part(np.float16, BLOCK, PANEL),
+        },
+        _pack_int4,
+    ),
     "int8": Layout(
         "int8-p16-g64",
         {"values": Part(np.uint8, BLOCK, BLOCK * PANEL), "scales": Part(np.float16, GROUP, PANEL)},

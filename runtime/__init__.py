@@ -2,6 +2,15 @@
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.model import Model, Stream, load
-from specc.runtime.results import Result, Stats
+from specc.runtime.results import DrafterStats, Result, Stats, TokenLogprobs
 
-__all__ = ["Model", "Result", "SpeccError", "Stats", "Stream", "load"]
+__all__ = [
+    "DrafterStats",
+    "Model",
+    "Result",
+    "SpeccError",
+    "Stats",
+    "Stream",
+    "TokenLogprobs",
+    "load",
+]

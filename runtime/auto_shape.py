@@ -1,113 +1,146 @@
-"""`--tree auto`: keeps the nodes and levels that are worth their time on this machine.
+"""`--tree auto`: keeps the nodes, levels and drafters that are worth their time on this machine.
 
 A node is worth its chance of being accepted, in tokens. Time is priced in tokens too, at the rate
 that decoding has lately achieved. The tree with the most tokens less time is the fastest.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Iterable, Sequence
 
+from specc.runtime.acceptance import Acceptance
 from specc.runtime.costs import PassCosts
-from specc.runtime.shapes import Draft
+from specc.runtime.draft import Draft
+from specc.runtime.drafters.base import Drafter
+from specc.runtime.tree import ROOT
 
 MAX_NODES = 63
-MAX_DEPTH = 12
-_CHILDREN = 4
-_MAX_EXPANDED = 4
-# What expanding a node is expected to add, as shares of the node's own chance.
-_UNSEEN_CHILDREN = (0.8, 0.15)
+MAX_DEPTH = 20
+_CHILDREN = 4  # fixed, so that it is settled before any child is drawn
+_MAX_EXPANDED = 6  # nodes of one level
+_SECOND_CHOICE = 0.2  # of the first choice's chance
 _MEMORY = 0.98  # the weight of the past, a step
-
-
-class Acceptance:
-    """The chance that the target agrees with a guess, given that it agreed with the parent."""
-
-    _BANDS = 5
-    _PRIOR_WEIGHT = 4.0
-
-    def __init__(self) -> None:
-        self._hits = [0.0] * 2 * self._BANDS
-        self._expected = [0.0] * 2 * self._BANDS
-
-    def chance(self, rank: int, probability: float) -> float:
-        band, prior = self._prior(rank, probability)
-        hits, expected = self._hits[band], self._expected[band]
-        return min(prior * (hits + self._PRIOR_WEIGHT) / (expected + self._PRIOR_WEIGHT), 0.99)
-
-    def record(self, rank: int, probability: float, accepted: bool) -> None:
-        band, prior = self._prior(rank, probability)
-        self._hits[band] = self._hits[band] * _MEMORY + accepted
-        self._expected[band] = self._expected[band] * _MEMORY + prior
-
-    def _prior(self, rank: int, probability: float) -> tuple[int, float]:
-        # A greedy target takes the first choice more often than the drafter's probability says.
-        probability = probability if probability > 0 else 0.0  # NaN, from a broken drafter
-        band = min(int(probability * self._BANDS), self._BANDS - 1)
-        return (band, 0.2 + 0.8 * probability) if rank == 0 else (self._BANDS + band, probability)
+_PROBE_BUDGET = 0.03  # the share of time spent on finding out whether a dropped drafter now pays
+_PROBE_SURCHARGE = 16  # rows; it makes probes rare where they would be cheap
 
 
 class AutoShape:
-    def __init__(self, target: PassCosts, drafter: PassCosts) -> None:
+    def __init__(self, target: PassCosts, models: Iterable[str]) -> None:
         self._target = target
-        self._drafter = drafter
-        self._acceptance = Acceptance()
+        self._probe_seconds = dict.fromkeys(models, 0.0)
+        self._acceptance = Acceptance(self._probe_seconds.keys())
         # Recent tokens, and their time in units of a one-row pass, which outlasts changes of load.
         self._tokens, self._passes = 6.0, 4.0
-        self._chances = [1.0]
-        self._step_seconds = 0.0
 
-    def children(self, depth: int) -> int:
-        return _CHILDREN
+    def wants(self, drafter: Drafter) -> bool:
+        if drafter.costs is None:
+            return True
+        return self._acceptance.first_choice(drafter.name) > self._price() * drafter.costs.seconds(
+            1
+        )
 
-    def expand(self, draft: Draft, newest: Sequence[int], depth: int) -> Sequence[int]:
-        if depth == 0:
-            self._chances, self._step_seconds = [1.0], self._drafter.seconds(1)
-            return newest
-        if depth >= MAX_DEPTH:
-            return ()
-        chances = self._node_chances(draft)
-        likeliest = sorted(newest, key=chances.__getitem__, reverse=True)[:_MAX_EXPANDED]
-        hoped = chances[1:]
-        count, best = 0, self._best_size(hoped)[1]
-        for node in likeliest:
-            hoped += [chances[node] * share for share in _UNSEEN_CHILDREN]
-            profit = self._best_size(hoped)[1] - self._price() * self._drafter.seconds(count + 1)
-            if profit <= best:
+    def grow(self, draft: Draft, drafters: Sequence[Drafter], max_depth: int) -> Container[int]:
+        ledger = _Ledger(self._target, self._price())
+        seconds = 0.0
+        frontier = [ROOT]
+        for _ in range(min(max_depth, MAX_DEPTH)):
+            for drafter in drafters:
+                if drafter.reaches(draft.position_after(frontier[0])):
+                    seconds += self._consult(drafter, draft, frontier, ledger)
+            level = self._children(draft, frontier, ledger)
+            frontier = ledger.enter(level)[:_MAX_EXPANDED]
+            if not frontier:
                 break
-            count, best = count + 1, profit
-        if count:
-            self._step_seconds += self._drafter.seconds(count)
-        return likeliest[:count]
-
-    def keep(self, draft: Draft) -> Collection[int]:
-        chances = self._node_chances(draft)
-        size = self._best_size(chances[1:])[0]
-        self._step_seconds += self._target.seconds(size + 1)
-        # A child is never likelier than its parent, so the likeliest nodes form a tree.
-        return set(sorted(range(len(chances)), key=chances.__getitem__, reverse=True)[: size + 1])
+        drawn_at = {step for node in draft.trials for step in draft.tree.path_to(node)}
+        keep = {ROOT, *ledger.worthwhile(), *drawn_at}
+        self._spend(seconds + self._target.seconds(len(keep)))
+        return keep
 
     def learn(self, draft: Draft, tokens: Sequence[int]) -> None:
         for node, written in zip(draft.tree.follow(tokens), tokens, strict=False):
-            for token, child in draft.tree.children[node].items():
-                self._acceptance.record(*draft.guesses[child], accepted=token == written)
+            self._acceptance.record(draft, node, written)
         self._tokens = self._tokens * _MEMORY + len(tokens)
-        self._passes = self._passes * _MEMORY + self._step_seconds / self._target.seconds(1)
+
+    def _consult(
+        self, drafter: Drafter, draft: Draft, frontier: Sequence[int], ledger: "_Ledger"
+    ) -> float:
+        """Has the drafter expand the nodes where that pays. Returns the seconds that it costs."""
+        if drafter.costs is None:
+            drafter.expand(draft, frontier, _CHILDREN)
+            return 0.0
+        count = self._worth_expanding(drafter.name, drafter.costs, draft, frontier, ledger)
+        if frontier[0] == ROOT:
+            probe = drafter.costs.seconds(drafter.backlog(draft.text) + _PROBE_SURCHARGE)
+            if count or self._probe_seconds[drafter.name] >= probe:
+                count, self._probe_seconds[drafter.name] = 1, 0.0
+        if not count:
+            return 0.0
+        drafter.expand(draft, frontier[:count], _CHILDREN)
+        return drafter.costs.seconds(count)
+
+    def _worth_expanding(
+        self, name: str, costs: PassCosts, draft: Draft, frontier: Sequence[int], ledger: "_Ledger"
+    ) -> int:
+        """How many of the frontier's nodes, likeliest first, repay this model's call."""
+        first_choice = self._acceptance.first_choice(name)
+        known = {node: self._acceptance.chances(draft, node).values() for node in frontier}
+        hoped = [ledger.chances[node] * chance for node in frontier for chance in known[node]]
+        count, best = 0, ledger.profit(hoped)
+        for tried, node in enumerate(frontier, 1):
+            # The model adds only what the drafters before it have not already found.
+            gain = ledger.chances[node] * first_choice * (1 - max(known[node], default=0))
+            hoped += [gain, gain * _SECOND_CHOICE]
+            profit = ledger.profit(hoped) - ledger.price * costs.seconds(tried)
+            if profit > best:
+                count, best = tried, profit
+        return count
+
+    def _children(
+        self, draft: Draft, parents: Sequence[int], ledger: "_Ledger"
+    ) -> dict[int, float]:
+        return {
+            child: ledger.chances[parent] * chance
+            for parent in parents
+            for child, chance in self._acceptance.chances(draft, parent).items()
+        }
 
     def _price(self) -> float:
         """Tokens a second."""
         return self._tokens / self._passes / self._target.seconds(1)
 
-    def _node_chances(self, draft: Draft) -> list[float]:
-        for node in range(len(self._chances), len(draft.tree)):
-            step = self._acceptance.chance(*draft.guesses[node])
-            self._chances.append(self._chances[draft.tree.parents[node]] * step)
-        return self._chances
+    def _spend(self, seconds: float) -> None:
+        self._passes = self._passes * _MEMORY + seconds / self._target.seconds(1)
+        for name in self._probe_seconds:
+            self._probe_seconds[name] += _PROBE_BUDGET * seconds
 
-    def _best_size(self, chances: Sequence[float]) -> tuple[int, float]:
-        """How many of these nodes to score besides the root, and the tokens less time of that."""
-        price = self._price()
-        size, tokens, cost = 0, 0.0, price * self._target.seconds(1)
-        for chance in sorted(chances, reverse=True)[:MAX_NODES]:
-            next_cost = price * self._target.seconds(size + 2)
+
+class _Ledger:
+    """One step's nodes that are worth a row of the target's pass, and their chances."""
+
+    def __init__(self, target: PassCosts, price: float) -> None:
+        self.price = price
+        self.chances = {ROOT: 1.0}
+        self._target = target
+        self._worthwhile: list[int] = []
+
+    def worthwhile(self) -> Sequence[int]:
+        """A child is never as likely as its parent, so these form a tree under the root."""
+        return self._worthwhile
+
+    def enter(self, level: dict[int, float]) -> list[int]:
+        """Adds a level's nodes, and returns those that are worth a row, likeliest first."""
+        self.chances |= level
+        ranked = sorted([*self._worthwhile, *level], key=self.chances.__getitem__, reverse=True)
+        self._worthwhile = ranked[: self._best([self.chances[node] for node in ranked])[0]]
+        return [node for node in self._worthwhile if node in level]
+
+    def profit(self, hoped: Iterable[float]) -> float:
+        """The tokens less time of the best tree, if nodes with these chances were there too."""
+        chances = [*(self.chances[node] for node in self._worthwhile), *hoped]
+        return self._best(sorted(chances, reverse=True))[1]
+
+    def _best(self, ranked: Sequence[float]) -> tuple[int, float]:
+        size, tokens, cost = 0, 0.0, self.price * self._target.seconds(1)
+        for chance in ranked[:MAX_NODES]:
+            next_cost = self.price * self._target.seconds(size + 2)
             if chance <= next_cost - cost:
                 break
             size, tokens, cost = size + 1, tokens + chance, next_cost

@@ -3,6 +3,7 @@
 import mmap
 import os
 from contextlib import suppress
+from functools import cached_property
 from math import prod
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from specc.runtime.manifest import MANIFEST_NAME, FileEntry, Manifest, ModelEntry, damaged
 
@@ -25,8 +27,9 @@ class Bundle:
             if xxhash.xxh3_64_hexdigest(content) != files[name].xxh3:
                 raise damaged(self.path / name, "has been altered: its checksum is wrong")
 
-    def read_text(self, name: str) -> str:
-        return self._contents[name][:].decode()
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_str(self._contents[self.manifest.text.tokenizer][:].decode())
 
     def tensors(self, model: ModelEntry) -> dict[str, NDArray[Any]]:
         """Read-only views of the mapped file, which they keep open."""

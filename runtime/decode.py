@@ -1,71 +1,130 @@
 """The decode loop: draft, score, verify, commit."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 
 from specc.runtime.auto_shape import AutoShape
 from specc.runtime.bundle import Bundle
 from specc.runtime.cache import CachedText
-from specc.runtime.drafter import ModelDrafter
+from specc.runtime.draft import Draft
+from specc.runtime.drafters.base import Drafter
+from specc.runtime.drafters.lookup import LookupDrafter
+from specc.runtime.drafters.model import ModelDrafter
+from specc.runtime.drafters.recycling import RecyclingDrafter
+from specc.runtime.engines.contract import Scores
 from specc.runtime.engines.cpu import Cpu
 from specc.runtime.errors import SpeccError
-from specc.runtime.options import Options
-from specc.runtime.runner import Runner
-from specc.runtime.shapes import Expansion
-from specc.runtime.tree import TokenTree
-from specc.runtime.verify import verify_greedy
+from specc.runtime.options import MAX_TREE_NODES, Options, tree_nodes
+from specc.runtime.results import TokenLogprobs
+from specc.runtime.runner import Runner, open_runners
+from specc.runtime.sampling import token_logprobs
+from specc.runtime.shapes import Expansion, TreeShape
+from specc.runtime.tree import NO_PARENT, ROOT
+from specc.runtime.verifiers import Verifier, verifier_for
 
-Steps = Generator[list[int], None, None]
+
+@dataclass(frozen=True)
+class Step:
+    """One pass of the target."""
+
+    draft: Draft
+    drafters: Sequence[str]  # those that could have been asked
+    scored: Sequence[int]  # the draft's nodes that had a row, depth first
+    path: Sequence[int]  # the accepted ones, from the root; a token was written after each
+    tokens: Sequence[int]
+    logprobs: Sequence[TokenLogprobs]  # empty unless asked for
+
+
+Steps = Generator[Step, None, None]
 
 
 class DecodeLoop:
-    def __init__(self, bundle: Bundle, cpu: Cpu) -> None:
-        drafters = bundle.manifest.drafters
-        if len(drafters) > 1:
-            raise SpeccError(f"{bundle.path} has several drafters; upgrade specc to run it")
-        self.target = Runner(bundle, bundle.manifest.target, cpu)
-        self.drafter = Runner(bundle, drafters[0], cpu) if drafters else None
-        self._auto = AutoShape(self.target.costs, self.drafter.costs) if self.drafter else None
+    def __init__(self, target: Runner, drafters: Sequence[Runner]) -> None:
+        self.target = target
+        self.drafters = {f"draft-{index}": runner for index, runner in enumerate(drafters)}
+        self.observer: Callable[[Step], None] = lambda step: None
+        self._recycling = RecyclingDrafter(target.model.vocab_size)
+        self._auto_shapes: dict[str, AutoShape] = {}  # each verifier accepts at its own rate
+
+    @classmethod
+    def open(cls, bundle: Bundle, cpu: Cpu) -> "DecodeLoop":
+        target, *drafters = open_runners(bundle, cpu)
+        return cls(target, drafters)
 
     def start(self, prompt: Sequence[int], options: Options) -> Steps:
-        """Yields each target pass's tokens, up to `max_tokens` or the end of the context.
+        """Yields each pass of the target, up to `max_tokens` or the end of the context.
 
         Close it to stop sooner. It knows nothing of end tokens.
         """
-        # The last position of the context still predicts a token.
-        end = min(len(prompt) + options.max_tokens, self.target.model.context_length + 1)
-        return self._steps(list(prompt), end, self._drafter_for(options))
+        verifier = verifier_for(options, len(prompt), self.target.model.vocab_size)
+        return self._steps(list(prompt), options, verifier, *self._drafting(options, verifier))
 
-    def _steps(self, text: list[int], end: int, drafter: ModelDrafter | None) -> Steps:
-        cached = CachedText(self.target.pool)
-        try:
-            tokens = self.target.prefill(cached, text).argmax()
-            if drafter:
-                drafter.prefill(text)
+    def _steps(
+        self,
+        text: list[int],
+        options: Options,
+        verifier: Verifier,
+        shape: TreeShape,
+        drafters: Sequence[Drafter],
+    ) -> Steps:
+        # The last position of the context still predicts a token.
+        end = min(len(text) + options.max_tokens, self.target.model.context_length + 1)
+        names = [drafter.name for drafter in drafters]
+
+        def verify(draft: Draft, rows: dict[int, int], scores: Scores) -> Step:
+            tokens = verifier.walk(draft, rows, scores)
+            path = draft.tree.follow(tokens[:-1])
+            logprobs = [
+                token_logprobs(scores.row(rows[node]), token, options.logprobs)
+                for node, token in zip(path, tokens, strict=True)
+                if options.logprobs is not None
+            ]
+            return Step(draft, names, list(rows), path, tokens, logprobs)
+
+        with ExitStack() as held:
+            cached = held.enter_context(closing(CachedText(self.target.pool)))
+            step = verify(Draft(text), {ROOT: 0}, self.target.prefill(cached, text))
+            for drafter in drafters:
+                held.callback(drafter.close)
+                if shape.wants(drafter):
+                    drafter.prefill(text)
             while True:
-                text += tokens
-                yield tokens
+                self.observer(step)
+                yield step
+                text = [*text, *step.tokens]
                 if len(text) >= end:
                     return
-                depth = end - len(text) - 1
-                tree = drafter.propose(text, depth) if drafter else TokenTree(text[-1])
-                scores = self.target.run(cached.extend(tree.tokens, tree.parents, len(tree)))
-                tokens = verify_greedy(tree, scores)
-                cached.commit(tree.follow(tokens))
-                if drafter:
-                    drafter.commit(tokens)
-        finally:
-            cached.close()
-            if drafter:
-                drafter.close()
 
-    def _drafter_for(self, options: Options) -> ModelDrafter | None:
-        if options.widths == ():
-            return None
-        if self.drafter is None or self._auto is None:
-            if options.widths:
-                raise SpeccError(
-                    f"tree {options.tree} needs a drafter; compile the bundle with --draft"
-                )
-            return None
-        shape = Expansion(options.widths) if options.widths else self._auto
-        return ModelDrafter(self.drafter, shape, self.target.model.vocab_size)
+                draft = Draft(text)
+                nodes = draft.tree.depth_first(shape.grow(draft, drafters, end - len(text) - 1))
+                rows = {node: row for row, node in enumerate(nodes)}
+                tokens = [draft.tree.tokens[node] for node in nodes]
+                parents = [rows.get(draft.tree.parents[node], NO_PARENT) for node in nodes]
+                scores = self.target.run(cached.extend(tokens, parents, scored=len(nodes)))
+                step = verify(draft, rows, scores)
+
+                cached.commit([rows[node] for node in step.path])
+                shape.learn(draft, step.tokens)
+                for drafter in drafters:
+                    drafter.commit(draft, nodes, scores, step.tokens)
+
+    def _drafting(self, options: Options, verifier: Verifier) -> tuple[TreeShape, list[Drafter]]:
+        vocab_size = self.target.model.vocab_size
+        free: list[Drafter] = [LookupDrafter(), self._recycling]
+        models: list[Drafter] = [
+            ModelDrafter(name, runner, verifier, vocab_size)
+            for name, runner in self.drafters.items()
+        ]
+        if options.widths is None:
+            if options.method not in self._auto_shapes:
+                self._auto_shapes[options.method] = AutoShape(self.target.costs, self.drafters)
+            # The free ones go first: where they are sure, no model need be asked.
+            return self._auto_shapes[options.method], free + models
+        drafters = (models or free) if options.widths else []
+        if len(drafters) * tree_nodes(options.widths) > MAX_TREE_NODES:
+            raise SpeccError(
+                f"tree {options.tree} from {len(drafters)} drafters has more than "
+                f"{MAX_TREE_NODES} nodes; make it narrower or shallower"
+            )
+        return Expansion(options.widths), drafters

@@ -1,9 +1,10 @@
 """Turns tokens into text as they arrive, never splitting a character."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
+CONTEXT_TOKENS = 8  # enough to hold the last character of a prompt whole
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -15,24 +16,24 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
-        self._context = list(context)
+        self._context = list(context[-CONTEXT_TOKENS:])
         self._held: list[int] = []
 
-    def push(self, tokens: Iterable[int]) -> str:
-        """Token by token, so that the text does not depend on how the steps grouped them."""
-        pieces = []
-        for token in tokens:
-            self._held.append(token)
-            text = self._held_text()
-            if text and not text.endswith(_UNFINISHED):
-                pieces.append(text)
-                self._context, self._held = self._held, []
-        return "".join(pieces)
+    def push(self, token: int) -> str:
+        self._held.append(token)
+        text = self._held_text()
+        if not text or text.endswith(_UNFINISHED):
+            return ""
+        self._context, self._held = self._held, []
+        return text
 
     def finish(self) -> str:
         """The text still held back, less a last character that was cut short."""
         return self._held_text().rstrip(_UNFINISHED)
 
     def _held_text(self) -> str:
-        known = self._tokenizer.decode(self._context)
-        return str(self._tokenizer.decode(self._context + self._held)[len(known) :])
+        return decode_after(self._tokenizer, self._context, self._held)
+
+
+def decode_after(tokenizer: Tokenizer, context: Sequence[int], tokens: Sequence[int]) -> str:
+    return str(tokenizer.decode([*context, *tokens])[len(tokenizer.decode(context)) :])

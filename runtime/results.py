@@ -7,6 +7,13 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class DrafterStats:
+    proposed: int  # nodes of its own that the target scored
+    won: int  # tokens of the answer; one that several drafters proposed counts for one of them
+    skipped_steps: int  # steps in which it was not asked, because it would not have paid
+
+
+@dataclass(frozen=True, kw_only=True)
 class Stats:
     prompt_tokens: int
     new_tokens: int
@@ -15,6 +22,18 @@ class Stats:
     # Until the first token, and from there on. Neither counts time that the caller spends.
     prefill_seconds: float
     decode_seconds: float
+    drafted_nodes: int  # scored by the target, over all steps
+    drafters: dict[str, DrafterStats]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenLogprobs:
+    """The target's own log-probabilities at one position, before temperature and penalties."""
+
+    token_id: int
+    logprob: float
+    top_token_ids: list[int]
+    top_logprobs: list[float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,3 +42,4 @@ class Result:
     token_ids: list[int]
     finish_reason: FinishReason
     stats: Stats
+    logprobs: list[TokenLogprobs] | None = None  # one for each of token_ids, if asked for

@@ -16,11 +16,11 @@ PREFILL_CHUNK = 128
 
 
 class Runner:
-    def __init__(self, bundle: Bundle, model: ModelEntry, cpu: Cpu) -> None:
+    def __init__(self, model: ModelEntry, engine: Engine, pages: int) -> None:
         self.model = model
-        self.pool = PagePool(pages_for(model.context_length + MAX_TREE_NODES))
+        self.pool = PagePool(pages)
         self.costs = PassCosts()
-        self.engine = _open_engine(bundle, model, self.pool.pages, cpu)
+        self.engine = engine
         self._prefill_seconds = 0.0
 
     @property
@@ -48,9 +48,17 @@ class Runner:
         return scores
 
 
-def _open_engine(bundle: Bundle, model: ModelEntry, pages: int, cpu: Cpu) -> Engine:
+def open_runners(bundle: Bundle, cpu: Cpu) -> list[Runner]:
+    """The target's, then the drafters'."""
+    return [
+        open_runner(bundle, m, cpu) for m in (bundle.manifest.target, *bundle.manifest.drafters)
+    ]
+
+
+def open_runner(bundle: Bundle, model: ModelEntry, cpu: Cpu) -> Runner:
     if bundle.manifest.backend != "onnxruntime":
         raise SpeccError(f"this specc has no {bundle.manifest.backend} back end; upgrade specc")
     from specc.runtime.engines.onnxruntime import OnnxRuntimeEngine
 
-    return OnnxRuntimeEngine(bundle, model, pages, cpu)
+    pages = pages_for(model.context_length + MAX_TREE_NODES)
+    return Runner(model, OnnxRuntimeEngine(bundle, model, pages, cpu), pages)

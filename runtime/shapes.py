@@ -1,32 +1,24 @@
-"""What a drafter asks while it grows a tree, and the fixed answer: `--tree 2,2,1`."""
+"""How a step's tree is grown, and the fixed way to do it: `--tree 2,2,1`."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
-from specc.runtime.tree import TokenTree
-
-
-@dataclass
-class Draft:
-    """Every node that a drafter has proposed in one step."""
-
-    tree: TokenTree
-    # For each node, its rank among its siblings and the drafter's probability of it.
-    guesses: list[tuple[int, float]] = field(default_factory=lambda: [(0, 1.0)])
+from specc.runtime.draft import Draft
+from specc.runtime.drafters.base import Drafter
+from specc.runtime.tree import ROOT
 
 
 class TreeShape(Protocol):
-    """Decides one step's tree, a level at a time."""
+    def wants(self, drafter: Drafter) -> bool:
+        """Whether it expects to ask this drafter soon, so that reading the prompt pays."""
 
-    def children(self, depth: int) -> int:
-        """How many children to propose for each expanded node at this depth."""
+    def grow(self, draft: Draft, drafters: Sequence[Drafter], max_depth: int) -> Container[int]:
+        """Has the drafters fill the draft, and returns the nodes that the target should score.
 
-    def expand(self, draft: Draft, newest: Sequence[int], depth: int) -> Sequence[int]:
-        """Which of the newest nodes, at this depth, get children. None of them ends the draft."""
-
-    def keep(self, draft: Draft) -> Collection[int]:
-        """The nodes that the target will score."""
+        A node that has trials must be among them: leaving it out because of what was drawn there
+        would bias the sample.
+        """
 
     def learn(self, draft: Draft, tokens: Sequence[int]) -> None:
         """Hears which tokens the target wrote."""
@@ -34,15 +26,20 @@ class TreeShape(Protocol):
 
 @dataclass(frozen=True)
 class Expansion:
+    """Each drafter grows the whole shape, and equal prefixes become one node."""
+
     widths: Sequence[int]
 
-    def children(self, depth: int) -> int:
-        return self.widths[depth]
+    def wants(self, drafter: Drafter) -> bool:
+        return True
 
-    def expand(self, draft: Draft, newest: Sequence[int], depth: int) -> Sequence[int]:
-        return newest if depth < len(self.widths) else ()
-
-    def keep(self, draft: Draft) -> Collection[int]:
+    def grow(self, draft: Draft, drafters: Sequence[Drafter], max_depth: int) -> Container[int]:
+        for drafter in drafters:
+            nodes = [ROOT]
+            for width in self.widths[:max_depth]:
+                if not nodes or not drafter.reaches(draft.position_after(nodes[0])):
+                    break
+                nodes = drafter.expand(draft, nodes, width)
         return range(len(draft.tree))
 
     def learn(self, draft: Draft, tokens: Sequence[int]) -> None:

@@ -1,6 +1,6 @@
 """The token tree: candidate continuations that share their common prefixes."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Container, Iterable
 
 ROOT = 0
 NO_PARENT = -1
@@ -12,6 +12,7 @@ class TokenTree:
     def __init__(self, root_token: int) -> None:
         self.tokens = [root_token]
         self.parents = [NO_PARENT]
+        self.depths = [0]
         self.children: list[dict[int, int]] = [{}]  # token -> node
 
     def __len__(self) -> int:
@@ -19,12 +20,20 @@ class TokenTree:
 
     def add(self, parent: int, token: int) -> int:
         """The child of `parent` that holds `token`, made if there is none."""
-        node = self.children[parent].setdefault(token, len(self))
-        if node == len(self):
+        node = self.children[parent].setdefault(token, len(self.tokens))
+        if node == len(self.tokens):
             self.tokens.append(token)
             self.parents.append(parent)
+            self.depths.append(self.depths[parent] + 1)
             self.children.append({})
         return node
+
+    def path_to(self, node: int) -> list[int]:
+        """From the root to `node`, both included."""
+        path = [node]
+        while path[-1] != ROOT:
+            path.append(self.parents[path[-1]])
+        return path[::-1]
 
     def follow(self, tokens: Iterable[int]) -> list[int]:
         """The path from the root along `tokens`, for as far as the tree holds them."""
@@ -35,13 +44,12 @@ class TokenTree:
             path.append(self.children[path[-1]][token])
         return path
 
-    def depth_first(self, keep: Collection[int]) -> "TokenTree":
-        """A copy in depth-first order, of the root and the nodes whose whole path is in `keep`."""
-        ordered = TokenTree(self.tokens[ROOT])
-        stack = [(child, ROOT) for child in reversed(self.children[ROOT].values())]
+    def depth_first(self, keep: Container[int]) -> list[int]:
+        """The root and the nodes whose whole path is in `keep`, in depth-first order."""
+        order, stack = [], [ROOT]
         while stack:
-            node, new_parent = stack.pop()
-            if node in keep:
-                copy = ordered.add(new_parent, self.tokens[node])
-                stack += [(child, copy) for child in reversed(self.children[node].values())]
-        return ordered
+            order.append(stack.pop())
+            stack += [
+                child for child in reversed(self.children[order[-1]].values()) if child in keep
+            ]
+        return order

@@ -16,7 +16,9 @@ settings.load_profile("seeded")
 DRAFTERS = {
     "perfect": tiny.tiny_model,
     "partly right": lambda: tiny.perturbed(tiny.tiny_model(), noise=0.15),
-    "always wrong": lambda: tiny.contrary(tiny.tiny_model()),
+    "always wrong": lambda: tiny.scaled(tiny.tiny_model(), -1),
+    "another": lambda: tiny.perturbed(tiny.tiny_model(), noise=0.15, seed=2),
+    "overconfident": lambda: tiny.scaled(tiny.tiny_model(), 8),
     "short context": lambda: tiny.tiny_model(max_position_embeddings=40),
     "padded": lambda: tiny.tiny_model(vocab_size=320),
 }
@@ -32,11 +34,17 @@ def bundles(checkpoint, tmp_path_factory):
     """bundles(weights, *drafters) compiles the tiny target once for each combination."""
 
     @cache
-    def build(weights, *drafters):
+    def build(weights, *drafters, draft_weights=None):
         folder = tmp_path_factory.mktemp("bundle")
         drafts = [tiny.save(DRAFTERS[name](), folder / name) for name in drafters]
         output = folder / "bundle"
-        compile_bundle(checkpoint, output, drafts=drafts, weights=weights, draft_weights=weights)
+        compile_bundle(
+            checkpoint,
+            output,
+            drafts=drafts,
+            weights=weights,
+            draft_weights=draft_weights or weights,
+        )
         return output
 
     return build

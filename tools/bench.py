@@ -3,9 +3,9 @@
 import resource
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import compress, product
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
@@ -19,11 +19,12 @@ from specc.runtime.decode import DecodeLoop
 from specc.runtime.engines.contract import PAGE_SIZE
 from specc.runtime.engines.cpu import Cpu
 from specc.runtime.options import Options
+from specc.runtime.runner import open_runners
 from specc.tools.prompt_files import PromptLine, start_all
-from specc.tools.roofline import Roofline, measure_roofline
+from specc.tools.roofline import Roofline, measure_path_costs, measure_roofline
 
-BASELINE = "incremental"
-_CHAIN = "1,1,1,1"
+BASELINE = "off"
+DEFAULT_TREES = ("1,1,1,1", "auto")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +33,11 @@ class Figures:
 
     tokens_per_second: float
     tokens_per_step: float
+    nodes_per_step: float
     speedup: float
     first_token_seconds: float
     speedup_with_prefill: float
-    same_output: bool
+    same_output: bool | None  # None where the two are different samples
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +54,7 @@ class Report:
     instruction_set: str
     threads: int
     prompts: int
-    trees: dict[str, str]  # by mode, as are the figures
-    tasks: dict[str, dict[str, Figures]]
+    tasks: dict[str, dict[str, Figures]]  # by task, then mode
     overall: dict[str, Figures]
     step_seconds: dict[str, StepTime]
     load_seconds: float
@@ -61,6 +62,7 @@ class Report:
     weight_bytes: int
     peak_kv_bytes: int
     roofline: Roofline
+    path_seconds: dict[str, tuple[float, float]]  # a fixed tree in one pass, and path by path
 
 
 def sample_tasks(lines: Sequence[PromptLine], per_task: int | None) -> list[PromptLine]:
@@ -75,76 +77,103 @@ def sample_tasks(lines: Sequence[PromptLine], per_task: int | None) -> list[Prom
     return sample
 
 
+def modes_for(
+    options: Options, trees: Sequence[str], verifiers: Sequence[str]
+) -> dict[str, Options]:
+    """The baseline, then each tree under each verifier, by the name that the report gives it."""
+    modes = {BASELINE: replace(options, tree="off")}
+    for tree, verify in product(trees, verifiers):
+        name = f"{tree} {verify}" if len(verifiers) > 1 else tree
+        modes[name] = replace(options, tree=tree, verify=verify)
+    return modes
+
+
 def run(
     path: Path,
     lines: Sequence[PromptLine],
-    options: Options,
+    modes: Mapping[str, Options],
     threads: int | None,
+    time_paths: bool,
     announce: Callable[[str], None],
 ) -> Report:
     start = perf_counter()
     bundle, cpu = Bundle(path), Cpu(threads)
-    loop = DecodeLoop(bundle, cpu)
-    model = Model(bundle, loop)
+    runners = target, *drafters = open_runners(bundle, cpu)
+    # A loop for each mode, so that none learns the answers from another's run of the same prompt.
+    models = {mode: Model(bundle, DecodeLoop(target, drafters)) for mode in modes}
     load_seconds = perf_counter() - start
 
-    trees = {BASELINE: "off", **({"chain": _CHAIN} if loop.drafter else {}), "tree": options.tree}
-    streams = {mode: start_all(model, lines, replace(options, tree=t)) for mode, t in trees.items()}
-    results: dict[str, list[Result]] = {mode: [] for mode in trees}
-    engine_seconds = {mode: np.zeros(2) for mode in trees}
-    modes = deque(trees)
+    streams = {mode: start_all(models[mode], lines, options) for mode, options in modes.items()}
+    results: dict[str, list[Result]] = {mode: [] for mode in modes}
+    engine_seconds = {mode: np.zeros(len(runners)) for mode in modes}
+    order = deque(modes)
     for index, line in enumerate(lines):
         announce(f"[{index + 1}/{len(lines)}] {line.task}")
-        for mode in modes:
-            before = _decode_seconds(loop)
+        for mode in order:
+            engine_seconds[mode] -= [runner.decode_seconds for runner in runners]
             results[mode].append(streams[mode][index].result())
-            engine_seconds[mode] += _decode_seconds(loop) - before
-        modes.rotate()  # so that no mode always runs first
+            engine_seconds[mode] += [runner.decode_seconds for runner in runners]
+        order.rotate()  # so that no mode always runs first
 
     def figures(task: str | None) -> dict[str, Figures]:
         chosen = [task in (None, line.task) for line in lines]
         baseline = list(compress(results[BASELINE], chosen))
-        return {mode: _figures(list(compress(results[mode], chosen)), baseline) for mode in trees}
+        return {
+            mode: _figures(
+                list(compress(results[mode], chosen)),
+                baseline,
+                _must_match(options, modes[BASELINE]),
+            )
+            for mode, options in modes.items()
+        }
 
-    runners = [runner for runner in (loop.target, loop.drafter) if runner]
     return Report(
         instruction_set=cpu.instruction_set,
         threads=cpu.threads,
         prompts=len(lines),
-        trees=trees,
         tasks={task: figures(task) for task in dict.fromkeys(line.task for line in lines)},
         overall=figures(None),
-        step_seconds={mode: _step_time(results[mode], *engine_seconds[mode]) for mode in trees},
+        step_seconds={mode: _step_time(results[mode], engine_seconds[mode]) for mode in modes},
         load_seconds=load_seconds,
         peak_memory_bytes=_peak_memory(),  # before the roofline allocates its own
         weight_bytes=sum(bundle.manifest.files[r.model.weights].size for r in runners),
         peak_kv_bytes=sum(r.pool.peak * PAGE_SIZE * r.model.kv_bytes_per_token for r in runners),
-        roofline=measure_roofline(loop.target, cpu),
+        roofline=measure_roofline(target, cpu),
+        path_seconds={
+            mode: measure_path_costs(target, options.widths)
+            for mode, options in modes.items()
+            if time_paths and options.widths
+        },
     )
 
 
-def _decode_seconds(loop: DecodeLoop) -> NDArray[np.float64]:
-    return np.array([r.decode_seconds if r else 0.0 for r in (loop.target, loop.drafter)])
+def _must_match(options: Options, baseline: Options) -> bool:
+    seeded = options.seed is not None and options.method == baseline.method == "coupled"
+    return seeded or options.method == "greedy"
 
 
-def _figures(results: Sequence[Result], baseline: Sequence[Result]) -> Figures:
+def _figures(results: Sequence[Result], baseline: Sequence[Result], must_match: bool) -> Figures:
     tokens, steps, seconds = decode_totals(results)
-    first_token = fmean(r.stats.prefill_seconds for r in results)
+    baseline_tokens, _, baseline_seconds = decode_totals(baseline)
+    same = [r.token_ids for r in results] == [r.token_ids for r in baseline]
     return Figures(
         tokens_per_second=ratio(tokens, seconds),
         tokens_per_step=ratio(tokens, steps),
-        speedup=ratio(decode_totals(baseline)[2], seconds),
-        first_token_seconds=first_token,
-        speedup_with_prefill=ratio(_total_seconds(baseline), _total_seconds(results)),
-        same_output=[r.token_ids for r in results] == [r.token_ids for r in baseline],
+        nodes_per_step=ratio(sum(r.stats.drafted_nodes for r in results), steps),
+        speedup=ratio(tokens * baseline_seconds, baseline_tokens * seconds),
+        first_token_seconds=fmean(r.stats.prefill_seconds for r in results),
+        speedup_with_prefill=_rate_with_prefill(results) / _rate_with_prefill(baseline),
+        same_output=same if must_match else None,
     )
 
 
-def _total_seconds(results: Sequence[Result]) -> float:
-    return sum(r.stats.prefill_seconds + r.stats.decode_seconds for r in results)
+def _rate_with_prefill(results: Sequence[Result]) -> float:
+    tokens, _, seconds = decode_totals(results)
+    return (tokens + len(results)) / (seconds + sum(r.stats.prefill_seconds for r in results))
 
 
-def _step_time(results: Sequence[Result], target: float, drafter: float) -> StepTime:
+def _step_time(results: Sequence[Result], engines: NDArray[np.float64]) -> StepTime:
+    target, drafter = engines[0], engines[1:].sum()
     _, steps, seconds = decode_totals(results)
     return StepTime(
         target=ratio(target, steps),

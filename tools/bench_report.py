@@ -7,10 +7,9 @@ from specc.tools.roofline import Roofline
 
 
 def format_report(report: Report) -> str:
-    modes = "; ".join(f"{mode}: --tree {tree}" for mode, tree in report.trees.items())
     rest = report.peak_memory_bytes - report.weight_bytes - report.peak_kv_bytes
     sections = [
-        f"{report.instruction_set}, {report.threads} threads, {report.prompts} prompts; {modes}",
+        f"{report.instruction_set}, {report.threads} threads, {report.prompts} prompts",
         _speeds(report),
         _step_times(report),
         _roofline(report.roofline),
@@ -22,17 +21,18 @@ def format_report(report: Report) -> str:
 
 
 def _speeds(report: Report) -> str:
-    header = "task|mode|tokens/s|tokens/step|speed-up|first token|with prefill|same output"
+    header = "task|tree|tokens/s|tokens/step|nodes|speed-up|first token|with prefill|same output"
     rows = [
         [
             task,
             mode,
             f"{figures.tokens_per_second:.1f}",
             f"{figures.tokens_per_step:.2f}",
+            f"{figures.nodes_per_step:.1f}",
             f"{figures.speedup:.2f}x",
             f"{figures.first_token_seconds:.2f} s",
             f"{figures.speedup_with_prefill:.2f}x",
-            "yes" if figures.same_output else "NO",
+            {True: "yes", False: "NO", None: "-"}[figures.same_output],
         ]
         for task, modes in [*report.tasks.items(), ("overall", report.overall)]
         for mode, figures in modes.items()

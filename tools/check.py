@@ -25,17 +25,19 @@ def check_bundle(
 ) -> Iterator[tuple[str, bool]]:
     """Each comparison's name, and whether both sides were the same."""
     bundle = Bundle(path)
-    loop = DecodeLoop(bundle, Cpu(threads))
+    loop = DecodeLoop.open(bundle, Cpu(threads))
     model = Model(bundle, loop)
 
-    def answers(tree: str) -> list[list[int]]:
-        streams = start_all(model, lines, replace(options, tree=tree))
+    def answers(settings: Options, tree: str) -> list[list[int]]:
+        streams = start_all(model, lines, replace(settings, tree=tree))
         return [stream.result().token_ids for stream in streams]
 
-    expected = answers("off")
+    expected = answers(options, "off")
     yield "logits of a tree's nodes, to the bit", _tree_logits_match(loop.target)
-    for tree in _TREES if loop.drafter else ():
-        yield f"tokens with --tree {tree}", answers(tree) == expected
+    for tree in _TREES:
+        yield f"tokens with --tree {tree}", answers(options, tree) == expected
+    seeded = replace(options, temperature=0.8, seed=0)
+    yield "seeded samples with --tree auto", answers(seeded, "auto") == answers(seeded, "off")
 
 
 def _tree_logits_match(target: Runner) -> bool:

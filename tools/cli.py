@@ -1,23 +1,28 @@
 """The commands and their flags. The work is done elsewhere."""
 
 import json
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
-from specc.runtime import Result, SpeccError, load
+from specc.runtime import Model, Result, SpeccError
 from specc.runtime.bundle import Bundle
-from specc.runtime.options import DEFAULT_MAX_TOKENS, Options
+from specc.runtime.decode import DecodeLoop
+from specc.runtime.engines.cpu import Cpu
+from specc.runtime.options import VERIFIERS, Options
 from specc.tools import bench as benchmark
 from specc.tools.bench_report import format_report
 from specc.tools.check import check_bundle
 from specc.tools.describe import describe, format_description
 from specc.tools.prompt_files import BUILT_IN_PROMPTS, PromptLine, read_prompts, start_all
+from specc.tools.trace_page import TracePage
 
 _note = partial(click.echo, err=True)
 _path = click.Path(path_type=Path)
@@ -29,7 +34,35 @@ _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead
 _raw = click.option("--raw", is_flag=True, help="Skip the chat template.")
 _prompts = partial(click.option, "--prompts", type=_path, help="JSON Lines, or a prompt a line.")
 _max_tokens = partial(click.option, "--max-tokens", type=_positive, help="New tokens, at most.")
-_tree = click.option("--tree", default="auto", help="auto, off, or each depth's children: 2,2,1.")
+_tree = partial(click.option, "--tree", help="auto, off, or each depth's children: 2,2,1.")
+_verify = partial(
+    click.option, "--verify", type=click.Choice(VERIFIERS), help="How sampled tokens are judged."
+)
+_SAMPLING_HELP = {
+    "temperature": "0 is greedy.",
+    "top_k": "Sample among this many tokens; 0 is all.",
+    "top_p": "Sample among the tokens that hold this much probability.",
+    "min_p": "Leave out tokens under this share of the best one's probability.",
+    "repetition_penalty": "Divide the logits of tokens in the text by this.",
+    "presence_penalty": "Subtract this from the logits of tokens in the answer.",
+    "frequency_penalty": "The same, for each time that they occur.",
+}
+
+
+def _sampling(command: Callable[..., None]) -> Callable[..., None]:
+    command = click.option("--seed", type=int, help="The same seed, the same sample.")(command)
+    for name, help_text in reversed(_SAMPLING_HELP.items()):
+        flag = "--" + name.replace("_", "-")
+        command = click.option(flag, default=getattr(Options, name), help=help_text)(command)
+    return command
+
+
+def _new_file(name: str) -> Path:
+    """Checked at once, so that a long run does not end with nowhere to write."""
+    path = Path(name)
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"cannot write the file {name}.")
+    return path
 
 
 @click.group(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
@@ -39,12 +72,12 @@ def cli() -> None:
 
 
 @contextmanager
-def _compile_extra() -> Iterator[None]:
+def _extra(name: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
         raise SpeccError(
-            f"this command needs {error.name}; install specc with its [compile] extra"
+            f"this command needs {error.name}; install specc with its [{name}] extra"
         ) from error
 
 
@@ -53,7 +86,7 @@ def _compile_extra() -> Iterator[None]:
 @click.option("-o", "--output", type=_path, default="model.onnx", help="The file to write.")
 def export(source: str, output: Path) -> None:
     """Export a hub model or a checkpoint folder to ONNX, with a tree mask."""
-    with _compile_extra():
+    with _extra("compile"):
         from specc.compiler.export import export as export_source
     export_source(source, output)
     _note(f"Wrote {output} and {output}.data")
@@ -61,11 +94,15 @@ def export(source: str, output: Path) -> None:
 
 @cli.command("compile")
 @click.argument("source")
-@click.option("--draft", "drafts", multiple=True, metavar="SOURCE", help="The draft model.")
+@click.option(
+    "--draft", "drafts", multiple=True, metavar="SOURCE", help="A draft model; repeatable."
+)
 @click.option("-o", "--output", type=_path, default="bundle", help="The folder to write.")
 @click.option("--backend", type=click.Choice(["onnxruntime"]), default="onnxruntime")
 @click.option("--weights", default="int8", metavar="int8|fp32", help="The target's weights.")
-@click.option("--draft-weights", default="int8", metavar="int8|fp32", help="The drafter's weights.")
+@click.option(
+    "--draft-weights", default="int8", metavar="int8|int4|fp32", help="The drafters' weights."
+)
 @click.option("--tokenizer", metavar="SOURCE", help="[default: the target's own]")
 def compile_command(
     source: str,
@@ -77,7 +114,7 @@ def compile_command(
     tokenizer: str | None,
 ) -> None:
     """Compile a hub model, a checkpoint folder or an exported .onnx file into a bundle."""
-    with _compile_extra():
+    with _extra("compile"):
         from specc.compiler.compile import compile_bundle
     compile_bundle(
         source,
@@ -96,31 +133,49 @@ def compile_command(
 @click.argument("prompt", required=False)
 @_prompts()
 @_raw
-@_max_tokens(default=DEFAULT_MAX_TOKENS)
-@_tree
+@_max_tokens(default=Options.max_tokens)
+@_sampling
+@click.option("--stop", multiple=True, metavar="TEXT", help="End before this text; repeatable.")
+@click.option("--logprobs", type=int, metavar="N", help="With --json: each token's, and the top N.")
+@_tree(default=Options.tree)
+@_verify(default=Options.verify)
 @_threads
 @_json
+@click.option(
+    "--trace", type=_new_file, metavar="FILE", help="Write a page that shows every step's tree."
+)
 def generate(
     bundle: Path,
     prompt: str | None,
     prompts: Path | None,
-    raw: bool,
-    max_tokens: int,
-    tree: str,
     threads: int | None,
     as_json: bool,
+    trace: Path | None,
+    **request: Any,
 ) -> None:
     """Answer PROMPT, each prompt in a file, or standard input."""
-    options = Options(max_tokens=max_tokens, tree=tree, raw=raw)
+    options = Options(**request)
+    if options.logprobs is not None and not as_json:
+        raise SpeccError("--logprobs are printed only as JSON; add --json")
     lines = _given_prompts(prompt, prompts)
-    for stream in start_all(load(bundle, threads=threads), lines, options):
+    opened = Bundle(bundle)
+    loop = DecodeLoop.open(opened, Cpu(threads))
+    page = TracePage(opened.tokenizer)
+    if trace:
+        loop.observer = page.add_step
+    for line, stream in zip(lines, start_all(Model(opened, loop), lines, options), strict=True):
         if as_json:
-            click.echo(json.dumps(asdict(stream.result())))
-            continue
-        for piece in stream:
-            print(piece, end="", flush=True)
-        print(flush=True)
-        _note(_summary(stream.result()))
+            click.echo(
+                json.dumps({k: v for k, v in asdict(stream.result()).items() if v is not None})
+            )
+        else:
+            for piece in stream:
+                print(piece, end="", flush=True)
+            print(flush=True)
+            _note(_summary(stream.result()))
+        page.finish_answer(line.prompt, stream.result())
+    if trace:
+        trace.write_text(page.render(), encoding="utf-8")
 
 
 def _given_prompts(prompt: str | None, file: Path | None) -> list[PromptLine]:
@@ -137,7 +192,13 @@ def _summary(result: Result) -> str:
     tokens, steps, seconds = benchmark.decode_totals([result])
     if steps:
         parts += [f"{tokens / seconds:.1f} tokens/s", f"{tokens / steps:.2f} tokens a step"]
-    return f"[{', '.join(parts)}, first token after {stats.prefill_seconds:.2f} s]"
+    lines = [f"[{', '.join(parts)}, first token after {stats.prefill_seconds:.2f} s]"]
+    for name, drafter in stats.drafters.items():
+        skipped = (
+            f", sat out {drafter.skipped_steps} of {steps} steps" if drafter.skipped_steps else ""
+        )
+        lines.append(f"[{name}: proposed {drafter.proposed}, won {drafter.won}{skipped}]")
+    return "\n".join(lines)
 
 
 @cli.command()
@@ -155,24 +216,40 @@ def inspect(bundle: Path, as_json: bool) -> None:
 @click.option("--per-task", type=_positive, help="Use this many prompts of each task.")
 @_raw
 @_max_tokens(default=128)
-@_tree
+@_sampling
+@_tree("trees", multiple=True, show_default="1,1,1,1 and auto; with --plot, a range of sizes")
+@_verify("verifiers", multiple=True, default=[Options.verify])
 @_threads
 @_json
+@click.option(
+    "--plot",
+    type=_new_file,
+    metavar="FILE",
+    help="Draw speed-up against tree size: .png, .svg or .pdf.",
+)
 def bench(
     bundle: Path,
     prompts: Path | None,
     per_task: int | None,
-    raw: bool,
-    max_tokens: int,
-    tree: str,
+    trees: tuple[str, ...],
+    verifiers: tuple[str, ...],
     threads: int | None,
     as_json: bool,
+    plot: Path | None,
+    **request: Any,
 ) -> None:
-    """Time incremental, chain and tree decoding, interleaved."""
-    options = Options(max_tokens=max_tokens, tree=tree, raw=raw)
+    """Time incremental, chain and tree decoding, interleaved. --tree and --verify repeat."""
+    if plot:
+        with _extra("plot"):
+            from specc.tools import bench_plot
+        bench_plot.check_format(plot)
+        trees = trees or bench_plot.TREES
+    modes = benchmark.modes_for(Options(**request), trees or benchmark.DEFAULT_TREES, verifiers)
     lines = benchmark.sample_tasks(read_prompts(prompts or BUILT_IN_PROMPTS), per_task)
-    report = benchmark.run(bundle, lines, options, threads, announce=_note)
+    report = benchmark.run(bundle, lines, modes, threads, time_paths=bool(plot), announce=_note)
     click.echo(json.dumps(asdict(report)) if as_json else format_report(report))
+    if plot:
+        bench_plot.draw(report, plot)
 
 
 @cli.command()

@@ -9,30 +9,28 @@ from pathlib import Path
 
 import click
 import numpy as np
-from tokenizers import Tokenizer
 
 from specc.runtime.bundle import Bundle
 from specc.runtime.cache import CachedText
 from specc.runtime.engines.cpu import Cpu
-from specc.runtime.runner import PREFILL_CHUNK, Runner
+from specc.runtime.runner import PREFILL_CHUNK, open_runner
+from specc.runtime.sampling import token_logprobs
 from specc.tools.prompt_files import read_prompts
 
 
 def perplexity(bundle: Bundle, texts: Sequence[str], max_tokens: int) -> tuple[float, int]:
     """The perplexity over each text's first `max_tokens`, and how many tokens were predicted."""
-    tokenizer = Tokenizer.from_str(bundle.read_text(bundle.manifest.text.tokenizer))
-    target = Runner(bundle, bundle.manifest.target, Cpu())
+    target = open_runner(bundle, bundle.manifest.target, Cpu())
     losses = []
     for text in texts:
-        tokens = tokenizer.encode(text).ids[: min(max_tokens, target.model.context_length)]
+        tokens = bundle.tokenizer.encode(text).ids[: min(max_tokens, target.model.context_length)]
         with closing(CachedText(target.pool)) as cached:
             for start in range(0, len(tokens) - 1, PREFILL_CHUNK):
                 following = tokens[start + 1 : start + 1 + PREFILL_CHUNK]
                 chunk = tokens[start : start + len(following)]
                 scores = target.run(cached.extend_chain(chunk, scored=len(chunk)))
                 for row, token in enumerate(following):
-                    logits = scores.row(row) - scores.row(row).max()
-                    losses.append(np.log(np.exp(logits).sum()) - logits[token])
+                    losses.append(-token_logprobs(scores.row(row), token, 0).logprob)
     return float(np.exp(np.mean(losses, dtype=np.float64))), len(losses)
 
 

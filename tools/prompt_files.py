@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from specc.runtime import Model, SpeccError, Stream
@@ -76,9 +76,7 @@ def start_all(model: Model, lines: Sequence[PromptLine], options: Options) -> li
     streams = []
     for line in lines:
         try:
-            stream = model.stream(
-                line.prompt, max_tokens=options.max_tokens, tree=options.tree, raw=options.raw
-            )
+            stream = model.stream(line.prompt, **asdict(options))
         except SpeccError as error:
             raise SpeccError(f"{line.origin}{error}") from error
         streams.append(stream)

@@ -1,8 +1,8 @@
 """Times a target pass by its rows, beside the two limits of this machine."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -23,6 +23,8 @@ _ROUNDS = 15
 _PREFIX = 32
 _PROBE_BYTES = 512 << 20
 
+Jobs = dict[tuple[str, int], Callable[[], object]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Roofline:
@@ -37,27 +39,13 @@ def measure_roofline(target: Runner, cpu: Cpu) -> Roofline:
     """Medians over interleaved rounds. The bandwidth is that of the best number of streams."""
     memory = np.ones(_PROBE_BYTES, np.uint8)
     products = cpu.spin_multiplies()
-    with closing(CachedText(target.pool)) as cached:
-        target.feed(cached, [0] * min(_PREFIX, target.model.context_length // 2))
-
-        def score_star(rows: int) -> None:
-            target.run(cached.extend(range(rows), [NO_PARENT] + [ROOT] * (rows - 1), rows))
-            cached.commit([])
-
-        jobs: dict[tuple[str, int], Callable[[], object]] = {
-            **{
-                ("read", streams): partial(cpu.read_memory, memory, streams) for streams in _STREAMS
-            },
-            **{("pass", rows): partial(score_star, rows) for rows in _ROWS},
+    with _scorer(target) as score:
+        jobs: Jobs = {
+            **{("read", n): partial(cpu.read_memory, memory, n) for n in _STREAMS},
+            **{("pass", n): partial(score, [NO_PARENT] + [ROOT] * (n - 1)) for n in _ROWS},
             ("multiply", 0): cpu.spin_multiplies,
         }
-        timings = defaultdict(list)
-        for _ in range(_ROUNDS):
-            for name, job in jobs.items():
-                start = perf_counter()
-                job()
-                timings[name].append(perf_counter() - start)
-    seconds = {name: median(samples) for name, samples in timings.items()}
+        seconds = _interleaved_medians(jobs, _ROUNDS)
 
     bandwidth = _PROBE_BYTES / min(seconds["read", streams] for streams in _STREAMS)
     peak = products / seconds["multiply", 0]
@@ -72,6 +60,46 @@ def measure_roofline(target: Runner, cpu: Cpu) -> Roofline:
         if target.model.types["weights"] == "int8"
         else None,
     )
+
+
+def measure_path_costs(target: Runner, widths: Sequence[int]) -> tuple[float, float]:
+    """Seconds to score an expanded tree in one pass, and with a pass for each of its paths."""
+    parents, level = [NO_PARENT], [ROOT]
+    for width in widths:
+        start = len(parents)
+        parents += [node for node in level for _ in range(width)]
+        level = list(range(start, len(parents)))
+    chain = range(NO_PARENT, len(widths))
+    with _scorer(target) as score:
+        jobs: Jobs = {
+            ("tree", 0): partial(score, parents),
+            ("paths", 0): lambda: [score(chain) for _ in level],
+        }
+        seconds = _interleaved_medians(jobs, rounds=5)
+    return seconds["tree", 0], seconds["paths", 0]
+
+
+@contextmanager
+def _scorer(target: Runner) -> Iterator[Callable[[Sequence[int]], None]]:
+    """Gives a function that scores the tree with these parents, after a short prefix."""
+    with closing(CachedText(target.pool)) as cached:
+        target.feed(cached, [0] * min(_PREFIX, target.model.context_length // 2))
+
+        def score(parents: Sequence[int]) -> None:
+            target.run(cached.extend([0] * len(parents), parents, len(parents)))
+            cached.commit([])
+
+        yield score
+
+
+def _interleaved_medians(jobs: Jobs, rounds: int) -> dict[tuple[str, int], float]:
+    timings = defaultdict(list)
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            start = perf_counter()
+            job()
+            timings[name].append(perf_counter() - start)
+    return {name: median(samples) for name, samples in timings.items()}
 
 
 def _streamed_weights(entry: ModelEntry) -> tuple[int, int]:

@@ -12,8 +12,8 @@
 
 #include "kernels/attention.h"
 #include "kernels/fp32_weights.h"
-#include "kernels/int8_weights.h"
 #include "kernels/probes.h"
+#include "kernels/quantised_weights.h"
 #include "kernels/top_k.h"
 
 namespace specc {
@@ -22,8 +22,9 @@ namespace {
 template <class Isa>
 constexpr Kernels instantiate() {
   return {
-      weight_kernels<Isa, Int8Weights>(),
-      weight_kernels<Isa, Fp32Weights>(),
+      weight_kernels<Isa, QuantisedWeights<Isa, 4>>(),
+      weight_kernels<Isa, QuantisedWeights<Isa, 8>>(),
+      weight_kernels<Isa, Fp32Weights<Isa>>(),
       cache_kernels<Isa, Half>(),
       cache_kernels<Isa, float>(),
       top_k<Isa>,

@@ -13,13 +13,15 @@ using Half = uint16_t;
 constexpr int kLanes = 16;
 
 constexpr int kBlock = 32;         // inputs that share an activation scale
-constexpr int kGroup = 64;         // inputs that share a weight scale
+constexpr int kGroup = 64;         // a matrix's inputs are padded to a multiple of this
 constexpr int kPanelsPerTask = 4;  // a core reads several distant streams faster than one
+
+static constexpr int weights_per_scale(int bits) { return bits == 4 ? kBlock : kGroup; }
 
 // A matrix cut into panels of kLanes outputs, each stored in the order it is read.
 struct PackedMatrix {
   const void* values;
-  const Half* scales;  // [panels, blocks * kBlock / kGroup, kLanes], if the format has any
+  const Half* scales;  // [panels, scales of each output, kLanes], if the format has any
   int64_t panels;      // a multiple of kPanelsPerTask
   int64_t blocks;      // of each panel
 };
@@ -87,7 +89,7 @@ struct CacheKernels {
 };
 
 struct Kernels {
-  WeightKernels int8_weights, fp32_weights;
+  WeightKernels int4_weights, int8_weights, fp32_weights;
   CacheKernels fp16_cache, fp32_cache;
   // The k largest of `size` logits, best first; the lower index wins a tie.
   void (*top_k)(const float* logits, int64_t size, int k, int32_t* tokens, float* probabilities);

@@ -71,14 +71,14 @@ void finish_row(const Linear& op, int64_t row, int64_t panel, int64_t panel_stri
   }
 }
 
-// Requests the share of the next block that is due while panels [first, first + Panels) compute.
+// Requests the share of a coming block that is due while panels [first, first + Panels) compute.
 // Taking a line from each stream in turn reads a third faster than finishing one stream first.
 template <int BlockBytes, int Panels>
 SPECC_INLINE void prefetch_next_block(const void* block, size_t stream_stride, int first) {
-  constexpr int kShare = BlockBytes / kPanelsPerTask;
+  constexpr int kShare = BlockBytes / kPanelsPerTask, kAhead = BlockBytes < 512 ? 512 : BlockBytes;
   SPECC_UNROLL for (int line = 0; line < Panels * kShare; line += kCacheLine) {
     SPECC_UNROLL for (int stream = 0; stream < kPanelsPerTask; ++stream) {
-      prefetch(block, stream * stream_stride + BlockBytes + first * kShare + line, kCacheLine);
+      prefetch(block, stream * stream_stride + kAhead + first * kShare + line, kCacheLine);
     }
   }
 }
@@ -104,10 +104,10 @@ void multiply(const Linear& op, const void* prepared, int64_t task) {
   }
 }
 
-template <class Isa, template <class> class Format>
+template <class Isa, class Format>
 constexpr WeightKernels weight_kernels() {
-  using F = Format<Isa>;
-  return {sizeof(typename F::Block), prepare_row<Isa, F>, multiply<Isa, F>, F::unpack};
+  return {sizeof(typename Format::Block), prepare_row<Isa, Format>, multiply<Isa, Format>,
+          Format::unpack};
 }
 
 }  // namespace

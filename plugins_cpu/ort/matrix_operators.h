@@ -15,21 +15,27 @@ class PackedInput {
   PackedInput(const Attributes& attributes, const Settings& settings)
       : inputs(attributes.integer("inputs")), outputs(attributes.integer("outputs")) {
     const std::string layout = attributes.text("layout");
-    quantised_ = layout == "int8-p16-g64";
-    require(quantised_ || layout == "fp32-p16", "unknown weight layout ", layout);
+    if (layout == "int4-p16-g32") {
+      bits_ = 4, kernels = &settings.kernels->int4_weights;
+    } else if (layout == "int8-p16-g64") {
+      bits_ = 8, kernels = &settings.kernels->int8_weights;
+    } else {
+      require(layout == "fp32-p16", "unknown weight layout ", layout);
+      bits_ = 32, kernels = &settings.kernels->fp32_weights;
+    }
     require(inputs > 0 && inputs < INT32_MAX && outputs > 0 && outputs < INT32_MAX,
             "inputs and outputs must be positive 32-bit sizes");
-    kernels = quantised_ ? &settings.kernels->int8_weights : &settings.kernels->fp32_weights;
   }
 
   // A gated matrix has two halves of `outputs` each, padded one by one.
   PackedMatrix read(const Call& call, int halves) const {
     const int64_t panels = halves * round_up(outputs, kPanelsPerTask * kLanes / halves) / kLanes;
-    const int64_t groups = round_up(inputs, kGroup) / kGroup, blocks = groups * kGroup / kBlock;
-    const Tensor values = call.input(1, {panels, blocks, kBlock * kLanes});
-    const Tensor scales = call.input(2, {panels, groups, kLanes});
-    require(values.type == (quantised_ ? kUint8 : kFloat), "weights do not match their layout");
-    require(scales.present == quantised_, "scales go with int8 weights, and only with them");
+    const int64_t padded = round_up(inputs, kGroup), blocks = padded / kBlock;
+    const bool quantised = bits_ < 32;
+    const Tensor values = call.input(1, {panels, blocks, kBlock * kLanes / (bits_ == 4 ? 2 : 1)});
+    const Tensor scales = call.input(2, {panels, padded / weights_per_scale(bits_), kLanes});
+    require(values.type == (quantised ? kUint8 : kFloat), "weights do not match their layout");
+    require(scales.present == quantised, "scales go with integer weights, and only with them");
     return {values.data, scales.as<Half>(), panels, blocks};
   }
 
@@ -37,7 +43,7 @@ class PackedInput {
   const WeightKernels* kernels;
 
  private:
-  bool quantised_;
+  int bits_;
 };
 
 class LinearOperator {

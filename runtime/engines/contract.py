@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 PAGE_SIZE = 32
 
 Indices = NDArray[np.int32]
+Logits = NDArray[np.float32]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,16 +67,24 @@ def _indices(values: Sequence[object]) -> Indices:
     return np.array(values, np.int32)
 
 
+class Candidates(NamedTuple):
+    """One row's best tokens, best first."""
+
+    tokens: Indices
+    logits: Logits
+    probabilities: NDArray[np.float32]
+
+
 class Scores(Protocol):
     """A call's R rows of logits. They stay with the engine, and last until its next call."""
 
-    def argmax(self) -> list[int]:
-        """Each row's best token; the lowest wins a tie."""
+    def argmax(self, index: int) -> int:
+        """One row's best token; the lowest wins a tie."""
 
-    def top_k(self, k: int, vocab_size: int) -> tuple[list[list[int]], list[list[float]]]:
-        """Each row's best tokens below `vocab_size`, best first, and their probabilities."""
+    def top_k(self, k: int, vocab_size: int) -> list[Candidates]:
+        """Each row's best k tokens below `vocab_size`."""
 
-    def row(self, index: int) -> NDArray[np.float32]:
+    def row(self, index: int) -> Logits:
         """One row's logits."""
 
 

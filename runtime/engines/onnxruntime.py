@@ -10,7 +10,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from specc.runtime.bundle import Bundle
-from specc.runtime.engines.contract import PAGE_SIZE, Batch, Scores
+from specc.runtime.engines.contract import PAGE_SIZE, Batch, Candidates, Logits, Scores
 from specc.runtime.engines.cpu import Cpu
 from specc.runtime.errors import SpeccError
 from specc.runtime.manifest import ModelEntry
@@ -37,7 +37,7 @@ def _untouched_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[An
 class OnnxRuntimeEngine:
     def __init__(self, bundle: Bundle, model: ModelEntry, pages: int, cpu: Cpu) -> None:
         self.busy_seconds = 0.0
-        self.cpu = cpu
+        self._cpu = cpu
         self._vocab_size = model.vocab_size
 
         # The session borrows these, so the mapped file is the only copy of the weights.
@@ -68,23 +68,22 @@ class OnnxRuntimeEngine:
         start = perf_counter()
         self._session.run_with_iobinding(self._binding)
         self.busy_seconds += perf_counter() - start
-        return _HostScores(self, logits)
+        return HostScores(self._cpu, logits)
 
 
-class _HostScores:
-    def __init__(self, engine: OnnxRuntimeEngine, logits: NDArray[np.float32]) -> None:
-        self._engine = engine
+class HostScores:
+    def __init__(self, cpu: Cpu, logits: Logits) -> None:
+        self._cpu = cpu
         self._logits = logits
 
-    def argmax(self) -> list[int]:
-        tokens: list[int] = self._logits.argmax(axis=1).tolist()
-        return tokens
+    def argmax(self, index: int) -> int:
+        return int(self._logits[index].argmax())
 
-    def top_k(self, k: int, vocab_size: int) -> tuple[list[list[int]], list[list[float]]]:
+    def top_k(self, k: int, vocab_size: int) -> list[Candidates]:
         size = min(vocab_size, self._logits.shape[1])
-        tokens, probabilities = self._engine.cpu.top_k(self._logits, min(k, size), size)
-        return tokens.tolist(), probabilities.tolist()
+        rows = zip(self._logits, *self._cpu.top_k(self._logits, min(k, size), size), strict=True)
+        return [Candidates(tokens, row[tokens], shares) for row, tokens, shares in rows]
 
-    def row(self, index: int) -> NDArray[np.float32]:
-        logits: NDArray[np.float32] = self._logits[index]
+    def row(self, index: int) -> Logits:
+        logits: Logits = self._logits[index]
         return logits

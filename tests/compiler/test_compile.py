@@ -161,7 +161,7 @@ def test_a_drafter_with_another_tokenizer_is_refused(checkpoint, tmp_path):
 
 
 def test_a_type_that_the_back_end_lacks_is_refused(checkpoint, tmp_path):
-    with pytest.raises(SpeccError, match="onnxruntime back end has no bf16 weights"):
+    with pytest.raises(SpeccError, match="onnxruntime back end has no bf16 weights for a target"):
         compile_bundle(checkpoint, tmp_path / "out", weights="bf16")
 
 

@@ -51,6 +51,15 @@ def test_a_row_does_not_depend_on_other_rows_or_threads(cpu, cpus, layout):
         assert apart.tobytes() == together[rows].tobytes()
 
 
+@pytest.mark.parametrize("rows", [1, 7])
+def test_int4_matches_the_reference_on_its_rounded_weights(cpu, rows):
+    x, weights = normal(0, rows, 200), normal(1, 150, 200)
+    rounded = np.multiply(*reference.unpack_integers(**LAYOUTS["int4"].pack([weights])))
+    expected = reference.linear(x, [rounded[:150, :200]])
+    error = linear(cpu, "int4", x, [weights]) - expected
+    assert np.linalg.norm(error) < 0.012 * np.linalg.norm(expected)
+
+
 def test_sums_at_their_bound_do_not_overflow(cpu):
     """Activations parallel to the weights meet Cauchy-Schwarz with equality."""
     patterns = [np.ones(64), np.arange(64) % 4 < 2, np.arange(64) < 2, np.eye(64)[5]]
@@ -72,8 +81,10 @@ def test_zeros_and_extremes_stay_finite(cpu):
 def test_embedding_reads_the_packed_rows(cpu, layout):
     table, ids = normal(0, 70, 100), np.array([69, 0, 17, 17], np.int32)
     matrix, attributes = operands(layout, [table])
-    if layout == "int8":
-        table = np.multiply(*reference.unpack_int8(*matrix.values()))[:, :100].astype(np.float32)
+    if layout != "fp32":
+        table = np.multiply(*reference.unpack_integers(*matrix.values()))[:, :100].astype(
+            np.float32
+        )
     rows = run_operator(cpu, "Embedding", {"input_ids": ids, **matrix}, attributes)
     np.testing.assert_array_equal(rows, table[ids])
 
@@ -93,7 +104,7 @@ def test_embedding_refuses_a_token_outside_the_vocabulary(cpus, token):
         ({"input": normal(0, 64)}, "input has 1 dimensions, not 2"),
         ({"weights": np.zeros((4, 1, 512), np.uint8)}, "weights has size 1 on axis 1, not 2"),
         ({"weights": np.zeros((4, 2, 512), np.float32)}, "do not match their layout"),
-        ({"scales": None}, "scales go with int8 weights"),
+        ({"scales": None}, "scales go with integer weights"),
         ({"scales": np.zeros((3, 1, 16), np.float16)}, "scales has size 3"),
         ({"norm_weight": normal(0, 3)}, "norm_weight has size 3"),
         ({"residual": normal(0, 1, 64)}, "residual has size 1"),

@@ -76,4 +76,4 @@ def test_sequences_and_dead_rows_share_a_call_without_effect(bundle):
 
 def test_a_call_may_score_no_rows(bundle):
     runner = open_target(bundle)
-    assert runner.run(CachedText(runner.pool).extend_chain(PREFIX, scored=0)).argmax() == []
+    assert runner.run(CachedText(runner.pool).extend_chain(PREFIX, scored=0)).top_k(1, 9) == []

@@ -1,7 +1,9 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import pytest
+import torch
 
 from specc.compiler.compile import compile_bundle
 from specc.runtime import SpeccError, load
@@ -28,6 +30,70 @@ def generate(model, tree, prompt=PROMPT, max_tokens=60):
 def test_any_drafter_and_tree_give_the_tokens_of_transformers(bundles, drafter, tree):
     result = generate(load(bundles("fp32", drafter)), tree)
     assert (result.token_ids, result.finish_reason) == (reference(), "length")
+
+
+@pytest.mark.parametrize("tree", ["auto", "2,2,1"])
+@pytest.mark.parametrize("drafters", [(), ("partly right", "always wrong", "another")], ids=len)
+def test_so_do_no_drafters_and_several(bundles, drafters, tree):
+    assert generate(load(bundles("fp32", *drafters)), tree).token_ids == reference()
+
+
+def test_so_does_an_int4_drafter(bundles):
+    result = generate(load(bundles("fp32", "perfect", draft_weights="int4")), "2,2,1")
+    assert result.token_ids == reference()
+    assert result.stats.target_steps < 35
+
+
+def test_merged_drafters_beat_one_and_share_the_credit(bundles):
+    def stats(*drafters):
+        return generate(load(bundles("fp32", *drafters)), "1,1,1", max_tokens=150).stats
+
+    merged = stats("partly right", "always wrong", "another")
+    assert merged.target_steps < stats("partly right").target_steps
+    won = [drafter.won for drafter in merged.drafters.values()]
+    assert won[0] > 0 and won[1] == 0 and won[2] > 0
+    assert sum(won) == merged.new_tokens - merged.target_steps
+    assert merged.drafted_nodes < sum(drafter.proposed for drafter in merged.drafters.values())
+
+
+def test_a_fixed_tree_counts_against_one_budget_for_all_drafters(bundles):
+    with pytest.raises(SpeccError, match="from 3 drafters has more than 512 nodes"):
+        generate(load(bundles("fp32", "partly right", "always wrong", "another")), "6,6,6")
+
+
+@pytest.mark.parametrize("tree", ["off", "1,1,1,1,1,1"])
+@pytest.mark.parametrize("place", range(4))
+def test_a_stop_string_is_cut_and_never_streamed(bundles, tree, place):
+    model = load(bundles("fp32", "perfect"))
+    whole = generate(model, "off", max_tokens=150)
+    stop = re.findall("[ -~]{2,}", whole.text[1:])[place]  # ASCII, so a token a character
+    decoy = whole.text[:2] + "\0never"
+    stream = model.stream(PROMPT, raw=True, tree=tree, stop=[decoy, stop])
+    streamed, result = "".join(stream), stream.result()
+    assert streamed == result.text == whole.text[: whole.text.index(stop)]
+    assert result.finish_reason == "stop"
+    assert tiny.byte_tokenizer().decode(result.token_ids) == result.text
+
+
+def test_text_that_only_began_a_stop_string_is_released_at_the_end(bundle):
+    model = load(bundle)
+    text = model.generate(PROMPT, max_tokens=20).text
+    stream = model.stream(PROMPT, max_tokens=20, stop=text[-3:] + "\0never")
+    assert ("".join(stream), stream.result().finish_reason) == (text, "length")
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "top_k": 5, "presence_penalty": 1}])
+def test_logprobs_are_the_targets_own_up_to_the_context_limit(bundles, sampling):
+    prompt = (PROMPT * 20)[: tiny.CONTEXT - 25]
+    model = load(bundles("fp32", "partly right"))
+    result = model.generate(prompt, raw=True, tree="2,2,1", logprobs=3, **sampling)
+    text = tiny.byte_tokenizer().encode(prompt).ids + result.token_ids[:-1]
+    expected = tiny.tiny_model()(torch.tensor([text])).logits[0, -26:].log_softmax(-1)
+    assert [entry.token_id for entry in result.logprobs] == result.token_ids
+    for entry, row in zip(result.logprobs, expected, strict=True):
+        assert entry.logprob == pytest.approx(float(row[entry.token_id]), abs=1e-3)
+        assert entry.top_logprobs == pytest.approx(row.topk(3).values.tolist(), abs=1e-3)
+        assert entry.top_logprobs == pytest.approx(row[entry.top_token_ids].tolist(), abs=1e-3)
 
 
 def test_steps_show_how_good_the_drafter_is(bundles):
@@ -77,7 +143,7 @@ def test_an_end_token_inside_an_accepted_path_stops_there(bundles, tmp_path, pla
 
 def test_an_end_token_that_only_the_drafter_proposes_stops_nothing(bundles, tmp_path):
     text = tiny.byte_tokenizer().encode(PROMPT).ids + reference()[:1]
-    (proposed,) = tiny.greedy(tiny.contrary(tiny.tiny_model()), text, 1)
+    (proposed,) = tiny.greedy(tiny.scaled(tiny.tiny_model(), -1), text, 1)
     path = with_text(bundles("fp32", "always wrong"), tmp_path / "copy", stop_token_ids=[proposed])
     assert generate(load(path), "2,2,1", max_tokens=5).token_ids == reference()[:5]
 
@@ -126,6 +192,16 @@ def test_threads_may_share_a_model(bundle):
         (b"bytes", {}, "a prompt is a string, or a list of messages"),
         ([{"role": "user"}], {}, "role and content are strings"),
         ([{"role": "user", "content": "x"}], {"raw": True}, "messages need the chat template"),
+        ("x", {"temperature": float("nan")}, "temperature must be"),
+        ("x", {"temperature": "1"}, "temperature must be"),
+        ("x", {"top_p": 1.01}, "top_p must be"),
+        ("x", {"top_k": -1}, "top_k must be"),
+        ("x", {"seed": 1.5}, "seed must be"),
+        ("x", {"logprobs": 21}, "logprobs must be from 0 to 20"),
+        ("x", {"repetition_penalty": 0}, "repetition_penalty must be"),
+        ("x", {"verify": "greedy"}, "verify must be one of"),
+        ("x", {"stop": ["a", ""]}, "a stop string is empty"),
+        ("x", {"stop": [1]}, "stop must be a string"),
         ("x", {"max_tokens": 0}, "max_tokens must be"),
         ("x", {"max_tokens": 2.5}, "max_tokens must be"),
     ],

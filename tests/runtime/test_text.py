@@ -28,14 +28,14 @@ def test_pieces_never_split_a_character(text, cut):
     tokens = TOKENIZER.encode(text).ids
     tokens = tokens[: max(len(tokens) - cut, 0)]
     detokenizer = Detokenizer(TOKENIZER)
-    pieces = [detokenizer.push([token]) for token in tokens] + [detokenizer.finish()]
+    pieces = [detokenizer.push(token) for token in tokens] + [detokenizer.finish()]
     assert "".join(pieces) == text.encode()[: len(tokens)].decode(errors="ignore")
 
 
 def test_a_word_keeps_its_leading_space_after_the_prompt():
     tokenizer = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1}, "▁a"))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    assert Detokenizer(tokenizer, context=[0]).push([1, 0]) == " b a"
+    assert list(map(Detokenizer(tokenizer, context=[0]).push, [1, 0])) == [" b", " a"]
 
 
 def test_a_string_is_one_user_message():

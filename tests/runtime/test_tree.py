@@ -36,7 +36,7 @@ def test_equal_prefixes_share_a_node(paths):
 def test_depth_first_keeps_each_subtree_together(paths, dropped):
     tree = tree_of(paths)
     cut = [path for node, path in enumerate(all_paths(tree)) if node in dropped - {ROOT}]
-    ordered = all_paths(tree.depth_first(set(range(len(tree))) - dropped))
+    ordered = [tuple(path_to(tree, n)) for n in tree.depth_first(set(range(len(tree))) - dropped)]
     assert set(ordered) == {p for p in all_paths(tree) if not any(p[: len(c)] == c for c in cut)}
     for node, path in enumerate(ordered):
         subtree = [other for other in ordered if other[: len(path)] == path]

@@ -9,18 +9,18 @@ from specc.runtime.cache import CachedText
 from specc.runtime.decode import DecodeLoop
 from specc.runtime.engines.cpu import Cpu
 from specc.runtime.manifest import Manifest
-from specc.runtime.runner import Runner
+from specc.runtime.runner import open_runner
 from specc.runtime.tree import TokenTree
 
 
 def open_target(path, cpu=None):
     bundle = Bundle(path)
-    return Runner(bundle, bundle.manifest.target, cpu or Cpu())
+    return open_runner(bundle, bundle.manifest.target, cpu or Cpu())
 
 
 def open_with_loop(path, cpu=None):
     bundle = Bundle(path)
-    loop = DecodeLoop(bundle, cpu or Cpu())
+    loop = DecodeLoop.open(bundle, cpu or Cpu())
     return Model(bundle, loop), loop
 
 
@@ -36,7 +36,10 @@ def random_tree(rng, nodes, vocab_size):
     tree = TokenTree(int(rng.integers(vocab_size)))
     while len(tree) < nodes:
         tree.add(int(rng.integers(len(tree))), int(rng.integers(vocab_size)))
-    return tree.depth_first(range(nodes))
+    ordered, copies = TokenTree(tree.tokens[0]), {0: 0}
+    for node in tree.depth_first(range(nodes))[1:]:
+        copies[node] = ordered.add(copies[tree.parents[node]], tree.tokens[node])
+    return ordered
 
 
 def path_to(tree, node):

@@ -13,12 +13,14 @@ def linear(x, halves, norm_weight=None, residual=None, epsilon=0.0):
     return y if residual is None else y + residual
 
 
-def unpack_int8(values, scales):
-    """The integers [outputs, inputs] and their scales, by docs/bundle.md."""
-    panels = len(values)
+def unpack_integers(values, scales):
+    """The int8 or int4 integers [outputs, inputs] and their scales, by docs/bundle.md."""
+    panels, zero_point, group = len(values), 128, 64
+    if values.shape[2] == 256:
+        values, zero_point, group = np.concatenate([values & 15, values >> 4], axis=2), 8, 32
     integers = values.reshape(panels, -1, 16, 4).transpose(0, 2, 1, 3).reshape(panels * 16, -1)
-    scales = scales.transpose(0, 2, 1).reshape(panels * 16, -1).repeat(64, axis=1)
-    return integers.astype(np.int64) - 128, scales.astype(np.float64)
+    scales = scales.transpose(0, 2, 1).reshape(panels * 16, -1).repeat(group, axis=1)
+    return integers.astype(np.int64) - zero_point, scales.astype(np.float64)
 
 
 def rotate(vectors, rotary):

@@ -47,16 +47,16 @@ def tiny_model(seed=0, **changes):
     return model
 
 
-def perturbed(model, noise):
-    torch.manual_seed(1)
+def perturbed(model, noise, seed=1):
+    torch.manual_seed(seed)
     for weight in model.parameters():
         weight += noise * weight.std() * torch.randn_like(weight)
     return model
 
 
-def contrary(model):
-    """Ranks first the token that `model` ranks last."""
-    model.lm_head.weight.neg_()
+def scaled(model, factor):
+    """Multiplies the logits; a negative factor turns the ranking of the tokens round."""
+    model.lm_head.weight.mul_(factor)
     return model
 
 

@@ -68,6 +68,13 @@ def test_a_bad_line_is_named_before_any_prompt_is_answered(bundle, tmp_path):
         (["generate", "bundle", "x", "--prompts", "p.txt"], "either a prompt or --prompts"),
         (["generate", "bundle", "--prompts", "p.txt"], "p.txt: No such file"),
         (["generate", "bundle", "--colour"], "--colour"),
+        (["generate", "absent", "x", "--temperature", "-1"], "temperature must be from 0"),
+        (["generate", "absent", "x", "--temperature", "nan"], "temperature must be from 0"),
+        (["generate", "absent", "x", "--top-p", "0"], "top_p must be above 0"),
+        (["generate", "absent", "x", "--stop", ""], "a stop string is empty"),
+        (["generate", "absent", "x", "--logprobs", "2"], "add --json"),
+        (["generate", "absent", "x", "--trace", "no/such.html"], "cannot write the file"),
+        (["bench", "absent", "--plot", "plot.txt"], "end its name with one of .png"),
         (["inspect", "."], "it has no manifest.json"),
     ],
 )
@@ -106,16 +113,44 @@ def test_bench_reports_every_task_and_mode(bundle, tmp_path):
     report = json.loads(specc(*arguments, "--max-tokens", 40, "--json").stdout)
     assert list(report["tasks"]) == ["x", "y"]
     steps = load(bundle).generate("c", max_tokens=40, tree="3,2").stats.target_steps
-    assert report["tasks"]["y"]["tree"]["tokens_per_step"] == 39 / (steps - 1)
-    assert report["overall"]["incremental"]["tokens_per_step"] == 1
+    assert report["tasks"]["y"]["3,2"]["tokens_per_step"] == 39 / (steps - 1)
+    assert report["overall"]["off"]["tokens_per_step"] == 1
     assert all(figures["same_output"] for figures in report["overall"].values())
-    assert report["step_seconds"]["incremental"]["drafter"] == 0
+    assert report["step_seconds"]["off"]["drafter"] == 0
     assert b"rows in a target pass" in specc(*arguments, "--max-tokens", 1).stdout
+
+
+def test_bench_compares_verifiers_and_draws_a_plot(bundle, tmp_path):
+    modes = ["--tree", "2,2", "--tree", "auto", "--verify", "mss", "--verify", "coupled"]
+    sampling = ["--temperature", 0.8, "--seed", 1, "--max-tokens", 20]
+    (tmp_path / "p.txt").write_text("one\ntwo\n")
+    modes += ["--prompts", tmp_path / "p.txt"]
+    done = specc("bench", bundle, *modes, *sampling, "--json", "--plot", tmp_path / "plot.svg")
+    report = json.loads(done.stdout)
+    assert {mode: figures["same_output"] for mode, figures in report["overall"].items()} == {
+        "off": True,
+        "2,2 mss": None,
+        "2,2 coupled": True,
+        "auto mss": None,
+        "auto coupled": True,
+    }
+    assert "a pass for each path" in (tmp_path / "plot.svg").read_text()
+
+
+def test_sampling_flags_reach_the_runtime(bundle):
+    options = {"temperature": 1.5, "top_k": 50, "top_p": 0.9, "min_p": 0.01, "seed": 7}
+    options |= {"repetition_penalty": 1.2, "presence_penalty": 0.3, "frequency_penalty": 0.4}
+    options |= {"logprobs": 2, "max_tokens": 40}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    printed = json.loads(specc("generate", bundle, "Hi", "--json", *flags).stdout)
+    expected = load(bundle).generate("Hi", **options)
+    assert printed["token_ids"] == expected.token_ids
+    assert printed["logprobs"][3]["top_logprobs"] == expected.logprobs[3].top_logprobs
 
 
 def test_check_passes_on_a_sound_bundle(bundle):
     done = specc("check", bundle)
-    assert (done.returncode, done.stdout.count(b"same ")) == (0, 4)
+    assert (done.returncode, done.stdout.count(b"same ")) == (0, 5)
 
 
 def test_check_fails_when_accepted_rows_are_not_moved(bundle, monkeypatch):

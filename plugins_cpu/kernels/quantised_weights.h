@@ -1,4 +1,5 @@
 // Layout int8-p16-g64: values [panels, blocks, 8 quads, kLanes outputs, 4 inputs], stored plus 128.
+// Layout int4-p16-g32: the same, stored plus 8, with quads 4 to 7 in the high nibbles of 0 to 3.
 //
 // Both operands are scaled so that half a block's dot product fits in 16 bits. A "half" is the
 // first or the second pair of every quad, which is what one 16-bit lane of a register multiplies.
@@ -13,16 +14,17 @@
 namespace specc {
 namespace {
 
-template <class Isa>
-struct Int8Weights {
+template <class Isa, int Bits>
+struct QuantisedWeights {
   using L = Lanes<Isa>;
   using Floats = typename Isa::Floats;
   using Ints = typename Isa::Ints;
 
   static constexpr int kQuads = kBlock / 4;
-  static constexpr int kBlockBytes = kBlock * kLanes;
-  static constexpr int kBlocksPerGroup = kGroup / kBlock;
-  static constexpr int kZeroPoint = 128;
+  static constexpr int kBlockBytes = kBlock * kLanes * Bits / 8;
+  static constexpr int kStoredQuads = kQuads * Bits / 8;
+  static constexpr int kBlocksPerGroup = weights_per_scale(Bits) / kBlock;
+  static constexpr int kZeroPoint = 1 << (Bits - 1);
   static constexpr int kPanels = Isa::kInt8TilePanels;
 
   struct Block {
@@ -62,6 +64,11 @@ struct Int8Weights {
         Isa::start_of_sums(-kZeroPoint * (sums[0] + sums[1]), -kZeroPoint * (sums[2] + sums[3]));
   }
 
+  template <class Words>
+  static SPECC_INLINE Words quad_of(Words stored, int quad) {
+    return Bits == 8 ? stored : stored >> (quad / kStoredQuads * 4) & 0x0f0f0f0f;
+  }
+
   // One block of kPanels panels against the same block of `Rows` rows, in registers.
   template <int Rows>
   static SPECC_INLINE void tile(const uint8_t* values, size_t stride, const L* scales,
@@ -76,7 +83,9 @@ struct Int8Weights {
       Ints weights[kVectors];
       SPECC_UNROLL for (int v = 0; v < kVectors; ++v) {
         const int lane = v % L::kParts * L::kWidth;
-        weights[v] = load_as<Ints>(values + v / L::kParts * stride + 4 * (q * kLanes + lane));
+        const uint8_t* stored =
+            values + v / L::kParts * stride + 4 * (q % kStoredQuads * kLanes + lane);
+        weights[v] = quad_of(load_as<Ints>(stored), q);
       }
       SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
         const Ints quad = splat<Ints>(blocks[r].quads[q]);
@@ -121,11 +130,13 @@ struct Int8Weights {
     const uint8_t* values = static_cast<const uint8_t*>(weights.values) + first_block * kBlockBytes;
     float scales[kLanes];
     for (int64_t i = 0; i < count; ++i) {
-      if (i % kGroup == 0) {
-        L::load(weights.scales + (first_block / kBlocksPerGroup + i / kGroup) * kLanes)
-            .store(scales);
+      const int64_t block = i / kBlock, quad = i % kBlock / 4;
+      if (i % kBlock == 0) {
+        L::load(weights.scales + (first_block + block) / kBlocksPerGroup * kLanes).store(scales);
       }
-      to[i] = (values[(i / 4 * kLanes + lane) * 4 + i % 4] - kZeroPoint) * scales[lane];
+      const uint8_t* stored =
+          values + block * kBlockBytes + 4 * (quad % kStoredQuads * kLanes + lane);
+      to[i] = (quad_of<int>(stored[i % 4], quad) - kZeroPoint) * scales[lane];
     }
   }
 };

@@ -1,0 +1,84 @@
+"""Models that are tables, behind the real engine contract, and dice that roll every way."""
+
+from collections import Counter
+from math import hypot
+from types import SimpleNamespace
+
+import numpy as np
+
+from specc.runtime.decode import DecodeLoop
+from specc.runtime.engines.cpu import Cpu
+from specc.runtime.engines.onnxruntime import HostScores
+from specc.runtime.options import Options
+from specc.runtime.runner import Runner
+
+CPU = Cpu(threads=1)
+
+
+class TableEngine:
+    busy_seconds = 0.0
+
+    def __init__(self, next_token):
+        """next_token(token, position) gives the probabilities of the token after it."""
+        self.next_token = next_token
+
+    def run(self, batch):
+        rows = [self.next_token(batch.input_ids[r], batch.positions[r]) for r in batch.logit_rows]
+        with np.errstate(divide="ignore"):
+            return HostScores(CPU, np.log(np.array(rows, np.float32)))
+
+
+class FixedCosts:
+    def __init__(self, floor, per_row):
+        self.floor, self.per_row = floor, per_row
+
+    def seconds(self, rows):
+        return hypot(self.floor, rows * self.per_row)
+
+    def record(self, rows, seconds):
+        pass
+
+
+def table_loop(target, drafters, target_costs=(1, 0.03), drafter_costs=(0.02, 0.002)):
+    def runner(table, costs):
+        model = SimpleNamespace(vocab_size=len(table(0, 0)), context_length=4096)
+        result = Runner(model, TableEngine(table), pages=150)
+        result.costs = FixedCosts(*costs)
+        return result
+
+    return DecodeLoop(runner(target, target_costs), [runner(d, drafter_costs) for d in drafters])
+
+
+def tokens_of(loop, prompt, **options):
+    return [token for step in loop.start(prompt, Options(**options)) for token in step.tokens]
+
+
+class ScriptedDice:
+    """Follows a script of outcomes, then takes first ones and notes the others for later."""
+
+    def __init__(self, script):
+        self.script, self.taken, self.others, self.weight = script, [], [], 1.0
+
+    def pick(self, probabilities):
+        if len(self.taken) < len(self.script):
+            outcome = self.script[len(self.taken)]
+        else:
+            outcome, *others = np.flatnonzero(probabilities > 1e-7).tolist()
+            self.others += [[*self.taken, other] for other in others]
+        self.taken.append(outcome)
+        self.weight *= probabilities[outcome] / probabilities.sum()
+        return outcome
+
+    def flip(self, chance):
+        return self.pick(np.array([min(chance, 1), max(1 - chance, 0)])) == 0
+
+
+def enumerate_outcomes(run):
+    """The exact distribution of run(dice)."""
+    outcomes, scripts = Counter(), [[]]
+    while scripts:
+        dice = ScriptedDice(scripts.pop())
+        outcome = run(dice)
+        outcomes[outcome] += dice.weight
+        scripts += dice.others
+    return outcomes
