@@ -20,7 +20,8 @@ class PassCosts:
     """
 
     def __init__(self) -> None:
-        self._floor, self._per_row = 1.0, 1.0 / _FIRST_GUESS_OF_FREE_ROWS
+        # A model that has not run counts as nearly free, or it would never get to.
+        self._floor, self._per_row = 1e-9, 1e-9 / _FIRST_GUESS_OF_FREE_ROWS
         self._covariance: NDArray[np.float64] | None = None
 
     def seconds(self, rows: int) -> float:

@@ -81,6 +81,12 @@ def test_a_dropped_drafter_returns_when_it_gets_good():
     assert stats.drafters["draft-0"].won > 400
 
 
+def test_a_drafter_that_has_never_been_timed_is_tried():
+    loop = table_loop(target, [good], (0.05, 0.005))
+    loop.drafters["draft-0"].costs = PassCosts()
+    assert run(loop, count=20)[0].drafters["draft-0"].skipped_steps <= 1  # the last has no room
+
+
 def test_of_two_drafters_it_uses_the_good_one():
     stats, _ = run(table_loop(target, [useless, good], (1, 0.1), (0.1, 0.012)))
     bad_one, good_one = stats.drafters["draft-0"], stats.drafters["draft-1"]
