@@ -8,7 +8,8 @@ from specc.runtime.draft import Draft
 _BANDS = 5
 _MEMORY = 0.99  # the weight of the past, an observation
 _PRIOR_WEIGHT = 2.0  # in accepted guesses
-_SUPPORTED, _ALONE, _CONTRADICTED = range(3)
+# A guess's company: none, a free drafter's first choice, a model's, or a model's disagreement.
+_ALONE, _ECHOED, _ENDORSED, _CONTRADICTED = range(4)
 
 # Guesses are alike if they share a drafter, being its first or not, a band of chance, and company.
 Kind = tuple[str, bool, int, int]
@@ -63,10 +64,11 @@ class Acceptance:
             for drafter, guess in guesses.items():
                 if not guess.chance > 0:  # NaN too, from a broken drafter
                     continue
-                if len(backers) > (guess.rank == 0):
-                    company, prior = _SUPPORTED, guess.chance * (1.6 - 0.6 * guess.chance)
-                elif len(trusted) > (drafter in trusted):
-                    company, prior = _CONTRADICTED, 0.4 * guess.chance
+                prior = guess.chance
+                if len(trusted) == (drafter in trusted):  # no other model has a view
+                    company = _ECHOED if len(backers) > (guess.rank == 0) else _ALONE
+                elif any(backer != drafter and backer in trusted for backer in backers):
+                    company, prior = _ENDORSED, prior * (1.6 - 0.6 * prior)
                 else:
-                    company, prior = _ALONE, guess.chance
+                    company, prior = _CONTRADICTED, prior * (0.6 if drafter in trusted else 0.1)
                 yield child, (drafter, guess.rank == 0, int(guess.chance * _BANDS), company), prior

@@ -5,6 +5,7 @@ that decoding has lately achieved. The tree with the most tokens less time is th
 """
 
 from collections.abc import Container, Iterable, Sequence
+from itertools import chain
 
 from specc.runtime.acceptance import Acceptance
 from specc.runtime.costs import PassCosts
@@ -17,6 +18,7 @@ MAX_DEPTH = 20
 _CHILDREN = 4  # fixed, so that it is settled before any child is drawn
 _MAX_EXPANDED = 6  # nodes of one level
 _SECOND_CHOICE = 0.2  # of the first choice's chance
+_LEVELS_AHEAD = 2  # how far a better child is expected to carry
 _MEMORY = 0.98  # the weight of the past, a step
 _PROBE_BUDGET = 0.03  # the share of time spent on finding out whether a dropped drafter now pays
 _PROBE_SURCHARGE = 16  # rows; it makes probes rare where they would be cheap
@@ -81,14 +83,17 @@ class AutoShape:
     ) -> int:
         """How many of the frontier's nodes, likeliest first, repay this model's call."""
         first_choice = self._acceptance.first_choice(name)
-        known = {node: self._acceptance.chances(draft, node).values() for node in frontier}
-        hoped = [ledger.chances[node] * chance for node in frontier for chance in known[node]]
-        count, best = 0, ledger.profit(hoped)
+        hoped = {node: list(self._children(draft, [node], ledger).values()) for node in frontier}
+        count, best, onward = 0, ledger.profit(chain(*hoped.values())), 0.0
         for tried, node in enumerate(frontier, 1):
-            # The model adds only what the drafters before it have not already found.
-            gain = ledger.chances[node] * first_choice * (1 - max(known[node], default=0))
-            hoped += [gain, gain * _SECOND_CHOICE]
-            profit = ledger.profit(hoped) - ledger.price * costs.seconds(tried)
+            # The model confirms or replaces the best child that the drafters before it found.
+            chance, found = ledger.chances[node], max(hoped[node], default=0.0)
+            gain = (chance - found) * first_choice
+            hoped[node] = [found + gain, gain * _SECOND_CHOICE]
+            # Where rows are cheap enough to go deeper, a better child lifts the next levels too.
+            onward += gain * _LEVELS_AHEAD * max(chance * first_choice - ledger.row_cost(), 0)
+            cost = ledger.price * costs.seconds(tried)
+            profit = ledger.profit(chain(*hoped.values())) + onward - cost
             if profit > best:
                 count, best = tried, profit
         return count
@@ -136,6 +141,11 @@ class _Ledger:
         """The tokens less time of the best tree, if nodes with these chances were there too."""
         chances = [*(self.chances[node] for node in self._worthwhile), *hoped]
         return self._best(sorted(chances, reverse=True))[1]
+
+    def row_cost(self) -> float:
+        """What a node of the level after next would cost, in tokens."""
+        rows = len(self._worthwhile) + 2
+        return self.price * (self._target.seconds(rows + 1) - self._target.seconds(rows))
 
     def _best(self, ranked: Sequence[float]) -> tuple[int, float]:
         size, tokens, cost = 0, 0.0, self.price * self._target.seconds(1)
