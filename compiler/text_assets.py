@@ -61,7 +61,7 @@ def require_same_tokens(target: TextAssets, drafter: TextAssets, drafter_name: s
 
 def _read_tokenizer(path: Path) -> Tokenizer:
     if not path.is_file():
-        raise SpeccError(f"{path} is missing; add it, or name a tokenizer with --tokenizer")
+        raise SpeccError(f"{path} is missing; add it, or compile a target with --tokenizer")
     content = read_text(path)
     try:
         tokenizer = Tokenizer.from_str(content)

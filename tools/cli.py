@@ -183,7 +183,9 @@ def _given_prompts(prompt: str | None, file: Path | None) -> list[PromptLine]:
         return read_prompts(file)
     if file is not None or (prompt is None and sys.stdin.isatty()):
         raise SpeccError("give either a prompt or --prompts FILE")
-    return [PromptLine(sys.stdin.read().removeprefix("\ufeff") if prompt is None else prompt)]
+    if prompt is None:  # bad bytes are kept as they are in arguments, for the same refusal
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    return [PromptLine(prompt)]
 
 
 def _summary(result: Result) -> str:

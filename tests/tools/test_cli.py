@@ -4,7 +4,7 @@ import json
 import signal
 import subprocess
 import sys
-import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -47,6 +47,7 @@ def test_json_is_one_object_a_prompt_in_order(bundle, tmp_path):
 def test_the_prompt_may_come_from_standard_input(bundle):
     done = specc("generate", bundle, "--raw", "--json", "--max-tokens", 1, input=b"12345")
     assert json.loads(done.stdout)["stats"]["prompt_tokens"] == 5
+    assert b"not valid Unicode" in specc("generate", bundle, input=b"caf\xe9").stderr
 
 
 def test_a_bad_line_is_named_before_any_prompt_is_answered(bundle, tmp_path):
@@ -89,9 +90,10 @@ def test_bad_input_gets_one_line(bundle, arguments, message):
 def test_an_interrupted_compile_says_so_and_cleans_up(checkpoint, bundle_copy, interruption):
     before = (bundle_copy / "manifest.json").read_bytes()
     command = [SPECC, "compile", checkpoint, "-o", bundle_copy]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A background job passes on an ignored SIGINT, which a terminal's command never has.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
         assert process.stderr.readline().startswith("Compiling")
-        time.sleep(0.1)
         process.send_signal(interruption)
         assert process.stderr.read().strip() == "specc: interrupted"
     assert process.returncode == 130
