@@ -27,7 +27,7 @@ def scratch_beside(destination: Path) -> Iterator[Path]:
 def require_space(folder: Path, size: int) -> None:
     if (free := shutil.disk_usage(folder).free) < size:
         raise SpeccError(
-            f"the disk is full: the weights need {size / 1e6:,.1f} MB in {folder.parent}, and "
+            f"the disk is full: the weights need {size / 1e6:,.1f} MB, and "
             f"{free / 1e6:,.1f} MB are free; make room or choose another -o"
         )
 
