@@ -1,5 +1,6 @@
 """The `specc` program: runs a command, and turns every expected failure into one line."""
 
+import io
 import signal
 import sys
 from typing import NoReturn
@@ -9,6 +10,8 @@ _INTERRUPTED = 130
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model can write what the terminal cannot show
     try:
         _run()
     except KeyboardInterrupt:
