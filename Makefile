@@ -1,15 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
-ROOMS := compiler models runtime tools
-NATIVE := $(shell find plugins_cpu tests -name '*.h' -o -name '*.cpp')
+ROOMS := compiler models plugins_cuda runtime tools
+NATIVE := $(shell find plugins_cpu plugins_cuda tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 INSTALLED := .venv/.installed
 DEMO_BUNDLE := bundles/smollm2
 
-.PHONY: install demo bench test lint format
+# The rooms under their installed names, for mypy and for the GPU targets.
+LINKS := $(ROOMS:%=build/links/specc/%)
+
+.PHONY: install demo bench test test-gpu bench-gpu lint format
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt plugins_cpu/CMakeLists.txt $(NATIVE)
+$(INSTALLED): pyproject.toml constraints.txt plugins_cpu/CMakeLists.txt $(filter plugins_cpu/%,$(NATIVE))
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
@@ -27,13 +30,21 @@ bench: $(INSTALLED) $(DEMO_BUNDLE)
 test: lint
 	$(BIN)/pytest
 
-# mypy sees the rooms under their installed names through a folder of links.
-lint: $(INSTALLED)
+# These install nothing: they use $(PYTHON) as it is, with its CUDA build of torch.
+test-gpu: | $(LINKS)
+	PYTHONPATH=$(CURDIR)/build/links:$$PYTHONPATH $(PYTHON) -m pytest -m gpu --require-gpu
+
+bench-gpu: | $(LINKS)
+	PYTHONPATH=$(CURDIR)/build/links:$$PYTHONPATH $(PYTHON) -m specc.tools.gpu.bench
+
+build/links/specc/%:
+	@mkdir -p $(@D)
+	@ln -sfn ../../../$* $@
+
+lint: $(INSTALLED) | $(LINKS)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
-	mkdir -p build/types/specc
-	for room in $(ROOMS); do ln -sfn ../../../$$room build/types/specc/$$room; done
 	$(BIN)/mypy -p specc
 	$(BIN)/mypy examples
 

@@ -7,7 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from specc.compiler.files import read_json
 from specc.models.architecture import Architecture, UnsupportedModelError
-from specc.models.decoder import Decoder, rotary_table
+from specc.models.decoder import parameter_shapes, rotary_table
 from specc.models.families import FAMILIES, read_architecture
 from specc.runtime.errors import SpeccError
 
@@ -23,6 +23,13 @@ def read_config(folder: Path, name: str) -> Architecture:
         raise SpeccError(f"cannot compile {name}: {error}") from error
 
 
+def stored_type(folder: Path) -> str:
+    """By the config, which is there before the weights are downloaded."""
+    config = read_json(folder / "config.json")
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    return {"float16": "fp16", "bfloat16": "bf16"}.get(str(dtype), "fp32")
+
+
 class Weights:
     """Checks every tensor's name, type and shape at once, and reads each when it is asked for."""
 
@@ -34,10 +41,9 @@ class Weights:
         self._shapes: dict[str, list[int]] = {}
         for path in _weight_files(folder):
             self._read_header(path)
-        with torch.device("meta"):
-            parameters = dict(Decoder(architecture).named_parameters())
-        for name, parameter in parameters.items():
-            self._check(name, list(parameter.shape))
+        parameters = parameter_shapes(architecture)
+        for name, shape in parameters.items():
+            self._check(name, list(shape))
         used = {source for name in parameters for source in self._family.sources_of(name)}
         for name in sorted(self._shapes.keys() - used):
             if not name.endswith(self._family.redundant):

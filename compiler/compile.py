@@ -1,30 +1,28 @@
 """`specc compile`: a target and its drafters in, a bundle out."""
 
 import mmap
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import onnx_ir as ir
 import xxhash
 
-from specc.compiler.lower import lower_for_cpu
-from specc.compiler.packing import LAYOUTS
+from specc.compiler import precision
 from specc.compiler.sources import Source, open_source, open_text_assets
 from specc.compiler.staging import staged_bundle
 from specc.compiler.text_assets import TextAssets, require_same_tokens
 from specc.compiler.weights_file import write_weights
+from specc.models.decoder import parameter_shapes
+from specc.runtime.bundle import Bundle
+from specc.runtime.engines.backends import open_backend
 from specc.runtime.errors import SpeccError
 from specc.runtime.manifest import FileEntry, Manifest, ModelEntry, TextEntry
+from specc.runtime.runner import open_runners
 
-_TYPES = {
-    "int8": {"weights": "int8", "activations": "int8", "kv": "fp16"},
-    "int4": {"weights": "int4", "activations": "int8", "kv": "fp16"},
-    "fp32": {"weights": "fp32", "activations": "fp32", "kv": "fp32"},
-}
-_CHOICES = {"target": ("int8", "fp32"), "drafter": ("int8", "int4", "fp32")}
-_CACHE_TYPES = {"fp16": ir.DataType.FLOAT16, "fp32": ir.DataType.FLOAT}
 _TOKENIZER_NAME = "tokenizer.json"
+
+Announce = Callable[[str], None]
 
 
 def compile_bundle(
@@ -32,17 +30,17 @@ def compile_bundle(
     output: Path,
     *,
     drafts: Sequence[str] = (),
-    weights: str = "int8",
-    draft_weights: str = "int8",
+    backend: str = "onnxruntime",
+    weights: str | None = None,
+    draft_weights: str | None = None,
     tokenizer: str | None = None,
-    announce: Callable[[str], None] = lambda message: None,
+    device: str | None = None,
+    announce: Announce = lambda message: None,
 ) -> None:
-    for role, choice in (("target", weights), ("drafter", draft_weights)):
-        if choice not in _CHOICES[role]:
-            raise SpeccError(
-                f"the onnxruntime back end has no {choice} weights for a {role}; "
-                f"use {' or '.join(_CHOICES[role])}"
-            )
+    precision.require_weights(backend, "target", weights)
+    precision.require_weights(backend, "drafter", draft_weights)
+    if device is not None and backend != "tensorrt":
+        raise SpeccError(f"the {backend} back end takes its --device when the bundle is loaded")
 
     with staged_bundle(output) as folder:
         target = open_source(source)
@@ -51,27 +49,75 @@ def compile_bundle(
         drafters = [open_source(draft) for draft in drafts]
         for drafter in drafters:
             require_same_tokens(text, drafter.read_text_assets(), drafter.name)
+        models = plan_models(backend, target, drafters, weights, draft_weights)
 
-        def write(model: Source, role: str, weights: str) -> ModelEntry:
-            announce(f"Compiling {model.name} with {weights} weights")
-            return _write_model(model, folder / role, weights)
+        if backend != "tensorrt":
+            write_bundle(folder, backend, models, text, announce)
+            return
+        shapes = [s for source, _ in models for s in parameter_shapes(source.architecture).values()]
+        weight_bytes = 2 * sum(shape.numel() for shape in shapes)
+        gpu = open_backend(backend, [entry for _, entry in models], weight_bytes, device=device)
+        write_bundle(folder, backend, models, text, announce)
+        open_runners(Bundle(folder), gpu)  # which builds the plans, and runs them
 
-        # Drafters first: they are small, so a fault in one shows early.
-        drafter_entries = [write(d, f"draft-{i}", draft_weights) for i, d in enumerate(drafters)]
-        target_entry = write(target, "target", weights)
-        (folder / _TOKENIZER_NAME).write_text(text.tokenizer_json, encoding="utf-8")
-        Manifest(
-            backend="onnxruntime",
-            target=target_entry,
-            drafters=drafter_entries,
-            text=TextEntry(
-                tokenizer=_TOKENIZER_NAME,
-                chat_template=text.chat_template,
-                special_tokens=text.special_tokens,
-                stop_token_ids=text.stop_token_ids,
+
+def plan_models(
+    backend: str,
+    target: Source,
+    drafters: Sequence[Source],
+    weights: str | None = None,
+    draft_weights: str | None = None,
+) -> list[tuple[Source, ModelEntry]]:
+    """The target and then the drafters, each with its entry, which has no tensors yet."""
+
+    def plan(source: Source, role: str, weights: str | None) -> tuple[Source, ModelEntry]:
+        return source, ModelEntry(
+            name=source.name,
+            architecture=asdict(source.architecture),
+            types=precision.types_for(
+                weights or precision.default_weights(backend, source.stored_as)
             ),
-            files=_list_files(folder),
-        ).write(folder)
+            graph=f"{role}/model.onnx",
+            weights=f"{role}/weights.bin",
+            tensors={},
+        )
+
+    planned = [plan(drafter, f"draft-{i}", draft_weights) for i, drafter in enumerate(drafters)]
+    return [plan(target, "target", weights), *planned]
+
+
+def write_bundle(
+    folder: Path,
+    backend: str,
+    models: Sequence[tuple[Source, ModelEntry]],
+    text: TextAssets,
+    announce: Announce = lambda message: None,
+) -> None:
+    def write(source: Source, entry: ModelEntry) -> ModelEntry:
+        announce(f"Compiling {source.name} with {entry.types['weights']} weights")
+        model, graph = source.read_graph(), folder / entry.graph
+        precision.lower(model, backend, entry.types["weights"])
+        graph.parent.mkdir(parents=True)
+        tensors = write_weights(model, folder / entry.weights, graph.parent.name)
+        ir.save(model, graph)
+        return replace(entry, tensors=tensors)
+
+    # Drafters first: they are small, so a fault in one shows early.
+    drafters = [write(*model) for model in models[1:]]
+    target = write(*models[0])
+    (folder / _TOKENIZER_NAME).write_text(text.tokenizer_json, encoding="utf-8")
+    Manifest(
+        backend=backend,
+        target=target,
+        drafters=drafters,
+        text=TextEntry(
+            tokenizer=_TOKENIZER_NAME,
+            chat_template=text.chat_template,
+            special_tokens=text.special_tokens,
+            stop_token_ids=text.stop_token_ids,
+        ),
+        files=_list_files(folder),
+    ).write(folder)
 
 
 def _require_embeddings(target: Source, text: TextAssets) -> None:
@@ -82,24 +128,7 @@ def _require_embeddings(target: Source, text: TextAssets) -> None:
         )
 
 
-def _write_model(source: Source, folder: Path, weights: str) -> ModelEntry:
-    types = _TYPES[weights]
-    model = source.read_graph()
-    lower_for_cpu(model, LAYOUTS[weights], _CACHE_TYPES[types["kv"]])
-    folder.mkdir()
-    tensors = write_weights(model, folder / "weights.bin", folder.name)
-    ir.save(model, folder / "model.onnx")
-    return ModelEntry(
-        name=source.name,
-        architecture=asdict(source.architecture),
-        types=types,
-        graph=f"{folder.name}/model.onnx",
-        weights=f"{folder.name}/weights.bin",
-        tensors=tensors,
-    )
-
-
-def _list_files(folder: Path) -> dict[str, FileEntry]:
+def _list_files(folder: Path) -> Mapping[str, FileEntry]:
     files = {}
     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

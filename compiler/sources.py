@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from specc.compiler.checkpoint import Weights, read_config
+from specc.compiler.checkpoint import Weights, read_config, stored_type
 from specc.compiler.hub import checkpoint_folder
 from specc.compiler.text_assets import TextAssets, read_text_assets
 from specc.compiler.trace import trace
@@ -26,6 +26,7 @@ class Source:
 
     name: str
     architecture: Architecture
+    stored_as: str  # the checkpoint's type: fp16, bf16 or fp32
     read_text_assets: Callable[[], TextAssets]
     read_graph: Callable[[], ir.Model]
 
@@ -34,6 +35,7 @@ class Source:
             "version": _METADATA_VERSION,
             "name": self.name,
             "architecture": asdict(self.architecture),
+            "stored_as": self.stored_as,
             "text": asdict(self.read_text_assets()),
         }
         return {_METADATA_KEY: json.dumps(description)}
@@ -52,6 +54,7 @@ def open_source(source: str) -> Source:
     return Source(
         name=folder.resolve().name if Path(source).is_dir() else source,
         architecture=architecture,
+        stored_as=stored_type(folder),
         read_text_assets=lambda: read_text_assets(folder),
         read_graph=read_graph,
     )
@@ -87,6 +90,7 @@ def _open_exported(path: Path) -> Source:
         source = Source(
             name=description["name"],
             architecture=Architecture(**description["architecture"]),
+            stored_as=description.get("stored_as", "fp32"),
             read_text_assets=lambda: text,
             read_graph=lambda: model,
         )

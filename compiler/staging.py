@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from specc.runtime.errors import SpeccError
-from specc.runtime.manifest import MANIFEST_NAME, read_fields
+from specc.runtime.manifest import MANIFEST_NAME, PLANS_FOLDER, read_fields
 
 
 @contextmanager
@@ -61,5 +61,6 @@ def _require_replaceable(destination: Path) -> None:
             f"{destination} exists and is not a bundle; remove it or choose another -o"
         ) from None
     for path in destination.rglob("*"):
-        if not path.is_dir() and path.relative_to(destination).as_posix() not in own:
+        is_plan = path.parent == destination / PLANS_FOLDER and path.suffix in (".plan", ".cache")
+        if not (path.is_dir() or is_plan or path.relative_to(destination).as_posix() in own):
             raise SpeccError(f"{path} is not part of that bundle; move it or choose another -o")

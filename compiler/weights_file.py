@@ -26,7 +26,7 @@ def write_weights(model: ir.Model, path: Path, label: str) -> dict[str, TensorEn
             assert value.name is not None
             file.write(bytes(-file.tell() % ALIGNMENT))
             offset, array = file.tell(), np.ascontiguousarray(tensor.numpy())
-            file.write(array.data)
+            file.write(array.reshape(-1).view(np.uint8).data)  # bfloat16 has no buffer format
             entries[value.name] = TensorEntry(
                 dtype=array.dtype.name, shape=array.shape, offset=offset
             )

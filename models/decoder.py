@@ -68,3 +68,8 @@ class Decoder(nn.Module):
             hidden = layer(hidden, rotary, attend)
         head = self.embedding if self.head is None else self.head
         return functional.linear(self.norm(functional.embedding(logit_rows, hidden)), head.weight)
+
+
+def parameter_shapes(architecture: Architecture) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        return {name: weight.shape for name, weight in Decoder(architecture).named_parameters()}

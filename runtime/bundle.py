@@ -13,7 +13,14 @@ import xxhash
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from specc.runtime.manifest import MANIFEST_NAME, FileEntry, Manifest, ModelEntry, damaged
+from specc.runtime.manifest import (
+    MANIFEST_NAME,
+    FileEntry,
+    Manifest,
+    ModelEntry,
+    TensorEntry,
+    damaged,
+)
 
 
 class Bundle:
@@ -32,12 +39,15 @@ class Bundle:
         return Tokenizer.from_str(self._contents[self.manifest.text.tokenizer][:].decode())
 
     def tensors(self, model: ModelEntry) -> dict[str, NDArray[Any]]:
-        """Read-only views of the mapped file, which they keep open."""
+        """Read-only views of the mapped file, which they keep open. bfloat16 comes as its bits."""
         content = self._contents[model.weights]
-        return {
-            name: np.frombuffer(content, t.dtype, prod(t.shape), t.offset).reshape(t.shape)
-            for name, t in model.tensors.items()
-        }
+
+        def view(tensor: TensorEntry) -> NDArray[Any]:
+            dtype = "int16" if tensor.dtype == "bfloat16" else tensor.dtype
+            flat = np.frombuffer(content, dtype, prod(tensor.shape), tensor.offset)
+            return flat.reshape(tensor.shape)
+
+        return {name: view(tensor) for name, tensor in model.tensors.items()}
 
     def _map(self, name: str, entry: FileEntry) -> mmap.mmap:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:

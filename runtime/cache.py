@@ -5,11 +5,17 @@ from collections.abc import Sequence
 
 from specc.runtime.engines.contract import PAGE_SIZE, Segment
 from specc.runtime.errors import SpeccError
+from specc.runtime.options import MAX_TREE_NODES
 from specc.runtime.tree import NO_PARENT
 
 
 def pages_for(entries: int) -> int:
     return -(-entries // PAGE_SIZE)
+
+
+def pool_pages(context_length: int) -> int:
+    """Room for one full context, and the largest tree after it."""
+    return pages_for(context_length + MAX_TREE_NODES)
 
 
 class PagePool:

@@ -12,8 +12,8 @@ from specc.runtime.drafters.base import Drafter
 from specc.runtime.drafters.lookup import LookupDrafter
 from specc.runtime.drafters.model import ModelDrafter
 from specc.runtime.drafters.recycling import RecyclingDrafter
+from specc.runtime.engines.backends import Backend
 from specc.runtime.engines.contract import Scores
-from specc.runtime.engines.cpu import Cpu
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import MAX_TREE_NODES, Options, tree_nodes
 from specc.runtime.results import TokenLogprobs
@@ -48,8 +48,8 @@ class DecodeLoop:
         self._auto_shapes: dict[str, AutoShape] = {}  # each verifier accepts at its own rate
 
     @classmethod
-    def open(cls, bundle: Bundle, cpu: Cpu) -> "DecodeLoop":
-        target, *drafters = open_runners(bundle, cpu)
+    def open(cls, bundle: Bundle, backend: Backend) -> "DecodeLoop":
+        target, *drafters = open_runners(bundle, backend)
         return cls(target, drafters)
 
     def start(self, prompt: Sequence[int], options: Options) -> Steps:

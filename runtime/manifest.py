@@ -1,17 +1,18 @@
 """A bundle's manifest.json. docs/bundle.md describes the format; every version stays readable."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from specc.runtime.errors import SpeccError
 
 MANIFEST_NAME = "manifest.json"
+PLANS_FOLDER = "plans"  # a cache, so the manifest does not list it
 FORMAT = "specc-bundle"
 FORMAT_VERSION = 1
 _MAX_BYTES = 64 << 20
@@ -52,6 +53,10 @@ class ModelEntry:
         return int(self.architecture["layers"])
 
     @property
+    def heads(self) -> int:
+        return int(self.architecture["heads"])
+
+    @property
     def kv_heads(self) -> int:
         return int(self.architecture["kv_heads"])
 
@@ -60,12 +65,9 @@ class ModelEntry:
         return int(self.architecture["head_size"])
 
     @property
-    def kv_dtype(self) -> np.dtype[Any]:
-        return np.dtype({"fp16": "float16", "fp32": "float32"}[self.types["kv"]])
-
-    @property
     def kv_bytes_per_token(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_size * self.kv_dtype.itemsize
+        item_size = 4 if self.types["kv"] == "fp32" else 2
+        return 2 * self.layers * self.kv_heads * self.head_size * item_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,13 +86,18 @@ class Manifest:
     text: TextEntry
     files: Mapping[str, FileEntry]
 
+    @property
+    def models(self) -> list[ModelEntry]:
+        return [self.target, *self.drafters]
+
     def write(self, folder: Path) -> None:
         fields = {"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}
         text = json.dumps({**fields, "checksum": _checksum(fields)}, indent=1)
         (folder / MANIFEST_NAME).write_text(text + "\n", encoding="utf-8")
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
+    def read(cls, bundle: str | os.PathLike[str]) -> "Manifest":
+        folder = Path(bundle)
         fields = read_fields(folder)
         version = fields.get("version")
         if type(version) is int and version > FORMAT_VERSION:

@@ -10,18 +10,22 @@ from typing import Any, Self
 from specc.runtime.answer import Answer
 from specc.runtime.bundle import Bundle
 from specc.runtime.decode import DecodeLoop, Steps
-from specc.runtime.engines.cpu import Cpu
+from specc.runtime.engines.backends import open_bundle
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import Options
 from specc.runtime.prompts import Prompt, PromptEncoder
 from specc.runtime.results import Result
 
 
-def load(bundle: str | os.PathLike[str], *, threads: int | None = None) -> "Model":
-    """Opens a bundle made by `specc compile`. By default it uses every core that it may."""
-    cpu = Cpu(threads)
-    opened = Bundle(bundle)
-    return Model(opened, DecodeLoop.open(opened, cpu))
+def load(
+    bundle: str | os.PathLike[str], *, threads: int | None = None, device: str | None = None
+) -> "Model":
+    """Opens a bundle made by `specc compile`.
+
+    By default it uses the first GPU if the bundle can, and otherwise every core that it may.
+    """
+    opened, backend = open_bundle(bundle, threads, device)
+    return Model(opened, DecodeLoop.open(opened, backend))
 
 
 class Stream(Iterator[str]):

@@ -4,15 +4,11 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from specc.runtime.bundle import Bundle
-from specc.runtime.cache import CachedText, PagePool, pages_for
+from specc.runtime.cache import CachedText, PagePool, pool_pages
 from specc.runtime.costs import PassCosts
-from specc.runtime.engines.contract import Batch, Engine, Scores, Segment
-from specc.runtime.engines.cpu import Cpu
-from specc.runtime.errors import SpeccError
+from specc.runtime.engines.backends import Backend
+from specc.runtime.engines.contract import PREFILL_CHUNK, Batch, Engine, Scores, Segment
 from specc.runtime.manifest import ModelEntry
-from specc.runtime.options import MAX_TREE_NODES
-
-PREFILL_CHUNK = 128
 
 
 class Runner:
@@ -48,17 +44,11 @@ class Runner:
         return scores
 
 
-def open_runners(bundle: Bundle, cpu: Cpu) -> list[Runner]:
+def open_runners(bundle: Bundle, backend: Backend) -> list[Runner]:
     """The target's, then the drafters'."""
-    return [
-        open_runner(bundle, m, cpu) for m in (bundle.manifest.target, *bundle.manifest.drafters)
-    ]
+    return [open_runner(bundle, model, backend) for model in bundle.manifest.models]
 
 
-def open_runner(bundle: Bundle, model: ModelEntry, cpu: Cpu) -> Runner:
-    if bundle.manifest.backend != "onnxruntime":
-        raise SpeccError(f"this specc has no {bundle.manifest.backend} back end; upgrade specc")
-    from specc.runtime.engines.onnxruntime import OnnxRuntimeEngine
-
-    pages = pages_for(model.context_length + MAX_TREE_NODES)
-    return Runner(model, OnnxRuntimeEngine(bundle, model, pages, cpu), pages)
+def open_runner(bundle: Bundle, model: ModelEntry, backend: Backend) -> Runner:
+    pages = pool_pages(model.context_length)
+    return Runner(model, backend.open(bundle, model, pages), pages)

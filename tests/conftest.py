@@ -1,6 +1,6 @@
 import shutil
 import subprocess
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -13,14 +13,15 @@ from support import tiny
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Each takes a function that makes the target, with any changes.
 DRAFTERS = {
-    "perfect": tiny.tiny_model,
-    "partly right": lambda: tiny.perturbed(tiny.tiny_model(), noise=0.15),
-    "always wrong": lambda: tiny.scaled(tiny.tiny_model(), -1),
-    "another": lambda: tiny.perturbed(tiny.tiny_model(), noise=0.15, seed=2),
-    "overconfident": lambda: tiny.scaled(tiny.tiny_model(), 8),
-    "short context": lambda: tiny.tiny_model(max_position_embeddings=40),
-    "padded": lambda: tiny.tiny_model(vocab_size=320),
+    "perfect": lambda make: make(),
+    "partly right": lambda make: tiny.perturbed(make(), noise=0.15),
+    "always wrong": lambda make: tiny.scaled(make(), -1),
+    "another": lambda make: tiny.perturbed(make(), noise=0.15, seed=2),
+    "overconfident": lambda make: tiny.scaled(make(), 8),
+    "short context": lambda make: make(max_position_embeddings=40),
+    "padded": lambda make: make(vocab_size=320),
 }
 
 
@@ -30,18 +31,20 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def bundles(checkpoint, tmp_path_factory):
+def bundles(tmp_path_factory):
     """bundles(weights, *drafters) compiles the tiny target once for each combination."""
 
     @cache
-    def build(weights, *drafters, draft_weights=None):
+    def build(weights, *drafters, draft_weights=None, backend="onnxruntime", **sizes):
         folder = tmp_path_factory.mktemp("bundle")
-        drafts = [tiny.save(DRAFTERS[name](), folder / name) for name in drafters]
+        make = partial(tiny.tiny_model, **sizes)
+        drafts = [tiny.save(DRAFTERS[name](make), folder / name) for name in drafters]
         output = folder / "bundle"
         compile_bundle(
-            checkpoint,
+            tiny.save(make(), folder / "tiny"),
             output,
             drafts=drafts,
+            backend=backend,
             weights=weights,
             draft_weights=draft_weights or weights,
         )

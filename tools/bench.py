@@ -14,10 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specc.runtime import Model, Result
-from specc.runtime.bundle import Bundle
 from specc.runtime.decode import DecodeLoop
+from specc.runtime.engines.backends import open_bundle
 from specc.runtime.engines.contract import PAGE_SIZE
-from specc.runtime.engines.cpu import Cpu
 from specc.runtime.options import Options
 from specc.runtime.runner import open_runners
 from specc.tools.prompt_files import PromptLine, start_all
@@ -37,7 +36,7 @@ class Figures:
     speedup: float
     first_token_seconds: float
     speedup_with_prefill: float
-    same_output: bool | None  # None where the two are different samples
+    same_output: bool | None  # None where they need not be: other samples, or rounding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +50,9 @@ class StepTime:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    instruction_set: str
-    threads: int
+    hardware: str
+    instruction_set: str | None  # these two are of our CPU operators
+    threads: int | None
     prompts: int
     tasks: dict[str, dict[str, Figures]]  # by task, then mode
     overall: dict[str, Figures]
@@ -93,12 +93,13 @@ def run(
     lines: Sequence[PromptLine],
     modes: Mapping[str, Options],
     threads: int | None,
+    device: str | None,
     time_paths: bool,
     announce: Callable[[str], None],
 ) -> Report:
     start = perf_counter()
-    bundle, cpu = Bundle(path), Cpu(threads)
-    runners = target, *drafters = open_runners(bundle, cpu)
+    bundle, backend = open_bundle(path, threads, device)
+    runners = target, *drafters = open_runners(bundle, backend)
     # A loop for each mode, so that none learns the answers from another's run of the same prompt.
     models = {mode: Model(bundle, DecodeLoop(target, drafters)) for mode in modes}
     load_seconds = perf_counter() - start
@@ -122,14 +123,15 @@ def run(
             mode: _figures(
                 list(compress(results[mode], chosen)),
                 baseline,
-                _must_match(options, modes[BASELINE]),
+                backend.cpu is not None and _must_match(options, modes[BASELINE]),
             )
             for mode, options in modes.items()
         }
 
     return Report(
-        instruction_set=cpu.instruction_set,
-        threads=cpu.threads,
+        hardware=backend.description,
+        instruction_set=backend.cpu.instruction_set if backend.cpu else None,
+        threads=backend.cpu.threads if backend.cpu else None,
         prompts=len(lines),
         tasks={task: figures(task) for task in dict.fromkeys(line.task for line in lines)},
         overall=figures(None),
@@ -138,7 +140,7 @@ def run(
         peak_memory_bytes=_peak_memory(),  # before the roofline allocates its own
         weight_bytes=sum(bundle.manifest.files[r.model.weights].size for r in runners),
         peak_kv_bytes=sum(r.pool.peak * PAGE_SIZE * r.model.kv_bytes_per_token for r in runners),
-        roofline=measure_roofline(target, cpu),
+        roofline=measure_roofline(target, backend.cpu),
         path_seconds={
             mode: measure_path_costs(target, options.widths)
             for mode, options in modes.items()

@@ -19,7 +19,7 @@ def check_format(path: Path) -> None:
 
 def draw(report: Report, path: Path) -> None:
     figure = Figure(figsize=(13, 4), layout="constrained")
-    figure.suptitle(f"{report.instruction_set}, {report.threads} threads, {report.prompts} prompts")
+    figure.suptitle(f"{report.hardware}, {report.prompts} prompts")
     panels = (_speedup, _trade_off, _one_pass)
     for axes, panel in zip(figure.subplots(1, 3), panels, strict=True):
         panel(axes, report)

@@ -7,17 +7,24 @@ from specc.tools.roofline import Roofline
 
 
 def format_report(report: Report) -> str:
-    rest = report.peak_memory_bytes - report.weight_bytes - report.peak_kv_bytes
     sections = [
-        f"{report.instruction_set}, {report.threads} threads, {report.prompts} prompts",
+        f"{report.hardware}, {report.prompts} prompts",
         _speeds(report),
         _step_times(report),
         _roofline(report.roofline),
-        f"loaded in {report.load_seconds:.2f} s; peak memory {report.peak_memory_bytes / 1e6:,.0f} "
-        f"MB: weights {report.weight_bytes / 1e6:,.0f}, cache {report.peak_kv_bytes / 1e6:,.0f}, "
-        f"the rest {rest / 1e6:,.0f}",
+        f"loaded in {report.load_seconds:.2f} s; {_memory(report)}",
     ]
     return "\n\n".join(sections)
+
+
+def _memory(report: Report) -> str:
+    parts = f"weights {report.weight_bytes / 1e6:,.0f}, cache {report.peak_kv_bytes / 1e6:,.0f}"
+    if report.instruction_set is None:  # they may lie on a GPU, outside the process's memory
+        return f"MB in use: {parts}"
+    rest = report.peak_memory_bytes - report.weight_bytes - report.peak_kv_bytes
+    return (
+        f"peak memory {report.peak_memory_bytes / 1e6:,.0f} MB: {parts}, the rest {rest / 1e6:,.0f}"
+    )
 
 
 def _speeds(report: Report) -> str:
@@ -37,7 +44,7 @@ def _speeds(report: Report) -> str:
         for task, modes in [*report.tasks.items(), ("overall", report.overall)]
         for mode, figures in modes.items()
     ]
-    return _table([header.split("|"), *rows], labels=2)
+    return format_table([header.split("|"), *rows], labels=2)
 
 
 def _step_times(report: Report) -> str:
@@ -45,7 +52,7 @@ def _step_times(report: Report) -> str:
     for mode, step in report.step_seconds.items():
         parts = (step.target, step.drafter, step.python)
         rows.append([mode, *(f"{s * 1e3:.1f} ms ({ratio(s, sum(parts)):.1%})" for s in parts)])
-    return _table(rows, labels=1)
+    return format_table(rows, labels=1)
 
 
 def _roofline(roofline: Roofline) -> str:
@@ -55,12 +62,13 @@ def _roofline(roofline: Roofline) -> str:
         ["ms", *(f"{s * 1e3:.1f}" for s in seconds.values())],
         ["against one row", *(f"{s / seconds[1]:.2f}" for s in seconds.values())],
     ]
-    lines = [
-        _table(rows, labels=1),
-        f"one row reads the weights at {roofline.one_row_share_of_bandwidth:.0%} of the memory's "
-        f"{roofline.memory_bytes_per_second / 1e9:.1f} GB/s",
-    ]
-    if roofline.sixteen_row_share_of_peak is not None:
+    lines = [format_table(rows, labels=1)]
+    if roofline.memory_bytes_per_second:
+        lines.append(
+            f"one row reads the weights at {roofline.one_row_share_of_bandwidth:.0%} of the "
+            f"memory's {roofline.memory_bytes_per_second / 1e9:.1f} GB/s"
+        )
+    if roofline.peak_products_per_second and roofline.sixteen_row_share_of_peak:
         lines.append(
             f"16 rows multiply at {roofline.sixteen_row_share_of_peak:.0%} of the processor's "
             f"{roofline.peak_products_per_second / 1e9:.0f} billion int8 products a second"
@@ -68,7 +76,7 @@ def _roofline(roofline: Roofline) -> str:
     return "\n".join(lines)
 
 
-def _table(rows: Sequence[Sequence[str]], labels: int) -> str:
+def format_table(rows: Sequence[Sequence[str]], labels: int) -> str:
     """The first `labels` columns are aligned left, and the figures right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(

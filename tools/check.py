@@ -3,57 +3,108 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from specc.runtime import Model
+from specc.runtime import Model, Result
 from specc.runtime.bundle import Bundle
 from specc.runtime.cache import CachedText
 from specc.runtime.decode import DecodeLoop
-from specc.runtime.engines.cpu import Cpu
+from specc.runtime.engines.backends import Backend
+from specc.runtime.engines.contract import Logits
 from specc.runtime.options import Options
+from specc.runtime.prompts import PromptEncoder
 from specc.runtime.runner import Runner
+from specc.runtime.sampling import token_logprobs
 from specc.runtime.tree import ROOT, TokenTree
 from specc.tools.prompt_files import PromptLine, start_all
 
+# How far rounding may move a logit, as a share of the row's largest. Our CPU operators get none.
+TOLERANCES = {"fp32": 2**-13, "fp16": 2**-6, "bf16": 2**-3}
 _TREES = ("auto", "1,1,1,1", "2,2,1")
 
 
 def check_bundle(
-    path: Path, lines: Sequence[PromptLine], options: Options, threads: int | None
+    bundle: Bundle, backend: Backend, lines: Sequence[PromptLine], options: Options
 ) -> Iterator[tuple[str, bool]]:
     """Each comparison's name, and whether both sides were the same."""
-    bundle = Bundle(path)
-    loop = DecodeLoop.open(bundle, Cpu(threads))
-    model = Model(bundle, loop)
+    loop = DecodeLoop.open(bundle, backend)
+    model, target = Model(bundle, loop), loop.target
+    encoder = PromptEncoder(bundle.tokenizer, bundle.manifest.text, target.model.context_length)
+    cases = {f"tokens with --tree {tree}": replace(options, tree=tree) for tree in _TREES}
+    cases["seeded samples with --tree auto"] = replace(
+        options, temperature=0.8, seed=0, tree="auto"
+    )
 
-    def answers(settings: Options, tree: str) -> list[list[int]]:
-        streams = start_all(model, lines, replace(settings, tree=tree))
-        return [stream.result().token_ids for stream in streams]
+    def answers(settings: Options) -> list[Result]:
+        return [stream.result() for stream in start_all(model, lines, settings)]
 
-    expected = answers(options, "off")
-    yield "logits of a tree's nodes, to the bit", _tree_logits_match(loop.target)
-    for tree in _TREES:
-        yield f"tokens with --tree {tree}", answers(options, tree) == expected
-    seeded = replace(options, temperature=0.8, seed=0)
-    yield "seeded samples with --tree auto", answers(seeded, "auto") == answers(seeded, "off")
+    alone, in_tree = _path_logits(target)
+    if backend.cpu:
+        yield "logits of a tree's nodes, to the bit", alone.tobytes() == in_tree.tobytes()
+        expected: dict[Options, list[list[int]]] = {}
+        for name, settings in cases.items():
+            if (incremental := replace(settings, tree="off")) not in expected:
+                expected[incremental] = [result.token_ids for result in answers(incremental)]
+            yield name, [result.token_ids for result in answers(settings)] == expected[incremental]
+        return
+
+    tolerance = TOLERANCES[target.model.types["activations"]]
+
+    def verdict(name: str, error: float) -> tuple[str, bool]:
+        return f"{name}: off by {error:.3%}, of {tolerance:.3%} allowed", bool(error <= tolerance)
+
+    yield verdict("logits of a tree's nodes", np.abs(in_tree - alone).max() / np.abs(alone).max())
+    for name, settings in cases.items():
+        errors = [
+            error
+            for line, result in zip(lines, answers(replace(settings, logprobs=0)), strict=True)
+            for error in _replay(
+                target, encoder.encode(line.prompt, settings.raw), result, settings
+            )
+        ]
+        yield verdict(name, np.max(errors, initial=0))
 
 
-def _tree_logits_match(target: Runner) -> bool:
-    """Scores one path a token at a time, then again inside a tree with a decoy at every fork."""
-    length = min(40, target.model.context_length)  # the tree crosses a page
-    text = np.random.default_rng(0).integers(target.model.vocab_size, size=length).tolist()
-    prefix, path = text[: length * 3 // 4], text[length * 3 // 4 :]
+def _replay(
+    target: Runner, prompt: Sequence[int], answer: Result, options: Options
+) -> Iterator[float]:
+    """Feeds an answer in a token at a time, and yields how far off each token's logit was.
+
+    Two whole answers cannot be compared: they part for good once rounding decides a near tie.
+    """
     with closing(CachedText(target.pool)) as cached:
-        target.feed(cached, prefix)
-        expected = [target.feed(cached, [token]).row(0).tobytes() for token in path]
+        for written in answer.logprobs or ():
+            logits = target.feed(cached, prompt).row(0)
+            error = abs(token_logprobs(logits, written.token_id, 0).logprob - written.logprob)
+            if options.temperature == 0:
+                error = max(error, logits.max() - logits[written.token_id])
+            yield error / np.abs(logits).max()
+            prompt = [written.token_id]
 
-    tree, node = TokenTree(path[0]), ROOT
-    for token in path[1:]:
-        tree.add(node, (token + 1) % target.model.vocab_size)
-        node = tree.add(node, token)
+
+def _path_logits(target: Runner) -> tuple[Logits, Logits]:
+    """Scores one path a token at a time, then again inside two trees with a decoy at every fork.
+
+    The second tree depends on the first one's path having been committed.
+    """
+    vocab_size = target.model.vocab_size
+    length = min(40, target.model.context_length)  # the trees cross a page
+    text = np.random.default_rng(0).integers(vocab_size, size=length).tolist()
+    first, second = length // 2, length * 7 // 8
     with closing(CachedText(target.pool)) as cached:
-        target.feed(cached, prefix)
-        scores = target.run(cached.extend(tree.tokens, tree.parents, len(tree)))
-        return [scores.row(node).tobytes() for node in tree.follow(path[1:])] == expected
+        target.feed(cached, text[:first])
+        alone = [target.feed(cached, [token]).row(0) for token in text[first:]]
+
+    in_tree: list[Logits] = []
+    with closing(CachedText(target.pool)) as cached:
+        target.feed(cached, text[:first])
+        for path in (text[first:second], text[second:]):
+            tree, node = TokenTree(path[0]), ROOT
+            for token in path[1:]:
+                tree.add(node, (token + 1) % vocab_size)
+                node = tree.add(node, token)
+            scores = target.run(cached.extend(tree.tokens, tree.parents, len(tree)))
+            in_tree += map(scores.row, tree.path_to(node))
+            cached.commit(tree.path_to(node))
+    return np.array(alone), np.array(in_tree)

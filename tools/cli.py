@@ -15,7 +15,8 @@ import click
 from specc.runtime import Model, Result, SpeccError
 from specc.runtime.bundle import Bundle
 from specc.runtime.decode import DecodeLoop
-from specc.runtime.engines.cpu import Cpu
+from specc.runtime.engines.backends import open_bundle
+from specc.runtime.engines.cuda import build
 from specc.runtime.options import VERIFIERS, Options
 from specc.tools import bench as benchmark
 from specc.tools.bench_report import format_report
@@ -30,6 +31,9 @@ _positive = click.IntRange(min=1)
 
 _bundle = click.argument("bundle", type=_path)
 _threads = click.option("--threads", type=int, help="[default: every core that specc may use]")
+_device = click.option(
+    "--device", metavar="cpu|cuda:N", help="[default: a GPU, if the bundle can use one]"
+)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 _raw = click.option("--raw", is_flag=True, help="Skip the chat template.")
 _prompts = partial(click.option, "--prompts", type=_path, help="JSON Lines, or a prompt a line.")
@@ -98,19 +102,27 @@ def export(source: str, output: Path) -> None:
     "--draft", "drafts", multiple=True, metavar="SOURCE", help="A draft model; repeatable."
 )
 @click.option("-o", "--output", type=_path, default="bundle", help="The folder to write.")
-@click.option("--backend", type=click.Choice(["onnxruntime"]), default="onnxruntime")
-@click.option("--weights", default="int8", metavar="int8|fp32", help="The target's weights.")
 @click.option(
-    "--draft-weights", default="int8", metavar="int8|int4|fp32", help="The drafters' weights."
+    "--backend", type=click.Choice(["onnxruntime", "tensorrt", "torch"]), default="onnxruntime"
 )
+@click.option(
+    "--weights",
+    metavar="int8|fp32|fp16|bf16",
+    help="The target's. [default: int8 for onnxruntime, else the checkpoint's own]",
+)
+@click.option(
+    "--draft-weights", metavar="int8|int4|fp32|fp16|bf16", help="The drafters', likewise."
+)
+@click.option("--device", metavar="cuda:N", help="The GPU that tensorrt builds its plans for.")
 @click.option("--tokenizer", metavar="SOURCE", help="[default: the target's own]")
 def compile_command(
     source: str,
     drafts: tuple[str, ...],
     output: Path,
     backend: str,
-    weights: str,
-    draft_weights: str,
+    weights: str | None,
+    draft_weights: str | None,
+    device: str | None,
     tokenizer: str | None,
 ) -> None:
     """Compile a hub model, a checkpoint folder or an exported .onnx file into a bundle."""
@@ -120,12 +132,21 @@ def compile_command(
         source,
         output,
         drafts=drafts,
+        backend=backend,
         weights=weights,
         draft_weights=draft_weights,
         tokenizer=tokenizer,
+        device=device,
         announce=_note,
     )
     _note(f"Wrote {output}, for the {backend} back end")
+
+
+@cli.command()
+@click.option("--backend", type=click.Choice(["tensorrt", "torch"]), default="tensorrt")
+def build_plugins(backend: str) -> None:
+    """Compile the CUDA kernels and the TensorRT plugin now, not at first use, and print where."""
+    click.echo(build.plugin_library() if backend == "tensorrt" else build.kernel_library())
 
 
 @cli.command()
@@ -140,6 +161,7 @@ def compile_command(
 @_tree(default=Options.tree)
 @_verify(default=Options.verify)
 @_threads
+@_device
 @_json
 @click.option(
     "--trace", type=_new_file, metavar="FILE", help="Write a page that shows every step's tree."
@@ -149,6 +171,7 @@ def generate(
     prompt: str | None,
     prompts: Path | None,
     threads: int | None,
+    device: str | None,
     as_json: bool,
     trace: Path | None,
     **request: Any,
@@ -158,8 +181,8 @@ def generate(
     if options.logprobs is not None and not as_json:
         raise SpeccError("--logprobs are printed only as JSON; add --json")
     lines = _given_prompts(prompt, prompts)
-    opened = Bundle(bundle)
-    loop = DecodeLoop.open(opened, Cpu(threads))
+    opened, backend = open_bundle(bundle, threads, device)
+    loop = DecodeLoop.open(opened, backend)
     page = TracePage(opened.tokenizer)
     if trace:
         loop.observer = page.add_step
@@ -222,6 +245,7 @@ def inspect(bundle: Path, as_json: bool) -> None:
 @_tree("trees", multiple=True, show_default="1,1,1,1 and auto; with --plot, a range of sizes")
 @_verify("verifiers", multiple=True, default=[Options.verify])
 @_threads
+@_device
 @_json
 @click.option(
     "--plot",
@@ -236,6 +260,7 @@ def bench(
     trees: tuple[str, ...],
     verifiers: tuple[str, ...],
     threads: int | None,
+    device: str | None,
     as_json: bool,
     plot: Path | None,
     **request: Any,
@@ -248,7 +273,9 @@ def bench(
         trees = trees or bench_plot.TREES
     modes = benchmark.modes_for(Options(**request), trees or benchmark.DEFAULT_TREES, verifiers)
     lines = benchmark.sample_tasks(read_prompts(prompts or BUILT_IN_PROMPTS), per_task)
-    report = benchmark.run(bundle, lines, modes, threads, time_paths=bool(plot), announce=_note)
+    report = benchmark.run(
+        bundle, lines, modes, threads, device, time_paths=bool(plot), announce=_note
+    )
     click.echo(json.dumps(asdict(report)) if as_json else format_report(report))
     if plot:
         bench_plot.draw(report, plot)
@@ -260,13 +287,20 @@ def bench(
 @_raw
 @_max_tokens(default=24)
 @_threads
+@_device
 def check(
-    bundle: Path, prompts: Path | None, raw: bool, max_tokens: int, threads: int | None
+    bundle: Path,
+    prompts: Path | None,
+    raw: bool,
+    max_tokens: int,
+    threads: int | None,
+    device: str | None,
 ) -> None:
     """Fail unless tree decoding equals incremental decoding on this machine."""
     lines = read_prompts(prompts) if prompts else read_prompts(BUILT_IN_PROMPTS)[:3]
     failed = []
-    for name, same in check_bundle(bundle, lines, Options(max_tokens=max_tokens, raw=raw), threads):
+    options = Options(max_tokens=max_tokens, raw=raw)
+    for name, same in check_bundle(*open_bundle(bundle, threads, device), lines, options):
         click.echo(f"{'same     ' if same else 'DIFFERENT'}  {name}")
         failed += [] if same else [name]
     if failed:

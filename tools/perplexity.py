@@ -10,17 +10,18 @@ from pathlib import Path
 import click
 import numpy as np
 
-from specc.runtime.bundle import Bundle
 from specc.runtime.cache import CachedText
-from specc.runtime.engines.cpu import Cpu
-from specc.runtime.runner import PREFILL_CHUNK, open_runner
+from specc.runtime.engines.backends import open_bundle
+from specc.runtime.engines.contract import PREFILL_CHUNK
+from specc.runtime.runner import open_runner
 from specc.runtime.sampling import token_logprobs
 from specc.tools.prompt_files import read_prompts
 
 
-def perplexity(bundle: Bundle, texts: Sequence[str], max_tokens: int) -> tuple[float, int]:
+def perplexity(path: str, texts: Sequence[str], max_tokens: int) -> tuple[float, int]:
     """The perplexity over each text's first `max_tokens`, and how many tokens were predicted."""
-    target = open_runner(bundle, bundle.manifest.target, Cpu())
+    bundle, backend = open_bundle(path)
+    target = open_runner(bundle, bundle.manifest.target, backend)
     losses = []
     for text in texts:
         tokens = bundle.tokenizer.encode(text).ids[: min(max_tokens, target.model.context_length)]
@@ -44,7 +45,7 @@ def main(prompts: Path, task: str, bundles: Sequence[str], max_tokens: int) -> N
     if not (texts := [prompt for prompt in chosen if isinstance(prompt, str)]):
         raise click.UsageError(f"{prompts} has no text in the task {task}")
     for bundle in bundles:
-        value, tokens = perplexity(Bundle(bundle), texts, max_tokens)
+        value, tokens = perplexity(bundle, texts, max_tokens)
         click.echo(f"{bundle}: {value:.4f} over {tokens:,} tokens")
 
 

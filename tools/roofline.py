@@ -24,25 +24,29 @@ _PREFIX = 32
 _PROBE_BYTES = 512 << 20
 
 Jobs = dict[tuple[str, int], Callable[[], object]]
+Scorer = Callable[[Sequence[int]], None]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Roofline:
     pass_seconds: dict[int, float]  # by rows
-    memory_bytes_per_second: float
-    one_row_share_of_bandwidth: float
-    peak_products_per_second: float
-    sixteen_row_share_of_peak: float | None  # int8 weights only
+    # The rest is measured for our CPU operators only.
+    memory_bytes_per_second: float | None = None
+    one_row_share_of_bandwidth: float | None = None
+    peak_products_per_second: float | None = None
+    sixteen_row_share_of_peak: float | None = None  # int8 weights only
 
 
-def measure_roofline(target: Runner, cpu: Cpu) -> Roofline:
+def measure_roofline(target: Runner, cpu: Cpu | None) -> Roofline:
     """Medians over interleaved rounds. The bandwidth is that of the best number of streams."""
+    if cpu is None:
+        return Roofline(pass_seconds=measure_passes(target, _ROWS))
     memory = np.ones(_PROBE_BYTES, np.uint8)
     products = cpu.spin_multiplies()
     with _scorer(target) as score:
         jobs: Jobs = {
             **{("read", n): partial(cpu.read_memory, memory, n) for n in _STREAMS},
-            **{("pass", n): partial(score, [NO_PARENT] + [ROOT] * (n - 1)) for n in _ROWS},
+            **_pass_jobs(score, _ROWS),
             ("multiply", 0): cpu.spin_multiplies,
         }
         seconds = _interleaved_medians(jobs, _ROUNDS)
@@ -62,6 +66,13 @@ def measure_roofline(target: Runner, cpu: Cpu) -> Roofline:
     )
 
 
+def measure_passes(target: Runner, sizes: Sequence[int], prefix: int = _PREFIX) -> dict[int, float]:
+    """Seconds of a pass, by its rows."""
+    with _scorer(target, prefix) as score:
+        seconds = _interleaved_medians(_pass_jobs(score, sizes), _ROUNDS)
+    return {rows: seconds["pass", rows] for rows in sizes}
+
+
 def measure_path_costs(target: Runner, widths: Sequence[int]) -> tuple[float, float]:
     """Seconds to score an expanded tree in one pass, and with a pass for each of its paths."""
     parents, level = [NO_PARENT], [ROOT]
@@ -79,11 +90,15 @@ def measure_path_costs(target: Runner, widths: Sequence[int]) -> tuple[float, fl
     return seconds["tree", 0], seconds["paths", 0]
 
 
+def _pass_jobs(score: Scorer, sizes: Sequence[int]) -> Jobs:
+    return {("pass", n): partial(score, [NO_PARENT] + [ROOT] * (n - 1)) for n in sizes}
+
+
 @contextmanager
-def _scorer(target: Runner) -> Iterator[Callable[[Sequence[int]], None]]:
-    """Gives a function that scores the tree with these parents, after a short prefix."""
+def _scorer(target: Runner, prefix: int = _PREFIX) -> Iterator[Scorer]:
+    """Gives a function that scores the tree with these parents, after a prefix."""
     with closing(CachedText(target.pool)) as cached:
-        target.feed(cached, [0] * min(_PREFIX, target.model.context_length // 2))
+        target.feed(cached, [0] * min(prefix, target.model.context_length // 2))
 
         def score(parents: Sequence[int]) -> None:
             target.run(cached.extend([0] * len(parents), parents, len(parents)))

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from specc.runtime.cache import CachedText
 from specc.runtime.draft import Draft, Guess
 from specc.runtime.drafters.base import Drafter
-from specc.runtime.engines.contract import Scores
-from specc.runtime.runner import PREFILL_CHUNK, Runner
+from specc.runtime.engines.contract import PREFILL_CHUNK, Scores
+from specc.runtime.runner import Runner
 from specc.runtime.tree import NO_PARENT, ROOT
 from specc.runtime.verifiers import Verifier
 

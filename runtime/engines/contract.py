@@ -8,7 +8,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from specc.runtime.options import MAX_TREE_NODES
+
 PAGE_SIZE = 32
+PREFILL_CHUNK = 128
+MAX_ROWS = PREFILL_CHUNK + MAX_TREE_NODES  # of a call, and of a sequence's tail
 
 Indices = NDArray[np.int32]
 Logits = NDArray[np.float32]

@@ -37,6 +37,14 @@ def default_threads() -> int:
     return min(usable or 1, MAX_THREADS)
 
 
+def checked_threads(threads: int | None) -> int:
+    if threads is None:
+        return default_threads()
+    if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
+        raise SpeccError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}")
+    return threads
+
+
 class Cpu:
     def __init__(
         self,
@@ -44,10 +52,7 @@ class Cpu:
         instruction_set: str | None = None,
         library_path: str | None = None,
     ) -> None:
-        self.threads = default_threads() if threads is None else threads
-        if type(self.threads) is not int or not 1 <= self.threads <= MAX_THREADS:
-            raise SpeccError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}")
-
+        self.threads = checked_threads(threads)
         self.library_path = library_path or installed_library()
         self._library = ctypes.CDLL(self.library_path)
         for name, (result, arguments) in _SIGNATURES.items():

@@ -10,7 +10,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from specc.runtime.bundle import Bundle
-from specc.runtime.engines.contract import PAGE_SIZE, Batch, Candidates, Logits, Scores
+from specc.runtime.engines.contract import PAGE_SIZE, Batch, Candidates, Engine, Logits, Scores
 from specc.runtime.engines.cpu import Cpu
 from specc.runtime.errors import SpeccError
 from specc.runtime.manifest import ModelEntry
@@ -34,6 +34,15 @@ def _untouched_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[An
     return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype).reshape(shape)
 
 
+class OnnxRuntimeBackend:
+    def __init__(self, cpu: Cpu) -> None:
+        self.cpu = cpu
+        self.description = f"{cpu.instruction_set}, {cpu.threads} threads"
+
+    def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine:
+        return OnnxRuntimeEngine(bundle, model, pages, self.cpu)
+
+
 class OnnxRuntimeEngine:
     def __init__(self, bundle: Bundle, model: ModelEntry, pages: int, cpu: Cpu) -> None:
         self.busy_seconds = 0.0
@@ -54,7 +63,8 @@ class OnnxRuntimeEngine:
             raise SpeccError(f"cannot load {bundle.path / model.graph}: {error}") from error
 
         shape = (pages, model.kv_heads, 2, PAGE_SIZE, model.head_size)
-        self._cache = [wrap(_untouched_zeros(shape, model.kv_dtype)) for _ in range(model.layers)]
+        dtype = np.dtype({"fp16": "float16", "fp32": "float32"}[model.types["kv"]])
+        self._cache = [wrap(_untouched_zeros(shape, dtype)) for _ in range(model.layers)]
         self._binding = self._session.io_binding()
         for layer, kv_pages in enumerate(self._cache):
             self._binding.bind_ortvalue_input(f"kv_pages.{layer}", kv_pages)

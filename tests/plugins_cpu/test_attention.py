@@ -6,7 +6,7 @@ import pytest
 from specc.runtime.cache import CachedText, PagePool
 from specc.runtime.engines.contract import PAGE_SIZE, Batch
 from support import reference
-from support.bundles import random_tree
+from support.bundles import random_tree, scattered_pool
 from support.operators import run_operator
 
 PAGES = 24
@@ -29,13 +29,6 @@ class Layer:
         return run_operator(self.cpu, "TreeAttention", inputs, attributes, in_place)
 
 
-def scattered_pool(rng):
-    pool = PagePool(PAGES)
-    order = iter(rng.permutation(PAGES).tolist())
-    pool.take = lambda: next(order)
-    return pool
-
-
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float16, 3e-3)])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_size", "rotary_size"),
@@ -55,7 +48,7 @@ def test_matches_the_reference_over_several_steps(
         actual = layer(qkv, rotary, batch)
         np.testing.assert_allclose(actual, expected(qkv, rotary, batch), atol=tolerance)
 
-    pool = scattered_pool(rng)
+    pool = scattered_pool(rng, PAGES)
     texts = {length: CachedText(pool) for length in (1, PAGE_SIZE, 2 * PAGE_SIZE + 7)}
     compare([text.extend_chain([0] * length, 0) for length, text in texts.items()])
     for nodes in (1, 9, 70, 5):
@@ -77,7 +70,7 @@ def test_a_row_does_not_depend_on_where_the_prefix_ends(cpu, cpus, dtype):
 
     for prefix, threads in [(1, 1), (31, 3), (48, 5), (74, 2)]:
         layer = Layer(cpus(cpu.instruction_set, threads), dtype=dtype)
-        text = CachedText(scattered_pool(rng))
+        text = CachedText(scattered_pool(rng, PAGES))
         layer(qkv[:prefix], rotary[:prefix], Batch.pack([text.extend_chain([0] * prefix, 0)]))
         # The even rows are decoys, each a sibling of the real row after it.
         rows = np.arange(prefix, 75).repeat(2)

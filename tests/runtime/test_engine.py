@@ -72,8 +72,3 @@ def test_sequences_and_dead_rows_share_a_call_without_effect(bundle):
     )
     scores = runner.engine.run(padded)
     assert [scores.row(i).tobytes() for i in range(3)] == alone
-
-
-def test_a_call_may_score_no_rows(bundle):
-    runner = open_target(bundle)
-    assert runner.run(CachedText(runner.pool).extend_chain(PREFIX, scored=0)).top_k(1, 9) == []

@@ -4,23 +4,29 @@ import shutil
 from dataclasses import replace
 
 from specc.runtime import Model
-from specc.runtime.bundle import Bundle
-from specc.runtime.cache import CachedText
+from specc.runtime.cache import CachedText, PagePool
 from specc.runtime.decode import DecodeLoop
-from specc.runtime.engines.cpu import Cpu
+from specc.runtime.engines.backends import open_bundle
 from specc.runtime.manifest import Manifest
 from specc.runtime.runner import open_runner
 from specc.runtime.tree import TokenTree
 
 
-def open_target(path, cpu=None):
-    bundle = Bundle(path)
-    return open_runner(bundle, bundle.manifest.target, cpu or Cpu())
+def _open(path, cpu, device):
+    bundle, backend = open_bundle(path, device=device)
+    if cpu and backend.cpu:
+        backend = type(backend)(cpu)
+    return bundle, backend
 
 
-def open_with_loop(path, cpu=None):
-    bundle = Bundle(path)
-    loop = DecodeLoop.open(bundle, cpu or Cpu())
+def open_target(path, cpu=None, device=None):
+    bundle, backend = _open(path, cpu, device)
+    return open_runner(bundle, bundle.manifest.target, backend)
+
+
+def open_with_loop(path, cpu=None, device=None):
+    bundle, backend = _open(path, cpu, device)
+    loop = DecodeLoop.open(bundle, backend)
     return Model(bundle, loop), loop
 
 
@@ -30,6 +36,13 @@ def with_text(path, destination, **changes):
     manifest = Manifest.read(destination)
     replace(manifest, text=replace(manifest.text, **changes)).write(destination)
     return destination
+
+
+def scattered_pool(rng, pages):
+    pool = PagePool(pages)
+    order = iter(rng.permutation(pages).tolist())
+    pool.take = lambda: next(order)
+    return pool
 
 
 def random_tree(rng, nodes, vocab_size):

@@ -1,0 +1,43 @@
+"""The number types that each back end has, and the lowering that gives a graph them."""
+
+import onnx_ir as ir
+
+from specc.compiler.lower_cpu import lower_for_cpu
+from specc.compiler.lower_gpu import lower_for_gpu
+from specc.compiler.packing import LAYOUTS
+from specc.runtime.errors import SpeccError
+
+_FLOATS = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": ir.DataType.FLOAT}
+_CHOICES: dict[str, dict[str, tuple[str, ...]]] = {
+    "onnxruntime": {"target": ("int8", "fp32"), "drafter": ("int8", "int4", "fp32")},
+    "tensorrt": dict.fromkeys(("target", "drafter"), ("fp16", "bf16")),
+    "torch": dict.fromkeys(("target", "drafter"), ("fp16", "bf16", "fp32")),
+}
+
+
+def require_weights(backend: str, role: str, weights: str | None) -> None:
+    choices = _CHOICES[backend][role]
+    if weights is not None and weights not in choices:
+        raise SpeccError(
+            f"the {backend} back end has no {weights} weights for a {role}; "
+            f"use {' or '.join(choices)}"
+        )
+
+
+def default_weights(backend: str, stored_as: str) -> str:
+    """int8 on the CPU, and otherwise the checkpoint's own type, if the back end has it."""
+    choices = _CHOICES[backend]["target"]
+    return stored_as if backend != "onnxruntime" and stored_as in choices else choices[0]
+
+
+def types_for(weights: str) -> dict[str, str]:
+    if weights in _FLOATS:
+        return {"weights": weights, "activations": weights, "kv": weights}
+    return {"weights": weights, "activations": "int8", "kv": "fp16"}
+
+
+def lower(model: ir.Model, backend: str, weights: str) -> None:
+    if backend == "onnxruntime":
+        lower_for_cpu(model, LAYOUTS[weights], _FLOATS[types_for(weights)["kv"]])
+    else:
+        lower_for_gpu(model, _FLOATS[weights])

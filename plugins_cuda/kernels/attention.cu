@@ -1,0 +1,81 @@
+// Checks an attention call's sizes, chooses its grid, and launches its kernels.
+#include <algorithm>
+
+#include "attend.cuh"
+#include "write_rows.cuh"
+
+namespace specc {
+namespace {
+
+constexpr int kMaxSplits = 32;
+constexpr int kWorkspacePartials = 32768;
+
+// As many as fill the GPU without starting a second wave of blocks.
+int splits_for(const TreeAttention& call, int blocks) {
+  const int tiles = ceil_div(call.table_width * kPageSize, kTileEntries);
+  const int fit = kWorkspacePartials / call.heads / call.rows;
+  return std::max(1, std::min({multiprocessors() / blocks, tiles, fit, kMaxSplits}));
+}
+
+template <class Half, int kHeadSize, class Grid>
+const char* launch_attend(const TreeAttention& call, void* stream) {
+  const int queries = call.rows * (call.heads / call.kv_heads);
+  const int least_blocks = std::max(ceil_div(queries, Grid::kQueries), call.sequences);
+  const int most_blocks = ceil_div(queries, Grid::kQueries) + call.sequences - 1;
+  const int splits = splits_for(call, least_blocks * call.kv_heads);
+
+  const Launch attention{dim3(most_blocks, call.kv_heads, splits), Grid::kThreads,
+                         sizeof(AttendMemory<kHeadSize, Grid>), stream, /*overlapped=*/true};
+  const char* error = attention(attend<Half, kHeadSize, Grid>, call);
+  if (error || splits == 1) return error;
+
+  const int slices = call.rows * call.heads * (kHeadSize / kSliceSize);
+  const Launch merge{dim3(ceil_div(slices, kMergeThreads)), kMergeThreads, 0, stream,
+                     /*overlapped=*/true};
+  return merge(merge_splits<Half, kHeadSize>, call, splits);
+}
+
+template <class Half, int kHeadSize>
+const char* launch(const TreeAttention& call, void* stream) {
+  const Launch write{dim3(call.heads + 2 * call.kv_heads), kWriteThreads, 0, stream};
+  if (const char* error = write(write_rows<Half, kHeadSize>, call)) return error;
+  if (call.rows == 0) return nullptr;
+
+  // The smallest block that holds an average sequence's queries, so that it reads each tile once.
+  const int queries = ceil_div(call.rows, call.sequences) * (call.heads / call.kv_heads);
+  if (queries <= 32) return launch_attend<Half, kHeadSize, WarpGrid<2, 4>>(call, stream);
+  if (queries <= 64) return launch_attend<Half, kHeadSize, WarpGrid<4, 2>>(call, stream);
+  return launch_attend<Half, kHeadSize, WarpGrid<8, 1>>(call, stream);
+}
+
+template <class Half>
+const char* launch(const TreeAttention& call, void* stream) {
+  return call.head_size == 64 ? launch<Half, 64>(call, stream) : launch<Half, 128>(call, stream);
+}
+
+}  // namespace
+
+const char* specc_check_attention(const TreeAttention* call) {
+  if (call->head_size != 64 && call->head_size != 128) return "head_size must be 64 or 128";
+  if (call->heads < 1 || call->kv_heads < 1 || call->heads % call->kv_heads) {
+    return "heads must be a positive multiple of kv_heads";
+  }
+  if (call->rotary_size < 0 || call->rotary_size > call->head_size ||
+      call->rotary_size % (2 * kChunk)) {
+    return "rotary must be a multiple of 16 wide, up to head_size";
+  }
+  if (call->rows < 0 || call->move_count < 0 ||
+      std::min({call->pages, call->mask_words, call->sequences, call->table_width}) < 1) {
+    return "kv_pages, tree_mask, prefix_lens and page_table cannot be empty";
+  }
+  return nullptr;
+}
+
+size_t specc_workspace_bytes() { return kWorkspacePartials * sizeof(Partial<128>); }
+
+const char* specc_tree_attention(const TreeAttention* call, void* stream) {
+  if (const char* error = specc_check_attention(call)) return error;
+  return call->type == HalfType::kFp16 ? launch<Fp16>(*call, stream) : launch<Bf16>(*call, stream);
+}
+
+}  // namespace specc

@@ -1,0 +1,51 @@
+// A tile of one head's keys and values, in shared memory.
+#pragma once
+
+#include "common.cuh"
+
+namespace specc {
+
+constexpr int kTileEntries = 2 * kPageSize;
+
+// The cache entries that a block's queries may see: a prefix, then a tail up to `end`.
+struct Entries {
+  const int32_t* pages;
+  int prefix_len, end;
+};
+
+template <int kHeadSize>
+class KvTile {
+ public:
+  enum Part { kKeys, kValues };
+
+  // The chunks of a row are shuffled, so that those of eight rows lie in different banks.
+  __device__ uint4* at(int part, int entry, int chunk) {
+    return &chunks_[part][entry][chunk ^ entry % 8];
+  }
+
+  // Entries past the end become zeros: their memory may hold NaN, which no mask would remove.
+  template <int kThreads>
+  __device__ void start_loading(const TreeAttention& call, Entries entries, int kv_head, int tile) {
+    const int chunk = threadIdx.x % kChunks;
+    SPECC_UNROLL
+    for (int first = 0; first < kTileEntries; first += kPageSize) {
+      const int start = tile * kTileEntries + first;
+      const int page = start < entries.end ? entries.pages[start / kPageSize] : -1;
+      const bool exists = page >= 0 && page < call.pages;
+      const int count = exists ? entries.end - start : 0;
+      const uint4* source = head_page<kHeadSize>(call, exists ? page : 0, kv_head);
+      SPECC_UNROLL
+      for (int step = 0; step < 2 * kPageSize; step += kThreads / kChunks) {
+        const int row = step + threadIdx.x / kChunks, entry = row % kPageSize;
+        start_copy(at(row / kPageSize, first + entry, chunk), source + row * kChunks + chunk,
+                   entry < count);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kChunks = kHeadSize / kChunk;
+  uint4 chunks_[2][kTileEntries][kChunks];
+};
+
+}  // namespace specc

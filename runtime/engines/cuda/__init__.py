@@ -1,0 +1,1 @@
+"""What the GPU back ends share: the kernels, and an engine made of CUDA graphs."""

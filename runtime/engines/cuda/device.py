@@ -1,0 +1,33 @@
+"""What an engine needs of a GPU. torch and pycuda each provide it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Work = Callable[[], object]  # enqueues on the device's stream
+Bytes = NDArray[np.uint8]
+
+
+class Device(Protocol):
+    """One stream. All but `current` are called inside it, and its memory lasts as long as it."""
+
+    stream: int
+
+    def current(self) -> AbstractContextManager[object]:
+        """Makes it this thread's device."""
+
+    def zeros(self, size: int) -> int:
+        """The address of new device memory."""
+
+    def pinned(self, size: int) -> Bytes:
+        """Host memory that kernels can reach at the same address."""
+
+    def upload(self, address: int, pinned: Bytes) -> None: ...
+
+    def capture(self, work: Work) -> Work:
+        """Records the work as a CUDA graph, without running it."""
+
+    def wait(self) -> None: ...

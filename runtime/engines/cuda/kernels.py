@@ -1,0 +1,71 @@
+"""plugins_cuda/kernels/api.h, for Python. Addresses and streams are integers."""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import POINTER, c_char_p, c_float, c_int, c_int32, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from specc.runtime.errors import SpeccError
+
+HALF_TYPES = {"fp16": 0, "bf16": 1}
+CANDIDATE = np.dtype([("token", np.int32), ("logit", np.float32), ("probability", np.float32)])
+ATTENTION_INDICES = ("slots", "tree_mask", "row_starts", "prefix_lens", "page_table", "moves")
+
+
+class TreeAttention(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("qkv", "rotary", "kv_pages", *ATTENTION_INDICES)),
+        *((name, c_void_p) for name in ("output", "workspace")),
+        *((name, c_int32) for name in ("type", "heads", "kv_heads", "head_size", "rotary_size")),
+        *((name, c_int32) for name in ("pages", "rows", "mask_words", "sequences", "table_width")),
+        ("move_count", c_int32),
+        ("scale", c_float),
+    )
+
+
+def attention_call(
+    addresses: Mapping[str, int], shapes: Mapping[str, Sequence[int]], **fields: float
+) -> TreeAttention:
+    """From where a batch's indices lie on the device, their shapes, and any other fields."""
+    return TreeAttention(
+        **{name: addresses[name] for name in ATTENTION_INDICES},
+        rows=shapes["tree_mask"][0],
+        mask_words=shapes["tree_mask"][1],
+        sequences=shapes["page_table"][0],
+        table_width=shapes["page_table"][1],
+        move_count=shapes["moves"][0],
+        **fields,
+    )
+
+
+class DeviceLogits(ctypes.Structure):
+    _fields_ = (
+        ("values", c_void_p),
+        *((name, c_int32) for name in ("type", "rows", "size", "stride")),
+    )
+
+
+def checked_function(library: ctypes.CDLL, name: str, *arguments: Any) -> Callable[..., None]:
+    """For one that returns null, or what went wrong."""
+    function = getattr(library, name)
+    function.restype, function.argtypes = c_char_p, arguments
+
+    def call(*values: object) -> None:
+        if error := function(*values):
+            raise SpeccError(f"{name} failed: {error.decode()}")
+
+    return call
+
+
+class Kernels:
+    def __init__(self, path: Path) -> None:
+        self.library = library = ctypes.CDLL(str(path))
+        library.specc_workspace_bytes.restype = c_size_t
+        self.workspace_bytes: int = library.specc_workspace_bytes()
+        attention, logits = POINTER(TreeAttention), POINTER(DeviceLogits)
+        self.tree_attention = checked_function(library, "specc_tree_attention", attention, c_void_p)
+        self.top_k = checked_function(library, "specc_top_k", logits, c_int, c_void_p, c_void_p)
+        self.widen = checked_function(library, "specc_widen", logits, c_void_p, c_void_p)

@@ -1,0 +1,57 @@
+"""What the GPU back ends need, checked before any long work."""
+
+import ctypes
+from collections.abc import Sequence
+
+from specc.runtime.errors import SpeccError
+from specc.runtime.manifest import ModelEntry
+
+HEAD_SIZES = (64, 128)
+OLDEST_CAPABILITY = (8, 0)
+_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+
+
+def refuse(cause: str, remedy: str | None = None) -> SpeccError:
+    way_out = "compile with --backend onnxruntime to run on the CPU"
+    return SpeccError(f"{cause}; {remedy}, or {way_out}" if remedy else f"{cause}; {way_out}")
+
+
+def require_driver() -> None:
+    try:
+        status = ctypes.CDLL("libcuda.so.1").cuInit(0)
+    except OSError as error:
+        raise refuse("there is no NVIDIA driver (libcuda.so.1)", "install one") from error
+    if status == _NO_DEVICE:
+        raise refuse("the NVIDIA driver finds no GPU", "check CUDA_VISIBLE_DEVICES")
+    if status:
+        raise refuse(f"the NVIDIA driver does not start (CUDA error {status})", "check nvidia-smi")
+
+
+def require_gpu(index: int, count: int) -> None:
+    if index >= count:
+        raise refuse(f"there is no cuda:{index} among {count} GPUs", "choose another --device")
+
+
+def require_kernels_fit(
+    models: Sequence[ModelEntry], gpu: str, capability: tuple[int, int]
+) -> None:
+    for model in models:
+        if model.head_size not in HEAD_SIZES:
+            raise refuse(
+                f"{model.name} has head size {model.head_size}, and the CUDA kernel takes 64 or 128"
+            )
+    if capability < OLDEST_CAPABILITY:
+        raise refuse(
+            "{} has compute capability {}.{}, and the CUDA kernel needs {}.{}".format(
+                gpu, *capability, *OLDEST_CAPABILITY
+            )
+        )
+
+
+def require_memory(gpu: str, free_bytes: int, weight_bytes: int, buffer_bytes: int) -> None:
+    if weight_bytes + buffer_bytes > free_bytes:
+        raise refuse(
+            f"{gpu} has {free_bytes / 1e9:.1f} GB free, but the weights need "
+            f"{weight_bytes / 1e9:.1f} GB, and the cache and buffers {buffer_bytes / 1e9:.1f} GB",
+            "free some of it",
+        )

@@ -1,0 +1,87 @@
+"""Turns a bundle's ONNX graph into a TensorRT plan."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tensorrt as trt
+
+from specc.runtime.engines.contract import PAGE_SIZE, PREFILL_CHUNK
+from specc.runtime.engines.cuda.buckets import LARGEST, MAX_SEQUENCES, Bucket
+from specc.runtime.engines.cuda.requirements import refuse
+from specc.runtime.errors import SpeccError
+from specc.runtime.manifest import ModelEntry
+
+
+class Profile(NamedTuple):
+    least: Bucket
+    usual: Bucket
+    most: Bucket
+
+
+PROFILES = (
+    Profile(Bucket(1, 1, 1), Bucket(16, 16, 1), Bucket(64, 64, MAX_SEQUENCES)),  # decode
+    Profile(Bucket(1, 1, 1), Bucket(PREFILL_CHUNK, 1, 1), LARGEST),  # prefill, and large trees
+)
+
+
+def profile_for(bucket: Bucket) -> int:
+    return next(i for i, profile in enumerate(PROFILES) if bucket.rows <= profile.most.rows)
+
+
+def input_shapes(model: ModelEntry, bucket: Bucket, pages: int) -> dict[str, tuple[int, ...]]:
+    cache_shape = (pages, model.kv_heads, 2, PAGE_SIZE, model.head_size)
+    return bucket.shapes(pages) | {f"kv_pages.{i}": cache_shape for i in range(model.layers)}
+
+
+class _Logger(trt.ILogger):  # type: ignore[misc]
+    """TensorRT returns None or False, and tells only its logger why."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.errors: list[str] = []
+
+    def log(self, severity: Any, message: str) -> None:
+        if int(severity) <= int(trt.ILogger.Severity.ERROR):
+            self.errors.append(message)
+
+
+LOGGER = _Logger()  # TensorRT keeps the first that a process gives it
+
+
+def failure(action: str) -> SpeccError:
+    causes, LOGGER.errors = dict.fromkeys(LOGGER.errors[-3:]), []
+    return refuse(f"TensorRT cannot {action}: {' '.join(causes) or 'it gave no reason'}")
+
+
+@cache
+def load_plugin(library: Path) -> None:
+    if not trt.get_plugin_registry().load_library(str(library)):
+        raise failure(f"load {library}")
+
+
+def build_plan(graph: Path, model: ModelEntry, pages: int, timings: bytes) -> tuple[Any, bytes]:
+    """The plan, as a buffer, and the timing cache with what this build has added."""
+    builder = trt.Builder(LOGGER)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, LOGGER)
+    if not parser.parse_from_file(str(graph)):
+        LOGGER.errors += [parser.get_error(i).desc() for i in range(parser.num_errors)]
+        raise failure(f"read {graph}")
+
+    config = builder.create_builder_config()
+    for buckets in PROFILES:
+        profile = builder.create_optimization_profile()
+        least, usual, most = (input_shapes(model, bucket, pages) for bucket in buckets)
+        for name in least:
+            profile.set_shape(name, least[name], usual[name], most[name])
+        config.add_optimization_profile(profile)
+    for content in (timings, b""):  # a damaged cache only costs time
+        timing_cache = config.create_timing_cache(content)
+        if timing_cache is not None and config.set_timing_cache(timing_cache, False):
+            break
+
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise failure(f"build {model.name}")
+    return plan, bytes(timing_cache.serialize())

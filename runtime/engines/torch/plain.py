@@ -1,0 +1,114 @@
+"""The engine contract in plain torch operations: for the CPU, and for fp32 on a GPU."""
+
+from itertools import pairwise
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.nn import functional
+
+from specc.models.decoder import Decoder
+from specc.runtime.engines.contract import PAGE_SIZE, Batch, Candidates, Logits, Scores
+from specc.runtime.manifest import ModelEntry
+
+
+class _Sequence(NamedTuple):
+    rows: Tensor  # the live ones
+    written: Tensor  # their slots
+    read: Tensor  # the slots that any of them sees
+    sees: Tensor  # [rows, read]
+
+
+class PlainEngine:
+    def __init__(self, decoder: Decoder, model: ModelEntry, pages: int) -> None:
+        self.busy_seconds = 0.0
+        self._decoder = decoder
+        self._model = model
+        shape = (model.layers, pages * PAGE_SIZE, 2, model.kv_heads, model.head_size)
+        self._cache = decoder.embedding.weight.new_empty(shape)  # only written slots are read
+
+    def run(self, batch: Batch) -> Scores:
+        start = perf_counter()
+        self._move(batch)
+        sequences = self._sequences(batch)
+
+        def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
+            return self._attend(self._cache[layer], qkv, rotary, sequences)
+
+        inputs = map(self._tensor, (batch.input_ids, batch.positions, batch.logit_rows))
+        logits = self._decoder(*inputs, attend).float()
+        if logits.is_cuda:
+            torch.cuda.current_stream(logits.device).synchronize()
+        self.busy_seconds += perf_counter() - start
+        return TensorScores(logits)
+
+    def _move(self, batch: Batch) -> None:
+        origins: dict[int, int] = {}
+        for source, destination in batch.moves.tolist():
+            origins[destination] = origins.get(source, source)
+        origins.pop(-1, None)  # padding
+        if origins:
+            self._cache[:, list(origins)] = self._cache[:, list(origins.values())]
+
+    def _sequences(self, batch: Batch) -> list[_Sequence]:
+        sequences = []
+        for index, (start, end) in enumerate(pairwise(batch.row_starts)):
+            rows = start + np.flatnonzero(batch.slots[start:end] >= 0)
+            if not len(rows):
+                continue
+            tail = np.unpackbits(batch.tree_mask[rows].view(np.uint8), axis=1, bitorder="little")
+            prefix = np.ones((len(rows), batch.prefix_lens[index]), bool)
+            sees = np.hstack([prefix, tail.astype(bool)])
+            entries = np.flatnonzero(sees.any(axis=0))
+            pages, offsets = np.divmod(entries, PAGE_SIZE)
+            read = batch.page_table[index, pages] * PAGE_SIZE + offsets
+            parts = (rows, batch.slots[rows], read, sees[:, entries])
+            sequences.append(_Sequence(*map(self._tensor, parts)))
+        return sequences
+
+    def _attend(
+        self, cache: Tensor, qkv: Tensor, rotary: Tensor, sequences: list[_Sequence]
+    ) -> Tensor:
+        heads, kv_heads = self._model.heads, self._model.kv_heads
+        split = qkv.float().view(len(qkv), -1, self._model.head_size)
+        queries, keys, values = split.split_with_sizes([heads, kv_heads, kv_heads], dim=1)
+        queries = _rotate(queries, rotary)
+        entries = torch.stack([_rotate(keys, rotary), values], dim=1).to(cache.dtype)
+        output = torch.zeros_like(queries)
+        for rows, written, read, sees in sequences:
+            cache[written] = entries[rows]
+            seen_keys, seen_values = cache[read].float().permute(1, 2, 0, 3)[:, None]
+            output[rows] = functional.scaled_dot_product_attention(
+                queries[rows].transpose(0, 1)[None], seen_keys, seen_values, sees, enable_gqa=True
+            )[0].transpose(0, 1)
+        return output.flatten(1).to(qkv.dtype)
+
+    def _tensor(self, array: ArrayLike) -> Tensor:
+        return torch.tensor(array, device=self._cache.device)
+
+
+def _rotate(heads: Tensor, rotary: Tensor) -> Tensor:
+    cos, sin = rotary[:, None].tensor_split(2, dim=2)
+    first, second, rest = heads.tensor_split([cos.shape[2], rotary.shape[1]], dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
+
+
+class TensorScores:
+    def __init__(self, logits: Tensor) -> None:
+        self._logits = logits
+
+    def argmax(self, index: int) -> int:
+        return int(self._logits[index].argmax())
+
+    def top_k(self, k: int, vocab_size: int) -> list[Candidates]:
+        logits = self._logits[:, :vocab_size]
+        best, tokens = logits.topk(min(k, logits.shape[1]))
+        probabilities = (best - logits.logsumexp(dim=1, keepdim=True)).exp()
+        parts = (part.cpu().numpy() for part in (tokens.int(), best, probabilities))
+        return list(map(Candidates, *parts))
+
+    def row(self, index: int) -> Logits:
+        return self._logits[index].cpu().numpy()

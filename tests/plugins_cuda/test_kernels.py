@@ -1,0 +1,201 @@
+"""The same cases run on a GPU, and on the host under AddressSanitizer."""
+
+import multiprocessing
+import subprocess
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from specc.runtime import SpeccError
+from specc.runtime.cache import CachedText
+from specc.runtime.engines.contract import PAGE_SIZE, Batch
+from specc.runtime.engines.cuda.buckets import Bucket, InputLayout, StagedInputs
+from specc.runtime.engines.cuda.kernels import ATTENTION_INDICES
+from support import cuda, reference
+from support.bundles import random_tree, scattered_pool
+
+PAGES = 40
+TOLERANCES = {np.float16: 4e-3, bfloat16: 3e-2}
+
+
+@pytest.fixture(scope="module")
+def sanitised(tmp_path_factory):
+    """A process of its own, since AddressSanitizer must be the first library to load."""
+    flags = ["-O1", "-g1", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all"]
+    library = cuda.build_on_stand_in(tmp_path_factory.mktemp("sanitised"), *flags)
+    runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("LD_PRELOAD", f"{runtime} libstdc++.so.6")
+            patch.setenv("ASAN_OPTIONS", "detect_leaks=0:detect_stack_use_after_return=0")
+            pool.submit(int).result()
+        yield lambda *arguments: pool.submit(cuda.on_host, library, *arguments).result()
+
+
+@pytest.fixture(params=["host, whole", "host, split", pytest.param("gpu", marks=pytest.mark.gpu)])
+def machine(request):
+    if request.param == "gpu":
+        return cuda.on_gpu
+    return partial(request.getfixturevalue("sanitised"), 1 if "whole" in request.param else 14)
+
+
+class Layer:
+    """The kernel and the reference, side by side. Nothing unwritten may reach an output."""
+
+    def __init__(self, machine, heads=2, kv_heads=1, head_size=64, dtype=np.float16, rotary=64):
+        self.machine, self.dtype = machine, dtype
+        self.rng = np.random.default_rng(heads)
+        self.pool = scattered_pool(self.rng, PAGES)
+        self.widths = (heads + 2 * kv_heads) * head_size, rotary
+        self.kv_pages = np.full((PAGES, kv_heads, 2, PAGE_SIZE, head_size), np.nan, dtype)
+        self.reference = reference.TreeAttention(heads, kv_heads, head_size, PAGE_SIZE, dtype)
+
+    def text(self, length):
+        """A sequence whose prefix is written straight into both caches."""
+        text = CachedText(self.pool)
+        _, kv_heads, _, _, head_size = self.kv_pages.shape
+        for slot in text.extend_chain([0] * length, 0).slots:
+            entry = self.rng.standard_normal((2, kv_heads, head_size)).astype(self.dtype)
+            self.reference.cache[slot] = entry.astype(np.float64)
+            self.kv_pages[slot // PAGE_SIZE, :, :, slot % PAGE_SIZE] = entry.swapaxes(0, 1)
+        return text
+
+    def run(self, batch):
+        qkv = self.rng.standard_normal((len(batch.slots), self.widths[0])).astype(self.dtype)
+        rotary = self.rng.uniform(-1, 1, (len(qkv), self.widths[1])).astype(np.float32)
+        indices = {name: np.array(getattr(batch, name), np.int32) for name in ATTENTION_INDICES}
+        output, self.kv_pages = self.machine(cuda.attend, qkv, rotary, self.kv_pages, indices)
+        return output.astype(np.float64), qkv.astype(np.float64), rotary
+
+    def compare(self, batch):
+        output, qkv, rotary = self.run(batch)
+        moves = [move for move in batch.moves if move[0] >= 0]
+        expected = self.reference(qkv, rotary, replace(batch, moves=moves))
+        np.testing.assert_allclose(output, expected, atol=TOLERANCES[self.dtype], equal_nan=False)
+        by_slot = self.kv_pages.transpose(0, 3, 2, 1, 4).reshape(PAGES * PAGE_SIZE, -1)
+        expected_cache = np.full(by_slot.shape, np.nan)
+        for slot, entry in self.reference.cache.items():
+            expected_cache[slot] = entry.ravel()
+        np.testing.assert_allclose(
+            by_slot.astype(np.float64), expected_cache, rtol=TOLERANCES[self.dtype], atol=1e-6
+        )
+
+    def step(self, texts, sizes, arrange=lambda batch: batch):
+        trees = [random_tree(self.rng, nodes, 99) for nodes in sizes]
+        pairs = list(zip(texts, trees, strict=True))
+        self.compare(arrange(Batch.pack([t.extend(n.tokens, n.parents, 0) for t, n in pairs])))
+        for text, tree in pairs:
+            text.commit(tree.path_to(len(tree) - 1))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "dtype", "rotary"),
+    [
+        (1, 1, 128, np.float16, 128),
+        (6, 2, 64, bfloat16, 64),
+        (2, 1, 128, bfloat16, 32),
+        (2, 2, 64, np.float16, 0),
+    ],
+)
+def test_matches_the_reference_over_several_steps(
+    machine, heads, kv_heads, head_size, dtype, rotary
+):
+    """The trees' sizes reach each shape of block, and go past the largest."""
+    layer = Layer(machine, heads, kv_heads, head_size, dtype, rotary)
+    texts = [layer.text(length) for length in (0, PAGE_SIZE, 2 * PAGE_SIZE + 7)]
+    for sizes in ((1, 1, 1), (9, 20, 3), (45, 2, 70)):
+        layer.step(texts, sizes)
+    for nodes in (20, 70, 5):
+        layer.step(texts[2:], [nodes])
+
+
+@pytest.mark.parametrize("prefix", [31, 32, 33, 63, 64, 65, 128, 191, 700])
+def test_a_prefix_may_end_anywhere_in_a_page(machine, prefix):
+    layer = Layer(machine)
+    text = layer.text(prefix)
+    layer.step([text], [6])
+    layer.step([text], [1])
+
+
+def test_a_tree_may_grow_a_level_a_call(machine):
+    layer = Layer(machine)
+    text = layer.text(50)
+    parents = [-1]
+    for _ in range(4):  # the mask gets wider than the call, and than a word
+        first = text.tail_len
+        layer.compare(Batch.pack([text.extend([0] * len(parents), parents, 0)]))
+        parents = layer.rng.integers(first, text.tail_len, 24).tolist()
+
+
+def test_a_bucket_s_padding_has_no_effect(machine):
+    def pad(batch):
+        layout = InputLayout(Bucket.holding(batch), PAGES)
+        staged = StagedInputs(layout, np.empty(layout.size, np.int32))
+        staged.fill(batch)
+        return staged.batch
+
+    layer = Layer(machine)
+    texts = [layer.text(length) for length in (3, 70, 32)]
+    for _ in range(2):
+        layer.step(texts, (7, 1, 9), pad)
+
+
+def test_a_dead_row_inside_a_sequence_is_zero(machine):
+    layer = Layer(machine)
+    batch = Batch.pack([layer.text(9).extend([0] * 2, [-1, 0], 0)])
+    layer.compare(replace(batch, slots=[batch.slots[0], -1], tree_mask=np.int32([[1], [0]])))
+
+
+def test_moves_take_effect_in_order(machine):
+    """More than the kernel makes at once, with chains, swaps and overwritten destinations."""
+    layer = Layer(machine)
+    batch = Batch.pack([layer.text(24).extend([0], [-1], 0)])
+    slots = batch.page_table[0, 0] * PAGE_SIZE + layer.rng.integers(24, size=(90, 2))
+    slots[70:, 1] += 8  # the new row's slot is among these, and its write comes last
+    layer.compare(replace(batch, moves=slots))
+
+
+def test_a_bad_index_reaches_no_other_memory(machine):
+    """The sanitisers are the judges here. trtexec feeds a plan such noise."""
+    layer = Layer(machine)
+    good = Batch.pack([layer.text(40).extend([0] * 4, [-1, 0, 0, 1], 0) for _ in range(2)])
+    good = replace(good, moves=np.zeros((5, 2), np.int32))
+    extremes = [-(2**31), -2, -1, 0, 1, 7, PAGES, PAGES * PAGE_SIZE, 2**31 - 1]
+    for name in ATTENTION_INDICES * 2:
+        noise = layer.rng.choice(extremes, getattr(good, name).shape)
+        layer.run(replace(good, **{name: noise}))
+    afterwards = Layer(machine)
+    afterwards.step([afterwards.text(3)], [2])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [({"head_size": 80}, "head_size must be 64 or 128"), ({"rotary": 24}, "a multiple of 16")],
+)
+def test_a_size_that_the_kernel_lacks_is_refused(machine, sizes, message):
+    layer = Layer(machine, **sizes)
+    with pytest.raises(SpeccError, match=message):
+        layer.step([layer.text(1)], [1])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize(("size", "k"), [(1, 1), (17, 17), (5000, 48)])
+def test_top_k_matches_a_stable_sort(machine, dtype, size, k):
+    logits = np.random.default_rng(0).normal(0, 4, (2, size + 3)).round(1).astype(dtype)
+    best, floats = machine(cuda.read_scores, logits, size, k)
+    np.testing.assert_array_equal(floats, logits[:, :size].astype(np.float32))
+    tokens = np.argsort(-floats, kind="stable")[:, :k]
+    np.testing.assert_array_equal(best["token"], tokens)
+    np.testing.assert_array_equal(best["logit"], np.take_along_axis(floats, tokens, 1))
+    softmax = np.exp(floats.astype(np.float64))
+    softmax /= softmax.sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(best["probability"], np.take_along_axis(softmax, tokens, 1), 1e-4)
+
+
+def test_top_k_of_nan_is_still_distinct_tokens(machine):
+    best, _ = machine(cuda.read_scores, np.full((1, 300), np.nan, np.float16), 300, 4)
+    assert len(set(best["token"][0]) & set(range(300))) == 4
