@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 from specc.runtime import load
+from specc.runtime.engines.cuda.build import sources_digest
 
 
-def test_the_base_install_generates_without_torch(bundle, tmp_path):
+def test_the_base_install_generates_without_torch(bundle, bundles, tmp_path):
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
@@ -24,3 +25,10 @@ def test_the_base_install_generates_without_torch(bundle, tmp_path):
     assert json.loads(done.stdout)["token_ids"] == expected
     assert run("env/bin/specc", "check", bundle).returncode == 0
     assert "install specc with its [compile] extra" in run("env/bin/specc", "compile", "x").stderr
+
+    refused = run("env/bin/specc", "generate", bundles("fp16", backend="torch"), "Hello").stderr
+    assert "install specc's [torch] extra" in refused
+    # The digest covers every CUDA source, so the installed package can build them.
+    program = "from specc.runtime.engines.cuda.build import *; print(sources(), sources_digest())"
+    folder, digest = run("env/bin/python", "-c", program).stdout.split()
+    assert Path(folder).is_relative_to(tmp_path) and digest == sources_digest()

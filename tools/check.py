@@ -20,7 +20,7 @@ from specc.runtime.tree import ROOT, TokenTree
 from specc.tools.prompt_files import PromptLine, start_all
 
 # How far rounding may move a logit, as a share of the row's largest. Our CPU operators get none.
-TOLERANCES = {"fp32": 2**-13, "fp16": 2**-6, "bf16": 2**-3}
+TOLERANCES = {"fp32": 2**-13, "fp16": 2**-7, "bf16": 2**-4}
 _TREES = ("auto", "1,1,1,1", "2,2,1")
 
 

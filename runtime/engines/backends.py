@@ -28,7 +28,8 @@ def open_bundle(
 ) -> tuple[Bundle, Backend]:
     """The back end comes first, so that its refusals need not wait for gigabytes of checksums."""
     manifest = Manifest.read(path)
-    weight_bytes = sum(manifest.files[model.weights].size for model in manifest.models)
+    weights = {model.weights for model in manifest.models}
+    weight_bytes = sum(file.size for name, file in manifest.files.items() if name in weights)
     backend = open_backend(manifest.backend, manifest.models, weight_bytes, threads, device)
     return Bundle(path), backend
 

@@ -3,6 +3,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401 (it gives NumPy bfloat16)
 import numpy as np
 import pytest
 
@@ -85,6 +86,7 @@ def write_patterned_weights(folder, model):
             )
             noise = (index**3 * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(58)).astype(np.int64)
             values = {"uint8": 96 + noise, "float16": (1 + noise) / 4096, "float32": noise / 32 - 1}
+            values["bfloat16"] = values["float32"]
             file.seek(tensor["offset"])
             file.write(values[tensor["dtype"]].astype(tensor["dtype"]).tobytes())
 
@@ -95,5 +97,5 @@ def test_every_released_format_still_gives_its_tokens(frozen, tmp_path, cpu):
     manifest = json.loads((folder / "manifest.json").read_text())
     for model in (manifest["target"], *manifest["drafters"]):
         write_patterned_weights(folder, model)
-    result = open_with_loop(folder, cpu)[0].generate("Hello", max_tokens=8, tree="2,2,1")
+    result = open_with_loop(folder, cpu, "cpu")[0].generate("Hello", max_tokens=8, tree="2,2,1")
     assert result.token_ids == json.loads((folder / "expected.json").read_text())

@@ -163,6 +163,18 @@ def test_check_fails_when_accepted_rows_are_not_moved(bundle, monkeypatch):
     assert "DIFFERENT  tokens with --tree 2,2,1" in result.output
 
 
+def test_the_torch_back_end_generates_and_benchmarks(checkpoint, bundles, tmp_path):
+    assert specc("compile", checkpoint, "--backend", "torch", cwd=tmp_path).returncode == 0
+    options = ["--device", "cpu", "--threads", 1, "--max-tokens", 12]
+    done = specc("generate", tmp_path / "bundle", "Hello", *options)
+    assert (
+        done.stdout.decode() == load(bundles("fp32")).generate("Hello", max_tokens=12).text + "\n"
+    )
+    (tmp_path / "p.txt").write_text("Hello")
+    done = specc("bench", tmp_path / "bundle", "--prompts", tmp_path / "p.txt", *options)
+    assert b"torch on the CPU, 1 threads" in done.stdout and b"against one row" in done.stdout
+
+
 def test_the_demo_runs(bundle):
     demo = Path(__file__).parents[2] / "examples" / "demo.py"
     done = subprocess.run([sys.executable, demo, bundle], capture_output=True, check=True)

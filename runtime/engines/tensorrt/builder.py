@@ -50,8 +50,9 @@ LOGGER = _Logger()  # TensorRT keeps the first that a process gives it
 
 
 def failure(action: str) -> SpeccError:
-    causes, LOGGER.errors = dict.fromkeys(LOGGER.errors[-3:]), []
-    return refuse(f"TensorRT cannot {action}: {' '.join(causes) or 'it gave no reason'}")
+    cause = LOGGER.errors[0] if LOGGER.errors else "it gave no reason"  # the rest follow from it
+    LOGGER.errors.clear()
+    return refuse(f"TensorRT cannot {action}: {cause}")
 
 
 @cache
@@ -62,11 +63,11 @@ def load_plugin(library: Path) -> None:
 
 def build_plan(graph: Path, model: ModelEntry, pages: int, timings: bytes) -> tuple[Any, bytes]:
     """The plan, as a buffer, and the timing cache with what this build has added."""
+    LOGGER.errors.clear()
     builder = trt.Builder(LOGGER)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, LOGGER)
     if not parser.parse_from_file(str(graph)):
-        LOGGER.errors += [parser.get_error(i).desc() for i in range(parser.num_errors)]
         raise failure(f"read {graph}")
 
     config = builder.create_builder_config()
