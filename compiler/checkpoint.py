@@ -1,14 +1,15 @@
 """Reads a Hugging Face checkpoint: its config, and its safetensors as the decoder's weights."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from specc.compiler.files import read_json
 from specc.models.architecture import Architecture, UnsupportedModelError
-from specc.models.decoder import parameter_shapes, rotary_table
-from specc.models.families import FAMILIES, read_architecture
+from specc.models.decoder import parameter_shapes
+from specc.models.families import FAMILIES, read_architecture, rotary_table
 from specc.runtime.errors import SpeccError
 
 _FLOAT_TYPES = ("F16", "BF16", "F32")
@@ -30,6 +31,12 @@ def stored_type(folder: Path) -> str:
     return {"float16": "fp16", "bfloat16": "bf16"}.get(str(dtype), "fp32")
 
 
+class _Stored(NamedTuple):
+    path: Path
+    name: str
+    shape: list[int]
+
+
 class Weights:
     """Checks every tensor's name, type and shape at once, and reads each when it is asked for."""
 
@@ -37,29 +44,31 @@ class Weights:
         self._folder = folder
         self._architecture = architecture
         self._family = FAMILIES[architecture.family]
-        self._files: dict[str, Path] = {}
-        self._shapes: dict[str, list[int]] = {}
+        self._stored: dict[str, _Stored] = {}  # by name, without the family's prefix
         for path in _weight_files(folder):
             self._read_header(path)
         parameters = parameter_shapes(architecture)
         for name, shape in parameters.items():
-            self._check(name, list(shape))
+            self._check(name, shape)
         used = {source for name in parameters for source in self._family.sources_of(name)}
-        for name in sorted(self._shapes.keys() - used):
+        for name in sorted(self._stored.keys() - used):
             if not name.endswith(self._family.redundant):
                 raise SpeccError(
-                    f"{folder} holds {name}, which its config.json does not use; "
-                    "give the config that goes with the weights"
+                    f"{folder} holds {self._stored[name].name}, which its config.json does not "
+                    "use; give the config that goes with the weights"
                 )
 
     def read(self, name: str) -> torch.Tensor:
         if name == "rotary_table":
-            return rotary_table(self._architecture)
+            return rotary_table(read_json(self._folder / "config.json"), self._architecture)
         parts = []
         for source in self._family.sources_of(name):
-            with safe_open(self._files[source], "pt") as file:
-                parts.append(file.get_tensor(source))
-        return torch.cat(parts).float()
+            with safe_open(self._stored[source].path, "pt") as file:
+                parts.append(file.get_tensor(self._stored[source].name))
+        return self._combine(name, parts)
+
+    def _combine(self, name: str, parts: list[torch.Tensor]) -> torch.Tensor:
+        return self._family.adapt(name, torch.cat(parts).float(), self._architecture).contiguous()
 
     def _read_header(self, path: Path) -> None:
         try:
@@ -67,25 +76,28 @@ class Weights:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
                     tensor = file.get_slice(name)
                     if tensor.get_dtype() in _FLOAT_TYPES:
-                        self._files[name], self._shapes[name] = path, tensor.get_shape()
+                        stored = _Stored(path, name, tensor.get_shape())
+                        self._stored[name.removeprefix(self._family.prefix)] = stored
         except (SafetensorError, OSError) as error:
             raise SpeccError(f"cannot read {path} ({error}); download it again") from error
 
-    def _check(self, name: str, expected: list[int]) -> None:
+    def _check(self, name: str, expected: torch.Size) -> None:
         sources = self._family.sources_of(name)
         for source in sources:
-            if source not in self._shapes:
+            if source not in self._stored:
                 raise SpeccError(
                     f"{self._folder} has no floating-point tensor {source}; "
                     "give a whole, unquantised checkpoint"
                 )
-        shapes = [self._shapes[source] for source in sources]
-        if any(not shape or shape[1:] != expected[1:] for shape in shapes) or (
-            sum(shape[0] for shape in shapes) != expected[0]
-        ):
+        shapes = [self._stored[source].shape for source in sources]
+        try:
+            found = self._combine(name, [torch.empty(s, device="meta") for s in shapes]).shape
+        except (RuntimeError, ValueError):
+            found = None
+        if found != expected:
             raise SpeccError(
                 f"{' + '.join(sources)} has shape {' + '.join(map(str, shapes))}, but the config "
-                f"in {self._folder} implies {expected}; give the one that goes with the weights"
+                f"in {self._folder} implies {list(expected)}; give the one for these weights"
             )
 
 

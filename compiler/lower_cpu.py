@@ -1,12 +1,12 @@
 """Rewrites an exported graph into the fused CPU operators, with packed weights.
 
-A layer becomes five nodes. Nothing that computes is left to ONNX Runtime's own kernels, whose
-rounding can depend on the other rows of a call.
+A layer becomes five nodes, or six. No sum is left to ONNX Runtime's own kernels, whose rounding can
+depend on the other rows of a call.
 """
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -17,16 +17,28 @@ from specc.compiler.packing import Layout, padded_shape
 from specc.compiler.trace import DOMAIN
 from specc.runtime.errors import SpeccError
 
-# Only Gather is standard afterwards, so older runtimes can open the result.
+# Only Gather and Add are standard afterwards, so older runtimes can open the result.
 _IR_VERSION, _OPSET = 10, 21
-_RUNNABLE = {("", "Gather"), (DOMAIN, "Embedding"), (DOMAIN, "Linear"), (DOMAIN, "TreeAttention")}
+_RUNNABLE = {
+    *(("", op_type) for op_type in ("Add", "Gather")),
+    *((DOMAIN, op_type) for op_type in ("Embedding", "HeadNorms", "Linear", "TreeAttention")),
+}
+_GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
+
+
+class _Product(NamedTuple):
+    """source @ weight^T + bias"""
+
+    source: ir.Value | None
+    weight: ir.Value
+    bias: ir.Value | None = None
 
 
 def lower_for_cpu(model: ir.Model, layout: Layout, cache_type: ir.DataType) -> None:
     graph = model.graph
     matrices = _PackedMatrices(graph, layout)
     # Outermost patterns first: a sum or a gate takes in the products under it.
-    for fuse in (_fuse_residual, _fuse_swiglu, _fuse_product, _fuse_embedding):
+    for fuse in (_fuse_residual, _fuse_gate, _fuse_activation, _fuse_product, _fuse_embedding):
         for node in list(graph):
             if fused := fuse(node, matrices):
                 ir.convenience.replace_nodes_and_values(
@@ -67,6 +79,16 @@ class _PackedMatrices:
         attributes |= {"layout": self._layout.tag, "inputs": inputs, "outputs": outputs}
         return ir.node(op_type, [source, *parts, *extras], attributes, domain=DOMAIN)
 
+    def bias(self, halves: Sequence[_Product]) -> ir.Value | None:
+        """A gate's, followed by that of the product which it gates."""
+        first, *others = (half.bias for half in halves)
+        if first is None or not others:
+            return first
+        parts = [bias.const_value.numpy() for bias in (first, *others) if bias and bias.const_value]
+        joined = ir.val(f"{first.name}es", const_value=ir.tensor(np.concatenate(parts)))
+        self._graph.register_initializer(joined)
+        return joined
+
     def _part(self, halves: tuple[ir.Value, ...], part_name: str) -> ir.Value | None:
         if (part := self._layout.parts.get(part_name)) is None:
             return None
@@ -95,26 +117,30 @@ class _PackedMatrices:
 
 
 def _fuse_residual(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    """residual + x @ W^T"""
-    if node.op_type == "Add" and (product := _product(_producer(node.inputs[1], "Gemm"))):
-        return _linear(matrices, product[0], [product[1]], residual=node.inputs[0])
+    """residual + product"""
+    if node.op_type == "Add" and (product := _product(node.inputs[1])):
+        return _linear(matrices, [product], residual=node.inputs[0])
     return None
 
 
-def _fuse_swiglu(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    """g * sigmoid(g) * (x @ Up^T), where g = x @ Gate^T"""
-    if node.op_type != "Mul" or not (silu := _producer(node.inputs[0], "Mul")):
+def _fuse_gate(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
+    """activation(product) * product, both of one source"""
+    if node.op_type != "Mul" or not (activated := _activated(node.inputs[0])):
         return None
-    sigmoid = _producer(silu.inputs[1], "Sigmoid")
-    gate, up = (_product(_producer(v, "Gemm")) for v in (silu.inputs[0], node.inputs[1]))
-    if not (sigmoid and gate and up and sigmoid.inputs[0] is silu.inputs[0] and gate[0] is up[0]):
+    (activation, gate), up = activated, _product(node.inputs[1])
+    if not up or gate.source is not up.source:
         return None
-    return _linear(matrices, gate[0], [gate[1], up[1]])
+    return _linear(matrices, [gate, up], _GATED[activation])
+
+
+def _fuse_activation(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
+    activated = _activated(node.outputs[0])
+    return _linear(matrices, [activated[1]], activated[0]) if activated else None
 
 
 def _fuse_product(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    product = _product(node)
-    return _linear(matrices, product[0], [product[1]]) if product else None
+    product = _product(node.outputs[0])
+    return _linear(matrices, [product]) if product else None
 
 
 def _fuse_embedding(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
@@ -128,28 +154,50 @@ def _fuse_embedding(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
 
 def _linear(
     matrices: _PackedMatrices,
-    source: ir.Value | None,
-    halves: Sequence[ir.Value],
+    halves: Sequence[_Product],
+    activation: str = "none",
     residual: ir.Value | None = None,
 ) -> ir.Node:
-    norm_weight, epsilon = None, 0.0
-    norm = _producer(source, "RMSNormalization")
-    if norm and norm.attributes.get_int("axis", -1) == -1:
+    source, norm_weight, norm_bias, epsilon = halves[0].source, None, None, 0.0
+    if (norm := _producer(source, "RMSNormalization")) and _is_over_rows(norm):
         source, norm_weight = norm.inputs
+    elif (norm := _producer(source, "LayerNormalization")) and _is_over_rows(norm):
+        source, norm_weight, norm_bias = norm.inputs
+    if norm:
         epsilon = norm.attributes.get_float("epsilon", 1e-5)
-    activation = "swiglu" if len(halves) == 2 else "none"
-    return matrices.node(
-        "Linear", source, halves, [norm_weight, residual], epsilon=epsilon, activation=activation
-    )
+    extras = [norm_weight, residual, norm_bias, matrices.bias(halves)]
+    weights = [half.weight for half in halves]
+    return matrices.node("Linear", source, weights, extras, epsilon=epsilon, activation=activation)
 
 
-def _product(node: ir.Node | None) -> tuple[ir.Value | None, ir.Value] | None:
-    """x and W, if the node computes exactly x @ W^T for a constant W."""
-    if node is None or node.op_type != "Gemm" or len(node.inputs) != 2:
+def _is_over_rows(norm: ir.Node) -> bool:
+    return norm.attributes.get_int("axis", -1) == -1
+
+
+def _activated(value: ir.Value | None) -> tuple[str, _Product] | None:
+    if node := _producer(value, "Relu"):
+        name = "relu"
+    elif node := _producer(value, "Gelu"):
+        name = "gelu_tanh" if node.attributes.get_string("approximate") == "tanh" else "gelu"
+    elif (node := _producer(value, "Mul")) and (sigmoid := _producer(node.inputs[1], "Sigmoid")):
+        if sigmoid.inputs[0] is not node.inputs[0]:
+            return None
+        name = "silu"
+    else:
         return None
-    get_int, (source, weight) = node.attributes.get_int, node.inputs
-    form = (get_int("transA", 0), get_int("transB", 0), node.attributes.get_float("alpha", 1.0))
-    return (source, weight) if form == (0, 1, 1.0) and weight and _is_matrix(weight) else None
+    product = _product(node.inputs[0])
+    return (name, product) if product else None
+
+
+def _product(value: ir.Value | None) -> _Product | None:
+    if not (node := _producer(value, "Gemm")):
+        return None
+    source, weight, *bias = node.inputs
+    transposes = [node.attributes.get_int(name, 0) for name in ("transA", "transB")]
+    factors = [node.attributes.get_float(name, 1.0) for name in ("alpha", "beta")]
+    if transposes == [0, 1] and factors == [1, 1] and weight and _is_matrix(weight):
+        return _Product(source, weight, *bias)
+    return None
 
 
 def _producer(value: ir.Value | None, op_type: str) -> ir.Node | None:

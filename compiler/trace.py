@@ -3,7 +3,8 @@
 import logging
 import warnings
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
 
 import onnx_ir as ir
 import torch
@@ -11,7 +12,7 @@ from onnx_ir.passes import common as passes
 from torch import Tensor
 
 from specc.models.architecture import Architecture
-from specc.models.decoder import Decoder
+from specc.models.decoder import Decoder, HeadNorms
 
 IR_VERSION, OPSET = 11, 23
 DOMAIN = "specc"
@@ -31,11 +32,25 @@ _INDEX_INPUTS: dict[str, tuple[str | int, ...]] = {
 _EXAMPLE_SIZE = 3  # torch.export would take a size of 0 or 1 for a constant
 
 
+class _HeadNormsNode(HeadNorms):
+    def forward(self, qkv: Tensor) -> Tensor:
+        return torch.onnx.ops.symbolic(
+            f"{DOMAIN}::HeadNorms",
+            [qkv, self.query.weight, self.key.weight],
+            {"heads": self.counts[0], "kv_heads": self.counts[1], "epsilon": self.query.eps or 0.0},
+            dtype=qkv.dtype,
+            shape=qkv.shape,
+            version=1,
+        )
+
+
 class _Contract(torch.nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
         self.decoder = Decoder(architecture)
+        for layer in self.decoder.layers if architecture.head_norms else ():
+            layer.head_norms = _HeadNormsNode(architecture)
 
     def forward(self, indices: list[Tensor], kv_pages: list[Tensor]) -> list[Tensor]:
         sizes = self.architecture
@@ -50,6 +65,7 @@ class _Contract(torch.nn.Module):
                     "kv_heads": sizes.kv_heads,
                     "head_size": sizes.head_size,
                     "scale": sizes.head_size**-0.5,
+                    "window": sizes.window(layer),
                 },
                 dtypes=[qkv.dtype, kv_pages[layer].dtype],
                 shapes=[[qkv.shape[0], sizes.heads * sizes.head_size], kv_pages[layer].shape],
@@ -63,9 +79,8 @@ class _Contract(torch.nn.Module):
 
 def trace(architecture: Architecture, read_weight: Callable[[str], Tensor]) -> ir.Model:
     """The graph, with fp32 weights that are read by name only when something asks for them."""
-    model = _export_without_weights(architecture)
-    model.ir_version = IR_VERSION
-    passes.ClearMetadataAndDocStringPass()(model)  # stack traces, which hold absolute paths
+    # Neither the family's name nor its rope shapes the graph, so these models can share a trace.
+    model = _export_without_weights(replace(architecture, family="", rope_theta=None)).clone()
     for value in list(model.graph.initializers.values()):
         assert value.name is not None and value.shape is not None
         value.name = value.name.removeprefix("decoder.")
@@ -74,6 +89,7 @@ def trace(architecture: Architecture, read_weight: Callable[[str], Tensor]) -> i
     return model
 
 
+@lru_cache(maxsize=16)
 def _export_without_weights(architecture: Architecture) -> ir.Model:
     layers = range(architecture.layers)
     cache_shape = ("pages", architecture.kv_heads, 2, "page_size", architecture.head_size)
@@ -110,4 +126,8 @@ def _export_without_weights(architecture: Architecture) -> ir.Model:
         )
     assert program is not None
     model: ir.Model = program.model
+    model.ir_version = IR_VERSION
+    passes.ClearMetadataAndDocStringPass()(model)  # stack traces, which hold absolute paths
+    for value in model.graph.initializers.values():
+        value.const_value = None
     return model

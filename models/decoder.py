@@ -1,5 +1,7 @@
 """A decoder-only transformer over packed rows. Attention, and so the cache, is the caller's."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -8,21 +10,37 @@ from torch.nn import functional
 
 from specc.models.architecture import Architecture
 
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
 
 class Attend(Protocol):
     def __call__(self, layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
-        """qkv [T, (H + 2 H_kv) D] and rotary [T, D] -> [T, H D], for H heads of size D."""
+        """qkv [T, (H + 2 H_kv) D] and rotary [T, R] -> [T, H D], for H heads of size D."""
 
 
-def rotary_table(architecture: Architecture) -> Tensor:
-    """Each position's cosines, then its sines: [context_length, head_size].
+def _norm(architecture: Architecture) -> nn.Module:
+    kind = {"rms": nn.RMSNorm, "layer": nn.LayerNorm}[architecture.norm]
+    norm: nn.Module = kind(architecture.hidden_size, architecture.norm_epsilon)
+    return norm
 
-    A table, because a vectorised cosine may round a row differently by its place in the call.
-    """
-    exponents = torch.arange(0, architecture.head_size, 2) / architecture.head_size
-    frequencies = 1.0 / architecture.rope_theta**exponents
-    angles = torch.outer(torch.arange(architecture.context_length).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+class HeadNorms(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.counts = [architecture.heads, architecture.kv_heads, architecture.kv_heads]
+        self.size = architecture.head_size
+        self.query = nn.RMSNorm(self.size, architecture.norm_epsilon)
+        self.key = nn.RMSNorm(self.size, architecture.norm_epsilon)
+
+    def forward(self, qkv: Tensor) -> Tensor:
+        heads = qkv.view(-1, sum(self.counts), self.size)
+        queries, keys, values = heads.split_with_sizes(self.counts, dim=1)
+        return torch.cat([self.query(queries), self.key(keys), values], 1).view(-1, qkv.shape[1])
 
 
 class Layer(nn.Module):
@@ -30,20 +48,25 @@ class Layer(nn.Module):
         super().__init__()
         hidden, head_size = architecture.hidden_size, architecture.head_size
         qkv_heads = architecture.heads + 2 * architecture.kv_heads
+        widen = partial(nn.Linear, hidden, architecture.mlp_size, architecture.mlp_bias)
         self.index = index
-        self.attention_norm = nn.RMSNorm(hidden, architecture.norm_epsilon)
-        self.qkv = nn.Linear(hidden, qkv_heads * head_size, bias=False)
-        self.out = nn.Linear(architecture.heads * head_size, hidden, bias=False)
-        self.mlp_norm = nn.RMSNorm(hidden, architecture.norm_epsilon)
-        self.gate = nn.Linear(hidden, architecture.mlp_size, bias=False)
-        self.up = nn.Linear(hidden, architecture.mlp_size, bias=False)
-        self.down = nn.Linear(architecture.mlp_size, hidden, bias=False)
+        self.attention_norm = _norm(architecture)
+        self.qkv = nn.Linear(hidden, qkv_heads * head_size, architecture.qkv_bias)
+        self.head_norms = HeadNorms(architecture) if architecture.head_norms else nn.Identity()
+        self.out = nn.Linear(architecture.heads * head_size, hidden, architecture.out_bias)
+        self.mlp_norm = _norm(architecture)
+        self.activate = ACTIVATIONS[architecture.activation]
+        self.gate = widen() if architecture.gated else None
+        self.up = widen()
+        self.down = nn.Linear(architecture.mlp_size, hidden, architecture.mlp_bias)
 
     def forward(self, hidden: Tensor, rotary: Tensor, attend: Attend) -> Tensor:
-        qkv = self.qkv(self.attention_norm(hidden))
+        qkv = self.head_norms(self.qkv(self.attention_norm(hidden)))
         hidden = hidden + self.out(attend(self.index, qkv, rotary))
         normed = self.mlp_norm(hidden)
-        return torch.add(hidden, self.down(functional.silu(self.gate(normed)) * self.up(normed)))
+        if self.gate is None:
+            return torch.add(hidden, self.down(self.activate(self.up(normed))))
+        return torch.add(hidden, self.down(self.activate(self.gate(normed)) * self.up(normed)))
 
 
 class Decoder(nn.Module):
@@ -52,17 +75,21 @@ class Decoder(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         hidden, vocab_size = architecture.hidden_size, architecture.vocab_size
+        context = architecture.context_length
         self.embedding = nn.Embedding(vocab_size, hidden)
+        self.positions = nn.Embedding(context, hidden) if architecture.learned_positions else None
         self.layers = nn.ModuleList(Layer(architecture, i) for i in range(architecture.layers))
-        self.norm = nn.RMSNorm(hidden, architecture.norm_epsilon)
+        self.norm = _norm(architecture)
         self.head = None if architecture.tied_embeddings else nn.Linear(hidden, vocab_size, False)
-        self.register_buffer("rotary_table", rotary_table(architecture))
+        self.register_buffer("rotary_table", torch.empty(context, architecture.rotary_width))
 
     def forward(
         self, input_ids: Tensor, positions: Tensor, logit_rows: Tensor, attend: Attend
     ) -> Tensor:
         """input_ids [T], positions [T], logit_rows [R] -> logits [R, vocab_size]."""
         hidden = self.embedding(input_ids)
+        if self.positions is not None:
+            hidden = hidden + self.positions(positions)
         rotary = functional.embedding(positions, self.rotary_table)
         for layer in self.layers:
             hidden = layer(hidden, rotary, attend)

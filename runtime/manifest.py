@@ -14,7 +14,7 @@ from specc.runtime.errors import SpeccError
 MANIFEST_NAME = "manifest.json"
 PLANS_FOLDER = "plans"  # a cache, so the manifest does not list it
 FORMAT = "specc-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAX_BYTES = 64 << 20
 
 
@@ -64,6 +64,11 @@ class ModelEntry:
     def head_size(self) -> int:
         return int(self.architecture["head_size"])
 
+    def window(self, layer: int) -> int:
+        """The most positions that a row sees in this layer, or 0 for all."""
+        windows = self.architecture.get("windows")
+        return int(windows[layer]) if windows else 0
+
     @property
     def kv_bytes_per_token(self) -> int:
         item_size = 4 if self.types["kv"] == "fp32" else 2
@@ -80,6 +85,7 @@ class TextEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    version: int = FORMAT_VERSION
     backend: str
     target: ModelEntry
     drafters: Sequence[ModelEntry]
@@ -91,7 +97,7 @@ class Manifest:
         return [self.target, *self.drafters]
 
     def write(self, folder: Path) -> None:
-        fields = {"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}
+        fields = {"format": FORMAT, **asdict(self)}
         text = json.dumps({**fields, "checksum": _checksum(fields)}, indent=1)
         (folder / MANIFEST_NAME).write_text(text + "\n", encoding="utf-8")
 
@@ -109,6 +115,7 @@ class Manifest:
             raise damaged(folder / MANIFEST_NAME, "has been altered")
         try:
             return cls(
+                version=fields["version"],
                 backend=fields["backend"],
                 target=_model_entry(fields["target"]),
                 drafters=[_model_entry(drafter) for drafter in fields["drafters"]],

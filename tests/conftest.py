@@ -54,6 +54,24 @@ def bundles(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def family_bundles(tmp_path_factory):
+    """family_bundles(family, backend, weights) has a partly right drafter of the same family."""
+
+    @cache
+    def build(family, backend="onnxruntime", weights="fp32", **sizes):
+        folder = tmp_path_factory.mktemp("family")
+        target = tiny.save(tiny.family_model(family, **sizes), folder / "target")
+        drafter = tiny.save(
+            tiny.perturbed(tiny.family_model(family, **sizes), 0.1), folder / "draft"
+        )
+        types = {"weights": weights, "draft_weights": weights}
+        compile_bundle(target, folder / "bundle", drafts=[drafter], backend=backend, **types)
+        return folder / "bundle"
+
+    return build
+
+
+@pytest.fixture(scope="session")
 def bundle(bundles):
     return bundles("int8", "partly right")
 

@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specc.compiler.compile import compile_bundle
 from specc.runtime import load
-from specc.runtime.bundle import Bundle
 from specc.tools.perplexity import perplexity
 from support.bundles import open_target, path_to, random_tree, tree_logits
 
@@ -80,9 +79,9 @@ def test_int8_output_is_the_same_for_every_tree_and_thread_count(compiled):
 
 def test_int8_perplexity_is_within_one_percent(compiled, reference, tokenizer):
     texts = [text for _, text in sorted(topics.items()) if len(text) > 2000][:16]
-    exact, quantised = (perplexity(Bundle(compiled / w), texts, 256)[0] for w in ("fp32", "int8"))
+    exact, quantised = (perplexity(compiled / w, texts, 256)[0] for w in ("fp32", "int8"))
     assert abs(quantised / exact - 1) < 0.01
 
     tokens = torch.tensor([tokenizer.encode(texts[0])[:200]])
     expected = float(reference(tokens, labels=tokens).loss.exp())
-    assert perplexity(Bundle(compiled / "fp32"), texts[:1], 200)[0] == pytest.approx(expected, 1e-4)
+    assert perplexity(compiled / "fp32", texts[:1], 200)[0] == pytest.approx(expected, 1e-4)

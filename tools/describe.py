@@ -3,7 +3,7 @@
 from typing import Any
 
 from specc.runtime.bundle import Bundle
-from specc.runtime.manifest import FORMAT_VERSION, ModelEntry
+from specc.runtime.manifest import ModelEntry
 
 
 def describe(bundle: Bundle) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         }
 
     return {
-        "version": FORMAT_VERSION,
+        "version": manifest.version,
         "backend": manifest.backend,
         "target": model(manifest.target),
         "drafters": [model(entry) for entry in manifest.drafters],

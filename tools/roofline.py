@@ -119,7 +119,9 @@ def _interleaved_medians(jobs: Jobs, rounds: int) -> dict[tuple[str, int], float
 
 def _streamed_weights(entry: ModelEntry) -> tuple[int, int]:
     """The weights that every pass multiplies, and their bytes. Look-up tables are left out."""
-    tables = ("rotary_table",) + (() if entry.architecture["tied_embeddings"] else ("embedding.",))
+    tables = ("rotary_table", "positions.") + (
+        () if entry.architecture["tied_embeddings"] else ("embedding.",)
+    )
     streamed = {name: t for name, t in entry.tensors.items() if not name.startswith(tables)}
     return (
         sum(prod(t.shape) for name, t in streamed.items() if name.endswith(".values")),

@@ -80,6 +80,7 @@ class QueryGroup {
         cache_{op, task.kv_head},
         size_(op.head_size),
         stride_(score_stride(task.extent)),
+        first_(outside_window(task.shared) / kLanes * kLanes),
         queries_(scratch),
         sums_(queries_ + task.count * size_),
         scores_(sums_ + task.count * size_) {}
@@ -116,6 +117,11 @@ class QueryGroup {
     return cache_.value(task_.pages[entry / page_size], entry % page_size);
   }
 
+  // How many of the positions that its mask shows a query are too old for it.
+  int64_t outside_window(int64_t seen) const {
+    return op_.window > 0 ? larger<int64_t>(seen - op_.window, 0) : 0;
+  }
+
   // Calls visit(entry, position) for what query q sees beyond the shared entries, in order.
   template <class Visit>
   int64_t for_each_own_entry(int q, const Visit& visit) const {
@@ -128,7 +134,7 @@ class QueryGroup {
   }
 
   void score_keys() {
-    for (int64_t entry = 0; entry < task_.extent; entry += kLanes) {
+    for (int64_t entry = first_; entry < task_.extent; entry += kLanes) {
       const int64_t ahead = entry + kEntriesAhead;
       const Element* next = ahead < task_.extent ? key(ahead) : value(0);
       const Element* keys = key(entry);
@@ -145,10 +151,12 @@ class QueryGroup {
     const int64_t seen = for_each_own_entry(
         q, [&](int64_t entry, int64_t position) { scores[position] = scores[entry]; });
     L::all(kMinusInfinity).store(scores + seen);
+    for (int64_t i = first_; i < outside_window(seen); ++i) scores[i] = kMinusInfinity;
     const int64_t padded = (seen + kLanes - 1) / kLanes * kLanes;
-    const L peak = L::all(largest_of<Isa>(scores, padded)), scale = L::all(op_.scale);
+    const L peak = L::all(largest_of<Isa>(scores + first_, padded - first_)),
+            scale = L::all(op_.scale);
     L total = L::all(0);
-    for (int64_t i = 0; i < padded; i += kLanes) {
+    for (int64_t i = first_; i < padded; i += kLanes) {
       const L weight = ((L::load(scores + i) - peak) * scale).exp();
       weight.store(scores + i);
       total = total + weight;
@@ -166,7 +174,7 @@ class QueryGroup {
   }
 
   void add_shared_values() {
-    for (int64_t entry = 0; entry < task_.shared; entry += kLanes) {
+    for (int64_t entry = first_; entry < task_.shared; entry += kLanes) {
       const int64_t ahead = entry + kEntriesAhead;
       const Element* next = ahead < task_.extent ? value(ahead) : nullptr;
       const Element* values = value(entry);
@@ -186,6 +194,7 @@ class QueryGroup {
   const AttentionTask& task_;
   const HeadCache<Element> cache_;
   const int64_t size_, stride_;
+  const int64_t first_;  // no query sees an entry before it
   float *const queries_, *const sums_, *const scores_;
 };
 

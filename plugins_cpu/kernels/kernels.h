@@ -26,16 +26,21 @@ struct PackedMatrix {
   int64_t blocks;      // of each panel
 };
 
-// output = gate(rms_norm(input) @ weights^T) + residual, where all but the product is optional.
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+
+// output = activation(norm(input) @ weights^T + bias) + residual. All but the product is optional.
 struct Linear {
   const float* input;        // [rows, inputs]
   const float* norm_weight;  // [inputs] or null
+  const float* norm_bias;    // [inputs], which makes it a layer norm; null for an RMS norm
+  const float* bias;         // [outputs], twice if gated, or null
   const float* residual;     // [rows, outputs] or null
   float* output;             // [rows, outputs]
   PackedMatrix weights;
   int64_t rows, inputs, outputs;
   float epsilon;
-  bool gated;  // SwiGLU: the first half of the panels gates the second
+  Activation activation;
+  bool gated;  // the first half of the panels, once activated, multiplies the second
 };
 
 struct WeightKernels {
@@ -57,6 +62,7 @@ struct Attention {
   const int32_t* moves;      // [move_count, 2]: source slot, destination slot
   float* output;             // [rows, heads, head_size]
   int64_t rows, heads, kv_heads, head_size, rotary_size, page_size, mask_words, move_count;
+  int64_t window;  // the most positions that a row sees, or 0 for all
   float scale;
 };
 

@@ -8,7 +8,7 @@
 // Each output is summed block by block in input order, whichever rows and threads share the call.
 #pragma once
 
-#include "kernels/lanes.h"
+#include "kernels/activations.h"
 
 namespace specc {
 namespace {
@@ -18,11 +18,19 @@ constexpr int kRowsPerSweep = 64;
 constexpr int kTaskOutputs = kPanelsPerTask * kLanes;
 
 template <class Isa>
-float inverse_rms(const float* row, int64_t size, float epsilon) {
+float mean_of(const float* row, int64_t size) {
+  using L = Lanes<Isa>;
+  L sums = L::all(0);
+  for (int64_t i = 0; i < size; i += kLanes) sums = sums + L::load(row + i, size - i, 0);
+  return sums.sum() / size;
+}
+
+template <class Isa>
+float inverse_rms(const float* row, int64_t size, float centre, float epsilon) {
   using L = Lanes<Isa>;
   L squares = L::all(0);
   for (int64_t i = 0; i < size; i += kLanes) {
-    const L x = L::load(row + i, size - i, 0);
+    const L x = L::load(row + i, size - i, centre) - L::all(centre);
     squares = fma(x, x, squares);
   }
   return 1 / __builtin_sqrtf(squares.sum() / size + epsilon);
@@ -32,13 +40,16 @@ template <class Isa, class Format>
 void prepare_row(const Linear& op, int64_t row, void* prepared) {
   using L = Lanes<Isa>;
   const float* input = op.input + row * op.inputs;
-  const L gain = L::all(op.norm_weight ? inverse_rms<Isa>(input, op.inputs, op.epsilon) : 1);
+  const float centre = op.norm_bias ? mean_of<Isa>(input, op.inputs) : 0;
+  const float gain = op.norm_weight ? inverse_rms<Isa>(input, op.inputs, centre, op.epsilon) : 1;
   for (int64_t block = 0; block < op.weights.blocks; ++block) {
     float values[kBlock];
     for (int offset = 0; offset < kBlock; offset += kLanes) {
-      const int64_t i = smaller(block * kBlock + offset, op.inputs);
-      L x = L::load(input + i, op.inputs - i, 0);
-      if (op.norm_weight) x = x * gain * L::load(op.norm_weight + i, op.inputs - i, 0);
+      const int64_t i = smaller(block * kBlock + offset, op.inputs), left = op.inputs - i;
+      L x = L::load(input + i, left, 0);
+      if (op.norm_weight)
+        x = (x - L::all(centre)) * L::all(gain) * L::load(op.norm_weight + i, left, 0);
+      if (op.norm_bias) x = x + L::load(op.norm_bias + i, left, 0);
       x.store(values + offset);
     }
     Format::encode(values, static_cast<typename Format::Block*>(prepared)[block * op.rows + row]);
@@ -63,9 +74,12 @@ void finish_row(const Linear& op, int64_t row, int64_t panel, int64_t panel_stri
     const int64_t column = (panel + p * panel_stride) * kLanes;
     if (column >= op.outputs) break;
     const int64_t at = row * op.outputs + column, left = op.outputs - column;
-    L y = L::load(sums + p * kLanes);
-    if (op.gated)
-      y = y / (L::all(1) + (L::all(0) - y).exp()) * L::load(sums + (p + panels) * kLanes);
+    const auto half = [&](int index) {
+      const L sum = L::load(sums + (p + index * panels) * kLanes);
+      return op.bias ? sum + L::load(op.bias + index * op.outputs + column, left, 0) : sum;
+    };
+    L y = activate(op.activation, half(0));
+    if (op.gated) y = y * half(1);
     if (op.residual) y = y + L::load(op.residual + at, left, 0);
     y.store(op.output + at, left);
   }

@@ -20,12 +20,14 @@ class TreeAttentionOperator {
         heads_(attributes.integer("heads")),
         kv_heads_(attributes.integer("kv_heads")),
         head_size_(attributes.integer("head_size")),
+        window_(attributes.integer("window", 0)),
         scale_(attributes.real("scale")) {
     require(kv_heads_ > 0 && heads_ > 0 && heads_ <= INT16_MAX && heads_ % kv_heads_ == 0,
             "heads must be a multiple of kv_heads");
     require(head_size_ > 0 && head_size_ <= kMaxHeadSize && head_size_ % kLanes == 0,
             "head_size must be a multiple of ", kLanes, ", up to ", kMaxHeadSize);
     require(scale_ > 0, "scale must be positive");
+    require(window_ >= 0, "window cannot be negative");
   }
 
   void compute(const Call& call) const {
@@ -61,6 +63,7 @@ class TreeAttentionOperator {
     op.page_size = page_size;
     op.mask_words = mask.shape[1];
     op.move_count = moves.shape[0];
+    op.window = window_;
     op.scale = scale_;
     const Sequences sequences{call.input(5, {count + 1}).as<int32_t>(),
                               prefix_lens.as<int32_t>(),
@@ -75,7 +78,7 @@ class TreeAttentionOperator {
 
  private:
   Settings settings_;
-  int64_t heads_, kv_heads_, head_size_;
+  int64_t heads_, kv_heads_, head_size_, window_;
   float scale_;
 };
 

@@ -1,6 +1,8 @@
 // The operators that read packed weights: Linear and Embedding.
 #pragma once
 
+#include <algorithm>
+
 #include "launch.h"
 #include "ort/node.h"
 #include "require.h"
@@ -46,6 +48,18 @@ class PackedInput {
   int bits_;
 };
 
+constexpr struct {
+  const char* name;
+  Activation function;
+  bool gated;
+} kActivations[] = {
+    {"none", Activation::kNone, false}, {"silu", Activation::kSilu, false},
+    {"gelu", Activation::kGelu, false}, {"gelu_tanh", Activation::kGeluTanh, false},
+    {"relu", Activation::kRelu, false}, {"swiglu", Activation::kSilu, true},
+    {"geglu", Activation::kGelu, true}, {"geglu_tanh", Activation::kGeluTanh, true},
+    {"reglu", Activation::kRelu, true},
+};
+
 class LinearOperator {
  public:
   static constexpr const char* kName = "Linear";
@@ -53,16 +67,21 @@ class LinearOperator {
                                      {"weights", kAny},
                                      {"scales", kFloat16, kOptional},
                                      {"norm_weight", kFloat, kOptional},
-                                     {"residual", kFloat, kOptional}};
+                                     {"residual", kFloat, kOptional},
+                                     {"norm_bias", kFloat, kOptional},
+                                     {"bias", kFloat, kOptional}};
   static constexpr Type kOutputs[] = {kFloat};
 
   LinearOperator(const Attributes& attributes, const Settings& settings)
       : matrix_(attributes, settings),
         threads_(settings.threads),
         epsilon_(attributes.real("epsilon")) {
-    const std::string activation = attributes.text("activation");
-    gated_ = activation == "swiglu";
-    require(gated_ || activation == "none", "unknown activation ", activation);
+    const std::string name = attributes.text("activation");
+    const auto* found = std::find_if(std::begin(kActivations), std::end(kActivations),
+                                     [&](const auto& known) { return name == known.name; });
+    require(found != std::end(kActivations), "unknown activation ", name);
+    activation_ = found->function;
+    gated_ = found->gated;
   }
 
   void compute(const Call& call) const {
@@ -72,11 +91,15 @@ class LinearOperator {
     op.inputs = matrix_.inputs;
     op.outputs = matrix_.outputs;
     op.epsilon = epsilon_;
+    op.activation = activation_;
     op.gated = gated_;
     op.input = input.as<float>();
     op.weights = matrix_.read(call, gated_ ? 2 : 1);
     op.norm_weight = call.input(3, {op.inputs}).as<float>();
     op.residual = call.input(4, {op.rows, op.outputs}).as<float>();
+    op.norm_bias = call.input(5, {op.inputs}).as<float>();
+    op.bias = call.input(6, {op.outputs * (gated_ ? 2 : 1)}).as<float>();
+    require(op.norm_weight || !op.norm_bias, "norm_bias needs norm_weight");
     op.output = static_cast<float*>(call.output(0, {op.rows, op.outputs}));
     launch_linear(*matrix_.kernels, op, threads_);
   }
@@ -85,6 +108,7 @@ class LinearOperator {
   PackedInput matrix_;
   int threads_;
   float epsilon_;
+  Activation activation_;
   bool gated_;
 };
 

@@ -21,6 +21,14 @@ int64_t Attributes::integer(const char* name) const {
   return value;
 }
 
+int64_t Attributes::integer(const char* name, int64_t if_absent) const {
+  int64_t value;
+  Status* status = api.KernelInfoGetAttribute_int64(info_, name, &value);
+  if (!status) return value;
+  api.ReleaseStatus(status);
+  return if_absent;
+}
+
 float Attributes::real(const char* name) const {
   float value;
   check(api.KernelInfoGetAttribute_float(info_, name, &value));

@@ -30,6 +30,7 @@ class Attributes {
  public:
   explicit Attributes(const KernelInfo* info) : info_(info) {}
   int64_t integer(const char* name) const;
+  int64_t integer(const char* name, int64_t if_absent) const;
   float real(const char* name) const;
   std::string text(const char* name) const;
 

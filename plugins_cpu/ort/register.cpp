@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "ort/attention_operator.h"
+#include "ort/head_norms_operator.h"
 #include "ort/matrix_operators.h"
 #include "processor.h"
 #include "thread_pool.h"
@@ -76,6 +77,7 @@ Domain* domain_for(const Settings& settings) {
   if (!domain) {
     check(api.CreateCustomOpDomain("specc", &domain));
     check(api.CustomOpDomain_Add(domain, new Registration<EmbeddingOperator>(settings)));
+    check(api.CustomOpDomain_Add(domain, new Registration<HeadNormsOperator>(settings)));
     check(api.CustomOpDomain_Add(domain, new Registration<LinearOperator>(settings)));
     check(api.CustomOpDomain_Add(domain, new Registration<TreeAttentionOperator>(settings)));
   }

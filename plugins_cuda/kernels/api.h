@@ -32,6 +32,7 @@ struct TreeAttention {
   HalfType type;
   int32_t heads, kv_heads, head_size, rotary_size, pages;
   int32_t rows, mask_words, sequences, table_width, move_count;
+  int32_t window;  // the most positions that a row sees, or 0 for all
   float scale;
 };
 

@@ -71,6 +71,21 @@ __device__ Entries find_entries(const TreeAttention& call, Queries queries,
           min(prefix_len + tail_len, capacity)};
 }
 
+// The oldest entry in a row's window. The n-th tail entry that it sees is at prefix_len + n.
+__device__ inline int window_start(const TreeAttention& call, const uint32_t* mask,
+                                   int prefix_len) {
+  int left = call.window;
+  for (int word = call.mask_words - 1; word >= 0; --word) {
+    uint32_t bits = mask[word];
+    if (__popc(bits) >= left) {
+      while (__popc(bits) > left) bits &= bits - 1;
+      return prefix_len + 32 * word + __ffs(bits) - 1;
+    }
+    left -= __popc(bits);
+  }
+  return prefix_len - left;
+}
+
 // Merges the warp columns' results, into the output or into this split's place in the workspace.
 template <class Half, int kHeadSize, class Grid>
 __device__ void store(const TreeAttention& call, Queries queries,
@@ -101,9 +116,10 @@ __global__ void __launch_bounds__(Grid::kThreads) attend(TreeAttention call) {
   const Queries queries = find_queries<Grid::kQueries>(call);
   if (queries.count == 0) return wait_for_previous_kernel();
   const Entries entries = find_entries(call, queries, memory.tail_lens);
-  const int tiles = ceil_div(entries.end, kTileEntries);
-  const int first_tile = tiles * blockIdx.z / gridDim.z;
-  const int end_tile = tiles * (blockIdx.z + 1) / gridDim.z;
+  const int too_old = call.window ? max(entries.prefix_len - call.window, 0) / kTileEntries : 0;
+  const int tiles = ceil_div(entries.end, kTileEntries) - too_old;
+  const int first_tile = too_old + tiles * blockIdx.z / gridDim.z;
+  const int end_tile = too_old + tiles * (blockIdx.z + 1) / gridDim.z;
   wait_for_previous_kernel();
 
   auto start_loading = [&](int tile) {
@@ -121,8 +137,9 @@ __global__ void __launch_bounds__(Grid::kThreads) attend(TreeAttention call) {
   SPECC_UNROLL
   for (int side = 0; side < 2; ++side) {  // spare lanes repeat the last query
     const int query = min(warp_row * kWarpQueries + warp.own_query(side), queries.count - 1);
-    warp.load_query(side, call.output + queries.index(call, query) * kHeadSize,
-                    call.tree_mask + queries.row(query) * call.mask_words);
+    const uint32_t* mask = call.tree_mask + queries.row(query) * call.mask_words;
+    warp.load_query(side, call.output + queries.index(call, query) * kHeadSize, mask,
+                    call.window ? window_start(call, mask, entries.prefix_len) : 0);
   }
 
   for (int tile = first_tile; tile < end_tile; ++tile) {

@@ -64,6 +64,7 @@ const char* specc_check_attention(const TreeAttention* call) {
       call->rotary_size % (2 * kChunk)) {
     return "rotary must be a multiple of 16 wide, up to head_size";
   }
+  if (call->window < 0) return "window cannot be negative";
   if (call->rows < 0 || call->move_count < 0 ||
       std::min({call->pages, call->mask_words, call->sequences, call->table_width}) < 1) {
     return "kv_pages, tree_mask, prefix_lens and page_table cannot be empty";

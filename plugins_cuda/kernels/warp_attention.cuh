@@ -20,9 +20,10 @@ class WarpAttention {
  public:
   static __device__ int own_query(int side) { return lane() / 4 + 8 * side; }
 
-  __device__ void load_query(int side, const uint16_t* query, const uint32_t* mask) {
+  __device__ void load_query(int side, const uint16_t* query, const uint32_t* mask, int oldest) {
     const uint32_t* pairs = reinterpret_cast<const uint32_t*>(query) + lane() % 4;
     masks_[side] = mask;
+    oldest_[side] = oldest;
     SPECC_UNROLL
     for (int step = 0; step < kHeadSize / 16; ++step) {
       queries_[step][side] = pairs[8 * step];
@@ -34,7 +35,9 @@ class WarpAttention {
   __device__ void attend(Tile& tile, int first, Entries entries, float scale) {
     Scores scores = {};
     score(scores, tile, first % kTileEntries, scale * kLog2E);
-    if (first + kEntries > entries.prefix_len) hide_unseen(scores, first, entries);
+    if (first + kEntries > entries.prefix_len || first < max(oldest_[0], oldest_[1])) {
+      hide_unseen(scores, first, entries);
+    }
     to_weights(scores);
     add_values(scores, tile, first % kTileEntries);
   }
@@ -79,7 +82,7 @@ class WarpAttention {
       const int bit = entry - entries.prefix_len;
       const bool seen =
           bit < 0 || (entry < entries.end && masks_[i / 2 % 2][bit / 32] >> bit % 32 & 1);
-      if (!seen) scores[i / 4][i % 4] = -INFINITY;
+      if (!seen || entry < oldest_[i / 2 % 2]) scores[i / 4][i % 4] = -INFINITY;
     }
   }
 
@@ -125,6 +128,7 @@ class WarpAttention {
 
   uint32_t queries_[kHeadSize / 16][4];
   const uint32_t* masks_[2];
+  int oldest_[2];
   float weighted_values_[kHeadSize / 8][4] = {};
   float peaks_[2] = {kNoScore, kNoScore};
   float lane_weights_[2] = {};  // this lane's part of the total

@@ -27,16 +27,19 @@ bool read(const PluginFieldCollection& given, const PluginField& wanted, T& valu
 }
 
 const char* read_attributes(const PluginFieldCollection* given, Attributes& attributes) {
-  const auto [heads, kv_heads, head_size, scale] = attributes.fields();
+  const auto [heads, kv_heads, head_size, scale, window] = attributes.fields();
   if (!given || !read(*given, heads, attributes.heads) ||
       !read(*given, kv_heads, attributes.kv_heads) ||
-      !read(*given, head_size, attributes.head_size) || !read(*given, scale, attributes.scale)) {
-    return "it needs the int32 attributes heads, kv_heads and head_size, and the float32 scale";
+      !read(*given, head_size, attributes.head_size) || !read(*given, scale, attributes.scale) ||
+      !read(*given, window, attributes.window)) {
+    return "it needs the int32 attributes heads, kv_heads, head_size and window, and a float32 "
+           "scale";
   }
   TreeAttention smallest{};
   smallest.heads = attributes.heads;
   smallest.kv_heads = attributes.kv_heads;
   smallest.head_size = attributes.head_size;
+  smallest.window = attributes.window;
   smallest.pages = smallest.mask_words = smallest.sequences = smallest.table_width = 1;
   return specc_check_attention(&smallest);
 }

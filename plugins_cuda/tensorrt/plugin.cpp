@@ -33,11 +33,12 @@ bool has_shape(const PluginTensorDesc& tensor, std::initializer_list<int64_t> sh
 
 }  // namespace
 
-std::array<PluginField, 4> Attributes::fields() const {
+std::array<PluginField, 5> Attributes::fields() const {
   return {PluginField{"heads", &heads, PluginFieldType::kINT32, 1},
           PluginField{"kv_heads", &kv_heads, PluginFieldType::kINT32, 1},
           PluginField{"head_size", &head_size, PluginFieldType::kINT32, 1},
-          PluginField{"scale", &scale, PluginFieldType::kFLOAT32, 1}};
+          PluginField{"scale", &scale, PluginFieldType::kFLOAT32, 1},
+          PluginField{"window", &window, PluginFieldType::kINT32, 1}};
 }
 
 IPluginCapability* Plugin::getCapabilityInterface(PluginCapabilityType type) noexcept {
@@ -137,6 +138,7 @@ TreeAttention Plugin::sizes(const Tensor* inputs) const {
   call.heads = attributes_.heads;
   call.kv_heads = attributes_.kv_heads;
   call.head_size = attributes_.head_size;
+  call.window = attributes_.window;
   call.scale = attributes_.scale;
   call.rotary_size = size(kRotary, 1);
   call.pages = size(kKvPages, 0);

@@ -13,11 +13,11 @@ namespace specc::tensorrt {
 constexpr const char *kName = "TreeAttention", *kVersion = "1", *kNamespace = "specc";
 
 struct Attributes {
-  int32_t heads = 0, kv_heads = 0, head_size = 0;
+  int32_t heads = 0, kv_heads = 0, head_size = 0, window = 0;
   float scale = 0;
 
   // They point into this object.
-  std::array<nvinfer1::PluginField, 4> fields() const;
+  std::array<nvinfer1::PluginField, 5> fields() const;
 };
 
 // Logs an error, if there is one, and returns TensorRT's status for it.
@@ -68,8 +68,8 @@ class Plugin final : public nvinfer1::IPluginV3,
   const char* check_shapes(const Tensor* inputs) const;
 
   const Attributes attributes_;
-  const std::array<nvinfer1::PluginField, 4> fields_ = attributes_.fields();
-  const nvinfer1::PluginFieldCollection collection_{4, fields_.data()};
+  const std::array<nvinfer1::PluginField, 5> fields_ = attributes_.fields();
+  const nvinfer1::PluginFieldCollection collection_{5, fields_.data()};
 };
 
 }  // namespace specc::tensorrt

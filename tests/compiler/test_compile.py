@@ -98,7 +98,7 @@ def poison(folder):
     ("spoil", "message"),
     [
         (edit_config(model_type="bert", architectures=["BertModel"]), "unknown architecture Bert"),
-        (edit_config(num_hidden_layers=3), "no floating-point tensor model.layers.2"),
+        (edit_config(num_hidden_layers=3), "no floating-point tensor layers.2"),
         (edit_config(num_hidden_layers=1), "model.layers.1.* does not use"),
         (edit_config(intermediate_size=90), r"shape \[88, 48\], but the config"),
         (edit_config(vocab_size=200), "tokenizer has 258 tokens"),
@@ -123,10 +123,10 @@ def test_a_bad_checkpoint_is_refused_and_the_old_bundle_survives(
     assert not list(bundle_copy.parent.glob(".*"))
 
 
-def add_relu(path):
+def add_tanh(path):
     model = onnx.load(path, load_external_data=False)
-    model.graph.node[-1].output[0] = "before_relu"
-    model.graph.node.append(onnx.helper.make_node("Relu", ["before_relu"], ["logits"]))
+    model.graph.node[-1].output[0] = "before_tanh"
+    model.graph.node.append(onnx.helper.make_node("Tanh", ["before_tanh"], ["logits"]))
     onnx.save(model, path)
 
 
@@ -145,7 +145,7 @@ def point_outside(path):
         (lambda p: Path(f"{p}.data").unlink(), "model.onnx.data is missing"),
         (lambda p: Path(f"{p}.data").write_bytes(b"\0"), "model.onnx.data is truncated"),
         (point_outside, "outside its folder"),
-        (add_relu, "cannot run the Relu node"),
+        (add_tanh, "cannot run the Tanh node"),
     ],
 )
 def test_a_bad_onnx_file_is_refused(exported, tmp_path, spoil, message):

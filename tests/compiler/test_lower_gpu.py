@@ -24,8 +24,12 @@ def evaluate(path):
     class TreeAttention(OpRun):
         op_domain = "specc"
 
-        def _run(self, qkv, rotary, kv_pages, *indices, heads, kv_heads, head_size, **others):
-            attention = reference.TreeAttention(heads, kv_heads, head_size, PAGE_SIZE, qkv.dtype)
+        def _run(
+            self, qkv, rotary, kv_pages, *indices, heads, kv_heads, head_size, window, **others
+        ):
+            attention = reference.TreeAttention(
+                heads, kv_heads, head_size, PAGE_SIZE, qkv.dtype, window
+            )
             assert rotary.dtype == np.float32
             return attention(qkv.astype(np.float64), rotary, batch).astype(qkv.dtype), kv_pages
 
@@ -43,6 +47,13 @@ def test_matches_transformers(bundles, weights, dtype, tolerance):
     assert logits.dtype.name == dtype
     expected = tiny.tiny_model(head_dim=64)(torch.tensor([TEXT])).logits[0]
     np.testing.assert_allclose(logits.astype(np.float32), expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3", "gemma", "opt"])
+def test_so_do_other_families(family_bundles, family):
+    logits = evaluate(family_bundles(family, "torch") / "target/model.onnx")
+    expected = tiny.family_model(family)(torch.tensor([TEXT])).logits[0]
+    np.testing.assert_allclose(logits, expected, atol=2e-4)
 
 
 def test_norms_survive_activations_whose_squares_overflow_fp16(tmp_path):

@@ -1,7 +1,8 @@
 import pytest
+from transformers import AutoConfig
 
 from specc.models.architecture import UnsupportedModelError
-from specc.models.families import read_architecture
+from specc.models.families import FAMILIES, read_architecture
 
 CONFIG = {
     "model_type": "llama",
@@ -13,10 +14,23 @@ CONFIG = {
 }
 
 
-def test_absent_fields_take_the_defaults_of_transformers():
-    from transformers import LlamaConfig
+@pytest.mark.parametrize("family", FAMILIES)
+def test_absent_fields_take_the_defaults_of_transformers(family):
+    sizes = {"n_embd": 64, "n_layer": 2, "n_head": 4, "ffn_dim": 96, "num_attention_heads": 32}
+    config = CONFIG | sizes | {"model_type": family, "hidden_size": 512}
+    if family == "gpt2":
+        config = {
+            key: config[key] for key in ("model_type", "vocab_size", "n_embd", "n_layer", "n_head")
+        }
+    assert read_architecture(config) == read_architecture(AutoConfig.for_model(**config).to_dict())
 
-    assert read_architecture(CONFIG) == read_architecture(LlamaConfig(**CONFIG).to_dict())
+
+def test_a_scaling_that_changes_with_the_length_is_pinned():
+    longrope = {"type": "longrope", "short_factor": [1] * 8, "long_factor": [9] * 8}
+    phi3 = {"model_type": "phi3", "max_position_embeddings": 131_072, "rope_scaling": longrope}
+    assert read_architecture(CONFIG | phi3).context_length == 4096
+    dynamic = {"rope_scaling": {"type": "dynamic", "factor": 2}}
+    assert read_architecture(CONFIG | dynamic) == read_architecture(CONFIG)
 
 
 @pytest.mark.parametrize(
@@ -31,11 +45,17 @@ def test_both_spellings_of_rope_theta_are_read(rope):
     [
         ({"model_type": "bert"}, "unknown architecture bert"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope scaling 'dynamic'"),
+        ({"model_type": "gemma2"}, "unknown architecture gemma2"),
+        ({"rope_scaling": {"type": "linear", "factor": 2, "mscale": 1}}, "mscale in rope scaling"),
+        ({"rope_scaling": {"type": "llama3", "factor": 2}}, "'low_freq_factor' is missing"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "opt", "do_layer_norm_before": False}, "do_layer_norm_before=False"),
+        ({"model_type": "opt", "word_embed_proj_dim": 32}, "word_embed_proj_dim"),
+        ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
+        ({"model_type": "mistral", "num_key_value_heads": 4, "sliding_window": -1}, "windows"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope scaling 'yarn'"),
         ({"sliding_window": 128}, "sliding_window=128"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_key_value_heads": 3}, "4 attention heads cannot share 3"),
         ({"head_dim": 20}, "head size 20"),

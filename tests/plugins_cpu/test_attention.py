@@ -14,9 +14,14 @@ INDICES = ("slots", "tree_mask", "row_starts", "prefix_lens", "page_table", "mov
 
 
 class Layer:
-    def __init__(self, cpu, heads=2, kv_heads=1, head_size=16, dtype=np.float32):
+    def __init__(self, cpu, heads=2, kv_heads=1, head_size=16, dtype=np.float32, window=0):
         self.cpu = cpu
-        self.sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size}
+        self.sizes = {
+            "heads": heads,
+            "kv_heads": kv_heads,
+            "head_size": head_size,
+            "window": window,
+        }
         self.width = (heads + 2 * kv_heads) * head_size
         # Nothing that was never written may reach an output.
         self.kv_pages = np.full((PAGES, kv_heads, 2, PAGE_SIZE, head_size), np.nan, dtype)
@@ -31,15 +36,15 @@ class Layer:
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float16, 3e-3)])
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "rotary_size"),
-    [(2, 2, 64, 64), (9, 3, 16, 16), (4, 1, 80, 32), (1, 1, 128, 0)],
+    ("heads", "kv_heads", "head_size", "rotary_size", "window"),
+    [(2, 2, 64, 64, 0), (9, 3, 16, 16, 0), (4, 1, 80, 32, 37), (1, 1, 128, 0, 3)],
 )
 def test_matches_the_reference_over_several_steps(
-    cpu, dtype, tolerance, heads, kv_heads, head_size, rotary_size
+    cpu, dtype, tolerance, heads, kv_heads, head_size, rotary_size, window
 ):
     rng = np.random.default_rng(heads)
-    layer = Layer(cpu, heads, kv_heads, head_size, dtype)
-    expected = reference.TreeAttention(heads, kv_heads, head_size, PAGE_SIZE, dtype)
+    layer = Layer(cpu, heads, kv_heads, head_size, dtype, window)
+    expected = reference.TreeAttention(heads, kv_heads, head_size, PAGE_SIZE, dtype, window)
 
     def compare(segments):
         batch = Batch.pack(segments)
@@ -61,15 +66,15 @@ def test_matches_the_reference_over_several_steps(
             text.commit(path)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_a_row_does_not_depend_on_where_the_prefix_ends(cpu, cpus, dtype):
+@pytest.mark.parametrize(("dtype", "window"), [(np.float32, 0), (np.float16, 0), (np.float16, 21)])
+def test_a_row_does_not_depend_on_where_the_prefix_ends(cpu, cpus, dtype, window):
     rng = np.random.default_rng(0)
     qkv, rotary = rng.standard_normal((75, 64), np.float32), np.ones((75, 16), np.float32)
     whole = Batch.pack([CachedText(PagePool(PAGES)).extend_chain([0] * 75, 0)])
-    expected = Layer(cpu, dtype=dtype)(qkv, rotary, whole)
+    expected = Layer(cpu, dtype=dtype, window=window)(qkv, rotary, whole)
 
     for prefix, threads in [(1, 1), (31, 3), (48, 5), (74, 2)]:
-        layer = Layer(cpus(cpu.instruction_set, threads), dtype=dtype)
+        layer = Layer(cpus(cpu.instruction_set, threads), dtype=dtype, window=window)
         text = CachedText(scattered_pool(rng, PAGES))
         layer(qkv[:prefix], rotary[:prefix], Batch.pack([text.extend_chain([0] * prefix, 0)]))
         # The even rows are decoys, each a sibling of the real row after it.

@@ -21,6 +21,7 @@ def linear(cpu, layout, x, halves, norm_weight=None, residual=None, **overrides)
     matrix, attributes = operands(layout, halves)
     attributes |= {"epsilon": 1e-5, "activation": "swiglu" if len(halves) == 2 else "none"}
     inputs = {"input": x, **matrix, "norm_weight": norm_weight, "residual": residual}
+    inputs |= {"norm_bias": None, "bias": None}
     for name, value in overrides.items():
         (inputs if name in inputs else attributes)[name] = value
     return run_operator(cpu, "Linear", inputs, attributes)
@@ -40,6 +41,16 @@ def test_matches_the_reference(cpu, layout, tolerance, rows, inputs, outputs, fu
     expected = reference.linear(x, halves, norm_weight, residual, epsilon=1e-5)
     error = linear(cpu, layout, x, halves, norm_weight, residual) - expected
     assert np.linalg.norm(error) < tolerance * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("activation", [*reference.ACTIVATIONS, *reference.GATED])
+def test_a_layer_norm_a_bias_and_each_activation(cpu, activation):
+    count = 2 if activation in reference.GATED else 1
+    x, halves = normal(0, 5, 70) + 3, list(normal(1, count, 41, 70) / np.float32(3))
+    extras = {"norm_bias": normal(3, 70), "bias": normal(4, count * 41), "activation": activation}
+    expected = reference.linear(x, halves, normal(2, 70), epsilon=1e-5, **extras)
+    actual = linear(cpu, "fp32", x, halves, normal(2, 70), **extras)
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=5e-5)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -46,8 +46,9 @@ auto& runtime(IPluginV3& plugin) {
   return part<IPluginV3OneRuntime>(plugin, PluginCapabilityType::kRUNTIME);
 }
 
-std::unique_ptr<IPluginV3> create(const specc::TreeAttention& call, int field_count = 4) {
+std::unique_ptr<IPluginV3> create(const specc::TreeAttention& call, int field_count = 5) {
   const PluginField fields[] = {{"scale", &call.scale, PluginFieldType::kFLOAT32, 1},
+                                {"window", &call.window, PluginFieldType::kINT32, 1},
                                 {"head_size", &call.head_size, PluginFieldType::kINT32, 1},
                                 {"kv_heads", &call.kv_heads, PluginFieldType::kINT32, 1},
                                 {"heads", &call.heads, PluginFieldType::kINT32, 1}};
@@ -92,18 +93,18 @@ SPECC_EXPORT const char* load(const char* library) {
   CHECK(getPluginRegistry()->loadLibrary(library));
   creator = static_cast<IPluginCreatorV3One*>(
       getPluginRegistry()->getCreator("TreeAttention", "1", "specc"));
-  CHECK(creator && creator->getFieldNames()->nbFields == 4);
+  CHECK(creator && creator->getFieldNames()->nbFields == 5);
   return nullptr;
 }
 
 SPECC_EXPORT const char* check_attributes(const specc::TreeAttention* call) {
   CHECK(create(*call));
-  CHECK(!create(*call, 3));
+  CHECK(!create(*call, 4));
   const auto plugin = create_for_context(*call);
   const PluginField* saved = runtime(*plugin).getFieldsToSerialize()->fields;
   auto integer = [&](int i) { return *static_cast<const int32_t*>(saved[i].data); };
   CHECK(integer(0) == call->heads && integer(1) == call->kv_heads && integer(2) == call->head_size);
-  CHECK(*static_cast<const float*>(saved[3].data) == call->scale);
+  CHECK(*static_cast<const float*>(saved[3].data) == call->scale && integer(4) == call->window);
   return nullptr;
 }
 

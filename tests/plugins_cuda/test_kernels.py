@@ -46,13 +46,17 @@ def machine(request):
 class Layer:
     """The kernel and the reference, side by side. Nothing unwritten may reach an output."""
 
-    def __init__(self, machine, heads=2, kv_heads=1, head_size=64, dtype=np.float16, rotary=64):
+    def __init__(
+        self, machine, heads=2, kv_heads=1, head_size=64, dtype=np.float16, rotary=64, window=0
+    ):
         self.machine, self.dtype = machine, dtype
         self.rng = np.random.default_rng(heads)
         self.pool = scattered_pool(self.rng, PAGES)
         self.widths = (heads + 2 * kv_heads) * head_size, rotary
         self.kv_pages = np.full((PAGES, kv_heads, 2, PAGE_SIZE, head_size), np.nan, dtype)
-        self.reference = reference.TreeAttention(heads, kv_heads, head_size, PAGE_SIZE, dtype)
+        self.reference = reference.TreeAttention(
+            heads, kv_heads, head_size, PAGE_SIZE, dtype, window
+        )
 
     def text(self, length):
         """A sequence whose prefix is written straight into both caches."""
@@ -68,7 +72,9 @@ class Layer:
         qkv = self.rng.standard_normal((len(batch.slots), self.widths[0])).astype(self.dtype)
         rotary = self.rng.uniform(-1, 1, (len(qkv), self.widths[1])).astype(np.float32)
         indices = {name: np.array(getattr(batch, name), np.int32) for name in ATTENTION_INDICES}
-        output, self.kv_pages = self.machine(cuda.attend, qkv, rotary, self.kv_pages, indices)
+        output, self.kv_pages = self.machine(
+            cuda.attend, qkv, rotary, self.kv_pages, indices, self.reference.window
+        )
         return output.astype(np.float64), qkv.astype(np.float64), rotary
 
     def compare(self, batch):
@@ -119,6 +125,14 @@ def test_a_prefix_may_end_anywhere_in_a_page(machine, prefix):
     text = layer.text(prefix)
     layer.step([text], [6])
     layer.step([text], [1])
+
+
+@pytest.mark.parametrize("window", [1, 3, 40, 64, 150, 2**31 - 1])
+def test_a_window_counts_positions_on_each_node_s_own_path(machine, window):
+    layer = Layer(machine, window=window)
+    texts = [layer.text(length) for length in (2, 200)]
+    layer.step(texts, (40, 9))
+    layer.compare(Batch.pack([texts[1].extend_chain([0] * 70, 0)]))
 
 
 def test_a_tree_may_grow_a_level_a_call(machine):

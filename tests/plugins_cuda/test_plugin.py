@@ -19,6 +19,7 @@ from support import cuda
 
 ROOT = os.environ.get("TensorRT_ROOT")  # noqa: SIM112
 SIZES = {"heads": 6, "kv_heads": 2, "head_size": 64, "rotary_size": 64, "pages": 9, "rows": 5}
+SIZES |= {"window": 11}
 SIZES |= {"mask_words": 3, "sequences": 2, "table_width": 4, "move_count": 7, "scale": 0.125}
 
 pytestmark = pytest.mark.skipif(not ROOT, reason="set TensorRT_ROOT to TensorRT's include and lib")

@@ -15,6 +15,7 @@ from specc.runtime.engines.cuda import build
 from specc.runtime.engines.cuda.buckets import LARGEST, Bucket
 from specc.runtime.engines.tensorrt.plans import PlanStore
 from specc.runtime.manifest import FileEntry, Manifest
+from support import tiny
 
 
 @pytest.fixture(scope="module")
@@ -34,8 +35,9 @@ def builder():
 
 @pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
 @pytest.mark.parametrize("weights", ["fp16", "bf16"])
-def test_the_real_parser_and_builder_make_a_plan(builder, bundles, weights):
-    folder = bundles(weights, backend="torch", head_dim=64)
+@pytest.mark.parametrize("family", ["mistral", "qwen3", "gemma", "gpt2", "opt"])
+def test_the_real_parser_and_builder_make_a_plan(builder, family_bundles, family, weights):
+    folder = family_bundles(family, "torch", weights, **tiny.gpu_sizes(family))
     model = Manifest.read(folder).target
     pages = pool_pages(model.context_length)
     plan, _ = builder.build_plan(folder / model.graph, model, pages, b"")

@@ -80,7 +80,7 @@ def half_type(array):
     return ["float16", "bfloat16"].index(array.dtype.name)
 
 
-def attend(kernels, memory, qkv, rotary, kv_pages, indices):
+def attend(kernels, memory, qkv, rotary, kv_pages, indices, window=0):
     """The output and the updated pages. The output and the workspace start as NaN."""
     pages, kv_heads, _, _, head_size = kv_pages.shape
     heads = qkv.shape[1] // head_size - 2 * kv_heads
@@ -98,6 +98,7 @@ def attend(kernels, memory, qkv, rotary, kv_pages, indices):
         head_size=head_size,
         rotary_size=rotary.shape[1],
         pages=pages,
+        window=window,
         scale=head_size**-0.5,
     )
     kernels.tree_attention(call, None)

@@ -1,15 +1,34 @@
 """What each native operator computes, in plain float64 NumPy."""
 
+import math
+
 import numpy as np
 
+ACTIVATIONS = {
+    "none": lambda y: y,
+    "silu": lambda y: y / (1 + np.exp(-y)),
+    "gelu": lambda y: y * (1 + np.vectorize(math.erf)(y / 2**0.5)) / 2,
+    "gelu_tanh": lambda y: y * (1 + np.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y**3))) / 2,
+    "relu": lambda y: np.maximum(y, 0),
+}
+GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu"}
 
-def linear(x, halves, norm_weight=None, residual=None, epsilon=0.0):
+
+def rms_norm(x, weight, epsilon):
+    return x / np.sqrt((x**2).mean(axis=-1, keepdims=True) + epsilon) * weight
+
+
+def linear(
+    x, halves, norm_weight=None, residual=None, epsilon=0.0, activation=None, norm_bias=None, bias=0
+):
     x = x.astype(np.float64)
-    if norm_weight is not None:
-        x = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + epsilon) * norm_weight
-    y = x @ halves[0].T
-    if len(halves) == 2:
-        y = y / (1 + np.exp(-y)) * (x @ halves[1].T)
+    if norm_bias is not None:
+        x = rms_norm(x - x.mean(axis=1, keepdims=True), norm_weight, epsilon) + norm_bias
+    elif norm_weight is not None:
+        x = rms_norm(x, norm_weight, epsilon)
+    y, *gated = np.split(x @ np.concatenate(halves).T + bias, len(halves), axis=1)
+    activation = activation or ("swiglu" if gated else "none")
+    y = ACTIVATIONS[GATED[activation]](y) * gated[0] if gated else ACTIVATIONS[activation](y)
     return y if residual is None else y + residual
 
 
@@ -32,9 +51,9 @@ def rotate(vectors, rotary):
 class TreeAttention:
     """Keeps its cache as a dict of slots, so it shares no layout with the operators."""
 
-    def __init__(self, heads, kv_heads, head_size, page_size, dtype):
+    def __init__(self, heads, kv_heads, head_size, page_size, dtype, window=0):
         self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
-        self.page_size, self.dtype = page_size, dtype
+        self.page_size, self.dtype, self.window = page_size, dtype, window
         self.cache = {}
 
     def __call__(self, qkv, rotary, batch):
@@ -61,6 +80,6 @@ class TreeAttention:
         sequence = np.searchsorted(batch.row_starts, row, side="right") - 1
         prefix = batch.prefix_lens[sequence]
         bits = np.unpackbits(batch.tree_mask[row].view(np.uint8), bitorder="little")
-        entries = np.concatenate([np.arange(prefix), prefix + np.flatnonzero(bits)])
+        entries = np.concatenate([np.arange(prefix), prefix + np.flatnonzero(bits)])[-self.window :]
         pages = batch.page_table[sequence][entries // self.page_size]
         return pages * self.page_size + entries % self.page_size

@@ -1,10 +1,11 @@
 """Seeded checkpoints, written by transformers, that are small enough to compile in a test."""
 
+import copy
 import json
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 CONTEXT = 200
 END_TOKEN = 257
@@ -13,6 +14,49 @@ TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant:{% endif %}"
 )
+
+
+WINDOW = 12
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.5, 2, 3],
+    "long_factor": [2.0, 4, 6, 9],
+}
+# The changes that make a model of each family, with all that is special to it switched on.
+FAMILIES = {
+    "llama": {
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_scaling": {"rope_type": "linear", "factor": 3.0},
+    },
+    "llama 3": {
+        "rope_theta": 500.0,
+        "rope_scaling": {**_LLAMA3, "original_max_position_embeddings": 64},
+    },
+    "mistral": {"sliding_window": WINDOW},
+    "qwen2": {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
+    "qwen3": {"tie_word_embeddings": True},
+    "phi3": {
+        "hidden_size": 96,
+        "sliding_window": WINDOW,
+        "partial_rotary_factor": 0.5,
+        "original_max_position_embeddings": 100,
+        "rope_scaling": _LONGROPE,
+    },
+    "gemma": {},
+    "gpt2": {},
+    "opt": {},
+}
+
+
+def family_model(name, **changes):
+    return tiny_model(family=name.split()[0], **copy.deepcopy(FAMILIES[name]) | changes)
+
+
+def gpu_sizes(family):
+    """Changes that give heads of 64, which the CUDA kernel takes."""
+    return {"hidden_size": 192} if family in ("gpt2", "opt") else {"head_dim": 64}
 
 
 def byte_tokenizer(reverse=False):
@@ -24,25 +68,34 @@ def byte_tokenizer(reverse=False):
     return tokenizer
 
 
-def tiny_model(seed=0, **changes):
+def tiny_model(seed=0, family="llama", **changes):
     """No size is a multiple of 64, so every matrix needs padding."""
     sizes = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 48,
-        "intermediate_size": 88,
         "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "head_dim": 16,
         "max_position_embeddings": CONTEXT,
         "initializer_range": 0.2,
         "bos_token_id": None,
         "eos_token_id": None,
+        "pad_token_id": None,
+    }
+    sizes |= {
+        "gpt2": {"num_attention_heads": 3, "n_inner": 88},
+        "opt": {"num_attention_heads": 3, "ffn_dim": 88, "init_std": 0.2},
+    }.get(family) or {
+        "intermediate_size": 88,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
     }
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**sizes | changes)).eval().requires_grad_(False)
+    config = AutoConfig.for_model(family, **sizes | changes)
+    model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for name, weight in model.named_parameters():
-        if "norm" in name:
+        if name.endswith("bias"):
+            weight.normal_(0, 0.2)
+        elif "norm" in name or ".ln_" in name:
             weight.uniform_(0.5, 1.5)
     return model
 

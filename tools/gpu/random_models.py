@@ -17,7 +17,8 @@ from specc.compiler.sources import Source
 from specc.compiler.text_assets import TextAssets
 from specc.compiler.trace import trace
 from specc.models.architecture import Architecture
-from specc.models.decoder import parameter_shapes, rotary_table
+from specc.models.decoder import parameter_shapes
+from specc.models.rope import read_rope
 
 VOCAB_SIZE = 32_000
 _SHARED_WIDTH = 768
@@ -70,7 +71,7 @@ def _weight(
     model: str, sizes: Architecture, shapes: dict[str, torch.Size], name: str
 ) -> torch.Tensor:
     if name == "rotary_table":
-        return rotary_table(sizes)
+        return read_rope({"max_position_embeddings": sizes.context_length}, sizes.head_size).table()
     if "norm" in name:
         return torch.ones(shapes[name])
     if name in ("embedding.weight", "head.weight"):

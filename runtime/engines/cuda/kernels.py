@@ -21,7 +21,7 @@ class TreeAttention(ctypes.Structure):
         *((name, c_void_p) for name in ("output", "workspace")),
         *((name, c_int32) for name in ("type", "heads", "kv_heads", "head_size", "rotary_size")),
         *((name, c_int32) for name in ("pages", "rows", "mask_words", "sequences", "table_width")),
-        ("move_count", c_int32),
+        *((name, c_int32) for name in ("move_count", "window")),
         ("scale", c_float),
     )
 

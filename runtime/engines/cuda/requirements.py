@@ -40,6 +40,8 @@ def require_kernels_fit(
             raise refuse(
                 f"{model.name} has head size {model.head_size}, and the CUDA kernel takes 64 or 128"
             )
+        if (turned := model.architecture.get("rotary_size") or 0) % 16:
+            raise refuse(f"{model.name} rotates {turned} of a head, which is not a multiple of 16")
     if capability < OLDEST_CAPABILITY:
         raise refuse(
             "{} has compute capability {}.{}, and the CUDA kernel needs {}.{}".format(

@@ -87,7 +87,7 @@ class DecoderForward:
             output = qkv.new_empty(len(qkv), model.heads * model.head_size)
             call.qkv, call.output = qkv.data_ptr(), output.data_ptr()
             call.rotary, call.rotary_size = rotary.data_ptr(), rotary.shape[1]
-            call.kv_pages = bindings.kv_pages[layer]
+            call.kv_pages, call.window = bindings.kv_pages[layer], model.window(layer)
             self._kernels.tree_attention(call, self._device.stream)
             return output
 

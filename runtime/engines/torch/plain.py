@@ -19,7 +19,7 @@ class _Sequence(NamedTuple):
     rows: Tensor  # the live ones
     written: Tensor  # their slots
     read: Tensor  # the slots that any of them sees
-    sees: Tensor  # [rows, read]
+    ages: Tensor  # [rows, read]: 1 for a row itself, 2 for its parent, ...; 0 where it does not see
 
 
 class PlainEngine:
@@ -36,7 +36,7 @@ class PlainEngine:
         sequences = self._sequences(batch)
 
         def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
-            return self._attend(self._cache[layer], qkv, rotary, sequences)
+            return self._attend(layer, qkv, rotary, sequences)
 
         inputs = map(self._tensor, (batch.input_ids, batch.positions, batch.logit_rows))
         logits = self._decoder(*inputs, attend).float()
@@ -65,20 +65,24 @@ class PlainEngine:
             entries = np.flatnonzero(sees.any(axis=0))
             pages, offsets = np.divmod(entries, PAGE_SIZE)
             read = batch.page_table[index, pages] * PAGE_SIZE + offsets
-            parts = (rows, batch.slots[rows], read, sees[:, entries])
+            sees = sees[:, entries]
+            ages = sees * (sees.sum(axis=1, keepdims=True) + 1 - sees.cumsum(axis=1))
+            parts = (rows, batch.slots[rows], read, ages)
             sequences.append(_Sequence(*map(self._tensor, parts)))
         return sequences
 
     def _attend(
-        self, cache: Tensor, qkv: Tensor, rotary: Tensor, sequences: list[_Sequence]
+        self, layer: int, qkv: Tensor, rotary: Tensor, sequences: list[_Sequence]
     ) -> Tensor:
         heads, kv_heads = self._model.heads, self._model.kv_heads
+        cache, window = self._cache[layer], self._model.window(layer)
         split = qkv.float().view(len(qkv), -1, self._model.head_size)
         queries, keys, values = split.split_with_sizes([heads, kv_heads, kv_heads], dim=1)
         queries = _rotate(queries, rotary)
         entries = torch.stack([_rotate(keys, rotary), values], dim=1).to(cache.dtype)
         output = torch.zeros_like(queries)
-        for rows, written, read, sees in sequences:
+        for rows, written, read, ages in sequences:
+            sees = (ages > 0) & (ages <= window) if window else ages > 0
             cache[written] = entries[rows]
             seen_keys, seen_values = cache[read].float().permute(1, 2, 0, 3)[:, None]
             output[rows] = functional.scaled_dot_product_attention(

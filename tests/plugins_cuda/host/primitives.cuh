@@ -102,6 +102,8 @@ struct TileProduct {
 using std::max;
 using std::min;
 inline void __syncthreads() { host::block.pause(host::Block::kAtBarrier); }
+inline int __popc(uint32_t word) { return __builtin_popcount(word); }
+inline int __ffs(uint32_t word) { return __builtin_ffs(word); }
 inline int __clz(uint32_t word) { return __builtin_clz(word); }
 inline uint32_t __float_as_uint(float value) { return host::bit_cast<uint32_t>(value); }
 inline float __fdividef(float a, float b) { return a / b; }

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "kernels/lanes.h"
+
+namespace specc {
+namespace {
+
+// x * sigmoid(gate)
+template <class L>
+SPECC_INLINE L gated_by(const L& x, const L& gate) {
+  return x / (L::all(1) + (L::all(0) - gate).exp());
+}
+
+// With erfc from Abramowitz and Stegun, formula 7.1.26, which is off by at most 1.5e-7.
+template <class L>
+L gelu(const L& x) {
+  constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  const L size = max(x, L::all(0) - x);
+  const L t = L::all(1) / fma(size, L::all(0.3275911f * 0.70710678f), L::all(1));
+  L series = L::all(1.061405429f);
+  for (float term : kTerms) series = fma(series, t, L::all(term));
+  const L erfc = series * t * (x * x * L::all(-0.5f)).exp();
+  return max(L::all(0), x) - L::all(0.5f) * size * erfc;
+}
+
+template <class L>
+SPECC_INLINE L activate(Activation activation, const L& x) {
+  switch (activation) {
+    case Activation::kSilu:
+      return gated_by(x, x);
+    case Activation::kGelu:
+      return gelu(x);
+    case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 is sigmoid(2 u)
+      return gated_by(x, x * fma(x * x, L::all(0.044715f), L::all(1)) * L::all(2 * 0.79788456f));
+    case Activation::kRelu:
+      return max(L::all(0), x);
+    default:
+      return x;
+  }
+}
+
+}  // namespace
+}  // namespace specc
