@@ -3,10 +3,14 @@
 from pathlib import Path
 from typing import NamedTuple
 
+import onnx_ir as ir
 import torch
 from safetensors import SafetensorError, safe_open
 
-from specc.compiler.files import read_json
+from specc.compiler.files import read_json, refuse_lfs_pointer
+from specc.compiler.hub import checkpoint_folder
+from specc.compiler.text_assets import TextAssets, read_text_assets
+from specc.compiler.trace import trace
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.decoder import parameter_shapes
 from specc.models.families import FAMILIES, read_architecture, rotary_table
@@ -15,20 +19,29 @@ from specc.runtime.errors import SpeccError
 _FLOAT_TYPES = ("F16", "BF16", "F32")
 
 
-def read_config(folder: Path, name: str) -> Architecture:
-    if not (folder / "config.json").is_file():
-        raise SpeccError(f"{name} has no config.json; give a Hugging Face checkpoint")
-    try:
-        return read_architecture(read_json(folder / "config.json"))
-    except UnsupportedModelError as error:
-        raise SpeccError(f"cannot compile {name}: {error}") from error
+class CheckpointSource:
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._folder = checkpoint_folder(source, with_weights=False)
+        self.name = self._folder.resolve().name if Path(source).is_dir() else source
+        if not (self._folder / "config.json").is_file():
+            raise SpeccError(
+                f"{source} has no config.json; give a Hugging Face checkpoint, or an .onnx file"
+            )
+        config = read_json(self._folder / "config.json")
+        try:
+            self.architecture = read_architecture(config)
+        except UnsupportedModelError as error:
+            raise SpeccError(f"cannot compile {source}: {error}") from error
+        dtype = config.get("dtype") or config.get("torch_dtype")
+        self.stored_as = {"float16": "fp16", "bfloat16": "bf16"}.get(str(dtype), "fp32")
 
+    def read_text_assets(self) -> TextAssets:
+        return read_text_assets(self._folder)
 
-def stored_type(folder: Path) -> str:
-    """By the config, which is there before the weights are downloaded."""
-    config = read_json(folder / "config.json")
-    dtype = config.get("dtype") or config.get("torch_dtype")
-    return {"float16": "fp16", "bfloat16": "bf16"}.get(str(dtype), "fp32")
+    def read_graph(self) -> ir.Model:
+        weights = Weights(checkpoint_folder(self._source, with_weights=True), self.architecture)
+        return trace(self.architecture, weights.read)
 
 
 class _Stored(NamedTuple):
@@ -71,6 +84,7 @@ class Weights:
         return self._family.adapt(name, torch.cat(parts).float(), self._architecture).contiguous()
 
     def _read_header(self, path: Path) -> None:
+        refuse_lfs_pointer(path)
         try:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
@@ -105,6 +119,8 @@ def _weight_files(folder: Path) -> list[Path]:
     if (single := folder / "model.safetensors").is_file():
         return [single]
     shards = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
+    if not shards and (graphs := sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])):
+        raise SpeccError(f"{folder} has no model.safetensors; name an ONNX file, as in {graphs[0]}")
     if not shards:
         raise SpeccError(
             f"{folder} has no model.safetensors; specc never unpickles weights, so save them as "

@@ -1,7 +1,7 @@
 """`specc compile`: a target and its drafters in, a bundle out."""
 
 import mmap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -9,9 +9,9 @@ import onnx_ir as ir
 import xxhash
 
 from specc.compiler import precision
-from specc.compiler.sources import Source, open_source, open_text_assets
+from specc.compiler.sources import Announce, Source, open_source, open_text_assets
 from specc.compiler.staging import staged_bundle
-from specc.compiler.text_assets import TextAssets, require_same_tokens
+from specc.compiler.text_assets import MissingTokenizerError, TextAssets, require_same_tokens
 from specc.compiler.weights_file import write_weights
 from specc.models.decoder import parameter_shapes
 from specc.runtime.bundle import Bundle
@@ -21,8 +21,6 @@ from specc.runtime.manifest import FileEntry, Manifest, ModelEntry, TextEntry
 from specc.runtime.runner import open_runners
 
 _TOKENIZER_NAME = "tokenizer.json"
-
-Announce = Callable[[str], None]
 
 
 def compile_bundle(
@@ -43,12 +41,15 @@ def compile_bundle(
         raise SpeccError(f"the {backend} back end takes its --device when the bundle is loaded")
 
     with staged_bundle(output) as folder:
-        target = open_source(source)
+        target, *drafters = (open_source(name, announce) for name in (source, *drafts))
         text = open_text_assets(tokenizer) if tokenizer else target.read_text_assets()
-        _require_embeddings(target, text)
-        drafters = [open_source(draft) for draft in drafts]
         for drafter in drafters:
-            require_same_tokens(text, drafter.read_text_assets(), drafter.name)
+            try:
+                require_same_tokens(text, drafter.read_text_assets(), drafter.name)
+            except MissingTokenizerError:
+                if not tokenizer:  # which then speaks for the drafter too
+                    raise
+        _require_embeddings(target, text)
         models = plan_models(backend, target, drafters, weights, draft_weights)
 
         if backend != "tensorrt":

@@ -1,25 +1,29 @@
-"""`specc export`: a checkpoint as an ONNX file that follows the engine contract."""
+"""`specc export`: a model as an ONNX file that follows the engine contract."""
 
 from pathlib import Path
 
 import onnx_ir as ir
 
-from specc.compiler.sources import open_source
+from specc.compiler.exported import METADATA_KEY, describe
+from specc.compiler.sources import Announce, open_source
 from specc.compiler.staging import scratch_beside
 from specc.compiler.weights_file import write_weights
 from specc.runtime.errors import SpeccError
 
 
-def export(source: str, output: Path) -> None:
+def export(source: str, output: Path, announce: Announce = lambda message: None) -> None:
     """Writes `output`, and the weights beside it under the same name plus `.data`."""
     if output.suffix.lower() != ".onnx" or output.is_dir():
         raise SpeccError(f"cannot export to {output}; name a file that ends in .onnx")
-    opened = open_source(source)
-    metadata = opened.metadata()
+    if output.exists() and Path(source).exists() and output.samefile(source):
+        raise SpeccError(f"exporting would overwrite {source} itself; choose another -o")
+    opened = open_source(source, announce)
+    text = opened.read_text_assets()
+    description = describe(opened.name, opened.stored_as, opened.architecture, text)
     data_name = f"{output.name}.data"
     with scratch_beside(output) as scratch:
         model = opened.read_graph()
-        model.metadata_props.update(metadata)
+        model.metadata_props[METADATA_KEY] = description
         write_weights(model, scratch / data_name, opened.name)
         ir.save(model, scratch / output.name, format="protobuf")
         for name in (data_name, output.name):

@@ -7,7 +7,13 @@ from typing import Any
 from specc.runtime.errors import SpeccError
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    if path.is_file() and path.stat().st_size < 1024 and b"//git-lfs" in path.read_bytes()[:40]:
+        raise SpeccError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
 def read_text(path: Path) -> str:
+    refuse_lfs_pointer(path)
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

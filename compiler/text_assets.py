@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from specc.compiler.files import read_json, read_text
 from specc.runtime.errors import SpeccError
 
 _TEMPLATE_VARIABLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+
+
+class MissingTokenizerError(SpeccError):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +30,16 @@ class TextAssets:
         }
 
 
+def has_tokenizer(folder: Path) -> bool:
+    pair = (folder / "vocab.json", folder / "merges.txt")
+    return (folder / "tokenizer.json").is_file() or all(path.is_file() for path in pair)
+
+
 def read_text_assets(folder: Path) -> TextAssets:
-    tokenizer = _read_tokenizer(folder / "tokenizer.json")
+    if not has_tokenizer(folder):
+        raise MissingTokenizerError(
+            f"{folder / 'tokenizer.json'} is missing; add it, or name a tokenizer with --tokenizer"
+        )
     settings = read_json(folder / "special_tokens_map.json")
     settings |= read_json(folder / "tokenizer_config.json")
     special_tokens = {
@@ -35,7 +47,12 @@ def read_text_assets(folder: Path) -> TextAssets:
         for name in _TEMPLATE_VARIABLES
         if (token := settings.get(name))
     }
-    stops = _end_tokens(folder / "generation_config.json") or _end_tokens(folder / "config.json")
+    if (path := folder / "tokenizer.json").is_file():
+        tokenizer = _read_tokenizer(path)
+    else:
+        tokenizer = _read_byte_pairs(folder, special_tokens, bool(settings.get("add_bos_token")))
+    configs = ("generation_config.json", "config.json", "genai_config.json")
+    stops = next(filter(None, (_end_tokens(folder / name) for name in configs)), set())
     # A chat model's turn ends with the tokenizer's end token, which some configs leave out.
     if (end_of_turn := tokenizer.token_to_id(special_tokens.get("eos_token", ""))) is not None:
         stops.add(end_of_turn)
@@ -60,8 +77,6 @@ def require_same_tokens(target: TextAssets, drafter: TextAssets, drafter_name: s
 
 
 def _read_tokenizer(path: Path) -> Tokenizer:
-    if not path.is_file():
-        raise SpeccError(f"{path} is missing; add it, or compile a target with --tokenizer")
     content = read_text(path)
     try:
         tokenizer = Tokenizer.from_str(content)
@@ -73,8 +88,34 @@ def _read_tokenizer(path: Path) -> Tokenizer:
     return tokenizer
 
 
+def _read_byte_pairs(folder: Path, special_tokens: Mapping[str, str], add_bos: bool) -> Tokenizer:
+    """GPT-2's older pair of files, which is all that OPT ships."""
+    lines = read_text(folder / "merges.txt").split("\n")
+    merges = [line.partition(" ")[::2] for line in lines if line and line[:8] != "#version"]
+    vocabulary = read_json(folder / "vocab.json")
+    try:
+        tokenizer = Tokenizer(models.BPE(vocabulary, merges))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer.add_special_tokens(list(special_tokens.values()))
+        if add_bos:
+            first = special_tokens["bos_token"]
+            tokenizer.post_processor = processors.TemplateProcessing(
+                single=[first, "$A"], special_tokens=[(first, tokenizer.token_to_id(first))]
+            )
+    except Exception as error:  # the library raises nothing narrower
+        raise SpeccError(
+            f"vocab.json and merges.txt in {folder} are not a tokenizer ({error}); "
+            "add a tokenizer.json"
+        ) from error
+    return tokenizer
+
+
 def _end_tokens(path: Path) -> set[int]:
-    ids = read_json(path).get("eos_token_id")
+    config = read_json(path)
+    if isinstance(config.get("model"), dict):  # onnxruntime-genai's
+        config = config["model"]
+    ids = config.get("eos_token_id")
     ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
     if not all(type(token) is int for token in ids):
         raise SpeccError(f"eos_token_id in {path} must be a number or a list of numbers")

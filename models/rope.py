@@ -60,7 +60,7 @@ def read_rope(config: Config, head_size: int) -> Rope:
     theta: Any = given.get("rope_theta", config.get("rope_theta", 10_000.0))
     if not theta > 0:
         raise UnsupportedModelError(f"rope_theta must be positive, not {theta!r}")
-    share = given.get("partial_rotary_factor", config.get("partial_rotary_factor", 1))
+    share: Any = given.get("partial_rotary_factor", config.get("partial_rotary_factor", 1))
     size = int(head_size * share)
     periods = theta ** (torch.arange(0, size, 2) / size)
     frequencies = 1.0 / periods

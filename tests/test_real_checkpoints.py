@@ -85,3 +85,13 @@ def test_int8_perplexity_is_within_one_percent(compiled, reference, tokenizer):
     tokens = torch.tensor([tokenizer.encode(texts[0])[:200]])
     expected = float(reference(tokens, labels=tokens).loss.exp())
     assert perplexity(compiled / "fp32", texts[:1], 200)[0] == pytest.approx(expected, 1e-4)
+
+
+def test_gpt2_with_distilgpt2_writes_the_tokens_of_transformers(tmp_path):
+    name, prompt = "openai-community/gpt2", "The history of the Roman Empire begins"
+    compile_bundle(name, tmp_path, drafts=["distilbert/distilgpt2"], weights="fp32")
+    tokens = AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt")
+    written = AutoModelForCausalLM.from_pretrained(name).generate(**tokens, max_new_tokens=48)
+    result = load(tmp_path).generate(prompt, max_tokens=48, tree="2,2,1")
+    assert result.token_ids == written[0, -48:].tolist()
+    assert result.stats.target_steps < 24

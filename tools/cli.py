@@ -89,10 +89,10 @@ def _extra(name: str) -> Iterator[None]:
 @click.argument("source")
 @click.option("-o", "--output", type=_path, default="model.onnx", help="The file to write.")
 def export(source: str, output: Path) -> None:
-    """Export a hub model or a checkpoint folder to ONNX, with a tree mask."""
+    """Export a hub model, a checkpoint folder or an .onnx file to ONNX with a tree mask."""
     with _extra("compile"):
         from specc.compiler.export import export as export_source
-    export_source(source, output)
+    export_source(source, output, _note)
     _note(f"Wrote {output} and {output}.data")
 
 
@@ -125,7 +125,7 @@ def compile_command(
     device: str | None,
     tokenizer: str | None,
 ) -> None:
-    """Compile a hub model, a checkpoint folder or an exported .onnx file into a bundle."""
+    """Compile a hub model, a checkpoint folder or an .onnx file into a bundle."""
     with _extra("compile"):
         from specc.compiler.compile import compile_bundle
     compile_bundle(

@@ -5,13 +5,18 @@ from pathlib import Path
 
 import onnx
 import pytest
+from tokenizers import Tokenizer
+from transformers import GPT2Tokenizer
 
 from specc.compiler import compile as compiler
 from specc.compiler.compile import compile_bundle
 from specc.compiler.export import export
+from specc.compiler.text_assets import read_text_assets
 from specc.runtime import SpeccError, load
 from specc.runtime.manifest import Manifest
 from support import tiny
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\n"
 
 
 def contents(folder):
@@ -80,6 +85,20 @@ def test_end_tokens_come_from_the_config_and_the_tokenizer(source, tmp_path):
     assert (text.stop_token_ids, text.chat_template) == ([5, 7, tiny.END_TOKEN], tiny.TEMPLATE)
 
 
+def test_a_tokenizer_in_gpt2_s_two_files_encodes_as_transformers_does(source):
+    tokenizer = json.loads((source / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"] | {"He": 256, "</s>": 257}
+    (source / "tokenizer.json").unlink()
+    (source / "vocab.json").write_text(json.dumps(vocabulary), "utf-8-sig")
+    (source / "merges.txt").write_text("#version: 0.2\nH e\n\n", newline="\r\n")
+    settings = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "</s>")
+    (source / "tokenizer_config.json").write_text(json.dumps(settings | {"add_bos_token": True}))
+    ours = Tokenizer.from_str(read_text_assets(source).tokenizer_json)
+    theirs = GPT2Tokenizer(vocabulary, [("H", "e")], add_bos_token=True, **settings)
+    assert ours.encode("Hello, né</s>").ids == theirs.encode("Hello, né</s>")
+    assert ours.encode("He").ids == [257, 256]
+
+
 def edit_config(**changes):
     def edit(folder):
         path = folder / "config.json"
@@ -108,6 +127,8 @@ def poison(folder):
         (lambda f: (f / "tokenizer.json").write_text("{}"), "is not a tokenizer"),
         (lambda f: (f / "model.safetensors").write_bytes(b"\0" * 99), "cannot read"),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "never unpickles"),
+        (lambda f: (f / "model.safetensors").write_text(LFS_POINTER), "is a Git LFS pointer"),
+        (lambda f: (f / "model.safetensors").rename(f / "model.onnx"), "name an ONNX file"),
         (poison, "layers.1.down.weight: it holds NaN"),
         (shutil.rmtree, "there is no folder"),
     ],
@@ -141,7 +162,7 @@ def point_outside(path):
     [
         (Path.unlink, "there is no file"),
         (lambda p: p.write_text("not a model"), "is not an ONNX file"),
-        (lambda p: onnx.save(onnx.ModelProto(ir_version=10), p), "not written by `specc export`"),
+        (lambda p: onnx.save(onnx.ModelProto(ir_version=10), p), "is not an ONNX file"),
         (lambda p: Path(f"{p}.data").unlink(), "model.onnx.data is missing"),
         (lambda p: Path(f"{p}.data").write_bytes(b"\0"), "model.onnx.data is truncated"),
         (point_outside, "outside its folder"),

@@ -19,9 +19,9 @@ TEMPLATE = (
 WINDOW = 12
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LONGROPE = {
-    "rope_type": "longrope",
-    "short_factor": [1.0, 1.5, 2, 3],
-    "long_factor": [2.0, 4, 6, 9],
+    "type": "longrope",
+    "short_factor": [1.0, 1.5, 2, 3] * 2,
+    "long_factor": [2.0, 4, 6, 9] * 2,
 }
 # The changes that make a model of each family, with all that is special to it switched on.
 FAMILIES = {
@@ -34,11 +34,12 @@ FAMILIES = {
         "rope_theta": 500.0,
         "rope_scaling": {**_LLAMA3, "original_max_position_embeddings": 64},
     },
-    "mistral": {"sliding_window": WINDOW},
+    "mistral": {"hidden_size": 96, "sliding_window": WINDOW},
     "qwen2": {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
     "qwen3": {"tie_word_embeddings": True},
     "phi3": {
-        "hidden_size": 96,
+        "hidden_size": 192,
+        "head_dim": 32,
         "sliding_window": WINDOW,
         "partial_rotary_factor": 0.5,
         "original_max_position_embeddings": 100,
@@ -118,6 +119,7 @@ def save(model, folder, tokenizer=None, **options):
     model.save_pretrained(folder, **options)
     (tokenizer or byte_tokenizer()).save(str(folder / "tokenizer.json"))
     settings = {"chat_template": TEMPLATE.replace("{{ eos_token }}", "</s>")}
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"  # or exporters add the family's tokens
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return str(folder)
 

@@ -5,15 +5,16 @@ drafter is right about as often as a real one, and trees are accepted in part.
 """
 
 import zlib
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from specc.compiler.compile import plan_models, write_bundle
-from specc.compiler.sources import Source
 from specc.compiler.text_assets import TextAssets
 from specc.compiler.trace import trace
 from specc.models.architecture import Architecture
@@ -38,28 +39,34 @@ LLAMA_7B = _llama(layers=32, hidden_size=4096, mlp_size=11008, heads=32, kv_head
 LLAMA_68M = _llama(layers=2, hidden_size=768, mlp_size=3072, heads=12, kv_heads=12, head_size=64)
 
 
-def write_random_bundle(
-    folder: Path, backend: str, weights: str, target: Architecture = LLAMA_7B
-) -> None:
-    words = models.WordLevel({str(token): token for token in range(VOCAB_SIZE)}, "0")
-    tokenizer = Tokenizer(words)
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    text = TextAssets(
-        tokenizer_json=tokenizer.to_str(), chat_template=None, special_tokens={}, stop_token_ids=[]
-    )
+@dataclass
+class _RandomSource:
+    name: str
+    stored_as: str
+    architecture: Architecture
 
-    def source(name: str, architecture: Architecture) -> Source:
-        read = partial(_weight, name, architecture, parameter_shapes(architecture))
-        return Source(
-            name=name,
-            architecture=architecture,
-            stored_as=weights,
-            read_text_assets=lambda: text,
-            read_graph=partial(trace, architecture, read),
+    def read_text_assets(self) -> TextAssets:
+        words = {str(token): token for token in range(VOCAB_SIZE)}
+        tokenizer = Tokenizer(models.WordLevel(words, "0"))
+        tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        return TextAssets(
+            tokenizer_json=tokenizer.to_str(),
+            chat_template=None,
+            special_tokens={},
+            stop_token_ids=[],
         )
 
-    planned = plan_models(backend, source("target", target), [source("drafter", LLAMA_68M)])
-    write_bundle(folder, backend, planned, text)
+    def read_graph(self) -> ir.Model:
+        sizes = self.architecture
+        return trace(sizes, partial(_weight, self.name, sizes, parameter_shapes(sizes)))
+
+
+def write_random_bundle(
+    folder: Path, backend: str, weights: str, architecture: Architecture = LLAMA_7B
+) -> None:
+    target = _RandomSource("target", weights, architecture)
+    planned = plan_models(backend, target, [_RandomSource("drafter", weights, LLAMA_68M)])
+    write_bundle(folder, backend, planned, target.read_text_assets())
 
 
 def random_prompts(count: int, tokens: int) -> list[str]:
