@@ -158,7 +158,7 @@ class ImportedDecoder:
     def _embedding_over_head(self) -> float | None:
         """The factor between the two tables, or None if they are not tied."""
         head, factor = self._skeleton.head.weight(self._graph), None
-        tolerance = 2e-3 if self._graph.is_half else 1e-6
+        tolerance = 2e-3 if self._graph.runs_in_fp16 else 1e-6
         for index, table in enumerate(self._embeddings()):
             rows = head[index * _TOKENS_AT_ONCE :][: len(table)].astype(np.float32)
             factor = factor or float(np.abs(table).max() / max(np.abs(rows).max(), 1e-30))
@@ -207,6 +207,6 @@ def _read_activation(graph: Graph, probe: Probe, layer: Layer) -> tuple[str, tup
 
     orders = permutations(range(len(parts))) if len(parts) <= 2 else ()
     errors = {(name, order): error(name, order) for order in orders for name in ACTIVATIONS}
-    if min(errors.values(), default=1) > (5e-3 if graph.is_half else 1e-5):
+    if min(errors.values(), default=1) > (1e-5 if graph.file.stored_as == "fp32" else 5e-3):
         raise UnsupportedModelError(f"its MLP's activation is none of {', '.join(ACTIVATIONS)}")
     return min(errors, key=errors.__getitem__)

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnxruntime
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, helper
 
 from specc.compiler.importer.inputs import Arrays, Inputs
 from specc.compiler.importer.onnx_file import OnnxFile, is_plain, subgraphs
@@ -49,6 +49,7 @@ class Graph:
 
     def __init__(self, file: OnnxFile) -> None:
         self.file = file
+        self.runs_in_fp16 = file.stored_as == "fp16"
         self.inputs = Inputs(file.inputs)
         self.nodes = [_node(proto) for proto in file.nodes]
         self.producers = {output: node for node in self.nodes for output in node.proto.output}
@@ -132,10 +133,6 @@ class Graph:
             if value not in given and value in self.producers:
                 stack += (new := set(self.producers[value].needs) - seen)
                 seen |= new
-
-    @property
-    def is_half(self) -> bool:
-        return any(t.data_type == TensorProto.FLOAT16 for t in self.file.tensors.values())
 
 
 def _node(proto: NodeProto) -> Node:

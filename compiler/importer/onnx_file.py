@@ -16,6 +16,7 @@ from specc.compiler.files import refuse_lfs_pointer
 from specc.runtime.errors import SpeccError
 
 _MAX_BYTES = 2 << 30  # protobuf's
+_HALVES = {"bf16": TensorProto.BFLOAT16, "fp16": TensorProto.FLOAT16}
 
 
 def read_model(path: Path) -> ModelProto:
@@ -53,6 +54,8 @@ class OnnxFile:
             self.inputs = [value for value in self.inputs if value.name != graph.node[0].input[0]]
             graph = helper.get_node_attr_value(graph.node[0], "else_branch")
             self.tensors |= {tensor.name: tensor for tensor in graph.initializer}
+        types = {tensor.data_type for tensor in (*self.tensors.values(), *_tensors(graph))}
+        self.stored_as = next((name for name in _HALVES if _HALVES[name] in types), "fp32")
         self.outputs = [value.name for value in graph.output]
 
         self.nodes = []
@@ -63,22 +66,41 @@ class OnnxFile:
             self.nodes.append(node)
             for tensor in (tensor for branch in subgraphs(node) for tensor in _tensors(branch)):
                 tensor.CopyFrom(self.inlined(tensor))
+        self._widen_bfloat16()
 
     def read(self, name: str) -> NDArray[Any]:
         """External data is mapped, so it takes memory only for as long as the array lives."""
         tensor = self.tensors[name]
-        if not (uses_external_data(tensor) and is_plain(tensor)):
-            return numpy_helper.to_array(self.inlined(tensor))
-        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        return np.asarray(self._map(tensor)).view(dtype).reshape(tensor.dims)
+        return self._array(tensor if is_plain(tensor) else self.inlined(tensor))
 
     def inlined(self, tensor: TensorProto) -> TensorProto:
+        if tensor.data_type == TensorProto.BFLOAT16:
+            return numpy_helper.from_array(self._array(tensor), tensor.name)
         if not uses_external_data(tensor):
             return tensor
         content = self._map(tensor).tobytes()
         return TensorProto(
             name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=content
         )
+
+    def _widen_bfloat16(self) -> None:
+        """ONNX Runtime has few CPU kernels for it, so such a graph is run in fp32."""
+        for value in self.inputs:
+            if value.type.tensor_type.elem_type == TensorProto.BFLOAT16:
+                value.type.tensor_type.elem_type = TensorProto.FLOAT
+        for attribute in (attribute for node in self.nodes for attribute in node.attribute):
+            if attribute.name == "to" and attribute.i == TensorProto.BFLOAT16:
+                attribute.i = TensorProto.FLOAT
+            elif attribute.HasField("t") and attribute.t.data_type == TensorProto.BFLOAT16:
+                attribute.t.CopyFrom(self.inlined(attribute.t))
+
+    def _array(self, tensor: TensorProto) -> NDArray[Any]:
+        if uses_external_data(tensor):
+            dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            array = np.asarray(self._map(tensor)).view(dtype).reshape(tensor.dims)
+        else:
+            array = numpy_helper.to_array(tensor)
+        return array.astype(np.float32) if tensor.data_type == TensorProto.BFLOAT16 else array
 
     def _map(self, tensor: TensorProto) -> NDArray[np.uint8]:
         data, offset, length = self._locate(tensor)
@@ -111,8 +133,9 @@ class OnnxFile:
 
 
 def is_plain(tensor: TensorProto) -> bool:
-    """Whether NumPy itself has its type."""
-    return helper.tensor_dtype_to_np_dtype(tensor.data_type).type.__module__ == "numpy"
+    """Whether NumPy itself has the type that it is read as."""
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    return dtype.type.__module__ == "numpy" or tensor.data_type == TensorProto.BFLOAT16
 
 
 def _tensors(graph: GraphProto) -> Iterator[TensorProto]:

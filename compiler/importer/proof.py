@@ -16,7 +16,7 @@ from specc.runtime.engines.torch.plain import PlainEngine
 from specc.runtime.manifest import ModelEntry
 
 # As a share of the largest distance of a position's logits from their mean.
-TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
+TOLERANCES = {"fp32": 1e-3, "bf16": 1e-3, "fp16": 3e-2}  # a bf16 graph runs in fp32
 _LENGTH = 128
 _PAST_WINDOW = 32
 _LONGEST_WINDOW = 1024

@@ -37,7 +37,7 @@ class ImportedSource:
         with self._refusals():
             self._graph = Graph(OnnxFile(path, model))
             self._skeleton = read_skeleton(self._graph)
-        self.stored_as = "fp16" if self._graph.is_half else "fp32"
+        self.stored_as = self._graph.file.stored_as
 
     def read_text_assets(self) -> TextAssets:
         return read_text_assets(next(filter(has_tokenizer, self._folders), self._folders[0]))

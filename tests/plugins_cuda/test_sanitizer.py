@@ -19,7 +19,7 @@ def test_compute_sanitizer_finds_nothing_in_the_kernel_tests(tool):
     tests = Path(__file__).with_name("test_kernels.py")
     command = [sanitizer, f"--tool={tool}", "--error-exitcode=9", sys.executable, "-m", "pytest"]
     # Without torch's pool, each array is an allocation of its own, with ends to guard.
-    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTEST_ADDOPTS": ""}
     done = subprocess.run(
         [*command, "-q", "--noconftest", "-m", "gpu", tests],
         capture_output=True,

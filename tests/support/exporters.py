@@ -33,6 +33,7 @@ CASES = {
             "llama 3/torch dynamo",
             "mistral/torch opset23",
             "gpt2/torch eager",
+            "llama 3/torch bf16",
         ),
     ],
 }

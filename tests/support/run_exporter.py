@@ -40,7 +40,7 @@ def with_torch(checkpoint, output, form):
             attention = "eager" if form in ("eager", "script") else "sdpa"
             self.model = AutoModelForCausalLM.from_pretrained(
                 checkpoint, attn_implementation=attention
-            )
+            ).to(torch.bfloat16 if form == "bf16" else torch.float32)
 
         def forward(self, tokens):
             return self.model(tokens, use_cache=False).logits

@@ -1,6 +1,7 @@
 """Models that are tables, behind the real engine contract, and dice that roll every way."""
 
 from collections import Counter
+from functools import cache
 from math import hypot
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ from specc.runtime.engines.onnxruntime import HostScores
 from specc.runtime.options import Options
 from specc.runtime.runner import Runner
 
-CPU = Cpu(threads=1)
+cpu = cache(lambda: Cpu(threads=1))  # not at import: the GPU tests run without that library
 
 
 class TableEngine:
@@ -25,7 +26,7 @@ class TableEngine:
     def run(self, batch):
         rows = [self.next_token(batch.input_ids[r], batch.positions[r]) for r in batch.logit_rows]
         with np.errstate(divide="ignore"):
-            return HostScores(CPU, np.log(np.array(rows, np.float32)))
+            return HostScores(cpu(), np.log(np.array(rows, np.float32)))
 
 
 class FixedCosts:

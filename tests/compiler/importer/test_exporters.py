@@ -69,10 +69,12 @@ def test_fp32_greedy_tokens_are_the_source_s(foreign, tmp_path, case, name):
     assert len(written) > tiny.WINDOW
     if case == "qwen2/genai fp32":  # its windowed layer takes a ring of entries, not a past
         path = foreign("qwen2/optimum past") / "model.onnx"
+    if "bf16" in case:  # which ONNX Runtime cannot run
+        path = foreign("llama 3/torch dynamo") / "model.onnx"
     logits = source_logits(path, prompt + written, target.head_size)[len(prompt) - 1 : -1]
     shortfall = logits.max(axis=1) - logits[range(len(written)), written]
-    # The source rounds its activations in these, to fp16 or to 8 bits.
-    assert shortfall.max() <= (0.3 if "fp16" in case or " int" in case else 0)
+    # These sources round: to 16 bits, or their activations to 8.
+    assert shortfall.max() <= (0.3 if "16" in case or " int" in case else 0)
 
 
 @pytest.mark.parametrize("case", ["gpt2/optimum past", "qwen3/optimum past", "gemma/genai fp32"])
