@@ -28,7 +28,7 @@ bench: $(INSTALLED) $(DEMO_BUNDLE)
 	$(BIN)/specc bench $(DEMO_BUNDLE)
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # These install nothing: they use $(PYTHON) as it is, with its CUDA build of torch.
 test-gpu: | $(LINKS)

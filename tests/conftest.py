@@ -25,6 +25,14 @@ DRAFTERS = {
 }
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a slow fixture stay in one process."""
+    for item in items:
+        shared = sorted({"cpus", "foreign"}.intersection(item.fixturenames))
+        item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return tiny.save(tiny.tiny_model(), tmp_path_factory.mktemp("checkpoints") / "tiny")

@@ -2,28 +2,28 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import permutations
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from specc.compiler.importer.architecture import read_architecture
 from specc.compiler.importer.attention import Attention
 from specc.compiler.importer.graph import Graph
+from specc.compiler.importer.mlp import read_mlp
 from specc.compiler.importer.norms import Norm
 from specc.compiler.importer.positions import Positions
 from specc.compiler.importer.probe import Probe
 from specc.compiler.importer.products import Product
 from specc.compiler.importer.skeleton import Layer, Skeleton
 from specc.models.architecture import Architecture, UnsupportedModelError
-from specc.models.decoder import ACTIVATIONS, parameter_shapes
+from specc.models.decoder import parameter_shapes
 from specc.models.rope import unturned_table
 
 _TOKENS_AT_ONCE = 8192
 
-Shared = TypeVar("Shared")
 Read = Callable[[], NDArray[Any]]
 
 
@@ -36,47 +36,12 @@ class ImportedDecoder:
         self._graph = graph
         self._skeleton = skeleton
         self._readers: dict[str, Read] = {}
-        layers, first = skeleton.layers, skeleton.layers[0]
         if skeleton.head.biases and skeleton.head.bias(graph).any():
             raise skeleton.head.node.refused("with a bias on the logits")
 
-        norms = [
-            skeleton.norm,
-            *(n for each in layers for n in (each.attention_norm, each.mlp_norm)),
-        ]
-        head_norms = [norm for layer in layers for norm in layer.attention.head_norms]
-        if any(norm.kind != "rms" for norm in head_norms):
-            raise UnsupportedModelError("it has layer norms on its queries and keys")
-        width, heads = first.out.shape[1], first.attention.heads
-        head_size = width // heads if heads else probe.short[first.attention.queries].shape[-1]
-        qkv_width = sum(product.shape[0] for product in first.attention.products)
-        activation, order = _read_activation(graph, probe, first)
-        head_scale = self._embedding_over_head()
-        rotary_size = head_size if positions.rotary is None else positions.rotary.shape[1]
-        self.architecture = Architecture(
-            family=family,
-            vocab_size=skeleton.head.shape[0],
-            context_length=positions.context_length,
-            layers=len(layers),
-            hidden_size=skeleton.head.shape[1],
-            mlp_size=first.down.shape[1],
-            heads=width // head_size,
-            kv_heads=(qkv_width - width) // 2 // head_size,
-            head_size=head_size,
-            norm_epsilon=_shared(
-                "epsilon", (float(f"{n.epsilon:.6g}") for n in norms + head_norms)
-            ),
-            tied_embeddings=head_scale is not None,
-            rotary_size=None if rotary_size == head_size else rotary_size,
-            learned_positions=positions.learned is not None,
-            windows=positions.windows,
-            norm=_shared("kind of norm", (norm.kind for norm in norms)),
-            head_norms=_shared("norms of heads", (bool(e.attention.head_norms) for e in layers)),
-            activation=activation,
-            gated=len(order) == 2,
-            qkv_bias=any(p.biases for layer in layers for p in layer.attention.products),
-            out_bias=any(layer.out.biases for layer in layers),
-            mlp_bias=any(p.biases for layer in layers for p in (*layer.widening, layer.down)),
+        mlp, head_scale = read_mlp(graph, probe, skeleton.layers[0]), self._embedding_over_head()
+        self.architecture = read_architecture(
+            family, skeleton, probe, positions, mlp, tied=head_scale is not None
         )
 
         rotary, learned = positions.rotary, positions.learned
@@ -88,10 +53,9 @@ class ImportedDecoder:
         self._add_product("head", [skeleton.head])
         # A tied head is the scaled table, so the norm before it undoes that scale.
         self._add_norm("norm", skeleton.norm, 1 / (head_scale or 1))
-        for index, layer in enumerate(layers):
-            self._add_layer(
-                f"layers.{index}", layer, order, _query_gain(probe, layer.attention, head_size)
-            )
+        for index, layer in enumerate(skeleton.layers):
+            query_gain = _query_gain(probe, layer.attention, self.architecture)
+            self._add_layer(f"layers.{index}", layer, mlp.order, query_gain)
         self._shapes = parameter_shapes(self.architecture)
 
     def read(self, name: str) -> torch.Tensor:
@@ -167,46 +131,12 @@ class ImportedDecoder:
         return factor or None
 
 
-def _shared(what: str, values: Iterable[Shared]) -> Shared:
-    first, *others = dict.fromkeys(values)
-    if others:
-        raise UnsupportedModelError(f"its layers differ in their {what}: {first} and {others[0]}")
-    return first
-
-
-def _query_gain(probe: Probe, attention: Attention, head_size: int) -> float:
+def _query_gain(probe: Probe, attention: Attention, sizes: Architecture) -> float:
     """What the queries must be multiplied by, since our attention divides by sqrt(head size)."""
-    gain = 1.0 if attention.scale is None else attention.scale * head_size**0.5
+    gain = 1.0 if attention.scale is None else attention.scale * sizes.head_size**0.5
     for value, divides in attention.factors:
         if (factor := probe.side(value)).size == 1:
+            if not np.array_equal(factor, probe.side(value, sizes.context_length)):
+                raise UnsupportedModelError("its attention's scale changes with the text's length")
             gain *= factor.item() ** (-1 if divides else 1)
     return 1.0 if abs(gain - 1) < 1e-6 else gain
-
-
-def _read_activation(graph: Graph, probe: Probe, layer: Layer) -> tuple[str, tuple[int, ...]]:
-    """Tries the MLP's middle on random numbers. Gives its activation, and which of the widening
-    products' parts are the gate and the up projection."""
-    rng = np.random.default_rng(0)
-    examples = {product.result: probe.short[product.result] for product in layer.widening}
-    given = {name: rng.uniform(-4, 4, a.shape).astype(a.dtype) for name, a in examples.items()}
-    size = layer.down.shape[1]
-    actual = torch.tensor(probe.apply(layer.down.source, given)).double().view(-1, size)
-    parts = [
-        part
-        for array in given.values()
-        for part in torch.tensor(array)
-        .double()
-        .view(len(actual), -1)
-        .split_with_sizes([size] * (array.shape[-1] // size), dim=1)
-    ]
-
-    def error(name: str, order: tuple[int, ...]) -> float:
-        activated = ACTIVATIONS[name](parts[order[0]])
-        expected = activated * parts[order[1]] if len(order) > 1 else activated
-        return float((expected - actual).square().mean().sqrt())
-
-    orders = permutations(range(len(parts))) if len(parts) <= 2 else ()
-    errors = {(name, order): error(name, order) for order in orders for name in ACTIVATIONS}
-    if min(errors.values(), default=1) > (1e-5 if graph.file.stored_as == "fp32" else 5e-3):
-        raise UnsupportedModelError(f"its MLP's activation is none of {', '.join(ACTIVATIONS)}")
-    return min(errors, key=errors.__getitem__)

@@ -73,8 +73,9 @@ def _layer_rope(probe: Probe, attention: Attention) -> Table | None:
     if not (angles := [value for value in factors if probe.side(value).size > 1]):
         return None
     # At position 0 only the cosines are not 0. Spelt out, rope holds each angle twice.
-    by_kind = {bool(probe.rows(value, SHORT)[0].any()): value for value in angles}
-    if len(by_kind) != 2:
+    starts = {value: probe.rows(value, SHORT) for value in angles}
+    by_kind = {bool(start[0].any()): value for value, start in starts.items()}
+    if len(by_kind) != 2 or len({start.tobytes() for start in starts.values()}) != 2:
         raise UnsupportedModelError("its queries and keys are multiplied by something besides rope")
     return lambda length: np.hstack(
         [np.hsplit(probe.rows(by_kind[is_cosine], length), 2)[0] for is_cosine in (True, False)]

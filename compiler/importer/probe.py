@@ -1,7 +1,6 @@
 """Runs the source graph: whole on short texts, and its side values alone at any length."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -40,7 +39,7 @@ class Probe:
         longer = self.run(np.zeros(SHORT + 1, np.int64))
         self._growth = {name: longer[name] - self.short[name] for name in self._shapes}
         self._parts: dict[str, Callable[[Arrays], list[NDArray[Any]]]] = {}
-        self.fingerprint = cache(self._fingerprint)
+        self._fingerprints: dict[str, str] = {}
 
     def run(self, tokens: NDArray[np.int64]) -> Arrays:
         """The last call's values, with the logits of all the calls."""
@@ -81,6 +80,13 @@ class Probe:
         """One of each group of side values that are computed alike, as most layers' are."""
         return list({self.fingerprint(value): value for value in values}.values())
 
+    def fingerprint(self, value: str) -> str:
+        if value not in self._fingerprints:
+            self._fingerprints[value] = xxhash.xxh3_128_hexdigest(
+                repr(self._recipe(value)).encode()
+            )
+        return self._fingerprints[value]
+
     def _text_feeds(self, length: int) -> Arrays:
         return self._graph.inputs.for_text(np.zeros(length, np.int64))
 
@@ -91,15 +97,15 @@ class Probe:
         }
         return self._text_feeds(length) | shapes
 
-    def _fingerprint(self, value: str) -> str:
-        parts: list[object] = [value]
+    def _recipe(self, value: str) -> object:
+        """All that decides a side value, and none of the names on the way to it."""
         if value in self._growth:
-            parts = [self.short[value].tolist(), self._growth[value].tolist()]
-        elif value in self._graph.file.tensors:
+            return self.short[value].tolist(), self._growth[value].tolist()
+        if value in self._graph.file.tensors:
             array = self._graph.read(value)
-            parts = [array.shape, array.dtype, xxhash.xxh3_128_hexdigest(array.tobytes())]
-        elif node := self._graph.producers.get(value):
+            return array.shape, array.dtype, xxhash.xxh3_128_hexdigest(array.tobytes())
+        if node := self._graph.producers.get(value):
             output = list(node.proto.output).index(value)
             attributes = [attribute.SerializeToString() for attribute in node.proto.attribute]
-            parts = [node.op, output, attributes, *map(self.fingerprint, node.needs)]
-        return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+            return node.op, output, attributes, [self.fingerprint(need) for need in node.needs]
+        return value  # an input

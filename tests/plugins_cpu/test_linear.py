@@ -121,7 +121,7 @@ def test_embedding_refuses_a_token_outside_the_vocabulary(cpus, token):
         ({"residual": normal(0, 1, 64)}, "residual has size 1"),
         ({"outputs": 65}, "weights has size 4 on axis 0, not 8"),
         ({"inputs": -1}, "must be positive"),
-        ({"activation": "relu"}, "unknown activation relu"),
+        ({"activation": "mish"}, "unknown activation mish"),
     ],
 )
 def test_refuses_what_does_not_fit(cpus, overrides, message):

@@ -14,6 +14,7 @@ from specc.compiler.sources import open_source
 from specc.runtime import SpeccError, load
 from specc.runtime.manifest import Manifest
 from support import tiny
+from support.bundles import with_text
 from support.exporters import CASES
 
 PROMPT = "Hello there"
@@ -60,13 +61,14 @@ def source_logits(path, tokens, head_size):
 @pytest.mark.parametrize(("case", "name"), FILES)
 def test_fp32_greedy_tokens_are_the_source_s(foreign, tmp_path, case, name):
     path, messages = foreign(case) / name, []
-    compile_bundle(str(path), tmp_path, weights="fp32", announce=messages.append)
+    compile_bundle(str(path), tmp_path / "out", weights="fp32", announce=messages.append)
     assert any(message.startswith("The import matches") for message in messages)
 
-    target = Manifest.read(tmp_path).target
+    target = Manifest.read(tmp_path / "out").target
     prompt = tiny.byte_tokenizer().encode(PROMPT).ids
-    written = load(tmp_path).generate(PROMPT, raw=True, max_tokens=40, tree="2,2,1").token_ids
-    assert len(written) > tiny.WINDOW
+    endless = load(with_text(tmp_path / "out", tmp_path / "endless", stop_token_ids=[]))
+    written = endless.generate(PROMPT, raw=True, max_tokens=40, tree="2,2,1").token_ids
+    assert len(written) == 40
     if case == "qwen2/genai fp32":  # its windowed layer takes a ring of entries, not a past
         path = foreign("qwen2/optimum past") / "model.onnx"
     if "bf16" in case:  # which ONNX Runtime cannot run

@@ -76,6 +76,17 @@ def with_attribute(name, value):
     return editing(edit)
 
 
+def scale_queries_by_position(graph):
+    """By 1 for every position that the proof reaches."""
+    node = next(node for node in graph.node if "layers.0/self_attn/q_proj" in node.name)
+    table = np.where(np.arange(200) < 150, 1, 2).astype(np.float32)[:, None]
+    graph.initializer.append(numpy_helper.from_array(table, "table"))
+    result, node.output[0] = node.output[0], "unscaled"
+    after = list(graph.node).index(node) + 1
+    graph.node.insert(after, helper.make_node("Mul", ["unscaled", "scales"], [result]))
+    graph.node.insert(after, helper.make_node("Gather", ["table", "position_ids"], ["scales"]))
+
+
 def fix_length(graph):
     graph.input[0].type.tensor_type.shape.dim[1].dim_value = 8
 
@@ -121,6 +132,7 @@ def make_vision(graph):
         (OPTIMUM, inserted("Tanh", after="lm_head"), "comes from a Tanh node"),
         (OPTIMUM, inserted("Abs", after="o_proj"), "not understood as the sum"),
         (OPTIMUM, inserted("Abs", after="embed_tokens"), "the Abs node .* hidden state"),
+        (OPTIMUM, editing(scale_queries_by_position), "multiplied by something besides rope"),
         # The walk accepts this, and it leaves the first position as it is. Only the proof objects.
         (OPTIMUM, replaced("Neg", "Identity"), "its logits at position 1 are off by"),
         (GENAI, with_attribute("kv_num_heads", 1), "ONNX Runtime cannot run it"),
