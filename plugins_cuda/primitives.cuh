@@ -103,13 +103,6 @@ __device__ inline void wait_for_previous_kernel() {
 #endif
 }
 
-// Fills the L2 cache, which that earlier kernel keeps up to date. So it may come before the wait.
-__device__ inline void prefetch(const uint4* start, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-#endif
-}
-
 inline int device_attribute(cudaDeviceAttr attribute) {
   int device = 0, value = 0;
   cudaGetDevice(&device);  // a failure shows at the launch

@@ -6,8 +6,7 @@
 
 namespace specc {
 
-constexpr int kStages = 3;           // 96 KiB at head size 128, which sm_86 and sm_89 just hold
-constexpr int kTilesPrefetched = 3;  // what memory delivers while write_rows runs
+constexpr int kStages = 3;  // 96 KiB at head size 128, which sm_86 and sm_89 just hold
 
 // A block's warps form a grid: each row has its own queries, and each column its part of a tile.
 template <int kRows, int kColumns>
@@ -121,10 +120,6 @@ __global__ void __launch_bounds__(Grid::kThreads) attend(TreeAttention call) {
   const int tiles = ceil_div(entries.end, kTileEntries) - too_old;
   const int first_tile = too_old + tiles * blockIdx.z / gridDim.z;
   const int end_tile = too_old + tiles * (blockIdx.z + 1) / gridDim.z;
-  if (static_cast<int>(threadIdx.x) <
-      min(end_tile - first_tile, kTilesPrefetched) * kTileEntries / kPageSize) {
-    KvTile<kHeadSize>::prefetch_pages(call, entries, blockIdx.y, first_tile);
-  }
   wait_for_previous_kernel();
 
   auto start_loading = [&](int tile) {

@@ -39,6 +39,7 @@ template <class Half, int kHeadSize>
 const char* launch(const TreeAttention& call, void* stream) {
   const Launch write{dim3(call.heads + 2 * call.kv_heads), kWriteThreads, 0, stream};
   if (const char* error = write(write_rows<Half, kHeadSize>, call)) return error;
+  if (call.rows == 0) return nullptr;
 
   // The smallest block that holds an average sequence's queries, so that it reads each tile once.
   const int queries = ceil_div(call.rows, call.sequences) * (call.heads / call.kv_heads);
@@ -64,9 +65,9 @@ const char* specc_check_attention(const TreeAttention* call) {
     return "rotary must be a multiple of 16 wide, up to head_size";
   }
   if (call->window < 0) return "window cannot be negative";
-  if (call->move_count < 0 || std::min({call->rows, call->pages, call->mask_words, call->sequences,
-                                        call->table_width}) < 1) {
-    return "qkv, kv_pages, tree_mask, prefix_lens and page_table cannot be empty";
+  if (call->rows < 0 || call->move_count < 0 ||
+      std::min({call->pages, call->mask_words, call->sequences, call->table_width}) < 1) {
+    return "kv_pages, tree_mask, prefix_lens and page_table cannot be empty";
   }
   return nullptr;
 }

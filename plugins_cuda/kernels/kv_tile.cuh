@@ -43,16 +43,6 @@ class KvTile {
     }
   }
 
-  // Each thread takes a page, from this tile's first on.
-  static __device__ void prefetch_pages(const TreeAttention& call, Entries entries, int kv_head,
-                                        int tile) {
-    const int index = tile * (kTileEntries / kPageSize) + threadIdx.x;
-    const int page = index * kPageSize < entries.end ? entries.pages[index] : -1;
-    if (page >= 0 && page < call.pages) {
-      prefetch(head_page<kHeadSize>(call, page, kv_head), 2 * kPageSize * kChunks * sizeof(uint4));
-    }
-  }
-
  private:
   static constexpr int kChunks = kHeadSize / kChunk;
   uint4 chunks_[2][kTileEntries][kChunks];

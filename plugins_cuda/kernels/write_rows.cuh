@@ -5,8 +5,7 @@
 
 namespace specc {
 
-constexpr int kWriteThreads = 256;  // few enough to leave registers for the overlapped attention
-constexpr int kRowsInFlight = 4;
+constexpr int kWriteThreads = 512;
 
 // One head's keys, or its values, by slot.
 template <int kHeadSize>
@@ -50,17 +49,15 @@ __device__ void apply_moves(const TreeAttention& call, CacheColumn<kHeadSize> ca
 template <class Half>
 __device__ uint4 rotate(const uint4* head, int chunk, const float* rotary, int rotary_size) {
   const int span = rotary_size / 2 / kChunk;
-  // Without branches, so that the loads of several calls are in flight together.
-  const bool first_half = chunk < span, turns = chunk < 2 * span;
-  const uint4 own = head[chunk], partner = head[chunk + (first_half ? span : turns ? -span : 0)];
-  const auto* cosines =
-      reinterpret_cast<const float2*>(rotary + (first_half ? chunk : chunk - span) * kChunk);
+  if (chunk >= 2 * span) return head[chunk];
+  const bool first_half = chunk < span;
+  const uint4 own = head[chunk], partner = head[first_half ? chunk + span : chunk - span];
+  const auto* cosines = reinterpret_cast<const float2*>(rotary + chunk % span * kChunk);
   const float2* sines = cosines + rotary_size / 4;
   const float sign = first_half ? -1.f : 1.f;
 
   auto turn = [&](uint32_t a, uint32_t b, int pair) {
-    const float2 cosine = turns ? cosines[pair] : float2{1, 1};
-    const float2 sine = turns ? sines[pair] : float2{0, 0};
+    const float2 cosine = cosines[pair], sine = sines[pair];
     return Half::pack(Half::widen(a) * cosine.x + Half::widen(b) * sign * sine.x,
                       Half::widen(a >> 16) * cosine.y + Half::widen(b >> 16) * sign * sine.y);
   };
@@ -72,38 +69,25 @@ __device__ uint4 rotate(const uint4* head, int chunk, const float* rotary, int r
 // wait in `output` for the block that replaces them; a dead row's become its zeros.
 template <class Half, int kHeadSize>
 __global__ void __launch_bounds__(kWriteThreads) write_rows(TreeAttention call) {
-  constexpr int kChunks = kHeadSize / kChunk, kAtOnce = kWriteThreads / kChunks;
+  constexpr int kChunks = kHeadSize / kChunk;
   allow_next_kernel();
   const int head = blockIdx.x, chunk = threadIdx.x % kChunks;
   const bool is_query = head < call.heads, is_value = head >= call.heads + call.kv_heads;
   const CacheColumn<kHeadSize> cache{call, (head - call.heads) % call.kv_heads, is_value};
+  if (!is_query) apply_moves(call, cache);
 
-  for (int round = 0; round < call.rows; round += kRowsInFlight * kAtOnce) {
-    const int first = round + threadIdx.x / kChunks;
-    uint4 rotated[kRowsInFlight];
-    int slots[kRowsInFlight];
-    SPECC_UNROLL
-    for (int i = 0; i < kRowsInFlight; ++i) {
-      const size_t row = min(first + i * kAtOnce, call.rows - 1);
-      const auto* source = reinterpret_cast<const uint4*>(call.qkv);
-      slots[i] = call.slots[row];
-      rotated[i] =
-          rotate<Half>(source + (row * gridDim.x + head) * kChunks, chunk,
-                       call.rotary + row * call.rotary_size, is_value ? 0 : call.rotary_size);
-    }
-    if (round == 0 && !is_query) apply_moves(call, cache);
-
-    SPECC_UNROLL
-    for (int i = 0; i < kRowsInFlight; ++i) {
-      const int row = first + i * kAtOnce;
-      if (row >= call.rows) break;
-      if (is_query) {
-        auto* queries = reinterpret_cast<uint4*>(call.output);
-        const size_t query = static_cast<size_t>(row) * call.heads + head;
-        queries[query * kChunks + chunk] = is_slot(call, slots[i]) ? rotated[i] : uint4{};
-      } else if (is_slot(call, slots[i])) {
-        cache[slots[i]][chunk] = rotated[i];
-      }
+  for (int row = threadIdx.x / kChunks; row < call.rows; row += kWriteThreads / kChunks) {
+    const size_t index = row;
+    const auto* source = reinterpret_cast<const uint4*>(call.qkv);
+    const int slot = call.slots[row];
+    const uint4 rotated =
+        rotate<Half>(source + (index * gridDim.x + head) * kChunks, chunk,
+                     call.rotary + index * call.rotary_size, is_value ? 0 : call.rotary_size);
+    if (is_query) {
+      uint4* query = reinterpret_cast<uint4*>(call.output) + (index * call.heads + head) * kChunks;
+      query[chunk] = is_slot(call, slot) ? rotated : uint4{};
+    } else if (is_slot(call, slot)) {
+      cache[slot][chunk] = rotated;
     }
   }
 }

@@ -40,8 +40,7 @@ const char* read_attributes(const PluginFieldCollection* given, Attributes& attr
   smallest.kv_heads = attributes.kv_heads;
   smallest.head_size = attributes.head_size;
   smallest.window = attributes.window;
-  smallest.rows = smallest.pages = smallest.mask_words = smallest.sequences = smallest.table_width =
-      1;
+  smallest.pages = smallest.mask_words = smallest.sequences = smallest.table_width = 1;
   return specc_check_attention(&smallest);
 }
 

@@ -173,10 +173,6 @@ void wait_for_copies() {
 inline float power_of_two(float exponent) { return std::exp2(exponent); }
 inline void allow_next_kernel() {}
 inline void wait_for_previous_kernel() {}
-inline void prefetch(const uint4* start, int bytes) {
-  const volatile char* ends = reinterpret_cast<const char*>(start);
-  ends[0], ends[bytes - 1];
-}
 inline int multiprocessors() { return specc_multiprocessors; }
 
 struct Launch {
