@@ -122,7 +122,7 @@ class ImportedDecoder:
     def _embedding_over_head(self) -> float | None:
         """The factor between the two tables, or None if they are not tied."""
         head, factor = self._skeleton.head.weight(self._graph), None
-        tolerance = 2e-3 if self._graph.runs_in_fp16 else 1e-6
+        tolerance = 2e-3 if self._graph.file.stored_as == "fp16" else 1e-6
         for index, table in enumerate(self._embeddings()):
             rows = head[index * _TOKENS_AT_ONCE :][: len(table)].astype(np.float32)
             factor = factor or float(np.abs(table).max() / max(np.abs(rows).max(), 1e-30))

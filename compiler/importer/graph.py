@@ -49,7 +49,6 @@ class Graph:
 
     def __init__(self, file: OnnxFile) -> None:
         self.file = file
-        self.runs_in_fp16 = file.stored_as == "fp16"
         self.inputs = Inputs(file.inputs)
         self.nodes = [_node(proto) for proto in file.nodes]
         self.producers = {output: node for node in self.nodes for output in node.proto.output}

@@ -49,7 +49,6 @@ class InputLayout:
     """Where a bucket's inputs lie in one buffer of indices, so that one copy uploads them all."""
 
     def __init__(self, bucket: Bucket, table_width: int) -> None:
-        self.bucket = bucket
         self.shapes = bucket.shapes(table_width)
         self.offsets, self.size = {}, 0
         for name, shape in self.shapes.items():
