@@ -1,10 +1,12 @@
 """Runs a compiled bundle. The names below are the whole public interface of specc."""
 
 from specc.runtime.errors import SpeccError
-from specc.runtime.model import Model, Stream, load
+from specc.runtime.model import Model, load
 from specc.runtime.results import DrafterStats, Result, Stats, TokenLogprobs
+from specc.runtime.streams import AsyncStream, Stream
 
 __all__ = [
+    "AsyncStream",
     "DrafterStats",
     "Model",
     "Result",

@@ -1,16 +1,29 @@
 """Builds a request's result from the decode loop's steps, and finds where it ends."""
 
-from collections import Counter
+import math
+from collections import Counter, deque
 from collections.abc import Container, Sequence
+from dataclasses import dataclass
 from functools import partial
+from time import perf_counter
 
 from tokenizers import Tokenizer
 
-from specc.runtime.decode import Step
+from specc.runtime.decode import Request, Step
 from specc.runtime.detokenizer import CONTEXT_TOKENS, Detokenizer, decode_after
 from specc.runtime.options import Options
 from specc.runtime.results import DrafterStats, Result, Stats, TokenLogprobs
 from specc.runtime.tree import ROOT
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a step adds to an answer for good: no part of a stop string is ever among it."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs]  # empty unless asked for
+    result: Result | None  # in the last update
 
 
 class Answer:
@@ -21,48 +34,59 @@ class Answer:
         prompt: Sequence[int],
         options: Options,
     ) -> None:
-        self.stopped = False
+        self.prompt_tokens = len(prompt)
+        self._stopped = False
         self._detokenizer = Detokenizer(tokenizer, prompt)
         self._decode = partial(decode_after, tokenizer, prompt[-CONTEXT_TOKENS:])
         self._end_tokens = end_tokens
-        self._prompt_tokens = len(prompt)
         self._options = options
         self._text, self._released = "", 0
         self._tokens: list[int] = []
+        self._released_tokens = 0
+        # Where the text and the tokens end together, as (characters, tokens), and are unreleased.
+        self._borders: deque[tuple[int, int]] = deque()
         # For each token: who drafted it, and its log-probabilities.
         self._winners: list[str | None] = []
         self._logprobs: list[TokenLogprobs] = []
-        self._drafted_nodes = 0
+        self._steps = self._drafted_nodes = 0
         self._proposed: Counter[str] = Counter()
         self._skipped: Counter[str] = Counter()
+        self._queued_at = perf_counter()
+        self._started_at = self._first_token_at = math.inf
 
-    def add(self, step: Step) -> str:
-        """Returns the new text that is sure to stay: no part of a stop string is among it."""
+    def start(self, time: float) -> None:
+        """The request was in a pass that began then. The first ends its time in the queue."""
+        self._started_at = min(self._started_at, time)
+
+    def add(self, step: Step, request: Request) -> Update:
+        now = perf_counter()
+        self._first_token_at = min(self._first_token_at, now)
         self._count(step)
         for token in step.tokens:
             if token in self._end_tokens:
-                self.stopped = True
+                self._stopped = True
             else:
                 self._tokens.append(token)
                 self._append(self._detokenizer.push(token))
-            if self.stopped:
+            if self._stopped:
                 break
-        return self._release(len(self._text) - self._unsure_length())
-
-    def finish(self) -> str:
-        """Returns whatever text was still held back."""
+        if not (self._stopped or request.finished):
+            characters, tokens = len(self._text) - self._unsure_length(), self._released_tokens
+            while self._borders and self._borders[0][0] <= characters:
+                _, tokens = self._borders.popleft()
+            return self._release(characters, tokens, None)
         self._append(self._detokenizer.finish())
-        return self._release(len(self._text))
+        return self._release(len(self._text), len(self._tokens), self._result(request, now))
 
-    def result(self, step_seconds: Sequence[float]) -> Result:
+    def _result(self, request: Request, now: float) -> Result:
         count = len(self._tokens)
         won = Counter(self._winners[:count])
         stats = Stats(
-            prompt_tokens=self._prompt_tokens,
+            prompt_tokens=self.prompt_tokens,
             new_tokens=count,
-            target_steps=len(step_seconds),
-            prefill_seconds=step_seconds[0],
-            decode_seconds=sum(step_seconds[1:], 0.0),
+            target_steps=self._steps,
+            prefill_seconds=self._first_token_at - self._started_at,
+            decode_seconds=now - self._first_token_at,
             drafted_nodes=self._drafted_nodes,
             drafters={
                 name: DrafterStats(
@@ -70,30 +94,34 @@ class Answer:
                 )
                 for name, skips in self._skipped.items()
             },
+            cached_tokens=request.cached_tokens,
+            queued_seconds=max(self._started_at - self._queued_at, 0.0),
         )
         return Result(
             text=self._text,
             token_ids=self._tokens,
-            finish_reason="stop" if self.stopped else "length",
+            finish_reason="stop" if self._stopped else "length",
             stats=stats,
             logprobs=None if self._options.logprobs is None else self._logprobs[:count],
         )
 
     def _count(self, step: Step) -> None:
         draft, drafted = step.draft, step.scored[1:]
-        is_prefill = not self._winners
-        self._winners += [*map(draft.winner, step.path[1:]), None]
+        self._steps += 1
+        self._winners += step.winners
         self._logprobs += step.logprobs
         self._drafted_nodes += len(drafted)
         self._proposed.update(name for node in drafted for name in draft.guesses[node])
         for name in step.drafters:
-            self._skipped[name] += not is_prefill and name not in draft.asked[ROOT]
+            self._skipped[name] += self._steps > 1 and name not in draft.asked[ROOT]
 
     def _append(self, piece: str) -> None:
         self._text += piece
+        if piece:
+            self._borders.append((len(self._text), len(self._tokens)))
         found = (self._text.find(stop, self._released) for stop in self._options.stop)
         if cuts := [start for start in found if start >= 0]:
-            self.stopped = True
+            self._stopped = True
             self._text = self._text[: min(cuts)]
             while self._tokens and self._decode(self._tokens[:-1]).startswith(self._text):
                 self._tokens.pop()
@@ -111,6 +139,7 @@ class Answer:
             default=0,
         )
 
-    def _release(self, end: int) -> str:
-        piece, self._released = self._text[self._released : end], end
-        return piece
+    def _release(self, characters: int, tokens: int, result: Result | None) -> Update:
+        text, new = self._text[self._released : characters], slice(self._released_tokens, tokens)
+        self._released, self._released_tokens = characters, tokens
+        return Update(text, self._tokens[new], self._logprobs[new], result)

@@ -2,15 +2,23 @@
 
 A node is worth its chance of being accepted, in tokens. Time is priced in tokens too, at the rate
 that decoding has lately achieved. The tree with the most tokens less time is the fastest.
+
+In a batch, a request pays its share of a pass in which every tree is as large as its own. So the
+cheap rows are split evenly, and trees shrink as the load grows.
 """
 
+from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import chain
 
 from specc.runtime.acceptance import Acceptance
-from specc.runtime.costs import PassCosts
+from specc.runtime.batching import Task
+from specc.runtime.costs import PassCosts, Share
 from specc.runtime.draft import Draft
 from specc.runtime.drafters.base import Drafter
+from specc.runtime.options import MAX_TREE_NODES
+from specc.runtime.shapes import Load
 from specc.runtime.tree import ROOT
 
 MAX_NODES = 63
@@ -22,6 +30,15 @@ _LEVELS_AHEAD = 2  # how far a better child is expected to carry
 _MEMORY = 0.98  # the weight of the past, a step
 _PROBE_BUDGET = 0.03  # the share of time spent on finding out whether a dropped drafter now pays
 _PROBE_SURCHARGE = 16  # rows; it makes probes rare where they would be cheap
+_CATCH_UP_STEPS = 64  # over which the reading of a drafter's backlog must pay for itself
+
+
+@dataclass
+class _Pace:
+    """Recent tokens, and their time in units of a one-node tree's, which outlasts a slowdown."""
+
+    tokens: float = 6.0
+    passes: float = 4.0
 
 
 class AutoShape:
@@ -29,57 +46,77 @@ class AutoShape:
         self._target = target
         self._probe_seconds = dict.fromkeys(models, 0.0)
         self._acceptance = Acceptance(self._probe_seconds.keys())
-        # Recent tokens, and their time in units of a one-row pass, which outlasts changes of load.
-        self._tokens, self._passes = 6.0, 4.0
+        self._paces: dict[int, _Pace] = defaultdict(_Pace)
 
-    def wants(self, drafter: Drafter) -> bool:
+    def max_nodes(self, load: Load) -> int:
+        # Those worth a row, and those that were expanded and then lost their place.
+        return 2 * _node_budget(load.trees)
+
+    def wants(self, drafter: Drafter, load: Load) -> bool:
         if drafter.costs is None:
             return True
-        return self._acceptance.first_choice(drafter.name) > self._price() * drafter.costs.seconds(
-            1
-        )
+        ledger = self._ledger(load.requests, prompt_rows=0)
+        cost = ledger.price * Share(drafter.costs, load.requests).seconds(1)
+        return ledger.gain(self._acceptance.first_choice(drafter.name)) > cost
 
-    def grow(self, draft: Draft, drafters: Sequence[Drafter], max_depth: int) -> Container[int]:
-        ledger = _Ledger(self._target, self._price())
+    def grow(
+        self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: Load
+    ) -> Task[Container[int]]:
+        ledger = self._ledger(load.trees, load.prompt_rows)
         seconds = 0.0
-        frontier = [ROOT]
-        for _ in range(min(max_depth, MAX_DEPTH)):
+        frontier, room = [ROOT], ledger.max_nodes
+        for depth in range(min(max_depth, MAX_DEPTH)):
             for drafter in drafters:
-                if drafter.reaches(draft.position_after(frontier[0])):
-                    seconds += self._consult(drafter, draft, frontier, ledger)
+                if not drafter.reaches(draft.position_after(frontier[0])):
+                    continue
+                count = len(frontier)
+                if drafter.costs is not None:
+                    # The deeper the level, the fewer trees reach it to share the call.
+                    costs = Share(drafter.costs, max(load.trees // (depth + 1), 1))
+                    count = self._worth_asking(drafter, costs, draft, frontier, ledger)
+                    seconds += costs.seconds(count) if count else 0
+                if count:
+                    yield from drafter.expand(draft, frontier[:count], _CHILDREN)
             level = self._children(draft, frontier, ledger)
-            frontier = ledger.enter(level)[:_MAX_EXPANDED]
+            frontier = ledger.enter(level)[: min(_MAX_EXPANDED, room)]
+            room -= len(frontier)
             if not frontier:
                 break
         drawn_at = {step for node in draft.trials for step in draft.tree.path_to(node)}
         keep = {ROOT, *ledger.worthwhile(), *drawn_at}
-        self._spend(seconds + self._target.seconds(len(keep)))
+        self._spend(seconds, len(keep), load.trees)
         return keep
 
-    def learn(self, draft: Draft, tokens: Sequence[int]) -> None:
+    def learn(self, draft: Draft, tokens: Sequence[int], load: Load) -> None:
         for node, written in zip(draft.tree.follow(tokens), tokens, strict=False):
             self._acceptance.record(draft, node, written)
-        self._tokens = self._tokens * _MEMORY + len(tokens)
+        pace = self._pace(load.trees)
+        pace.tokens = pace.tokens * _MEMORY + len(tokens)
 
-    def _consult(
-        self, drafter: Drafter, draft: Draft, frontier: Sequence[int], ledger: "_Ledger"
-    ) -> float:
-        """Has the drafter expand the nodes where that pays. Returns the seconds that it costs."""
-        if drafter.costs is None:
-            drafter.expand(draft, frontier, _CHILDREN)
-            return 0.0
-        count = self._worth_expanding(drafter.name, drafter.costs, draft, frontier, ledger)
-        if frontier[0] == ROOT:
-            probe = drafter.costs.seconds(drafter.backlog(draft.text) + _PROBE_SURCHARGE)
-            if count or self._probe_seconds[drafter.name] >= probe:
-                count, self._probe_seconds[drafter.name] = 1, 0.0
-        if not count:
-            return 0.0
-        drafter.expand(draft, frontier[:count], _CHILDREN)
-        return drafter.costs.seconds(count)
+    def _worth_asking(
+        self, model: Drafter, costs: Share, draft: Draft, frontier: Sequence[int], ledger: "_Ledger"
+    ) -> int:
+        """How many of the frontier's nodes this model should expand."""
+        backlog = model.backlog(draft.text)
+        catching_up = costs.whole.seconds(backlog) - costs.whole.seconds(1)
+        surcharge = catching_up / _CATCH_UP_STEPS
+        count = self._worth_expanding(model.name, costs, surcharge, draft, frontier, ledger)
+        if frontier[0] != ROOT:
+            return count
+        could_pay = ledger.gain(1.0) > ledger.price * costs.seconds(1)
+        probe = costs.whole.seconds(backlog + _PROBE_SURCHARGE)
+        if count or (could_pay and self._probe_seconds[model.name] >= probe):
+            count, self._probe_seconds[model.name] = 1, 0.0
+        return count
 
     def _worth_expanding(
-        self, name: str, costs: PassCosts, draft: Draft, frontier: Sequence[int], ledger: "_Ledger"
+        self,
+        name: str,
+        costs: Share,
+        surcharge: float,
+        draft: Draft,
+        frontier: Sequence[int],
+        ledger: "_Ledger",
     ) -> int:
         """How many of the frontier's nodes, likeliest first, repay this model's call."""
         first_choice = self._acceptance.first_choice(name)
@@ -92,7 +129,7 @@ class AutoShape:
             hoped[node] = [found + gain, gain * _SECOND_CHOICE]
             # Where rows are cheap enough to go deeper, a better child lifts the next levels too.
             onward += gain * _LEVELS_AHEAD * max(chance * first_choice - ledger.row_cost(), 0)
-            cost = ledger.price * costs.seconds(tried)
+            cost = ledger.price * (costs.seconds(tried) + surcharge)
             profit = ledger.profit(chain(*hoped.values())) + onward - cost
             if profit > best:
                 count, best = tried, profit
@@ -107,21 +144,34 @@ class AutoShape:
             for child, chance in self._acceptance.chances(draft, parent).items()
         }
 
-    def _price(self) -> float:
-        """Tokens a second."""
-        return self._tokens / self._passes / self._target.seconds(1)
+    def _ledger(self, trees: int, prompt_rows: int) -> "_Ledger":
+        pace = self._pace(trees)
+        tokens_per_second = pace.tokens / pace.passes / Share(self._target, trees).seconds(1)
+        target = Share(self._target, trees, prompt_rows)
+        return _Ledger(target, tokens_per_second, _node_budget(trees))
 
-    def _spend(self, seconds: float) -> None:
-        self._passes = self._passes * _MEMORY + seconds / self._target.seconds(1)
+    def _pace(self, trees: int) -> _Pace:
+        """Each doubling of the load has its own."""
+        return self._paces[trees.bit_length()]
+
+    def _spend(self, drafting_seconds: float, rows: int, trees: int) -> None:
+        target, pace = Share(self._target, trees), self._pace(trees)
+        seconds = drafting_seconds + target.seconds(rows)
+        pace.passes = pace.passes * _MEMORY + seconds / target.seconds(1)
         for name in self._probe_seconds:
             self._probe_seconds[name] += _PROBE_BUDGET * seconds
+
+
+def _node_budget(trees: int) -> int:
+    return min(MAX_NODES, MAX_TREE_NODES // 2 // trees)
 
 
 class _Ledger:
     """One step's nodes that are worth a row of the target's pass, and their chances."""
 
-    def __init__(self, target: PassCosts, price: float) -> None:
+    def __init__(self, target: Share, price: float, max_nodes: int) -> None:
         self.price = price
+        self.max_nodes = max_nodes
         self.chances = {ROOT: 1.0}
         self._target = target
         self._worthwhile: list[int] = []
@@ -142,6 +192,10 @@ class _Ledger:
         chances = [*(self.chances[node] for node in self._worthwhile), *hoped]
         return self._best(sorted(chances, reverse=True))[1]
 
+    def gain(self, chance: float) -> float:
+        """What one more node with this chance would add to the profit."""
+        return self.profit([chance]) - self.profit([])
+
     def row_cost(self) -> float:
         """What a node of the level after next would cost, in tokens."""
         rows = len(self._worthwhile) + 2
@@ -149,7 +203,7 @@ class _Ledger:
 
     def _best(self, ranked: Sequence[float]) -> tuple[int, float]:
         size, tokens, cost = 0, 0.0, self.price * self._target.seconds(1)
-        for chance in ranked[:MAX_NODES]:
+        for chance in ranked[: self.max_nodes]:
             next_cost = self.price * self._target.seconds(size + 2)
             if chance <= next_cost - cost:
                 break

@@ -1,6 +1,7 @@
 """What a pass costs on this machine, learnt from the passes that run anyway."""
 
 from math import hypot, log
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,3 +44,14 @@ class PassCosts:
         floor_factor, row_factor = np.exp(change).tolist()
         self._floor *= floor_factor
         self._per_row *= row_factor
+
+
+class Share(NamedTuple):
+    """One request's part of a pass to which several bring the same number of rows."""
+
+    whole: PassCosts
+    requests: int
+    other_rows: int = 0
+
+    def seconds(self, rows: int) -> float:
+        return self.whole.seconds(self.other_rows + self.requests * rows) / self.requests

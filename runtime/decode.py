@@ -1,32 +1,25 @@
-"""The decode loop: draft, score, verify, commit."""
+"""The decode loop, as one request sees it: draft, score, verify, commit."""
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from specc.runtime.auto_shape import AutoShape
-from specc.runtime.bundle import Bundle
+from specc.runtime.batching import TARGETS_TURN, Call, Task
 from specc.runtime.cache import CachedText
 from specc.runtime.draft import Draft
 from specc.runtime.drafters.base import Drafter
-from specc.runtime.drafters.lookup import LookupDrafter
-from specc.runtime.drafters.model import ModelDrafter
-from specc.runtime.drafters.recycling import RecyclingDrafter
-from specc.runtime.engines.backends import Backend
-from specc.runtime.engines.contract import Scores
-from specc.runtime.errors import SpeccError
-from specc.runtime.options import MAX_TREE_NODES, Options, tree_nodes
+from specc.runtime.engines.contract import Scores, Segment
+from specc.runtime.options import Options
 from specc.runtime.results import TokenLogprobs
-from specc.runtime.runner import Runner, open_runners
+from specc.runtime.runner import Runner
 from specc.runtime.sampling import token_logprobs
-from specc.runtime.shapes import Expansion, TreeShape
+from specc.runtime.shapes import Load, TreeShape
 from specc.runtime.tree import NO_PARENT, ROOT
-from specc.runtime.verifiers import Verifier, verifier_for
+from specc.runtime.verifiers import Verifier
 
 
 @dataclass(frozen=True)
 class Step:
-    """One pass of the target."""
+    """One pass of the target that gave a request tokens."""
 
     draft: Draft
     drafters: Sequence[str]  # those that could have been asked
@@ -35,96 +28,112 @@ class Step:
     tokens: Sequence[int]
     logprobs: Sequence[TokenLogprobs]  # empty unless asked for
 
+    @property
+    def winners(self) -> list[str | None]:
+        """Who drafted each token. The last is the target's own."""
+        return [*map(self.draft.winner, self.path[1:]), None]
 
-Steps = Generator[Step, None, None]
 
+class Request:
+    """A text that grows up to `max_tokens` or the end of the context. It knows no end tokens."""
 
-class DecodeLoop:
-    def __init__(self, target: Runner, drafters: Sequence[Runner]) -> None:
-        self.target = target
-        self.drafters = {f"draft-{index}": runner for index, runner in enumerate(drafters)}
-        self.observer: Callable[[Step], None] = lambda step: None
-        self._recycling = RecyclingDrafter(target.model.vocab_size)
-        self._auto_shapes: dict[str, AutoShape] = {}  # each verifier accepts at its own rate
-
-    @classmethod
-    def open(cls, bundle: Bundle, backend: Backend) -> "DecodeLoop":
-        target, *drafters = open_runners(bundle, backend)
-        return cls(target, drafters)
-
-    def start(self, prompt: Sequence[int], options: Options) -> Steps:
-        """Yields each pass of the target, up to `max_tokens` or the end of the context.
-
-        Close it to stop sooner. It knows nothing of end tokens.
-        """
-        verifier = verifier_for(options, len(prompt), self.target.model.vocab_size)
-        return self._steps(list(prompt), options, verifier, *self._drafting(options, verifier))
-
-    def _steps(
+    def __init__(
         self,
-        text: list[int],
+        target: Runner,
+        prompt: Sequence[int],
         options: Options,
         verifier: Verifier,
         shape: TreeShape,
         drafters: Sequence[Drafter],
-    ) -> Steps:
+    ) -> None:
+        self.text = list(prompt)
+        self.decoding = False  # or else it has yet to read its text
+        self.cached_tokens = 0  # of the prompt, which it found in the cache
+        self._prompt_len = len(prompt)
         # The last position of the context still predicts a token.
-        end = min(len(text) + options.max_tokens, self.target.model.context_length + 1)
-        names = [drafter.name for drafter in drafters]
+        self._end = min(len(prompt) + options.max_tokens, target.context_length + 1)
+        self._target = target
+        self._cached = CachedText(target.pool)
+        self._logprobs = options.logprobs
+        self._verifier = verifier
+        self._shape = shape
+        self._drafters = drafters
 
-        def verify(draft: Draft, rows: dict[int, int], scores: Scores) -> Step:
-            tokens = verifier.walk(draft, rows, scores)
-            path = draft.tree.follow(tokens[:-1])
-            logprobs = [
-                token_logprobs(scores.row(rows[node]), token, options.logprobs)
-                for node, token in zip(path, tokens, strict=True)
-                if options.logprobs is not None
-            ]
-            return Step(draft, names, list(rows), path, tokens, logprobs)
+    @property
+    def finished(self) -> bool:
+        return len(self.text) >= self._end
 
-        with ExitStack() as held:
-            cached = held.enter_context(closing(CachedText(self.target.pool)))
-            step = verify(Draft(text), {ROOT: 0}, self.target.prefill(cached, text))
-            for drafter in drafters:
-                held.callback(drafter.close)
-                if shape.wants(drafter):
-                    drafter.prefill(text)
-            while True:
-                self.observer(step)
-                yield step
-                text = [*text, *step.tokens]
-                if len(text) >= end:
-                    return
+    @property
+    def unread(self) -> int:
+        return len(self.text) - self._cached.prefix_len
 
-                draft = Draft(text)
-                nodes = draft.tree.depth_first(shape.grow(draft, drafters, end - len(text) - 1))
-                rows = {node: row for row, node in enumerate(nodes)}
-                tokens = [draft.tree.tokens[node] for node in nodes]
-                parents = [rows.get(draft.tree.parents[node], NO_PARENT) for node in nodes]
-                scores = self.target.run(cached.extend(tokens, parents, scored=len(nodes)))
-                step = verify(draft, rows, scores)
+    def enter(self, spare_pages: int) -> bool:
+        """Takes the pages for its text, shared where it can be, if that leaves enough to spare."""
+        self._cached.adopt(self.text)
+        if not self._cached.reserve(len(self.text), spare_pages):
+            self._cached.close()
+            return False
+        if len(self.text) == self._prompt_len:
+            self.cached_tokens = self._cached.prefix_len
+        for drafter in self._drafters:
+            drafter.enter(self.text)
+        return True
 
-                cached.commit([rows[node] for node in step.path])
-                shape.learn(draft, step.tokens)
-                for drafter in drafters:
-                    drafter.commit(draft, nodes, scores, step.tokens)
+    def reserve_tree(self, load: Load) -> bool:
+        """Before it drafts: to drop a draft for lack of room would bias the sample."""
+        return self._cached.reserve(len(self.text) + self._shape.max_nodes(load))
 
-    def _drafting(self, options: Options, verifier: Verifier) -> tuple[TreeShape, list[Drafter]]:
-        vocab_size = self.target.model.vocab_size
-        free: list[Drafter] = [LookupDrafter(), self._recycling]
-        models: list[Drafter] = [
-            ModelDrafter(name, runner, verifier, vocab_size)
-            for name, runner in self.drafters.items()
+    def leave(self) -> None:
+        """Gives up its pages. It can enter again, and then goes on with the same tokens."""
+        self.decoding = False
+        self._cached.close()
+        for drafter in self._drafters:
+            drafter.leave()
+
+    def read(self, rows: int, load: Load) -> Task[Step | None]:
+        """Reads the next rows of its text. The last of them give a token."""
+        text, start = self.text, self._cached.prefix_len
+        self.decoding = rows == self.unread
+        chunk = self._cached.extend_chain(text[start : start + rows], scored=int(self.decoding))
+        scores = yield from self._score(chunk)
+        step = self._verify(Draft(text), {ROOT: 0}, scores) if self.decoding else None
+        for drafter in self._drafters:
+            if drafter.reaches(len(text) + 1) and self._shape.wants(drafter, load):
+                yield from drafter.read(text[: start + rows])
+        return step
+
+    def step(self, load: Load) -> Task[Step | None]:
+        draft = Draft(self.text)
+        max_depth = self._end - len(self.text) - 1
+        kept = yield from self._shape.grow(draft, self._drafters, max_depth, load)
+
+        nodes = draft.tree.depth_first(kept)
+        rows = {node: row for row, node in enumerate(nodes)}
+        tokens = [draft.tree.tokens[node] for node in nodes]
+        parents = [rows.get(draft.tree.parents[node], NO_PARENT) for node in nodes]
+        scores = yield from self._score(self._cached.extend(tokens, parents, scored=len(nodes)))
+
+        step = self._verify(draft, rows, scores)
+
+        self._cached.commit([rows[node] for node in step.path])
+        self._shape.learn(draft, step.tokens, load)
+        for drafter in self._drafters:
+            drafter.commit(draft, nodes, scores, step.tokens)
+        return step
+
+    def _score(self, segment: Segment) -> Task[Scores]:
+        scores = yield Call(TARGETS_TURN, self._target, segment)
+        self._cached.publish(self.text)
+        return scores
+
+    def _verify(self, draft: Draft, rows: dict[int, int], scores: Scores) -> Step:
+        tokens = self._verifier.walk(draft, rows, scores)
+        self.text = [*self.text, *tokens]  # a new list: the draft keeps the old one
+        path = draft.tree.follow(tokens[:-1])
+        logprobs = [
+            token_logprobs(scores.row(rows[node]), token, self._logprobs)
+            for node, token in zip(path, tokens, strict=True)
+            if self._logprobs is not None
         ]
-        if options.widths is None:
-            if options.method not in self._auto_shapes:
-                self._auto_shapes[options.method] = AutoShape(self.target.costs, self.drafters)
-            # The free ones go first: where they are sure, no model need be asked.
-            return self._auto_shapes[options.method], free + models
-        drafters = (models or free) if options.widths else []
-        if len(drafters) * tree_nodes(options.widths) > MAX_TREE_NODES:
-            raise SpeccError(
-                f"tree {options.tree} from {len(drafters)} drafters has more than "
-                f"{MAX_TREE_NODES} nodes; make it narrower or shallower"
-            )
-        return Expansion(options.widths), drafters
+        names = [drafter.name for drafter in self._drafters]
+        return Step(draft, names, list(rows), path, tokens, logprobs)

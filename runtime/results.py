@@ -19,11 +19,13 @@ class Stats:
     new_tokens: int
     # Passes of the target that gave tokens. The prompt's last pass is one: it gives the first.
     target_steps: int
-    # Until the first token, and from there on. Neither counts time that the caller spends.
+    # From leaving the queue until the first token, and from there on, however slow the caller is.
     prefill_seconds: float
     decode_seconds: float
     drafted_nodes: int  # scored by the target, over all steps
     drafters: dict[str, DrafterStats]
+    cached_tokens: int = 0  # of the prompt, which were in the cache and so were not read again
+    queued_seconds: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from specc.runtime.bundle import Bundle
-from specc.runtime.cache import CachedText, PagePool, pool_pages
+from specc.runtime.cache import UNSHARED, CachedText, CacheOptions
 from specc.runtime.costs import PassCosts
 from specc.runtime.engines.backends import Backend
 from specc.runtime.engines.contract import PREFILL_CHUNK, Batch, Engine, Scores, Segment
@@ -12,22 +12,18 @@ from specc.runtime.manifest import ModelEntry
 
 
 class Runner:
-    def __init__(self, model: ModelEntry, engine: Engine, pages: int) -> None:
+    def __init__(self, model: ModelEntry, engine: Engine, cache: CacheOptions = UNSHARED) -> None:
         self.model = model
-        self.pool = PagePool(pages)
-        self.costs = PassCosts()
         self.engine = engine
-        self._prefill_seconds = 0.0
+        self.pool = cache.pool(model.context_length)
+        self.context_length = min(model.context_length, cache.tokens or model.context_length)
+        self.costs = PassCosts()
 
-    @property
-    def decode_seconds(self) -> float:
-        """Time inside the engine so far, less that spent on prompts."""
-        return self.engine.busy_seconds - self._prefill_seconds
-
-    def run(self, segment: Segment) -> Scores:
+    def run(self, *segments: Segment) -> Scores:
         start = perf_counter()
-        scores = self.engine.run(Batch.pack([segment]))
-        self.costs.record(len(segment.tokens), perf_counter() - start)
+        batch = Batch.pack(segments)
+        scores = self.engine.run(batch)
+        self.costs.record(len(batch.slots), perf_counter() - start)
         return scores
 
     def feed(self, cached: CachedText, tokens: Sequence[int]) -> Scores:
@@ -37,18 +33,13 @@ class Runner:
             scores = self.run(cached.extend_chain(tokens[start:end], int(end >= len(tokens))))
         return scores
 
-    def prefill(self, cached: CachedText, prompt: Sequence[int]) -> Scores:
-        before = self.engine.busy_seconds
-        scores = self.feed(cached, prompt)
-        self._prefill_seconds += self.engine.busy_seconds - before
-        return scores
 
-
-def open_runners(bundle: Bundle, backend: Backend) -> list[Runner]:
+def open_runners(bundle: Bundle, backend: Backend, cache: CacheOptions = UNSHARED) -> list[Runner]:
     """The target's, then the drafters'."""
-    return [open_runner(bundle, model, backend) for model in bundle.manifest.models]
+    return [open_runner(bundle, model, backend, cache) for model in bundle.manifest.models]
 
 
-def open_runner(bundle: Bundle, model: ModelEntry, backend: Backend) -> Runner:
-    pages = pool_pages(model.context_length)
-    return Runner(model, backend.open(bundle, model, pages), pages)
+def open_runner(
+    bundle: Bundle, model: ModelEntry, backend: Backend, cache: CacheOptions = UNSHARED
+) -> Runner:
+    return Runner(model, backend.open(bundle, model, cache.pages(model.context_length)), cache)

@@ -13,13 +13,15 @@ from time import perf_counter
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.runtime import Model, Result
-from specc.runtime.decode import DecodeLoop
+from specc.runtime import Result, Stream
 from specc.runtime.engines.backends import open_bundle
 from specc.runtime.engines.contract import PAGE_SIZE
 from specc.runtime.options import Options
-from specc.runtime.runner import open_runners
-from specc.tools.prompt_files import PromptLine, start_all
+from specc.runtime.runner import Runner, open_runners
+from specc.runtime.scheduler import Scheduler
+from specc.runtime.service import Service
+from specc.tools.answering import check_all, prepare
+from specc.tools.prompt_files import PromptLine
 from specc.tools.roofline import Roofline, measure_path_costs, measure_roofline
 
 BASELINE = "off"
@@ -99,21 +101,23 @@ def run(
 ) -> Report:
     start = perf_counter()
     bundle, backend = open_bundle(path, threads, device)
-    runners = target, *drafters = open_runners(bundle, backend)
-    # A loop for each mode, so that none learns the answers from another's run of the same prompt.
-    models = {mode: Model(bundle, DecodeLoop(target, drafters)) for mode in modes}
+    runners = open_runners(bundle, backend)
+    target = runners[0]
+    # One for each mode, so that none learns the answers from another's run of the same prompt.
+    services = {mode: Service(bundle, Scheduler(*runners)) for mode in modes}
     load_seconds = perf_counter() - start
 
-    streams = {mode: start_all(models[mode], lines, options) for mode, options in modes.items()}
+    for mode, options in modes.items():
+        check_all(services[mode], lines, options)
     results: dict[str, list[Result]] = {mode: [] for mode in modes}
     engine_seconds = {mode: np.zeros(len(runners)) for mode in modes}
     order = deque(modes)
     for index, line in enumerate(lines):
         announce(f"[{index + 1}/{len(lines)}] {line.task}")
         for mode in order:
-            engine_seconds[mode] -= [runner.decode_seconds for runner in runners]
-            results[mode].append(streams[mode][index].result())
-            engine_seconds[mode] += [runner.decode_seconds for runner in runners]
+            result, seconds = _answer(services[mode], runners, line, modes[mode])
+            results[mode].append(result)
+            engine_seconds[mode] += seconds
         order.rotate()  # so that no mode always runs first
 
     def figures(task: str | None) -> dict[str, Figures]:
@@ -123,7 +127,7 @@ def run(
             mode: _figures(
                 list(compress(results[mode], chosen)),
                 baseline,
-                backend.cpu is not None and _must_match(options, modes[BASELINE]),
+                backend.cpu is not None and must_match(options, modes[BASELINE]),
             )
             for mode, options in modes.items()
         }
@@ -149,12 +153,21 @@ def run(
     )
 
 
-def _must_match(options: Options, baseline: Options) -> bool:
+def _answer(
+    service: Service, runners: Sequence[Runner], line: PromptLine, options: Options
+) -> tuple[Result, NDArray[np.float64]]:
+    """With each engine's time after the first token."""
+    job, busy = prepare(service, line, options), []
+    job.observer = lambda step: busy.append([runner.engine.busy_seconds for runner in runners])
+    return Stream(service, job).result(), np.subtract(busy[-1], busy[0])
+
+
+def must_match(options: Options, baseline: Options) -> bool:
     seeded = options.seed is not None and options.method == baseline.method == "coupled"
     return seeded or options.method == "greedy"
 
 
-def _figures(results: Sequence[Result], baseline: Sequence[Result], must_match: bool) -> Figures:
+def _figures(results: Sequence[Result], baseline: Sequence[Result], comparable: bool) -> Figures:
     tokens, steps, seconds = decode_totals(results)
     baseline_tokens, _, baseline_seconds = decode_totals(baseline)
     same = [r.token_ids for r in results] == [r.token_ids for r in baseline]
@@ -165,7 +178,7 @@ def _figures(results: Sequence[Result], baseline: Sequence[Result], must_match: 
         speedup=ratio(tokens * baseline_seconds, baseline_tokens * seconds),
         first_token_seconds=fmean(r.stats.prefill_seconds for r in results),
         speedup_with_prefill=_rate_with_prefill(results) / _rate_with_prefill(baseline),
-        same_output=same if must_match else None,
+        same_output=same if comparable else None,
     )
 
 

@@ -1,23 +1,25 @@
 """`specc check`: does tree decoding equal incremental decoding, on this machine?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
-from specc.runtime import Model, Result
+from specc.runtime import Result
 from specc.runtime.bundle import Bundle
 from specc.runtime.cache import CachedText
-from specc.runtime.decode import DecodeLoop
 from specc.runtime.engines.backends import Backend
 from specc.runtime.engines.contract import Logits
 from specc.runtime.options import Options
-from specc.runtime.prompts import PromptEncoder
-from specc.runtime.runner import Runner
+from specc.runtime.runner import Runner, open_runners
 from specc.runtime.sampling import token_logprobs
+from specc.runtime.scheduler import Scheduler
+from specc.runtime.service import Service
 from specc.runtime.tree import ROOT, TokenTree
-from specc.tools.prompt_files import PromptLine, start_all
+from specc.tools.answering import prepare, stream_all
+from specc.tools.prompt_files import PromptLine
 
 # How far rounding may move a logit, as a share of the row's largest. Our CPU operators get none.
 TOLERANCES = {"fp32": 2**-13, "fp16": 2**-7, "bf16": 2**-4}
@@ -28,39 +30,50 @@ def check_bundle(
     bundle: Bundle, backend: Backend, lines: Sequence[PromptLine], options: Options
 ) -> Iterator[tuple[str, bool]]:
     """Each comparison's name, and whether both sides were the same."""
-    loop = DecodeLoop.open(bundle, backend)
-    model, target = Model(bundle, loop), loop.target
-    encoder = PromptEncoder(bundle.tokenizer, bundle.manifest.text, target.model.context_length)
+    scheduler = Scheduler(*open_runners(bundle, backend))
+    service, target = Service(bundle, scheduler), scheduler.target
     cases = {f"tokens with --tree {tree}": replace(options, tree=tree) for tree in _TREES}
     cases["seeded samples with --tree auto"] = replace(
         options, temperature=0.8, seed=0, tree="auto"
     )
+    compare = _to_the_bit if backend.cpu else _up_to_rounding
+    return compare(service, target, lines, cases)
 
-    def answers(settings: Options) -> list[Result]:
-        return [stream.result() for stream in start_all(model, lines, settings)]
+
+def _answers(service: Service, lines: Sequence[PromptLine], options: Options) -> list[Result]:
+    return [stream.result() for stream, _ in stream_all(service, lines, options)]
+
+
+def _to_the_bit(
+    service: Service, target: Runner, lines: Sequence[PromptLine], cases: Mapping[str, Options]
+) -> Iterator[tuple[str, bool]]:
+    @cache
+    def tokens(options: Options) -> list[list[int]]:
+        return [result.token_ids for result in _answers(service, lines, options)]
 
     alone, in_tree = _path_logits(target)
-    if backend.cpu:
-        yield "logits of a tree's nodes, to the bit", alone.tobytes() == in_tree.tobytes()
-        expected: dict[Options, list[list[int]]] = {}
-        for name, settings in cases.items():
-            if (incremental := replace(settings, tree="off")) not in expected:
-                expected[incremental] = [result.token_ids for result in answers(incremental)]
-            yield name, [result.token_ids for result in answers(settings)] == expected[incremental]
-        return
+    yield "logits of a tree's nodes, to the bit", alone.tobytes() == in_tree.tobytes()
+    for name, options in cases.items():
+        yield name, tokens(options) == tokens(replace(options, tree="off"))
 
+
+def _up_to_rounding(
+    service: Service, target: Runner, lines: Sequence[PromptLine], cases: Mapping[str, Options]
+) -> Iterator[tuple[str, bool]]:
     tolerance = TOLERANCES[target.model.types["activations"]]
 
     def verdict(name: str, error: float) -> tuple[str, bool]:
         return f"{name}: off by {error:.3%}, of {tolerance:.3%} allowed", bool(error <= tolerance)
 
+    alone, in_tree = _path_logits(target)
     yield verdict("logits of a tree's nodes", np.abs(in_tree - alone).max() / np.abs(alone).max())
-    for name, settings in cases.items():
+    for name, options in cases.items():
+        answers = _answers(service, lines, replace(options, logprobs=0))
         errors = [
             error
-            for line, result in zip(lines, answers(replace(settings, logprobs=0)), strict=True)
+            for line, answer in zip(lines, answers, strict=True)
             for error in _replay(
-                target, encoder.encode(line.prompt, settings.raw), result, settings
+                target, prepare(service, line, options).request.text, answer, options
             )
         ]
         yield verdict(name, np.max(errors, initial=0))

@@ -12,17 +12,19 @@ from typing import Any
 
 import click
 
-from specc.runtime import Model, Result, SpeccError
+from specc.runtime import Result, SpeccError
 from specc.runtime.bundle import Bundle
-from specc.runtime.decode import DecodeLoop
+from specc.runtime.cache import CacheOptions
 from specc.runtime.engines.backends import open_bundle
 from specc.runtime.engines.cuda import build
 from specc.runtime.options import VERIFIERS, Options
+from specc.runtime.service import Service
 from specc.tools import bench as benchmark
+from specc.tools.answering import stream_all
 from specc.tools.bench_report import format_report
 from specc.tools.check import check_bundle
 from specc.tools.describe import describe, format_description
-from specc.tools.prompt_files import BUILT_IN_PROMPTS, PromptLine, read_prompts, start_all
+from specc.tools.prompt_files import BUILT_IN_PROMPTS, PromptLine, read_prompts
 from specc.tools.trace_page import TracePage
 
 _note = partial(click.echo, err=True)
@@ -33,6 +35,12 @@ _bundle = click.argument("bundle", type=_path)
 _threads = click.option("--threads", type=int, help="[default: every core that specc may use]")
 _device = click.option(
     "--device", metavar="cpu|cuda:N", help="[default: a GPU, if the bundle can use one]"
+)
+_cache_tokens = click.option(
+    "--cache-tokens", type=int, help="The KV cache that all requests share. [default: one context]"
+)
+_prefix_sharing = click.option(
+    "--prefix-sharing/--no-prefix-sharing", default=True, help="Read a common start only once."
 )
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 _raw = click.option("--raw", is_flag=True, help="Skip the chat template.")
@@ -162,6 +170,8 @@ def build_plugins(backend: str) -> None:
 @_verify(default=Options.verify)
 @_threads
 @_device
+@_cache_tokens
+@_prefix_sharing
 @_json
 @click.option(
     "--trace", type=_new_file, metavar="FILE", help="Write a page that shows every step's tree."
@@ -172,6 +182,8 @@ def generate(
     prompts: Path | None,
     threads: int | None,
     device: str | None,
+    cache_tokens: int | None,
+    prefix_sharing: bool,
     as_json: bool,
     trace: Path | None,
     **request: Any,
@@ -181,12 +193,10 @@ def generate(
     if options.logprobs is not None and not as_json:
         raise SpeccError("--logprobs are printed only as JSON; add --json")
     lines = _given_prompts(prompt, prompts)
-    opened, backend = open_bundle(bundle, threads, device)
-    loop = DecodeLoop.open(opened, backend)
-    page = TracePage(opened.tokenizer)
-    if trace:
-        loop.observer = page.add_step
-    for line, stream in zip(lines, start_all(Model(opened, loop), lines, options), strict=True):
+    service = Service.open(bundle, threads, device, CacheOptions(cache_tokens, prefix_sharing))
+    page = TracePage(service.tokenizer)
+    answers = stream_all(service, lines, options, keep_steps=bool(trace))
+    for line, (stream, steps) in zip(lines, answers, strict=True):
         if as_json:
             click.echo(
                 json.dumps({k: v for k, v in asdict(stream.result()).items() if v is not None})
@@ -196,7 +206,8 @@ def generate(
                 print(piece, end="", flush=True)
             print(flush=True)
             _note(_summary(stream.result()))
-        page.finish_answer(line.prompt, stream.result())
+        if trace:
+            page.add_answer(line.prompt, stream.result(), steps)
     if trace:
         trace.write_text(page.render(), encoding="utf-8")
 

@@ -2,12 +2,10 @@
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
-from specc.runtime import Model, SpeccError, Stream
-from specc.runtime.options import Options
+from specc.runtime import SpeccError
 from specc.runtime.prompts import Prompt
 
 BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
@@ -69,15 +67,3 @@ def _parse_json(line: str, origin: str) -> PromptLine:
             category = str(fields.get("category") or _DEFAULT_TASK)
             return PromptLine(prompt, "conversation" if category in _MT_BENCH else category, origin)
     raise SpeccError(f'{origin}expected an object with "prompt", "messages" or "turns"')
-
-
-def start_all(model: Model, lines: Sequence[PromptLine], options: Options) -> list[Stream]:
-    """A stream does no work until it is read, so this refuses a bad line before any is answered."""
-    streams = []
-    for line in lines:
-        try:
-            stream = model.stream(line.prompt, **asdict(options))
-        except SpeccError as error:
-            raise SpeccError(f"{line.origin}{error}") from error
-        streams.append(stream)
-    return streams

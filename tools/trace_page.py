@@ -44,16 +44,10 @@ class TracePage:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._answers: list[_Answer] = []
-        self._steps: list[Step] = []
 
-    def add_step(self, step: Step) -> None:
-        self._steps.append(step)
-
-    def finish_answer(self, prompt: Prompt, result: Result) -> None:
-        if steps := self._steps:
-            trees = [self._nodes(step) for step in steps]
-            self._answers.append(_Answer(prompt, result, self._pieces(steps, result.text), trees))
-        self._steps = []
+    def add_answer(self, prompt: Prompt, result: Result, steps: Sequence[Step]) -> None:
+        trees = [self._nodes(step) for step in steps]
+        self._answers.append(_Answer(prompt, result, self._pieces(steps, result.text), trees))
 
     def render(self) -> str:
         source = Path(__file__).with_name("trace_page.html").read_text(encoding="utf-8")
@@ -67,10 +61,9 @@ class TracePage:
         detokenizer = Detokenizer(self._tokenizer, steps[0].draft.text)
         pieces, start = [], 0
         for number, step in enumerate(steps, 1):
-            sources = [*map(step.draft.winner, step.path[1:]), TARGET]
-            for token, source in zip(step.tokens, sources, strict=True):
+            for token, winner in zip(step.tokens, step.winners, strict=True):
                 end = start + len(detokenizer.push(token))
-                pieces.append(_Piece(text[start:end], source, number))
+                pieces.append(_Piece(text[start:end], winner or TARGET, number))
                 start = end
         pieces.append(_Piece(text[start:], TARGET, len(steps)))
         return [piece for piece in pieces if piece.text]

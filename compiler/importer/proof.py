@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.decoder import Decoder
-from specc.runtime.cache import CachedText, PagePool, pages_for
+from specc.runtime.cache import CachedText, pages_for
 from specc.runtime.engines.contract import Batch
 from specc.runtime.engines.torch.plain import PlainEngine
 from specc.runtime.manifest import ModelEntry
+from specc.runtime.pages import PagePool
 
 # As a share of the largest distance of a position's logits from their mean.
 TOLERANCES = {"fp32": 1e-3, "bf16": 1e-3, "fp16": 3e-2}  # a bf16 graph runs in fp32

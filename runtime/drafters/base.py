@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from specc.runtime.batching import Task
 from specc.runtime.costs import PassCosts
 from specc.runtime.draft import Draft, Guess
 from specc.runtime.engines.contract import Scores
@@ -11,14 +12,12 @@ class Drafter:
     name: str
     costs: PassCosts | None = None  # None if asking it costs next to nothing
 
-    def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
-        """Up to `children` guesses, best first, for each of `nodes`, which share one depth."""
-        raise NotImplementedError
+    def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
+        """Adds up to `children` guesses under each of `nodes`, which share one depth.
 
-    def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> list[int]:
-        """Adds its guesses to the draft, and returns their nodes."""
-        guessed = zip(nodes, self.guess(draft, nodes, children), strict=True)
-        return [child for node, guesses in guessed for child in draft.add(node, self.name, guesses)]
+        Returns their nodes.
+        """
+        raise NotImplementedError
 
     def reaches(self, position: int) -> bool:
         """Whether it can guess the token at this position of the text."""
@@ -28,13 +27,30 @@ class Drafter:
         """How many tokens it must read before it can guess."""
         return 0
 
-    def prefill(self, prompt: Sequence[int]) -> None:
-        """A chance to read the prompt before the first step."""
+    def enter(self, text: Sequence[int]) -> None:
+        """The request starts, or resumes, with this text."""
+
+    def read(self, text: Sequence[int]) -> Task[None]:
+        """A chance to read the start of the text ahead of the first step."""
+        yield from ()
 
     def commit(
         self, draft: Draft, scored: Sequence[int], scores: Scores, tokens: Sequence[int]
     ) -> None:
         """Hears how a step went: the nodes that `scores` has rows for, and the tokens written."""
 
-    def close(self) -> None:
-        """Frees what it holds."""
+    def leave(self) -> None:
+        """Gives up its pages."""
+
+
+class FreeDrafter(Drafter):
+    """One that needs no engine."""
+
+    def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
+        """Each node's guesses, best first."""
+        raise NotImplementedError
+
+    def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
+        yield from ()
+        guessed = zip(nodes, self.guess(draft, nodes, children), strict=True)
+        return [child for node, guesses in guessed for child in draft.add(node, self.name, guesses)]

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from specc.runtime.draft import Draft, Guess
-from specc.runtime.drafters.base import Drafter
+from specc.runtime.drafters.base import FreeDrafter
 
 # The lengths of match that are tried, and how often each tends to go on correctly.
 _CHANCES = {1: 0.18, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.72, 8: 0.8, 12: 0.87, 20: 0.93}
 
 
-class LookupDrafter(Drafter):
+class LookupDrafter(FreeDrafter):
     name = "lookup"
 
     def __init__(self) -> None:

@@ -1,18 +1,24 @@
-"""Drafting with a small model: one call of its engine for each level of the tree."""
+"""Drafting with a small model: one call of its engine for each level of the trees."""
 
 from collections.abc import Iterable, Sequence
 
+from specc.runtime.batching import Call, Task
 from specc.runtime.cache import CachedText
-from specc.runtime.draft import Draft, Guess
+from specc.runtime.draft import Draft
 from specc.runtime.drafters.base import Drafter
-from specc.runtime.engines.contract import PREFILL_CHUNK, Scores
+from specc.runtime.engines.contract import PREFILL_CHUNK, Scores, Segment
 from specc.runtime.runner import Runner
 from specc.runtime.tree import NO_PARENT, ROOT
 from specc.runtime.verifiers import Verifier
 
+_BEFORE_THE_ROOT = -1  # the level at which it reads
+
 
 class ModelDrafter(Drafter):
-    """Follows one request's text in its own cache, catching up on whatever it was not asked."""
+    """Follows one request's text in its own cache, catching up on whatever it was not asked.
+
+    While that cache is full, it has no guesses.
+    """
 
     def __init__(self, name: str, runner: Runner, verifier: Verifier, vocab_size: int) -> None:
         self.name = name
@@ -23,23 +29,33 @@ class ModelDrafter(Drafter):
         self._cached = CachedText(runner.pool)
         self._entries: dict[int, int] = {}  # where this step's nodes lie in the cache's tail
 
-    def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
-        scores = self._score(draft, nodes)
+    def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
+        if not self._entries and self.backlog(draft.text) > PREFILL_CHUNK:
+            yield from self.read(draft.text[:-1])
+        if (segment := self._segment(draft, nodes)) is None:
+            return []
+        scores = yield from self._run(draft.tree.depths[nodes[0]], segment, draft.text)
         best = scores.top_k(self._verifier.candidates(children), self._target_vocab_size)
-        return [
-            self._verifier.guess(draft, node, candidates, children)
-            for node, candidates in zip(nodes, best, strict=True)
-        ]
+        added = []
+        for node, candidates in zip(nodes, best, strict=True):
+            guesses = self._verifier.guess(draft, node, candidates, children)
+            added += draft.add(node, self.name, guesses)
+        return added
 
     def reaches(self, position: int) -> bool:
-        return position <= self._runner.model.context_length
+        return position <= self._runner.context_length
 
     def backlog(self, text: Sequence[int]) -> int:
         return len(text) - self._cached.prefix_len
 
-    def prefill(self, prompt: Sequence[int]) -> None:
-        if self.reaches(len(prompt) + 1):
-            self._runner.prefill(self._cached, self._known(prompt))
+    def enter(self, text: Sequence[int]) -> None:
+        self._cached.adopt(text)
+
+    def read(self, text: Sequence[int]) -> Task[None]:
+        if self._cached.reserve(len(text)):
+            for start in range(self._cached.prefix_len, len(text), PREFILL_CHUNK):
+                chunk = self._known(text[start : start + PREFILL_CHUNK])
+                yield from self._run(_BEFORE_THE_ROOT, self._cached.extend_chain(chunk, 0), text)
 
     def commit(
         self, draft: Draft, scored: Sequence[int], scores: Scores, tokens: Sequence[int]
@@ -50,27 +66,32 @@ class ModelDrafter(Drafter):
             self._cached.commit([*range(self._entries[ROOT]), *path])
             self._entries = {}
 
-    def close(self) -> None:
+    def leave(self) -> None:
         self._cached.close()
 
-    def _score(self, draft: Draft, nodes: Sequence[int]) -> Scores:
-        """One call: first the text and the ancestors that the cache lacks, then the nodes."""
-        tree, tokens = draft.tree, []
-        if not self._entries:
-            if self.backlog(draft.text) > PREFILL_CHUNK:
-                self._runner.feed(
-                    self._cached, self._known(draft.text[self._cached.prefix_len : -1])
-                )
-            tokens = list(draft.text[self._cached.prefix_len :])
-            self._entries[ROOT] = len(tokens) - 1
+    def _segment(self, draft: Draft, nodes: Sequence[int]) -> Segment | None:
+        """First the text and the ancestors that the cache lacks, then the nodes."""
+        tree, cached = draft.tree, self._cached
+        tokens = [] if self._entries else list(draft.text[cached.prefix_len :])
+        if len(tokens) > PREFILL_CHUNK:  # it had no room to catch up
+            return None
+        entries = self._entries.copy() or {ROOT: len(tokens) - 1}
         parents = list(range(NO_PARENT, len(tokens) - 1))
         ancestors = [ancestor for node in nodes for ancestor in tree.path_to(node)[:-1]]
         for node in (*ancestors, *nodes):
-            if node not in self._entries:
-                self._entries[node] = self._cached.tail_len + len(tokens)
+            if node not in entries:
+                entries[node] = cached.tail_len + len(tokens)
                 tokens.append(tree.tokens[node])
-                parents.append(self._entries[tree.parents[node]])
-        return self._runner.run(self._cached.extend(self._known(tokens), parents, len(nodes)))
+                parents.append(entries[tree.parents[node]])
+        if not cached.reserve(cached.prefix_len + cached.tail_len + len(tokens)):
+            return None
+        self._entries = entries
+        return cached.extend(self._known(tokens), parents, len(nodes))
+
+    def _run(self, level: int, segment: Segment, text: Sequence[int]) -> Task[Scores]:
+        scores = yield Call((level, self.name), self._runner, segment)
+        self._cached.publish(text)
+        return scores
 
     def _known(self, tokens: Iterable[int]) -> list[int]:
         # The target may write a padding token that a smaller table lacks; any stand-in will do.

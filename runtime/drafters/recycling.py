@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from specc.runtime.draft import Draft, Guess
-from specc.runtime.drafters.base import Drafter
+from specc.runtime.drafters.base import FreeDrafter
 from specc.runtime.engines.contract import Scores
 
 _SUCCESSORS = 4
 _CARRY_OVER = 0.3  # how much of a probability tends to hold in another context
 
 
-class RecyclingDrafter(Drafter):
+class RecyclingDrafter(FreeDrafter):
     """One serves all of a model's requests. Rejected nodes teach it as much as accepted ones."""
 
     name = "recycling"

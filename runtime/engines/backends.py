@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from specc.runtime.bundle import Bundle
+from specc.runtime.cache import UNSHARED, CacheOptions
 from specc.runtime.engines.contract import Engine
 from specc.runtime.engines.cpu import Cpu, checked_threads
 from specc.runtime.engines.cuda.requirements import refuse, require_driver
@@ -24,13 +25,16 @@ class Backend(Protocol):
 
 
 def open_bundle(
-    path: str | os.PathLike[str], threads: int | None = None, device: str | None = None
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    device: str | None = None,
+    cache: CacheOptions = UNSHARED,
 ) -> tuple[Bundle, Backend]:
     """The back end comes first, so that its refusals need not wait for gigabytes of checksums."""
     manifest = Manifest.read(path)
     weights = {model.weights for model in manifest.models}
     weight_bytes = sum(file.size for name, file in manifest.files.items() if name in weights)
-    backend = open_backend(manifest.backend, manifest.models, weight_bytes, threads, device)
+    backend = open_backend(manifest.backend, manifest.models, weight_bytes, threads, device, cache)
     return Bundle(path), backend
 
 
@@ -40,6 +44,7 @@ def open_backend(
     weight_bytes: int,
     threads: int | None = None,
     device: str | None = None,
+    cache: CacheOptions = UNSHARED,
 ) -> Backend:
     """Raises unless these models can run there. Without a device, it takes a GPU if it can."""
     checked_threads(threads)
@@ -57,14 +62,14 @@ def open_backend(
         if name == "torch":
             from specc.runtime.engines.torch.backend import open_torch
 
-            return open_torch(models, weight_bytes, threads, gpu, cpu_only=device == "cpu")
+            return open_torch(models, weight_bytes, cache, threads, gpu, cpu_only=device == "cpu")
         if name == "tensorrt":
             if device == "cpu":
                 raise refuse("the tensorrt back end needs a GPU")
             require_driver()
             from specc.runtime.engines.tensorrt.backend import TensorRtBackend
 
-            return TensorRtBackend(models, weight_bytes, gpu or 0)
+            return TensorRtBackend(models, weight_bytes, cache, gpu or 0)
     except ImportError as error:
         raise refuse(
             f"the {name} back end cannot start ({error})", f"install specc's [{name}] extra"

@@ -10,9 +10,10 @@ from onnx.reference.op_run import OpRun
 from specc.compiler.compile import compile_bundle
 from specc.compiler.export import export
 from specc.runtime import SpeccError
-from specc.runtime.cache import CachedText, PagePool
+from specc.runtime.cache import CachedText
 from specc.runtime.engines.contract import PAGE_SIZE, Batch
 from specc.runtime.manifest import Manifest
+from specc.runtime.pages import PagePool
 from support import reference, tiny
 
 TEXT = list(range(40, 60))

@@ -13,7 +13,7 @@ from specc.runtime.draft import Draft
 from specc.runtime.drafters.lookup import LookupDrafter
 from specc.runtime.options import Options
 from support import tiny
-from support.tables import table_loop
+from support.tables import steps_of, table_scheduler
 
 VOCAB = 250
 RNG = np.random.default_rng(0)
@@ -38,35 +38,36 @@ def useless(token, position):
     return peaked(TEXT[position] + 99)
 
 
-def run(loop, tree="auto", count=600, prompt=(0,)):
+def run(scheduler, tree="auto", count=600, prompt=(0,)):
     """The statistics, and the speed-up in simulated time."""
     spent = []
-    for runner in (loop.target, *loop.drafters.values()):
+    for runner in (scheduler.target, *scheduler.drafters):
         runner.costs.record = lambda rows, _, costs=runner.costs: spent.append(costs.seconds(rows))
     options = Options(max_tokens=count, tree=tree)
     answer = Answer(tiny.byte_tokenizer(), (), prompt, options)
-    steps = [answer.add(step) for step in loop.start(prompt, options)]
-    stats = answer.result([0.0] * len(steps)).stats
-    return stats, count * loop.target.costs.seconds(1) / sum(spent)
+    request = scheduler.request(prompt, options)
+    *_, last = (answer.add(step, request) for _, step in steps_of(scheduler, [request]))
+    stats = last.result.stats
+    return stats, count * scheduler.target.costs.seconds(1) / sum(spent)
 
 
 @pytest.mark.parametrize("per_row", [0.01, 0.06, 0.17, 0.5])
 def test_it_keeps_up_with_the_best_fixed_tree_on_any_machine(per_row):
     def speedup(tree):
-        return run(table_loop(target, [good], (1, per_row), (0.08, 0.01)), tree, count=2000)[1]
+        return run(table_scheduler(target, [good], (1, per_row), (0.08, 0.01)), tree, count=2000)[1]
 
     fixed = ["off", "1", "1,1", "1,1,1", "1,1,1,1,1", "2,1,1", "2,2,1", "2,2,1,1,1", "3,2,2,1"]
     assert speedup("auto") >= 0.97 * max(map(speedup, fixed))
 
 
 def test_trees_shrink_as_rows_get_dearer():
-    runs = [run(table_loop(target, [good], (1, cost)))[0] for cost in (0.01, 0.1, 0.5)]
+    runs = [run(table_scheduler(target, [good], (1, cost)))[0] for cost in (0.01, 0.1, 0.5)]
     large, medium, small = (stats.drafted_nodes / stats.target_steps for stats in runs)
     assert large > 2 * medium > 4 * small > 0
 
 
 def test_a_useless_drafter_is_dropped_and_the_statistics_say_so():
-    stats, speedup = run(table_loop(target, [useless], (1, 0.15), (0.1, 0.012)))
+    stats, speedup = run(table_scheduler(target, [useless], (1, 0.15), (0.1, 0.012)))
     assert 0.8 * stats.target_steps < stats.drafters["draft-0"].skipped_steps < stats.target_steps
     assert stats.drafters["draft-0"].won == 0
     assert speedup > 0.95
@@ -76,19 +77,21 @@ def test_a_dropped_drafter_returns_when_it_gets_good():
     def improving(token, position):
         return (useless if position < 200 else good)(token, position)
 
-    stats, _ = run(table_loop(target, [improving], (1, 0.1), (0.1, 0.012)), count=1000)
+    stats, _ = run(table_scheduler(target, [improving], (1, 0.1), (0.1, 0.012)), count=1000)
     assert stats.drafters["draft-0"].skipped_steps > 100
     assert stats.drafters["draft-0"].won > 400
 
 
 def test_a_drafter_that_has_never_been_timed_is_tried():
-    loop = table_loop(target, [good], (0.05, 0.005))
-    loop.drafters["draft-0"].costs = PassCosts()
-    assert run(loop, count=20)[0].drafters["draft-0"].skipped_steps <= 1  # the last has no room
+    scheduler = table_scheduler(target, [good], (0.05, 0.005))
+    scheduler.drafters[0].costs = PassCosts()
+    assert (
+        run(scheduler, count=20)[0].drafters["draft-0"].skipped_steps <= 1
+    )  # the last has no room
 
 
 def test_of_two_drafters_it_uses_the_good_one():
-    stats, _ = run(table_loop(target, [useless, good], (1, 0.1), (0.1, 0.012)))
+    stats, _ = run(table_scheduler(target, [useless, good], (1, 0.1), (0.1, 0.012)))
     bad_one, good_one = stats.drafters["draft-0"], stats.drafters["draft-1"]
     assert bad_one.skipped_steps > 0.5 * stats.target_steps > 10 * good_one.skipped_steps
 
@@ -97,14 +100,14 @@ def test_look_up_alone_speeds_up_a_quotation():
     def quoting(token, position):
         return peaked(TEXT[(position + 1) % 100])
 
-    stats, speedup = run(table_loop(quoting, []), count=90, prompt=TEXT[:100].tolist())
+    stats, speedup = run(table_scheduler(quoting, []), count=90, prompt=TEXT[:100].tolist())
     assert stats.drafters["lookup"].won > 75
     assert speedup > 4
 
 
 def test_recycling_carries_successors_over_to_the_next_request():
-    loop = table_loop(lambda token, position: peaked(token + 1), [])
-    first, second = (run(loop, count=100)[0] for _ in range(2))
+    scheduler = table_scheduler(lambda token, position: peaked(token + 1), [])
+    first, second = (run(scheduler, count=100)[0] for _ in range(2))
     assert first.drafters["recycling"].won == 0
     assert second.drafters["recycling"].won > 70
 

@@ -11,11 +11,12 @@ import torch
 
 from specc.runtime import Model
 from specc.runtime.cache import CachedText
-from specc.runtime.decode import DecodeLoop
 from specc.runtime.engines.backends import open_bundle
 from specc.runtime.engines.contract import Batch
 from specc.runtime.options import MAX_TREE_NODES, Options
 from specc.runtime.runner import open_runners
+from specc.runtime.scheduler import Scheduler
+from specc.runtime.service import Service
 from specc.tools.check import check_bundle
 from specc.tools.prompt_files import PromptLine
 from support import cuda, tiny
@@ -116,7 +117,7 @@ def test_argmax_and_top_k_agree_with_the_rows(setup, new_text):
     [("perfect", range(7, 11)), ("partly right", range(9, 24)), ("always wrong", [25])],
 )
 def test_greedy_tokens_are_those_of_transformers(setup, drafter, steps):
-    model = Model(setup.bundle, DecodeLoop(setup.target, [setup.drafters[drafter]]))
+    model = Model(Service(setup.bundle, Scheduler(setup.target, setup.drafters[drafter])))
     with ThreadPoolExecutor(1) as pool:  # not the thread that loaded it
         result = pool.submit(
             model.generate, "Hello", raw=True, max_tokens=25, tree="2,2,1"

@@ -9,7 +9,7 @@ import pytest
 
 from specc.runtime import SpeccError, load
 from specc.runtime.manifest import FileEntry, Manifest
-from support.bundles import open_with_loop
+from support.bundles import open_with_scheduler
 
 FORMATS = Path(__file__).with_name("formats")
 FILES = ["target/weights.bin", "target/model.onnx", "draft-0/weights.bin", "tokenizer.json"]
@@ -97,5 +97,7 @@ def test_every_released_format_still_gives_its_tokens(frozen, tmp_path, cpu):
     manifest = json.loads((folder / "manifest.json").read_text())
     for model in (manifest["target"], *manifest["drafters"]):
         write_patterned_weights(folder, model)
-    result = open_with_loop(folder, cpu, "cpu")[0].generate("Hello", max_tokens=8, tree="2,2,1")
+    result = open_with_scheduler(folder, cpu, "cpu")[0].generate(
+        "Hello", max_tokens=8, tree="2,2,1"
+    )
     assert result.token_ids == json.loads((folder / "expected.json").read_text())

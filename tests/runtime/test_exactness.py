@@ -9,7 +9,7 @@ import pytest
 from specc.runtime import auto_shape, verifiers
 from specc.runtime.options import Options
 from support import traps
-from support.tables import enumerate_outcomes, table_loop
+from support.tables import enumerate_outcomes, steps_of, table_scheduler
 
 # By the token before.
 P = np.array([[0.2, 0.4, 0.4], [0.7, 0.1, 0.2], [0.25, 0.6, 0.15]])
@@ -31,8 +31,9 @@ def two_tokens(monkeypatch, tables, seen=None, **options):
     def run(dice):
         monkeypatch.setattr(verifiers, "Dice", lambda seed: dice)
         drafters = [lambda token, position, table=table: table[token] for table in tables]
-        loop, tokens = table_loop(target, drafters), []
-        for step in loop.start(PROMPT, Options(max_tokens=4, **{"temperature": 1} | options)):
+        scheduler, tokens = table_scheduler(target, drafters), []
+        request = scheduler.request(PROMPT, Options(max_tokens=4, **{"temperature": 1} | options))
+        for _, step in steps_of(scheduler, [request]):
             tokens += step.tokens
             if seen is not None:
                 seen.update(name for node in step.path for name in step.draft.guesses[node])

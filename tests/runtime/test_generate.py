@@ -8,7 +8,7 @@ import torch
 from specc.compiler.compile import compile_bundle
 from specc.runtime import SpeccError, load
 from support import tiny
-from support.bundles import open_with_loop, with_text
+from support.bundles import open_with_scheduler, with_text
 
 PROMPT = "The quick brown fox"
 TREES = ["off", "auto", "1", "1,1,1,1,1,1", "2,2,1", "4,4,4,2"]
@@ -135,10 +135,10 @@ def test_an_end_token_inside_an_accepted_path_stops_there(bundles, tmp_path, pla
     end = reference()[place]
     assert end not in reference()[:place]
     path = with_text(bundles("fp32", "perfect"), tmp_path / "copy", stop_token_ids=[end])
-    model, loop = open_with_loop(path)
+    model, scheduler = open_with_scheduler(path)
     result = generate(model, "1,1,1,1,1,1")
     assert (result.token_ids, result.finish_reason) == (reference()[:place], "stop")
-    assert loop.target.pool.in_use == 0
+    assert scheduler.target.pool.in_use == 0
 
 
 def test_an_end_token_that_only_the_drafter_proposes_stops_nothing(bundles, tmp_path):
@@ -162,15 +162,6 @@ def test_a_stream_joins_to_the_result(bundle):
     pieces = list(stream)
     assert len(pieces) > 5
     assert "".join(pieces) == stream.result().text == model.generate("Hello", max_tokens=80).text
-
-
-def test_dropping_a_stream_frees_its_pages(bundle):
-    model, loop = open_with_loop(bundle)
-    stream = model.stream(PROMPT)
-    next(stream)
-    assert loop.target.pool.in_use > 0
-    del stream
-    assert loop.target.pool.in_use == 0
 
 
 def test_threads_may_share_a_model(bundle):

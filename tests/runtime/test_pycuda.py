@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from specc.runtime import SpeccError
-from specc.runtime.cache import CachedText, PagePool
+from specc.runtime.cache import CachedText
 from specc.runtime.engines.contract import PAGE_SIZE, Batch
 from specc.runtime.engines.cuda.build import kernel_library
 from specc.runtime.engines.cuda.kernels import Kernels, attention_call
 from specc.runtime.engines.cuda.scores import DeviceScores, LogitBuffer
+from specc.runtime.pages import PagePool
 from support import reference
 
 pytestmark = pytest.mark.gpu("pycuda")

@@ -10,7 +10,7 @@ import pytest
 
 from specc.compiler.compile import compile_bundle
 from specc.runtime import SpeccError
-from specc.runtime.cache import pool_pages
+from specc.runtime.cache import CacheOptions
 from specc.runtime.engines.cuda import build
 from specc.runtime.engines.cuda.buckets import LARGEST, Bucket
 from specc.runtime.engines.tensorrt.plans import PlanStore
@@ -39,7 +39,7 @@ def builder():
 def test_the_real_parser_and_builder_make_a_plan(builder, family_bundles, family, weights):
     folder = family_bundles(family, "torch", weights, **tiny.gpu_sizes(family))
     model = Manifest.read(folder).target
-    pages = pool_pages(model.context_length)
+    pages = CacheOptions().pages(model.context_length)
     plan, _ = builder.build_plan(folder / model.graph, model, pages, b"")
     assert b"TreeAttention" in bytes(plan)
 

@@ -4,9 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specc.runtime import SpeccError
-from specc.runtime.cache import CachedText, PagePool
+from specc.runtime.cache import CachedText
 from specc.runtime.engines.contract import PAGE_SIZE, Batch
 from specc.runtime.options import Options
+from specc.runtime.pages import PagePool
 from specc.runtime.tree import ROOT, TokenTree
 from support.bundles import path_to
 

@@ -4,11 +4,13 @@ import shutil
 from dataclasses import replace
 
 from specc.runtime import Model
-from specc.runtime.cache import CachedText, PagePool
-from specc.runtime.decode import DecodeLoop
+from specc.runtime.cache import CachedText, CacheOptions
 from specc.runtime.engines.backends import open_bundle
 from specc.runtime.manifest import Manifest
-from specc.runtime.runner import open_runner
+from specc.runtime.pages import PagePool
+from specc.runtime.runner import open_runner, open_runners
+from specc.runtime.scheduler import Scheduler
+from specc.runtime.service import Service
 from specc.runtime.tree import TokenTree
 
 
@@ -24,10 +26,15 @@ def open_target(path, cpu=None, device=None):
     return open_runner(bundle, bundle.manifest.target, backend)
 
 
-def open_with_loop(path, cpu=None, device=None):
+def open_service(path, cpu=None, device=None, max_queue=None, **cache):
     bundle, backend = _open(path, cpu, device)
-    loop = DecodeLoop.open(bundle, backend)
-    return Model(bundle, loop), loop
+    scheduler = Scheduler(*open_runners(bundle, backend, CacheOptions(**cache)))
+    return Service(bundle, scheduler, max_queue), scheduler
+
+
+def open_with_scheduler(path, cpu=None, device=None, **cache):
+    service, scheduler = open_service(path, cpu, device, **cache)
+    return Model(service), scheduler
 
 
 def with_text(path, destination, **changes):

@@ -7,11 +7,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from specc.runtime.decode import DecodeLoop
 from specc.runtime.engines.cpu import Cpu
 from specc.runtime.engines.onnxruntime import HostScores
-from specc.runtime.options import Options
 from specc.runtime.runner import Runner
+from specc.runtime.scheduler import Scheduler
 
 cpu = cache(lambda: Cpu(threads=1))  # not at import: the GPU tests run without that library
 
@@ -40,18 +39,25 @@ class FixedCosts:
         pass
 
 
-def table_loop(target, drafters, target_costs=(1, 0.03), drafter_costs=(0.02, 0.002)):
+def table_scheduler(target, drafters, target_costs=(1, 0.03), drafter_costs=(0.02, 0.002)):
     def runner(table, costs):
         model = SimpleNamespace(vocab_size=len(table(0, 0)), context_length=4096)
-        result = Runner(model, TableEngine(table), pages=150)
+        result = Runner(model, TableEngine(table))
         result.costs = FixedCosts(*costs)
         return result
 
-    return DecodeLoop(runner(target, target_costs), [runner(d, drafter_costs) for d in drafters])
+    return Scheduler(runner(target, target_costs), *(runner(d, drafter_costs) for d in drafters))
 
 
-def tokens_of(loop, prompt, **options):
-    return [token for step in loop.start(prompt, Options(**options)) for token in step.tokens]
+def steps_of(scheduler, requests):
+    """Runs them on this thread, and yields (request, step)."""
+    scheduler.waiting += requests
+    while scheduler.waiting or scheduler.running:
+        for request, step in scheduler.step().items():
+            if request.finished:
+                scheduler.remove(request)
+            if step:
+                yield request, step
 
 
 class ScriptedDice:

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import attention, functional
 
-from specc.runtime.cache import CachedText, PagePool, pages_for
+from specc.runtime.cache import CachedText, pages_for
 from specc.runtime.engines.contract import PAGE_SIZE, Batch
 from specc.runtime.engines.cuda.buckets import Bucket, InputLayout, StagedInputs
 from specc.runtime.engines.cuda.kernels import HALF_TYPES, Kernels, attention_call
 from specc.runtime.engines.torch.graphed import TorchDevice
+from specc.runtime.pages import PagePool
 from specc.runtime.tree import NO_PARENT
 
 _WORKING_SET = 1 << 30  # of each job, so that none is served from the L2 cache

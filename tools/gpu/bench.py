@@ -11,6 +11,7 @@ import click
 import torch
 
 from specc.runtime import SpeccError
+from specc.runtime.cache import UNSHARED
 from specc.runtime.engines.backends import open_bundle
 from specc.runtime.engines.cuda.build import kernel_library
 from specc.runtime.engines.cuda.kernels import Kernels
@@ -67,7 +68,7 @@ def model_report(path: Path) -> str:
 @click.option("--kernel-only", is_flag=True, help="Skip the model.")
 def main(kernel_only: bool) -> None:
     try:
-        gpu = GpuBackend(models=[], weight_bytes=0, index=0)
+        gpu = GpuBackend(models=[], weight_bytes=0, cache=UNSHARED, index=0)
         click.echo(f"{gpu.description}, torch {torch.__version__}\n")
         click.echo(attention_table(Kernels(kernel_library())))
         for backend in () if kernel_only else ("torch", "tensorrt"):

@@ -4,9 +4,8 @@ from dataclasses import fields
 from math import prod
 from typing import NamedTuple
 
-from specc.runtime.engines.contract import MAX_ROWS, Batch, Indices
+from specc.runtime.engines.contract import MAX_ROWS, MAX_SEQUENCES, Batch, Indices
 
-MAX_SEQUENCES = 64
 _ALIGNMENT = 256 // 4  # TensorRT's, in indices
 _PADDING = {"slots": -1, "page_table": -1, "moves": -1}
 

@@ -1,12 +1,12 @@
 """The engine of both GPU back ends: buffers allocated once, and a CUDA graph for each bucket."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
 import numpy as np
 
-from specc.runtime.cache import pool_pages
+from specc.runtime.cache import CacheOptions
 from specc.runtime.engines.contract import PAGE_SIZE, PREFILL_CHUNK, Batch, Scores
 from specc.runtime.engines.cuda.buckets import LARGEST, Bucket, InputLayout, StagedInputs
 from specc.runtime.engines.cuda.device import Device, Work
@@ -32,10 +32,14 @@ class Bindings:
 Forward = Callable[[Bindings], Work]
 
 
-def buffer_bytes(model: ModelEntry) -> int:
-    """About how much device memory an engine needs besides the weights."""
-    cache = pool_pages(model.context_length) * PAGE_SIZE * model.kv_bytes_per_token
-    return cache + 2 * LogitBuffer.bytes_for(model.vocab_size) + _ALLOWANCE
+def buffer_bytes(models: Sequence[ModelEntry], cache: CacheOptions) -> int:
+    """About how much device memory their engines need besides the weights."""
+    return sum(
+        cache.pages(model.context_length) * PAGE_SIZE * model.kv_bytes_per_token
+        + 2 * LogitBuffer.bytes_for(model.vocab_size)
+        + _ALLOWANCE
+        for model in models
+    )
 
 
 class GraphEngine:

@@ -7,6 +7,7 @@ from typing import Any
 import tensorrt as trt
 
 from specc.runtime.bundle import Bundle
+from specc.runtime.cache import CacheOptions
 from specc.runtime.engines.contract import Engine
 from specc.runtime.engines.cpu import Cpu
 from specc.runtime.engines.cuda import build, requirements
@@ -24,7 +25,9 @@ OLDEST_VERSION = (10, 3)
 class TensorRtBackend:
     cpu: Cpu | None = None
 
-    def __init__(self, models: Sequence[ModelEntry], weight_bytes: int, index: int) -> None:
+    def __init__(
+        self, models: Sequence[ModelEntry], weight_bytes: int, cache: CacheOptions, index: int
+    ) -> None:
         major, minor = map(int, trt.__version__.split(".")[:2])
         if (major, minor) < OLDEST_VERSION:
             raise requirements.refuse(
@@ -33,7 +36,7 @@ class TensorRtBackend:
             )
         gpu = Gpu(index)
         requirements.require_kernels_fit(models, gpu.name, gpu.capability)
-        buffers = sum(map(buffer_bytes, models))
+        buffers = buffer_bytes(models, cache)
         requirements.require_memory(gpu.name, gpu.free_bytes(), weight_bytes, buffers)
         self.description = f"TensorRT {trt.__version__} on {gpu.name}"
         builder.load_plugin(build.plugin_library(major))

@@ -8,6 +8,7 @@ import torch
 from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder
 from specc.runtime.bundle import Bundle
+from specc.runtime.cache import CacheOptions
 from specc.runtime.engines.contract import Engine
 from specc.runtime.engines.cpu import Cpu
 from specc.runtime.engines.cuda import requirements
@@ -33,7 +34,9 @@ class PlainBackend:
 class GpuBackend(PlainBackend):
     """Half precision gets the kernel and CUDA graphs, and fp32 plain operations."""
 
-    def __init__(self, models: Sequence[ModelEntry], weight_bytes: int, index: int) -> None:
+    def __init__(
+        self, models: Sequence[ModelEntry], weight_bytes: int, cache: CacheOptions, index: int
+    ) -> None:
         requirements.require_driver()
         if not torch.cuda.is_available():
             raise requirements.refuse(
@@ -48,7 +51,7 @@ class GpuBackend(PlainBackend):
             requirements.require_kernels_fit(halves, name, torch.cuda.get_device_capability(index))
         torch.cuda.empty_cache()  # what torch holds for reuse is free to us
         free_bytes = torch.cuda.mem_get_info(index)[0]
-        requirements.require_memory(name, free_bytes, weight_bytes, sum(map(buffer_bytes, models)))
+        requirements.require_memory(name, free_bytes, weight_bytes, buffer_bytes(models, cache))
         self._kernels = Kernels(kernel_library()) if halves else None
         self._graphs = TorchDevice(self._device)
 
@@ -69,12 +72,13 @@ class GpuBackend(PlainBackend):
 def open_torch(
     models: Sequence[ModelEntry],
     weight_bytes: int,
+    cache: CacheOptions,
     threads: int | None,
     gpu: int | None,
     cpu_only: bool,
 ) -> PlainBackend:
     if gpu is not None or (not cpu_only and torch.cuda.is_available()):
-        return GpuBackend(models, weight_bytes, gpu or 0)
+        return GpuBackend(models, weight_bytes, cache, gpu or 0)
     if threads is not None:
         torch.set_num_threads(threads)
     return PlainBackend(torch.device("cpu"), f"torch on the CPU, {torch.get_num_threads()} threads")

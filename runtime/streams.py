@@ -1,0 +1,130 @@
+"""The caller's end of a running request, for threads and for asyncio."""
+
+import asyncio
+import queue
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Self
+
+from specc.runtime.answer import Update
+from specc.runtime.errors import SpeccError
+from specc.runtime.results import Result
+from specc.runtime.service import Job, Service
+
+_Mail = tuple[int, Update | SpeccError] | None  # None wakes a reader when its feed is closed
+
+
+class _Feed:
+    """The updates of jobs that were submitted together. Closing or dropping it cancels them.
+
+    Its queue has no bound, so a slow reader holds up nobody; `max_tokens` bounds what piles up.
+    """
+
+    def __init__(
+        self, service: Service, jobs: Sequence[Job], post: Callable[[_Mail], None]
+    ) -> None:
+        self._post = post
+        self._unfinished = len(jobs)
+        cancelled = service.submit(jobs, lambda index, news: post((index, news)))
+        self._cancel = weakref.finalize(self, cancelled.set)
+
+    def close(self) -> None:
+        self._unfinished = 0
+        self._cancel()
+        self._post(None)
+
+    def _open(self, mail: _Mail) -> tuple[int, Update] | None:
+        if mail is None or not self._unfinished:
+            return None
+        index, news = mail
+        if isinstance(news, SpeccError):
+            self.close()
+            raise news
+        self._unfinished -= news.result is not None
+        return index, news
+
+
+class Feed(_Feed, Iterator[tuple[int, Update]]):
+    def __init__(self, service: Service, jobs: Sequence[Job]) -> None:
+        self._queue: queue.SimpleQueue[_Mail] = queue.SimpleQueue()
+        super().__init__(service, jobs, self._queue.put)
+
+    def __next__(self) -> tuple[int, Update]:
+        if self._unfinished > 0 and (opened := self._open(self._queue.get())):
+            return opened
+        raise StopIteration
+
+
+class AsyncFeed(_Feed, AsyncIterator[tuple[int, Update]]):
+    def __init__(self, service: Service, jobs: Sequence[Job]) -> None:
+        loop = asyncio.get_running_loop()
+        mailbox: asyncio.Queue[_Mail] = asyncio.Queue()
+
+        def post(mail: _Mail) -> None:
+            with suppress(RuntimeError):  # the loop has closed, so nobody is reading
+                loop.call_soon_threadsafe(mailbox.put_nowait, mail)
+
+        self._queue = mailbox
+        super().__init__(service, jobs, post)
+
+    async def __anext__(self) -> tuple[int, Update]:
+        if self._unfinished > 0 and (opened := self._open(await self._queue.get())):
+            return opened
+        raise StopAsyncIteration
+
+
+class Stream(Iterator[str]):
+    """An answer's text, piece by piece. Closing or dropping it ends the request."""
+
+    def __init__(self, service: Service, job: Job) -> None:
+        self._feed = Feed(service, [job])
+        self._result: Result | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        for _, update in self._feed:
+            self._result = update.result
+            if update.text:
+                return update.text
+        raise StopIteration
+
+    def result(self) -> Result:
+        """Finishes the answer, if it is not finished yet, and returns all of it."""
+        for _ in self:
+            pass
+        return _whole(self._result)
+
+    def close(self) -> None:
+        self._feed.close()
+
+
+class AsyncStream(AsyncIterator[str]):
+    """A `Stream` for `async for`."""
+
+    def __init__(self, service: Service, job: Job) -> None:
+        self._feed = AsyncFeed(service, [job])
+        self._result: Result | None = None
+
+    async def __anext__(self) -> str:
+        async for _, update in self._feed:
+            self._result = update.result
+            if update.text:
+                return update.text
+        raise StopAsyncIteration
+
+    async def result(self) -> Result:
+        async for _ in self:
+            pass
+        return _whole(self._result)
+
+    def close(self) -> None:
+        self._feed.close()
+
+
+def _whole(result: Result | None) -> Result:
+    if result is None:
+        raise SpeccError("this stream ended early, so it has no result")
+    return result
