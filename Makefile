@@ -4,11 +4,12 @@ ROOMS := compiler models plugins_cuda runtime tools
 NATIVE := $(shell find plugins_cpu plugins_cuda tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 INSTALLED := .venv/.installed
 DEMO_BUNDLE := bundles/smollm2
+TRITON := build/triton
 
 # The rooms under their installed names, for mypy and for the GPU targets.
 LINKS := $(ROOMS:%=build/links/specc/%)
 
-.PHONY: install demo bench test test-gpu bench-gpu lint format
+.PHONY: install demo triton triton-demo bench bench-serving test test-gpu bench-gpu lint format
 
 install: $(INSTALLED)
 
@@ -24,10 +25,29 @@ $(DEMO_BUNDLE): | $(INSTALLED)
 demo: $(INSTALLED) $(DEMO_BUNDLE)
 	$(BIN)/python examples/demo.py $(DEMO_BUNDLE)
 
+# Triton's Python backend crashes under NumPy 2, so it gets NumPy 1 in front of .venv's packages.
+triton: $(TRITON)/.installed
+
+$(TRITON)/.installed: | $(INSTALLED)
+	$(BIN)/python -m venv --without-pip $(TRITON)
+	$(BIN)/pip --python $(TRITON)/bin/python install --quiet --no-deps 'numpy<2' nvidia-pytriton==0.7.0
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo $(TRITON)/lib/python*/site-packages)/specc.pth"
+	touch $@
+
+triton-demo: triton $(DEMO_BUNDLE)
+	rm -rf bundles/triton/specc
+	$(BIN)/specc triton $(DEMO_BUNDLE) -o bundles/triton
+	$(TRITON)/bin/python -m specc.tools.serving.triton_server bundles/triton
+
+bench-serving: triton $(DEMO_BUNDLE)
+	$(BIN)/python -m specc.tools.serving.bench servers $(DEMO_BUNDLE) $(TRITON)/bin/python
+	$(BIN)/python -m specc.tools.serving.bench second-turn $(DEMO_BUNDLE)
+
 bench: $(INSTALLED) $(DEMO_BUNDLE)
 	$(BIN)/specc bench $(DEMO_BUNDLE)
 
-test: lint
+test: lint triton
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # These install nothing: they use $(PYTHON) as it is, with its CUDA build of torch.

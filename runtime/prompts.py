@@ -20,6 +20,7 @@ Prompt = str | Sequence[Message]
 
 # Far above any real text. It refuses a huge prompt without the wait for its tokens.
 _MAX_CHARACTERS_PER_TOKEN = 256
+_LONG_TEXT = 10_000  # characters
 
 
 class PromptEncoder:
@@ -36,7 +37,7 @@ class PromptEncoder:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         self._check(messages, raw)
         if isinstance(prompt, str) and (raw or self._entry.chat_template is None):
-            tokens: list[int] = self._tokenizer.encode(prompt).ids
+            tokens = _token_ids(self._tokenizer, prompt, add_special_tokens=True)
         elif raw:
             raise SpeccError("messages need the chat template; leave out raw, or pass a string")
         else:
@@ -80,19 +81,19 @@ class PromptEncoder:
 
         chat = self._render(
             [
-                {**m, "role": disguise(m["role"]), "content": disguise(m["content"])}
+                {key: disguise(v) if isinstance(v, str) else v for key, v in m.items()}
                 for m in messages
             ]
         )
         if guard not in chat:
-            return list(self._tokenizer.encode(chat, add_special_tokens=False).ids)
+            return _token_ids(self._tokenizer, chat)
         tokens = []
         for piece in self._control.split(chat):
             if piece in self._control_ids:
                 tokens.append(self._control_ids[piece])
             else:
                 text = piece.replace(guard, "")
-                tokens += self._literal_tokenizer.encode(text, add_special_tokens=False).ids
+                tokens += _token_ids(self._literal_tokenizer, text)
         return tokens
 
     @cached_property
@@ -129,6 +130,13 @@ def compile_template(source: str) -> jinja2.Template:
         return environment.from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise SpeccError(f"the chat template is broken ({error}); mend it, or use raw") from error
+
+
+def _token_ids(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+    if len(text) < _LONG_TEXT:
+        return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+    # Only this form lets go of the GIL, which the other requests need meanwhile.
+    return list(tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
 def _is_message(value: object) -> bool:

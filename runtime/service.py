@@ -55,6 +55,13 @@ class Counts:
     steps: int = 0
     tokens: int = 0
     drafted_nodes: int = 0
+    accepted_nodes: int = 0
+
+    def add(self, step: Step) -> None:
+        self.steps += 1
+        self.tokens += len(step.tokens)
+        self.drafted_nodes += len(step.scored) - 1
+        self.accepted_nodes += len(step.path) - 1
 
 
 class Service:
@@ -156,19 +163,21 @@ class Service:
 
     def _step(self, scheduler: Scheduler) -> None:
         start = perf_counter()
-        steps = scheduler.step()
-        for request, step in steps.items():
+        news = []
+        for request, step in scheduler.step().items():
             order = self._orders[request]
             order.job.answer.start(start)
             if step is None:
                 continue
             order.job.observer(step)
-            self.counts.steps += 1
-            self.counts.tokens += len(step.tokens)
-            self.counts.drafted_nodes += len(step.scored) - 1
-            update = order.job.answer.add(step, request)
-            if update.result is not None:
-                self._remove(scheduler, request)
+            self.counts.add(step)
+            news.append((order, order.job.answer.add(step, request)))
+        with self._lock:  # first, so that whoever gets a result finds its pages free
+            for order, update in news:
+                if update.result is not None:
+                    self._remove(scheduler, order.job.request)
+            self._count(scheduler)
+        for order, update in news:
             order.listener(order.index, update)
 
     def _remove(self, scheduler: Scheduler, request: Request) -> None:
@@ -177,7 +186,8 @@ class Service:
 
     def _count(self, scheduler: Scheduler) -> None:
         counts, pool = self.counts, scheduler.target.pool
-        counts.running, counts.waiting = len(scheduler.running), len(scheduler.waiting)
+        counts.running = len(scheduler.running)
+        counts.waiting = len(scheduler.waiting) + len(self._inbox)
         counts.pages_in_use, counts.pages_cached = pool.in_use, pool.cached
         counts.preemptions = scheduler.preemptions
 

@@ -9,6 +9,7 @@ from hypothesis import settings
 from specc.compiler.compile import compile_bundle
 from specc.runtime.engines.cpu import Cpu
 from support import tiny
+from support.bundles import with_text
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -82,6 +83,13 @@ def family_bundles(tmp_path_factory):
 @pytest.fixture(scope="session")
 def bundle(bundles):
     return bundles("int8", "partly right")
+
+
+@pytest.fixture(scope="session")
+def endless_bundle(bundles, tmp_path_factory):
+    """With a long context and no end token, for requests that must still be running."""
+    long = bundles("int8", max_position_embeddings=8000)
+    return with_text(long, tmp_path_factory.mktemp("endless") / "bundle", stop_token_ids=[])
 
 
 @pytest.fixture

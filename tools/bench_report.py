@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from specc.tools.bench import Report, ratio
 from specc.tools.roofline import Roofline
 
+SAME_OUTPUT = {True: "yes", False: "NO", None: "-"}
+
 
 def format_report(report: Report) -> str:
     sections = [
@@ -39,7 +41,7 @@ def _speeds(report: Report) -> str:
             f"{figures.speedup:.2f}x",
             f"{figures.first_token_seconds:.2f} s",
             f"{figures.speedup_with_prefill:.2f}x",
-            {True: "yes", False: "NO", None: "-"}[figures.same_output],
+            SAME_OUTPUT[figures.same_output],
         ]
         for task, modes in [*report.tasks.items(), ("overall", report.overall)]
         for mode, figures in modes.items()

@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -16,15 +17,19 @@ from specc.runtime import Result, SpeccError
 from specc.runtime.bundle import Bundle
 from specc.runtime.cache import CacheOptions
 from specc.runtime.engines.backends import open_bundle
+from specc.runtime.engines.cpu import checked_threads
 from specc.runtime.engines.cuda import build
 from specc.runtime.options import VERIFIERS, Options
 from specc.runtime.service import Service
 from specc.tools import bench as benchmark
+from specc.tools import bench_load
 from specc.tools.answering import stream_all
 from specc.tools.bench_report import format_report
 from specc.tools.check import check_bundle
 from specc.tools.describe import describe, format_description
-from specc.tools.prompt_files import BUILT_IN_PROMPTS, PromptLine, read_prompts
+from specc.tools.prompt_files import BUILT_IN_PROMPTS, MORE_PROMPTS, PromptLine, read_prompts
+from specc.tools.serving.choices import DEFAULT_MAX_QUEUE, DEFAULT_NAME
+from specc.tools.serving.triton_repository import write_model
 from specc.tools.trace_page import TracePage
 
 _note = partial(click.echo, err=True)
@@ -75,6 +80,12 @@ def _new_file(name: str) -> Path:
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise ValueError(f"cannot write the file {name}.")
     return path
+
+
+def _levels(text: str) -> list[int]:
+    if not re.fullmatch(r" *[1-9][0-9]{0,5} *(, *[1-9][0-9]{0,5} *)*", text):
+        raise ValueError("give numbers of clients, such as 1,4,16.")
+    return [int(level) for level in text.split(",")]
 
 
 @click.group(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
@@ -255,8 +266,12 @@ def inspect(bundle: Path, as_json: bool) -> None:
 @_sampling
 @_tree("trees", multiple=True, show_default="1,1,1,1 and auto; with --plot, a range of sizes")
 @_verify("verifiers", multiple=True, default=[Options.verify])
+@click.option(
+    "--concurrency", type=_levels, metavar="1,4,16", help="Time this many clients at once instead."
+)
 @_threads
 @_device
+@_cache_tokens
 @_json
 @click.option(
     "--plot",
@@ -270,13 +285,30 @@ def bench(
     per_task: int | None,
     trees: tuple[str, ...],
     verifiers: tuple[str, ...],
+    concurrency: list[int] | None,
     threads: int | None,
     device: str | None,
+    cache_tokens: int | None,
     as_json: bool,
     plot: Path | None,
     **request: Any,
 ) -> None:
     """Time incremental, chain and tree decoding, interleaved. --tree and --verify repeat."""
+    if concurrency:
+        if plot:
+            raise SpeccError("--plot draws one request at a time; leave out --concurrency")
+        modes = benchmark.modes_for(
+            Options(**request), trees or bench_load.DEFAULT_TREES, verifiers
+        )
+        files = [prompts] if prompts else [BUILT_IN_PROMPTS, MORE_PROMPTS]
+        lines = benchmark.sample_tasks([x for file in files for x in read_prompts(file)], per_task)
+        figures = bench_load.run(
+            bundle, lines, modes, concurrency, threads, device, cache_tokens, announce=_note
+        )
+        click.echo(json.dumps(asdict(figures)) if as_json else bench_load.format_report(figures))
+        return
+    if cache_tokens is not None:
+        raise SpeccError("--cache-tokens matters only to several clients; add --concurrency")
     if plot:
         with _extra("plot"):
             from specc.tools import bench_plot
@@ -319,3 +351,66 @@ def check(
             f"tree decoding differs from incremental decoding ({failed[0]}); use --tree off on "
             "this machine, and report it"
         )
+
+
+_name = click.option("--name", default=DEFAULT_NAME, help="What clients call the model.")
+_max_queue = click.option(
+    "--max-queue", type=_positive, default=DEFAULT_MAX_QUEUE, help="Waiting requests, at most."
+)
+
+
+@cli.command()
+@_bundle
+@click.option("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
+@click.option(
+    "--api-key", envvar="SPECC_API_KEY", show_envvar=True, help="Require it on the /v1 routes."
+)
+@_name
+@_max_queue
+@_threads
+@_device
+@_cache_tokens
+@_prefix_sharing
+def serve(
+    bundle: Path,
+    host: str,
+    port: int,
+    api_key: str | None,
+    name: str,
+    max_queue: int,
+    threads: int | None,
+    device: str | None,
+    cache_tokens: int | None,
+    prefix_sharing: bool,
+) -> None:
+    """Serve OpenAI's chat and completion routes."""
+    with _extra("serve"):
+        from specc.tools.serving import openai_app, openai_server
+    if api_key is not None and not re.fullmatch("[!-~]+", api_key):
+        raise SpeccError("an API key takes one or more visible ASCII characters")
+    cache = CacheOptions(cache_tokens, prefix_sharing)
+    with (
+        openai_server.listen(host, port) as listener,
+        closing(Service.open(bundle, threads, device, cache, max_queue)) as service,
+    ):
+        app = openai_app.create_app(service, name, api_key)
+        _note(f"Serving {name} at {openai_server.url_of(listener)}/v1")
+        openai_server.run(app, listener)
+
+
+@cli.command()
+@_bundle
+@click.option("-o", "--output", type=_path, required=True, help="The model repository.")
+@_name
+@_max_queue
+@_threads
+@click.option("--device", metavar="cpu|cuda:N", help="[default: every GPU, if the bundle can]")
+@_cache_tokens
+@_prefix_sharing
+def triton(bundle: Path, output: Path, name: str, device: str | None, **settings: Any) -> None:
+    """Write a model for Triton Inference Server, with the tensors of its vLLM backend."""
+    checked_threads(settings["threads"])
+    CacheOptions(settings["cache_tokens"])
+    model = write_model(bundle, output, name, device, settings)
+    _note(f"Wrote {model}; serve it with tritonserver --model-repository {output}")

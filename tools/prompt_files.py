@@ -9,6 +9,7 @@ from specc.runtime import SpeccError
 from specc.runtime.prompts import Prompt
 
 BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
+MORE_PROMPTS = Path(__file__).with_name("more_prompts.jsonl")  # for many clients at once
 MAX_FILE_BYTES = 256 << 20
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

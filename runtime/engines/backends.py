@@ -48,7 +48,7 @@ def open_backend(
 ) -> Backend:
     """Raises unless these models can run there. Without a device, it takes a GPU if it can."""
     checked_threads(threads)
-    gpu = _gpu_index(device)
+    gpu = gpu_index(device)
     if name == "onnxruntime":
         if gpu is not None:
             raise SpeccError(
@@ -77,7 +77,7 @@ def open_backend(
     raise SpeccError(f"this specc has no {name} back end; upgrade specc")
 
 
-def _gpu_index(device: str | None) -> int | None:
+def gpu_index(device: str | None) -> int | None:
     if device is None or device == "cpu":
         return None
     if not (isinstance(device, str) and (found := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device))):

@@ -38,11 +38,16 @@ def useless(token, position):
     return peaked(TEXT[position] + 99)
 
 
-def run(scheduler, tree="auto", count=600, prompt=(0,)):
-    """The statistics, and the speed-up in simulated time."""
+def simulated_clock(scheduler):
     spent = []
     for runner in (scheduler.target, *scheduler.drafters):
         runner.costs.record = lambda rows, _, costs=runner.costs: spent.append(costs.seconds(rows))
+    return spent
+
+
+def run(scheduler, tree="auto", count=600, prompt=(0,)):
+    """The statistics, and the speed-up in simulated time."""
+    spent = simulated_clock(scheduler)
     options = Options(max_tokens=count, tree=tree)
     answer = Answer(tiny.byte_tokenizer(), (), prompt, options)
     request = scheduler.request(prompt, options)
@@ -64,6 +69,27 @@ def test_trees_shrink_as_rows_get_dearer():
     runs = [run(table_scheduler(target, [good], (1, cost)))[0] for cost in (0.01, 0.1, 0.5)]
     large, medium, small = (stats.drafted_nodes / stats.target_steps for stats in runs)
     assert large > 2 * medium > 4 * small > 0
+
+
+def under_load(clients, tree, per_row):
+    """Nodes a step, and simulated seconds."""
+    scheduler = table_scheduler(target, [good], (1, per_row), (0.08, per_row / 12))
+    spent = simulated_clock(scheduler)
+    # Texts at different places, so that their guesses fare differently.
+    prompts = [TEXT[: 1 + 3 * client].tolist() for client in range(clients)]
+    options = Options(max_tokens=1500 // clients, tree=tree)
+    steps = list(steps_of(scheduler, [scheduler.request(prompt, options) for prompt in prompts]))
+    return np.mean([len(step.scored) - 1 for _, step in steps]), sum(spent)
+
+
+@pytest.mark.parametrize("per_row", [0.02, 0.17])
+def test_trees_shrink_as_the_load_grows_and_never_cost_throughput(per_row):
+    nodes = []
+    for clients in (1, 4, 16, 32):
+        size, seconds = under_load(clients, "auto", per_row)
+        assert seconds < under_load(clients, "off", per_row)[1] / 0.98
+        nodes.append(size)
+    assert nodes[0] > 1.3 * nodes[1] > 1.3**2 * nodes[2] and nodes[2] >= nodes[3]
 
 
 def test_a_useless_drafter_is_dropped_and_the_statistics_say_so():

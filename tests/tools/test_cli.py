@@ -175,7 +175,28 @@ def test_the_torch_back_end_generates_and_benchmarks(checkpoint, bundles, tmp_pa
     assert b"torch on the CPU, 1 threads" in done.stdout and b"against one row" in done.stdout
 
 
-def test_the_demo_runs(bundle):
-    demo = Path(__file__).parents[2] / "examples" / "demo.py"
-    done = subprocess.run([sys.executable, demo, bundle], capture_output=True, check=True)
-    assert b"The same text" in done.stdout
+def test_bench_compares_trees_with_none_at_each_concurrency(bundle):
+    done = specc(
+        "bench",
+        bundle,
+        "--concurrency",
+        "1,4",
+        "--max-tokens",
+        12,
+        "--json",
+        "--raw",
+        "--per-task",
+        1,
+    )
+    levels = json.loads(done.stdout)["concurrency"]
+    assert {level: list(modes) for level, modes in levels.items()} == {
+        "1": ["off", "auto"],
+        "4": ["off", "auto"],
+    }
+    for modes in levels.values():
+        assert (modes["off"]["tokens_per_step"], modes["auto"]["same_output"]) == (1, True)
+        rates = [figures["tokens_per_second"] for figures in modes.values()]
+        assert modes["auto"]["speedup"] == pytest.approx(rates[1] / rates[0])
+    assert (
+        b"999 clients need as many prompts" in specc("bench", bundle, "--concurrency", 999).stderr
+    )

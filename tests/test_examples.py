@@ -1,0 +1,47 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from specc.runtime import load
+from specc.tools.serving.processes import fetch, free_ports, started
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name, bundle, **options):
+    command = [sys.executable, EXAMPLES / name, bundle]
+    return subprocess.run(command, capture_output=True, check=True, timeout=120, **options)
+
+
+def test_the_demo_runs(bundle):
+    assert b"The same text" in run("demo.py", bundle).stdout
+
+
+def test_the_edge_chat_keeps_its_history_until_that_outgrows_the_cache(endless_bundle):
+    first = "Tell me about the weather today."
+    done = run("edge_chat.py", endless_bundle, input=f"{first}\nAnd then?\n{'x' * 2000}\n".encode())
+    answer = load(endless_bundle).generate(first, max_tokens=128).text
+    assert done.stdout.decode().startswith(answer + "\n")
+    notes = done.stderr.decode().splitlines()
+    assert [note.startswith("[0 of") for note in notes[:2]] == [True, False]
+    assert "the context holds 2,048 tokens" in notes[2]
+
+
+def test_the_summary_server_streams_overlapping_requests(bundle):
+    (port,) = free_ports(1)
+    url, texts = f"http://127.0.0.1:{port}", [f"text {n}" for n in range(4)]
+
+    def summary(text):
+        return fetch(f"{url}/summary", {"text": text}).read().decode()
+
+    command = [sys.executable, EXAMPLES / "summary_server.py", bundle, port]
+    with started(command, f"{url}/openapi.json"), ThreadPoolExecutor(4) as clients:
+        summaries = list(clients.map(summary, texts))
+        with pytest.raises(OSError, match="400"):
+            summary("x" * 300)
+    model = load(bundle)
+    prompts = [f"Summarise this text:\n\n{text}" for text in texts]
+    assert summaries == [model.generate(prompt, max_tokens=96).text for prompt in prompts]

@@ -1,0 +1,313 @@
+"""`specc serve` on a real socket, with the official client."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import pytest
+
+from specc.runtime import load
+from specc.tools.serving.processes import fetch, openai_server
+from support import tiny
+from support.bundles import open_service, with_text
+from support.serving import PATIENCE, Gate, wait_until
+
+openai = pytest.importorskip("openai")
+app_module = pytest.importorskip("specc.tools.serving.openai_app")
+server_module = pytest.importorskip("specc.tools.serving.openai_server")
+parser = pytest.importorskip("prometheus_client.parser")
+
+HELLO = [{"role": "user", "content": "Hello"}]
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
+
+def client_of(url, key="unused"):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=PATIENCE)
+
+
+@contextmanager
+def serving(bundle, api_key=None, **settings):
+    service, scheduler = open_service(bundle, **settings)
+    gate = Gate(scheduler.target)
+    server = server_module.server_for(app_module.create_app(service, "specc", api_key))
+    with server_module.listen("127.0.0.1", 0) as listener:
+        url = server_module.url_of(listener)
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            with client_of(url) as client:
+                yield SimpleNamespace(url=url, client=client, service=service, gate=gate)
+        finally:
+            gate.allow()
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def server(bundle):
+    with serving(bundle) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def model(bundle):
+    return load(bundle)
+
+
+def send(url, route, body, content_type="application/json"):
+    """Returns before the answer."""
+    connection = HTTPConnection(urlsplit(url).netloc, timeout=PATIENCE)
+    content = json.dumps(body).encode() if isinstance(body, dict) else body
+    connection.request("POST", route, content, {"content-type": content_type})
+    return connection
+
+
+def metrics(url):
+    families = parser.text_string_to_metric_families(fetch(f"{url}/metrics").read().decode())
+    return {sample.name: sample.value for family in families for sample in family.samples}
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": 0}, {"seed": 3, "top_p": 0.9, "frequency_penalty": 0.3}]
+)
+def test_a_chat_gives_what_the_embedded_model_does(server, model, options):
+    expected = model.generate(HELLO, max_tokens=25, **{"temperature": 1} | options)
+    create = server.client.chat.completions.create
+    whole = create(model="specc", messages=HELLO, max_completion_tokens=25, **options)
+    (choice,) = type(whole).model_validate(whole.to_dict()).choices
+    assert (choice.message.role, choice.message.content) == ("assistant", expected.text)
+    assert choice.finish_reason == expected.finish_reason
+    counts = (expected.stats.prompt_tokens, expected.stats.new_tokens)
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == counts
+    assert whole.usage.total_tokens == sum(counts)
+
+    usage = {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = create(model="specc", messages=HELLO, max_tokens=25, **options, **usage)
+    assert len({type(last).model_validate(chunk.to_dict()).id for chunk in (*chunks, last)}) == 1
+    deltas = [chunk.choices[0] for chunk in chunks]
+    assert "".join(delta.delta.content for delta in deltas) == expected.text
+    assert [delta.delta.role for delta in deltas[:2]] == ["assistant", None]
+    assert [d.finish_reason for d in deltas[-2:]] == [None, expected.finish_reason]
+    assert (last.choices, last.usage) == ([], whole.usage)
+
+
+def test_completions_take_several_raw_prompts_and_choices(server, model):
+    request = {"model": "specc", "prompt": ["one", "two"], "n": 2, "seed": 5}
+    results = [
+        model.generate(prompt, raw=True, max_tokens=16, temperature=1, seed=seed)
+        for prompt in ("one", "two")
+        for seed in (5, 6)
+    ]
+    expected = [result.text for result in results]
+    whole = server.client.completions.create(**request)
+    assert [(c.index, c.text) for c in whole.choices] == list(enumerate(expected))
+    assert whole.usage.prompt_tokens == 6
+    assert whole.usage.completion_tokens == sum(len(result.token_ids) for result in results)
+    streamed = [""] * 4
+    for chunk in server.client.completions.create(**request, stream=True):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    assert streamed == expected and len(set(expected)) == 4
+
+
+def test_stop_and_logprobs_agree_whole_and_streamed(server, model):
+    stop = model.generate(HELLO, max_tokens=40).text[12:15]
+    expected = model.generate(HELLO, stop=stop, logprobs=2)
+    request = {"model": "specc", "messages": HELLO, "temperature": 0, "stop": stop}
+    request |= {"logprobs": True, "top_logprobs": 2}
+    with server.client.chat.completions.stream(**request) as stream:
+        (gathered,) = stream.get_final_completion().choices
+    (whole,) = server.client.chat.completions.create(**request).choices
+    for choice in (whole, gathered):
+        assert (choice.message.content, choice.finish_reason) == (expected.text, "stop")
+        entries = choice.logprobs.content
+        assert [(e.logprob, [top.logprob for top in e.top_logprobs]) for e in entries] == [
+            (entry.logprob, entry.top_logprobs) for entry in expected.logprobs
+        ]
+        spelled = [tiny.byte_tokenizer().decode([t], False) for t in expected.token_ids]
+        assert [entry.token for entry in entries] == spelled
+
+
+def test_completions_have_their_own_form_of_logprobs(server, model):
+    expected = model.generate("Hello", raw=True, max_tokens=16, logprobs=0)
+    request = {"model": "specc", "prompt": "Hello", "temperature": 0, "logprobs": 0}
+    logprobs = server.client.completions.create(**request).choices[0].logprobs
+    assert logprobs.token_logprobs == [entry.logprob for entry in expected.logprobs]
+    pairs = zip(logprobs.tokens, logprobs.token_logprobs, strict=True)
+    assert logprobs.top_logprobs == [{token: logprob} for token, logprob in pairs]
+    chunks = server.client.completions.create(**request, stream=True)
+    offsets = [at for chunk in chunks for at in chunk.choices[0].logprobs.text_offset]
+    assert offsets == logprobs.text_offset == list(range(16))
+
+
+def test_a_conversation_goes_on_from_the_cache_with_what_clients_really_send(server, model):
+    chat = [{"role": "developer", "content": [{"type": "text", "text": "Be brief. " * 8}]}, *HELLO]
+    idle = {"tools": [], "logit_bias": {}, "response_format": {"type": "text"}, "stop": None}
+    request = {"model": "specc", "max_tokens": 5, "temperature": 0, "user": "me", **idle}
+    first = server.client.chat.completions.create(messages=chat, **request).choices[0].message
+    chat += [first.model_dump(), *HELLO]
+    second = server.client.chat.completions.create(messages=chat, **request)
+    assert second.usage.prompt_tokens_details.cached_tokens == 96
+    plain = [{"role": "system", "content": "Be brief. " * 8}, *HELLO]
+    plain += [{"role": "assistant", "content": first.content}, *HELLO]
+    assert second.choices[0].message.content == model.generate(plain, max_tokens=5).text
+
+
+def test_it_lists_its_model_and_knows_no_other(server):
+    assert [card.id for card in server.client.models.list()] == ["specc"]
+    assert server.client.models.retrieve("specc").owned_by == "specc"
+    with pytest.raises(openai.NotFoundError, match="this server has 'specc'"):
+        server.client.completions.create(model="other", prompt="x")
+
+
+def chat(**fields):
+    return CHAT, {"messages": HELLO, **fields}
+
+
+@pytest.mark.parametrize(
+    ("request_", "status", "message"),
+    [
+        ((CHAT, b'{"messages": ['), 400, "Invalid JSON"),
+        ((CHAT, b""), 400, "Invalid JSON"),
+        ((CHAT, b"[" * 100_000), 400, "Invalid JSON"),
+        ((CHAT, b'{"messages": "\xff"}'), 400, "Invalid JSON"),
+        ((COMPLETIONS, b'{"prompt": "\\ud800"}'), 400, "Invalid JSON"),
+        ((CHAT, b"[]"), 400, "the body: Input should be"),
+        ((CHAT, {}), 400, "messages: Field required"),
+        ((CHAT, b" " * (9 << 20)), 413, "larger than 8 MiB"),
+        ((*chat(), "text/plain"), 415, "application/json"),
+        (("/v1/embeddings", {}), 404, "Not Found"),
+        (("/v1/models", {}), 405, "Method Not Allowed"),
+        (chat(messages=[]), 400, "the prompt is empty"),
+        (chat(messages=[{"role": "tool", "content": "x"}]), 400, "messages.0.role"),
+        (chat(messages=[{"role": "user", "content": [{"type": "image_url"}]}]), 400, "'text'"),
+        (chat(messages=[{"role": "user", "content": "x" * 300}]), 400, "the context holds 200"),
+        (chat(temperature="1"), 400, "temperature: Input should be a valid number"),
+        (chat(temperature=float("nan")), 400, "temperature must be"),
+        (chat(max_tokens=0), 400, "max_tokens must be"),
+        (chat(max_tokens=True), 400, "max_tokens: Input should be a valid integer"),
+        (chat(seed=2**70), 400, "seed must be"),
+        (chat(n=0), 400, "from 1 to 64"),
+        (chat(n=10**9), 400, "from 1 to 64"),
+        (chat(top_logprobs=2), 400, "needs logprobs"),
+        (chat(tree="2x", stream=True), 400, "is malformed"),
+        (chat(tools=[{"type": "function"}]), 400, "does not support tools"),
+        (chat(response_format={"type": "json_object"}), 400, "does not support response_format"),
+        ((COMPLETIONS, {"prompt": "x", "echo": True}), 400, "does not support echo"),
+        ((COMPLETIONS, {"prompt": [1, 2]}), 400, "prompt.0: Input should be a valid string"),
+        ((COMPLETIONS, {"prompt": [], "n": -1}), 400, "from 1 to 64"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_gets_an_error_in_openais_form(server, request_, status, message):
+    response = send(server.url, *request_).getresponse()
+    error = json.load(response)["error"]
+    assert (response.status, error.keys()) == (status, {"message", "type", "param", "code"})
+    assert message in error["message"]
+    assert json.load(fetch(f"{server.url}/health")) == {"status": "ok"}
+
+
+def test_the_key_guards_the_model_but_not_health(bundle):
+    with serving(bundle, api_key="secret") as server:
+        assert client_of(server.url, "secret").models.list().data
+        for call in (
+            server.client.models.list,
+            lambda: server.client.completions.create(model="specc", prompt="x"),
+        ):
+            with pytest.raises(openai.AuthenticationError):
+                call()
+        assert send(server.url, *chat()).getresponse().status == 401
+        assert fetch(f"{server.url}/health").status == 200
+
+
+def test_a_full_queue_gets_429_and_the_metrics_show_it(bundle):
+    with serving(bundle, max_queue=2) as server:
+        server.gate.shut()
+        taken = [send(server.url, *chat(max_tokens=9, temperature=0, tree="1,1")) for _ in range(2)]
+        wait_until(lambda: metrics(server.url)["specc_queue_length"] == 2)
+        with pytest.raises(openai.RateLimitError, match="2 requests are waiting"):
+            server.client.completions.create(model="specc", prompt="x")
+        server.gate.allow(1)
+        server.gate.wait_until_held()
+        assert metrics(server.url)["specc_pages_in_use"] > 0
+        server.gate.allow()
+        assert [connection.getresponse().status for connection in taken] == [200, 200]
+        after = metrics(server.url)
+    assert after["specc_time_to_first_token_seconds_count"] == 2
+    assert after["specc_queue_length"] == after["specc_pages_in_use"] == 0
+    assert after["specc_tokens_per_step"] == 18 / after["specc_steps_total"] > 1
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_disconnects_frees_its_pages_within_a_step(bundle, stream):
+    with serving(bundle) as server:
+        server.gate.allow(2)
+        connection = send(server.url, *chat(stream=stream, temperature=0, tree="off"))
+        server.gate.wait_until_held()
+        (order,) = server.service._orders.values()
+        assert server.service.counts.pages_in_use > 0
+        connection.close()
+        assert order.cancelled.wait(PATIENCE)
+        server.gate.allow()
+        wait_until(lambda: server.service.counts.pages_in_use == 0)
+        assert len(server.gate.batches) == 3
+
+
+def test_a_client_that_never_reads_holds_up_nobody(bundle, tmp_path):
+    endless = with_text(bundle, tmp_path / "copy", stop_token_ids=[])
+    with serving(endless, tokens=9999) as server:
+        # Over 10 MB, which no socket's buffers hold.
+        body = chat(stream=True, n=48, logprobs=True, top_logprobs=20, tree="off")
+        stalled = send(server.url, *body)
+        wait_until(lambda: server.service.counts.steps and not server.service.counts.running)
+        assert server.client.completions.create(model="specc", prompt="x").choices
+        content = stalled.getresponse().read()
+    assert content.endswith(b"data: [DONE]\n\n") and len(content) > 10e6
+
+
+def test_when_the_engine_fails_every_request_gets_an_error_and_health_says_so(bundle):
+    with serving(bundle) as server, ThreadPoolExecutor(1) as pool:
+        server.gate.shut()
+        create = server.client.chat.completions.create
+        stream = create(model="specc", messages=HELLO, stream=True)
+        whole = pool.submit(create, model="specc", messages=HELLO)
+        wait_until(lambda: server.service.counts.waiting == 2)
+        server.gate.fault = RuntimeError("the device is lost")
+        server.gate.allow()
+        for late in (
+            lambda: list(stream),
+            whole.result,
+            lambda: create(model="specc", messages=HELLO),
+        ):
+            with pytest.raises(openai.APIError, match="the device is lost"):
+                late()
+        with pytest.raises(OSError, match="503") as refusal:
+            fetch(f"{server.url}/health")
+        assert "the device is lost" in json.load(refusal.value)["error"]
+
+
+def test_sigterm_lets_a_running_request_finish(endless_bundle):
+    with openai_server(endless_bundle, "--name", "mine", "--api-key", "k") as running:
+        request = {"model": "mine", "prompt": "x", "max_tokens": 2000, "stream": True}
+        stream = client_of(running.url, "k").completions.create(**request)
+        next(stream)
+        running.process.send_signal(signal.SIGTERM)
+        *_, last = stream
+        assert last.choices[0].finish_reason == "length"
+        assert running.process.wait(PATIENCE) == 0
+
+
+def test_a_busy_port_is_refused_in_one_line(bundle):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        command = [Path(sys.executable).with_name("specc"), "serve", bundle, "--port"]
+        done = subprocess.run([*command, str(taken.getsockname()[1])], capture_output=True)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and b"Address already in use" in line

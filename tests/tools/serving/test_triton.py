@@ -1,0 +1,262 @@
+"""`specc triton`, in a real tritonserver, with Triton's own clients' protocols."""
+
+import json
+import math
+import os
+import queue
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from specc.runtime import SpeccError, load
+from specc.tools.cli import cli
+from specc.tools.serving.processes import fetch, triton_server
+from support.serving import PATIENCE, wait_until
+
+grpc = pytest.importorskip("tritonclient.grpc")
+parser = pytest.importorskip("prometheus_client.parser")
+
+PYTHON = Path(__file__).parents[3] / "build" / "triton" / "bin" / "python"
+GREEDY = {"temperature": 0, "max_tokens": 30}
+
+
+def specc_triton(bundle, repository, *flags):
+    arguments = map(str, ["triton", bundle, "-o", repository, *flags])
+    CliRunner().invoke(cli, list(arguments), catch_exceptions=False)
+
+
+def serving(repository):
+    if not (PYTHON.exists() or os.environ.get("CI")):
+        pytest.skip("needs a tritonserver: run `make triton`")
+    return triton_server(PYTHON, repository)
+
+
+@pytest.fixture(scope="module")
+def server(bundle, endless_bundle, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("triton")
+    specc_triton(bundle, folder / "written", "--threads", 1)
+    flags = ["--name", "endless", "--max-queue", 1, "--no-prefix-sharing", "--threads", 1]
+    specc_triton(endless_bundle, folder / "written", *flags)
+    with serving((folder / "written").rename(folder / "moved here")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def model(bundle):
+    return load(bundle)
+
+
+def tensor(name, value):
+    if isinstance(value, dict):
+        value = json.dumps(value)
+    array = np.array([value], bool if isinstance(value, bool) else object)
+    result = grpc.InferInput(name, [1], "BOOL" if isinstance(value, bool) else "BYTES")
+    return result.set_data_from_numpy(array)
+
+
+class Channel:
+    def __init__(self, client):
+        self.client, self._arrived = client, queue.SimpleQueue()
+        client.start_stream(lambda result, error: self._arrived.put(error or result))
+
+    def send(self, name="specc", request_id="", parameters=None, **inputs):
+        tensors = [tensor(*item) for item in inputs.items()]
+        self.client.async_stream_infer(name, tensors, request_id=request_id, parameters=parameters)
+
+    def receive(self):
+        if isinstance(response := self._arrived.get(timeout=PATIENCE), Exception):
+            raise response
+        return response
+
+    def ask(self, **inputs):
+        """Every response, up to the one that is marked final."""
+        self.send(**inputs)
+        responses = [self.receive()]
+        while not responses[-1].get_response().parameters["triton_final_response"].bool_param:
+            responses.append(self.receive())
+        return responses
+
+
+@contextmanager
+def channel_to(server):
+    with grpc.InferenceServerClient(server.grpc_address) as client:
+        try:
+            yield Channel(client)
+        finally:
+            client.stop_stream(cancel_requests=True)
+
+
+@pytest.fixture
+def channel(server):
+    with channel_to(server) as opened:
+        yield opened
+
+
+def texts(response, name="text_output"):
+    return [element.decode() for element in response.as_numpy(name)]
+
+
+def metrics(server, name):
+    families = parser.text_string_to_metric_families(fetch(server.metrics_url).read().decode())
+    samples = [sample for family in families for sample in family.samples]
+    return {s.name: s.value for s in samples if s.labels.get("model") == name}
+
+
+def test_a_whole_answer_follows_its_prompt_unless_that_is_excluded(channel, model):
+    expected = model.generate("Héllo", raw=True, **GREEDY).text
+    request = {"text_input": "Héllo", "sampling_parameters": GREEDY}
+    assert list(map(texts, channel.ask(**request))) == [["Héllo" + expected]]
+    assert list(map(texts, channel.ask(**request, exclude_input_in_output=True))) == [[expected]]
+
+
+def test_a_stream_holds_deltas_and_takes_numbers_as_strings(channel, model):
+    expected = model.generate("Hi", raw=True, max_tokens=40, temperature=0.7, seed=4)
+    sampling = {"temperature": "0.7", "max_tokens": "40", "seed": "4", "top_k": -1}
+    wanted = {"return_finish_reason": True, "return_num_output_tokens": True}
+    responses = channel.ask(text_input="Hi", stream=True, sampling_parameters=sampling, **wanted)
+    assert "".join(texts(response)[0] for response in responses) == expected.text
+    assert [texts(r, "finish_reason") for r in responses[-2:]] == [
+        ["None"],
+        [expected.finish_reason],
+    ]
+    assert sum(r.as_numpy("num_output_tokens")[0] for r in responses) == len(expected.token_ids)
+
+
+def test_choices_logprobs_and_the_requests_own_parameters(channel, model):
+    expected = [
+        model.generate("Hi", max_tokens=16, temperature=1, seed=seed, logprobs=2) for seed in (8, 9)
+    ]
+    (response,) = channel.ask(
+        text_input="Hi",
+        parameters={"n": 2, "seed": 8, "logprobs": 2, "raw": False},
+        exclude_input_in_output=True,
+        **dict.fromkeys(
+            ["return_logprobs", "return_cumulative_logprob", "return_num_input_tokens"], True
+        ),
+    )
+    assert texts(response) == [result.text for result in expected]
+    assert response.as_numpy("num_input_tokens").tolist() == [expected[0].stats.prompt_tokens]
+    sums = [math.fsum(entry.logprob for entry in result.logprobs) for result in expected]
+    np.testing.assert_allclose(response.as_numpy("cumulative_logprob"), sums, rtol=1e-5)
+    positions = json.loads(texts(response, "logprobs")[1])
+    for position, entry in zip(positions, expected[1].logprobs, strict=True):
+        assert position[str(entry.token_id)]["logprob"] == pytest.approx(entry.logprob, abs=1e-5)
+        assert position[str(entry.top_token_ids[1])]["rank"] == 2
+
+
+def test_requests_in_flight_together_get_their_own_answers_and_are_counted(server, channel, model):
+    prompts = [f"prompt {n}" for n in range(16)]
+    for prompt in prompts:
+        sampling = GREEDY | {"tree": "2,1"}
+        channel.send(request_id=prompt, text_input=prompt, sampling_parameters=sampling)
+    responses = [channel.receive() for _ in prompts]
+    assert {response.get_response().id: texts(response) for response in responses} == {
+        prompt: [prompt + model.generate(prompt, raw=True, **GREEDY).text] for prompt in prompts
+    }
+    wait_until(lambda: metrics(server, "specc")["specc_tokens_total"] >= 400)
+    counts = metrics(server, "specc")
+    assert 0 < counts["specc_accepted_tokens_total"] < counts["specc_drafted_tokens_total"]
+
+
+def test_the_http_routes(server, model):
+    expected = model.generate("Hello", raw=True, max_tokens=30, temperature=0.5, seed=1).text
+    parameters = {"max_tokens": 30, "temperature": 0.5, "seed": 1}
+    url = f"{server.url}/v2/models/specc/generate"
+    whole = fetch(url, {"text_input": "Hello", "parameters": parameters | {"stream": False}})
+    assert json.load(whole)["text_output"] == "Hello" + expected
+    body = {"text_input": "Hello", "stream": True, "sampling_parameters": json.dumps(parameters)}
+    events = [json.loads(line[5:]) for line in fetch(f"{url}_stream", body) if line.strip()]
+    assert len(events) > 1 and "".join(event["text_output"] for event in events) == expected
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"sampling_parameters": "{"}, "not valid JSON"),
+        ({"sampling_parameters": "[" * 100_000}, "not valid JSON"),
+        ({"sampling_parameters": "[]"}, "must be a JSON object"),
+        ({"sampling_parameters": {"temperature": "hot"}}, "temperature must be"),
+        ({"sampling_parameters": {"n": 1.5}}, "n times"),
+        ({"sampling_parameters": {"raw": "no"}}, "raw must be"),
+        ({"sampling_parameters": {"lora_name": "x"}}, "does not support 'lora_name'"),
+        ({"text_input": "x" * 300}, "the context holds 200"),
+        ({"text_input": ""}, "the prompt is empty"),
+        ({"text_input": b"\xff"}, "text_input is not UTF-8"),
+        ({"stream": True, "exclude_input_in_output": False}, "never holds the input"),
+        ({"image": "x"}, "image"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_an_error_for_that_request_only(channel, inputs, message):
+    with pytest.raises(grpc.InferenceServerException, match=message):
+        channel.ask(**{"text_input": "x"} | inputs)
+    assert texts(channel.ask(text_input="fine")[0])[0].startswith("fine")
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_cancelling_frees_the_pages_and_a_full_queue_is_an_error(server, stream):
+    def counts():
+        return metrics(server, "endless")
+
+    before = counts()["specc_tokens_total"]
+    with channel_to(server) as channel:
+        # More than the cache holds at once, so some wait.
+        sampling = {"max_tokens": 10**6, "n": 8, "tree": "off"}
+        channel.send("endless", text_input="x" * 3000, stream=stream, sampling_parameters=sampling)
+        wait_until(lambda: counts()["specc_tokens_total"] > before)
+        assert counts()["specc_pages_in_use"] > 0
+        with channel_to(server) as other, pytest.raises(Exception, match="requests are waiting"):
+            other.ask(name="endless", text_input="x")
+    wait_until(lambda: counts()["specc_pages_in_use"] == counts()["specc_queue_length"] == 0)
+    assert counts()["specc_tokens_total"] - before < 4 * 5000  # of 8 times as many
+
+
+@pytest.mark.parametrize(
+    ("backend", "flags", "group"),
+    [
+        ("onnxruntime", [], ("KIND_CPU", [])),
+        ("torch", [], ("KIND_GPU", [])),
+        ("torch", ["--device", "cuda:1"], ("KIND_GPU", [1])),
+        ("torch", ["--device", "cpu"], ("KIND_CPU", [])),
+    ],
+)
+def test_the_instance_group_suits_the_bundle(bundles, tmp_path, backend, flags, group):
+    from google.protobuf import text_format
+
+    specc_triton(bundles("fp32", backend=backend), tmp_path, *flags)
+    config = grpc.model_config_pb2.ModelConfig()
+    text_format.Parse((tmp_path / "specc" / "config.pbtxt").read_text(), config)
+    (instances,) = config.instance_group
+    assert (instances.Kind.Name(instances.kind), list(instances.gpus)) == group
+
+
+@pytest.mark.gpu
+def test_a_gpu_bundle_runs_on_the_device_that_triton_assigns(bundles, tmp_path):
+    bundle = bundles("fp16", "partly right", backend="torch", head_dim=64)
+    specc_triton(bundle, tmp_path, "--device", "cuda:0")
+    sampling = GREEDY | {"tree": "2,2,1"}
+    with serving(tmp_path) as server, channel_to(server) as channel:
+        (response,) = channel.ask(text_input="Hello", sampling_parameters=sampling)
+    assert texts(response) == ["Hello" + load(bundle).generate("Hello", raw=True, **sampling).text]
+
+
+def test_nothing_in_a_repository_is_overwritten_and_nothing_is_left_half_done(
+    bundle_copy, tmp_path
+):
+    repository = tmp_path / "models"
+    specc_triton(bundle_copy, repository)
+    for flags, message in [
+        ([], "exists; remove it"),
+        (["--name", '../a"b'], "takes letters"),
+        (["--name", "other", "--device", "cuda"], "is for the CPU"),
+        (["--name", "other", "--threads", 0], "threads must be"),
+    ]:
+        with pytest.raises(SpeccError, match=message):
+            specc_triton(bundle_copy, repository, *flags)
+    shutil.rmtree(bundle_copy)
+    assert [path.name for path in repository.iterdir()] == ["specc"]
+    assert load(repository / "specc" / "1" / "bundle").generate("x", max_tokens=1).token_ids

@@ -1,0 +1,1 @@
+"""The two servers. Both put their requests to one `Service`."""

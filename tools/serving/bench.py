@@ -1,0 +1,162 @@
+"""What serving costs and saves: python -m specc.tools.serving.bench COMMAND BUNDLE"""
+
+import json
+import os
+import random
+import socket
+import tempfile
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+
+import click
+
+from specc.runtime import load
+from specc.tools.prompt_files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_prompts
+from specc.tools.serving.processes import fetch, openai_server, triton_server
+from specc.tools.serving.triton_repository import write_model
+
+_bundle = click.argument("bundle", type=click.Path(exists=True, path_type=Path))
+
+
+def _prompts() -> list[str]:
+    lines = [*read_prompts(BUILT_IN_PROMPTS), *read_prompts(MORE_PROMPTS)]
+    return [str(line.prompt) for line in lines]
+
+
+def _events(url: str, body: Any) -> list[Any]:
+    with fetch(url, body) as response:
+        return [json.loads(line[5:]) for line in response if line.startswith(b"data: {")]
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+@main.command()
+@_bundle
+@click.argument("triton_python", type=click.Path(exists=True, path_type=Path))
+@click.option("--prompts", "count", default=12, show_default=True)
+def servers(bundle: Path, triton_python: Path, count: int) -> None:
+    """One streamed request at a time, embedded and through each server, taking turns."""
+    options: dict[str, Any] = {"max_tokens": 128, "temperature": 0}
+    with ExitStack() as held:
+        repository = Path(held.enter_context(tempfile.TemporaryDirectory(dir=bundle.parent)))
+        write_model(bundle, repository, "specc", None, {})
+        triton = held.enter_context(triton_server(triton_python, repository)).url
+        openai = held.enter_context(openai_server(bundle)).url
+        model = held.enter_context(load(bundle))
+
+        def through_openai(prompt: str) -> str:
+            body = {"messages": [{"role": "user", "content": prompt}], "stream": True, **options}
+            events = _events(f"{openai}/v1/chat/completions", body)
+            return "".join(event["choices"][0]["delta"]["content"] for event in events)
+
+        def through_triton(prompt: str) -> str:
+            body = {"text_input": prompt, "parameters": {"stream": True, "raw": False, **options}}
+            events = _events(f"{triton}/v2/models/specc/generate_stream", body)
+            return "".join(event["text_output"] for event in events)
+
+        ways: dict[str, Callable[[str], str]] = {
+            "embedded": lambda prompt: "".join(model.stream(prompt, **options)),
+            "specc serve": through_openai,
+            "Triton": through_triton,
+        }
+        seconds, order = dict.fromkeys(ways, 0.0), deque(ways)
+        for prompt in _prompts()[:count]:
+            answers = set()
+            for way in order:
+                start = time.perf_counter()
+                answers.add(ways[way](prompt))
+                seconds[way] += time.perf_counter() - start
+            if len(answers) > 1:
+                click.echo(f"the answers differ for: {prompt}")
+            order.rotate()
+    for way, total in seconds.items():
+        click.echo(f"{way}: {total:.1f} s, {seconds['embedded'] / total:.2f} of the embedded speed")
+
+
+@main.command()
+@_bundle
+@click.option("--history", default=1000, show_default=True, help="Tokens, at least.")
+def second_turn(bundle: Path, history: int) -> None:
+    """The time to a chat's second answer, with and without prefix sharing."""
+    models = {sharing: load(bundle, prefix_sharing=sharing) for sharing in (True, False)}
+    seconds = dict.fromkeys(models, 0.0)
+    for seed in range(3):
+        # Each line has about 20 tokens.
+        lines = random.Random(seed).choices(_prompts(), k=history // 20)
+        chat = [{"role": "user", "content": "Answer the first of these.\n" + "\n".join(lines)}]
+        first = models[True].generate(chat, max_tokens=64)
+        chat += [
+            {"role": "assistant", "content": first.text},
+            {"role": "user", "content": "Thank you. Now answer the second."},
+        ]
+        for sharing, model in models.items():
+            stats = model.generate(chat, max_tokens=1).stats
+            seconds[sharing] += stats.prefill_seconds
+            click.echo(
+                f"{stats.prompt_tokens} tokens, {stats.cached_tokens} of them cached: "
+                f"{stats.prefill_seconds:.2f} s"
+            )
+    click.echo(f"{seconds[False] / seconds[True]:.1f} times sooner with prefix sharing")
+
+
+@main.command()
+@_bundle
+@click.option("--requests", "count", default=2000, show_default=True)
+def soak(bundle: Path, count: int) -> None:
+    """The server's memory under mixed requests, some of them bad and some abandoned."""
+    outcomes: Counter[str] = Counter()
+    with openai_server(bundle, "--cache-tokens", 1024) as server, ThreadPoolExecutor(16) as clients:
+        for part in range(10):
+            seeds = range(part * count // 10, (part + 1) * count // 10)
+            outcomes.update(clients.map(lambda seed: _mixed_request(server.url, seed), seeds))
+            resident = int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[1])
+            click.echo(
+                f"{seeds.stop} requests: {resident * os.sysconf('SC_PAGE_SIZE') / 1e6:.1f} MB"
+            )
+        time.sleep(1)  # for the last to be cancelled
+        click.echo(dict(outcomes))
+        for line in fetch(f"{server.url}/metrics").read().decode().splitlines():
+            if line.startswith(("specc_pages", "specc_preemptions", "specc_requests")):
+                click.echo(line)
+
+
+def _mixed_request(url: str, seed: int) -> str:
+    rng = random.Random(seed)
+    body = {
+        "messages": [{"role": "user", "content": " ".join(rng.sample(_prompts(), 2))}],
+        "max_tokens": rng.choice([0, 1, 4, 12, 24, 48]),
+        "temperature": rng.choice([0, 0.8]),
+        "seed": rng.choice([None, seed]),
+        "tree": rng.choice(["auto", "auto", "auto", "off", "2,1", "wrong"]),
+        "logprobs": rng.random() < 0.2,
+        "stream": rng.random() < 0.5,
+    }
+    if rng.random() < 0.25:
+        _abandon(url, json.dumps(body | {"max_tokens": 200}).encode(), rng.random() * 0.3)
+        return "abandoned"
+    try:
+        fetch(f"{url}/v1/chat/completions", body).read()
+    except HTTPError as refusal:
+        return f"status {refusal.code}"
+    return "answered"
+
+
+def _abandon(url: str, content: bytes, seconds: float) -> None:
+    with socket.create_connection(("127.0.0.1", urlsplit(url).port)) as connection:
+        head = "POST /v1/chat/completions HTTP/1.1\r\nhost: specc\r\ncontent-type: application/json"
+        connection.sendall(f"{head}\r\ncontent-length: {len(content)}\r\n\r\n".encode() + content)
+        time.sleep(seconds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""What both servers do with a request: several answers to a prompt, and their tokens as text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from specc.runtime import SpeccError
+from specc.runtime.answer import Update
+from specc.runtime.detokenizer import decode_after
+from specc.runtime.options import Options
+from specc.runtime.prompts import Prompt
+from specc.runtime.service import Job, Service
+
+DEFAULT_NAME = "specc"
+DEFAULT_MAX_QUEUE = 256
+MAX_CHOICES = 64
+
+
+def without_defaults(
+    fields: Mapping[str, Any], idle: Mapping[str, Sequence[Any]]
+) -> dict[str, Any]:
+    """Drops nulls, and the values at which features that specc lacks would do nothing."""
+    return {
+        name: value
+        for name, value in fields.items()
+        if value is not None and value not in idle.get(name, ())
+    }
+
+
+def prepare_choices(
+    service: Service, prompts: Sequence[Prompt], n: int, options: Options
+) -> list[Job]:
+    """`n` jobs for each prompt in turn. With a seed, the i-th of them takes seed + i."""
+    if type(n) is not int or not 1 <= n * len(prompts) <= MAX_CHOICES:
+        raise SpeccError(f"n times the number of prompts must be from 1 to {MAX_CHOICES}")
+    seeds = [None if options.seed is None else (options.seed + i) % 2**64 for i in range(n)]
+    return [
+        service.prepare(prompt, replace(options, seed=seed)) for prompt in prompts for seed in seeds
+    ]
+
+
+def join_updates(updates: Sequence[Update]) -> Update:
+    """One job's updates as one."""
+    return Update(
+        text="".join(update.text for update in updates),
+        token_ids=[token for update in updates for token in update.token_ids],
+        logprobs=[entry for update in updates for entry in update.logprobs],
+        result=updates[-1].result if updates else None,
+    )
+
+
+class Speller:
+    """A token's own text, as it reads in the middle of an answer."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._added = {i: t.content for i, t in tokenizer.get_added_tokens_decoder().items()}
+        # At the start of a text, some decoders strip a token's leading space.
+        self._before = tokenizer.encode("a", add_special_tokens=False).ids
+
+    def __call__(self, token: int) -> str:
+        return str(self._added.get(token) or decode_after(self._tokenizer, self._before, [token]))
