@@ -30,7 +30,8 @@ _LEVELS_AHEAD = 2  # how far a better child is expected to carry
 _MEMORY = 0.98  # the weight of the past, a step
 _PROBE_BUDGET = 0.03  # the share of time spent on finding out whether a dropped drafter now pays
 _PROBE_SURCHARGE = 16  # rows; it makes probes rare where they would be cheap
-_CATCH_UP_STEPS = 64  # over which the reading of a drafter's backlog must pay for itself
+_GOOD = 0.85  # a first choice's chance; where even that would not pay, nothing is probed
+_CATCH_UP_STEPS = 64  # which share the cost of a backlog, if the drafter will be asked in them
 
 
 @dataclass
@@ -47,6 +48,7 @@ class AutoShape:
         self._probe_seconds = dict.fromkeys(models, 0.0)
         self._acceptance = Acceptance(self._probe_seconds.keys())
         self._paces: dict[int, _Pace] = defaultdict(_Pace)
+        self._seconds: dict[Draft, float] = {}  # of the trees that are being scored
 
     def max_nodes(self, load: Load) -> int:
         # Those worth a row, and those that were expanded and then lost their place.
@@ -56,8 +58,8 @@ class AutoShape:
         if drafter.costs is None:
             return True
         ledger = self._ledger(load.requests, prompt_rows=0)
-        cost = ledger.price * Share(drafter.costs, load.requests).seconds(1)
-        return ledger.gain(self._acceptance.first_choice(drafter.name)) > cost
+        costs = Share(drafter.costs, load.requests)
+        return ledger.repays(self._acceptance.first_choice(drafter.name), costs)
 
     def grow(
         self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: Load
@@ -84,28 +86,31 @@ class AutoShape:
                 break
         drawn_at = {step for node in draft.trials for step in draft.tree.path_to(node)}
         keep = {ROOT, *ledger.worthwhile(), *drawn_at}
-        self._spend(seconds, len(keep), load.trees)
+        self._seconds[draft] = seconds + Share(self._target, load.trees).seconds(len(keep))
         return keep
 
     def learn(self, draft: Draft, tokens: Sequence[int], load: Load) -> None:
         for node, written in zip(draft.tree.follow(tokens), tokens, strict=False):
             self._acceptance.record(draft, node, written)
-        pace = self._pace(load.trees)
+        pace, seconds = self._pace(load.trees), self._seconds.pop(draft)
         pace.tokens = pace.tokens * _MEMORY + len(tokens)
+        pace.passes = pace.passes * _MEMORY + seconds / Share(self._target, load.trees).seconds(1)
+        for name in self._probe_seconds:  # less under load, where there is less to win
+            self._probe_seconds[name] += _PROBE_BUDGET * seconds / load.trees
 
     def _worth_asking(
         self, model: Drafter, costs: Share, draft: Draft, frontier: Sequence[int], ledger: "_Ledger"
     ) -> int:
         """How many of the frontier's nodes this model should expand."""
         backlog = model.backlog(draft.text)
-        catching_up = costs.whole.seconds(backlog) - costs.whole.seconds(1)
-        surcharge = catching_up / _CATCH_UP_STEPS
-        count = self._worth_expanding(model.name, costs, surcharge, draft, frontier, ledger)
+        catching_up = costs.whole.seconds(max(backlog, 1)) - costs.whole.seconds(1)
+        if ledger.repays(self._acceptance.first_choice(model.name), costs):
+            catching_up /= _CATCH_UP_STEPS
+        count = self._worth_expanding(model.name, costs, catching_up, draft, frontier, ledger)
         if frontier[0] != ROOT:
             return count
-        could_pay = ledger.gain(1.0) > ledger.price * costs.seconds(1)
         probe = costs.whole.seconds(backlog + _PROBE_SURCHARGE)
-        if count or (could_pay and self._probe_seconds[model.name] >= probe):
+        if count or (self._probe_seconds[model.name] >= probe and ledger.repays(_GOOD, costs)):
             count, self._probe_seconds[model.name] = 1, 0.0
         return count
 
@@ -113,7 +118,7 @@ class AutoShape:
         self,
         name: str,
         costs: Share,
-        surcharge: float,
+        catching_up: float,
         draft: Draft,
         frontier: Sequence[int],
         ledger: "_Ledger",
@@ -129,7 +134,7 @@ class AutoShape:
             hoped[node] = [found + gain, gain * _SECOND_CHOICE]
             # Where rows are cheap enough to go deeper, a better child lifts the next levels too.
             onward += gain * _LEVELS_AHEAD * max(chance * first_choice - ledger.row_cost(), 0)
-            cost = ledger.price * (costs.seconds(tried) + surcharge)
+            cost = ledger.price * (costs.seconds(tried) + catching_up)
             profit = ledger.profit(chain(*hoped.values())) + onward - cost
             if profit > best:
                 count, best = tried, profit
@@ -153,13 +158,6 @@ class AutoShape:
     def _pace(self, trees: int) -> _Pace:
         """Each doubling of the load has its own."""
         return self._paces[trees.bit_length()]
-
-    def _spend(self, drafting_seconds: float, rows: int, trees: int) -> None:
-        target, pace = Share(self._target, trees), self._pace(trees)
-        seconds = drafting_seconds + target.seconds(rows)
-        pace.passes = pace.passes * _MEMORY + seconds / target.seconds(1)
-        for name in self._probe_seconds:
-            self._probe_seconds[name] += _PROBE_BUDGET * seconds
 
 
 def _node_budget(trees: int) -> int:
@@ -192,9 +190,10 @@ class _Ledger:
         chances = [*(self.chances[node] for node in self._worthwhile), *hoped]
         return self._best(sorted(chances, reverse=True))[1]
 
-    def gain(self, chance: float) -> float:
-        """What one more node with this chance would add to the profit."""
-        return self.profit([chance]) - self.profit([])
+    def repays(self, first_choice: float, drafter: Share) -> bool:
+        """Whether a model that is right so often pays in every step, for the rows it reads too."""
+        gain = self.profit([first_choice]) - self.profit([])
+        return gain > self.price * drafter.seconds(2)
 
     def row_cost(self) -> float:
         """What a node of the level after next would cost, in tokens."""

@@ -30,7 +30,7 @@ class ModelDrafter(Drafter):
         self._entries: dict[int, int] = {}  # where this step's nodes lie in the cache's tail
 
     def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
-        if not self._entries and self.backlog(draft.text) > PREFILL_CHUNK:
+        if self.backlog(draft.text) > PREFILL_CHUNK:
             yield from self.read(draft.text[:-1])
         if (segment := self._segment(draft, nodes)) is None:
             return []
@@ -46,7 +46,7 @@ class ModelDrafter(Drafter):
         return position <= self._runner.context_length
 
     def backlog(self, text: Sequence[int]) -> int:
-        return len(text) - self._cached.prefix_len
+        return 0 if self._entries else len(text) - self._cached.prefix_len
 
     def enter(self, text: Sequence[int]) -> None:
         self._cached.adopt(text)

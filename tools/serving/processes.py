@@ -12,7 +12,7 @@ from http.client import HTTPResponse
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_START_SECONDS, _STOP_SECONDS = 300, 60
+_START_SECONDS, _STOP_SECONDS = 120, 60
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

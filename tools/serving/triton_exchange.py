@@ -15,7 +15,7 @@ from specc.runtime.options import Options
 from specc.runtime.service import Service
 from specc.tools.serving.choices import Speller, join_updates, prepare_choices, without_defaults
 
-# Each output's type and length. One of -1 has an element for each of the `n` choices.
+# Each tensor's type and length. An output of -1 has an element for each of the `n` choices.
 OUTPUTS = {
     "text_output": ("STRING", -1),
     "finish_reason": ("STRING", -1),
@@ -25,11 +25,12 @@ OUTPUTS = {
     "num_output_tokens": ("UINT32", -1),
 }
 INPUTS = {
-    "text_input": "STRING",
-    "sampling_parameters": "STRING",
-    "stream": "BOOL",
-    "exclude_input_in_output": "BOOL",
-    **{f"return_{name}": "BOOL" for name in OUTPUTS if name != "text_output"},
+    "text_input": ("STRING", 1),
+    "image": ("STRING", -1),
+    "sampling_parameters": ("STRING", 1),
+    "stream": ("BOOL", 1),
+    "exclude_input_in_output": ("BOOL", 1),
+    **{f"return_{name}": ("BOOL", 1) for name in OUTPUTS if name != "text_output"},
 }
 MAX_PARAMETER_BYTES = 1 << 20
 
@@ -52,7 +53,9 @@ class Exchange:
     def __init__(
         self, service: Service, spell: Speller, inputs: Mapping[str, Any], parameters: str
     ) -> None:
-        """`inputs` holds each given tensor's element, and `parameters` the request's own."""
+        """`inputs` holds each given tensor's first element, and `parameters` the request's own."""
+        if "image" in inputs:
+            raise SpeccError("specc does not support images; leave out the image input")
         self._prompt = _text(inputs["text_input"], "text_input")
         self._stream = bool(inputs.get("stream"))
         self._with_prompt = not inputs.get("exclude_input_in_output", self._stream)

@@ -83,7 +83,8 @@ class TritonPythonModel:
         del self._metrics
 
     def _submit(self, request: Any, sender: Any) -> None:
-        inputs = {tensor.name(): tensor.as_numpy()[0] for tensor in request.inputs()}
+        arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+        inputs = {name: array[0] for name, array in arrays.items() if array.size}
         exchange = Exchange(self._service, self._spell, inputs, request.parameters())
         client = _Client(sender, exchange)
         with self._lock:
@@ -100,13 +101,18 @@ class TritonPythonModel:
                 if monotonic() - polled >= _POLL_SECONDS:
                     polled = monotonic()
                     self._poll()
-                wait = _POLL_SECONDS if self._clients else _IDLE_SECONDS
-                if mail := self._mail.get(timeout=wait):
-                    self._send(*mail)
-            except queue.Empty:
-                pass
+                self._send_next()
             except Exception:  # one response's fault must not leave the other clients waiting
                 triton.Logger.log_error(traceback.format_exc())
+
+    def _send_next(self) -> None:
+        """Nothing may keep a finished client: Triton counts it in flight until its sender goes."""
+        try:
+            mail = self._mail.get(timeout=_POLL_SECONDS if self._clients else _IDLE_SECONDS)
+        except queue.Empty:
+            return
+        if mail:
+            self._send(*mail)
 
     def _send(self, client: _Client, index: int, news: Update | SpeccError) -> None:
         with self._lock:

@@ -62,11 +62,12 @@ def _config(name: str, instance_group: str, settings: Mapping[str, int | None]) 
         "model_transaction_policy { decoupled: true }",
         f"instance_group {{ {instance_group} }}",
     ]
-    for tensor, kind in INPUTS.items():
-        optional = "" if tensor == "text_input" else ", optional: true"
-        lines.append(f'input {{ name: "{tensor}", data_type: TYPE_{kind}, dims: 1{optional} }}')
-    for tensor, (kind, length) in OUTPUTS.items():
-        lines.append(f'output {{ name: "{tensor}", data_type: TYPE_{kind}, dims: {length} }}')
+    for tensor, (kind, length) in (INPUTS | OUTPUTS).items():
+        fields = f'name: "{tensor}", data_type: TYPE_{kind}, dims: {length}'
+        if tensor in OUTPUTS:
+            lines.append(f"output {{ {fields} }}")
+        else:
+            lines.append(f"input {{ {fields}, optional: {str(tensor != 'text_input').lower()} }}")
     for key, value in settings.items():
         if value is not None:
             lines.append(f'parameters {{ key: "{key}", value {{ string_value: "{value:d}" }} }}')

@@ -26,6 +26,8 @@ app_module = pytest.importorskip("specc.tools.serving.openai_app")
 server_module = pytest.importorskip("specc.tools.serving.openai_server")
 parser = pytest.importorskip("prometheus_client.parser")
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for /completions
+
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 

@@ -41,8 +41,9 @@ def server(bundle, endless_bundle, tmp_path_factory):
     specc_triton(bundle, folder / "written", "--threads", 1)
     flags = ["--name", "endless", "--max-queue", 1, "--no-prefix-sharing", "--threads", 1]
     specc_triton(endless_bundle, folder / "written", *flags)
-    with serving((folder / "written").rename(folder / "moved here")) as running:
+    with serving((folder / "written").rename(folder / "moved")) as running:
         yield running
+    assert running.process.returncode == 0  # it is not, if a request stayed in flight
 
 
 @pytest.fixture(scope="module")
@@ -187,7 +188,7 @@ def test_the_http_routes(server, model):
         ({"text_input": ""}, "the prompt is empty"),
         ({"text_input": b"\xff"}, "text_input is not UTF-8"),
         ({"stream": True, "exclude_input_in_output": False}, "never holds the input"),
-        ({"image": "x"}, "image"),
+        ({"image": "x"}, "does not support images"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
