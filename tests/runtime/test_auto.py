@@ -89,7 +89,7 @@ def test_trees_shrink_as_the_load_grows_and_keep_up_with_none(per_row):
         size, seconds = under_load(clients, "auto", per_row)
         assert seconds < under_load(clients, "off", per_row)[1] / 0.96
         nodes.append(size)
-    assert nodes[0] > 1.3 * nodes[1] > 1.3**2 * nodes[2] and nodes[2] >= nodes[3]
+    assert nodes[0] > 2 * nodes[1] > 4 * max(nodes[2:])
 
 
 def test_a_useless_drafter_is_dropped_and_the_statistics_say_so():
