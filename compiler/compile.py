@@ -4,23 +4,38 @@ import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx_ir as ir
 import xxhash
 
 from specc.compiler import precision
+from specc.compiler.partition import Share, divide
 from specc.compiler.sources import Announce, Source, open_source, open_text_assets
 from specc.compiler.staging import staged_bundle
 from specc.compiler.text_assets import MissingTokenizerError, TextAssets, require_same_tokens
 from specc.compiler.weights_file import write_weights
 from specc.models.decoder import parameter_shapes
-from specc.runtime.bundle import Bundle
-from specc.runtime.engines.backends import open_backend
+from specc.runtime.cache import CacheOptions
+from specc.runtime.engines.backends import Hardware, open_backend, open_bundle
+from specc.runtime.engines.contract import PAGE_SIZE
 from specc.runtime.errors import SpeccError
 from specc.runtime.manifest import FileEntry, Manifest, ModelEntry, TextEntry
+from specc.runtime.memory import Needs, parse_budget
 from specc.runtime.runner import open_runners
 
 _TOKENIZER_NAME = "tokenizer.json"
+
+
+class Planned(NamedTuple):
+    source: Source
+    share: Share
+    entry: ModelEntry  # which has no tensors yet
+
+
+class Plan(NamedTuple):
+    ranks: list[Planned]  # the target's shares
+    drafters: list[Planned]
 
 
 def compile_bundle(
@@ -33,12 +48,17 @@ def compile_bundle(
     draft_weights: str | None = None,
     tokenizer: str | None = None,
     device: str | None = None,
+    memory_budget: str | None = None,
+    stages: int = 1,
+    tensor_parallel: int = 1,
     announce: Announce = lambda message: None,
 ) -> None:
     precision.require_weights(backend, "target", weights)
     precision.require_weights(backend, "drafter", draft_weights)
-    if device is not None and backend != "tensorrt":
-        raise SpeccError(f"the {backend} back end takes its --device when the bundle is loaded")
+    builds_plans = backend == "tensorrt" and stages == 1  # or else each rank builds its own
+    for flag, value in {"--device": device, "--memory-budget": parse_budget(memory_budget)}.items():
+        if value is not None and not builds_plans:
+            raise SpeccError(f"this {backend} bundle takes its {flag} when it is loaded")
 
     with staged_bundle(output) as folder:
         target, *drafters = (open_source(name, announce) for name in (source, *drafts))
@@ -50,16 +70,25 @@ def compile_bundle(
                 if not tokenizer:  # which then speaks for the drafter too
                     raise
         _require_embeddings(target, text)
-        models = plan_models(backend, target, drafters, weights, draft_weights)
+        shares = divide(target.name, target.architecture, backend, stages, tensor_parallel)
+        plan = plan_models(backend, target, drafters, weights, draft_weights, shares)
 
-        if backend != "tensorrt":
-            write_bundle(folder, backend, models, text, announce)
-            return
-        shapes = [s for source, _ in models for s in parameter_shapes(source.architecture).values()]
-        weight_bytes = 2 * sum(shape.numel() for shape in shapes)
-        gpu = open_backend(backend, [entry for _, entry in models], weight_bytes, device=device)
-        write_bundle(folder, backend, models, text, announce)
-        open_runners(Bundle(folder), gpu)  # which builds the plans, and runs them
+        if builds_plans:
+            _require_gpu(plan, device, streaming=memory_budget is not None)
+        write_bundle(folder, backend, plan, text, announce)
+        if builds_plans:  # and runs them
+            open_runners(*open_bundle(folder, Hardware(None, device, memory_budget)))
+
+
+def _require_gpu(plan: Plan, device: str | None, streaming: bool) -> None:
+    models = [*plan.ranks, *plan.drafters]
+    resident = plan.drafters if streaming else models
+    shapes = [s for each in resident for s in parameter_shapes(each.share.architecture).values()]
+    weight_bytes = 2 * sum(shape.numel() for shape in shapes)
+    cache = CacheOptions(PAGE_SIZE if streaming else None)
+    open_backend(
+        "tensorrt", Needs([each.entry for each in models], weight_bytes, cache), None, device
+    )
 
 
 def plan_models(
@@ -68,44 +97,56 @@ def plan_models(
     drafters: Sequence[Source],
     weights: str | None = None,
     draft_weights: str | None = None,
-) -> list[tuple[Source, ModelEntry]]:
-    """The target and then the drafters, each with its entry, which has no tensors yet."""
+    shares: Sequence[Share] = (),
+) -> Plan:
+    def whole(source: Source) -> Share:
+        return Share(source.architecture, range(source.architecture.layers))
 
-    def plan(source: Source, role: str, weights: str | None) -> tuple[Source, ModelEntry]:
-        return source, ModelEntry(
+    def plan(source: Source, share: Share, role: str, weights: str | None) -> Planned:
+        entry = ModelEntry(
             name=source.name,
-            architecture=asdict(source.architecture),
+            architecture=asdict(share.architecture),
             types=precision.types_for(
                 weights or precision.default_weights(backend, source.stored_as)
             ),
-            graph=f"{role}/model.onnx",
+            graph=f"{role}/model.onnx" if share.shards == 1 else "",
             weights=f"{role}/weights.bin",
             tensors={},
+            has_embedding=share.has_embedding,
+            has_head=share.has_head,
         )
+        return Planned(source, share, entry)
 
-    planned = [plan(drafter, f"draft-{i}", draft_weights) for i, drafter in enumerate(drafters)]
-    return [plan(target, "target", weights), *planned]
+    return Plan(
+        ranks=[
+            plan(target, share, f"rank-{rank}" if rank else "target", weights)
+            for rank, share in enumerate(shares or [whole(target)])
+        ],
+        drafters=[plan(d, whole(d), f"draft-{i}", draft_weights) for i, d in enumerate(drafters)],
+    )
 
 
 def write_bundle(
     folder: Path,
     backend: str,
-    models: Sequence[tuple[Source, ModelEntry]],
+    plan: Plan,
     text: TextAssets,
     announce: Announce = lambda message: None,
 ) -> None:
-    def write(source: Source, entry: ModelEntry) -> ModelEntry:
+    def write(source: Source, share: Share, entry: ModelEntry) -> ModelEntry:
         announce(f"Compiling {source.name} with {entry.types['weights']} weights")
-        model, graph = source.read_graph(), folder / entry.graph
+        model, weights = source.read_graph(), folder / entry.weights
+        share.cut(model)
         precision.lower(model, backend, entry.types["weights"])
-        graph.parent.mkdir(parents=True)
-        tensors = write_weights(model, folder / entry.weights, graph.parent.name)
-        ir.save(model, graph)
+        weights.parent.mkdir(parents=True)
+        tensors = write_weights(model, weights, weights.parent.name)
+        if entry.graph:
+            ir.save(model, folder / entry.graph)
         return replace(entry, tensors=tensors)
 
     # Drafters first: they are small, so a fault in one shows early.
-    drafters = [write(*model) for model in models[1:]]
-    target = write(*models[0])
+    drafters = [write(*drafter) for drafter in plan.drafters]
+    target, *other_ranks = (write(*rank) for rank in plan.ranks)
     (folder / _TOKENIZER_NAME).write_text(text.tokenizer_json, encoding="utf-8")
     Manifest(
         backend=backend,
@@ -118,6 +159,8 @@ def write_bundle(
             stop_token_ids=text.stop_token_ids,
         ),
         files=_list_files(folder),
+        other_ranks=other_ranks,
+        tensor_parallel=plan.ranks[0].share.shards,
     ).write(folder)
 
 

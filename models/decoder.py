@@ -17,6 +17,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
 }
 
+# How tensor parallelism divides a layer's products.
+SHARDED_BY_OUTPUTS, SHARDED_BY_INPUTS = ("qkv", "gate", "up"), ("out", "down")
+
 
 class Attend(Protocol):
     def __call__(self, layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
@@ -87,12 +90,19 @@ class Decoder(nn.Module):
         self, input_ids: Tensor, positions: Tensor, logit_rows: Tensor, attend: Attend
     ) -> Tensor:
         """input_ids [T], positions [T], logit_rows [R] -> logits [R, vocab_size]."""
-        hidden = self.embedding(input_ids)
-        if self.positions is not None:
-            hidden = hidden + self.positions(positions)
-        rotary = functional.embedding(positions, self.rotary_table)
+        hidden, rotary = self.embed(input_ids, positions), self.rotary(positions)
         for layer in self.layers:
             hidden = layer(hidden, rotary, attend)
+        return self.score(hidden, logit_rows)
+
+    def embed(self, input_ids: Tensor, positions: Tensor) -> Tensor:
+        hidden: Tensor = self.embedding(input_ids)
+        return hidden if self.positions is None else torch.add(hidden, self.positions(positions))
+
+    def rotary(self, positions: Tensor) -> Tensor:
+        return functional.embedding(positions, self.rotary_table)
+
+    def score(self, hidden: Tensor, logit_rows: Tensor) -> Tensor:
         head = self.embedding if self.head is None else self.head
         return functional.linear(self.norm(functional.embedding(logit_rows, hidden)), head.weight)
 

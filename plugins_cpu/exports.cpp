@@ -3,6 +3,7 @@
 
 #include "processor.h"
 #include "thread_pool.h"
+#include "weights_hook.h"
 
 using namespace specc;
 
@@ -15,6 +16,8 @@ const char* specc_instruction_set(size_t index) {
 }
 
 const Kernels* specc_kernels(const char* instruction_set) { return find_kernels(instruction_set); }
+
+void specc_set_weights_hook(WeightsHook hook) { weights_hook = hook; }
 
 // logits [rows, stride], of which the first `size` count -> tokens and probabilities [rows, k].
 bool specc_top_k(const Kernels* kernels, int threads, const float* logits, int64_t rows,

@@ -17,14 +17,13 @@ from specc.runtime.batching import Task
 from specc.runtime.costs import PassCosts, Share
 from specc.runtime.draft import Draft
 from specc.runtime.drafters.base import Drafter
-from specc.runtime.options import MAX_TREE_NODES
 from specc.runtime.shapes import Load
 from specc.runtime.tree import ROOT
 
-MAX_NODES = 63
 MAX_DEPTH = 20
 _CHILDREN = 4  # fixed, so that it is settled before any child is drawn
-_MAX_EXPANDED = 6  # nodes of one level
+_USUAL_NODES = 64  # it doubles where rows are so cheap that this many take under three passes
+_NODES_PER_EXPANDED = 10  # of one level
 _SECOND_CHOICE = 0.2  # of the first choice's chance
 _LEVELS_AHEAD = 2  # how far a better child is expected to carry
 _MEMORY = 0.98  # the weight of the past, a step
@@ -43,16 +42,16 @@ class _Pace:
 
 
 class AutoShape:
-    def __init__(self, target: PassCosts, models: Iterable[str]) -> None:
+    def __init__(self, target: PassCosts, models: Iterable[str], tree_nodes: int) -> None:
         self._target = target
+        self._tree_nodes = tree_nodes
         self._probe_seconds = dict.fromkeys(models, 0.0)
         self._acceptance = Acceptance(self._probe_seconds.keys())
         self._paces: dict[int, _Pace] = defaultdict(_Pace)
         self._seconds: dict[Draft, float] = {}  # of the trees that are being scored
 
     def max_nodes(self, load: Load) -> int:
-        # Those worth a row, and those that were expanded and then lost their place.
-        return 2 * _node_budget(load.trees)
+        return self._node_budget(load.trees)
 
     def wants(self, drafter: Drafter, load: Load) -> bool:
         if drafter.costs is None:
@@ -80,12 +79,15 @@ class AutoShape:
                 if count:
                     yield from drafter.expand(draft, frontier[:count], _CHILDREN)
             level = self._children(draft, frontier, ledger)
-            frontier = ledger.enter(level)[: min(_MAX_EXPANDED, room)]
+            frontier = ledger.enter(level)[
+                : min(max(ledger.max_nodes, _USUAL_NODES) // _NODES_PER_EXPANDED, room)
+            ]
             room -= len(frontier)
             if not frontier:
                 break
-        drawn_at = {step for node in draft.trials for step in draft.tree.path_to(node)}
-        keep = {ROOT, *ledger.worthwhile(), *drawn_at}
+        keep = {ROOT, *(step for node in draft.trials for step in draft.tree.path_to(node))}
+        others = [node for node in ledger.worthwhile() if node not in keep]
+        keep.update(others[: ledger.max_nodes + 1 - len(keep)])
         self._seconds[draft] = seconds + Share(self._target, load.trees).seconds(len(keep))
         return keep
 
@@ -153,15 +155,17 @@ class AutoShape:
         pace = self._pace(trees)
         tokens_per_second = pace.tokens / pace.passes / Share(self._target, trees).seconds(1)
         target = Share(self._target, trees, prompt_rows)
-        return _Ledger(target, tokens_per_second, _node_budget(trees))
+        return _Ledger(target, tokens_per_second, self._node_budget(trees))
 
     def _pace(self, trees: int) -> _Pace:
         """Each doubling of the load has its own."""
         return self._paces[trees.bit_length()]
 
-
-def _node_budget(trees: int) -> int:
-    return min(MAX_NODES, MAX_TREE_NODES // 2 // trees)
+    def _node_budget(self, trees: int) -> int:
+        nodes, most = _USUAL_NODES, self._tree_nodes // trees
+        while nodes < most and self._target.seconds(nodes) < 3 * self._target.seconds(1):
+            nodes *= 2
+        return min(nodes, most)
 
 
 class _Ledger:

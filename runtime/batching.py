@@ -10,8 +10,8 @@ from functools import cache
 from typing import NamedTuple, TypeVar
 
 from specc.runtime.engines.contract import (
-    MAX_ROWS,
     MAX_SEQUENCES,
+    PREFILL_CHUNK,
     Candidates,
     Logits,
     Scores,
@@ -47,16 +47,18 @@ def run_together(tasks: Mapping[Key, Task[Outcome]]) -> dict[Key, Outcome]:
         except StopIteration as end:
             outcomes[key] = end.value
 
-    for key in tasks:
-        resume(key, None)
-    while calls:
-        group = {key: calls.pop(key) for key in list(_next_group(calls))}
+    def run(group: Mapping[Key, Call]) -> None:
         runner = next(iter(group.values())).runner
         scores = runner.run(*(call.segment for call in group.values()))
         top_k, first = cache(scores.top_k), 0
         for key, call in group.items():
             resume(key, _OwnScores(scores, top_k, range(first, first + call.segment.scored)))
             first += call.segment.scored
+
+    for key in tasks:
+        resume(key, None)
+    while calls:
+        run({key: calls.pop(key) for key in list(_next_group(calls))})
     return outcomes
 
 
@@ -68,7 +70,7 @@ def _next_group(calls: Mapping[Key, Call]) -> Iterator[Key]:
     for count, key in enumerate(due[:MAX_SEQUENCES]):
         rows += len(calls[key].segment.tokens)
         moves += len(calls[key].segment.moves)
-        if count and max(rows, moves) > MAX_ROWS:
+        if count and max(rows, moves) > calls[key].runner.tree_nodes + PREFILL_CHUNK:
             return
         yield key
 

@@ -24,6 +24,7 @@ def pages_for(entries: int) -> int:
 class CacheOptions:
     tokens: int | None = None  # for all requests together; by default, one full context
     prefix_sharing: bool = True
+    tree_nodes: int = MAX_TREE_NODES  # the most that there is room for
 
     def __post_init__(self) -> None:
         if self.tokens is not None and not (
@@ -36,7 +37,7 @@ class CacheOptions:
 
     def pages(self, context_length: int) -> int:
         """With room for the largest tree after the text."""
-        return pages_for((self.tokens or context_length) + MAX_TREE_NODES)
+        return pages_for((self.tokens or context_length) + self.tree_nodes)
 
     def pool(self, context_length: int) -> PagePool:
         kept = pages_for(self.tokens or _KEPT_TOKENS) if self.prefix_sharing else 0

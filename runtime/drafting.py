@@ -9,7 +9,7 @@ from specc.runtime.drafters.lookup import LookupDrafter
 from specc.runtime.drafters.model import ModelDrafter
 from specc.runtime.drafters.recycling import RecyclingDrafter
 from specc.runtime.errors import SpeccError
-from specc.runtime.options import MAX_TREE_NODES, Options, tree_nodes
+from specc.runtime.options import Options, tree_nodes
 from specc.runtime.runner import Runner
 from specc.runtime.shapes import Expansion, TreeShape
 from specc.runtime.verifiers import Verifier
@@ -18,11 +18,12 @@ from specc.runtime.verifiers import Verifier
 class Drafting:
     def __init__(self, target: Runner, drafters: Sequence[Runner]) -> None:
         self._vocab_size = target.model.vocab_size
+        self._tree_nodes = target.tree_nodes
         self._models = models = {f"draft-{index}": runner for index, runner in enumerate(drafters)}
         self._recycling = RecyclingDrafter(self._vocab_size)
         # One for each verifier, since each accepts at its own rate.
         self._auto_shapes: dict[str, AutoShape] = defaultdict(
-            lambda: AutoShape(target.costs, models)
+            lambda: AutoShape(target.costs, models, target.tree_nodes)
         )
 
     def plan(self, options: Options, verifier: Verifier) -> tuple[TreeShape, list[Drafter]]:
@@ -35,9 +36,9 @@ class Drafting:
             # The free ones go first: where they are sure, no model need be asked.
             return self._auto_shapes[options.method], free + models
         drafters = (models or free) if options.widths else []
-        if (nodes := len(drafters) * tree_nodes(options.widths)) > MAX_TREE_NODES:
+        if (nodes := len(drafters) * tree_nodes(options.widths)) > self._tree_nodes:
             raise SpeccError(
                 f"tree {options.tree} from {len(drafters)} drafters has more than "
-                f"{MAX_TREE_NODES} nodes; make it narrower or shallower"
+                f"{self._tree_nodes} nodes; make it narrower or shallower"
             )
         return Expansion(options.widths, nodes), drafters

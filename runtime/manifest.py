@@ -4,9 +4,11 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from math import prod
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from specc.runtime.errors import SpeccError
@@ -14,7 +16,7 @@ from specc.runtime.errors import SpeccError
 MANIFEST_NAME = "manifest.json"
 PLANS_FOLDER = "plans"  # a cache, so the manifest does not list it
 FORMAT = "specc-bundle"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MAX_BYTES = 64 << 20
 
 
@@ -30,15 +32,28 @@ class TensorEntry:
     shape: Sequence[int]
     offset: int
 
+    @property
+    def storage_type(self) -> np.dtype[Any]:
+        """NumPy has no bfloat16."""
+        return np.dtype("int16" if self.dtype == "bfloat16" else self.dtype)
+
+    @property
+    def extent(self) -> range:
+        """Its bytes in the weights file."""
+        return range(self.offset, self.offset + prod(self.shape) * self.storage_type.itemsize)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelEntry:
     name: str
     architecture: Mapping[str, Any]
     types: Mapping[str, str]  # of the weights, activations and kv
-    graph: str
+    graph: str  # empty for a shard
     weights: str
     tensors: Mapping[str, TensorEntry]
+    # A rank's share of a target takes hidden states in, or gives them out, in their place.
+    has_embedding: bool = True
+    has_head: bool = True
 
     @property
     def vocab_size(self) -> int:
@@ -51,6 +66,10 @@ class ModelEntry:
     @property
     def layers(self) -> int:
         return int(self.architecture["layers"])
+
+    @property
+    def hidden_size(self) -> int:
+        return int(self.architecture["hidden_size"])
 
     @property
     def heads(self) -> int:
@@ -68,6 +87,13 @@ class ModelEntry:
         """The most positions that a row sees in this layer, or 0 for all."""
         windows = self.architecture.get("windows")
         return int(windows[layer]) if windows else 0
+
+    def layer_tensors(self, layer: int) -> dict[str, TensorEntry]:
+        return {name: t for name, t in self.tensors.items() if name.startswith(f"layers.{layer}.")}
+
+    def layer_extent(self, layer: int) -> range:
+        extents = [tensor.extent for tensor in self.layer_tensors(layer).values()]
+        return range(min(e.start for e in extents), max(e.stop for e in extents))
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -87,14 +113,30 @@ class TextEntry:
 class Manifest:
     version: int = FORMAT_VERSION
     backend: str
-    target: ModelEntry
+    target: ModelEntry  # or rank 0's share of it
     drafters: Sequence[ModelEntry]
     text: TextEntry
     files: Mapping[str, FileEntry]
+    other_ranks: Sequence[ModelEntry] = ()
+    tensor_parallel: int = 1
 
     @property
     def models(self) -> list[ModelEntry]:
+        """Those that rank 0 loads."""
         return [self.target, *self.drafters]
+
+    @property
+    def world_size(self) -> int:
+        return 1 + len(self.other_ranks)
+
+    @property
+    def stages(self) -> int:
+        return self.world_size // self.tensor_parallel
+
+    @property
+    def digest(self) -> str:
+        """It covers every file's checksum."""
+        return _checksum(asdict(self))
 
     def write(self, folder: Path) -> None:
         fields = {"format": FORMAT, **asdict(self)}
@@ -121,6 +163,8 @@ class Manifest:
                 drafters=[_model_entry(drafter) for drafter in fields["drafters"]],
                 text=TextEntry(**fields["text"]),
                 files={name: FileEntry(**entry) for name, entry in fields["files"].items()},
+                other_ranks=[_model_entry(share) for share in fields.get("other_ranks", ())],
+                tensor_parallel=fields.get("tensor_parallel", 1),
             )
         except (KeyError, TypeError, AttributeError) as error:
             raise damaged(folder / MANIFEST_NAME, f"is malformed ({error})") from error

@@ -5,6 +5,7 @@ from contextlib import closing
 from typing import Any, Self
 
 from specc.runtime.cache import CacheOptions
+from specc.runtime.engines.backends import Hardware
 from specc.runtime.options import Options
 from specc.runtime.prompts import Prompt
 from specc.runtime.results import Result
@@ -17,15 +18,18 @@ def load(
     *,
     threads: int | None = None,
     device: str | None = None,
+    memory_budget: int | str | None = None,
     cache_tokens: int | None = None,
     prefix_sharing: bool = True,
 ) -> "Model":
     """Opens a bundle made by `specc compile`.
 
     By default it uses the first GPU if the bundle can, and otherwise every core that it may. Its
-    requests share a cache of `cache_tokens`, by default one full context.
+    requests share a cache of `cache_tokens`, by default one full context. Layers that do not fit
+    in `memory_budget` are streamed. With a distributed bundle, it returns only on rank 0.
     """
-    return Model(Service.open(bundle, threads, device, CacheOptions(cache_tokens, prefix_sharing)))
+    hardware = Hardware(threads, device, memory_budget)
+    return Model(Service.open(bundle, hardware, CacheOptions(cache_tokens, prefix_sharing)))
 
 
 class Model:

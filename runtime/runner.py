@@ -17,13 +17,16 @@ class Runner:
         self.engine = engine
         self.pool = cache.pool(model.context_length)
         self.context_length = min(model.context_length, cache.tokens or model.context_length)
+        self.tree_nodes = cache.tree_nodes
         self.costs = PassCosts()
+        self.passes = 0
 
     def run(self, *segments: Segment) -> Scores:
         start = perf_counter()
         batch = Batch.pack(segments)
         scores = self.engine.run(batch)
         self.costs.record(len(batch.slots), perf_counter() - start)
+        self.passes += 1
         return scores
 
     def feed(self, cached: CachedText, tokens: Sequence[int]) -> Scores:
@@ -34,12 +37,11 @@ class Runner:
         return scores
 
 
-def open_runners(bundle: Bundle, backend: Backend, cache: CacheOptions = UNSHARED) -> list[Runner]:
+def open_runners(bundle: Bundle, backend: Backend) -> list[Runner]:
     """The target's, then the drafters'."""
-    return [open_runner(bundle, model, backend, cache) for model in bundle.manifest.models]
+    return [open_runner(bundle, model, backend) for model in bundle.manifest.models]
 
 
-def open_runner(
-    bundle: Bundle, model: ModelEntry, backend: Backend, cache: CacheOptions = UNSHARED
-) -> Runner:
+def open_runner(bundle: Bundle, model: ModelEntry, backend: Backend) -> Runner:
+    cache = backend.plan.cache
     return Runner(model, backend.open(bundle, model, cache.pages(model.context_length)), cache)

@@ -13,7 +13,7 @@ from specc.runtime.answer import Answer, Update
 from specc.runtime.bundle import Bundle
 from specc.runtime.cache import CacheOptions
 from specc.runtime.decode import Request, Step
-from specc.runtime.engines.backends import open_bundle
+from specc.runtime.engines.backends import Hardware, open_bundle
 from specc.runtime.errors import QueueFullError, SpeccError, UnavailableError
 from specc.runtime.options import Options
 from specc.runtime.prompts import Prompt, PromptEncoder
@@ -87,13 +87,12 @@ class Service:
     def open(
         cls,
         path: str | os.PathLike[str],
-        threads: int | None,
-        device: str | None,
+        hardware: Hardware,
         cache: CacheOptions,
         max_queue: int | None = None,
     ) -> "Service":
-        bundle, backend = open_bundle(path, threads, device, cache)
-        return cls(bundle, Scheduler(*open_runners(bundle, backend, cache)), max_queue)
+        bundle, backend = open_bundle(path, hardware, cache)
+        return cls(bundle, Scheduler(*open_runners(bundle, backend)), max_queue)
 
     def prepare(self, prompt: Prompt, options: Options) -> Job:
         """All bad input raises here."""
@@ -138,9 +137,12 @@ class Service:
             while self._take_orders(scheduler):
                 self._step(scheduler)
         except BaseException as error:  # whatever it is, nobody may be left waiting
-            logging.getLogger("specc").exception("the engine failed")
+            failure = str(error)
+            if not isinstance(error, SpeccError):
+                logging.getLogger("specc").exception("the engine failed")
+                failure = f"the engine failed ({error!r:.300}); load the model again"
             with self._lock:
-                self.failure = f"the engine failed ({error!r:.300}); load the model again"
+                self.failure = failure
                 self._scheduler = None
                 self._fail_orders()
 

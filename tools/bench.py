@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specc.runtime import Result, Stream
-from specc.runtime.engines.backends import open_bundle
+from specc.runtime.engines.backends import Hardware, open_bundle
 from specc.runtime.engines.contract import PAGE_SIZE
 from specc.runtime.options import Options
 from specc.runtime.runner import Runner, open_runners
@@ -63,6 +63,8 @@ class Report:
     peak_memory_bytes: int
     weight_bytes: int
     peak_kv_bytes: int
+    streamed_bytes: int  # of the weights, in each pass of the target
+    disk_bytes_per_pass: float  # as the operating system counts them
     roofline: Roofline
     path_seconds: dict[str, tuple[float, float]]  # a fixed tree in one pass, and path by path
 
@@ -94,13 +96,12 @@ def run(
     path: Path,
     lines: Sequence[PromptLine],
     modes: Mapping[str, Options],
-    threads: int | None,
-    device: str | None,
+    hardware: Hardware,
     time_paths: bool,
     announce: Callable[[str], None],
 ) -> Report:
     start = perf_counter()
-    bundle, backend = open_bundle(path, threads, device)
+    bundle, backend = open_bundle(path, hardware)
     runners = open_runners(bundle, backend)
     target = runners[0]
     # One for each mode, so that none learns the answers from another's run of the same prompt.
@@ -111,7 +112,7 @@ def run(
         check_all(services[mode], lines, options)
     results: dict[str, list[Result]] = {mode: [] for mode in modes}
     engine_seconds = {mode: np.zeros(len(runners)) for mode in modes}
-    order = deque(modes)
+    order, blocks_before = deque(modes), resource.getrusage(resource.RUSAGE_SELF).ru_inblock
     for index, line in enumerate(lines):
         announce(f"[{index + 1}/{len(lines)}] {line.task}")
         for mode in order:
@@ -119,6 +120,9 @@ def run(
             results[mode].append(result)
             engine_seconds[mode] += seconds
         order.rotate()  # so that no mode always runs first
+    disk_bytes = 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks_before)
+    streamed = backend.plan.streamed_layers(target.model)
+    whole_and_resident = hardware.memory_budget is None and bundle.manifest.world_size == 1
 
     def figures(task: str | None) -> dict[str, Figures]:
         chosen = [task in (None, line.task) for line in lines]
@@ -144,7 +148,9 @@ def run(
         peak_memory_bytes=_peak_memory(),  # before the roofline allocates its own
         weight_bytes=sum(bundle.manifest.files[r.model.weights].size for r in runners),
         peak_kv_bytes=sum(r.pool.peak * PAGE_SIZE * r.model.kv_bytes_per_token for r in runners),
-        roofline=measure_roofline(target, backend.cpu),
+        streamed_bytes=sum(len(target.model.layer_extent(layer)) for layer in streamed),
+        disk_bytes_per_pass=disk_bytes / target.passes,
+        roofline=measure_roofline(target, backend.cpu if whole_and_resident else None),
         path_seconds={
             mode: measure_path_costs(target, options.widths)
             for mode, options in modes.items()

@@ -10,7 +10,7 @@ from time import perf_counter
 from specc.runtime import SpeccError
 from specc.runtime.cache import CacheOptions
 from specc.runtime.decode import Request
-from specc.runtime.engines.backends import open_bundle
+from specc.runtime.engines.backends import Hardware, open_bundle
 from specc.runtime.options import Options
 from specc.runtime.runner import open_runners
 from specc.runtime.scheduler import Scheduler
@@ -109,16 +109,19 @@ def run(
     lines: Sequence[PromptLine],
     modes: Mapping[str, Options],
     levels: Sequence[int],
-    threads: int | None,
-    device: str | None,
+    hardware: Hardware,
     cache_tokens: int | None,
     announce: Callable[[str], None],
 ) -> Report:
     if max(levels) > len(lines):  # to repeat one would let the drafters learn its answer
         raise SpeccError(f"{max(levels)} clients need as many prompts, and there are {len(lines)}")
+    if hardware.memory_budget is not None:
+        raise SpeccError(
+            "--concurrency loads the bundle for each mode, so it keeps no memory budget"
+        )
     cache = CacheOptions(cache_tokens, prefix_sharing=False)
-    bundle, backend = open_bundle(path, threads, device, cache)
-    runners = {mode: open_runners(bundle, backend, cache) for mode in modes}
+    bundle, backend = open_bundle(path, hardware, cache)
+    runners = {mode: open_runners(bundle, backend) for mode in modes}
     figures = {}
     for clients in levels:
         count = min(max(clients * _PROMPTS_PER_CLIENT, _LEAST_PROMPTS), len(lines))

@@ -20,6 +20,12 @@ def format_report(report: Report) -> str:
 
 
 def _memory(report: Report) -> str:
+    if report.streamed_bytes:
+        return (
+            f"peak memory {report.peak_memory_bytes / 1e6:,.0f} MB; a pass streams "
+            f"{report.streamed_bytes / 1e6:,.0f} MB of weights, and reads "
+            f"{report.disk_bytes_per_pass / 1e6:,.0f} MB from the disk"
+        )
     parts = f"weights {report.weight_bytes / 1e6:,.0f}, cache {report.peak_kv_bytes / 1e6:,.0f}"
     if report.instruction_set is None:  # they may lie on a GPU, outside the process's memory
         return f"MB in use: {parts}"

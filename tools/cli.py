@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,12 @@ import click
 from specc.runtime import Result, SpeccError
 from specc.runtime.bundle import Bundle
 from specc.runtime.cache import CacheOptions
-from specc.runtime.engines.backends import open_bundle
+from specc.runtime.engines.backends import Hardware, open_bundle
 from specc.runtime.engines.cpu import checked_threads
 from specc.runtime.engines.cuda import build
+from specc.runtime.engines.distributed import launch
+from specc.runtime.manifest import Manifest
+from specc.runtime.memory import parse_budget
 from specc.runtime.options import VERIFIERS, Options
 from specc.runtime.service import Service
 from specc.tools import bench as benchmark
@@ -40,6 +43,9 @@ _bundle = click.argument("bundle", type=_path)
 _threads = click.option("--threads", type=int, help="[default: every core that specc may use]")
 _device = click.option(
     "--device", metavar="cpu|cuda:N", help="[default: a GPU, if the bundle can use one]"
+)
+_memory_budget = click.option(
+    "--memory-budget", metavar="SIZE", help="Such as 1GB. Layers that do not fit are streamed."
 )
 _cache_tokens = click.option(
     "--cache-tokens", type=int, help="The KV cache that all requests share. [default: one context]"
@@ -72,6 +78,27 @@ def _sampling(command: Callable[..., None]) -> Callable[..., None]:
         flag = "--" + name.replace("_", "-")
         command = click.option(flag, default=getattr(Options, name), help=help_text)(command)
     return command
+
+
+def _hardware(command: Callable[..., None]) -> Callable[..., None]:
+    """Under torchrun, only rank 0 goes on to the command, and so to its files and ports."""
+
+    @wraps(command)
+    def run(
+        bundle: Path,
+        threads: int | None,
+        device: str | None,
+        memory_budget: str | None,
+        **rest: Any,
+    ) -> None:
+        hardware = Hardware(threads, device, memory_budget)
+        if launch.under_torchrun():
+            launch.require_world_size(Manifest.read(bundle))
+        if launch.rank() > 0 and Manifest.read(bundle).world_size > 1:
+            open_bundle(bundle, hardware, CacheOptions(rest.get("cache_tokens")))
+        command(bundle=bundle, hardware=hardware, **rest)
+
+    return _threads(_device(_memory_budget(run)))
 
 
 def _new_file(name: str) -> Path:
@@ -133,31 +160,15 @@ def export(source: str, output: Path) -> None:
     "--draft-weights", metavar="int8|int4|fp32|fp16|bf16", help="The drafters', likewise."
 )
 @click.option("--device", metavar="cuda:N", help="The GPU that tensorrt builds its plans for.")
+@click.option("--memory-budget", metavar="SIZE", help="The same, for a GPU that is too small.")
+@click.option("--stages", type=_positive, default=1, help="Cut the layers into a pipeline.")
+@click.option("--tensor-parallel", type=_positive, default=1, help="Shard each stage's layers.")
 @click.option("--tokenizer", metavar="SOURCE", help="[default: the target's own]")
-def compile_command(
-    source: str,
-    drafts: tuple[str, ...],
-    output: Path,
-    backend: str,
-    weights: str | None,
-    draft_weights: str | None,
-    device: str | None,
-    tokenizer: str | None,
-) -> None:
+def compile_command(source: str, output: Path, backend: str, **settings: Any) -> None:
     """Compile a hub model, a checkpoint folder or an .onnx file into a bundle."""
     with _extra("compile"):
         from specc.compiler.compile import compile_bundle
-    compile_bundle(
-        source,
-        output,
-        drafts=drafts,
-        backend=backend,
-        weights=weights,
-        draft_weights=draft_weights,
-        tokenizer=tokenizer,
-        device=device,
-        announce=_note,
-    )
+    compile_bundle(source, output, backend=backend, announce=_note, **settings)
     _note(f"Wrote {output}, for the {backend} back end")
 
 
@@ -179,8 +190,7 @@ def build_plugins(backend: str) -> None:
 @click.option("--logprobs", type=int, metavar="N", help="With --json: each token's, and the top N.")
 @_tree(default=Options.tree)
 @_verify(default=Options.verify)
-@_threads
-@_device
+@_hardware
 @_cache_tokens
 @_prefix_sharing
 @_json
@@ -191,8 +201,7 @@ def generate(
     bundle: Path,
     prompt: str | None,
     prompts: Path | None,
-    threads: int | None,
-    device: str | None,
+    hardware: Hardware,
     cache_tokens: int | None,
     prefix_sharing: bool,
     as_json: bool,
@@ -204,7 +213,7 @@ def generate(
     if options.logprobs is not None and not as_json:
         raise SpeccError("--logprobs are printed only as JSON; add --json")
     lines = _given_prompts(prompt, prompts)
-    service = Service.open(bundle, threads, device, CacheOptions(cache_tokens, prefix_sharing))
+    service = Service.open(bundle, hardware, CacheOptions(cache_tokens, prefix_sharing))
     page = TracePage(service.tokenizer)
     answers = stream_all(service, lines, options, keep_steps=bool(trace))
     for line, (stream, steps) in zip(lines, answers, strict=True):
@@ -269,8 +278,7 @@ def inspect(bundle: Path, as_json: bool) -> None:
 @click.option(
     "--concurrency", type=_levels, metavar="1,4,16", help="Time this many clients at once instead."
 )
-@_threads
-@_device
+@_hardware
 @_cache_tokens
 @_json
 @click.option(
@@ -286,8 +294,7 @@ def bench(
     trees: tuple[str, ...],
     verifiers: tuple[str, ...],
     concurrency: list[int] | None,
-    threads: int | None,
-    device: str | None,
+    hardware: Hardware,
     cache_tokens: int | None,
     as_json: bool,
     plot: Path | None,
@@ -303,7 +310,7 @@ def bench(
         files = [prompts] if prompts else [BUILT_IN_PROMPTS, MORE_PROMPTS]
         lines = benchmark.sample_tasks([x for file in files for x in read_prompts(file)], per_task)
         figures = bench_load.run(
-            bundle, lines, modes, concurrency, threads, device, cache_tokens, announce=_note
+            bundle, lines, modes, concurrency, hardware, cache_tokens, announce=_note
         )
         click.echo(json.dumps(asdict(figures)) if as_json else bench_load.format_report(figures))
         return
@@ -316,9 +323,7 @@ def bench(
         trees = trees or bench_plot.TREES
     modes = benchmark.modes_for(Options(**request), trees or benchmark.DEFAULT_TREES, verifiers)
     lines = benchmark.sample_tasks(read_prompts(prompts or BUILT_IN_PROMPTS), per_task)
-    report = benchmark.run(
-        bundle, lines, modes, threads, device, time_paths=bool(plot), announce=_note
-    )
+    report = benchmark.run(bundle, lines, modes, hardware, time_paths=bool(plot), announce=_note)
     click.echo(json.dumps(asdict(report)) if as_json else format_report(report))
     if plot:
         bench_plot.draw(report, plot)
@@ -329,21 +334,19 @@ def bench(
 @_prompts()
 @_raw
 @_max_tokens(default=24)
-@_threads
-@_device
+@_hardware
 def check(
     bundle: Path,
     prompts: Path | None,
     raw: bool,
     max_tokens: int,
-    threads: int | None,
-    device: str | None,
+    hardware: Hardware,
 ) -> None:
     """Fail unless tree decoding equals incremental decoding on this machine."""
     lines = read_prompts(prompts) if prompts else read_prompts(BUILT_IN_PROMPTS)[:3]
     failed = []
     options = Options(max_tokens=max_tokens, raw=raw)
-    for name, same in check_bundle(*open_bundle(bundle, threads, device), lines, options):
+    for name, same in check_bundle(*open_bundle(bundle, hardware), lines, options):
         click.echo(f"{'same     ' if same else 'DIFFERENT'}  {name}")
         failed += [] if same else [name]
     if failed:
@@ -368,8 +371,7 @@ _max_queue = click.option(
 )
 @_name
 @_max_queue
-@_threads
-@_device
+@_hardware
 @_cache_tokens
 @_prefix_sharing
 def serve(
@@ -379,8 +381,7 @@ def serve(
     api_key: str | None,
     name: str,
     max_queue: int,
-    threads: int | None,
-    device: str | None,
+    hardware: Hardware,
     cache_tokens: int | None,
     prefix_sharing: bool,
 ) -> None:
@@ -392,7 +393,7 @@ def serve(
     cache = CacheOptions(cache_tokens, prefix_sharing)
     with (
         openai_server.listen(host, port) as listener,
-        closing(Service.open(bundle, threads, device, cache, max_queue)) as service,
+        closing(Service.open(bundle, hardware, cache, max_queue)) as service,
     ):
         app = openai_app.create_app(service, name, api_key)
         _note(f"Serving {name} at {openai_server.url_of(listener)}/v1")
@@ -406,11 +407,13 @@ def serve(
 @_max_queue
 @_threads
 @click.option("--device", metavar="cpu|cuda:N", help="[default: every GPU, if the bundle can]")
+@_memory_budget
 @_cache_tokens
 @_prefix_sharing
 def triton(bundle: Path, output: Path, name: str, device: str | None, **settings: Any) -> None:
     """Write a model for Triton Inference Server, with the tensors of its vLLM backend."""
     checked_threads(settings["threads"])
     CacheOptions(settings["cache_tokens"])
+    settings["memory_budget"] = parse_budget(settings["memory_budget"])
     model = write_model(bundle, output, name, device, settings)
     _note(f"Wrote {model}; serve it with tritonserver --model-repository {output}")

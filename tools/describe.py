@@ -18,10 +18,29 @@ def describe(bundle: Bundle) -> dict[str, Any]:
             "kv_bytes_per_token": entry.kv_bytes_per_token,
         }
 
+    shares = [manifest.target, *manifest.other_ranks]
+    shards = manifest.tensor_parallel
+    architecture = {
+        **manifest.target.architecture,
+        **{
+            key: manifest.target.architecture[key] * shards
+            for key in ("heads", "kv_heads", "mlp_size")
+        },
+    }
+    stages = [*shares[shards::shards], manifest.target]
+    architecture["layers"] = sum(stage.layers for stage in stages)
+    if architecture.get("windows"):
+        architecture["windows"] = [w for stage in stages for w in stage.architecture["windows"]]
+    totals = {
+        key: sum(model(share)[key] for share in shares)
+        for key in ("weight_bytes", "kv_bytes_per_token")
+    }
     return {
         "version": manifest.version,
         "backend": manifest.backend,
-        "target": model(manifest.target),
+        "target": model(manifest.target) | {"architecture": architecture, **totals},
+        "stages": manifest.stages,
+        "tensor_parallel": shards,
         "drafters": [model(entry) for entry in manifest.drafters],
         "has_chat_template": manifest.text.chat_template is not None,
         "stop_token_ids": manifest.text.stop_token_ids,
@@ -42,6 +61,8 @@ def format_description(description: dict[str, Any]) -> str:
             f"  {model['types']['weights']} weights: {model['weight_bytes'] / 1e6:,.1f} MB; "
             f"{model['types']['kv']} cache: {model['kv_bytes_per_token'] / 1e3:,.1f} kB a token",
         ]
+    if (ranks := description["stages"] * description["tensor_parallel"]) > 1:
+        lines.append(f"for {ranks} ranks, in {description['stages']} stages")
     template = "yes" if description["has_chat_template"] else "no"
     lines.append(f"chat template: {template}; stop tokens: {description['stop_token_ids']}")
     return "\n".join(lines)

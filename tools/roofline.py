@@ -125,5 +125,5 @@ def _streamed_weights(entry: ModelEntry) -> tuple[int, int]:
     streamed = {name: t for name, t in entry.tensors.items() if not name.startswith(tables)}
     return (
         sum(prod(t.shape) for name, t in streamed.items() if name.endswith(".values")),
-        sum(prod(t.shape) * np.dtype(t.dtype).itemsize for t in streamed.values()),
+        sum(len(t.extent) for t in streamed.values()),
     )

@@ -12,6 +12,7 @@ from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.decoder import Decoder
 from specc.runtime.cache import CachedText, pages_for
 from specc.runtime.engines.contract import Batch
+from specc.runtime.engines.torch.part import DecoderPart
 from specc.runtime.engines.torch.plain import PlainEngine
 from specc.runtime.manifest import ModelEntry
 from specc.runtime.pages import PagePool
@@ -43,7 +44,9 @@ def prove(
     entry = ModelEntry(
         name="", architecture=asdict(architecture), types={}, graph="", weights="", tensors={}
     )
-    engine = PlainEngine(_streamed_decoder(architecture, read_weight), entry, pages)
+    engine = PlainEngine(
+        DecoderPart(_streamed_decoder(architecture, read_weight), entry), entry, pages
+    )
     scores = engine.run(Batch.pack([CachedText(PagePool(pages)).extend_chain(tokens, len(tokens))]))
 
     errors = []

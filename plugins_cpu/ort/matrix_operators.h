@@ -6,6 +6,7 @@
 #include "launch.h"
 #include "ort/node.h"
 #include "require.h"
+#include "weights_hook.h"
 
 namespace specc::ort {
 
@@ -101,6 +102,7 @@ class LinearOperator {
     op.bias = call.input(6, {op.outputs * (gated_ ? 2 : 1)}).as<float>();
     require(op.norm_weight || !op.norm_bias, "norm_bias needs norm_weight");
     op.output = static_cast<float*>(call.output(0, {op.rows, op.outputs}));
+    require(!weights_hook || weights_hook(op.weights.values), "the weights could not be read");
     launch_linear(*matrix_.kernels, op, threads_);
   }
 

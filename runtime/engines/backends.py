@@ -3,19 +3,23 @@
 import os
 import re
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 from specc.runtime.bundle import Bundle
 from specc.runtime.cache import UNSHARED, CacheOptions
 from specc.runtime.engines.contract import Engine
 from specc.runtime.engines.cpu import Cpu, checked_threads
 from specc.runtime.engines.cuda.requirements import refuse, require_driver
+from specc.runtime.engines.distributed import launch
 from specc.runtime.errors import SpeccError
 from specc.runtime.manifest import Manifest, ModelEntry
+from specc.runtime.memory import MemoryPlan, Needs, parse_budget, plan_on_host
 
 
 class Backend(Protocol):
     description: str  # of what it runs on, for reports
+    plan: MemoryPlan
 
     @property
     def cpu(self) -> Cpu | None:
@@ -24,29 +28,61 @@ class Backend(Protocol):
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine: ...
 
 
+@dataclass(frozen=True)
+class Hardware:
+    """What a bundle may use. None takes the default."""
+
+    threads: int | None = None
+    device: str | None = None
+    memory_budget: int | str | None = None
+
+
 def open_bundle(
-    path: str | os.PathLike[str],
-    threads: int | None = None,
-    device: str | None = None,
-    cache: CacheOptions = UNSHARED,
+    path: str | os.PathLike[str], hardware: Hardware | None = None, cache: CacheOptions = UNSHARED
 ) -> tuple[Bundle, Backend]:
-    """The back end comes first, so that its refusals need not wait for gigabytes of checksums."""
+    """The back end comes first, so that its refusals need not wait for gigabytes of checksums.
+
+    With a distributed bundle, it returns only on rank 0.
+    """
+    hardware = hardware or Hardware()
+    threads, device, budget = (
+        hardware.threads,
+        hardware.device,
+        parse_budget(hardware.memory_budget),
+    )
     manifest = Manifest.read(path)
-    weights = {model.weights for model in manifest.models}
-    weight_bytes = sum(file.size for name, file in manifest.files.items() if name in weights)
-    backend = open_backend(manifest.backend, manifest.models, weight_bytes, threads, device, cache)
-    return Bundle(path), backend
+    if manifest.world_size == 1:
+        needs = replace(needs_of(manifest, manifest.models, cache), budget=budget)
+        backend = open_backend(manifest.backend, needs, threads, device)
+        return Bundle(path, mapped=budget is None), backend
+
+    if budget is not None:
+        raise SpeccError("a distributed bundle takes no memory budget; give it more stages instead")
+    launch.require_world_size(manifest)
+    try:
+        from specc.runtime.engines.distributed.joining import join
+    except ImportError as error:
+        raise SpeccError(f"a distributed bundle needs specc's [torch] extra ({error})") from error
+    return join(path, manifest, threads, device, cache)
+
+
+def needs_of(manifest: Manifest, models: Sequence[ModelEntry], cache: CacheOptions) -> Needs:
+    sizes = {name: file.size for name, file in manifest.files.items()}
+    weight_bytes = sum(sizes.get(model.weights, 0) for model in models)
+    return Needs(models, weight_bytes, cache, tokenizer_bytes=sizes.get(manifest.text.tokenizer, 0))
 
 
 def open_backend(
     name: str,
-    models: Sequence[ModelEntry],
-    weight_bytes: int,
+    needs: Needs,
     threads: int | None = None,
     device: str | None = None,
-    cache: CacheOptions = UNSHARED,
+    shard_group: Any = None,
 ) -> Backend:
-    """Raises unless these models can run there. Without a device, it takes a GPU if it can."""
+    """Raises unless the models can run there. Without a device, it takes a GPU if it can.
+
+    `shard_group` holds the ranks among which the first model's layers are sharded.
+    """
     checked_threads(threads)
     gpu = gpu_index(device)
     if name == "onnxruntime":
@@ -56,20 +92,20 @@ def open_backend(
             )
         from specc.runtime.engines.onnxruntime import OnnxRuntimeBackend
 
-        return OnnxRuntimeBackend(Cpu(threads))
+        return OnnxRuntimeBackend(Cpu(threads), plan_on_host(needs))
 
     try:
         if name == "torch":
             from specc.runtime.engines.torch.backend import open_torch
 
-            return open_torch(models, weight_bytes, cache, threads, gpu, cpu_only=device == "cpu")
+            return open_torch(needs, threads, gpu, device == "cpu", shard_group)
         if name == "tensorrt":
             if device == "cpu":
                 raise refuse("the tensorrt back end needs a GPU")
             require_driver()
             from specc.runtime.engines.tensorrt.backend import TensorRtBackend
 
-            return TensorRtBackend(models, weight_bytes, cache, gpu or 0)
+            return TensorRtBackend(needs, gpu or 0)
     except ImportError as error:
         raise refuse(
             f"the {name} back end cannot start ({error})", f"install specc's [{name}] extra"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,3 +99,14 @@ class Engine(Protocol):
 
     def run(self, batch: Batch) -> Scores:
         """Applies the moves, writes the rows' keys and values in place, and scores the rows."""
+
+
+@runtime_checkable
+class Stage(Engine, Protocol):
+    """Runs a range of layers. Its model says which of these buffers a call uses.
+
+    Each has a row for each of MAX_ROWS, lies on the engine's device, and suits `torch.as_tensor`.
+    """
+
+    hidden_in: Any  # read in place of an embedding
+    hidden_out: Any  # written in place of scores

@@ -3,6 +3,8 @@
 import ctypes
 import importlib.util
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from itertools import count, takewhile
 
@@ -12,10 +14,12 @@ from numpy.typing import NDArray
 from specc.runtime.errors import SpeccError
 
 MAX_THREADS = 256
+_WeightsHook = ctypes.CFUNCTYPE(c_bool, c_void_p)
 
 _SIGNATURES = {
     "specc_instruction_set": (c_char_p, [c_size_t]),
     "specc_kernels": (c_void_p, [c_char_p]),
+    "specc_set_weights_hook": (None, [c_void_p]),
     "specc_top_k": (
         c_bool,
         [c_void_p, c_int, c_void_p, c_int64, c_int64, c_int64, c_int, c_void_p, c_void_p],
@@ -70,6 +74,27 @@ class Cpu:
                 f"set SPECC_INSTRUCTION_SET to one of {', '.join(self.instruction_sets)}"
             )
         self._kernels = self._library.specc_kernels(self.instruction_set.encode())
+
+    @contextmanager
+    def before_each_product(self, bring: Callable[[int], None]) -> Iterator[None]:
+        """Sessions that this thread runs call it with the address of the weights."""
+        errors = []
+
+        def hook(address: int) -> bool:
+            try:
+                bring(address)
+            except BaseException as error:  # it cannot cross the native frames
+                errors.append(error)
+            return not errors
+
+        callback = _WeightsHook(hook)
+        self._library.specc_set_weights_hook(callback)
+        try:
+            yield
+        finally:
+            self._library.specc_set_weights_hook(None)
+            if errors:
+                raise errors[0]
 
     def top_k(
         self, logits: NDArray[np.float32], k: int, size: int

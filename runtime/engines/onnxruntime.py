@@ -1,6 +1,7 @@
 """The CPU engine: ONNX Runtime, with the operators of plugins_cpu."""
 
 import mmap
+from collections.abc import Sequence
 from math import prod
 from time import perf_counter
 from typing import Any
@@ -9,11 +10,21 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from specc.runtime.bundle import Bundle
-from specc.runtime.engines.contract import PAGE_SIZE, Batch, Candidates, Engine, Logits, Scores
+from specc.runtime.bundle import Bundle, view
+from specc.runtime.engines.contract import (
+    MAX_ROWS,
+    PAGE_SIZE,
+    Batch,
+    Candidates,
+    Engine,
+    Logits,
+    Scores,
+)
 from specc.runtime.engines.cpu import Cpu
+from specc.runtime.engines.offload import DiskStream
 from specc.runtime.errors import SpeccError
 from specc.runtime.manifest import ModelEntry
+from specc.runtime.memory import MemoryPlan
 
 
 def session_options(cpu: Cpu) -> onnxruntime.SessionOptions:
@@ -35,23 +46,33 @@ def _untouched_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[An
 
 
 class OnnxRuntimeBackend:
-    def __init__(self, cpu: Cpu) -> None:
+    def __init__(self, cpu: Cpu, plan: MemoryPlan) -> None:
         self.cpu = cpu
+        self.plan = plan
         self.description = f"{cpu.instruction_set}, {cpu.threads} threads"
 
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine:
-        return OnnxRuntimeEngine(bundle, model, pages, self.cpu)
+        return OnnxRuntimeEngine(bundle, model, pages, self.cpu, self.plan.streamed_layers(model))
 
 
 class OnnxRuntimeEngine:
-    def __init__(self, bundle: Bundle, model: ModelEntry, pages: int, cpu: Cpu) -> None:
+    def __init__(
+        self, bundle: Bundle, model: ModelEntry, pages: int, cpu: Cpu, streamed: Sequence[int]
+    ) -> None:
         self.busy_seconds = 0.0
         self._cpu = cpu
-        self._vocab_size = model.vocab_size
+        self._model = model
+        self.hidden_in, self.hidden_out = np.empty((2, MAX_ROWS, model.hidden_size), np.float32)
 
-        # The session borrows these, so the mapped file is the only copy of the weights.
+        self._stream = DiskStream(bundle, model, streamed) if streamed else None
+        arrays = {}
+        if self._stream:
+            for name, (slot, offset) in self._stream.places.items():
+                arrays[name] = view(self._stream.slots[slot][offset:], model.tensors[name])
+        arrays |= bundle.tensors(model, but_for=arrays)
+        # The session borrows these, so it makes no copy of the weights.
         wrap = onnxruntime.OrtValue.ortvalue_from_numpy
-        self._weights = {name: wrap(array) for name, array in bundle.tensors(model).items()}
+        self._weights = {name: wrap(array) for name, array in arrays.items()}
         options = session_options(cpu)
         for name, value in self._weights.items():
             options.add_initializer(name, value)
@@ -71,12 +92,23 @@ class OnnxRuntimeEngine:
             self._binding.bind_ortvalue_output(f"kv_pages_out.{layer}", kv_pages)
 
     def run(self, batch: Batch) -> Scores:
-        logits = np.empty((len(batch.logit_rows), self._vocab_size), np.float32)
+        model, rows = self._model, len(batch.slots)
+        logits = np.empty((len(batch.logit_rows) * model.has_head, model.vocab_size), np.float32)
         for name, indices in vars(batch).items():
             self._binding.bind_cpu_input(name, indices)
-        self._binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
+        if not model.has_embedding:
+            self._binding.bind_cpu_input("hidden_in", self.hidden_in[:rows])
+        name, output = (
+            ("logits", logits) if model.has_head else ("hidden_out", self.hidden_out[:rows])
+        )
+        self._binding.bind_output(name, "cpu", 0, np.float32, output.shape, output.ctypes.data)
         start = perf_counter()
-        self._session.run_with_iobinding(self._binding)
+        if self._stream:
+            with self._cpu.before_each_product(self._stream.use_address):
+                self._session.run_with_iobinding(self._binding)
+            self._stream.end_pass()
+        else:
+            self._session.run_with_iobinding(self._binding)
         self.busy_seconds += perf_counter() - start
         return HostScores(self._cpu, logits)
 

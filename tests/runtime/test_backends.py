@@ -11,7 +11,7 @@ import torch
 
 from specc.runtime import Model
 from specc.runtime.cache import CachedText
-from specc.runtime.engines.backends import open_bundle
+from specc.runtime.engines.backends import Hardware, open_bundle
 from specc.runtime.engines.contract import Batch
 from specc.runtime.options import MAX_TREE_NODES, Options
 from specc.runtime.runner import open_runners
@@ -41,7 +41,7 @@ SETUPS = [
 def setup(request, bundles, tmp_path_factory):
     name, weights, device = request.param.split()
     path = bundles(weights, *DRAFTERS, backend=name, head_dim=64)
-    bundle, backend = open_bundle(path, device=device.replace("stand-in", "cpu"))
+    bundle, backend = open_bundle(path, Hardware(device=device.replace("stand-in", "cpu")))
     if device == "stand-in":
         backend = HostGpuBackend(cuda.build_on_stand_in(tmp_path_factory.mktemp("host"), "-O2"))
     target, *drafters = open_runners(bundle, backend)

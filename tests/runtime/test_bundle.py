@@ -1,17 +1,16 @@
 import json
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401 (it gives NumPy bfloat16)
-import numpy as np
 import pytest
 
 from specc.runtime import SpeccError, load
 from specc.runtime.manifest import FileEntry, Manifest
 from support.bundles import open_with_scheduler
+from support.frozen import FORMATS, thaw
 
-FORMATS = Path(__file__).with_name("formats")
+# Those for several ranks are run in test_distributed.py.
+FROZEN = [path for path in sorted(FORMATS.iterdir()) if "-ranks-" not in path.name]
 FILES = ["target/weights.bin", "target/model.onnx", "draft-0/weights.bin", "tokenizer.json"]
 
 
@@ -74,29 +73,9 @@ def test_a_folder_that_is_no_bundle_is_refused(tmp_path):
         load(tmp_path / "absent")
 
 
-def write_patterned_weights(folder, model):
-    """The repository holds no weights, so a frozen bundle's come from this formula.
-
-    Its manifest holds their checksum: never change the formula.
-    """
-    with (folder / model["weights"]).open("wb") as file:
-        for tensor in model["tensors"].values():
-            index = np.arange(np.prod(tensor["shape"]), dtype=np.uint64) + np.uint64(
-                tensor["offset"]
-            )
-            noise = (index**3 * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(58)).astype(np.int64)
-            values = {"uint8": 96 + noise, "float16": (1 + noise) / 4096, "float32": noise / 32 - 1}
-            values["bfloat16"] = values["float32"]
-            file.seek(tensor["offset"])
-            file.write(values[tensor["dtype"]].astype(tensor["dtype"]).tobytes())
-
-
-@pytest.mark.parametrize("frozen", sorted(FORMATS.iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("frozen", FROZEN, ids=lambda path: path.name)
 def test_every_released_format_still_gives_its_tokens(frozen, tmp_path, cpu):
-    folder = shutil.copytree(frozen, tmp_path / "bundle")
-    manifest = json.loads((folder / "manifest.json").read_text())
-    for model in (manifest["target"], *manifest["drafters"]):
-        write_patterned_weights(folder, model)
+    folder = thaw(frozen, tmp_path / "bundle")
     result = open_with_scheduler(folder, cpu, "cpu")[0].generate(
         "Hello", max_tokens=8, tree="2,2,1"
     )

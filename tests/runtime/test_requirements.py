@@ -12,6 +12,7 @@ from specc.runtime import SpeccError, load
 from specc.runtime.engines.backends import open_backend
 from specc.runtime.engines.cuda import requirements
 from specc.runtime.manifest import Manifest
+from specc.runtime.memory import Needs
 from support.gpu import why_no_gpu
 
 WAY_OUT = ".*--backend onnxruntime"
@@ -97,7 +98,7 @@ def test_a_gpu_that_is_not_there(unread):
 @pytest.mark.gpu
 def test_too_little_memory():
     with pytest.raises(SpeccError, match=f"GB free, but the weights need{WAY_OUT}"):
-        open_backend("torch", [], weight_bytes=torch.cuda.mem_get_info()[1])
+        open_backend("torch", Needs([], torch.cuda.mem_get_info()[1]))
 
 
 @pytest.mark.gpu

@@ -44,6 +44,18 @@ def test_the_real_parser_and_builder_make_a_plan(builder, family_bundles, family
     assert b"TreeAttention" in bytes(plan)
 
 
+@pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
+def test_stages_and_streamed_weights_make_plans_too(builder, tmp_path):
+    source = tiny.save(tiny.tiny_model(head_dim=64, num_hidden_layers=3), tmp_path / "source")
+    compile_bundle(source, tmp_path / "out", backend="tensorrt", weights="fp16", stages=3)
+    manifest = Manifest.read(tmp_path / "out")
+    for model in (manifest.target, *manifest.other_ranks):
+        plan, _ = builder.build_plan(tmp_path / "out" / model.graph, model, 8, b"", model.has_head)
+        assert (b"hidden_in" in bytes(plan)) != model.has_embedding
+        assert (b"hidden_out" in bytes(plan)) != model.has_head
+        assert b"input_ids" in bytes(plan) and b"logit_rows" in bytes(plan)  # even if unused
+
+
 def test_the_parser_s_reason_reaches_the_user(builder, bundles):
     folder = bundles("fp16", backend="torch")
     model = Manifest.read(folder).target

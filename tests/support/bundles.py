@@ -4,8 +4,8 @@ import shutil
 from dataclasses import replace
 
 from specc.runtime import Model
-from specc.runtime.cache import CachedText, CacheOptions
-from specc.runtime.engines.backends import open_bundle
+from specc.runtime.cache import UNSHARED, CachedText, CacheOptions
+from specc.runtime.engines.backends import Hardware, open_bundle
 from specc.runtime.manifest import Manifest
 from specc.runtime.pages import PagePool
 from specc.runtime.runner import open_runner, open_runners
@@ -14,10 +14,10 @@ from specc.runtime.service import Service
 from specc.runtime.tree import TokenTree
 
 
-def _open(path, cpu, device):
-    bundle, backend = open_bundle(path, device=device)
+def _open(path, cpu, device, cache=UNSHARED):
+    bundle, backend = open_bundle(path, Hardware(device=device), cache)
     if cpu and backend.cpu:
-        backend = type(backend)(cpu)
+        backend = type(backend)(cpu, backend.plan)
     return bundle, backend
 
 
@@ -27,8 +27,8 @@ def open_target(path, cpu=None, device=None):
 
 
 def open_service(path, cpu=None, device=None, max_queue=None, **cache):
-    bundle, backend = _open(path, cpu, device)
-    scheduler = Scheduler(*open_runners(bundle, backend, CacheOptions(**cache)))
+    bundle, backend = _open(path, cpu, device, CacheOptions(**cache))
+    scheduler = Scheduler(*open_runners(bundle, backend))
     return Service(bundle, scheduler, max_queue), scheduler
 
 

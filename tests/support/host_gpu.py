@@ -9,8 +9,9 @@ import torch
 
 from specc.runtime.engines.cuda.engine import GraphEngine
 from specc.runtime.engines.cuda.kernels import Kernels
-from specc.runtime.engines.torch.backend import load_decoder
 from specc.runtime.engines.torch.graphed import DecoderForward
+from specc.runtime.engines.torch.part import load_part
+from specc.runtime.memory import MemoryPlan
 
 
 class HostDevice:
@@ -34,6 +35,9 @@ class HostDevice:
         memory = (ctypes.c_char * (prod(shape) * dtype.itemsize)).from_address(address)
         return torch.frombuffer(memory, dtype=dtype).view(shape)
 
+    def array(self, address, shape):
+        return self.view(address, shape, torch.uint8)
+
     def capture(self, work):
         return work
 
@@ -42,12 +46,12 @@ class HostDevice:
 
 
 class HostGpuBackend:
-    description, cpu = "the stand-in", None
+    description, cpu, plan = "the stand-in", None, MemoryPlan()
 
     def __init__(self, library):
         self.device, self.kernels = HostDevice(), Kernels(library)
 
     def open(self, bundle, model, pages):
-        decoder = load_decoder(bundle, model, torch.device("cpu"))
-        forward = DecoderForward(decoder, model, self.device, self.kernels)
+        part = load_part(bundle, model, torch.device("cpu"))
+        forward = DecoderForward(part, model, self.device, self.kernels)
         return GraphEngine(self.device, self.kernels, model, pages, forward)

@@ -11,11 +11,11 @@ import click
 import torch
 
 from specc.runtime import SpeccError
-from specc.runtime.cache import UNSHARED
-from specc.runtime.engines.backends import open_bundle
+from specc.runtime.engines.backends import Hardware, open_bundle
 from specc.runtime.engines.cuda.build import kernel_library
 from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.torch.backend import GpuBackend
+from specc.runtime.memory import Needs
 from specc.runtime.options import Options
 from specc.runtime.runner import open_runner
 from specc.tools import bench
@@ -54,8 +54,10 @@ def attention_table(kernels: Kernels) -> str:
 def model_report(path: Path) -> str:
     lines = [PromptLine(prompt, task="random") for prompt in random_prompts(count=6, tokens=256)]
     modes = bench.modes_for(Options(max_tokens=128), bench.DEFAULT_TREES, [Options.verify])
-    report = bench.run(path, lines, modes, None, "cuda", time_paths=False, announce=lambda _: None)
-    bundle, backend = open_bundle(path, device="cuda")
+    report = bench.run(
+        path, lines, modes, Hardware(device="cuda"), time_paths=False, announce=lambda _: None
+    )
+    bundle, backend = open_bundle(path, Hardware(device="cuda"))
     target = open_runner(bundle, bundle.manifest.target, backend)
     one, tree = measure_passes(target, (1, 32), _LONG_PREFIX).values()
     return (
@@ -68,7 +70,7 @@ def model_report(path: Path) -> str:
 @click.option("--kernel-only", is_flag=True, help="Skip the model.")
 def main(kernel_only: bool) -> None:
     try:
-        gpu = GpuBackend(models=[], weight_bytes=0, cache=UNSHARED, index=0)
+        gpu = GpuBackend(Needs([], 0), index=0)
         click.echo(f"{gpu.description}, torch {torch.__version__}\n")
         click.echo(attention_table(Kernels(kernel_library())))
         for backend in () if kernel_only else ("torch", "tensorrt"):

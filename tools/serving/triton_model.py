@@ -18,6 +18,7 @@ import triton_python_backend_utils as triton
 from specc.runtime import SpeccError
 from specc.runtime.answer import Update
 from specc.runtime.cache import CacheOptions
+from specc.runtime.engines.backends import Hardware
 from specc.runtime.errors import QueueFullError, UnavailableError
 from specc.runtime.service import Service
 from specc.tools.serving.choices import DEFAULT_MAX_QUEUE, Speller
@@ -47,10 +48,10 @@ class TritonPythonModel:
             key: int(value["string_value"]) for key, value in parameters.items() if key.islower()
         }
         on_gpu = args["model_instance_kind"] == "GPU"
+        device = f"cuda:{args['model_instance_device_id']}" if on_gpu else "cpu"
         self._service = Service.open(
             Path(args["model_repository"], args["model_version"], BUNDLE_FOLDER),
-            settings.get("threads"),
-            f"cuda:{args['model_instance_device_id']}" if on_gpu else "cpu",
+            Hardware(settings.get("threads"), device, settings.get("memory_budget")),
             CacheOptions(settings.get("cache_tokens"), bool(settings.get("prefix_sharing", 1))),
             settings.get("max_queue", DEFAULT_MAX_QUEUE),
         )

@@ -31,6 +31,10 @@ def write_model(
     if os.path.lexists(destination):
         raise SpeccError(f"{destination} exists; remove it, or choose another -o or --name")
     manifest = Bundle(bundle).manifest
+    if manifest.world_size > 1:
+        raise SpeccError(
+            "Triton cannot start a distributed bundle; run `specc serve` with torchrun"
+        )
     config = _config(name, _instance_group(manifest.backend, device), settings)
     plans = [f"{PLANS_FOLDER}/{plan.name}" for plan in (bundle / PLANS_FOLDER).glob("*")]
     with scratch_beside(destination) as scratch:

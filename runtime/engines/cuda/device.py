@@ -27,6 +27,9 @@ class Device(Protocol):
 
     def upload(self, address: int, pinned: Bytes) -> None: ...
 
+    def array(self, address: int, shape: tuple[int, ...]) -> object:
+        """Its bytes, in a form that `torch.as_tensor` takes without a copy."""
+
     def capture(self, work: Work) -> Work:
         """Records the work as a CUDA graph, without running it."""
 

@@ -1,18 +1,20 @@
 """The engine of both GPU back ends: buffers allocated once, and a CUDA graph for each bucket."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from math import prod
 from time import perf_counter
 
 import numpy as np
 
-from specc.runtime.cache import CacheOptions
-from specc.runtime.engines.contract import PAGE_SIZE, PREFILL_CHUNK, Batch, Scores
+from specc.runtime.engines.contract import MAX_ROWS, PAGE_SIZE, PREFILL_CHUNK, Batch, Scores
 from specc.runtime.engines.cuda.buckets import LARGEST, Bucket, InputLayout, StagedInputs
 from specc.runtime.engines.cuda.device import Device, Work
 from specc.runtime.engines.cuda.kernels import Kernels
+from specc.runtime.engines.cuda.requirements import refuse, require_memory
 from specc.runtime.engines.cuda.scores import DeviceScores, LogitBuffer
 from specc.runtime.manifest import ModelEntry
+from specc.runtime.memory import MemoryPlan, Needs, fit
 
 _ALLOWANCE = 256 << 20  # for a pass's activations and workspaces
 
@@ -27,19 +29,23 @@ class Bindings:
     kv_pages: list[int]  # by layer
     pages: int
     logits: int
+    hidden_in: int  # these two as in a Stage
+    hidden_out: int
 
 
 Forward = Callable[[Bindings], Work]
 
 
-def buffer_bytes(models: Sequence[ModelEntry], cache: CacheOptions) -> int:
-    """About how much device memory their engines need besides the weights."""
-    return sum(
-        cache.pages(model.context_length) * PAGE_SIZE * model.kv_bytes_per_token
-        + 2 * LogitBuffer.bytes_for(model.vocab_size)
-        + _ALLOWANCE
-        for model in models
-    )
+def plan_on_gpu(needs: Needs, gpu: str, free_bytes: int) -> MemoryPlan:
+    """The budget is for the GPU's memory, besides the driver's own."""
+    buffers = sum(2 * LogitBuffer.bytes_for(m.vocab_size) + _ALLOWANCE for m in needs.models)
+    if needs.budget is None:
+        others = buffers + needs.cache_bytes(needs.cache)
+        require_memory(gpu, free_bytes, needs.weight_bytes, others)
+        return MemoryPlan(needs.cache)
+    if needs.budget > free_bytes:
+        raise refuse(f"{gpu} has {free_bytes / 1e9:.1f} GB free", "lower the memory budget")
+    return fit(needs, buffers)
 
 
 class GraphEngine:
@@ -60,6 +66,11 @@ class GraphEngine:
             self._kv_pages = [device.zeros(layer_bytes) for _ in range(model.layers)]
             self._logits = LogitBuffer(
                 device, kernels, model.types["activations"], model.vocab_size
+            )
+            hidden_shape = (MAX_ROWS, 2 * model.hidden_size)
+            self._hidden = [device.zeros(prod(hidden_shape)) for _ in range(2)]
+            self.hidden_in, self.hidden_out = (
+                device.array(at, hidden_shape) for at in self._hidden
             )
             # Now, or `auto` would take the time to capture for the cost of a pass.
             for rows in (1 << power for power in range(PREFILL_CHUNK.bit_length())):
@@ -89,6 +100,8 @@ class GraphEngine:
                 kv_pages=self._kv_pages,
                 pages=self._pages,
                 logits=self._logits.address,
+                hidden_in=self._hidden[0],
+                hidden_out=self._hidden[1],
             )
         )
         # Libraries set themselves up in a first pass, which cannot be captured. Its rows are dead.

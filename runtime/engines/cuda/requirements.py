@@ -55,5 +55,5 @@ def require_memory(gpu: str, free_bytes: int, weight_bytes: int, buffer_bytes: i
         raise refuse(
             f"{gpu} has {free_bytes / 1e9:.1f} GB free, but the weights need "
             f"{weight_bytes / 1e9:.1f} GB, and the cache and buffers {buffer_bytes / 1e9:.1f} GB",
-            "free some of it",
+            "free some of it, give a --memory-budget",
         )

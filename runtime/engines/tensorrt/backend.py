@@ -1,23 +1,22 @@
 """Checks that TensorRT can run here, and puts a plan's passes behind the GPU engine."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import tensorrt as trt
 
 from specc.runtime.bundle import Bundle
-from specc.runtime.cache import CacheOptions
 from specc.runtime.engines.contract import Engine
 from specc.runtime.engines.cpu import Cpu
 from specc.runtime.engines.cuda import build, requirements
 from specc.runtime.engines.cuda.device import Work
-from specc.runtime.engines.cuda.engine import Bindings, GraphEngine, buffer_bytes
+from specc.runtime.engines.cuda.engine import Bindings, GraphEngine, plan_on_gpu
 from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.tensorrt import builder
 from specc.runtime.engines.tensorrt.device import Gpu, PycudaDevice
 from specc.runtime.engines.tensorrt.plans import PlanStore
 from specc.runtime.manifest import ModelEntry
+from specc.runtime.memory import Needs
 
 OLDEST_VERSION = (10, 3)
 
@@ -25,9 +24,7 @@ OLDEST_VERSION = (10, 3)
 class TensorRtBackend:
     cpu: Cpu | None = None
 
-    def __init__(
-        self, models: Sequence[ModelEntry], weight_bytes: int, cache: CacheOptions, index: int
-    ) -> None:
+    def __init__(self, needs: Needs, index: int) -> None:
         major, minor = map(int, trt.__version__.split(".")[:2])
         if (major, minor) < OLDEST_VERSION:
             raise requirements.refuse(
@@ -35,25 +32,30 @@ class TensorRtBackend:
                 "install {}.{} or later".format(*OLDEST_VERSION),
             )
         gpu = Gpu(index)
-        requirements.require_kernels_fit(models, gpu.name, gpu.capability)
-        buffers = buffer_bytes(models, cache)
-        requirements.require_memory(gpu.name, gpu.free_bytes(), weight_bytes, buffers)
+        requirements.require_kernels_fit(needs.models, gpu.name, gpu.capability)
+        self.plan = plan_on_gpu(needs, gpu.name, gpu.free_bytes())
         self.description = f"TensorRT {trt.__version__} on {gpu.name}"
         builder.load_plugin(build.plugin_library(major))
         self._kernels = Kernels(build.kernel_library())
         self._device = PycudaDevice(gpu, self._kernels)
 
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine:
+        streamed = self.plan.streamed_layers(model)
+        settings = (builder.PROFILES, pages, build.sources_digest(), bool(streamed))
+        graph = bundle.path / model.graph
         with self._device.current():
             runtime = self._device.hold(trt.Runtime(builder.LOGGER))
             plan = PlanStore(bundle.path, bundle.manifest, self.description).load(
                 model,
-                settings=(builder.PROFILES, pages, build.sources_digest()),
-                build=partial(builder.build_plan, bundle.path / model.graph, model, pages),
+                settings,
+                build=partial(builder.build_plan, graph, model, pages, streaming=bool(streamed)),
                 read=runtime.deserialize_cuda_engine,
             )
             if plan is None:
                 raise builder.failure(f"load its plan for {model.name}")
+            if streamed:  # TensorRT chooses which weights, and its scratch takes the slots' place
+                outside = sum(len(model.layer_extent(layer)) for layer in streamed)
+                plan.weight_streaming_budget_v2 = max(plan.streamable_weights_size - outside, 0)
             forward = _PlanForward(self._device.hold(plan), model, self._device)
         return GraphEngine(self._device, self._kernels, model, pages, forward)
 
@@ -76,7 +78,13 @@ class _PlanForward:
 
         stream = self._device.stream
         shapes = builder.input_shapes(self._model, bindings.bucket, bindings.pages)
-        addresses = {**bindings.inputs, "logits": bindings.logits}
+        addresses = dict(bindings.inputs)
+        if not self._model.has_embedding:
+            addresses["hidden_in"] = bindings.hidden_in
+        if self._model.has_head:
+            addresses["logits"] = bindings.logits
+        else:
+            addresses["hidden_out"] = bindings.hidden_out
         for layer, address in enumerate(bindings.kv_pages):
             addresses[f"kv_pages.{layer}"] = addresses[f"kv_pages_out.{layer}"] = address
         if not (

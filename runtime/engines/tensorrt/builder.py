@@ -31,7 +31,10 @@ def profile_for(bucket: Bucket) -> int:
 
 def input_shapes(model: ModelEntry, bucket: Bucket, pages: int) -> dict[str, tuple[int, ...]]:
     cache_shape = (pages, model.kv_heads, 2, PAGE_SIZE, model.head_size)
-    return bucket.shapes(pages) | {f"kv_pages.{i}": cache_shape for i in range(model.layers)}
+    shapes = bucket.shapes(pages) | {f"kv_pages.{i}": cache_shape for i in range(model.layers)}
+    return (
+        shapes if model.has_embedding else shapes | {"hidden_in": (bucket.rows, model.hidden_size)}
+    )
 
 
 class _Logger(trt.ILogger):  # type: ignore[misc]
@@ -61,7 +64,9 @@ def load_plugin(library: Path) -> None:
         raise failure(f"load {library}")
 
 
-def build_plan(graph: Path, model: ModelEntry, pages: int, timings: bytes) -> tuple[Any, bytes]:
+def build_plan(
+    graph: Path, model: ModelEntry, pages: int, timings: bytes, streaming: bool = False
+) -> tuple[Any, bytes]:
     """The plan, as a buffer, and the timing cache with what this build has added."""
     LOGGER.errors.clear()
     builder = trt.Builder(LOGGER)
@@ -71,6 +76,8 @@ def build_plan(graph: Path, model: ModelEntry, pages: int, timings: bytes) -> tu
         raise failure(f"read {graph}")
 
     config = builder.create_builder_config()
+    if streaming:
+        config.set_flag(trt.BuilderFlag.WEIGHT_STREAMING)
     for buckets in PROFILES:
         profile = builder.create_optimization_profile()
         least, usual, most = (input_shapes(model, bucket, pages) for bucket in buckets)

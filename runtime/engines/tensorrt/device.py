@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_void_p
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,10 @@ class PycudaDevice:
 
     def upload(self, address: int, pinned: Bytes) -> None:
         driver.memcpy_htod_async(address, pinned, self._stream)
+
+    def array(self, address: int, shape: tuple[int, ...]) -> object:
+        interface = {"version": 2, "data": (address, False), "shape": shape, "typestr": "|u1"}
+        return SimpleNamespace(__cuda_array_interface__=interface)
 
     def capture(self, work: Work) -> Work:
         graph = c_void_p()

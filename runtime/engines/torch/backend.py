@@ -1,42 +1,50 @@
 """Loads a bundle's weights into the decoder, and gives it the engine that suits the device."""
 
-import warnings
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from specc.models.architecture import Architecture
-from specc.models.decoder import Decoder
 from specc.runtime.bundle import Bundle
-from specc.runtime.cache import CacheOptions
 from specc.runtime.engines.contract import Engine
 from specc.runtime.engines.cpu import Cpu
 from specc.runtime.engines.cuda import requirements
 from specc.runtime.engines.cuda.build import kernel_library
-from specc.runtime.engines.cuda.engine import GraphEngine, buffer_bytes
+from specc.runtime.engines.cuda.engine import GraphEngine, plan_on_gpu
 from specc.runtime.engines.cuda.kernels import HALF_TYPES, Kernels
 from specc.runtime.engines.torch.graphed import DecoderForward, TorchDevice
+from specc.runtime.engines.torch.part import DecoderPart, load_part
 from specc.runtime.engines.torch.plain import PlainEngine
 from specc.runtime.manifest import ModelEntry
+from specc.runtime.memory import MemoryPlan, Needs, plan_on_host
 
 
 class PlainBackend:
     cpu: Cpu | None = None
 
-    def __init__(self, device: torch.device, description: str) -> None:
+    def __init__(
+        self, device: torch.device, description: str, plan: MemoryPlan, shard_group: Any
+    ) -> None:
         self.description = description
+        self.plan = plan
         self._device = device
+        self._shard_group = shard_group
 
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine:
-        return PlainEngine(load_decoder(bundle, model, self._device), model, pages)
+        return PlainEngine(self._load(bundle, model), model, pages)
+
+    def _load(self, bundle: Bundle, model: ModelEntry) -> DecoderPart:
+        part = load_part(bundle, model, self._device, self.plan.streamed_layers(model))
+        if self._shard_group is not None and model not in bundle.manifest.drafters:
+            from specc.runtime.engines.torch.sharding import join_shards  # a slow import
+
+            join_shards(part.decoder, self._shard_group, self._device)
+        return part
 
 
 class GpuBackend(PlainBackend):
     """Half precision gets the kernel and CUDA graphs, and fp32 plain operations."""
 
-    def __init__(
-        self, models: Sequence[ModelEntry], weight_bytes: int, cache: CacheOptions, index: int
-    ) -> None:
+    def __init__(self, needs: Needs, index: int, shard_group: Any = None) -> None:
         requirements.require_driver()
         if not torch.cuda.is_available():
             raise requirements.refuse(
@@ -44,14 +52,12 @@ class GpuBackend(PlainBackend):
             )
         requirements.require_gpu(index, torch.cuda.device_count())
         name = torch.cuda.get_device_name(index)
-        super().__init__(torch.device("cuda", index), f"torch on {name}")
-
-        halves = [model for model in models if model.types["weights"] in HALF_TYPES]
+        halves = [model for model in needs.models if model.types["weights"] in HALF_TYPES]
         if halves:
             requirements.require_kernels_fit(halves, name, torch.cuda.get_device_capability(index))
         torch.cuda.empty_cache()  # what torch holds for reuse is free to us
-        free_bytes = torch.cuda.mem_get_info(index)[0]
-        requirements.require_memory(name, free_bytes, weight_bytes, buffer_bytes(models, cache))
+        plan = plan_on_gpu(needs, name, free_bytes=torch.cuda.mem_get_info(index)[0])
+        super().__init__(torch.device("cuda", index), f"torch on {name}", plan, shard_group)
         self._kernels = Kernels(kernel_library()) if halves else None
         self._graphs = TorchDevice(self._device)
 
@@ -60,8 +66,8 @@ class GpuBackend(PlainBackend):
             if self._kernels is None or model.types["weights"] not in HALF_TYPES:
                 return super().open(bundle, model, pages)
             with self._graphs.current():
-                decoder = load_decoder(bundle, model, self._device)
-                forward = DecoderForward(decoder, model, self._graphs, self._kernels)
+                part = self._load(bundle, model)
+                forward = DecoderForward(part, model, self._graphs, self._kernels)
             return GraphEngine(self._graphs, self._kernels, model, pages, forward)
         except torch.OutOfMemoryError as error:
             raise requirements.refuse(
@@ -70,28 +76,11 @@ class GpuBackend(PlainBackend):
 
 
 def open_torch(
-    models: Sequence[ModelEntry],
-    weight_bytes: int,
-    cache: CacheOptions,
-    threads: int | None,
-    gpu: int | None,
-    cpu_only: bool,
+    needs: Needs, threads: int | None, gpu: int | None, cpu_only: bool, shard_group: Any
 ) -> PlainBackend:
     if gpu is not None or (not cpu_only and torch.cuda.is_available()):
-        return GpuBackend(models, weight_bytes, cache, gpu or 0)
+        return GpuBackend(needs, gpu or 0, shard_group)
     if threads is not None:
         torch.set_num_threads(threads)
-    return PlainBackend(torch.device("cpu"), f"torch on the CPU, {torch.get_num_threads()} threads")
-
-
-def load_decoder(bundle: Bundle, model: ModelEntry, device: torch.device) -> Decoder:
-    """On the CPU, the mapped file stays the only copy of the weights."""
-    weights = {}
-    with warnings.catch_warnings(action="ignore"):  # that they are read-only
-        for name, array in bundle.tensors(model).items():
-            dtype = getattr(torch, model.tensors[name].dtype)
-            weights[name] = torch.from_numpy(array).view(dtype).to(device)
-    with torch.device("meta"):
-        decoder = Decoder(Architecture(**model.architecture)).requires_grad_(False)
-    decoder.load_state_dict(weights, assign=True)
-    return decoder
+    description = f"torch on the CPU, {torch.get_num_threads()} threads"
+    return PlainBackend(torch.device("cpu"), description, plan_on_host(needs), shard_group)

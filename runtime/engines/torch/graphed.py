@@ -6,10 +6,10 @@ from math import prod
 import torch
 from torch import Tensor
 
-from specc.models.decoder import Decoder
 from specc.runtime.engines.cuda.device import Bytes, Work
 from specc.runtime.engines.cuda.engine import Bindings
 from specc.runtime.engines.cuda.kernels import HALF_TYPES, Kernels, attention_call
+from specc.runtime.engines.torch.part import DecoderPart
 from specc.runtime.manifest import ModelEntry
 
 
@@ -40,6 +40,9 @@ class TorchDevice:
         start = max(start for start in self._memory if start <= address)
         return self._memory[start][address - start :].view(dtype)[: prod(shape)].view(shape)
 
+    def array(self, address: int, shape: tuple[int, ...]) -> Tensor:
+        return self.view(address, shape, torch.uint8)
+
     def capture(self, work: Work) -> Work:
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -55,9 +58,9 @@ class TorchDevice:
 
 class DecoderForward:
     def __init__(
-        self, decoder: Decoder, model: ModelEntry, device: TorchDevice, kernels: Kernels
+        self, part: DecoderPart, model: ModelEntry, device: TorchDevice, kernels: Kernels
     ) -> None:
-        self._decoder = decoder
+        self._part = part
         self._model = model
         self._kernels = kernels
         self._device = device
@@ -65,12 +68,16 @@ class DecoderForward:
 
     def __call__(self, bindings: Bindings) -> Work:
         model, view = self._model, self._device.view
-        inputs = [
+        ids, positions, scored = (
             view(bindings.inputs[name], bindings.shapes[name], torch.int32)
             for name in ("input_ids", "positions", "logit_rows")
-        ]
-        shape = (bindings.bucket.scored, model.vocab_size)
-        logits = view(bindings.logits, shape, self._decoder.embedding.weight.dtype)
+        )
+        dtype, hidden_shape = self._part.dtype, (bindings.bucket.rows, model.hidden_size)
+        hidden_in = None if model.has_embedding else view(bindings.hidden_in, hidden_shape, dtype)
+        if model.has_head:
+            result = view(bindings.logits, (bindings.bucket.scored, model.vocab_size), dtype)
+        else:
+            result = view(bindings.hidden_out, hidden_shape, dtype)
         call = attention_call(
             bindings.inputs,
             bindings.shapes,
@@ -91,4 +98,4 @@ class DecoderForward:
             self._kernels.tree_attention(call, self._device.stream)
             return output
 
-        return lambda: logits.copy_(self._decoder(*inputs, attend))
+        return lambda: result.copy_(self._part(ids, positions, scored, hidden_in, attend))

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
-from specc.models.decoder import Decoder
-from specc.runtime.engines.contract import PAGE_SIZE, Batch, Candidates, Logits, Scores
+from specc.runtime.engines.contract import MAX_ROWS, PAGE_SIZE, Batch, Candidates, Logits, Scores
+from specc.runtime.engines.torch.part import DecoderPart
 from specc.runtime.manifest import ModelEntry
 
 
@@ -23,12 +23,14 @@ class _Sequence(NamedTuple):
 
 
 class PlainEngine:
-    def __init__(self, decoder: Decoder, model: ModelEntry, pages: int) -> None:
+    def __init__(self, part: DecoderPart, model: ModelEntry, pages: int) -> None:
         self.busy_seconds = 0.0
-        self._decoder = decoder
+        self._part = part
         self._model = model
         shape = (model.layers, pages * PAGE_SIZE, 2, model.kv_heads, model.head_size)
-        self._cache = decoder.embedding.weight.new_empty(shape)  # only written slots are read
+        # Only written slots are read.
+        self._cache = torch.empty(shape, dtype=part.dtype, device=part.device)
+        self.hidden_in, self.hidden_out = self._cache.new_empty((2, MAX_ROWS, model.hidden_size))
 
     def run(self, batch: Batch) -> Scores:
         start = perf_counter()
@@ -38,8 +40,14 @@ class PlainEngine:
         def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
             return self._attend(layer, qkv, rotary, sequences)
 
-        inputs = map(self._tensor, (batch.input_ids, batch.positions, batch.logit_rows))
-        logits = self._decoder(*inputs, attend).float()
+        ids, positions, scored = map(
+            self._tensor, (batch.input_ids, batch.positions, batch.logit_rows)
+        )
+        hidden_in = None if self._model.has_embedding else self.hidden_in[: len(ids)]
+        output = self._part(ids, positions, scored, hidden_in, attend)
+        if not self._model.has_head:
+            self.hidden_out[: len(ids)], output = output, output[:0]
+        logits = output.float()
         if logits.is_cuda:
             torch.cuda.current_stream(logits.device).synchronize()
         self.busy_seconds += perf_counter() - start

@@ -1,0 +1,152 @@
+"""Divides a target among ranks: its layers into stages, and a stage's heads and MLP into shards.
+
+Each rank's share is written as a small model of its own, with its layers counted from 0.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from specc.models.architecture import Architecture
+from specc.models.decoder import SHARDED_BY_INPUTS, SHARDED_BY_OUTPUTS
+from specc.runtime.errors import SpeccError
+
+MAX_RANKS = 1024
+
+
+@dataclass(frozen=True)
+class Share:
+    whole: Architecture
+    layers: range
+    shard: int = 0
+    shards: int = 1
+
+    @property
+    def has_embedding(self) -> bool:
+        return self.layers.start == 0
+
+    @property
+    def has_head(self) -> bool:
+        return self.layers.stop == self.whole.layers and self.shard == 0
+
+    @property
+    def architecture(self) -> Architecture:
+        return replace(
+            self.whole,
+            layers=len(self.layers),
+            windows=self.whole.windows[self.layers.start : self.layers.stop],
+            heads=self.whole.heads // self.shards,
+            kv_heads=self.whole.kv_heads // self.shards,
+            mlp_size=self.whole.mlp_size // self.shards,
+        )
+
+    def cut(self, model: ir.Model) -> None:
+        """Leaves this share of an exported graph. With shards, only the weights mean anything."""
+        if self.architecture == self.whole:
+            return
+        _keep_layers(model, self)
+        if self.shards > 1:
+            for value in model.graph.initializers.values():
+                _keep_shard(value, self)
+
+
+def divide(name: str, whole: Architecture, backend: str, stages: int, shards: int) -> list[Share]:
+    """By rank. Rank 0 begins the last stage, which has the fewest layers."""
+    if not (stages >= 1 and shards >= 1 and stages * shards <= MAX_RANKS):
+        raise SpeccError(f"--stages times --tensor-parallel must be from 1 to {MAX_RANKS}")
+    if shards > 1 and backend != "torch":
+        raise SpeccError("--tensor-parallel needs --backend torch; --stages works on any")
+    if stages > whole.layers:
+        raise SpeccError(f"{name} has {whole.layers} layers, too few for --stages {stages}")
+    counts = {
+        "heads": whole.heads,
+        "key-value heads": whole.kv_heads,
+        "MLP columns": whole.mlp_size,
+    }
+    for what, count in counts.items():
+        if count % shards:
+            fitting = [n for n in range(1, 65) if not any(c % n for c in counts.values())]
+            raise SpeccError(
+                f"--tensor-parallel {shards} does not divide the {count} {what} of {name}; "
+                f"use {' or '.join(map(str, fitting))}"
+            )
+    borders = [-(-stage * whole.layers // stages) for stage in range(stages + 1)]
+    return [
+        Share(whole, range(borders[stage], borders[stage + 1]), shard, shards)
+        for stage in (stages - 1, *range(stages - 1))
+        for shard in range(shards)
+    ]
+
+
+def _keep_layers(model: ir.Model, share: Share) -> None:
+    graph, layers = model.graph, share.layers
+    hidden = partial(
+        ir.val, dtype=ir.DataType.FLOAT, shape=ir.Shape(["rows", share.whole.hidden_size])
+    )
+    if not share.has_head:
+        result = _hidden_before(graph, layers.stop, share.whole.layers)
+        result.name, result.shape = "hidden_out", hidden("").shape
+        graph.outputs[0] = result
+    if not share.has_embedding:
+        graph.inputs.append(hidden("hidden_in"))
+        entering = _hidden_before(graph, layers.start, share.whole.layers)
+        entering.replace_all_uses_with(graph.inputs[-1])
+
+    def is_foreign(value: ir.Value) -> bool:
+        found = re.fullmatch(r"kv_pages(?:_out)?\.(\d+)", str(value.name))
+        return found is not None and int(found[1]) not in layers
+
+    for value in list(filter(is_foreign, graph.outputs)):
+        graph.outputs.remove(value)
+    passes.RemoveUnusedNodesPass()(model)
+    for value in list(filter(is_foreign, graph.inputs)):
+        graph.inputs.remove(value)
+    # In rising order, so that no name is taken twice.
+    numbered = [
+        (int(found[2]), value, found)
+        for value in (*graph.inputs, *graph.outputs, *graph.initializers.values())
+        if (found := re.fullmatch(r"(layers|kv_pages|kv_pages_out)\.(\d+)(.*)", str(value.name)))
+    ]
+    for layer, value, found in sorted(numbered, key=lambda entry: entry[0]):
+        value.name = f"{found[1]}.{layer - layers.start}{found[3]}"
+
+
+def _hidden_before(graph: ir.Graph, layer: int, layers: int) -> ir.Value:
+    name = f"layers.{layer}.attention_norm.weight" if layer < layers else "norm.weight"
+    (norm,) = graph.initializers[name].consumers()
+    source = norm.inputs[0]
+    if layer == layers and source and (scored_rows := source.producer()):
+        source = scored_rows.inputs[0]
+    assert source is not None
+    return source
+
+
+def _keep_shard(value: ir.Value, share: Share) -> None:
+    found = re.fullmatch(r"layers\.\d+\.(\w+)\.(weight|bias)", str(value.name))
+    if not (found and (tensor := value.const_value)):
+        return
+    if found[1] in SHARDED_BY_OUTPUTS:
+        axis = 0
+    elif found[1] in SHARDED_BY_INPUTS and found[2] == "weight":
+        axis = 1
+    else:
+        return
+    whole, shape = share.whole, list(tensor.shape.numpy())
+    # A shard of the fused product holds its own queries, keys and values.
+    heads = [whole.heads, whole.heads + whole.kv_heads] if found[1] == "qkv" else []
+    sections = np.split(np.arange(shape[axis]), [count * whole.head_size for count in heads])
+    kept = np.concatenate([np.split(section, share.shards)[share.shard] for section in sections])
+    shape[axis] = len(kept)
+
+    def read() -> ir.TensorProtocol:
+        shard = tensor.numpy().take(kept, axis)
+        if isinstance(tensor, ir.ExternalTensor):
+            tensor.release()
+        return ir.Tensor(shard)
+
+    value.shape = ir.Shape(shape)
+    value.const_value = ir.LazyTensor(read, tensor.dtype, value.shape, name=value.name)

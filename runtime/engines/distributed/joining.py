@@ -1,0 +1,40 @@
+"""Opens this rank's share of a bundle."""
+
+import os
+
+import torch
+
+from specc.runtime.bundle import Bundle
+from specc.runtime.cache import CacheOptions
+from specc.runtime.engines.backends import Backend, gpu_index, needs_of, open_backend
+from specc.runtime.engines.distributed import launch
+from specc.runtime.engines.distributed.backend import LeadingBackend, follow
+from specc.runtime.engines.distributed.world import World
+from specc.runtime.manifest import Manifest
+
+
+def join(
+    path: str | os.PathLike[str],
+    manifest: Manifest,
+    threads: int | None,
+    device: str | None,
+    cache: CacheOptions,
+) -> tuple[Bundle, Backend]:
+    """Returns on rank 0. The other ranks work for it until it ends, and end with it."""
+    wants_gpu = manifest.backend != "onnxruntime" and torch.cuda.is_available()
+    if device in (None, "cuda") and wants_gpu:
+        device = f"cuda:{launch.local_rank()}"
+    gpu = gpu_index(device) if wants_gpu else None
+    world = World(manifest, torch.device("cpu") if gpu is None else torch.device("cuda", gpu))
+
+    leading = world.rank == 0
+    models = manifest.models if leading else [manifest.other_ranks[world.rank - 1]]
+    group = world.stage if manifest.tensor_parallel > 1 else None
+    local = open_backend(
+        manifest.backend, needs_of(manifest, models, cache), threads, device, group
+    )
+    files = [name for model in models for name in (model.graph, model.weights) if name]
+    bundle = Bundle(path, [*files, manifest.text.tokenizer] if leading else files)
+    if not leading:
+        follow(local, world, bundle, *models)
+    return bundle, LeadingBackend(local, world)

@@ -1,0 +1,57 @@
+"""Ends this process when the run ends, or when another rank is lost.
+
+A rank can wait in a collective for ever, for work or for a host that has vanished, and nothing can
+interrupt it. So the ranks keep a pulse on a thread of their own.
+"""
+
+import os
+import sys
+import threading
+from datetime import timedelta
+
+import torch
+from torch import distributed
+
+SILENCE = timedelta(seconds=20)  # after which a rank counts as dead
+_PULSE_SECONDS = 0.5
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self._rank = distributed.get_rank()
+        self._group = distributed.new_group(backend="gloo", timeout=SILENCE)
+        self._leaving = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="specc-pulse", daemon=True)
+        self._thread.start()
+
+    def leave(self) -> None:
+        """If rank 0 leaves, the run is over. If another does, it has failed."""
+        self._leaving.set()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def await_verdict(self) -> None:
+        """For when a collective has failed: if a rank is gone, the pulse will say why."""
+        self._thread.join(SILENCE.total_seconds() + 4 * _PULSE_SECONDS)
+
+    def _watch(self) -> None:
+        leaver = torch.tensor(-1)
+        while leaver < 0:
+            if leaving := self._leaving.wait(_PULSE_SECONDS):
+                leaver.fill_(self._rank)
+            try:
+                distributed.all_reduce(leaver, distributed.ReduceOp.MAX, self._group)
+            except RuntimeError:
+                if not leaving:
+                    self._fail("another rank has died, or cannot be reached")
+                return
+        if leaving:
+            return
+        if leaver > 0:
+            self._fail(f"rank {int(leaver)} has failed")
+        os._exit(0)
+
+    def _fail(self, cause: str) -> None:
+        message = f"specc: rank {self._rank} stops, since {cause}; see the other ranks' output"
+        print(message, file=sys.stderr, flush=True)
+        os._exit(1)

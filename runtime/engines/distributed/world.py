@@ -1,0 +1,78 @@
+"""The ranks, their places, and the groups through which they talk.
+
+Ranks are numbered stage by stage, and rank 0 begins the *last* stage. So a pass ends where its
+scores are needed, and no logits ever travel.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed
+
+from specc.runtime.engines.distributed.watchdog import Watchdog
+from specc.runtime.errors import SpeccError, UnavailableError
+from specc.runtime.manifest import Manifest
+
+_JOINING = timedelta(seconds=120)
+_FOR_EVER = timedelta(days=3650)  # the watchdog finds the dead
+
+
+class World:
+    def __init__(self, manifest: Manifest, device: torch.device) -> None:
+        if distributed.is_initialized():
+            raise SpeccError("this process has joined a group already; load one such bundle, once")
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        try:
+            distributed.init_process_group("gloo", timeout=_JOINING)
+        except (RuntimeError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise SpeccError(f"the ranks cannot meet ({cause}); check torchrun's flags") from error
+        _require_one_bundle(manifest)
+        self.rank, size, width = (
+            distributed.get_rank(),
+            manifest.world_size,
+            manifest.tensor_parallel,
+        )
+        self.before = (self.rank - width) % size
+        self.after = (self.rank + width) % size if self.rank >= width else None
+
+        transport = "nccl" if device.type == "cuda" else "gloo"
+        self.commands: Any = distributed.new_group(backend="gloo", timeout=_FOR_EVER)
+        self.pipeline: Any = distributed.new_group(backend=transport, timeout=_FOR_EVER)
+        # Every rank takes part in the making of every group.
+        stages = [
+            distributed.new_group([*range(first, first + width)], _FOR_EVER, transport)
+            for first in range(0, size, width)
+        ]
+        self.stage: Any = stages[self.rank // width]
+        self._watchdog = Watchdog()
+        weakref.finalize(self, self._watchdog.leave)
+
+    @contextmanager
+    def talking(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if _is_about_a_peer(error):
+                self._watchdog.await_verdict()
+                raise UnavailableError("the other ranks have gone; start them again") from error
+            raise
+
+
+def _is_about_a_peer(error: RuntimeError) -> bool:
+    # Gloo's errors have no type of their own.
+    return isinstance(error, distributed.DistError) or "gloo" in str(error).lower()
+
+
+def _require_one_bundle(manifest: Manifest) -> None:
+    own = torch.tensor(list(bytes.fromhex(manifest.digest)), dtype=torch.uint8)
+    digests = [torch.empty_like(own) for _ in range(distributed.get_world_size())]
+    distributed.all_gather(digests, own)
+    for rank, digest in enumerate(digests):
+        if not digest.equal(digests[0]):
+            raise SpeccError(f"rank {rank} has another bundle than rank 0; copy one to every host")

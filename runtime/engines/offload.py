@@ -1,0 +1,90 @@
+"""Streams layers through two slots of memory: one is read into while the other computes."""
+
+import queue
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from itertools import cycle
+
+from specc.runtime.bundle import Bundle
+from specc.runtime.direct_file import Bytes, DirectFile, aligned_buffer
+from specc.runtime.manifest import ModelEntry
+from specc.runtime.memory import SLOTS
+
+
+class LayerStream:
+    """Each layer always comes to the same slot, so an engine binds its weights once."""
+
+    def __init__(self, model: ModelEntry, layers: Sequence[int]) -> None:
+        self.slot_of = {layer: index % SLOTS for index, layer in enumerate(layers)}
+        self._extents = {layer: model.layer_extent(layer) for layer in layers}
+        self._slot_bytes = max(map(len, self._extents.values()))
+        # Each streamed tensor's slot, and its offset there.
+        self.places = {
+            name: (slot, tensor.offset - self._extents[layer].start)
+            for layer, slot in self.slot_of.items()
+            for name, tensor in model.layer_tensors(layer).items()
+        }
+        self._turns: list[Iterator[int]] = [cycle(layers[slot::SLOTS]) for slot in range(SLOTS)]
+        self._in_use: int | None = None
+
+    def use(self, slot: int | None) -> None:
+        """Call it before computing with a slot's weights, or with None before resident ones."""
+        if slot != self._in_use:
+            if self._in_use is not None:
+                self._fill(self._in_use, next(self._turns[self._in_use]))
+            if slot is not None:
+                self._wait(slot)
+            self._in_use = slot
+
+    def end_pass(self) -> None:
+        """The next pass's first layers are on their way from here on."""
+        self.use(None)
+
+    def _start(self) -> None:
+        for slot, layers in enumerate(self._turns):
+            self._fill(slot, next(layers))
+
+    def _fill(self, slot: int, layer: int) -> None:
+        raise NotImplementedError
+
+    def _wait(self, slot: int) -> None:
+        raise NotImplementedError
+
+
+_Read = tuple[range, Bytes, Future[None]]
+
+
+class DiskStream(LayerStream):
+    def __init__(self, bundle: Bundle, model: ModelEntry, layers: Sequence[int]) -> None:
+        super().__init__(model, layers)
+        self.slots = [aligned_buffer(self._slot_bytes) for _ in range(SLOTS)]
+        self._addresses = [range(s.ctypes.data, s.ctypes.data + s.size) for s in self.slots]
+        self._arrivals: dict[int, Future[None]] = {}
+        self._reads: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
+        # An executor would refuse work once the main thread has ended.
+        arguments = (bundle.direct_files[model.weights], self._reads)
+        threading.Thread(target=_read_all, args=arguments, name="specc-disk", daemon=True).start()
+        weakref.finalize(self, self._reads.put, None).atexit = False
+        self._start()
+
+    def use_address(self, address: int) -> None:
+        self.use(next((i for i, held in enumerate(self._addresses) if address in held), None))
+
+    def _fill(self, slot: int, layer: int) -> None:
+        self._arrivals[slot] = Future()
+        self._reads.put((self._extents[layer], self.slots[slot], self._arrivals[slot]))
+
+    def _wait(self, slot: int) -> None:
+        self._arrivals[slot].result()
+
+
+def _read_all(file: DirectFile, reads: queue.SimpleQueue[_Read | None]) -> None:
+    for extent, slot, arrival in iter(reads.get, None):
+        try:
+            file.read(extent, slot)
+        except Exception as error:
+            arrival.set_exception(error)
+        else:
+            arrival.set_result(None)

@@ -1,0 +1,36 @@
+"""Bundles as earlier releases wrote them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401 (it gives NumPy bfloat16)
+import numpy as np
+
+FORMATS = Path(__file__).parents[1] / "runtime" / "formats"
+
+
+def thaw(frozen, destination):
+    folder = shutil.copytree(frozen, destination)
+    manifest = json.loads((folder / "manifest.json").read_text())
+    for model in (manifest["target"], *manifest["drafters"], *manifest.get("other_ranks", ())):
+        write_patterned_weights(folder, model)
+    return folder
+
+
+def write_patterned_weights(folder, model):
+    """The repository holds no weights, so a frozen bundle's come from this formula.
+
+    Its manifest holds their checksum: never change the formula.
+    """
+    (folder / model["weights"]).parent.mkdir(exist_ok=True)
+    with (folder / model["weights"]).open("wb") as file:
+        for tensor in model["tensors"].values():
+            index = np.arange(np.prod(tensor["shape"]), dtype=np.uint64) + np.uint64(
+                tensor["offset"]
+            )
+            noise = (index**3 * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(58)).astype(np.int64)
+            values = {"uint8": 96 + noise, "float16": (1 + noise) / 4096, "float32": noise / 32 - 1}
+            values["bfloat16"] = values["float32"]
+            file.seek(tensor["offset"])
+            file.write(values[tensor["dtype"]].astype(tensor["dtype"]).tobytes())
