@@ -10,6 +10,7 @@ import onnx_ir as ir
 import xxhash
 
 from specc.compiler import precision
+from specc.compiler.draft_vocabulary import cut_head, most_used
 from specc.compiler.partition import Share, divide
 from specc.compiler.sources import Announce, Source, open_source, open_text_assets
 from specc.compiler.staging import staged_bundle
@@ -46,6 +47,7 @@ def compile_bundle(
     backend: str = "onnxruntime",
     weights: str | None = None,
     draft_weights: str | None = None,
+    draft_vocab: int | None = None,
     tokenizer: str | None = None,
     device: str | None = None,
     memory_budget: str | None = None,
@@ -55,6 +57,8 @@ def compile_bundle(
 ) -> None:
     precision.require_weights(backend, "target", weights)
     precision.require_weights(backend, "drafter", draft_weights)
+    if draft_vocab is not None and not drafts:
+        raise SpeccError("--draft-vocab cuts a draft model's head; name one with --draft")
     builds_plans = backend == "tensorrt" and stages == 1  # or else each rank builds its own
     for flag, value in {"--device": device, "--memory-budget": parse_budget(memory_budget)}.items():
         if value is not None and not builds_plans:
@@ -72,6 +76,11 @@ def compile_bundle(
         _require_embeddings(target, text)
         shares = divide(target.name, target.architecture, backend, stages, tensor_parallel)
         plan = plan_models(backend, target, drafters, weights, draft_weights, shares)
+        for index, (drafter, share, entry) in enumerate(plan.drafters):
+            common = min(entry.vocab_size, target.architecture.vocab_size)
+            if draft_vocab is not None and draft_vocab < common:
+                tokens = most_used(drafts[index], draft_vocab, common, text.stop_token_ids)
+                plan.drafters[index] = Planned(drafter, share, replace(entry, head_tokens=tokens))
 
         if builds_plans:
             _require_gpu(plan, device, streaming=memory_budget is not None)
@@ -137,6 +146,8 @@ def write_bundle(
         announce(f"Compiling {source.name} with {entry.types['weights']} weights")
         model, weights = source.read_graph(), folder / entry.weights
         share.cut(model)
+        if entry.head_tokens:
+            cut_head(model, entry.head_tokens)
         precision.lower(model, backend, entry.types["weights"])
         weights.parent.mkdir(parents=True)
         tensors = write_weights(model, weights, weights.parent.name)

@@ -8,8 +8,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from specc.runtime.errors import SpeccError
 
-_SMALL_FILES = [
-    "config.json",
+TEXT_FILES = [
     "generation_config.json",
     "tokenizer.json",
     "vocab.json",
@@ -18,6 +17,7 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
 ]
+_SMALL_FILES = ["config.json", *TEXT_FILES]
 _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
 
 

@@ -54,10 +54,15 @@ class ModelEntry:
     # A rank's share of a target takes hidden states in, or gives them out, in their place.
     has_embedding: bool = True
     has_head: bool = True
+    head_tokens: Sequence[int] = ()  # what a drafter's cut head scores, in rising order
 
     @property
     def vocab_size(self) -> int:
         return int(self.architecture["vocab_size"])
+
+    @property
+    def logit_count(self) -> int:
+        return len(self.head_tokens) or self.vocab_size
 
     @property
     def context_length(self) -> int:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from time import perf_counter
 
+import numpy as np
+
 from specc.runtime.bundle import Bundle
 from specc.runtime.cache import UNSHARED, CachedText, CacheOptions
 from specc.runtime.costs import PassCosts
@@ -18,6 +20,7 @@ class Runner:
         self.pool = cache.pool(model.context_length)
         self.context_length = min(model.context_length, cache.tokens or model.context_length)
         self.tree_nodes = cache.tree_nodes
+        self.head_tokens = np.array(model.head_tokens, np.int32) if model.head_tokens else None
         self.costs = PassCosts()
         self.passes = 0
 

@@ -3,16 +3,20 @@
 import asyncio
 import queue
 import weakref
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Self
+from itertools import islice
+from typing import Self, TypeVar
 
 from specc.runtime.answer import Update
+from specc.runtime.engines.contract import MAX_SEQUENCES
 from specc.runtime.errors import SpeccError
 from specc.runtime.results import Result
 from specc.runtime.service import Job, Service
 
 _Mail = tuple[int, Update | SpeccError] | None  # None wakes a reader when its feed is closed
+Started = TypeVar("Started")
 
 
 class _Feed:
@@ -122,6 +126,14 @@ class AsyncStream(AsyncIterator[str]):
 
     def close(self) -> None:
         self._feed.close()
+
+
+def start_ahead(unstarted: Iterator[Started]) -> Iterator[Started]:
+    """Draws streams well before they are read, so that the batch stays full behind a long one."""
+    started = deque(islice(unstarted, 4 * MAX_SEQUENCES))
+    while started:
+        yield started.popleft()
+        started.extend(islice(unstarted, 1))
 
 
 def _whole(result: Result | None) -> Result:

@@ -6,7 +6,6 @@ judging it as a certain proposal and finding the chosen token in it come to the 
 """
 
 from collections.abc import Mapping
-from functools import lru_cache, partial
 
 import numpy as np
 
@@ -107,7 +106,13 @@ class Coupled(Verifier):
     def __init__(self, options: Options, prompt_len: int, vocab_size: int) -> None:
         super().__init__(options, prompt_len, vocab_size)
         # Drafting needs a position's noise some steps before the target does.
-        self._noise = lru_cache(maxsize=24)(partial(self._dice.gumbel_factors, size=vocab_size))
+        self._noises: dict[int, Probabilities] = {}
+
+    def walk(self, draft: Draft, rows: Mapping[int, int], scores: Scores) -> list[int]:
+        tokens = super().walk(draft, rows, scores)
+        written = len(draft.text) + len(tokens)
+        self._noises = {at: noise for at, noise in self._noises.items() if at >= written}
+        return tokens
 
     def guess(self, draft: Draft, node: int, best: Candidates, children: int) -> list[Guess]:
         noisy = self._q(draft, node, best) * self._noise(draft.position_after(node))[best.tokens]
@@ -116,6 +121,11 @@ class Coupled(Verifier):
     def _choose(self, draft: Draft, node: int, scores: Scores, row: int) -> int:
         p = self._p(draft, node, scores.row(row))
         return int((p * self._noise(draft.position_after(node))).argmax())
+
+    def _noise(self, position: int) -> Probabilities:
+        if position not in self._noises:
+            self._noises[position] = self._dice.gumbel_factors(position, len(self._vocabulary))
+        return self._noises[position]
 
 
 class MultiStep(Verifier):

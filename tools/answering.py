@@ -1,18 +1,13 @@
 """Answers the lines of a prompt file, in order."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import islice
 
 from specc.runtime import SpeccError, Stream
 from specc.runtime.decode import Step
-from specc.runtime.engines.contract import MAX_SEQUENCES
 from specc.runtime.options import Options
 from specc.runtime.service import Job, Service
+from specc.runtime.streams import start_ahead
 from specc.tools.prompt_files import PromptLine
-
-# More than a batch, so that it stays full while the first answer is the longest.
-_STARTED_AHEAD = 4 * MAX_SEQUENCES
 
 
 def prepare(service: Service, line: PromptLine, options: Options) -> Job:
@@ -41,8 +36,4 @@ def stream_all(
         return Stream(service, job), steps
 
     check_all(service, lines, options)
-    unstarted = map(start, lines)
-    started = deque(islice(unstarted, _STARTED_AHEAD))
-    while started:
-        yield started.popleft()
-        started.extend(islice(unstarted, 1))
+    return start_ahead(map(start, lines))

@@ -109,6 +109,12 @@ def _new_file(name: str) -> Path:
     return path
 
 
+def _minutes(text: str) -> float:
+    if not (minutes := float(text)) > 0:
+        raise ValueError("give a number above 0.")
+    return minutes
+
+
 def _levels(text: str) -> list[int]:
     if not re.fullmatch(r" *[1-9][0-9]{0,5} *(, *[1-9][0-9]{0,5} *)*", text):
         raise ValueError("give numbers of clients, such as 1,4,16.")
@@ -159,6 +165,12 @@ def export(source: str, output: Path) -> None:
 @click.option(
     "--draft-weights", metavar="int8|int4|fp32|fp16|bf16", help="The drafters', likewise."
 )
+@click.option(
+    "--draft-vocab",
+    type=_positive,
+    metavar="N",
+    help="Drafters propose only the N commonest tokens.",
+)
 @click.option("--device", metavar="cuda:N", help="The GPU that tensorrt builds its plans for.")
 @click.option("--memory-budget", metavar="SIZE", help="The same, for a GPU that is too small.")
 @click.option("--stages", type=_positive, default=1, help="Cut the layers into a pipeline.")
@@ -170,6 +182,30 @@ def compile_command(source: str, output: Path, backend: str, **settings: Any) ->
         from specc.compiler.compile import compile_bundle
     compile_bundle(source, output, backend=backend, announce=_note, **settings)
     _note(f"Wrote {output}, for the {backend} back end")
+
+
+@cli.command()
+@click.argument("target")
+@click.option("--draft", required=True, metavar="SOURCE", help="The checkpoint to start from.")
+@_prompts(required=True)
+@click.option("-o", "--output", type=_path, required=True, help="The folder to write, or resume.")
+@click.option("--count", type=click.IntRange(1, 16), default=1, help="Drafters to tune.")
+@click.option("--epochs", type=click.IntRange(1, 1000), default=2, help="Rounds of the samples.")
+@click.option("--keep-layers", type=_positive, metavar="N", help="Prune the drafter first.")
+@click.option("--minutes", type=_minutes, metavar="M", help="Cut the work short to end in time.")
+@click.option("--seed", type=int, default=0, help="For the held-out prompts, and the training.")
+@_raw
+@_max_tokens(default=128)
+@_json
+def tune(target: str, draft: str, prompts: Path, output: Path, as_json: bool, **given: Any) -> None:
+    """Tune drafters to a target, which may be a bundle, on your own prompts."""
+    lines = [(line.origin, line.prompt) for line in read_prompts(prompts)]
+    with _extra("tune"):
+        from specc.compiler.tuning import report
+        from specc.compiler.tuning import tune as tuning
+    found = tuning.tune(target, draft, lines, output, tuning.Settings(**given), _note)
+    pruned = given["keep_layers"] is not None
+    click.echo(json.dumps(asdict(found)) if as_json else report.format_report(found, pruned))
 
 
 @cli.command()

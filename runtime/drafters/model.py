@@ -38,6 +38,8 @@ class ModelDrafter(Drafter):
         best = scores.top_k(self._verifier.candidates(children), self._target_vocab_size)
         added = []
         for node, candidates in zip(nodes, best, strict=True):
+            if self._runner.head_tokens is not None:
+                candidates = candidates._replace(tokens=self._runner.head_tokens[candidates.tokens])
             guesses = self._verifier.guess(draft, node, candidates, children)
             added += draft.add(node, self.name, guesses)
         return added

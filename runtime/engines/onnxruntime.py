@@ -93,7 +93,7 @@ class OnnxRuntimeEngine:
 
     def run(self, batch: Batch) -> Scores:
         model, rows = self._model, len(batch.slots)
-        logits = np.empty((len(batch.logit_rows) * model.has_head, model.vocab_size), np.float32)
+        logits = np.empty((len(batch.logit_rows) * model.has_head, model.logit_count), np.float32)
         for name, indices in vars(batch).items():
             self._binding.bind_cpu_input(name, indices)
         if not model.has_embedding:

@@ -41,7 +41,7 @@ class FixedCosts:
 
 def table_scheduler(target, drafters, target_costs=(1, 0.03), drafter_costs=(0.02, 0.002)):
     def runner(table, costs):
-        model = SimpleNamespace(vocab_size=len(table(0, 0)), context_length=4096)
+        model = SimpleNamespace(vocab_size=len(table(0, 0)), context_length=4096, head_tokens=())
         result = Runner(model, TableEngine(table))
         result.costs = FixedCosts(*costs)
         return result

@@ -65,7 +65,7 @@ class GraphEngine:
             self._inputs = device.zeros(input_bytes)
             self._kv_pages = [device.zeros(layer_bytes) for _ in range(model.layers)]
             self._logits = LogitBuffer(
-                device, kernels, model.types["activations"], model.vocab_size
+                device, kernels, model.types["activations"], model.logit_count
             )
             hidden_shape = (MAX_ROWS, 2 * model.hidden_size)
             self._hidden = [device.zeros(prod(hidden_shape)) for _ in range(2)]

@@ -75,7 +75,7 @@ class DecoderForward:
         dtype, hidden_shape = self._part.dtype, (bindings.bucket.rows, model.hidden_size)
         hidden_in = None if model.has_embedding else view(bindings.hidden_in, hidden_shape, dtype)
         if model.has_head:
-            result = view(bindings.logits, (bindings.bucket.scored, model.vocab_size), dtype)
+            result = view(bindings.logits, (bindings.bucket.scored, model.logit_count), dtype)
         else:
             result = view(bindings.hidden_out, hidden_shape, dtype)
         call = attention_call(

@@ -70,7 +70,10 @@ def load_part(
         for name, tensor in model.tensors.items()
     }
     with torch.device("meta"):
-        decoder = Decoder(Architecture(**model.architecture)).requires_grad_(False)
+        decoder = Decoder(Architecture(**model.architecture))
+        if model.head_tokens:
+            decoder.head = torch.nn.Linear(model.hidden_size, model.logit_count, bias=False)
+    decoder.requires_grad_(False)
     decoder.load_state_dict(weights, assign=True, strict=model.has_head and model.has_embedding)
     return DecoderPart(decoder, model, stream)
 

@@ -1,0 +1,138 @@
+"""Trains one drafter toward the target's probabilities, on the samples that it is given."""
+
+import json
+import random
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import peft
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from tqdm import tqdm
+
+from specc.compiler.tuning.folder import Answer
+from specc.compiler.tuning.samples import Samples, token_weights
+from specc.compiler.tuning.student import Student
+
+ADAPTER_RANK = 32
+_ADAPTER_RATE, _FULL_RATE = 1e-3, 2e-4
+_WARM_UP = 0.05  # of the training
+_CHOSEN_SHARE = 0.5  # of the aim goes to the token that was written, since greedy decoding needs it
+SAVE_SECONDS = 60.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lesson:
+    epochs: int
+    seed: int
+    adapters: bool  # or else every weight learns
+    seconds: float  # the learning rate falls faster, if that is needed to end in time
+    checkpoint: Path
+    label: str
+
+
+def distil(
+    student: Student, answers: Sequence[Answer], samples: Sequence[Samples], lesson: Lesson
+) -> None:
+    """It goes on from the checkpoint, if there is one, as if it had never stopped."""
+    torch.manual_seed(lesson.seed)
+    adapted = _with_adapters(student) if lesson.adapters else None
+    learning = {name: p for name, p in student.model.named_parameters() if p.requires_grad}
+    optimiser = torch.optim.AdamW(learning.values(), betas=(0.9, 0.98), weight_decay=0, fused=True)
+
+    batches = list(student.batches(answers, [i for i, own in enumerate(samples) if own.any()]))
+    shuffler = random.Random(lesson.seed)
+    order = [
+        batch for _ in range(lesson.epochs) for batch in shuffler.sample(batches, len(batches))
+    ]
+    done, progress = _restore(lesson.checkpoint, learning, optimiser)
+    start = saved = time.monotonic()
+    first_progress = progress
+    with tqdm(desc=lesson.label, total=len(order), initial=done, disable=None) as bar:
+        for step, batch in enumerate(order[done:], done):
+            spent = (time.monotonic() - start) / lesson.seconds
+            progress = max((step + 0.5) / len(order), first_progress + (1 - first_progress) * spent)
+            if progress >= 1:
+                break
+            peak = _ADAPTER_RATE if adapted else _FULL_RATE
+            optimiser.param_groups[0]["lr"] = peak * min(progress / _WARM_UP, 1 - progress)
+            loss = _loss(student, [answers[i] for i in batch], [samples[i] for i in batch])
+            torch.autograd.backward(loss)
+            torch.nn.utils.clip_grad_norm_(learning.values(), 1.0)
+            optimiser.step()
+            optimiser.zero_grad()
+            bar.set_postfix(loss=f"{loss.item():.2f}", refresh=False)
+            bar.update()
+            if time.monotonic() - saved >= SAVE_SECONDS:
+                _save(lesson.checkpoint, learning, optimiser, step + 1, progress)
+                saved = time.monotonic()
+    if adapted:
+        adapted.merge_and_unload()
+
+
+def _with_adapters(student: Student) -> peft.LoraModel:
+    config = peft.LoraConfig(r=ADAPTER_RANK, lora_alpha=ADAPTER_RANK, target_modules="all-linear")
+    with warnings.catch_warnings(action="ignore"):  # that it transposes for GPT-2
+        return peft.LoraModel(student.model, config, "default")
+
+
+def _loss(student: Student, answers: Sequence[Answer], samples: Sequence[Samples]) -> Tensor:
+    """Cross-entropy against the target's top probabilities, over every token of every sample."""
+
+    def joined(parts: Sequence[object], dtype: type) -> Tensor:
+        pairs = zip(answers, parts, strict=True)
+        rows = [np.asarray(part, dtype)[: student.reached(answer)] for answer, part in pairs]
+        return torch.from_numpy(np.concatenate(rows)).to(student.device)
+
+    weights = joined(list(map(token_weights, samples)), np.float32)
+    wanted = weights > 0
+    tokens = joined([answer.top_tokens for answer in answers], np.int64)[wanted]
+    aim = joined([answer.top_probabilities for answer in answers], np.float32)[wanted]
+    aim *= (1 - _CHOSEN_SHARE) / aim.sum(dim=1, keepdim=True).clamp(min=1e-9)
+    aim[:, 0] += _CHOSEN_SHARE
+    aim *= tokens < student.vocab_size
+
+    logits = student.logits(answers, wanted)
+    own = logits.gather(1, tokens.clamp(max=student.vocab_size - 1))
+    losses = (aim * (logits.logsumexp(dim=1, keepdim=True) - own)).sum(dim=1)
+    return losses @ weights[wanted] / weights.sum().clamp(min=1)
+
+
+def _save(
+    path: Path,
+    learning: dict[str, torch.nn.Parameter],
+    optimiser: torch.optim.Optimizer,
+    done: int,
+    progress: float,
+) -> None:
+    tensors = {
+        f"{name} {kind}": tensor.detach().contiguous()
+        for name, weight in learning.items()
+        for kind, tensor in {"weight": weight, **optimiser.state[weight]}.items()
+    }
+    unfinished = path.with_suffix(".partial")
+    save_file(tensors, unfinished, {"position": json.dumps([done, progress])})
+    unfinished.replace(path)
+
+
+def _restore(
+    path: Path, learning: dict[str, torch.nn.Parameter], optimiser: torch.optim.Optimizer
+) -> tuple[int, float]:
+    if not path.exists():
+        return 0, 0.0
+    with safe_open(path, "pt") as file:
+        for key in file.keys():  # noqa: SIM118 (not a dict)
+            name, kind = key.split()
+            tensor = file.get_tensor(key).to(learning[name].device, copy=True)
+            if kind == "weight":
+                learning[name].data = tensor
+            else:
+                optimiser.state[learning[name]][kind] = tensor
+        done, progress = json.loads(file.metadata()["position"])
+    return done, progress

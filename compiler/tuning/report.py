@@ -1,0 +1,69 @@
+"""How the drafters do on the held-out prompts, and which to compile."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from specc.compiler.tuning.samples import SAMPLE_TOKENS, Ranks, tokens_per_step
+
+_REAL_GAIN = 1.02  # less is within the noise of a few prompts
+_POOL_GAIN = 1.10  # each further drafter has to pay for its own passes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    held_out_prompts: int
+    # Tokens a step, by drafter: with a chain, and with as many nodes as the pool's chains have.
+    chain: dict[str, float]
+    tree: dict[str, float]
+    tree_widths: list[int]
+    pool: float  # of all the tuned ones, with a chain each
+    helped: bool
+    command: str
+
+
+def judge(target: str, stock: str, ranks: Mapping[str, Sequence[Ranks]]) -> Report:
+    """`ranks` is by each drafter's source."""
+    tuned = [name for name in ranks if name != stock]
+    chain_widths = [1] * SAMPLE_TOKENS
+    tree_widths = [len(tuned), *chain_widths[1:]]
+    chain = {name: tokens_per_step([own], chain_widths) for name, own in ranks.items()}
+    tree = {name: tokens_per_step([own], tree_widths) for name, own in ranks.items()}
+    pool = tokens_per_step([ranks[name] for name in tuned], chain_widths)
+
+    best = max(tuned, key=chain.__getitem__)
+    if pool > _POOL_GAIN * max(tree.values()):
+        chosen = tuned
+    else:
+        chosen = [best if chain[best] > _REAL_GAIN * chain[stock] else stock]
+    drafts = [word for name in chosen for word in ("--draft", name)]
+    return Report(
+        held_out_prompts=len(ranks[stock]),
+        chain=chain,
+        tree=tree,
+        tree_widths=tree_widths,
+        pool=pool,
+        helped=chosen != [stock],
+        command=shlex.join(["specc", "compile", target, *drafts]),
+    )
+
+
+def format_report(report: Report, pruned: bool) -> str:
+    width = max(map(len, [*report.chain, "the merged pool"]))
+    stock = next(iter(report.chain.values()))
+    tree = ",".join(map(str, report.tree_widths))
+    lines = [
+        f"Tokens a step on {report.held_out_prompts} held-out prompts:",
+        f"{'':{width}}  a chain of {SAMPLE_TOKENS}   against stock  {tree:>9}",
+    ]
+    for name, chain in report.chain.items():
+        change = chain / stock - 1 if stock else 0
+        lines.append(f"{name:{width}}  {chain:12.2f}  {change:+14.1%}  {report.tree[name]:9.2f}")
+    lines.append(f"{'the merged pool':{width}}  {'a chain each':>28}  {report.pool:9.2f}")
+    if not report.helped:
+        lines.append(
+            "Tuning did not help: give it more prompts or more time, or keep the stock one."
+        )
+    if pruned:
+        lines.append("A pruned drafter can be faster with fewer tokens a step; try `specc bench`.")
+    return "\n".join([*lines, "Recommended:", f"  {report.command}"])

@@ -1,0 +1,119 @@
+"""A drafter as transformers holds it: loaded, pruned, judged and saved."""
+
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from tqdm import tqdm
+
+from specc.compiler.hub import TEXT_FILES
+from specc.compiler.tuning.folder import Answer
+from specc.compiler.tuning.samples import UNREACHED, Ranks
+
+BATCH_TOKENS = 512  # with padding; a longer text is a batch by itself
+MAX_TEXT_TOKENS = 2048  # later tokens of a text are left out
+
+
+def training_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(
+        {"avx512_bf16", "amx_bf16", "bf16"} & set(Path("/proc/cpuinfo").read_text().split())
+    )
+
+
+class Student:
+    def __init__(self, folder: Path, keep_layers: int | None = None) -> None:
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        self.device = training_device()
+        self._folder = folder
+        self._bf16 = _has_bf16(self.device)
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype="auto", use_safetensors=True, trust_remote_code=False
+        )
+        self._stored_as = model.dtype
+        if keep_layers is not None:
+            model = _pruned(model, keep_layers)
+        self.model = model.to(self.device, torch.float32).eval()  # dropout would only add noise
+        self.vocab_size: int = model.config.vocab_size
+        self._reach = min(model.config.max_position_embeddings, MAX_TEXT_TOKENS)
+
+    def reached(self, answer: Answer) -> int:
+        """How many of an answer's tokens it can predict."""
+        return max(min(len(answer.tokens), self._reach + 1 - len(answer.prompt)), 0)
+
+    def batches(self, answers: Sequence[Answer], chosen: Sequence[int]) -> Iterator[list[int]]:
+        """Texts of like length go together."""
+
+        def length(index: int) -> int:
+            return len(answers[index].prompt) + self.reached(answers[index])
+
+        batch: list[int] = []
+        for index in sorted((i for i in chosen if self.reached(answers[i])), key=length):
+            if batch and length(index) * (len(batch) + 1) > BATCH_TOKENS:
+                yield batch
+                batch = []
+            batch.append(index)
+        if batch:
+            yield batch
+
+    def logits(self, answers: Sequence[Answer], wanted: Tensor | None = None) -> Tensor:
+        """For the reached tokens of each answer in turn, or the `wanted` among them."""
+        texts = [torch.tensor(a.prompt + a.tokens[: self.reached(a) - 1]) for a in answers]
+        # Padding comes last, where a causal model never looks.
+        ids = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True).to(self.device)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16):
+            known = ids * (ids < self.vocab_size)
+            hidden = self.model.base_model(input_ids=known, use_cache=False).last_hidden_state
+            spans = zip(hidden, answers, texts, strict=True)
+            rows = torch.cat([row[len(a.prompt) - 1 : len(text)] for row, a, text in spans])
+            logits: Tensor = self.model.lm_head(rows if wanted is None else rows[wanted])
+        return logits.float()
+
+    @torch.inference_mode()
+    def ranks(self, answers: Sequence[Answer], label: str) -> list[Ranks]:
+        ranks = [np.full(len(answer.tokens), UNREACHED) for answer in answers]
+        for batch in tqdm(list(self.batches(answers, range(len(answers)))), label, disable=None):
+            counts = [self.reached(answers[index]) for index in batch]
+            logits = self.logits([answers[index] for index in batch]).split_with_sizes(counts)
+            for index, rows in zip(batch, logits, strict=True):
+                tokens = torch.tensor(answers[index].tokens[: len(rows)], device=self.device)
+                own = rows.gather(1, tokens.clamp(max=self.vocab_size - 1)[:, None])
+                found = (rows > own).sum(dim=1).where(tokens < self.vocab_size, UNREACHED)
+                ranks[index][: len(rows)] = found.cpu().numpy()
+        return ranks
+
+    def save(self, folder: Path) -> None:
+        self.model.to(self._stored_as).save_pretrained(folder)
+        for name in TEXT_FILES:
+            if (self._folder / name).is_file():
+                shutil.copyfile(self._folder / name, folder / name)
+
+
+def _pruned(model: Any, count: int) -> Any:
+    """Keeps evenly spaced layers, the first and the last among them."""
+    config = model.config
+    kept = np.linspace(0, config.num_hidden_layers - 1, count).round().astype(int).tolist()
+    if getattr(config, "layer_types", None):
+        config.layer_types = [config.layer_types[layer] for layer in kept]
+    config.num_hidden_layers = count
+    weights = {}
+    for name, weight in model.state_dict().items():
+        found = re.fullmatch(r"(.*\.(?:layers|h)\.)(\d+)(\..*)", name)
+        if not found:
+            weights[name] = weight
+        elif int(found[2]) in kept:
+            weights[f"{found[1]}{kept.index(int(found[2]))}{found[3]}"] = weight
+    smaller = type(model)(config)
+    smaller.load_state_dict(weights)
+    return smaller
