@@ -12,7 +12,7 @@ from specc.runtime import SpeccError, load
 def main(bundle: str) -> None:
     messages: list[dict[str, str]] = []
     with load(bundle, cache_tokens=2048) as model:
-        for line in sys.stdin:
+        for line in filter(str.strip, sys.stdin):
             question = {"role": "user", "content": line.strip()}
             try:
                 stream = model.stream([*messages, question], max_tokens=128)

@@ -1,50 +1,46 @@
 """`specc inspect`: what a bundle holds."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from specc.runtime.bundle import Bundle
-from specc.runtime.manifest import ModelEntry
+from specc.runtime.manifest import Manifest, ModelEntry
 
 
 def describe(bundle: Bundle) -> dict[str, Any]:
     manifest = bundle.manifest
 
-    def model(entry: ModelEntry) -> dict[str, Any]:
+    def model(architecture: Mapping[str, Any], *shares: ModelEntry) -> dict[str, Any]:
         return {
-            "name": entry.name,
-            "architecture": entry.architecture,
-            "types": entry.types,
-            "weight_bytes": manifest.files[entry.weights].size,
-            "kv_bytes_per_token": entry.kv_bytes_per_token,
+            "name": shares[0].name,
+            "architecture": architecture,
+            "types": shares[0].types,
+            "weight_bytes": sum(manifest.files[share.weights].size for share in shares),
+            "kv_bytes_per_token": sum(share.kv_bytes_per_token for share in shares),
         }
 
-    shares = [manifest.target, *manifest.other_ranks]
-    shards = manifest.tensor_parallel
-    architecture = {
-        **manifest.target.architecture,
-        **{
-            key: manifest.target.architecture[key] * shards
-            for key in ("heads", "kv_heads", "mlp_size")
-        },
-    }
-    stages = [*shares[shards::shards], manifest.target]
-    architecture["layers"] = sum(stage.layers for stage in stages)
-    if architecture.get("windows"):
-        architecture["windows"] = [w for stage in stages for w in stage.architecture["windows"]]
-    totals = {
-        key: sum(model(share)[key] for share in shares)
-        for key in ("weight_bytes", "kv_bytes_per_token")
-    }
     return {
         "version": manifest.version,
         "backend": manifest.backend,
-        "target": model(manifest.target) | {"architecture": architecture, **totals},
+        "target": model(_whole_architecture(manifest), manifest.target, *manifest.other_ranks),
         "stages": manifest.stages,
-        "tensor_parallel": shards,
-        "drafters": [model(entry) for entry in manifest.drafters],
+        "tensor_parallel": manifest.tensor_parallel,
+        "drafters": [model(entry.architecture, entry) for entry in manifest.drafters],
         "has_chat_template": manifest.text.chat_template is not None,
         "stop_token_ids": manifest.text.stop_token_ids,
     }
+
+
+def _whole_architecture(manifest: Manifest) -> dict[str, Any]:
+    """The target's, put together from its ranks' shares."""
+    whole, shards = dict(manifest.target.architecture), manifest.tensor_parallel
+    stages = [*manifest.other_ranks[shards - 1 :: shards], manifest.target]
+    for size in ("heads", "kv_heads", "mlp_size"):
+        whole[size] *= shards
+    whole["layers"] = sum(stage.layers for stage in stages)
+    if whole.get("windows"):
+        whole["windows"] = [window for stage in stages for window in stage.architecture["windows"]]
+    return whole
 
 
 def format_description(description: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import peft
 import torch
+from numpy.typing import DTypeLike
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -85,7 +86,7 @@ def _with_adapters(student: Student) -> peft.LoraModel:
 def _loss(student: Student, answers: Sequence[Answer], samples: Sequence[Samples]) -> Tensor:
     """Cross-entropy against the target's top probabilities, over every token of every sample."""
 
-    def joined(parts: Sequence[object], dtype: type) -> Tensor:
+    def joined(parts: Sequence[object], dtype: DTypeLike) -> Tensor:
         pairs = zip(answers, parts, strict=True)
         rows = [np.asarray(part, dtype)[: student.reached(answer)] for answer, part in pairs]
         return torch.from_numpy(np.concatenate(rows)).to(student.device)

@@ -1,5 +1,6 @@
 """The target, which answers the prompts through the batched runtime."""
 
+import glob
 import math
 import shutil
 from collections.abc import Generator, Sequence
@@ -36,10 +37,10 @@ def fingerprint(source: str) -> str:
     files = (
         [*path.glob("*.safetensors"), *path.glob("*.json")]
         if path.is_dir()
-        else [*path.parent.glob(f"{path.name}*")]
+        else [*path.parent.glob(f"{glob.escape(path.name)}*")]
     )
     digest = xxhash.xxh3_64()
-    for name in sorted(files):
+    for name in sorted(filter(Path.is_file, files)):
         with name.open("rb") as file:
             while chunk := file.read(1 << 24):
                 digest.update(chunk)

@@ -81,6 +81,8 @@ def test_a_pipeline_gives_the_bits_of_one_process(compiled, tmp_path):
 @pytest.mark.parametrize(("family", "stages"), [("qwen3", 1), ("llama", 2)])
 def test_tensor_parallel_gives_the_tokens_of_transformers(compiled, tmp_path, family, stages):
     bundle = compiled(family, "torch", stages=stages, tensor_parallel=2)
+    whole = describe(Bundle(bundle))["target"]["architecture"]
+    assert (whole["layers"], whole["heads"], whole["kv_heads"], whole["mlp_size"]) == (3, 6, 2, 88)
     reference, encode = tiny.family_model(family, **SIZES), tiny.byte_tokenizer().encode
     for prompt, answer in zip(PROMPTS, answers(2 * stages, bundle, tmp_path), strict=True):
         assert answer["token_ids"] == tiny.greedy(reference, encode(prompt).ids, 30)

@@ -4,6 +4,7 @@ import json
 import mmap
 import os
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -89,6 +90,8 @@ def cached_bytes(path):
 
 
 def forget(path):
+    if not shutil.which("fincore"):
+        pytest.skip("needs util-linux's fincore")
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -7,6 +7,7 @@ import torch
 from specc.runtime.bundle import Bundle
 from specc.runtime.cache import CacheOptions
 from specc.runtime.engines.backends import Backend, gpu_index, needs_of, open_backend
+from specc.runtime.engines.cuda.requirements import refuse
 from specc.runtime.engines.distributed import launch
 from specc.runtime.engines.distributed.backend import LeadingBackend, follow
 from specc.runtime.engines.distributed.world import World
@@ -21,6 +22,8 @@ def join(
     cache: CacheOptions,
 ) -> tuple[Bundle, Backend]:
     """Returns on rank 0. The other ranks work for it until it ends, and end with it."""
+    if manifest.backend == "tensorrt" and not torch.cuda.is_available():
+        raise refuse("a tensorrt pipeline needs a GPU, and a CUDA build of torch for its NCCL")
     wants_gpu = manifest.backend != "onnxruntime" and torch.cuda.is_available()
     if device in (None, "cuda") and wants_gpu:
         device = f"cuda:{launch.local_rank()}"

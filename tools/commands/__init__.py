@@ -1,0 +1,1 @@
+"""The commands and their flags. The work is done elsewhere."""
