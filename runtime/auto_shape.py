@@ -65,7 +65,9 @@ class AutoShape:
     ) -> Task[Container[int]]:
         ledger = self._ledger(load.trees, load.prompt_rows)
         seconds = 0.0
+        # An expanded node may have trials, and must then be kept: so they count against the budget.
         frontier, room = [ROOT], ledger.max_nodes
+        width = max(ledger.max_nodes, _USUAL_NODES) // _NODES_PER_EXPANDED
         for depth in range(min(max_depth, MAX_DEPTH)):
             for drafter in drafters:
                 if not drafter.reaches(draft.position_after(frontier[0])):
@@ -79,9 +81,7 @@ class AutoShape:
                 if count:
                     yield from drafter.expand(draft, frontier[:count], _CHILDREN)
             level = self._children(draft, frontier, ledger)
-            frontier = ledger.enter(level)[
-                : min(max(ledger.max_nodes, _USUAL_NODES) // _NODES_PER_EXPANDED, room)
-            ]
+            frontier = ledger.enter(level)[: min(width, room)]
             room -= len(frontier)
             if not frontier:
                 break

@@ -127,6 +127,13 @@ class Service:
         if thread is not None and thread is not threading.current_thread():
             thread.join()
 
+    def restart_after_fork(self) -> None:
+        """A child has none of its parent's threads, so work that was under way is lost to it."""
+        self._lock, self._thread = threading.Lock(), None
+        if self._orders or self._inbox:
+            self.failure, self._scheduler = "the model was busy at the fork; load it again", None
+            self._fail_orders()
+
     def _live_scheduler(self) -> Scheduler:
         if self._scheduler is None:
             raise UnavailableError(self.failure)
@@ -208,3 +215,11 @@ def _close_all() -> None:
     """A thread that is inside an engine when the interpreter ends would abort the process."""
     for service in list(_services):
         service.close()
+
+
+def _restart_all() -> None:
+    for service in list(_services):
+        service.restart_after_fork()
+
+
+os.register_at_fork(after_in_child=_restart_all)

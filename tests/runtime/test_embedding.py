@@ -130,6 +130,21 @@ def test_a_program_may_end_with_requests_running(bundle):
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+def test_a_child_that_is_forked_right_after_an_answer_can_use_the_model(bundle):
+    program = """
+import os, signal, sys
+from specc.runtime import load
+model = load(sys.argv[1])
+for _ in range(20):
+    expected = model.generate("Hello", max_tokens=3).token_ids
+    if not os.fork():
+        signal.alarm(20)
+        os._exit(model.generate("Hello", max_tokens=3).token_ids != expected)
+    assert os.wait()[1] == 0
+"""
+    assert subprocess.run([sys.executable, "-c", program, bundle], timeout=120).returncode == 0
+
+
 def test_when_the_engine_fails_everyone_hears_of_it(gated):
     model, _, gate = gated
     streams = [model.stream("x" * 100, **LONG) for _ in range(40)]  # most of them wait
