@@ -45,7 +45,7 @@ class ExportedSource:
         return self._text
 
     def read_graph(self) -> ir.Model:
-        return self._model
+        return self._model.clone()
 
 
 def _check_external_data(model: ir.Model, path: Path) -> None:

@@ -29,7 +29,7 @@ class Source(Protocol):
     def read_text_assets(self) -> TextAssets: ...
 
     def read_graph(self) -> ir.Model:
-        """Our own graph of it, with fp32 weights that are read only when they are asked for."""
+        """A new copy of our graph, with fp32 weights that are read only when asked for."""
 
 
 def open_source(source: str, announce: Announce = lambda message: None) -> Source:

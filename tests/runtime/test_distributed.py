@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from specc.compiler.compile import compile_bundle
+from specc.compiler.export import export
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle import Bundle
 from specc.runtime.cache import UNSHARED, CachedText
@@ -138,6 +139,15 @@ def test_every_released_format_still_gives_its_tokens(frozen, tmp_path):
     assert json.loads(done.stdout)["token_ids"] == json.loads(
         (folder / "expected.json").read_text()
     )
+
+
+def test_an_export_is_divided_as_its_checkpoint_is(checkpoint, tmp_path):
+    export(checkpoint, tmp_path / "model.onnx")
+    shares = []
+    for source in (checkpoint, str(tmp_path / "model.onnx")):
+        compile_bundle(source, tmp_path / "out", backend="torch", stages=2, tensor_parallel=2)
+        shares.append(Bundle(tmp_path / "out").manifest.files)
+    assert shares[0] == shares[1]
 
 
 def test_serving_under_torchrun_finishes_its_requests_on_sigterm(compiled):
