@@ -47,13 +47,17 @@ class ImportedSource:
         return self._probed[0].architecture
 
     def read_graph(self) -> ir.Model:
+        return trace(self._proved.architecture, self._proved.read)
+
+    @cached_property
+    def _proved(self) -> ImportedDecoder:
         decoder, source_logits = self._probed
         with self._refusals():
             error = proof.prove(decoder.architecture, decoder.read, source_logits, self.stored_as)
         self._announce(
             f"The import matches {self.name} at {len(source_logits)} positions, to {error:.4%}"
         )
-        return trace(decoder.architecture, decoder.read)
+        return decoder
 
     @cached_property
     def _probed(self) -> tuple[ImportedDecoder, NDArray[Any]]:
