@@ -62,7 +62,7 @@ def compile_bundle(
     builds_plans = backend == "tensorrt" and stages == 1  # or else each rank builds its own
     for flag, value in {"--device": device, "--memory-budget": parse_budget(memory_budget)}.items():
         if value is not None and not builds_plans:
-            raise SpeccError(f"this {backend} bundle takes its {flag} when it is loaded")
+            raise SpeccError(f"the {backend} back end takes its {flag} when the bundle is loaded")
 
     with staged_bundle(output) as folder:
         target, *drafters = (open_source(name, announce) for name in (source, *drafts))

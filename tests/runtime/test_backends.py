@@ -148,5 +148,5 @@ def test_specc_check_notices_an_engine_that_drops_the_moves(setup):
         engine.run = lambda batch: run(replace(batch, moves=batch.moves[:0]))
         return engine
 
-    broken = SimpleNamespace(open=open_broken, cpu=setup.backend.cpu)
+    broken = SimpleNamespace(open=open_broken, cpu=setup.backend.cpu, plan=setup.backend.plan)
     assert not all(run_check(setup, broken).values())

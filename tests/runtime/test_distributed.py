@@ -233,7 +233,7 @@ def test_a_world_of_the_wrong_size_is_refused(compiled):
         ({"stages": 3}, "has 2 layers, too few for --stages 3"),
         ({"tensor_parallel": 2}, "needs --backend torch"),
         ({"tensor_parallel": 4, "backend": "torch"}, "4 does not divide the .* heads of .*; use 1"),
-        ({"memory_budget": "1GB"}, "takes its --memory-budget when it is loaded"),
+        ({"memory_budget": "1GB"}, "takes its --memory-budget when the bundle is loaded"),
     ],
 )
 def test_a_division_that_cannot_work_is_refused(checkpoint, tmp_path, settings, message):
