@@ -5,7 +5,6 @@ Each rank's share is written as a small model of its own, with its layers counte
 
 import re
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -84,15 +83,13 @@ def divide(name: str, whole: Architecture, backend: str, stages: int, shards: in
 
 def _keep_layers(model: ir.Model, share: Share) -> None:
     graph, layers = model.graph, share.layers
-    hidden = partial(
-        ir.val, dtype=ir.DataType.FLOAT, shape=ir.Shape(["rows", share.whole.hidden_size])
-    )
+    hidden_shape = ir.Shape(["rows", share.whole.hidden_size])
     if not share.has_head:
         result = _hidden_before(graph, layers.stop, share.whole.layers)
-        result.name, result.shape = "hidden_out", hidden("").shape
+        result.name, result.shape = "hidden_out", hidden_shape
         graph.outputs[0] = result
     if not share.has_embedding:
-        graph.inputs.append(hidden("hidden_in"))
+        graph.inputs.append(ir.val("hidden_in", ir.DataType.FLOAT, hidden_shape))
         entering = _hidden_before(graph, layers.start, share.whole.layers)
         entering.replace_all_uses_with(graph.inputs[-1])
 
