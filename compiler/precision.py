@@ -8,15 +8,15 @@ from specc.compiler.packing import LAYOUTS
 from specc.runtime.errors import SpeccError
 
 _FLOATS = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": ir.DataType.FLOAT}
-_CHOICES: dict[str, dict[str, tuple[str, ...]]] = {
-    "onnxruntime": {"target": ("int8", "fp32"), "drafter": ("int8", "int4", "fp32")},
-    "tensorrt": dict.fromkeys(("target", "drafter"), ("fp16", "bf16")),
-    "torch": dict.fromkeys(("target", "drafter"), ("fp16", "bf16", "fp32")),
+_CHOICES = {
+    "onnxruntime": ("int8", "int4", "fp32"),
+    "tensorrt": ("fp16", "bf16"),
+    "torch": ("fp16", "bf16", "fp32"),
 }
 
 
 def require_weights(backend: str, role: str, weights: str | None) -> None:
-    choices = _CHOICES[backend][role]
+    choices = _CHOICES[backend]
     if weights is not None and weights not in choices:
         raise SpeccError(
             f"the {backend} back end has no {weights} weights for a {role}; "
@@ -26,7 +26,7 @@ def require_weights(backend: str, role: str, weights: str | None) -> None:
 
 def default_weights(backend: str, stored_as: str) -> str:
     """int8 on the CPU, and otherwise the checkpoint's own type, if the back end has it."""
-    choices = _CHOICES[backend]["target"]
+    choices = _CHOICES[backend]
     return stored_as if backend != "onnxruntime" and stored_as in choices else choices[0]
 
 

@@ -1,7 +1,5 @@
 import shutil
-import subprocess
 from functools import cache, partial
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -10,6 +8,7 @@ from specc.compiler.compile import compile_bundle
 from specc.runtime.engines.cpu import Cpu
 from support import tiny
 from support.bundles import with_text
+from support.native import X86_SETS, build_emulated_x86
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,7 +29,7 @@ DRAFTERS = {
 def pytest_collection_modifyitems(items):
     """Tests that share a slow fixture stay in one process."""
     for item in items:
-        shared = sorted({"cpus", "foreign"}.intersection(item.fixturenames))
+        shared = sorted({"emulated_x86", "foreign"}.intersection(item.fixturenames))
         item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
 
 
@@ -98,29 +97,23 @@ def bundle_copy(bundle, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def cpus(tmp_path_factory):
+def emulated_x86(tmp_path_factory):
+    """emulated_x86() is the folder of a build that runs every x86 path on AVX2."""
+    return cache(lambda: build_emulated_x86(tmp_path_factory.mktemp("emulated")))
+
+
+@pytest.fixture(scope="session")
+def cpus(emulated_x86):
     """cpus(instruction_set, threads): native where the processor can, or else emulated."""
 
-    @cache
-    def emulated_library():
-        build = tmp_path_factory.mktemp("emulated")
-        source = Path(__file__).parents[1] / "plugins_cpu"
-        options = ["-DSPECC_EMULATE_AVX512=ON", "-DCMAKE_CXX_FLAGS=-O1"]
-        subprocess.run(["cmake", "-S", source, "-B", build, *options], check=True)
-        subprocess.run(["cmake", "--build", build, "--parallel", "2"], check=True)
-        return str(build / "libspecc_cpu.so")
-
     def make(instruction_set, threads=2):
-        native = Cpu().instruction_sets
-        if instruction_set in native:
+        if instruction_set in Cpu().instruction_sets:
             return Cpu(threads, instruction_set)
-        if "avx2" not in native or not Path("/usr/include/simde").is_dir():
-            pytest.skip(f"{instruction_set} needs such a processor, or AVX2 and SIMDe's headers")
-        return Cpu(threads, instruction_set, emulated_library())
+        return Cpu(threads, instruction_set, str(emulated_x86() / "plugins_cpu/libspecc_cpu.so"))
 
     return make
 
 
-@pytest.fixture(params=["portable", "avx2", "avx512-vnni"])
+@pytest.fixture(params=sorted({*X86_SETS, *Cpu().instruction_sets}))
 def cpu(request, cpus):
     return cpus(request.param)

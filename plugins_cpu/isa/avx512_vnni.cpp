@@ -1,5 +1,5 @@
-#ifdef SPECC_EMULATE_AVX512
-#include "isa/avx512_emulation.h"
+#ifdef SPECC_EMULATE_VNNI
+#include "isa/vnni_emulation.h"
 #else
 #include <immintrin.h>
 #endif
@@ -9,7 +9,7 @@
 namespace specc {
 namespace {
 
-struct Avx512Vnni {
+struct Avx512Vnni : SumsIn32Bits {
   using Floats = float __attribute__((vector_size(64)));
   using Ints = int32_t __attribute__((vector_size(64)));
 
@@ -26,15 +26,11 @@ struct Avx512Vnni {
     std::memcpy(to, &halves, sizeof halves);
   }
 
-  static SPECC_INLINE int32_t start_of_sums(int32_t first, int32_t second) {
-    return first + second;
+  static SPECC_INLINE Ints add_products(Ints sums, Ints weights, int32_t quad) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)splat<Ints>(quad));
   }
-  static SPECC_INLINE Ints add_products(Ints sums, Ints weights, Ints quad) {
-    return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)quad);
-  }
-  static SPECC_INLINE Ints end_of_sums(Ints sums) { return sums; }
   static SPECC_INLINE Ints bare_multiply(Ints chain, Ints factor) {
-    return add_products(chain, factor, factor);
+    return add_products(chain, factor, factor[0]);
   }
 };
 

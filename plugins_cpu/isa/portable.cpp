@@ -6,7 +6,7 @@ namespace {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "bundles are little-endian");
 
-struct Portable {
+struct Portable : SumsIn16Bits {
   using Floats = float __attribute__((vector_size(16)));
   using Ints = int32_t __attribute__((vector_size(16)));
   using Bits = uint32_t __attribute__((vector_size(16)));
@@ -45,20 +45,18 @@ struct Portable {
     std::memcpy(to, &result, sizeof result);
   }
 
-  static SPECC_INLINE int32_t start_of_sums(int32_t first, int32_t second) {
-    return two_int16(first, second);
-  }
-  static SPECC_INLINE Ints add_products(Ints sums, Ints weights, Ints quad) {
+  static SPECC_INLINE Ints add_products(Ints sums, Ints weights, int32_t quad) {
+    const Ints quads = splat<Ints>(quad);
     const auto w = (WrappingShorts)weights;
-    const auto low = (WrappingShorts)((Shorts)((WrappingShorts)quad << 8) >> 8);
-    const auto high = (WrappingShorts)((Shorts)quad >> 8);
+    const auto low = (WrappingShorts)((Shorts)((WrappingShorts)quads << 8) >> 8);
+    const auto high = (WrappingShorts)((Shorts)quads >> 8);
     return (Ints)((WrappingShorts)sums + (w & 0xff) * low + (w >> 8) * high);
   }
   static SPECC_INLINE Ints end_of_sums(Ints sums) {
     return ((Ints)((Bits)sums << 16) >> 16) + (sums >> 16);
   }
   static SPECC_INLINE Ints bare_multiply(Ints chain, Ints factor) {
-    return add_products(Ints{}, chain, factor);
+    return add_products(Ints{}, chain, factor[0]);
   }
 };
 

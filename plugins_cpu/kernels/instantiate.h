@@ -4,14 +4,17 @@
 //   kFloatTileRows                     rows of 16 float sums that fit in registers
 //   kInt8TileRows, kInt8TilePanels     the same for the int8 product
 //   fma, load_halves, store_halves
-//   start_of_sums(first, second)       a 32-bit lane that starts a block's two halves at these
-//   values add_products(sums, weights, quad)  adds four unsigned times signed bytes to each lane
+//   add_products(sums, weights, quad)  adds four byte products to each lane
+//   start_of_sums(first, second)       a lane that starts a block's two halves at these values
 //   end_of_sums(sums)                  each lane's total as int32
-//   bare_multiply(chain, factor)       the multiply instruction of add_products, by itself
+//   bare_multiply(chain, factor)       its fastest multiply instruction, by itself
+//
+// A base class from integer_sums.h supplies some of them.
 #pragma once
 
 #include "kernels/attention.h"
 #include "kernels/fp32_weights.h"
+#include "kernels/integer_sums.h"
 #include "kernels/probes.h"
 #include "kernels/quantised_weights.h"
 #include "kernels/top_k.h"
@@ -31,12 +34,6 @@ constexpr Kernels instantiate() {
       read_memory<Isa>,
       spin_multiplies<Isa>,
   };
-}
-
-// For instruction sets that sum a block's halves in two 16-bit lanes. These may wrap on the way;
-// their final values fit.
-constexpr int32_t two_int16(int32_t first, int32_t second) {
-  return static_cast<uint16_t>(first) | static_cast<uint32_t>(second) << 16;
 }
 
 }  // namespace

@@ -104,6 +104,8 @@ struct Kernels {
   int64_t (*spin_multiplies)(int64_t rounds);
 };
 
-extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512VnniKernels;
+extern const Kernels kPortableKernels;
+extern const Kernels kAvx2Kernels, kAvxVnniKernels, kAvx512VnniKernels;
+extern const Kernels kNeonDotKernels, kNeonI8mmKernels;
 
 }  // namespace specc

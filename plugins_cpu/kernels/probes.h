@@ -34,7 +34,7 @@ int64_t spin_multiplies(int64_t rounds) {
     SPECC_UNROLL for (Ints& chain : chains) chain = Isa::bare_multiply(chain, factor);
   }
   SPECC_UNROLL for (const Ints& chain : chains) unknown = chain[0];
-  return rounds * kChains * sizeof(Ints);
+  return rounds * kChains * sizeof(Ints) * Isa::kProductsPerByte;
 }
 
 }  // namespace

@@ -26,6 +26,9 @@ struct QuantisedWeights {
   static constexpr int kBlocksPerGroup = weights_per_scale(Bits) / kBlock;
   static constexpr int kZeroPoint = 1 << (Bits - 1);
   static constexpr int kPanels = Isa::kInt8TilePanels;
+  static constexpr int kVectors = kPanels * L::kParts;
+  // Flipping a byte's top bit takes 128 from it. A nibble is a valid signed byte as it is.
+  static constexpr bool kFlipsSign = Bits == 8 && Isa::kSignedWeights;
 
   struct Block {
     int32_t quads[kQuads];
@@ -60,8 +63,8 @@ struct QuantisedWeights {
       block.quads[q] = (int32_t)bytes;
       sums += (bits << 24) >> 24;
     }
-    block.offset =
-        Isa::start_of_sums(-kZeroPoint * (sums[0] + sums[1]), -kZeroPoint * (sums[2] + sums[3]));
+    sums *= kFlipsSign ? 0 : -kZeroPoint;
+    block.offset = Isa::start_of_sums(sums[0] + sums[1], sums[2] + sums[3]);
   }
 
   template <class Words>
@@ -69,31 +72,59 @@ struct QuantisedWeights {
     return Bits == 8 ? stored : stored >> (quad / kStoredQuads * 4) & 0x0f0f0f0f;
   }
 
+  // Quad q of the weights of a register's outputs.
+  static SPECC_INLINE Ints weights_at(const uint8_t* values, size_t stride, int q, int v) {
+    const int lane = v % L::kParts * L::kWidth;
+    const uint8_t* stored =
+        values + v / L::kParts * stride + 4 * (q % kStoredQuads * kLanes + lane);
+    const Ints weights = quad_of(load_as<Ints>(stored), q);
+    return kFlipsSign ? weights ^ static_cast<int32_t>(0x80808080) : weights;
+  }
+
+  template <int Rows>
+  static SPECC_INLINE void add_rows(const uint8_t* values, size_t stride, const Block* blocks,
+                                    Ints (*dots)[kVectors]) {
+    SPECC_UNROLL for (int q = 0; q < kQuads; ++q) {
+      Ints weights[kVectors];
+      SPECC_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = weights_at(values, stride, q, v);
+      SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
+        SPECC_UNROLL for (int v = 0; v < kVectors; ++v) {
+          dots[r][v] = Isa::add_products(dots[r][v], weights[v], blocks[r].quads[q]);
+        }
+      }
+    }
+  }
+
+  template <int Rows>
+  static SPECC_INLINE void add_row_pairs(const uint8_t* values, size_t stride, const Block* blocks,
+                                         Ints (*dots)[kVectors]) {
+    SPECC_UNROLL for (int q = 0; q < kQuads; q += 2) {
+      SPECC_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Ints weights = weights_at(values, stride, q, v);
+        const Ints next_weights = weights_at(values, stride, q + 1, v);
+        SPECC_UNROLL for (int r = 0; r < Rows; r += 2) {
+          Ints &a = dots[r][v], &b = dots[r + 1][v];
+          if (q == 0) Isa::pair(a, b);
+          Isa::add_paired_products(a, b, weights, next_weights, blocks[r].quads + q,
+                                   blocks[r + 1].quads + q);
+          if (q == kQuads - 2) Isa::unpair(a, b);
+        }
+      }
+    }
+  }
+
   // One block of kPanels panels against the same block of `Rows` rows, in registers.
   template <int Rows>
   static SPECC_INLINE void tile(const uint8_t* values, size_t stride, const L* scales,
                                 const Block* blocks, float* sums) {
-    constexpr int kVectors = kPanels * L::kParts;
+    constexpr int kPaired = Isa::kPairsRows ? Rows / 2 * 2 : 0;
     asm volatile("" : "+r"(values));  // or GCC copies the block to the stack for the next tile
     Ints dots[Rows][kVectors];
     SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
       SPECC_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] = splat<Ints>(blocks[r].offset);
     }
-    SPECC_UNROLL for (int q = 0; q < kQuads; ++q) {
-      Ints weights[kVectors];
-      SPECC_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const int lane = v % L::kParts * L::kWidth;
-        const uint8_t* stored =
-            values + v / L::kParts * stride + 4 * (q % kStoredQuads * kLanes + lane);
-        weights[v] = quad_of(load_as<Ints>(stored), q);
-      }
-      SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Ints quad = splat<Ints>(blocks[r].quads[q]);
-        SPECC_UNROLL for (int v = 0; v < kVectors; ++v) {
-          dots[r][v] = Isa::add_products(dots[r][v], weights[v], quad);
-        }
-      }
-    }
+    if constexpr (kPaired > 0) add_row_pairs<kPaired>(values, stride, blocks, dots);
+    add_rows<Rows - kPaired>(values, stride, blocks + kPaired, dots + kPaired);
     SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
       SPECC_UNROLL for (int v = 0; v < kVectors; ++v) {
         float* sum = sums + r * kTaskOutputs + v * L::kWidth;

@@ -38,7 +38,7 @@ def export(source: str, output: Path) -> None:
 )
 @click.option(
     "--weights",
-    metavar="int8|fp32|fp16|bf16",
+    metavar="int8|int4|fp32|fp16|bf16",
     help="The target's. [default: int8 for onnxruntime, else the checkpoint's own]",
 )
 @click.option(

@@ -1,9 +1,10 @@
-// The AVX-512 intrinsics that avx512_vnni.cpp uses, on AVX2. For tests only: it is slow.
+// The intrinsics that the two VNNI paths use, on AVX2. For tests only: it is slow.
 #pragma once
 
 #include <immintrin.h>
 #include <simde/x86/avx512.h>
 
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 

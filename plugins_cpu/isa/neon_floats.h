@@ -1,0 +1,32 @@
+// What the Arm instruction sets share.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "kernels/lanes.h"
+
+namespace specc {
+namespace {
+
+struct NeonFloats {
+  using Floats = float __attribute__((vector_size(16)));
+  using Ints = int32_t __attribute__((vector_size(16)));
+
+  static constexpr int kFloatTileRows = 5;
+
+  static SPECC_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+  static SPECC_INLINE Floats load_halves(const Half* from) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+  }
+  static SPECC_INLINE void store_halves(Half* to, Floats values) {
+    vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(values)));
+  }
+
+  // A dot product can take a quad from one lane, which saves copying it to the others.
+  static SPECC_INLINE int8x8_t in_first_lane(int32_t quad) {
+    return vreinterpret_s8_f32(float32x2_t{load_as<float>(&quad), 0});
+  }
+};
+
+}  // namespace
+}  // namespace specc
