@@ -11,6 +11,7 @@ from itertools import count, takewhile
 import numpy as np
 from numpy.typing import NDArray
 
+from specc.runtime.engines.cores import usable_cores
 from specc.runtime.errors import SpeccError
 
 MAX_THREADS = 256
@@ -36,14 +37,9 @@ def installed_library() -> str:
     return spec.origin
 
 
-def default_threads() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, MAX_THREADS)
-
-
 def checked_threads(threads: int | None) -> int:
     if threads is None:
-        return default_threads()
+        return min(usable_cores(), MAX_THREADS)
     if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
         raise SpeccError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}")
     return threads
