@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import onnx_ir as ir
 import xxhash
 
 from specc.compiler import precision
+from specc.compiler.calibration import calibrate
 from specc.compiler.draft_vocabulary import cut_head, most_used
 from specc.compiler.partition import Share, divide
 from specc.compiler.sources import Announce, Source, open_source, open_text_assets
@@ -21,7 +23,7 @@ from specc.runtime.cache import CacheOptions
 from specc.runtime.engines.backends import Hardware, open_backend, open_bundle
 from specc.runtime.engines.contract import PAGE_SIZE
 from specc.runtime.errors import SpeccError
-from specc.runtime.manifest import FileEntry, Manifest, ModelEntry, TextEntry
+from specc.runtime.manifest import FileEntry, Manifest, ModelEntry
 from specc.runtime.memory import Needs, parse_budget
 from specc.runtime.runner import open_runners
 
@@ -142,13 +144,17 @@ def write_bundle(
     text: TextAssets,
     announce: Announce = lambda message: None,
 ) -> None:
+    calibrated = cache(partial(calibrate, text=text))  # once for all the ranks of a target
+
     def write(source: Source, share: Share, entry: ModelEntry) -> ModelEntry:
         announce(f"Compiling {source.name} with {entry.types['weights']} weights")
+        by_name = calibrated(source) if precision.is_calibrated(entry.types["weights"]) else {}
         model, weights = source.read_graph(), folder / entry.weights
+        balances = {model.graph.initializers[name]: by_name[name] for name in by_name}
         share.cut(model)
         if entry.head_tokens:
             cut_head(model, entry.head_tokens)
-        precision.lower(model, backend, entry.types["weights"])
+        precision.lower(model, backend, entry.types["weights"], balances)
         weights.parent.mkdir(parents=True)
         tensors = write_weights(model, weights, weights.parent.name)
         if entry.graph:
@@ -163,12 +169,7 @@ def write_bundle(
         backend=backend,
         target=target,
         drafters=drafters,
-        text=TextEntry(
-            tokenizer=_TOKENIZER_NAME,
-            chat_template=text.chat_template,
-            special_tokens=text.special_tokens,
-            stop_token_ids=text.stop_token_ids,
-        ),
+        text=text.entry(_TOKENIZER_NAME),
         files=_list_files(folder),
         other_ranks=other_ranks,
         tensor_parallel=plan.ranks[0].share.shards,

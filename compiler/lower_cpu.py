@@ -4,7 +4,7 @@ A layer becomes five nodes, or six. No sum is left to ONNX Runtime's own kernels
 depend on the other rows of a call.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes import common as passes
 
-from specc.compiler.packing import Layout, padded_shape
+from specc.compiler.packing import Balance, Layout, balanced_int4, padded_shape
 from specc.compiler.trace import DOMAIN
 from specc.runtime.errors import SpeccError
 
@@ -34,9 +34,12 @@ class _Product(NamedTuple):
     bias: ir.Value | None = None
 
 
-def lower_for_cpu(model: ir.Model, layout: Layout, cache_type: ir.DataType) -> None:
+def lower_for_cpu(
+    model: ir.Model, layout: Layout, cache_type: ir.DataType, balances: Mapping[ir.Value, Balance]
+) -> None:
+    """A matrix with a balance becomes int4, and the others take `layout`."""
     graph = model.graph
-    matrices = _PackedMatrices(graph, layout)
+    matrices = _PackedMatrices(graph, layout, balances)
     # Outermost patterns first: a sum or a gate takes in the products under it.
     for fuse in (_fuse_residual, _fuse_gate, _fuse_activation, _fuse_product, _fuse_embedding):
         for node in list(graph):
@@ -61,9 +64,12 @@ def lower_for_cpu(model: ir.Model, layout: Layout, cache_type: ir.DataType) -> N
 class _PackedMatrices:
     """Makes the initializers of packed matrices, which are computed only as they are written."""
 
-    def __init__(self, graph: ir.Graph, layout: Layout) -> None:
+    def __init__(
+        self, graph: ir.Graph, layout: Layout, balances: Mapping[ir.Value, Balance]
+    ) -> None:
         self._graph = graph
-        self._layout = layout
+        self._default_layout = layout
+        self._balances = balances
         self._pack = lru_cache(maxsize=1)(self._pack_uncached)  # its parts are read in a row
 
     def node(
@@ -76,7 +82,7 @@ class _PackedMatrices:
     ) -> ir.Node:
         outputs, inputs = _shape(halves[0])
         parts = [self._part(tuple(halves), part) for part in ("values", "scales")]
-        attributes |= {"layout": self._layout.tag, "inputs": inputs, "outputs": outputs}
+        attributes |= {"layout": self._layout(halves).tag, "inputs": inputs, "outputs": outputs}
         return ir.node(op_type, [source, *parts, *extras], attributes, domain=DOMAIN)
 
     def bias(self, halves: Sequence[_Product]) -> ir.Value | None:
@@ -89,8 +95,21 @@ class _PackedMatrices:
         self._graph.register_initializer(joined)
         return joined
 
+    def input_scales(self, weight: ir.Value) -> ir.Value | None:
+        """They undo the gains of its columns."""
+        if weight not in self._balances:
+            return None
+        name = f"{str(weight.name).removesuffix('.weight')}.input_scales"
+        scales = ir.val(name, const_value=ir.tensor(1 / self._balances[weight].gains.numpy()))
+        self._graph.register_initializer(scales)
+        return scales
+
+    def _layout(self, halves: Sequence[ir.Value]) -> Layout:
+        balance = self._balances.get(halves[0])
+        return balanced_int4(balance) if balance else self._default_layout
+
     def _part(self, halves: tuple[ir.Value, ...], part_name: str) -> ir.Value | None:
-        if (part := self._layout.parts.get(part_name)) is None:
+        if (part := self._layout(halves).parts.get(part_name)) is None:
             return None
         name = f"{str(halves[0].name).removesuffix('.weight')}.{part_name}"
         if name not in self._graph.initializers:  # a tied embedding is asked for twice
@@ -107,7 +126,7 @@ class _PackedMatrices:
     def _pack_uncached(self, halves: tuple[ir.Value, ...]) -> dict[str, NDArray[Any]]:
         tensors = [half.const_value for half in halves if half.const_value is not None]
         try:
-            return self._layout.pack([tensor.numpy() for tensor in tensors])
+            return self._layout(halves).pack([tensor.numpy() for tensor in tensors])
         except ValueError as error:
             raise SpeccError(f"cannot pack {halves[0].name}: {error}; check the source") from error
         finally:
@@ -165,8 +184,9 @@ def _linear(
         source, norm_weight, norm_bias = norm.inputs
     if norm:
         epsilon = norm.attributes.get_float("epsilon", 1e-5)
-    extras = [norm_weight, residual, norm_bias, matrices.bias(halves)]
     weights = [half.weight for half in halves]
+    bias, input_scales = matrices.bias(halves), matrices.input_scales(weights[0])
+    extras = [norm_weight, residual, norm_bias, bias, input_scales]
     return matrices.node("Linear", source, weights, extras, epsilon=epsilon, activation=activation)
 
 

@@ -1,8 +1,9 @@
 """The weight layouts that the CPU kernels read. docs/bundle.md specifies them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,13 @@ _PANELS_PER_TASK = 4
 _HALF_BLOCK_NORM = 240 - 2
 _INT4_EXTREME_LEVELS = (-7.0, -7.5, -8.0, -8.5, -9.0)  # each is tried, for the least squared error
 _CHUNK_ELEMENTS = 1 << 19  # small enough for the processor's cache
+
+
+class Balance(NamedTuple):
+    """For each input of a matrix."""
+
+    gains: Tensor  # its column is stored this many times too large
+    importance: Tensor  # what a squared error in that stored column costs
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,10 @@ def padded_shape(outputs: int, inputs: int, halves: int) -> tuple[int, int]:
     return halves * (outputs + -outputs % unit), inputs + -inputs % GROUP
 
 
+def balanced_int4(balance: Balance) -> Layout:
+    return replace(LAYOUTS["int4"], pack_panels=partial(_pack_int4, balance=balance))
+
+
 def _pack_fp32(panels: Tensor) -> list[Tensor]:
     return [panels.transpose(1, 2)]
 
@@ -84,17 +96,22 @@ def _pack_int8(panels: Tensor) -> list[Tensor]:
     return [_by_quads(values), scales.transpose(1, 2)]
 
 
-def _pack_int4(panels: Tensor) -> list[Tensor]:
-    blocks = panels.view(len(panels), PANEL, -1, BLOCK)
+def _pack_int4(panels: Tensor, balance: Balance | None = None) -> list[Tensor]:
+    gains, importance = torch.ones(2, panels.shape[2])
+    if balance:
+        gains[: len(balance.gains)], importance[: len(balance.gains)] = balance
+    blocks, importance = (panels * gains).unflatten(2, (-1, BLOCK)), importance.view(-1, BLOCK)
     # A scale has a sign, so that the block's extreme weight gets the longer side of -8..7.
     extreme = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
-    scales, least_error = torch.zeros_like(extreme), torch.full_like(extreme, torch.inf)
+    scales, most_explained = torch.zeros_like(extreme), torch.zeros_like(extreme)
     for extreme_level in _INT4_EXTREME_LEVELS:
         levels = _int4_levels(blocks, extreme / extreme_level)
-        fitted = (blocks * levels).sum(-1, True) / levels.square().sum(-1, True).clamp(min=1)
-        error = (blocks - levels * fitted).square().sum(-1, True)
-        scales = torch.where(error < least_error, fitted, scales)
-        least_error = torch.minimum(error, least_error)
+        weighted = levels * importance
+        overlap = (weighted * blocks).sum(-1, True)
+        fitted = overlap / (weighted * levels).sum(-1, True)  # least squares; NaN for zeros
+        better = overlap * fitted > most_explained
+        scales = torch.where(better, fitted, scales)
+        most_explained = torch.where(better, overlap * fitted, most_explained)
     scales = _finite(scales.half())
     nibbles = _int4_levels(blocks, scales.float()).add_(8).to(torch.uint8)
     values = nibbles[..., : BLOCK // 2] | nibbles[..., BLOCK // 2 :] << 4

@@ -1,10 +1,12 @@
 """The number types that each back end has, and the lowering that gives a graph them."""
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
 from specc.compiler.lower_cpu import lower_for_cpu
 from specc.compiler.lower_gpu import lower_for_gpu
-from specc.compiler.packing import LAYOUTS
+from specc.compiler.packing import LAYOUTS, Balance
 from specc.runtime.errors import SpeccError
 
 _FLOATS = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": ir.DataType.FLOAT}
@@ -36,8 +38,16 @@ def types_for(weights: str) -> dict[str, str]:
     return {"weights": weights, "activations": "int8", "kv": "fp16"}
 
 
-def lower(model: ir.Model, backend: str, weights: str) -> None:
+def is_calibrated(weights: str) -> bool:
+    return weights == "int4"
+
+
+def lower(
+    model: ir.Model, backend: str, weights: str, balances: Mapping[ir.Value, Balance]
+) -> None:
     if backend == "onnxruntime":
-        lower_for_cpu(model, LAYOUTS[weights], _FLOATS[types_for(weights)["kv"]])
+        # The embedding and the head have no balance, and lose too much in int4.
+        layout = LAYOUTS["int8" if is_calibrated(weights) else weights]
+        lower_for_cpu(model, layout, _FLOATS[types_for(weights)["kv"]], balances)
     else:
         lower_for_gpu(model, _FLOATS[weights])

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from specc.compiler.files import read_json, read_text
 from specc.runtime.errors import SpeccError
+from specc.runtime.manifest import TextEntry
 
 _TEMPLATE_VARIABLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 
@@ -23,6 +24,14 @@ class TextAssets:
     chat_template: str | None
     special_tokens: Mapping[str, str]
     stop_token_ids: Sequence[int]
+
+    def entry(self, tokenizer_file: str = "") -> TextEntry:
+        return TextEntry(
+            tokenizer=tokenizer_file,
+            chat_template=self.chat_template,
+            special_tokens=self.special_tokens,
+            stop_token_ids=self.stop_token_ids,
+        )
 
     def vocabulary(self) -> dict[int, str]:
         return {

@@ -16,7 +16,7 @@ from specc.runtime.errors import SpeccError
 MANIFEST_NAME = "manifest.json"
 PLANS_FOLDER = "plans"  # a cache, so the manifest does not list it
 FORMAT = "specc-bundle"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _MAX_BYTES = 64 << 20
 
 

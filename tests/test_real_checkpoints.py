@@ -6,12 +6,14 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import kl_div
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specc.compiler.compile import compile_bundle
 from specc.runtime import load
-from specc.tools.perplexity import perplexity
+from specc.tools.perplexity import logits_of, perplexity
 from support.bundles import open_target, path_to, random_tree, tree_logits
+from support.q4_0 import logits_in_q4_0
 
 MODEL = os.environ.get("SPECC_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -85,6 +87,17 @@ def test_int8_perplexity_is_within_one_percent(compiled, reference, tokenizer):
     tokens = torch.tensor([tokenizer.encode(texts[0])[:200]])
     expected = float(reference(tokens, labels=tokens).loss.exp())
     assert perplexity(compiled / "fp32", texts[:1], 200)[0] == pytest.approx(expected, 1e-4)
+
+
+def test_int4_is_closer_to_fp32_than_q4_0(tmp_path, reference, tokenizer):
+    def divergence(logits):
+        return float(kl_div(logits.log_softmax(1), exact, reduction="batchmean", log_target=True))
+
+    tokens = tokenizer.encode(topics["exceptions"])[:400]
+    exact = reference(torch.tensor([tokens])).logits[0].log_softmax(1)
+    compile_bundle(MODEL, tmp_path, weights="int4")
+    ours = torch.from_numpy(logits_of(open_target(tmp_path), tokens))
+    assert divergence(ours) < 0.7 * divergence(logits_in_q4_0(reference, tokens))
 
 
 def test_gpt2_with_distilgpt2_writes_the_tokens_of_transformers(tmp_path):

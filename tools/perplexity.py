@@ -12,10 +12,21 @@ import numpy as np
 
 from specc.runtime.cache import CachedText
 from specc.runtime.engines.backends import open_bundle
-from specc.runtime.engines.contract import PREFILL_CHUNK
-from specc.runtime.runner import open_runner
+from specc.runtime.engines.contract import PREFILL_CHUNK, Logits
+from specc.runtime.runner import Runner, open_runner
 from specc.runtime.sampling import token_logprobs
 from specc.tools.prompt_files import read_prompts
+
+
+def logits_of(target: Runner, tokens: Sequence[int]) -> Logits:
+    """A row for each token."""
+    rows = []
+    with closing(CachedText(target.pool)) as cached:
+        for start in range(0, len(tokens), PREFILL_CHUNK):
+            chunk = tokens[start : start + PREFILL_CHUNK]
+            scores = target.run(cached.extend_chain(chunk, scored=len(chunk)))
+            rows += [scores.row(row).copy() for row in range(len(chunk))]
+    return np.array(rows)
 
 
 def perplexity(path: str, texts: Sequence[str], max_tokens: int) -> tuple[float, int]:
@@ -25,13 +36,8 @@ def perplexity(path: str, texts: Sequence[str], max_tokens: int) -> tuple[float,
     losses = []
     for text in texts:
         tokens = bundle.tokenizer.encode(text).ids[: min(max_tokens, target.model.context_length)]
-        with closing(CachedText(target.pool)) as cached:
-            for start in range(0, len(tokens) - 1, PREFILL_CHUNK):
-                following = tokens[start + 1 : start + 1 + PREFILL_CHUNK]
-                chunk = tokens[start : start + len(following)]
-                scores = target.run(cached.extend_chain(chunk, scored=len(chunk)))
-                for row, token in enumerate(following):
-                    losses.append(-token_logprobs(scores.row(row), token, 0).logprob)
+        scored = zip(logits_of(target, tokens[:-1]), tokens[1:], strict=True)
+        losses += [-token_logprobs(row, token, 0).logprob for row, token in scored]
     return float(np.exp(np.mean(losses, dtype=np.float64))), len(losses)
 
 

@@ -1,21 +1,13 @@
 """Holds the imported decoder's logits against the source graph's, before anything is quantised."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
+from specc.compiler.layerwise import LayerwiseModel
 from specc.models.architecture import Architecture, UnsupportedModelError
-from specc.models.decoder import Decoder
-from specc.runtime.cache import CachedText, pages_for
-from specc.runtime.engines.contract import Batch
-from specc.runtime.engines.torch.part import DecoderPart
-from specc.runtime.engines.torch.plain import PlainEngine
-from specc.runtime.manifest import ModelEntry
-from specc.runtime.pages import PagePool
 
 # As a share of the largest distance of a position's logits from their mean.
 TOLERANCES = {"fp32": 1e-3, "bf16": 1e-3, "fp16": 3e-2}  # a bf16 graph runs in fp32
@@ -40,14 +32,7 @@ def prove(
     tokens = proof_tokens(architecture).tolist()
     if source_logits.shape != (len(tokens), architecture.vocab_size):
         raise UnsupportedModelError("it does not give the logits of every position")
-    pages = pages_for(len(tokens))
-    entry = ModelEntry(
-        name="", architecture=asdict(architecture), types={}, graph="", weights="", tensors={}
-    )
-    engine = PlainEngine(
-        DecoderPart(_streamed_decoder(architecture, read_weight), entry), entry, pages
-    )
-    scores = engine.run(Batch.pack([CachedText(PagePool(pages)).extend_chain(tokens, len(tokens))]))
+    scores = LayerwiseModel(architecture, read_weight).run(tokens, scored=len(tokens))
 
     errors = []
     for position, expected in enumerate(source_logits.astype(np.float32)):
@@ -59,23 +44,3 @@ def prove(
                 f"{errors[-1]:.2%}, and only {TOLERANCES[precision]:.1%} can be rounding"
             )
     return float(max(errors))
-
-
-def _streamed_decoder(architecture: Architecture, read_weight: Callable[[str], Tensor]) -> Decoder:
-    """It holds one layer's weights at a time."""
-    with torch.device("meta"):
-        decoder = Decoder(architecture).requires_grad_(False)
-
-    def load(prefix: str, module: nn.Module) -> None:
-        names = [name for name in module.state_dict() if not name.startswith("layers.")]
-        weights = {name: read_weight(prefix + name) for name in names}
-        module.load_state_dict(weights, strict=False, assign=True)
-
-    def unload(module: nn.Module, *_: object) -> None:
-        module.to("meta")
-
-    load("", decoder)
-    for layer in decoder.layers:
-        layer.register_forward_pre_hook(lambda module, _: load(f"layers.{module.index}.", module))
-        layer.register_forward_hook(unload)
-    return decoder

@@ -20,7 +20,7 @@ from specc.runtime.bundle import Bundle
 from specc.runtime.cache import CacheOptions
 from specc.runtime.engines.backends import Hardware
 from specc.runtime.errors import SpeccError
-from specc.runtime.manifest import MANIFEST_NAME, TextEntry
+from specc.runtime.manifest import MANIFEST_NAME
 from specc.runtime.options import Options
 from specc.runtime.prompts import Prompt, PromptEncoder
 from specc.runtime.service import Service
@@ -73,13 +73,8 @@ class Teacher:
             weights = sum(shape.numel() for shape in parameter_shapes(model.architecture).values())
             self.weight_bytes = weights * (2 if torch.cuda.is_available() else 1)
             self.text = model.read_text_assets()
-        entry = TextEntry(
-            tokenizer="",
-            chat_template=self.text.chat_template,
-            special_tokens=self.text.special_tokens,
-            stop_token_ids=self.text.stop_token_ids,
-        )
-        self.encoder = PromptEncoder(Tokenizer.from_str(self.text.tokenizer_json), entry, context)
+        tokenizer = Tokenizer.from_str(self.text.tokenizer_json)
+        self.encoder = PromptEncoder(tokenizer, self.text.entry(), context)
 
     def answer(
         self, prompts: Sequence[Prompt], raw: bool, max_tokens: int, scratch: Path

@@ -28,14 +28,16 @@ struct PackedMatrix {
 
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
 
-// output = activation(norm(input) @ weights^T + bias) + residual. All but the product is optional.
+// output = activation((norm(input) * input_scales) @ weights^T + bias) + residual.
+// All but the product is optional.
 struct Linear {
-  const float* input;        // [rows, inputs]
-  const float* norm_weight;  // [inputs] or null
-  const float* norm_bias;    // [inputs], which makes it a layer norm; null for an RMS norm
-  const float* bias;         // [outputs], twice if gated, or null
-  const float* residual;     // [rows, outputs] or null
-  float* output;             // [rows, outputs]
+  const float* input;         // [rows, inputs]
+  const float* norm_weight;   // [inputs] or null
+  const float* norm_bias;     // [inputs], which makes it a layer norm; null for an RMS norm
+  const float* input_scales;  // [inputs] or null
+  const float* bias;          // [outputs], twice if gated, or null
+  const float* residual;      // [rows, outputs] or null
+  float* output;              // [rows, outputs]
   PackedMatrix weights;
   int64_t rows, inputs, outputs;
   float epsilon;

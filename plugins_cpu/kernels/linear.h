@@ -50,6 +50,7 @@ void prepare_row(const Linear& op, int64_t row, void* prepared) {
       if (op.norm_weight)
         x = (x - L::all(centre)) * L::all(gain) * L::load(op.norm_weight + i, left, 0);
       if (op.norm_bias) x = x + L::load(op.norm_bias + i, left, 0);
+      if (op.input_scales) x = x * L::load(op.input_scales + i, left, 0);
       x.store(values + offset);
     }
     Format::encode(values, static_cast<typename Format::Block*>(prepared)[block * op.rows + row]);

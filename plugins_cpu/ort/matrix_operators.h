@@ -70,7 +70,8 @@ class LinearOperator {
                                      {"norm_weight", kFloat, kOptional},
                                      {"residual", kFloat, kOptional},
                                      {"norm_bias", kFloat, kOptional},
-                                     {"bias", kFloat, kOptional}};
+                                     {"bias", kFloat, kOptional},
+                                     {"input_scales", kFloat, kOptional}};
   static constexpr Type kOutputs[] = {kFloat};
 
   LinearOperator(const Attributes& attributes, const Settings& settings)
@@ -100,6 +101,7 @@ class LinearOperator {
     op.residual = call.input(4, {op.rows, op.outputs}).as<float>();
     op.norm_bias = call.input(5, {op.inputs}).as<float>();
     op.bias = call.input(6, {op.outputs * (gated_ ? 2 : 1)}).as<float>();
+    op.input_scales = call.input(7, {op.inputs}).as<float>();
     require(op.norm_weight || !op.norm_bias, "norm_bias needs norm_weight");
     op.output = static_cast<float*>(call.output(0, {op.rows, op.outputs}));
     require(!weights_hook || weights_hook(op.weights.values), "the weights could not be read");

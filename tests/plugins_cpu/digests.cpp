@@ -77,6 +77,7 @@ class Cases {
     op.input = input.data();
     op.norm_weight = rows % 3 > 0 ? norm.data() : nullptr;
     op.norm_bias = rows % 3 > 1 ? norm.data() + op.inputs : nullptr;
+    op.input_scales = rows % 4 > 1 ? norm.data() + 1 : nullptr;
     op.bias = bias.data();
     op.residual = residual.data();
     op.output = output.data();

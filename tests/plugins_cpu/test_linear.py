@@ -21,7 +21,7 @@ def linear(cpu, layout, x, halves, norm_weight=None, residual=None, **overrides)
     matrix, attributes = operands(layout, halves)
     attributes |= {"epsilon": 1e-5, "activation": "swiglu" if len(halves) == 2 else "none"}
     inputs = {"input": x, **matrix, "norm_weight": norm_weight, "residual": residual}
-    inputs |= {"norm_bias": None, "bias": None}
+    inputs |= {"norm_bias": None, "bias": None, "input_scales": None}
     for name, value in overrides.items():
         (inputs if name in inputs else attributes)[name] = value
     return run_operator(cpu, "Linear", inputs, attributes)
@@ -44,10 +44,11 @@ def test_matches_the_reference(cpu, layout, tolerance, rows, inputs, outputs, fu
 
 
 @pytest.mark.parametrize("activation", [*reference.ACTIVATIONS, *reference.GATED])
-def test_a_layer_norm_a_bias_and_each_activation(cpu, activation):
+def test_a_layer_norm_input_scales_a_bias_and_each_activation(cpu, activation):
     count = 2 if activation in reference.GATED else 1
     x, halves = normal(0, 5, 70) + 3, list(normal(1, count, 41, 70) / np.float32(3))
     extras = {"norm_bias": normal(3, 70), "bias": normal(4, count * 41), "activation": activation}
+    extras["input_scales"] = normal(5, 70)
     expected = reference.linear(x, halves, normal(2, 70), epsilon=1e-5, **extras)
     actual = linear(cpu, "fp32", x, halves, normal(2, 70), **extras)
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=5e-5)
@@ -62,7 +63,7 @@ def test_a_row_does_not_depend_on_other_rows_or_threads(cpu, cpus, layout):
         assert apart.tobytes() == together[rows].tobytes()
 
 
-@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("rows", [1, 7, 70])
 def test_int4_matches_the_reference_on_its_rounded_weights(cpu, rows):
     x, weights = normal(0, rows, 200), normal(1, 150, 200)
     rounded = np.multiply(*reference.unpack_integers(**LAYOUTS["int4"].pack([weights])))
@@ -118,6 +119,7 @@ def test_embedding_refuses_a_token_outside_the_vocabulary(cpus, token):
         ({"scales": None}, "scales go with integer weights"),
         ({"scales": np.zeros((3, 1, 16), np.float16)}, "scales has size 3"),
         ({"norm_weight": normal(0, 3)}, "norm_weight has size 3"),
+        ({"input_scales": normal(0, 3)}, "input_scales has size 3"),
         ({"residual": normal(0, 1, 64)}, "residual has size 1"),
         ({"outputs": 65}, "weights has size 4 on axis 0, not 8"),
         ({"inputs": -1}, "must be positive"),

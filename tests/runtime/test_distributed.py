@@ -71,9 +71,9 @@ def answers(ranks, bundle, tmp_path):
 
 
 def test_a_pipeline_gives_the_bits_of_one_process(compiled, tmp_path):
-    model = load(compiled("qwen2", weights="int8"))
+    model = load(compiled("qwen2", weights="int4"))
     for prompt, answer in zip(
-        PROMPTS, answers(3, compiled("qwen2", weights="int8", stages=3), tmp_path), strict=True
+        PROMPTS, answers(3, compiled("qwen2", weights="int4", stages=3), tmp_path), strict=True
     ):
         expected = model.generate(prompt, raw=True, max_tokens=30, logprobs=2, tree="off")
         assert answer["logprobs"] == [vars(entry) for entry in expected.logprobs]

@@ -34,7 +34,7 @@ def test_so_does_a_tied_bfloat16_model_without_grouped_heads(tmp_path):
     assert_matches_transformers(open_target(tmp_path / "out"), model)
 
 
-@pytest.mark.parametrize("weights", ["int8", "fp32"])
+@pytest.mark.parametrize("weights", ["int4", "int8", "fp32"])
 def test_logits_do_not_depend_on_the_tree_or_the_threads(bundles, cpu, cpus, weights):
     tree = random_tree(np.random.default_rng(1), 40, tiny.VOCAB_SIZE)
     alone = open_target(bundles(weights), cpus(cpu.instruction_set, threads=1))

@@ -42,6 +42,7 @@ def open_streaming(path, layers, device="cpu"):
     ("backend", "weights", "device"),
     [
         ("onnxruntime", "int8", "cpu"),
+        ("onnxruntime", "int4", "cpu"),
         ("torch", "bf16", "cpu"),
         pytest.param("torch", "fp16", "cuda", marks=pytest.mark.gpu),
         pytest.param("torch", "fp32", "cuda", marks=pytest.mark.gpu),

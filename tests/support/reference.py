@@ -19,14 +19,22 @@ def rms_norm(x, weight, epsilon):
 
 
 def linear(
-    x, halves, norm_weight=None, residual=None, epsilon=0.0, activation=None, norm_bias=None, bias=0
+    x,
+    halves,
+    norm_weight=None,
+    residual=None,
+    epsilon=0.0,
+    activation=None,
+    norm_bias=None,
+    bias=0,
+    input_scales=1,
 ):
     x = x.astype(np.float64)
     if norm_bias is not None:
         x = rms_norm(x - x.mean(axis=1, keepdims=True), norm_weight, epsilon) + norm_bias
     elif norm_weight is not None:
         x = rms_norm(x, norm_weight, epsilon)
-    y, *gated = np.split(x @ np.concatenate(halves).T + bias, len(halves), axis=1)
+    y, *gated = np.split(x * input_scales @ np.concatenate(halves).T + bias, len(halves), axis=1)
     activation = activation or ("swiglu" if gated else "none")
     y = ACTIVATIONS[GATED[activation]](y) * gated[0] if gated else ACTIVATIONS[activation](y)
     return y if residual is None else y + residual
