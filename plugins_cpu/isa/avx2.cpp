@@ -5,7 +5,7 @@ namespace specc {
 namespace {
 
 struct Avx2 : Floats256, SumsIn16Bits {
-  static constexpr int kInt8TileRows = 4, kInt8TilePanels = 1;
+  static constexpr int kInt8TileRows = 5, kInt8TilePanels = 1;
 
   static SPECC_INLINE Ints add_products(Ints sums, Ints weights, int32_t quad) {
     const Ints products = bare_multiply(weights, splat<Ints>(quad));

@@ -13,8 +13,8 @@ struct Avx512Vnni : SumsIn32Bits {
   using Floats = float __attribute__((vector_size(64)));
   using Ints = int32_t __attribute__((vector_size(64)));
 
-  static constexpr int kFloatTileRows = 8;
-  static constexpr int kInt8TileRows = 4, kInt8TilePanels = 4;
+  static constexpr int kFloatTileRows = 12, kWideTileSums = 24;
+  static constexpr int kInt8TileRows = 12, kInt8TilePanels = 2;
 
   static SPECC_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   // The unmasked conversions draw a false warning from GCC 12; these compile to the same code.

@@ -9,8 +9,8 @@ namespace specc {
 namespace {
 
 struct AvxVnni : Floats256, SumsIn32Bits {
-  // Two dot products start each cycle and take five, so ten sums keep them busy.
-  static constexpr int kInt8TileRows = 5, kInt8TilePanels = 1;
+  // Two dot products start each cycle and take five, so it takes ten sums to keep them busy.
+  static constexpr int kInt8TileRows = 6, kInt8TilePanels = 1;
 
   static SPECC_INLINE Ints add_products(Ints sums, Ints weights, int32_t quad) {
     return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, _mm256_set1_epi32(quad));

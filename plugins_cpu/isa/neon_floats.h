@@ -12,7 +12,7 @@ struct NeonFloats {
   using Floats = float __attribute__((vector_size(16)));
   using Ints = int32_t __attribute__((vector_size(16)));
 
-  static constexpr int kFloatTileRows = 5;
+  static constexpr int kFloatTileRows = 5, kWideTileSums = 4;
 
   static SPECC_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
   static SPECC_INLINE Floats load_halves(const Half* from) {

@@ -14,7 +14,7 @@ struct Portable : SumsIn16Bits {
   using WrappingShorts = uint16_t __attribute__((vector_size(16)));
   using Halves = Half __attribute__((vector_size(8)));
 
-  static constexpr int kFloatTileRows = 2;
+  static constexpr int kFloatTileRows = 2, kWideTileSums = 1;
   static constexpr int kInt8TileRows = 2, kInt8TilePanels = 1;
 
   static SPECC_INLINE Floats fma(Floats a, Floats b, Floats c) {

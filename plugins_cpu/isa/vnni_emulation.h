@@ -4,6 +4,9 @@
 #include <immintrin.h>
 #include <simde/x86/avx512.h>
 
+// Unrolled, these long functions would take minutes to compile.
+#define SPECC_UNROLL
+
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32

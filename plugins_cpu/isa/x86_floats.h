@@ -12,7 +12,7 @@ struct Floats256 {
   using Floats = float __attribute__((vector_size(32)));
   using Ints = int32_t __attribute__((vector_size(32)));
 
-  static constexpr int kFloatTileRows = 6;
+  static constexpr int kFloatTileRows = 6, kWideTileSums = 4;
 
   static SPECC_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   static SPECC_INLINE Floats load_halves(const Half* from) {

@@ -71,6 +71,22 @@ void update_cache(const Attention& op, int64_t kv_head) {
   }
 }
 
+// Requests the next few pages while the present ones are read, a line from each in turn. Pages are
+// scattered, so the hardware cannot guess them; and a core reads several streams faster than one.
+struct Lookahead {
+  static constexpr int kPages = 4;
+  const void* pages[kPages];
+  size_t requested = 0;
+
+  // Call it once for each Bytes that are read.
+  template <int Bytes>
+  SPECC_INLINE void keep_pace() {
+    const size_t turn = requested / Bytes;
+    prefetch(pages[turn % kPages], turn / kPages * Bytes, Bytes);
+    requested += Bytes;
+  }
+};
+
 template <class Isa, class Element>
 class QueryGroup {
  public:
@@ -105,8 +121,12 @@ class QueryGroup {
 
  private:
   using L = Lanes<Isa>;
-  // Pages are scattered, so the hardware cannot guess what is read next.
-  static constexpr int kEntriesAhead = 2 * kLanes;
+  static constexpr int kRunBytes = kLanes * sizeof(Element);
+
+  // With few queries, a tile takes more columns, or each sum would wait for the one before.
+  static constexpr int columns_for(int queries) {
+    return queries * 4 <= Isa::kWideTileSums ? 4 : queries * 2 <= Isa::kWideTileSums ? 2 : 1;
+  }
 
   const Element* key(uint32_t entry) const {
     const uint32_t page_size = op_.page_size;
@@ -133,16 +153,42 @@ class QueryGroup {
     return position;
   }
 
-  void score_keys() {
-    for (int64_t entry = first_; entry < task_.extent; entry += kLanes) {
-      const int64_t ahead = entry + kEntriesAhead;
-      const Element* next = ahead < task_.extent ? key(ahead) : value(0);
-      const Element* keys = key(entry);
-      for_each_tile<Isa::kFloatTileRows>(0, task_.count, [&](int q, auto tile) {
-        multiply_add<Isa, tile.value>(scores_ + q * stride_ + entry, stride_, queries_ + q * size_,
-                                      size_, keys, kLanes, size_, q == 0 ? next : nullptr);
-      });
+  // Calls visit(first, end, lookahead) for the entries of each page in [first_, end).
+  template <bool Keys, class Visit>
+  SPECC_INLINE void for_each_page(int64_t end, const Visit& visit) const {
+    const int64_t size = op_.page_size, span = Lookahead::kPages * size;
+    for (int64_t start = first_ / size * size; start < end; start += span) {
+      Lookahead ahead;
+      for (int p = 0; p < Lookahead::kPages; ++p) {
+        const int64_t next = start + span + p * size;
+        // The first values follow the last keys.
+        ahead.pages[p] =
+            next < end ? (Keys ? key(next) : value(next))
+                       : value(smaller(Keys ? first_ + p * size : end, end - 1) / size * size);
+      }
+      for (int64_t page = start; page < smaller(start + span, end); page += size) {
+        visit(larger(page, first_), smaller(page + size, end), ahead);
+      }
     }
+  }
+
+  void score_keys() {
+    for_each_page<true>(task_.extent, [&](int64_t first, int64_t end, Lookahead& ahead) {
+      const Element* keys = key(first);
+      for_each_tile<Isa::kFloatTileRows>(0, task_.count, [&](int q, auto rows) {
+        constexpr int kRows = rows.value, kMostRuns = columns_for(kRows) > 1 ? 2 : 1;
+        for_each_tile<kMostRuns>(0, (end - first + kLanes - 1) / kLanes, [&](int run, auto runs) {
+          constexpr int kRuns = runs.value;
+          multiply_add<Isa, kRows, kRuns>(scores_ + q * stride_ + first + run * kLanes, stride_,
+                                          queries_ + q * size_, size_, size_,
+                                          [&](int64_t i, int column) {
+                                            if (q == 0 && column == 0)
+                                              ahead.keep_pace<kRuns * kRunBytes>();
+                                            return keys + ((run + column) * size_ + i) * kLanes;
+                                          });
+        });
+      });
+    });
   }
 
   // Replaces query q's scores by unnormalised weights in position order, and returns their sum.
@@ -166,28 +212,33 @@ class QueryGroup {
 
   template <int Rows>
   SPECC_INLINE void add_values(int q, int64_t position, const Element* values, int64_t count,
-                               const Element* next = nullptr) {
-    for (int64_t i = 0; i < size_; i += kLanes) {
-      multiply_add<Isa, Rows>(sums_ + q * size_ + i, size_, scores_ + q * stride_ + position,
-                              stride_, values + i, size_, count, next ? next + i : nullptr);
-    }
+                               Lookahead* ahead) {
+    for_each_tile<columns_for(Rows)>(0, size_ / kLanes, [&](int first, auto columns) {
+      constexpr int kColumns = columns.value;
+      multiply_add<Isa, Rows, kColumns>(sums_ + q * size_ + first * kLanes, size_,
+                                        scores_ + q * stride_ + position, stride_, count,
+                                        [&](int64_t i, int column) {
+                                          if (ahead && column == 0)
+                                            ahead->keep_pace<kColumns * kRunBytes>();
+                                          return values + i * size_ + (first + column) * kLanes;
+                                        });
+    });
   }
 
   void add_shared_values() {
-    for (int64_t entry = first_; entry < task_.shared; entry += kLanes) {
-      const int64_t ahead = entry + kEntriesAhead;
-      const Element* next = ahead < task_.extent ? value(ahead) : nullptr;
-      const Element* values = value(entry);
-      const int64_t count = smaller<int64_t>(kLanes, task_.shared - entry);
-      for_each_tile<Isa::kFloatTileRows>(0, task_.count, [&](int q, auto tile) {
-        add_values<tile.value>(q, entry, values, count, q == 0 ? next : nullptr);
+    for_each_page<false>(task_.shared, [&](int64_t first, int64_t end, Lookahead& ahead) {
+      if (first >= end) return;
+      const Element* values = value(first);
+      for_each_tile<Isa::kFloatTileRows>(0, task_.count, [&](int q, auto rows) {
+        add_values<rows.value>(q, first, values, end - first, q == 0 ? &ahead : nullptr);
       });
-    }
+    });
   }
 
   void add_own_values(int q) {
-    for_each_own_entry(
-        q, [&](int64_t entry, int64_t position) { add_values<1>(q, position, value(entry), 1); });
+    for_each_own_entry(q, [&](int64_t entry, int64_t position) {
+      add_values<1>(q, position, value(entry), 1, nullptr);
+    });
   }
 
   const Attention& op_;

@@ -27,9 +27,9 @@ struct Fp32Weights {
     for (int p = 0; p < kPanelsPerTask; ++p) {
       prefetch_next_block<kBlockValues * sizeof(float), 1>(values, stride * sizeof(float), p);
       for_each_tile<Isa::kFloatTileRows>(0, rows, [&](int row, auto tile) {
-        multiply_add<Isa, tile.value>(sums + row * kTaskOutputs + p * kLanes, kTaskOutputs,
-                                      blocks[row].values, kBlock, values + p * stride, kLanes,
-                                      kBlock);
+        multiply_add<Isa, tile.value>(
+            sums + row * kTaskOutputs + p * kLanes, kTaskOutputs, blocks[row].values, kBlock,
+            kBlock, [&](int64_t i, int) { return values + p * stride + i * kLanes; });
       });
     }
   }

@@ -2,7 +2,8 @@
 //
 //   Floats, Ints                       one register, as compiler vector types
 //   kFloatTileRows                     rows of 16 float sums that fit in registers
-//   kInt8TileRows, kInt8TilePanels     the same for the int8 product
+//   kWideTileSums                      rows times columns of them, when a tile has several columns
+//   kInt8TileRows, kInt8TilePanels     the shape of the int8 product's tile
 //   fma, load_halves, store_halves
 //   add_products(sums, weights, quad)  adds four byte products to each lane
 //   start_of_sums(first, second)       a lane that starts a block's two halves at these values

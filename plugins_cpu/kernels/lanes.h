@@ -9,7 +9,9 @@
 #include "kernels/kernels.h"
 
 #define SPECC_INLINE inline __attribute__((always_inline))
+#ifndef SPECC_UNROLL
 #define SPECC_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace specc {
 namespace {
@@ -165,23 +167,31 @@ struct Lanes {
   }
 };
 
-// sums[r][0..16) += a[r][i] * b[i][0..16), for i = 0, 1, ... in that order.
-// Meanwhile it requests the same places from `next_b`, unless that is null.
-template <class Isa, int Rows, class Element>
+// sums[r][0..16 * Columns) += a[r][i] * b[i][0..16 * Columns), for i = 0, 1, ... in that order.
+// b_at(i, column) is the address of 16 of b's elements.
+template <class Isa, int Rows, int Columns = 1, class Address>
 SPECC_INLINE void multiply_add(float* sums, int64_t sums_stride, const float* a, int64_t a_stride,
-                               const Element* b, int64_t b_stride, int64_t depth,
-                               const Element* next_b = nullptr) {
+                               int64_t depth, const Address& b_at) {
   using L = Lanes<Isa>;
-  L tile[Rows];
-  SPECC_UNROLL for (int r = 0; r < Rows; ++r) tile[r] = L::load(sums + r * sums_stride);
-  for (int64_t i = 0; i < depth; ++i) {
-    if (next_b) __builtin_prefetch(next_b + i * b_stride);
-    const L column = L::load(b + i * b_stride);
-    SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
-      tile[r] = fma(L::all(a[r * a_stride + i]), column, tile[r]);
+  L tile[Rows][Columns];
+  SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
+    SPECC_UNROLL for (int c = 0; c < Columns; ++c) {
+      tile[r][c] = L::load(sums + r * sums_stride + c * kLanes);
     }
   }
-  SPECC_UNROLL for (int r = 0; r < Rows; ++r) tile[r].store(sums + r * sums_stride);
+  for (int64_t i = 0; i < depth; ++i) {
+    SPECC_UNROLL for (int c = 0; c < Columns; ++c) {
+      const L column = L::load(b_at(i, c));
+      SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
+        tile[r][c] = fma(L::all(a[r * a_stride + i]), column, tile[r][c]);
+      }
+    }
+  }
+  SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
+    SPECC_UNROLL for (int c = 0; c < Columns; ++c) {
+      tile[r][c].store(sums + r * sums_stride + c * kLanes);
+    }
+  }
 }
 
 template <class Isa>

@@ -28,12 +28,15 @@ int64_t spin_multiplies(int64_t rounds) {
   constexpr int kChains = 12;
   volatile int32_t unknown = 1;
   Ints chains[kChains];
-  SPECC_UNROLL for (Ints& chain : chains) chain = splat<Ints>(+unknown);
+  SPECC_UNROLL for (int i = 0; i < kChains; ++i) chains[i] = splat<Ints>(+unknown);
   const Ints factor = splat<Ints>(+unknown);
   for (int64_t round = 0; round < rounds; ++round) {
-    SPECC_UNROLL for (Ints& chain : chains) chain = Isa::bare_multiply(chain, factor);
+    SPECC_UNROLL for (int i = 0; i < kChains; ++i) chains[i] =
+        Isa::bare_multiply(chains[i], factor);
   }
-  SPECC_UNROLL for (const Ints& chain : chains) unknown = chain[0];
+  Ints total = {};
+  SPECC_UNROLL for (int i = 0; i < kChains; ++i) total ^= chains[i];
+  [[maybe_unused]] volatile Ints kept = total;
   return rounds * kChains * sizeof(Ints) * Isa::kProductsPerByte;
 }
 

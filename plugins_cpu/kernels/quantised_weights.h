@@ -72,6 +72,9 @@ struct QuantisedWeights {
     return Bits == 8 ? stored : stored >> (quad / kStoredQuads * 4) & 0x0f0f0f0f;
   }
 
+  // Or GCC copies the weights that it has read to the stack, to save reading them again.
+  static SPECC_INLINE void forget(const uint8_t*& values) { asm volatile("" : "+r"(values)); }
+
   // Quad q of the weights of a register's outputs.
   static SPECC_INLINE Ints weights_at(const uint8_t* values, size_t stride, int q, int v) {
     const int lane = v % L::kParts * L::kWidth;
@@ -85,6 +88,7 @@ struct QuantisedWeights {
   static SPECC_INLINE void add_rows(const uint8_t* values, size_t stride, const Block* blocks,
                                     Ints (*dots)[kVectors]) {
     SPECC_UNROLL for (int q = 0; q < kQuads; ++q) {
+      if (q == kStoredQuads) forget(values);
       Ints weights[kVectors];
       SPECC_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = weights_at(values, stride, q, v);
       SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -118,7 +122,7 @@ struct QuantisedWeights {
   static SPECC_INLINE void tile(const uint8_t* values, size_t stride, const L* scales,
                                 const Block* blocks, float* sums) {
     constexpr int kPaired = Isa::kPairsRows ? Rows / 2 * 2 : 0;
-    asm volatile("" : "+r"(values));  // or GCC copies the block to the stack for the next tile
+    forget(values);
     Ints dots[Rows][kVectors];
     SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
       SPECC_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] = splat<Ints>(blocks[r].offset);
