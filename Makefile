@@ -5,11 +5,12 @@ NATIVE := $(shell find plugins_cpu plugins_cuda tests -name '*.h' -o -name '*.cp
 INSTALLED := .venv/.installed
 DEMO_BUNDLE := bundles/smollm2
 TRITON := build/triton
+PEERS := build/peers
 
 # The rooms under their installed names, for mypy and for the GPU targets.
 LINKS := $(ROOMS:%=build/links/specc/%)
 
-.PHONY: install demo triton triton-demo bench bench-serving test test-gpu bench-gpu lint format
+.PHONY: install demo triton triton-demo bench bench-serving compare test test-gpu bench-gpu lint format
 
 install: $(INSTALLED)
 
@@ -46,6 +47,14 @@ bench-serving: triton $(DEMO_BUNDLE)
 
 bench: $(INSTALLED) $(DEMO_BUNDLE)
 	$(BIN)/specc bench $(DEMO_BUNDLE)
+
+# The peers stay out of .venv. llama.cpp's converter imports sentencepiece.
+$(PEERS): | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target $@ onnxruntime-genai sentencepiece
+
+compare: $(INSTALLED)
+	-$(MAKE) --no-print-directory --silent $(PEERS)
+	PYTHONPATH=$(CURDIR)/$(PEERS) $(BIN)/python -m specc.tools.compare $(ARGS)
 
 test: lint triton
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup

@@ -145,7 +145,7 @@ def run(
         overall=figures(None),
         step_seconds={mode: _step_time(results[mode], engine_seconds[mode]) for mode in modes},
         load_seconds=load_seconds,
-        peak_memory_bytes=_peak_memory(),  # before the roofline allocates its own
+        peak_memory_bytes=peak_memory(),  # before the roofline allocates its own
         weight_bytes=sum(bundle.manifest.files[r.model.weights].size for r in runners),
         peak_kv_bytes=sum(r.pool.peak * PAGE_SIZE * r.model.kv_bytes_per_token for r in runners),
         streamed_bytes=sum(len(target.model.layer_extent(layer)) for layer in streamed),
@@ -217,6 +217,6 @@ def ratio(amount: float, unit: float) -> float:
     return float(amount / unit) if unit else 0.0
 
 
-def _peak_memory() -> int:
+def peak_memory() -> int:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024

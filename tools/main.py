@@ -1,6 +1,7 @@
 """The `specc` program: runs a command, and turns every expected failure into one line."""
 
 import io
+import pkgutil
 import signal
 import sys
 from typing import NoReturn
@@ -8,25 +9,24 @@ from typing import NoReturn
 _INTERRUPTED = 130
 
 
-def main() -> None:
+def main(command: str = "specc.tools.cli:cli", program: str = "specc") -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model can write what the terminal cannot show
     try:
-        _run()
+        _run(command, program)
     except KeyboardInterrupt:
         _fail("interrupted", _INTERRUPTED)
 
 
-def _run() -> None:
+def _run(command: str, program: str) -> None:
     # Imported here, so that Ctrl-C during start-up is caught too.
     import click
 
     from specc.runtime import SpeccError
-    from specc.tools.cli import cli
 
     try:
-        cli.main(prog_name="specc", standalone_mode=False)
+        pkgutil.resolve_name(command).main(prog_name=program, standalone_mode=False)
     except click.Abort:
         raise KeyboardInterrupt from None
     except click.exceptions.NoArgsIsHelpError as error:

@@ -1,0 +1,1 @@
+"""`make compare`: specc and its peers on the same models, prompts and threads, in turns."""
