@@ -4,7 +4,6 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from specc.compiler.compile import compile_bundle
 from specc.runtime import load
 from specc.runtime.engines.backends import Hardware, open_bundle
 from specc.runtime.engines.cpu import Cpu
@@ -22,6 +21,8 @@ def describe() -> str:
 
 def enter(contest: Contest) -> list[Entry]:
     """Always a new bundle, since a kept one would hide a change to the compiler."""
+    from specc.compiler.compile import compile_bundle  # or torch would count in a worker's memory
+
     weights = f"int{contest.bits}"
     bundle = contest.models / f"specc-{weights}"
     compile_bundle(contest.target, bundle, drafts=[contest.draft], weights=weights)
