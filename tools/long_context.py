@@ -13,8 +13,8 @@ from specc.tools.bench_report import format_table
 
 _TREES = ("off", "1,1,1,1")  # fixed, so that a step does the same work at every length
 _WORD = " the"  # one token in the common tokenizers; the table gives the true lengths
-_NEW_TOKENS = 8
-_ROUNDS = 9
+_NEW_TOKENS = 21  # the last trees of an answer are cut short, so it needs many steps
+_ROUNDS = 5
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
