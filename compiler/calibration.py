@@ -51,7 +51,7 @@ def calibrate(source: Source, text: TextAssets) -> dict[str, Balance]:
 
 def _mean_squares(rows: Tensor) -> Tensor:
     """Of each column, against the typical one's. Even, if the rows are all zero or not finite."""
-    sizes = torch.linalg.vector_norm(rows, dim=0)
+    sizes: Tensor = torch.linalg.vector_norm(rows, dim=0)
     return (sizes / sizes.mean()).square().nan_to_num(0) + _FLOOR
 
 
