@@ -144,14 +144,14 @@ def write_bundle(
     text: TextAssets,
     announce: Announce = lambda message: None,
 ) -> None:
-    calibrations: dict[str, dict[str, Balance]] = {}  # once for all the ranks of a target
+    calibrations: dict[int, dict[str, Balance]] = {}  # the ranks of a target share one source
 
     def write(source: Source, share: Share, entry: ModelEntry) -> ModelEntry:
         announce(f"Compiling {source.name} with {entry.types['weights']} weights")
         by_name = {}
         if precision.is_calibrated(entry.types["weights"]):
-            by_name = calibrations.get(source.name) or calibrate(source, text)
-            calibrations[source.name] = by_name
+            by_name = calibrations.get(id(source)) or calibrate(source, text)
+            calibrations[id(source)] = by_name
         model, weights = source.read_graph(), folder / entry.weights
         balances = {model.graph.initializers[name]: by_name[name] for name in by_name}
         share.cut(model)
