@@ -72,7 +72,9 @@ class Student:
         texts = [torch.tensor(a.prompt + a.tokens[: self.reached(a) - 1]) for a in answers]
         # Padding comes last, where a causal model never looks.
         ids = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True).to(self.device)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16):
+        # Only for training: bf16 would flip close ranks, and those are reported.
+        narrow = self._bf16 and torch.is_grad_enabled()
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=narrow):
             known = ids * (ids < self.vocab_size)
             hidden = self.model.base_model(input_ids=known, use_cache=False).last_hidden_state
             spans = zip(hidden, answers, texts, strict=True)

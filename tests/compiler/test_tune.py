@@ -99,6 +99,7 @@ def test_the_second_drafter_gets_exactly_the_samples_that_the_first_misses(tuned
     assert 0 < np.mean(left) < 1
 
 
+@torch.no_grad()  # which keeps the student in fp32 on every processor
 def test_only_the_tokens_of_its_samples_teach_a_drafter(tuned, stock):
     answer, student = answers_in(tuned[0])[0], tune.Student(stock)
     text = torch.tensor([answer.prompt + answer.tokens])

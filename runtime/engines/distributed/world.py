@@ -75,4 +75,5 @@ def _require_one_bundle(manifest: Manifest) -> None:
     distributed.all_gather(digests, own)
     for rank, digest in enumerate(digests):
         if not digest.equal(digests[0]):
+            distributed.destroy_process_group()  # or its threads may abort a prompt exit
             raise SpeccError(f"rank {rank} has another bundle than rank 0; copy one to every host")
