@@ -24,7 +24,7 @@ def training_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _has_bf16(device: torch.device) -> bool:
+def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(
@@ -37,7 +37,7 @@ class Student:
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         self.device = training_device()
         self._folder = folder
-        self._bf16 = _has_bf16(self.device)
+        self._bf16 = has_bf16(self.device)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype="auto", use_safetensors=True, trust_remote_code=False
         )

@@ -3,7 +3,6 @@
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -33,7 +32,9 @@ def describe() -> str:
 
 def enter(contest: Contest) -> list[Entry]:
     """bf16 is the faster type only where the processor has instructions for it."""
-    kind = "bf16" if "bf16" in Path("/proc/cpuinfo").read_text() else "fp32"
+    from specc.compiler.tuning.student import has_bf16  # which needs transformers
+
+    kind = "bf16" if has_bf16(torch.device("cpu")) else "fp32"
     load = partial(_Transformers, contest, _TYPES[kind])
     return [Entry(NAME, f"{kind}, assisted", load, scored=True)]
 
