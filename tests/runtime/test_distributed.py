@@ -23,7 +23,7 @@ from specc.runtime.engines.contract import Batch
 from specc.runtime.pages import PagePool
 from specc.tools.describe import describe
 from specc.tools.serving.processes import fetch, free_ports, started
-from support import cuda, tiny
+from support import cuda, late_workers, tiny
 from support.bundles import with_text
 from support.frozen import FORMATS, thaw
 from support.host_gpu import HostGpuBackend
@@ -165,7 +165,7 @@ def test_serving_under_torchrun_finishes_its_requests_on_sigterm(compiled):
 
 
 @contextmanager
-def by_hand(*commands):
+def by_hand(*commands, program=BIN / "specc"):
     """As on separate hosts, where no torchrun ends the others."""
     (port,) = free_ports(1)
     meeting = {
@@ -177,7 +177,7 @@ def by_hand(*commands):
         ranks = []
         for rank, arguments in enumerate(commands):
             environment = os.environ | meeting | {"RANK": str(rank)}
-            command = [BIN / "specc", *map(str, arguments)]
+            command = [program, *map(str, arguments)]
             process = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
             ranks.append(held.enter_context(process))
             held.callback(process.kill)
@@ -197,6 +197,14 @@ def test_when_a_rank_dies_or_falls_silent_the_other_ends_and_says_why(compiled, 
         assert any(line.startswith("Serving") for line in ranks[0].stderr)
         ranks[victim].send_signal(fate)
         assert "another rank has died, or cannot be reached" in last_words(ranks[1 - victim])
+
+
+def test_a_run_ends_cleanly_however_late_gloo_lets_go_of_its_tensors(compiled):
+    script = ["-P", late_workers.__file__, compiled("qwen2", weights="int8", stages=2)]
+    with by_hand(script, script, program=sys.executable) as ranks:
+        for rank in ranks:
+            errors = rank.communicate(timeout=PATIENCE)[1]
+            assert rank.returncode == 0, errors
 
 
 def test_ranks_with_different_bundles_are_refused(compiled, tmp_path):

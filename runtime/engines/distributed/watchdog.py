@@ -11,6 +11,9 @@ from datetime import timedelta
 
 import torch
 from torch import distributed
+from torch.distributed import ReduceOp
+
+from specc.runtime.engines.distributed.completion import complete
 
 SILENCE = timedelta(seconds=20)  # after which a rank counts as dead
 _PULSE_SECONDS = 0.5
@@ -40,7 +43,7 @@ class Watchdog:
             if leaving := self._leaving.wait(_PULSE_SECONDS):
                 leaver.fill_(self._rank)
             try:
-                distributed.all_reduce(leaver, distributed.ReduceOp.MAX, self._group)
+                complete(distributed.all_reduce(leaver, ReduceOp.MAX, self._group, async_op=True))
             except RuntimeError:
                 if not leaving:
                     self._fail("another rank has died, or cannot be reached")

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import distributed
 
+from specc.runtime.engines.distributed.completion import complete
 from specc.runtime.engines.distributed.watchdog import Watchdog
 from specc.runtime.errors import SpeccError, UnavailableError
 from specc.runtime.manifest import Manifest
@@ -72,8 +73,7 @@ def _is_about_a_peer(error: RuntimeError) -> bool:
 def _require_one_bundle(manifest: Manifest) -> None:
     own = torch.tensor(list(bytes.fromhex(manifest.digest)), dtype=torch.uint8)
     digests = [torch.empty_like(own) for _ in range(distributed.get_world_size())]
-    distributed.all_gather(digests, own)
+    complete(distributed.all_gather(digests, own, async_op=True))
     for rank, digest in enumerate(digests):
         if not digest.equal(digests[0]):
-            distributed.destroy_process_group()  # or its threads may abort a prompt exit
             raise SpeccError(f"rank {rank} has another bundle than rank 0; copy one to every host")
