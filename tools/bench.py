@@ -1,7 +1,6 @@
 """`specc bench`: incremental, chain and tree decoding of the same prompts, interleaved."""
 
 import resource
-import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +20,7 @@ from specc.runtime.runner import Runner, open_runners
 from specc.runtime.scheduler import Scheduler
 from specc.runtime.service import Service
 from specc.tools.answering import check_all, prepare
+from specc.tools.memory import peak_memory
 from specc.tools.prompt_files import PromptLine
 from specc.tools.roofline import Roofline, measure_path_costs, measure_roofline
 
@@ -215,8 +215,3 @@ def decode_totals(results: Sequence[Result]) -> tuple[int, int, float]:
 def ratio(amount: float, unit: float) -> float:
     """0 where there was nothing to measure, as when every answer is one token long."""
     return float(amount / unit) if unit else 0.0
-
-
-def peak_memory() -> int:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024

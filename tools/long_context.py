@@ -8,8 +8,10 @@ from statistics import median
 import click
 
 from specc.runtime import Model, load
-from specc.tools.bench import decode_totals, peak_memory, ratio
+from specc.tools.bench import decode_totals, ratio
 from specc.tools.bench_report import format_table
+from specc.tools.main import run_as_module
+from specc.tools.memory import peak_memory
 
 _TREES = ("off", "1,1,1,1")  # fixed, so that a step does the same work at every length
 _WORD = " the"  # one token in the common tokenizers; the table gives the true lengths
@@ -53,4 +55,4 @@ def _step(model: Model, length: int, tree: str) -> tuple[int, float]:
 
 
 if __name__ == "__main__":
-    main()
+    run_as_module(__spec__.name)

@@ -19,6 +19,11 @@ def main(command: str = "specc.tools.cli:cli", program: str = "specc") -> None:
         _fail("interrupted", _INTERRUPTED)
 
 
+def run_as_module(name: str) -> None:
+    """For `python -m` of a module whose command is called `main`."""
+    main("__main__:main", f"python -m {name}")
+
+
 def _run(command: str, program: str) -> None:
     # Imported here, so that Ctrl-C during start-up is caught too.
     import click

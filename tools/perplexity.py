@@ -15,6 +15,7 @@ from specc.runtime.engines.backends import open_bundle
 from specc.runtime.engines.contract import PREFILL_CHUNK, Logits
 from specc.runtime.runner import Runner, open_runner
 from specc.runtime.sampling import token_logprobs
+from specc.tools.main import run_as_module
 from specc.tools.prompt_files import read_prompts
 
 
@@ -56,4 +57,4 @@ def main(prompts: Path, task: str, bundles: Sequence[str], max_tokens: int) -> N
 
 
 if __name__ == "__main__":
-    main()
+    run_as_module(__spec__.name)

@@ -9,6 +9,7 @@ import click
 from specc.runtime import Result, load
 from specc.tools.bench import decode_totals, ratio, sample_tasks
 from specc.tools.bench_report import SAME_OUTPUT, format_table
+from specc.tools.main import run_as_module
 from specc.tools.prompt_files import read_prompts
 
 
@@ -39,4 +40,4 @@ def main(prompts: Path, bundles: Sequence[str], per_task: int | None, max_tokens
 
 
 if __name__ == "__main__":
-    main()
+    run_as_module(__spec__.name)

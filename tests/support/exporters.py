@@ -39,14 +39,21 @@ CASES = {
 }
 
 
-def export_all(environment, folder):
-    def run(*arguments, **options):
-        done = subprocess.run(
-            [sys.executable, "-m", *arguments], capture_output=True, text=True, **options
-        )
-        assert done.returncode == 0, done.stderr[-3000:]
+def run_module(*arguments, **options):
+    command = [sys.executable, "-m", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
 
-    site = folder / "site"
-    run("pip", "install", "--no-deps", "--no-compile", "--target", site, *PACKAGES[environment])
+
+def install(environment, site):
+    packages = PACKAGES[environment]
+    run_module("pip", "install", "--no-deps", "--no-compile", "--target", site, *packages)
+    return site
+
+
+def export_all(environment, folder):
+    site = install(environment, folder / "site")
     path = os.pathsep.join(map(str, (site, Path(__file__).parents[1])))
-    run("support.run_exporter", folder, *CASES[environment], env=os.environ | {"PYTHONPATH": path})
+    variables = os.environ | {"PYTHONPATH": path}
+    run_module("support.run_exporter", folder, *CASES[environment], env=variables)

@@ -1,44 +1,41 @@
-"""The comparison with peers, and the other measuring tools, on tiny models."""
+"""The comparison with peers, on tiny models."""
 
 import json
-import re
-import subprocess
-import sys
+import os
 
 import pytest
-from click.testing import CliRunner
 
-from specc.tools import long_context
 from specc.tools.compare.contest import Question, Timing, time_tokens
 from specc.tools.compare.report import format_outcomes
 from specc.tools.compare.turns import Outcome
 from support import tiny
-
-
-def cells(table):
-    return [re.split(r"\s{2,}", line.strip()) for line in table.splitlines()]
+from support.exporters import install, run_module
+from support.reports import cells
 
 
 def test_peers_run_or_are_reported_as_missing(tmp_path):
-    model = tiny.save(tiny.tiny_model(max_position_embeddings=1000), tmp_path / "tiny")
+    sizes = {"max_position_embeddings": 1000, "eos_token_id": tiny.END_TOKEN}
+    model = tiny.save(tiny.tiny_model(**sizes), tmp_path / "tiny")
     lines = [{"category": "long", "prompt": "A tale of two trees. " * 30}]
     lines += [{"category": "short", "prompt": "Hello"}]
     (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    command = [sys.executable, "-m", "specc.tools.compare", "--target", model, "--draft", model]
-    command += ["--prompts", "p.jsonl", "--max-tokens", "8", "--bits", "8"]
-    command += ["--peer", "llama.cpp", "--peer", "transformers"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert "llama.cpp: missing; give --llama-cpp" in done.stdout
+    flags = ["--target", model, "--draft", model, "--prompts", "p.jsonl"]
+    flags += ["--max-tokens", 8, "--bits", 8]
+    variables = os.environ | {"PYTHONPATH": str(install("genai", tmp_path / "site"))}
+    output = run_module("specc.tools.compare", *flags, cwd=tmp_path, env=variables, timeout=300)
+    assert "llama.cpp: missing; give --llama-cpp" in output
 
-    header, auto, off, reference = cells(done.stdout)[-4:]
+    genai_heat, transformers_heat = (cells(heat)[1:] for heat in output.split("\n\n")[1:])
+    header, auto, off, plain, *speculative = genai_heat
+    reference = transformers_heat[-1]
     assert header[1:3] == ["long", "short"]
-    assert (auto[:2], off[:2], reference[0]) == (
-        ["specc", "auto"],
-        ["specc", "off"],
-        "transformers",
-    )
-    assert float(off[-1]) == pytest.approx(float(reference[-1]), rel=0.02)
+    assert [row[:2] for row in (auto, off, plain, *speculative)] == [
+        *(["specc", tree] for tree in ("auto", "off")),
+        *(["onnxruntime-genai", setting] for setting in ("plain", "draft", "n-gram")),
+    ]
+    assert reference[0] == "transformers"
+    for row in (off, plain):
+        assert float(row[-1]) == pytest.approx(float(reference[-1]), rel=0.02)
 
 
 def test_speeds_are_total_tokens_over_total_time():
@@ -60,10 +57,3 @@ def test_speeds_are_total_tokens_over_total_time():
 )
 def test_the_first_token_belongs_to_the_prefill(clock, expected):
     assert time_tokens(Question("qa", "", [1, 2, 3]), iter(clock)) == expected
-
-
-def test_long_context_reports_each_length_and_the_slope_between(endless_bundle):
-    arguments = [str(endless_bundle), "--tokens", "50", "--tokens", "10"]
-    result = CliRunner().invoke(long_context.main, arguments, catch_exceptions=False)
-    labels = [row[0] for row in cells(result.output)]
-    assert labels == ["tokens", "40", "200", "each 1,000, up to 200"]  # a token is a byte here

@@ -1,6 +1,5 @@
 """What every contestant is given, and what it must do."""
 
-import os
 import shlex
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from specc.compiler.staging import scratch_beside
 from specc.runtime import SpeccError
 from specc.runtime.prompts import Prompt
 from specc.runtime.sampling import token_logprobs
+from specc.tools.memory import peak_memory
 
 
 class Question(NamedTuple):
@@ -78,7 +78,7 @@ class Contestant:
         raise NotImplementedError
 
     def peak_memory(self) -> int:
-        return peak_memory(os.getpid())
+        return peak_memory()
 
     def close(self) -> None:
         """Stops whatever would outlive this process."""
@@ -99,12 +99,6 @@ def time_tokens(question: Question, times: Iterator[float]) -> Timing:
     """From the clock at the start, and then at each token."""
     start, first, *later = times
     return Timing(len(question.tokens), first - start, len(later), max([first, *later]) - first)
-
-
-def peak_memory(process: int) -> int:
-    """Resident bytes, mapped weights included."""
-    status = Path(f"/proc/{process}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def run_tool(command: Sequence[object]) -> str:

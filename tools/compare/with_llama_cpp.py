@@ -26,9 +26,9 @@ from specc.tools.compare.contest import (
     Question,
     Timing,
     last_line,
-    peak_memory,
     run_tool,
 )
+from specc.tools.memory import peak_memory
 
 NAME = "llama.cpp"
 _PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")

@@ -1,7 +1,6 @@
 """What serving costs and saves: python -m specc.tools.serving.bench COMMAND BUNDLE"""
 
 import json
-import os
 import random
 import socket
 import tempfile
@@ -18,6 +17,8 @@ from urllib.parse import urlsplit
 import click
 
 from specc.runtime import load
+from specc.tools.main import run_as_module
+from specc.tools.memory import resident_memory
 from specc.tools.prompt_files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_prompts
 from specc.tools.serving.processes import fetch, openai_server, triton_server
 from specc.tools.serving.triton_repository import write_model
@@ -119,10 +120,7 @@ def soak(bundle: Path, count: int) -> None:
         for part in range(10):
             seeds = range(part * count // 10, (part + 1) * count // 10)
             outcomes.update(clients.map(lambda seed: _mixed_request(server.url, seed), seeds))
-            resident = int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[1])
-            click.echo(
-                f"{seeds.stop} requests: {resident * os.sysconf('SC_PAGE_SIZE') / 1e6:.1f} MB"
-            )
+            click.echo(f"{seeds.stop} requests: {resident_memory(server.process.pid) / 1e6:.1f} MB")
         time.sleep(1)  # for the last to be cancelled
         click.echo(dict(outcomes))
         for line in fetch(f"{server.url}/metrics").read().decode().splitlines():
@@ -159,4 +157,4 @@ def _abandon(url: str, content: bytes, seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_as_module(__spec__.name)
