@@ -40,11 +40,14 @@ _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # The fastest that were found; docs/performance.md lists the others. {draft} stands for the draft
 # model at the target's width, and {Q8_0} and {Q4_0} for it in those types.
 _SETTINGS = {
-    "plain": "",
-    "n-gram": "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3",
+    "defaults": "",
+    "plain": "-fa off",
+    "n-gram": (
+        "-fa off --spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3"
+    ),
     "draft and n-gram": (
-        "--spec-type ngram-simple,draft-simple -md {draft} --spec-draft-n-max 3 "
-        "--spec-draft-p-min 0.4 --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
+        "-fa off --spec-type ngram-simple,draft-simple -md {draft} --spec-draft-n-max 3 "
+        "--spec-draft-p-min 0 --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
     ),
 }
 
