@@ -7,7 +7,7 @@ from ast import literal_eval
 
 import pytest
 
-from specc.tools import long_context, race
+from specc.tools import long_context, memory, race
 from specc.tools.bench_report import SAME_OUTPUT
 from specc.tools.serving import bench as serving_bench
 from support.reports import cells, printed
@@ -58,3 +58,9 @@ def test_a_process_is_not_charged_with_its_parent_s_memory():
     program = "from specc.tools.memory import peak_memory; print(peak_memory())"
     peak = int(subprocess.check_output([sys.executable, "-c", program]))
     assert 1e6 < peak < len(held)
+
+
+def test_a_peak_is_found_where_the_status_file_has_none(monkeypatch):
+    held = b"x" * 50_000_000
+    monkeypatch.setattr(memory.Path, "read_text", lambda path: "Name:\tpython\nVmRSS:\t4 kB\n")
+    assert memory.peak_memory() > len(held)

@@ -1,8 +1,8 @@
 """Waits for a collective, so that the process can end cleanly right after it.
 
 A Gloo worker lets go of a collective some time after it has reported it done. As the last owner it
-would take the GIL to free the tensors, and if the interpreter ends just then, the process aborts
-(https://github.com/pytorch/pytorch/issues/190489). So the latest collectives have a second owner.
+would take the GIL to free the tensors, and if the interpreter ends just then, the process aborts.
+So the latest collectives have a second owner.
 """
 
 from collections import deque
