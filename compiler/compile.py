@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,6 @@ import xxhash
 from specc.compiler import precision
 from specc.compiler.calibration import calibrate
 from specc.compiler.draft_vocabulary import cut_head, most_used
-from specc.compiler.packing import Balance
 from specc.compiler.partition import Share, divide
 from specc.compiler.sources import Announce, Source, open_source, open_text_assets
 from specc.compiler.staging import staged_bundle
@@ -144,14 +144,11 @@ def write_bundle(
     text: TextAssets,
     announce: Announce = lambda message: None,
 ) -> None:
-    calibrations: dict[int, dict[str, Balance]] = {}  # the ranks of a target share one source
+    calibrated = cache(partial(calibrate, text=text))  # once for all the ranks of a target
 
     def write(source: Source, share: Share, entry: ModelEntry) -> ModelEntry:
         announce(f"Compiling {source.name} with {entry.types['weights']} weights")
-        by_name = {}
-        if precision.is_calibrated(entry.types["weights"]):
-            by_name = calibrations.get(id(source)) or calibrate(source, text)
-            calibrations[id(source)] = by_name
+        by_name = calibrated(source) if precision.is_calibrated(entry.types["weights"]) else {}
         model, weights = source.read_graph(), folder / entry.weights
         balances = {model.graph.initializers[name]: by_name[name] for name in by_name}
         share.cut(model)

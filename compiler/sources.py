@@ -1,6 +1,6 @@
 """A SOURCE of the command line: a hub name, a checkpoint folder or an .onnx file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Protocol
 
@@ -17,7 +17,7 @@ from specc.models.architecture import Architecture
 Announce = Callable[[str], None]
 
 
-class Source(Protocol):
+class Source(Hashable, Protocol):
     """Opening one is quick, so that every refusal can come before the slow parts."""
 
     name: str

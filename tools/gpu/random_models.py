@@ -39,7 +39,7 @@ LLAMA_7B = _llama(layers=32, hidden_size=4096, mlp_size=11008, heads=32, kv_head
 LLAMA_68M = _llama(layers=2, hidden_size=768, mlp_size=3072, heads=12, kv_heads=12, head_size=64)
 
 
-@dataclass
+@dataclass(eq=False)
 class _RandomSource:
     name: str
     stored_as: str
