@@ -59,6 +59,10 @@ class MemoryPlan:
         return self.streamed.get(model.weights, ())
 
 
+def resident_memory(process: int | None = None) -> int:
+    return int(Path(f"/proc/{process or 'self'}/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
 def plan_on_host(needs: Needs) -> MemoryPlan:
     """The budget is for the whole process, with all that it holds already."""
     if needs.budget is None:
@@ -67,10 +71,9 @@ def plan_on_host(needs: Needs) -> MemoryPlan:
     # Only one engine runs at a time, but each keeps the memory of its activations.
     logits = 4 * rows * max(model.vocab_size for model in needs.models)
     activations = sum(4 * rows * _row_width(model) for model in needs.models)
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
     tokenizer = _TOKENIZER_SWELLING * needs.tokenizer_bytes
     needs = replace(needs, cache=replace(needs.cache, tree_nodes=_HOST_TREE_NODES))
-    return fit(needs, resident + _HOST_ALLOWANCE + tokenizer + logits + activations)
+    return fit(needs, resident_memory() + _HOST_ALLOWANCE + tokenizer + logits + activations)
 
 
 def fit(needs: Needs, other_bytes: int) -> MemoryPlan:

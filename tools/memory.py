@@ -1,4 +1,4 @@
-"""What a process has held, as Linux counts it."""
+"""The most memory that a process has held, as Linux counts it."""
 
 import resource
 from pathlib import Path
@@ -6,18 +6,8 @@ from pathlib import Path
 
 def peak_memory(process: int | None = None) -> int:
     """Resident bytes, mapped weights included; 0 for another process if the system does not say."""
-    peak = _status_bytes(process, "VmHWM")
-    if peak or process:
-        return peak
-    # For sandboxes without that line. Elsewhere this would count the parent's peak too.
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-
-def resident_memory(process: int) -> int:
-    return _status_bytes(process, "VmRSS")
-
-
-def _status_bytes(process: int | None, field: str) -> int:
     status = Path(f"/proc/{process or 'self'}/status").read_text()
-    words = status.partition(f"\n{field}:")[2].split()
-    return int(words[0]) * 1024 if words else 0
+    if words := status.partition("\nVmHWM:")[2].split():
+        return int(words[0]) * 1024
+    # For sandboxes without that line. Elsewhere this would count the parent's peak too.
+    return 0 if process else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -17,8 +17,8 @@ from urllib.parse import urlsplit
 import click
 
 from specc.runtime import load
+from specc.runtime.memory import resident_memory
 from specc.tools.main import run_as_module
-from specc.tools.memory import resident_memory
 from specc.tools.prompt_files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_prompts
 from specc.tools.serving.processes import fetch, openai_server, triton_server
 from specc.tools.serving.triton_repository import write_model
