@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -17,6 +16,7 @@ from specc.runtime import SpeccError, load
 from specc.runtime.manifest import Manifest
 from specc.tools.cli import cli
 from support import tiny
+from support.reports import printed
 
 pytest.importorskip("peft")
 from specc.compiler.tuning import distil, memory, samples, tune
@@ -159,7 +159,7 @@ def test_the_command_says_so_when_tuning_did_not_help(checkpoint, tmp_path):
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS[:40]))
     arguments = ["tune", checkpoint, "--draft", checkpoint, "--prompts", tmp_path / "prompts.txt"]
     arguments += ["--keep-layers", 1, "--max-tokens", 8, "-o", tmp_path / "out"]
-    output = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False).stdout
+    output = printed(cli, *arguments)
     assert "Tuning did not help" in output and output.endswith(f"--draft {checkpoint}\n")
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
         *("answers.jsonl", "draft-0", "report.json", "run.json")

@@ -1,4 +1,4 @@
-"""Reads what the measuring tools print."""
+"""Reads what a command prints."""
 
 import re
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 from specc.runtime import SpeccError, load
 from specc.tools.cli import cli
 from specc.tools.serving.processes import fetch, triton_server
+from support.reports import printed
 from support.serving import PATIENCE, wait_until
 
 grpc = pytest.importorskip("tritonclient.grpc")
@@ -25,8 +25,7 @@ GREEDY = {"temperature": 0, "max_tokens": 30}
 
 
 def specc_triton(bundle, repository, *flags):
-    arguments = map(str, ["triton", bundle, "-o", repository, *flags])
-    CliRunner().invoke(cli, list(arguments), catch_exceptions=False)
+    printed(cli, "triton", bundle, "-o", repository, *flags)
 
 
 def serving(repository):
