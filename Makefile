@@ -57,7 +57,7 @@ compare: $(INSTALLED)
 	PYTHONPATH=$(CURDIR)/$(PEERS) $(BIN)/python -m specc.tools.compare $(ARGS)
 
 test: lint triton
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-skips
 
 # These install nothing: they use $(PYTHON) as it is, with its CUDA build of torch.
 test-gpu: | $(LINKS)

@@ -46,7 +46,7 @@ raise SystemExit(os.wait()[1] != 0)
 
 @pytest.mark.skipif(
     "ONNXRUNTIME_INCLUDE" not in os.environ,
-    reason="set ONNXRUNTIME_INCLUDE to the folder that holds onnxruntime_c_api.h",
+    reason="optional: set ONNXRUNTIME_INCLUDE to the folder that holds onnxruntime_c_api.h",
 )
 def test_our_declarations_match_the_real_header():
     plugin = Path(__file__).parents[2] / "plugins_cpu"

@@ -9,7 +9,8 @@ from specc.runtime.engines.cuda import build
 from specc.runtime.engines.cuda.kernels import Kernels
 
 needs_nvcc = pytest.mark.skipif(
-    not shutil.which("nvcc") and "CI" not in os.environ, reason="needs the CUDA toolkit's nvcc"
+    not shutil.which("nvcc") and "CI" not in os.environ,
+    reason="optional: needs the CUDA toolkit's nvcc",
 )
 
 

@@ -23,7 +23,9 @@ SIZES = {"heads": 6, "kv_heads": 2, "head_size": 64, "rotary_size": 64, "pages":
 SIZES |= {"window": 11}
 SIZES |= {"mask_words": 3, "sequences": 2, "table_width": 4, "move_count": 7, "scale": 0.125}
 
-pytestmark = pytest.mark.skipif(not ROOT, reason="set TensorRT_ROOT to TensorRT's include and lib")
+pytestmark = pytest.mark.skipif(
+    not ROOT, reason="optional: set TensorRT_ROOT to TensorRT's include and lib"
+)
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from specc.runtime.engines.cuda import build
 def test_compute_sanitizer_finds_nothing_in_the_kernel_tests(tool):
     folders = f"{Path(build.find_nvcc()).parent}{os.pathsep}{os.environ['PATH']}"
     if not (sanitizer := shutil.which("compute-sanitizer", path=folders)):
-        pytest.skip("needs the CUDA toolkit's compute-sanitizer")
+        pytest.skip("optional: needs the CUDA toolkit's compute-sanitizer")
     build.kernel_library()
     tests = Path(__file__).with_name("test_kernels.py")
     command = [sanitizer, f"--tool={tool}", "--error-exitcode=9", sys.executable, "-m", "pytest"]

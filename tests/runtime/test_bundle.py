@@ -76,7 +76,6 @@ def test_a_folder_that_is_no_bundle_is_refused(tmp_path):
 @pytest.mark.parametrize("frozen", FROZEN, ids=lambda path: path.name)
 def test_every_released_format_still_gives_its_tokens(frozen, tmp_path, cpu):
     folder = thaw(frozen, tmp_path / "bundle")
-    result = open_with_scheduler(folder, cpu, "cpu")[0].generate(
-        "Hello", max_tokens=8, tree="2,2,1"
-    )
-    assert result.token_ids == json.loads((folder / "expected.json").read_text())
+    expected = json.loads((folder / "expected.json").read_text())
+    model, _ = open_with_scheduler(folder, cpu, "cpu")
+    assert model.generate("Hello", max_tokens=len(expected), tree="2,2,1").token_ids == expected

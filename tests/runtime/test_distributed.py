@@ -93,7 +93,7 @@ def test_tensor_parallel_gives_the_tokens_of_transformers(compiled, tmp_path, fa
 @pytest.mark.parametrize("division", [{"stages": 2}, {"tensor_parallel": 2}], ids=str)
 def test_two_gpus_pass_the_check(compiled, division):
     if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
+        pytest.skip("optional: needs two GPUs")
     bundle = compiled("llama", "torch", "fp16", gpu_sizes=True, **division)
     subprocess.run(torchrun(2, "check", bundle, "--raw"), timeout=600, check=True)
 
@@ -132,13 +132,11 @@ def test_stages_run_by_hand_equal_the_whole(compiled, tmp_path, family, backend,
 @pytest.mark.parametrize("frozen", sorted(FORMATS.glob("*-ranks-*")), ids=lambda path: path.name)
 def test_every_released_format_still_gives_its_tokens(frozen, tmp_path):
     folder = thaw(frozen, tmp_path / "bundle")
-    command = torchrun(
-        2, "generate", folder, "Hello", "--max-tokens", 8, "--json", "--device", "cpu"
-    )
+    expected = json.loads((folder / "expected.json").read_text())
+    flags = ["--max-tokens", len(expected), "--tree", "2,2,1", "--json", "--device", "cpu"]
+    command = torchrun(2, "generate", folder, "Hello", *flags)
     done = subprocess.run(command, stdout=subprocess.PIPE, timeout=300, check=True)
-    assert json.loads(done.stdout)["token_ids"] == json.loads(
-        (folder / "expected.json").read_text()
-    )
+    assert json.loads(done.stdout)["token_ids"] == expected
 
 
 def test_an_export_is_divided_as_its_checkpoint_is(checkpoint, tmp_path):

@@ -97,7 +97,7 @@ def forget(path):
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     if cached_bytes(path):
-        pytest.skip("the temporary folder is not on a disk")
+        pytest.skip("optional: the temporary folder is not on a disk")
 
 
 @pytest.mark.parametrize("direct", [True, False], ids=["direct", "where that is refused"])

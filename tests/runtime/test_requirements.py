@@ -17,7 +17,7 @@ from support.gpu import why_no_gpu
 
 WAY_OUT = ".*--backend onnxruntime"
 without_driver = pytest.mark.skipif(
-    "no NVIDIA driver" not in str(why_no_gpu()), reason="this machine has a driver"
+    "no NVIDIA driver" not in str(why_no_gpu()), reason="optional: this machine has a driver"
 )
 
 

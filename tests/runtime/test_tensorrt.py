@@ -21,9 +21,9 @@ from support import tiny
 @pytest.fixture(scope="module")
 def builder():
     """On TensorRT for RTX, which has the same parser and interface, and builds without a driver."""
-    rtx = pytest.importorskip("tensorrt_rtx", reason="needs the tensorrt-rtx package")
+    rtx = pytest.importorskip("tensorrt_rtx", reason="optional: needs the tensorrt-rtx package")
     if "TensorRT_ROOT" not in os.environ:
-        pytest.skip("set TensorRT_ROOT to TensorRT's include and lib")
+        pytest.skip("optional: set TensorRT_ROOT to TensorRT's include and lib")
     name = "specc.runtime.engines.tensorrt.builder"
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "tensorrt", rtx)

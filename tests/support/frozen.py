@@ -1,4 +1,4 @@
-"""Bundles as earlier releases wrote them."""
+"""Bundles and exports as earlier releases wrote them."""
 
 import json
 import shutil
@@ -6,6 +6,8 @@ from pathlib import Path
 
 import ml_dtypes  # noqa: F401 (it gives NumPy bfloat16)
 import numpy as np
+import onnx
+from onnx.external_data_helper import ExternalDataInfo
 
 FORMATS = Path(__file__).parents[1] / "runtime" / "formats"
 
@@ -16,6 +18,16 @@ def thaw(frozen, destination):
     for model in (manifest["target"], *manifest["drafters"], *manifest.get("other_ranks", ())):
         write_patterned_weights(folder, model)
     return folder
+
+
+def thaw_export(frozen, destination):
+    path = shutil.copytree(frozen, destination) / "model.onnx"
+    tensors = {
+        t.name: {"dtype": "float32", "shape": t.dims, "offset": ExternalDataInfo(t).offset}
+        for t in onnx.load(path, load_external_data=False).graph.initializer
+    }
+    write_patterned_weights(destination, {"weights": "model.onnx.data", "tensors": tensors})
+    return path
 
 
 def write_patterned_weights(folder, model):

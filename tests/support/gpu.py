@@ -33,7 +33,7 @@ def pytest_runtest_setup(item):
     """The marker's arguments are the packages that the test needs besides torch."""
     for marker in item.iter_markers("gpu"):
         if why_no_gpu():
-            pytest.skip(f"needs a GPU: {why_no_gpu()}")
+            pytest.skip(f"optional: needs a GPU: {why_no_gpu()}")
         for package in marker.args:
             if importlib.util.find_spec(package) is None:
-                pytest.skip(f"needs {package}, which is not installed")
+                pytest.skip(f"optional: needs {package}, which is not installed")

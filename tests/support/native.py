@@ -19,8 +19,10 @@ def build(folder, target, *options):
 
 
 def build_emulated_x86(folder):
-    if "avx2" not in Cpu().instruction_sets or not Path("/usr/include/simde").is_dir():
-        pytest.skip("emulating x86 kernels needs AVX2 and SIMDe's headers")
+    if "avx2" not in Cpu().instruction_sets:
+        pytest.skip("optional: emulating x86 kernels needs AVX2")
+    if not Path("/usr/include/simde").is_dir():
+        pytest.skip("emulating x86 kernels needs SIMDe's headers")
     return build(folder, "all", "-DSPECC_EMULATE_VNNI=ON", "-DCMAKE_CXX_FLAGS=-O1")
 
 

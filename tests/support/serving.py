@@ -2,8 +2,20 @@
 
 import threading
 import time
+from pathlib import Path
+
+import pytest
+
+from specc.tools.serving.processes import triton_server
 
 PATIENCE = 60  # seconds, before a test counts as hung
+TRITON_PYTHON = Path(__file__).parents[2] / "build" / "triton" / "bin" / "python"
+
+
+def in_triton(repository):
+    if not TRITON_PYTHON.exists():
+        pytest.skip("needs the tritonserver of `make triton`")
+    return triton_server(TRITON_PYTHON, repository)
 
 
 class Gate:

@@ -2,36 +2,27 @@
 
 import json
 import math
-import os
 import queue
 import shutil
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from specc.runtime import SpeccError, load
 from specc.tools.cli import cli
-from specc.tools.serving.processes import fetch, triton_server
+from specc.tools.serving.processes import fetch
 from support.reports import printed
-from support.serving import PATIENCE, wait_until
+from support.serving import PATIENCE, in_triton, wait_until
 
 grpc = pytest.importorskip("tritonclient.grpc")
 parser = pytest.importorskip("prometheus_client.parser")
 
-PYTHON = Path(__file__).parents[3] / "build" / "triton" / "bin" / "python"
 GREEDY = {"temperature": 0, "max_tokens": 30}
 
 
 def specc_triton(bundle, repository, *flags):
     printed(cli, "triton", bundle, "-o", repository, *flags)
-
-
-def serving(repository):
-    if not (PYTHON.exists() or os.environ.get("CI")):
-        pytest.skip("needs a tritonserver: run `make triton`")
-    return triton_server(PYTHON, repository)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +31,7 @@ def server(bundle, endless_bundle, tmp_path_factory):
     specc_triton(bundle, folder / "written", "--threads", 1)
     flags = ["--name", "endless", "--max-queue", 1, "--no-prefix-sharing", "--threads", 1]
     specc_triton(endless_bundle, folder / "written", *flags)
-    with serving((folder / "written").rename(folder / "moved")) as running:
+    with in_triton((folder / "written").rename(folder / "moved")) as running:
         yield running
 
 
@@ -217,7 +208,7 @@ def test_cancelling_frees_the_pages_and_a_full_queue_is_an_error(server, stream)
 def test_no_answered_request_stays_in_flight(bundle, tmp_path):
     """On a server of its own: after a cancellation, Triton itself can keep one, with any model."""
     specc_triton(bundle, tmp_path)
-    with serving(tmp_path) as server, channel_to(server) as channel:
+    with in_triton(tmp_path) as server, channel_to(server) as channel:
         with pytest.raises(grpc.InferenceServerException):
             channel.ask(text_input="")
         channel.ask(text_input="x", stream=True)
@@ -248,7 +239,7 @@ def test_a_gpu_bundle_runs_on_the_device_that_triton_assigns(bundles, tmp_path):
     bundle = bundles("fp16", "partly right", backend="torch", head_dim=64)
     specc_triton(bundle, tmp_path, "--device", "cuda:0")
     sampling = GREEDY | {"tree": "2,2,1"}
-    with serving(tmp_path) as server, channel_to(server) as channel:
+    with in_triton(tmp_path) as server, channel_to(server) as channel:
         (response,) = channel.ask(text_input="Hello", sampling_parameters=sampling)
     assert texts(response) == ["Hello" + load(bundle).generate("Hello", raw=True, **sampling).text]
 
