@@ -10,22 +10,26 @@ from typing import NamedTuple
 import onnx_ir as ir
 import xxhash
 
-from specc.compiler import precision
-from specc.compiler.calibration import calibrate
-from specc.compiler.draft_vocabulary import cut_head, most_used
-from specc.compiler.partition import Share, divide
-from specc.compiler.sources import Announce, Source, open_source, open_text_assets
-from specc.compiler.staging import staged_bundle
-from specc.compiler.text_assets import MissingTokenizerError, TextAssets, require_same_tokens
-from specc.compiler.weights_file import write_weights
+from specc.compiler.graph.draft_vocabulary import cut_head, most_used
+from specc.compiler.graph.partition import Share, divide
+from specc.compiler.lowering import precision
+from specc.compiler.lowering.calibration import calibrate
+from specc.compiler.output.staging import staged_bundle
+from specc.compiler.output.weights_file import write_weights
+from specc.compiler.sources.source import Announce, Source, open_source, open_text_assets
+from specc.compiler.sources.text_assets import (
+    MissingTokenizerError,
+    TextAssets,
+    require_same_tokens,
+)
 from specc.models.decoder import parameter_shapes
-from specc.runtime.cache import CacheOptions
+from specc.runtime.bundle.manifest import FileEntry, Manifest, ModelEntry
 from specc.runtime.engines.backends import Hardware, open_backend, open_bundle
-from specc.runtime.engines.contract import PAGE_SIZE
+from specc.runtime.engines.base import PAGE_SIZE
+from specc.runtime.engines.memory import Needs, parse_budget
 from specc.runtime.errors import SpeccError
-from specc.runtime.manifest import FileEntry, Manifest, ModelEntry
-from specc.runtime.memory import Needs, parse_budget
-from specc.runtime.runner import open_runners
+from specc.runtime.execution.runner import open_runners
+from specc.runtime.execution.sequence import CacheOptions
 
 _TOKENIZER_NAME = "tokenizer.json"
 

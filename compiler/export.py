@@ -4,10 +4,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from specc.compiler.exported import METADATA_KEY, describe
-from specc.compiler.sources import Announce, open_source
-from specc.compiler.staging import scratch_beside
-from specc.compiler.weights_file import write_weights
+from specc.compiler.output.staging import scratch_beside
+from specc.compiler.output.weights_file import write_weights
+from specc.compiler.sources.onnx.exported import METADATA_KEY, describe
+from specc.compiler.sources.source import Announce, open_source
 from specc.runtime.errors import SpeccError
 
 

@@ -4,13 +4,13 @@ import os
 from contextlib import closing
 from typing import Any, Self
 
-from specc.runtime.cache import CacheOptions
 from specc.runtime.engines.backends import Hardware
+from specc.runtime.execution.sequence import CacheOptions
 from specc.runtime.options import Options
-from specc.runtime.prompts import Prompt
 from specc.runtime.results import Result
-from specc.runtime.service import Service
+from specc.runtime.scheduling.service import Service
 from specc.runtime.streams import AsyncStream, Stream
+from specc.runtime.text.prompts import Prompt
 
 
 def load(

@@ -9,11 +9,11 @@ from contextlib import suppress
 from itertools import islice
 from typing import Self, TypeVar
 
-from specc.runtime.answer import Update
-from specc.runtime.engines.contract import MAX_SEQUENCES
+from specc.runtime.engines.base import MAX_SEQUENCES
 from specc.runtime.errors import SpeccError
 from specc.runtime.results import Result
-from specc.runtime.service import Job, Service
+from specc.runtime.scheduling.answer import Update
+from specc.runtime.scheduling.service import Job, Service
 
 _Mail = tuple[int, Update | SpeccError] | None  # None wakes a reader when its feed is closed
 Started = TypeVar("Started")

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from specc.compiler.compile import compile_bundle
-from specc.runtime.engines.cpu import Cpu
+from specc.runtime.engines.cpu.library import Cpu
 from support import tiny
 from support.bundles import with_text
 from support.native import X86_SETS, build_emulated_x86

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from specc.runtime import load
-from specc.tools.serving.processes import fetch, free_ports, started
+from specc.tools.bench.processes import fetch, free_ports, started
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specc.compiler.compile import compile_bundle
 from specc.runtime import load
-from specc.tools.perplexity import logits_of, perplexity
+from specc.tools.bench.perplexity import logits_of, perplexity
 from support.bundles import open_target, path_to, random_tree, tree_logits
 from support.q4_0 import logits_in_q4_0
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 _INTERRUPTED = 130
 
 
-def main(command: str = "specc.tools.cli:cli", program: str = "specc") -> None:
+def main(command: str = "specc.tools.cli.program:cli", program: str = "specc") -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model can write what the terminal cannot show
@@ -19,9 +19,9 @@ def main(command: str = "specc.tools.cli:cli", program: str = "specc") -> None:
         _fail("interrupted", _INTERRUPTED)
 
 
-def run_as_module(name: str) -> None:
-    """For `python -m` of a module whose command is called `main`."""
-    main("__main__:main", f"python -m {name}")
+def note(message: str) -> None:
+    """Progress and statistics go to stderr, so that stdout holds only the result."""
+    print(message, file=sys.stderr, flush=True)
 
 
 def _run(command: str, program: str) -> None:

@@ -1,43 +1,4 @@
-"""Times bundles of one target in turns: python -m specc.tools.race PROMPTS BUNDLE..."""
-
-from collections import deque
-from collections.abc import Sequence
-from pathlib import Path
-
-import click
-
-from specc.runtime import Result, load
-from specc.tools.bench import decode_totals, ratio, sample_tasks
-from specc.tools.bench_report import SAME_OUTPUT, format_table
-from specc.tools.main import run_as_module
-from specc.tools.prompt_files import read_prompts
-
-
-@click.command(help=__doc__)
-@click.argument("prompts", type=click.Path(exists=True, path_type=Path))
-@click.argument("bundles", nargs=-1, required=True)
-@click.option("--per-task", type=int, help="Use this many prompts of each task.")
-@click.option("--max-tokens", default=96, show_default=True)
-def main(prompts: Path, bundles: Sequence[str], per_task: int | None, max_tokens: int) -> None:
-    models = {bundle: load(bundle) for bundle in bundles}
-    results: dict[str, list[Result]] = {bundle: [] for bundle in models}
-    order = deque(models)
-    for line in sample_tasks(read_prompts(prompts), per_task):
-        for bundle in order:
-            results[bundle].append(models[bundle].generate(line.prompt, max_tokens=max_tokens))
-        order.rotate()
-
-    first = results[bundles[0]]
-    first_tokens, _, first_seconds = decode_totals(first)
-    rows = [["bundle", "tokens/step", "tokens/s", "against the first", "same output"]]
-    for bundle, own in results.items():
-        tokens, steps, seconds = decode_totals(own)
-        speedup = ratio(tokens * first_seconds, first_tokens * seconds)
-        same = [result.token_ids for result in own] == [result.token_ids for result in first]
-        figures = f"{ratio(tokens, steps):.2f} {ratio(tokens, seconds):.1f} {speedup:.2f}x"
-        rows.append([bundle, *figures.split(), SAME_OUTPUT[same]])
-    click.echo(format_table(rows, labels=1))
-
+from specc.tools.main import main
 
 if __name__ == "__main__":
-    run_as_module(__spec__.name)
+    main("specc.tools.bench.race:main", f"python -m {__spec__.name}")

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 from tqdm import tqdm
 
-from specc.compiler.hub import TEXT_FILES
+from specc.compiler.sources.hub import TEXT_FILES
 from specc.compiler.tuning.folder import Answer
 from specc.compiler.tuning.samples import UNREACHED, Ranks
 

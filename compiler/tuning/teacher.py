@@ -12,19 +12,19 @@ import xxhash
 from tokenizers import Tokenizer
 
 from specc.compiler.compile import compile_bundle
-from specc.compiler.sources import Announce, open_source
-from specc.compiler.text_assets import TextAssets
+from specc.compiler.sources.source import Announce, open_source
+from specc.compiler.sources.text_assets import TextAssets
 from specc.compiler.tuning.folder import Answer
 from specc.models.decoder import parameter_shapes
-from specc.runtime.bundle import Bundle
-from specc.runtime.cache import CacheOptions
+from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.manifest import MANIFEST_NAME
 from specc.runtime.engines.backends import Hardware
 from specc.runtime.errors import SpeccError
-from specc.runtime.manifest import MANIFEST_NAME
+from specc.runtime.execution.sequence import CacheOptions
 from specc.runtime.options import Options
-from specc.runtime.prompts import Prompt, PromptEncoder
-from specc.runtime.service import Service
+from specc.runtime.scheduling.service import Service
 from specc.runtime.streams import Stream, start_ahead
+from specc.runtime.text.prompts import Prompt, PromptEncoder
 
 TOP_TOKENS = 8
 

@@ -14,12 +14,12 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from specc.compiler.checkpoint import CheckpointSource
-from specc.compiler.draft_vocabulary import USAGE_NAME
-from specc.compiler.hub import checkpoint_folder
-from specc.compiler.sources import Announce
-from specc.compiler.staging import scratch_beside
-from specc.compiler.text_assets import require_same_tokens
+from specc.compiler.graph.draft_vocabulary import USAGE_NAME
+from specc.compiler.output.staging import scratch_beside
+from specc.compiler.sources.checkpoint import CheckpointSource
+from specc.compiler.sources.hub import checkpoint_folder
+from specc.compiler.sources.source import Announce
+from specc.compiler.sources.text_assets import require_same_tokens
 from specc.compiler.tuning import memory
 from specc.compiler.tuning.distil import Lesson, distil
 from specc.compiler.tuning.folder import Answer, RunFolder, locked
@@ -29,7 +29,7 @@ from specc.compiler.tuning.student import Student
 from specc.compiler.tuning.teacher import Teacher, fingerprint
 from specc.models.architecture import Architecture
 from specc.runtime.errors import SpeccError
-from specc.runtime.prompts import Prompt
+from specc.runtime.text.prompts import Prompt
 
 LEAST_PROMPTS = 32
 HELD_OUT_EVERY = 8

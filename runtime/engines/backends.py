@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from specc.runtime.bundle import Bundle
-from specc.runtime.cache import UNSHARED, CacheOptions
-from specc.runtime.engines.contract import Engine
-from specc.runtime.engines.cpu import Cpu, checked_threads
+from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.manifest import Manifest, ModelEntry
+from specc.runtime.engines.base import Engine
+from specc.runtime.engines.cpu.library import Cpu, checked_threads
 from specc.runtime.engines.cuda.requirements import refuse, require_driver
 from specc.runtime.engines.distributed import launch
+from specc.runtime.engines.memory import MemoryPlan, Needs, parse_budget, plan_on_host
 from specc.runtime.errors import SpeccError
-from specc.runtime.manifest import Manifest, ModelEntry
-from specc.runtime.memory import MemoryPlan, Needs, parse_budget, plan_on_host
+from specc.runtime.execution.sequence import UNSHARED, CacheOptions
 
 
 class Backend(Protocol):
@@ -90,7 +90,7 @@ def open_backend(
             raise SpeccError(
                 "this bundle is for the CPU; for a GPU, compile with --backend tensorrt or torch"
             )
-        from specc.runtime.engines.onnxruntime import OnnxRuntimeBackend
+        from specc.runtime.engines.cpu.engine import OnnxRuntimeBackend
 
         return OnnxRuntimeBackend(Cpu(threads), plan_on_host(needs))
 

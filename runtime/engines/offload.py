@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from itertools import cycle
 
-from specc.runtime.bundle import Bundle
-from specc.runtime.direct_file import Bytes, DirectFile, aligned_buffer
-from specc.runtime.manifest import ModelEntry
-from specc.runtime.memory import SLOTS
+from specc.runtime.bundle.direct_file import Bytes, DirectFile, aligned_buffer
+from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.manifest import ModelEntry
+from specc.runtime.engines.memory import SLOTS
 
 
 class LayerStream:

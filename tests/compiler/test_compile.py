@@ -11,9 +11,9 @@ from transformers import GPT2Tokenizer
 from specc.compiler import compile as compiler
 from specc.compiler.compile import compile_bundle
 from specc.compiler.export import export
-from specc.compiler.text_assets import read_text_assets
+from specc.compiler.sources.text_assets import read_text_assets
 from specc.runtime import SpeccError, load
-from specc.runtime.manifest import Manifest
+from specc.runtime.bundle.manifest import Manifest
 from support import tiny
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\n"

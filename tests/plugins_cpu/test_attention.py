@@ -3,9 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from specc.runtime.cache import CachedText
-from specc.runtime.engines.contract import PAGE_SIZE, Batch
-from specc.runtime.pages import PagePool
+from specc.runtime.engines.base import PAGE_SIZE, Batch
+from specc.runtime.execution.pages import PagePool
+from specc.runtime.execution.sequence import CachedText
 from support import reference
 from support.bundles import random_tree, scattered_pool
 from support.operators import run_operator

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from specc.runtime import SpeccError
-from specc.runtime.engines.cpu import Cpu
+from specc.runtime.engines.cpu.library import Cpu
 
 
 @pytest.mark.parametrize(("size", "k"), [(1, 1), (17, 17), (1000, 5), (49152, 200)])

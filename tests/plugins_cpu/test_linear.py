@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from specc.compiler.packing import LAYOUTS
+from specc.compiler.lowering.packing import LAYOUTS
 from support import reference
 from support.operators import run_operator
 

@@ -10,7 +10,7 @@ import pytest
 
 from specc.compiler.compile import compile_bundle
 from specc.runtime import load
-from specc.tools.serving.processes import fetch
+from specc.tools.bench.processes import fetch
 from support.frozen import FORMATS, thaw, thaw_export
 from support.serving import in_triton
 

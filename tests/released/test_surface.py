@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from specc.tools.serving.processes import fetch, openai_server
+from specc.tools.bench.processes import fetch, openai_server
 from support.exporters import run_module
 
 RELEASES = sorted(Path(__file__).parent.glob("surface-*.json"))

@@ -4,14 +4,14 @@ import shutil
 from dataclasses import replace
 
 from specc.runtime import Model
-from specc.runtime.cache import UNSHARED, CachedText, CacheOptions
+from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.backends import Hardware, open_bundle
-from specc.runtime.manifest import Manifest
-from specc.runtime.pages import PagePool
-from specc.runtime.runner import open_runner, open_runners
-from specc.runtime.scheduler import Scheduler
-from specc.runtime.service import Service
-from specc.runtime.tree import TokenTree
+from specc.runtime.execution.pages import PagePool
+from specc.runtime.execution.runner import open_runner, open_runners
+from specc.runtime.execution.sequence import UNSHARED, CachedText, CacheOptions
+from specc.runtime.scheduling.scheduler import Scheduler
+from specc.runtime.scheduling.service import Service
+from specc.runtime.speculation.tree import TokenTree
 
 
 def _open(path, cpu, device, cache=UNSHARED):

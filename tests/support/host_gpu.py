@@ -9,9 +9,9 @@ import torch
 
 from specc.runtime.engines.cuda.engine import GraphEngine
 from specc.runtime.engines.cuda.kernels import Kernels
+from specc.runtime.engines.memory import MemoryPlan
 from specc.runtime.engines.torch.graphed import DecoderForward
 from specc.runtime.engines.torch.part import load_part
-from specc.runtime.memory import MemoryPlan
 
 
 class HostDevice:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from specc.runtime.engines.cpu import Cpu
+from specc.runtime.engines.cpu.library import Cpu
 
 X86_SETS = ("avx512-vnni", "avx-vnni", "avx2")
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 from onnx import helper
 
-from specc.runtime.engines.onnxruntime import session_options
+from specc.runtime.engines.cpu.engine import session_options
 
 
 def run_operator(cpu, op_type, inputs, attributes, in_place=None):

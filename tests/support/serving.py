@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from specc.tools.serving.processes import triton_server
+from specc.tools.bench.processes import triton_server
 
 PATIENCE = 60  # seconds, before a test counts as hung
 TRITON_PYTHON = Path(__file__).parents[2] / "build" / "triton" / "bin" / "python"

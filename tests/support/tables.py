@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from specc.runtime.engines.cpu import Cpu
-from specc.runtime.engines.onnxruntime import HostScores
-from specc.runtime.runner import Runner
-from specc.runtime.scheduler import Scheduler
+from specc.runtime.engines.cpu.engine import HostScores
+from specc.runtime.engines.cpu.library import Cpu
+from specc.runtime.execution.runner import Runner
+from specc.runtime.scheduling.scheduler import Scheduler
 
 cpu = cache(lambda: Cpu(threads=1))  # not at import: the GPU tests run without that library
 

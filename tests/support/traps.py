@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from specc.runtime.draft import Guess, Trial
-from specc.runtime.verifiers import MultiStep
+from specc.runtime.speculation.draft import Guess, Trial
+from specc.runtime.speculation.verifiers import MultiStep
 
 
 def independent(dice, q, count):

@@ -1,1 +1,1 @@
-"""`make bench-gpu`: the GPU path, timed on seeded random weights of real shapes."""
+"""Keeps the released name of the GPU benchmark, which lives in bench/gpu."""

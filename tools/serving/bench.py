@@ -17,11 +17,11 @@ from urllib.parse import urlsplit
 import click
 
 from specc.runtime import load
-from specc.runtime.memory import resident_memory
-from specc.tools.main import run_as_module
-from specc.tools.prompt_files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_prompts
-from specc.tools.serving.processes import fetch, openai_server, triton_server
-from specc.tools.serving.triton_repository import write_model
+from specc.runtime.engines.memory import resident_memory
+from specc.tools.bench.processes import fetch, openai_server, triton_server
+from specc.tools.main import main as run
+from specc.tools.prompts.files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_prompts
+from specc.tools.serving.triton.repository import write_model
 
 _bundle = click.argument("bundle", type=click.Path(exists=True, path_type=Path))
 
@@ -157,4 +157,4 @@ def _abandon(url: str, content: bytes, seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    run_as_module(__spec__.name)
+    run("__main__:main", f"python -m {__spec__.name}")

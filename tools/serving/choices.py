@@ -7,11 +7,11 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from specc.runtime import SpeccError
-from specc.runtime.answer import Update
-from specc.runtime.detokenizer import decode_after
 from specc.runtime.options import Options
-from specc.runtime.prompts import Prompt
-from specc.runtime.service import Job, Service
+from specc.runtime.scheduling.answer import Update
+from specc.runtime.scheduling.service import Job, Service
+from specc.runtime.text.detokenizer import decode_after
+from specc.runtime.text.prompts import Prompt
 
 DEFAULT_NAME = "specc"
 DEFAULT_MAX_QUEUE = 256

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from specc.runtime.service import Counts
+from specc.runtime.scheduling.service import Counts
 
 
 class Reading(NamedTuple):

@@ -3,8 +3,8 @@
 import ctypes
 from collections.abc import Sequence
 
+from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
-from specc.runtime.manifest import ModelEntry
 
 HEAD_SIZES = (64, 128)
 OLDEST_CAPABILITY = (8, 0)

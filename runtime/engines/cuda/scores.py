@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from specc.runtime.engines.contract import MAX_ROWS, Candidates, Logits
+from specc.runtime.engines.base import MAX_ROWS, Candidates, Logits
 from specc.runtime.engines.cuda.device import Device
 from specc.runtime.engines.cuda.kernels import CANDIDATE, HALF_TYPES, DeviceLogits, Kernels
 

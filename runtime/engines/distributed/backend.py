@@ -8,13 +8,13 @@ from typing import NoReturn
 import torch
 from torch import Tensor, distributed
 
-from specc.runtime.bundle import Bundle
+from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import Backend
-from specc.runtime.engines.contract import Batch, Engine, Scores, Stage
-from specc.runtime.engines.cpu import Cpu
+from specc.runtime.engines.base import Batch, Engine, Scores, Stage
+from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.engines.distributed import commands
 from specc.runtime.engines.distributed.world import World
-from specc.runtime.manifest import ModelEntry
 
 
 class LeadingBackend:

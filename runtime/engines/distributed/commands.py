@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import distributed
 
-from specc.runtime.engines.contract import Batch
+from specc.runtime.engines.base import Batch
 from specc.runtime.engines.distributed.completion import complete
 
 _OPEN, _RUN = range(2)

@@ -4,14 +4,14 @@ import os
 
 import torch
 
-from specc.runtime.bundle import Bundle
-from specc.runtime.cache import CacheOptions
+from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.backends import Backend, gpu_index, needs_of, open_backend
 from specc.runtime.engines.cuda.requirements import refuse
 from specc.runtime.engines.distributed import launch
 from specc.runtime.engines.distributed.backend import LeadingBackend, follow
 from specc.runtime.engines.distributed.world import World
-from specc.runtime.manifest import Manifest
+from specc.runtime.execution.sequence import CacheOptions
 
 
 def join(

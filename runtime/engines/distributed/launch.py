@@ -2,8 +2,8 @@
 
 import os
 
+from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.errors import SpeccError
-from specc.runtime.manifest import Manifest
 
 
 def _number(variable: str, default: int) -> int:

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import distributed
 
+from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.distributed.completion import complete
 from specc.runtime.engines.distributed.watchdog import Watchdog
 from specc.runtime.errors import SpeccError, UnavailableError
-from specc.runtime.manifest import Manifest
 
 _JOINING = timedelta(seconds=120)
 _FOR_EVER = timedelta(days=3650)  # the watchdog finds the dead

@@ -5,18 +5,18 @@ from typing import Any
 
 import tensorrt as trt
 
-from specc.runtime.bundle import Bundle
-from specc.runtime.engines.contract import Engine
-from specc.runtime.engines.cpu import Cpu
+from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.manifest import ModelEntry
+from specc.runtime.engines.base import Engine
+from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.engines.cuda import build, requirements
 from specc.runtime.engines.cuda.device import Work
 from specc.runtime.engines.cuda.engine import Bindings, GraphEngine, plan_on_gpu
 from specc.runtime.engines.cuda.kernels import Kernels
+from specc.runtime.engines.memory import Needs
 from specc.runtime.engines.tensorrt import builder
 from specc.runtime.engines.tensorrt.device import Gpu, PycudaDevice
 from specc.runtime.engines.tensorrt.plans import PlanStore
-from specc.runtime.manifest import ModelEntry
-from specc.runtime.memory import Needs
 
 OLDEST_VERSION = (10, 3)
 

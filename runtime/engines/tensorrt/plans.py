@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import xxhash
 
+from specc.runtime.bundle.manifest import PLANS_FOLDER, Manifest, ModelEntry
 from specc.runtime.engines.cuda.build import cache_folder
-from specc.runtime.manifest import PLANS_FOLDER, Manifest, ModelEntry
 
 Loaded = TypeVar("Loaded")
 _log = logging.getLogger("specc")

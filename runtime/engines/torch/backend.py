@@ -4,18 +4,18 @@ from typing import Any
 
 import torch
 
-from specc.runtime.bundle import Bundle
-from specc.runtime.engines.contract import Engine
-from specc.runtime.engines.cpu import Cpu
+from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.manifest import ModelEntry
+from specc.runtime.engines.base import Engine
+from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.engines.cuda import requirements
 from specc.runtime.engines.cuda.build import kernel_library
 from specc.runtime.engines.cuda.engine import GraphEngine, plan_on_gpu
 from specc.runtime.engines.cuda.kernels import HALF_TYPES, Kernels
+from specc.runtime.engines.memory import MemoryPlan, Needs, plan_on_host
 from specc.runtime.engines.torch.graphed import DecoderForward, TorchDevice
 from specc.runtime.engines.torch.part import DecoderPart, load_part
 from specc.runtime.engines.torch.plain import PlainEngine
-from specc.runtime.manifest import ModelEntry
-from specc.runtime.memory import MemoryPlan, Needs, plan_on_host
 
 
 class PlainBackend:

@@ -6,11 +6,11 @@ from math import prod
 import torch
 from torch import Tensor
 
+from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.cuda.device import Bytes, Work
 from specc.runtime.engines.cuda.engine import Bindings
 from specc.runtime.engines.cuda.kernels import HALF_TYPES, Kernels, attention_call
 from specc.runtime.engines.torch.part import DecoderPart
-from specc.runtime.manifest import ModelEntry
 
 
 class TorchDevice:

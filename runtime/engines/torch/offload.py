@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from specc.runtime.bundle import Bundle
+from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.manifest import ModelEntry
+from specc.runtime.engines.memory import SLOTS
 from specc.runtime.engines.offload import LayerStream
-from specc.runtime.manifest import ModelEntry
-from specc.runtime.memory import SLOTS
 
 
 class PinnedStream(LayerStream):

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from specc.models.architecture import Architecture
 from specc.models.decoder import Attend, Decoder
-from specc.runtime.bundle import Bundle
+from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.offload import DiskStream, LayerStream
 from specc.runtime.engines.torch.offload import PinnedStream
-from specc.runtime.manifest import ModelEntry
 
 
 class DecoderPart:

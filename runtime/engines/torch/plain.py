@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
-from specc.runtime.engines.contract import MAX_ROWS, PAGE_SIZE, Batch, Candidates, Logits, Scores
+from specc.runtime.bundle.manifest import ModelEntry
+from specc.runtime.engines.base import MAX_ROWS, PAGE_SIZE, Batch, Candidates, Logits, Scores
 from specc.runtime.engines.torch.part import DecoderPart
-from specc.runtime.manifest import ModelEntry
 
 
 class _Sequence(NamedTuple):

@@ -16,14 +16,14 @@ from urllib.parse import urlsplit
 import pytest
 
 from specc.runtime import load
-from specc.tools.serving.processes import fetch, openai_server
+from specc.tools.bench.processes import fetch, openai_server
 from support import tiny
 from support.bundles import open_service, with_text
 from support.serving import PATIENCE, Gate, wait_until
 
 openai = pytest.importorskip("openai")
-app_module = pytest.importorskip("specc.tools.serving.openai_app")
-server_module = pytest.importorskip("specc.tools.serving.openai_server")
+app_module = pytest.importorskip("specc.tools.serving.openai.app")
+server_module = pytest.importorskip("specc.tools.serving.openai.server")
 parser = pytest.importorskip("prometheus_client.parser")
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for /completions

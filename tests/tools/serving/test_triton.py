@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from specc.runtime import SpeccError, load
-from specc.tools.cli import cli
-from specc.tools.serving.processes import fetch
+from specc.tools.bench.processes import fetch
+from specc.tools.cli.program import cli
 from support.reports import printed
 from support.serving import PATIENCE, in_triton, wait_until
 

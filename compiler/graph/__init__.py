@@ -1,0 +1,1 @@
+"""Our own ONNX graph: traced from a source, and cut for ranks and drafters."""

@@ -1,0 +1,39 @@
+"""`--draft-vocab`: cuts a drafter's output head down to the tokens used most (FR-Spec)."""
+
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from specc.compiler.sources.files import read_json
+from specc.runtime.errors import SpeccError
+
+USAGE_NAME = "token_usage.json"  # `specc tune` leaves it in a drafter's folder
+
+
+def most_used(source: str, count: int, vocab_size: int, stop_tokens: Sequence[int]) -> list[int]:
+    """In rising order. Past those that the target was seen to use, a tokenizer's first are taken,
+    since it learnt its commonest pieces first."""
+    path = Path(source) / USAGE_NAME
+    seen = read_json(path).get("most_used", [])
+    if not (isinstance(seen, list) and all(type(token) is int for token in seen)):
+        raise SpeccError(f"most_used in {path} must be a list of token ids; mend or remove it")
+    ranked = dict.fromkeys(chain(stop_tokens, seen, range(vocab_size)))
+    return sorted([token for token in ranked if 0 <= token < vocab_size][:count])
+
+
+def cut_head(model: ir.Model, tokens: Sequence[int]) -> None:
+    graph = model.graph
+    (logits,) = (value for value in graph.outputs if value.name == "logits")
+    product = logits.producer()
+    whole = product.inputs[1] if product else None
+    assert product and logits.shape and whole and whole.const_value
+    rows = whole.const_value.numpy()[list(tokens)]
+    head = ir.val("cut_head.weight", const_value=ir.tensor(rows))
+    graph.register_initializer(head)
+    product.replace_input_with(1, head)
+    logits.shape = ir.Shape([logits.shape[0], len(tokens)])
+    passes.RemoveUnusedNodesPass()(model)
+    head.name = "head.weight"

@@ -1,0 +1,64 @@
+"""Finds the inputs of each matrix that are large, so that int4 can spend its precision on them.
+
+A weight's rounding error is multiplied by its input. So a column is enlarged before rounding, and
+its input shrunk to match, by how large that input is on a short text (as in AWQ, Lin et al., 2024).
+"""
+
+from functools import partial
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from specc.compiler.lowering.packing import Balance
+from specc.compiler.sources.layerwise import LayerwiseModel
+from specc.compiler.sources.source import Source
+from specc.compiler.sources.text_assets import TextAssets
+
+# Model-written: news, an explanation, sums, code, JSON and five languages.
+_TEXT = Path(__file__).with_name("calibration.txt")
+_MAX_TOKENS = 512
+# Of a ratio of mean squares. It and the floor gave SmolLM2-135M the least divergence from fp32.
+_EXPONENT = 0.2
+_FLOOR = 0.25  # of the typical mean square: an input that this text never stirs still counts
+
+
+def calibrate(source: Source, text: TextAssets) -> dict[str, Balance]:
+    """By the name of each matrix in the layers. A gate's also serves the product that it gates."""
+    architecture = source.architecture
+    tokens = Tokenizer.from_str(text.tokenizer_json).encode(_TEXT.read_text(encoding="utf-8")).ids
+    known = [token for token in tokens if token < architecture.vocab_size] or [0]
+    model = LayerwiseModel(architecture, partial(_read_weight, source.read_graph().graph))
+    balances = {}
+
+    def observe(name: str, layer: nn.Module, product: nn.Linear, inputs: tuple[Tensor]) -> None:
+        sharers = [product, layer.get_submodule("up")] if name.endswith("gate") else [product]
+        weights = sum(_mean_squares(sharer.get_parameter("weight")) for sharer in sharers)
+        importance = _mean_squares(inputs[0])
+        gains = (importance / weights) ** _EXPONENT
+        gains /= gains.log().mean().exp()
+        balances[f"{name}.weight"] = Balance(gains, importance / gains**2)
+
+    for index, layer in enumerate(model.decoder.layers):
+        for name, module in layer.named_children():
+            if isinstance(module, nn.Linear):
+                module.register_forward_pre_hook(partial(observe, f"layers.{index}.{name}", layer))
+    model.run(known[: min(_MAX_TOKENS, architecture.context_length)], scored=0)
+    return balances
+
+
+def _mean_squares(rows: Tensor) -> Tensor:
+    """Of each column, against the typical one's. Even, if the rows are all zero or not finite."""
+    sizes: Tensor = torch.linalg.vector_norm(rows, dim=0)
+    return (sizes / sizes.mean()).square().nan_to_num(0) + _FLOOR
+
+
+def _read_weight(graph: ir.Graph, name: str) -> Tensor:
+    tensor = graph.initializers[name].const_value
+    assert tensor is not None
+    weight = torch.tensor(tensor.numpy())
+    if isinstance(tensor, ir.ExternalTensor):
+        tensor.release()
+    return weight

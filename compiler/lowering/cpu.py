@@ -1,0 +1,234 @@
+"""Rewrites an exported graph into the fused CPU operators, with packed weights.
+
+A layer becomes five nodes, or six. No sum is left to ONNX Runtime's own kernels, whose rounding can
+depend on the other rows of a call.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnx_ir.passes import common as passes
+
+from specc.compiler.graph.trace import DOMAIN
+from specc.compiler.lowering.packing import Balance, Layout, balanced_int4, padded_shape
+from specc.runtime.errors import SpeccError
+
+# Only Gather and Add are standard afterwards, so older runtimes can open the result.
+_IR_VERSION, _OPSET = 10, 21
+_RUNNABLE = {
+    *(("", op_type) for op_type in ("Add", "Gather")),
+    *((DOMAIN, op_type) for op_type in ("Embedding", "HeadNorms", "Linear", "TreeAttention")),
+}
+_GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
+
+
+class _Product(NamedTuple):
+    """source @ weight^T + bias"""
+
+    source: ir.Value | None
+    weight: ir.Value
+    bias: ir.Value | None = None
+
+
+def lower_for_cpu(
+    model: ir.Model, layout: Layout, cache_type: ir.DataType, balances: Mapping[ir.Value, Balance]
+) -> None:
+    """A matrix with a balance becomes int4, and the others take `layout`."""
+    graph = model.graph
+    matrices = _PackedMatrices(graph, layout, balances)
+    # Outermost patterns first: a sum or a gate takes in the products under it.
+    for fuse in (_fuse_residual, _fuse_gate, _fuse_activation, _fuse_product, _fuse_embedding):
+        for node in list(graph):
+            if fused := fuse(node, matrices):
+                ir.convenience.replace_nodes_and_values(
+                    graph, node, [node], [fused], node.outputs, fused.outputs
+                )
+        passes.RemoveUnusedNodesPass()(model)
+    for node in graph:
+        if (node.domain, node.op_type) not in _RUNNABLE:
+            raise SpeccError(
+                f"the CPU back end cannot run the {node.op_type} node {node.name}; "
+                "export the model again, and leave the graph as it is"
+            )
+    for value in (*graph.inputs, *graph.outputs):
+        if str(value.name).startswith("kv_pages"):
+            value.dtype = cache_type
+    model.ir_version, model.opset_imports[""] = _IR_VERSION, _OPSET
+    model.metadata_props.clear()
+
+
+class _PackedMatrices:
+    """Makes the initializers of packed matrices, which are computed only as they are written."""
+
+    def __init__(
+        self, graph: ir.Graph, layout: Layout, balances: Mapping[ir.Value, Balance]
+    ) -> None:
+        self._graph = graph
+        self._default_layout = layout
+        self._balances = balances
+        self._pack = lru_cache(maxsize=1)(self._pack_uncached)  # its parts are read in a row
+
+    def node(
+        self,
+        op_type: str,
+        source: ir.Value | None,
+        halves: Sequence[ir.Value],
+        extras: Sequence[ir.Value | None] = (),
+        **attributes: str | float,
+    ) -> ir.Node:
+        outputs, inputs = _shape(halves[0])
+        parts = [self._part(tuple(halves), part) for part in ("values", "scales")]
+        attributes |= {"layout": self._layout(halves).tag, "inputs": inputs, "outputs": outputs}
+        return ir.node(op_type, [source, *parts, *extras], attributes, domain=DOMAIN)
+
+    def bias(self, halves: Sequence[_Product]) -> ir.Value | None:
+        """A gate's, followed by that of the product which it gates."""
+        first, *others = (half.bias for half in halves)
+        if first is None or not others:
+            return first
+        parts = [bias.const_value.numpy() for bias in (first, *others) if bias and bias.const_value]
+        joined = ir.val(f"{first.name}es", const_value=ir.tensor(np.concatenate(parts)))
+        self._graph.register_initializer(joined)
+        return joined
+
+    def input_scales(self, weight: ir.Value) -> ir.Value | None:
+        """They undo the gains of its columns."""
+        if weight not in self._balances:
+            return None
+        name = f"{str(weight.name).removesuffix('.weight')}.input_scales"
+        scales = ir.val(name, const_value=ir.tensor(1 / self._balances[weight].gains.numpy()))
+        self._graph.register_initializer(scales)
+        return scales
+
+    def _layout(self, halves: Sequence[ir.Value]) -> Layout:
+        balance = self._balances.get(halves[0])
+        return balanced_int4(balance) if balance else self._default_layout
+
+    def _part(self, halves: tuple[ir.Value, ...], part_name: str) -> ir.Value | None:
+        if (part := self._layout(halves).parts.get(part_name)) is None:
+            return None
+        name = f"{str(halves[0].name).removesuffix('.weight')}.{part_name}"
+        if name not in self._graph.initializers:  # a tied embedding is asked for twice
+            outputs, inputs = _shape(halves[0])
+            shape = ir.Shape(part.shape(*padded_shape(outputs, inputs, len(halves))))
+            dtype = ir.DataType.from_numpy(np.dtype(part.dtype))
+            tensor = ir.LazyTensor(partial(self._read, halves, part_name), dtype, shape, name=name)
+            self._graph.register_initializer(ir.val(name, dtype, shape, const_value=tensor))
+        return self._graph.initializers[name]
+
+    def _read(self, halves: tuple[ir.Value, ...], part_name: str) -> ir.TensorProtocol:
+        return ir.Tensor(self._pack(halves)[part_name])
+
+    def _pack_uncached(self, halves: tuple[ir.Value, ...]) -> dict[str, NDArray[Any]]:
+        tensors = [half.const_value for half in halves if half.const_value is not None]
+        try:
+            return self._layout(halves).pack([tensor.numpy() for tensor in tensors])
+        except ValueError as error:
+            raise SpeccError(f"cannot pack {halves[0].name}: {error}; check the source") from error
+        finally:
+            for tensor in tensors:
+                if isinstance(tensor, ir.ExternalTensor):
+                    tensor.release()
+
+
+def _fuse_residual(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
+    """residual + product"""
+    if node.op_type == "Add" and (product := _product(node.inputs[1])):
+        return _linear(matrices, [product], residual=node.inputs[0])
+    return None
+
+
+def _fuse_gate(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
+    """activation(product) * product, both of one source"""
+    if node.op_type != "Mul" or not (activated := _activated(node.inputs[0])):
+        return None
+    (activation, gate), up = activated, _product(node.inputs[1])
+    if not up or gate.source is not up.source:
+        return None
+    return _linear(matrices, [gate, up], _GATED[activation])
+
+
+def _fuse_activation(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
+    activated = _activated(node.outputs[0])
+    return _linear(matrices, [activated[1]], activated[0]) if activated else None
+
+
+def _fuse_product(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
+    product = _product(node.outputs[0])
+    return _linear(matrices, [product]) if product else None
+
+
+def _fuse_embedding(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
+    if node.op_type != "Gather" or node.attributes.get_int("axis", 0) != 0:
+        return None
+    table, ids = node.inputs
+    if table is None or not _is_matrix(table) or ids is None or ids.name != "input_ids":
+        return None
+    return matrices.node("Embedding", ids, [table])
+
+
+def _linear(
+    matrices: _PackedMatrices,
+    halves: Sequence[_Product],
+    activation: str = "none",
+    residual: ir.Value | None = None,
+) -> ir.Node:
+    source, norm_weight, norm_bias, epsilon = halves[0].source, None, None, 0.0
+    if (norm := _producer(source, "RMSNormalization")) and _is_over_rows(norm):
+        source, norm_weight = norm.inputs
+    elif (norm := _producer(source, "LayerNormalization")) and _is_over_rows(norm):
+        source, norm_weight, norm_bias = norm.inputs
+    if norm:
+        epsilon = norm.attributes.get_float("epsilon", 1e-5)
+    weights = [half.weight for half in halves]
+    bias, input_scales = matrices.bias(halves), matrices.input_scales(weights[0])
+    extras = [norm_weight, residual, norm_bias, bias, input_scales]
+    return matrices.node("Linear", source, weights, extras, epsilon=epsilon, activation=activation)
+
+
+def _is_over_rows(norm: ir.Node) -> bool:
+    return norm.attributes.get_int("axis", -1) == -1
+
+
+def _activated(value: ir.Value | None) -> tuple[str, _Product] | None:
+    if node := _producer(value, "Relu"):
+        name = "relu"
+    elif node := _producer(value, "Gelu"):
+        name = "gelu_tanh" if node.attributes.get_string("approximate") == "tanh" else "gelu"
+    elif (node := _producer(value, "Mul")) and (sigmoid := _producer(node.inputs[1], "Sigmoid")):
+        if sigmoid.inputs[0] is not node.inputs[0]:
+            return None
+        name = "silu"
+    else:
+        return None
+    product = _product(node.inputs[0])
+    return (name, product) if product else None
+
+
+def _product(value: ir.Value | None) -> _Product | None:
+    if not (node := _producer(value, "Gemm")):
+        return None
+    source, weight, *bias = node.inputs
+    transposes = [node.attributes.get_int(name, 0) for name in ("transA", "transB")]
+    factors = [node.attributes.get_float(name, 1.0) for name in ("alpha", "beta")]
+    if transposes == [0, 1] and factors == [1, 1] and weight and _is_matrix(weight):
+        return _Product(source, weight, *bias)
+    return None
+
+
+def _producer(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    node = value.producer() if value is not None else None
+    return node if node is not None and node.op_type == op_type else None
+
+
+def _is_matrix(value: ir.Value) -> bool:
+    return value.const_value is not None and len(value.const_value.shape) == 2
+
+
+def _shape(value: ir.Value) -> tuple[int, ...]:
+    assert value.const_value is not None
+    return tuple(value.const_value.shape.numpy())

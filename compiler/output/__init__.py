@@ -1,0 +1,1 @@
+"""Writes files safely. `specc triton` uses it too, so this file imports nothing."""

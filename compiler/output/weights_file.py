@@ -1,0 +1,44 @@
+"""Writes a graph's initializers as one file of page-aligned external data."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from tqdm import tqdm
+
+from specc.compiler.output.staging import require_space
+from specc.runtime.bundle.manifest import TensorEntry
+
+ALIGNMENT = 4096
+
+
+def write_weights(model: ir.Model, path: Path, label: str) -> dict[str, TensorEntry]:
+    """One tensor in memory at a time, in the order of first use. The graph then points at them."""
+    used = (value for node in model.graph for value in node.inputs if value is not None)
+    tensors = {value: value.const_value for value in used if value.const_value is not None}
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    require_space(path.parent, total)
+    entries = {}
+    bar = tqdm(desc=label, total=total, unit="B", unit_scale=True, disable=None)
+    with path.open("wb") as file, bar:
+        for value, tensor in tensors.items():
+            assert value.name is not None
+            file.write(bytes(-file.tell() % ALIGNMENT))
+            offset, array = file.tell(), np.ascontiguousarray(tensor.numpy())
+            file.write(array.reshape(-1).view(np.uint8).data)  # bfloat16 has no buffer format
+            entries[value.name] = TensorEntry(
+                dtype=array.dtype.name, shape=array.shape, offset=offset
+            )
+            value.const_value = ir.ExternalTensor(
+                path.name,
+                offset,
+                array.nbytes,
+                tensor.dtype,
+                shape=ir.Shape(array.shape),
+                name=value.name,
+            )
+            bar.update(array.nbytes)
+        file.flush()
+        os.fsync(file.fileno())
+    return entries

@@ -1,0 +1,131 @@
+"""Reads a Hugging Face checkpoint: its config, and its safetensors as the decoder's weights."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx_ir as ir
+import torch
+from safetensors import SafetensorError, safe_open
+
+from specc.compiler.graph.trace import trace
+from specc.compiler.sources.files import read_json, refuse_lfs_pointer
+from specc.compiler.sources.hub import checkpoint_folder
+from specc.compiler.sources.text_assets import TextAssets, read_text_assets
+from specc.models.architecture import Architecture, UnsupportedModelError
+from specc.models.decoder import parameter_shapes
+from specc.models.families import FAMILIES, read_architecture, rotary_table
+from specc.runtime.errors import SpeccError
+
+_FLOAT_TYPES = ("F16", "BF16", "F32")
+
+
+class CheckpointSource:
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._folder = checkpoint_folder(source, with_weights=False)
+        self.name = self._folder.resolve().name if Path(source).is_dir() else source
+        if not (self._folder / "config.json").is_file():
+            raise SpeccError(
+                f"{source} has no config.json; give a Hugging Face checkpoint, or an .onnx file"
+            )
+        config = read_json(self._folder / "config.json")
+        try:
+            self.architecture = read_architecture(config)
+        except UnsupportedModelError as error:
+            raise SpeccError(f"cannot compile {source}: {error}") from error
+        dtype = config.get("dtype") or config.get("torch_dtype")
+        self.stored_as = {"float16": "fp16", "bfloat16": "bf16"}.get(str(dtype), "fp32")
+
+    def read_text_assets(self) -> TextAssets:
+        return read_text_assets(self._folder)
+
+    def read_graph(self) -> ir.Model:
+        weights = Weights(checkpoint_folder(self._source, with_weights=True), self.architecture)
+        return trace(self.architecture, weights.read)
+
+
+class _Stored(NamedTuple):
+    path: Path
+    name: str
+    shape: list[int]
+
+
+class Weights:
+    """Checks every tensor's name, type and shape at once, and reads each when it is asked for."""
+
+    def __init__(self, folder: Path, architecture: Architecture) -> None:
+        self._folder = folder
+        self._architecture = architecture
+        self._family = FAMILIES[architecture.family]
+        self._stored: dict[str, _Stored] = {}  # by name, without the family's prefix
+        for path in _weight_files(folder):
+            self._read_header(path)
+        parameters = parameter_shapes(architecture)
+        for name, shape in parameters.items():
+            self._check(name, shape)
+        used = {source for name in parameters for source in self._family.sources_of(name)}
+        for name in sorted(self._stored.keys() - used):
+            if not name.endswith(self._family.redundant):
+                raise SpeccError(
+                    f"{folder} holds {self._stored[name].name}, which its config.json does not "
+                    "use; give the config that goes with the weights"
+                )
+
+    def read(self, name: str) -> torch.Tensor:
+        if name == "rotary_table":
+            return rotary_table(read_json(self._folder / "config.json"), self._architecture)
+        parts = []
+        for source in self._family.sources_of(name):
+            with safe_open(self._stored[source].path, "pt") as file:
+                parts.append(file.get_tensor(self._stored[source].name))
+        return self._combine(name, parts)
+
+    def _combine(self, name: str, parts: list[torch.Tensor]) -> torch.Tensor:
+        return self._family.adapt(name, torch.cat(parts).float(), self._architecture).contiguous()
+
+    def _read_header(self, path: Path) -> None:
+        refuse_lfs_pointer(path)
+        try:
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    tensor = file.get_slice(name)
+                    if tensor.get_dtype() in _FLOAT_TYPES:
+                        stored = _Stored(path, name, tensor.get_shape())
+                        self._stored[name.removeprefix(self._family.prefix)] = stored
+        except (SafetensorError, OSError) as error:
+            raise SpeccError(f"cannot read {path} ({error}); download it again") from error
+
+    def _check(self, name: str, expected: torch.Size) -> None:
+        sources = self._family.sources_of(name)
+        for source in sources:
+            if source not in self._stored:
+                raise SpeccError(
+                    f"{self._folder} has no floating-point tensor {source}; "
+                    "give a whole, unquantised checkpoint"
+                )
+        shapes = [self._stored[source].shape for source in sources]
+        try:
+            found = self._combine(name, [torch.empty(s, device="meta") for s in shapes]).shape
+        except (RuntimeError, ValueError):
+            found = None
+        if found != expected:
+            raise SpeccError(
+                f"{' + '.join(sources)} has shape {' + '.join(map(str, shapes))}, but the config "
+                f"in {self._folder} implies {list(expected)}; give the one for these weights"
+            )
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (single := folder / "model.safetensors").is_file():
+        return [single]
+    shards = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
+    if not shards and (graphs := sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])):
+        raise SpeccError(f"{folder} has no model.safetensors; name an ONNX file, as in {graphs[0]}")
+    if not shards:
+        raise SpeccError(
+            f"{folder} has no model.safetensors; specc never unpickles weights, so save them as "
+            "safetensors"
+        )
+    if stray := [shard for shard in shards if Path(shard).name != shard]:
+        raise SpeccError(f"the index in {folder} names {stray[0]}, which is outside that folder")
+    return [folder / shard for shard in sorted(shards)]

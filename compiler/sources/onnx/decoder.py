@@ -1,0 +1,142 @@
+"""A source graph as our decoder: its architecture, and each weight under the decoder's name."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from specc.compiler.sources.onnx.architecture import read_architecture
+from specc.compiler.sources.onnx.graph import Graph
+from specc.compiler.sources.onnx.mlp import read_mlp
+from specc.compiler.sources.onnx.patterns.attention import Attention
+from specc.compiler.sources.onnx.patterns.norms import Norm
+from specc.compiler.sources.onnx.patterns.products import Product
+from specc.compiler.sources.onnx.patterns.skeleton import Layer, Skeleton
+from specc.compiler.sources.onnx.positions import Positions
+from specc.compiler.sources.onnx.probe import Probe
+from specc.models.architecture import Architecture, UnsupportedModelError
+from specc.models.decoder import parameter_shapes
+from specc.models.rope import unturned_table
+
+_TOKENS_AT_ONCE = 8192
+
+Read = Callable[[], NDArray[Any]]
+
+
+class ImportedDecoder:
+    """It keeps no large weight, and does not keep the probe."""
+
+    def __init__(
+        self, graph: Graph, skeleton: Skeleton, probe: Probe, positions: Positions, family: str
+    ) -> None:
+        self._graph = graph
+        self._skeleton = skeleton
+        self._readers: dict[str, Read] = {}
+        if skeleton.head.biases and skeleton.head.bias(graph).any():
+            raise skeleton.head.node.refused("with a bias on the logits")
+
+        mlp, head_scale = read_mlp(graph, probe, skeleton.layers[0]), self._embedding_over_head()
+        self.architecture = read_architecture(
+            family, skeleton, probe, positions, mlp, tied=head_scale is not None
+        )
+
+        rotary, learned = positions.rotary, positions.learned
+        unturned = partial(unturned_table, self.architecture)
+        self._readers["rotary_table"] = lambda: unturned().numpy() if rotary is None else rotary
+        if learned is not None:
+            self._readers["positions.weight"] = lambda: learned
+        self._readers["embedding.weight"] = lambda: np.concatenate(list(self._embeddings()))
+        self._add_product("head", [skeleton.head])
+        # A tied head is the scaled table, so the norm before it undoes that scale.
+        self._add_norm("norm", skeleton.norm, 1 / (head_scale or 1))
+        for index, layer in enumerate(skeleton.layers):
+            query_gain = _query_gain(probe, layer.attention, self.architecture)
+            self._add_layer(f"layers.{index}", layer, mlp.order, query_gain)
+        self._shapes = parameter_shapes(self.architecture)
+
+    def read(self, name: str) -> torch.Tensor:
+        weight = torch.from_numpy(np.array(self._readers[name](), np.float32, order="C"))
+        if weight.shape != self._shapes.get(name, weight.shape):
+            raise UnsupportedModelError(
+                f"{name} has shape {list(weight.shape)}, and not {list(self._shapes[name])} as the "
+                "first layer implies"
+            )
+        return weight
+
+    def _add_layer(self, name: str, layer: Layer, order: Sequence[int], query_gain: float) -> None:
+        sizes, head_norms = self.architecture, layer.attention.head_norms
+        self._add_norm(f"{name}.attention_norm", layer.attention_norm)
+        gains = np.ones((sizes.heads + 2 * sizes.kv_heads) * sizes.head_size, np.float32)
+        if head_norms:
+            self._add_norm(f"{name}.head_norms.query", head_norms[0], query_gain, sizes.head_size)
+            self._add_norm(f"{name}.head_norms.key", head_norms[1], 1, sizes.head_size)
+        else:
+            gains[: sizes.heads * sizes.head_size] = query_gain
+        self._add_product(f"{name}.qkv", layer.attention.products, lambda rows: (rows.T * gains).T)
+        self._add_product(f"{name}.out", [layer.out])
+        self._add_norm(f"{name}.mlp_norm", layer.mlp_norm)
+        for role, part in zip(("gate", "up")[-len(order) :], order, strict=True):
+            if len(layer.widening) == len(order):
+                self._add_product(f"{name}.{role}", [layer.widening[part]])
+            else:
+                rows = slice(part * sizes.mlp_size, (part + 1) * sizes.mlp_size)
+                self._add_product(f"{name}.{role}", layer.widening, itemgetter(rows))
+        self._add_product(f"{name}.down", [layer.down])
+
+    def _add_product(
+        self,
+        name: str,
+        stacked: Sequence[Product],
+        adjust: Callable[[NDArray[Any]], NDArray[Any]] = np.asarray,
+    ) -> None:
+        def read(part: Callable[[Product, Graph], NDArray[Any]]) -> NDArray[Any]:
+            parts = [part(product, self._graph) for product in stacked]
+            return adjust(parts[0] if len(parts) == 1 else np.concatenate(parts))
+
+        self._readers[f"{name}.weight"] = partial(read, Product.weight)
+        self._readers[f"{name}.bias"] = partial(read, Product.bias)
+
+    def _add_norm(self, name: str, norm: Norm, gain: float = 1, size: int | None = None) -> None:
+        def read(value: str, absent: float) -> NDArray[Any]:
+            if not value:
+                return np.full(size or self.architecture.hidden_size, absent * gain)
+            return self._graph.read(value).ravel().astype(np.float32) * gain
+
+        self._readers[f"{name}.weight"] = partial(read, norm.weight, 1)
+        self._readers[f"{name}.bias"] = partial(read, norm.bias, 0)
+
+    def _embeddings(self) -> Iterable[NDArray[np.float32]]:
+        """The table in pieces, by looking up every token."""
+        graph, (vocab_size, hidden_size) = self._graph, self._skeleton.head.shape
+        name = graph.inputs.tokens
+        example = graph.inputs.for_text(np.zeros(1, np.int64))[name]
+        look_up = graph.part([self._skeleton.embeddings], {name: example})
+        for first in range(0, vocab_size, _TOKENS_AT_ONCE):
+            tokens = np.arange(first, min(first + _TOKENS_AT_ONCE, vocab_size), dtype=example.dtype)
+            yield look_up({name: tokens[None]})[0].reshape(-1, hidden_size).astype(np.float32)
+
+    def _embedding_over_head(self) -> float | None:
+        """The factor between the two tables, or None if they are not tied."""
+        head, factor = self._skeleton.head.weight(self._graph), None
+        tolerance = 2e-3 if self._graph.file.stored_as == "fp16" else 1e-6
+        for index, table in enumerate(self._embeddings()):
+            rows = head[index * _TOKENS_AT_ONCE :][: len(table)].astype(np.float32)
+            factor = factor or float(np.abs(table).max() / max(np.abs(rows).max(), 1e-30))
+            if not np.allclose(table, rows * factor, rtol=tolerance, atol=1e-7):
+                return None
+        return factor or None
+
+
+def _query_gain(probe: Probe, attention: Attention, sizes: Architecture) -> float:
+    """What the queries must be multiplied by, since our attention divides by sqrt(head size)."""
+    gain = 1.0 if attention.scale is None else attention.scale * sizes.head_size**0.5
+    for value, divides in attention.factors:
+        if (factor := probe.side(value)).size == 1:
+            if not np.array_equal(factor, probe.side(value, sizes.context_length)):
+                raise UnsupportedModelError("its attention's scale changes with the text's length")
+            gain *= factor.item() ** (-1 if divides else 1)
+    return 1.0 if abs(gain - 1) < 1e-6 else gain

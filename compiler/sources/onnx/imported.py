@@ -1,0 +1,106 @@
+"""Takes a foreign ONNX file through the import's steps, the quick ones first."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnx import ModelProto
+
+from specc.compiler.graph.trace import trace
+from specc.compiler.sources.files import read_json
+from specc.compiler.sources.onnx import proof
+from specc.compiler.sources.onnx.decoder import ImportedDecoder
+from specc.compiler.sources.onnx.file import OnnxFile
+from specc.compiler.sources.onnx.graph import Graph
+from specc.compiler.sources.onnx.patterns.skeleton import read_skeleton
+from specc.compiler.sources.onnx.positions import read_positions
+from specc.compiler.sources.onnx.probe import Probe
+from specc.compiler.sources.text_assets import TextAssets, has_tokenizer, read_text_assets
+from specc.models.architecture import Architecture, UnsupportedModelError
+from specc.runtime.errors import SpeccError
+
+DEFAULT_CONTEXT = 4096
+MAX_CONTEXT = 1 << 20
+
+
+class ImportedSource:
+    def __init__(self, path: Path, model: ModelProto, announce: Callable[[str], None]) -> None:
+        self._path = path
+        self._announce = announce
+        folder = path.absolute().parent  # not resolved: a hub cache's links lead among blobs
+        self._folders = (folder, folder.parent)
+        self.name = f"{folder.parent.name if folder.name == 'onnx' else folder.name}/{path.name}"
+        with self._refusals():
+            self._graph = Graph(OnnxFile(path, model))
+            self._skeleton = read_skeleton(self._graph)
+        self.stored_as = self._graph.file.stored_as
+
+    def read_text_assets(self) -> TextAssets:
+        return read_text_assets(next(filter(has_tokenizer, self._folders), self._folders[0]))
+
+    @property
+    def architecture(self) -> Architecture:
+        return self._probed[0].architecture
+
+    def read_graph(self) -> ir.Model:
+        return trace(self._proved.architecture, self._proved.read)
+
+    @cached_property
+    def _proved(self) -> ImportedDecoder:
+        decoder, source_logits = self._probed
+        with self._refusals():
+            error = proof.prove(decoder.architecture, decoder.read, source_logits, self.stored_as)
+        self._announce(
+            f"The import matches {self.name} at {len(source_logits)} positions, to {error:.4%}"
+        )
+        return decoder
+
+    @cached_property
+    def _probed(self) -> tuple[ImportedDecoder, NDArray[Any]]:
+        """The source's session ends here, before ours begins."""
+        config = self._config()
+        stated = _size(config, "max_position_embeddings", "n_positions", "context_length")
+        if not stated:
+            self._announce(
+                f"{self.name} has no config.json, so its context is at most {DEFAULT_CONTEXT}"
+            )
+        window = _size(config, "sliding_window") if config.get("use_sliding_window", True) else 0
+        family = str(config.get("model_type") or config.get("type") or "onnx")
+        with self._refusals():
+            probe = Probe(self._graph, self._skeleton)
+            context = min(stated or DEFAULT_CONTEXT, MAX_CONTEXT)
+            positions = read_positions(probe, self._skeleton, context, window)
+            decoder = ImportedDecoder(self._graph, self._skeleton, probe, positions, family)
+            logits = probe.run(proof.proof_tokens(decoder.architecture))[self._skeleton.logits]
+        return decoder, logits
+
+    def _config(self) -> dict[str, Any]:
+        """Only for what a graph cannot say: its name, and how long a text it was trained on."""
+        for folder in self._folders:
+            config = read_json(folder / "config.json")
+            config = config or read_json(folder / "genai_config.json").get("model", {})
+            if config and isinstance(config, dict):
+                return config
+        return {}
+
+    @contextmanager
+    def _refusals(self) -> Iterator[None]:
+        remedy = "specc imports decoder-only language models; try compiling the checkpoint"
+        try:
+            yield
+        except UnsupportedModelError as error:
+            raise SpeccError(f"cannot import {self._path}: {error}; {remedy}") from error
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:
+            # A graph can be malformed in more ways than each step could name.
+            raise SpeccError(
+                f"cannot follow the graph in {self._path} ({error!r}); {remedy}"
+            ) from error
+
+
+def _size(config: dict[str, Any], *names: str) -> int:
+    sizes = (config.get(name) for name in names)
+    return next((size for size in sizes if type(size) is int and size > 0), 0)

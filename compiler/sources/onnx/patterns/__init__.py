@@ -1,0 +1,1 @@
+"""Recognises a decoder's parts in a foreign graph, without running it."""

@@ -1,0 +1,1 @@
+"""A compiled bundle on disk: its manifest, its contract tables and its files."""

@@ -1,0 +1,79 @@
+"""Opens a bundle: checks its files against the manifest, and maps or reads the weights."""
+
+import mmap
+import os
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from specc.runtime.bundle.direct_file import Bytes, DirectFile
+from specc.runtime.bundle.manifest import MANIFEST_NAME, Manifest, ModelEntry, TensorEntry, damaged
+
+
+def view(content: Bytes, tensor: TensorEntry) -> NDArray[Any]:
+    """The tensor at the start of `content`. bfloat16 comes as its bits."""
+    return content[: len(tensor.extent)].view(tensor.storage_type).reshape(tensor.shape)
+
+
+class Bundle:
+    def __init__(
+        self, path: str | os.PathLike[str], only: Iterable[str] | None = None, mapped: bool = True
+    ) -> None:
+        """With `only`, its other files may be missing. Unmapped, it keeps out of the page cache."""
+        self.path = Path(path)
+        self.manifest = Manifest.read(self.path)
+        names = list(self.manifest.files if only is None else only)
+        # Sizes come first: they find most damage without reading gigabytes.
+        for name in names:
+            self._check_size(name)
+        self._maps = {name: _map(self.path / name) for name in names if mapped}
+        self.direct_files = {name: DirectFile(self.path / name) for name in names if not mapped}
+        for name in names:
+            if self._checksum(name) != self.manifest.files[name].xxh3:
+                raise damaged(self.path / name, "has been altered: its checksum is wrong")
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        name = self.manifest.text.tokenizer
+        content = self.read(name, range(self.manifest.files[name].size))
+        return Tokenizer.from_str(content.tobytes().decode())
+
+    def tensors(self, model: ModelEntry, but_for: Collection[str] = ()) -> dict[str, NDArray[Any]]:
+        """If the file is mapped, read-only views that keep it open."""
+        wanted = {name: tensor for name, tensor in model.tensors.items() if name not in but_for}
+        return {name: view(self.read(model.weights, t.extent), t) for name, t in wanted.items()}
+
+    def read(self, name: str, extent: range) -> Bytes:
+        if name in self.direct_files:
+            return self.direct_files[name].read(extent)
+        return np.frombuffer(self._maps[name], np.uint8, len(extent), extent.start)
+
+    def _checksum(self, name: str) -> str:
+        if name in self.direct_files:
+            return self.direct_files[name].checksum()
+        return xxhash.xxh3_64_hexdigest(self._maps[name])
+
+    def _check_size(self, name: str) -> None:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise damaged(self.path / MANIFEST_NAME, f"names {name}, outside the bundle")
+        path, expected = self.path / name, self.manifest.files[name].size
+        if not path.is_file():
+            raise damaged(path, "is missing")
+        if (size := path.stat().st_size) != expected:
+            how = "is truncated" if size < expected else "has grown"
+            raise damaged(path, f"{how}: it has {size:,} bytes, not {expected:,}")
+
+
+def _map(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with suppress(AttributeError, OSError):  # a hint that only Linux takes
+        content.madvise(mmap.MADV_HUGEPAGE)
+    return content

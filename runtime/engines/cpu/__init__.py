@@ -1,0 +1,1 @@
+"""The default back end: ONNX Runtime with the operators of plugins_cpu."""

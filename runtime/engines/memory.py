@@ -1,0 +1,113 @@
+"""Fits a bundle into a memory budget: how large a cache, and which layers are streamed."""
+
+import mmap
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from pathlib import Path
+
+from specc.runtime.bundle.manifest import ModelEntry
+from specc.runtime.engines.base import PAGE_SIZE, PREFILL_CHUNK
+from specc.runtime.errors import SpeccError
+from specc.runtime.execution.sequence import UNSHARED, CacheOptions
+
+SLOTS = 2  # for streamed layers: one is read while the other computes
+_LEAST_TOKENS = 256
+_USEFUL_TOKENS = 2048  # up to here, context is worth more than resident layers
+_HOST_TREE_NODES = 256  # each costs a row of logits and of every cache
+_HOST_ALLOWANCE = 48 << 20  # for sessions, requests, and the growth of Python's heap
+_TOKENIZER_SWELLING = 16  # its tables in memory, against its file
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12} | {
+    f"{prefix}i": 1024**power for power, prefix in enumerate("kmgt", 1)
+}
+
+
+def parse_budget(size: int | str | None) -> int | None:
+    if size is None or (type(size) is int and size > 0):
+        return size
+    pattern = r"\s*([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*([kmgt]i?|)b?\s*"
+    found = re.fullmatch(pattern, size.lower()) if isinstance(size, str) else None
+    if not (found and (count := int(Decimal(found[1]) * _UNITS[found[2]]))):
+        raise SpeccError(f"memory_budget must be a size such as 1GB or 800MiB, not {size!r:.40}")
+    return count
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What one process is about to load."""
+
+    models: Sequence[ModelEntry]  # the target first
+    weight_bytes: int
+    cache: CacheOptions = UNSHARED
+    budget: int | None = None
+    tokenizer_bytes: int = 0
+
+    def cache_bytes(self, cache: CacheOptions) -> int:
+        return sum(
+            cache.pages(model.context_length) * PAGE_SIZE * model.kv_bytes_per_token
+            for model in self.models
+        )
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    cache: CacheOptions = UNSHARED
+    streamed: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by the weights file
+
+    def streamed_layers(self, model: ModelEntry) -> Sequence[int]:
+        return self.streamed.get(model.weights, ())
+
+
+def resident_memory(process: int | None = None) -> int:
+    return int(Path(f"/proc/{process or 'self'}/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def plan_on_host(needs: Needs) -> MemoryPlan:
+    """The budget is for the whole process, with all that it holds already."""
+    if needs.budget is None:
+        return MemoryPlan(needs.cache)
+    rows = _HOST_TREE_NODES + PREFILL_CHUNK
+    # Only one engine runs at a time, but each keeps the memory of its activations.
+    logits = 4 * rows * max(model.vocab_size for model in needs.models)
+    activations = sum(4 * rows * _row_width(model) for model in needs.models)
+    tokenizer = _TOKENIZER_SWELLING * needs.tokenizer_bytes
+    needs = replace(needs, cache=replace(needs.cache, tree_nodes=_HOST_TREE_NODES))
+    return fit(needs, resident_memory() + _HOST_ALLOWANCE + tokenizer + logits + activations)
+
+
+def fit(needs: Needs, other_bytes: int) -> MemoryPlan:
+    """A useful context comes first, then resident layers, and then the rest of the context."""
+    assert needs.budget is not None
+    target, context = needs.models[0], needs.models[0].context_length
+    layer_bytes = max(len(target.layer_extent(layer)) for layer in range(target.layers))
+    free = needs.budget - other_bytes - (needs.weight_bytes - target.layers * layer_bytes)
+
+    def spare(tokens: int, layers: int) -> int:
+        return free - needs.cache_bytes(replace(needs.cache, tokens=tokens)) - layers * layer_bytes
+
+    def most_tokens(wanted: int, layers: int) -> int:
+        least = max(min(_LEAST_TOKENS, wanted), PAGE_SIZE)
+        fitting = (n for n in range(wanted, least, -PAGE_SIZE) if spare(n, layers) >= 0)
+        return needs.cache.tokens or next(fitting, least)
+
+    slots = min(SLOTS, target.layers)
+    tokens = most_tokens(min(context, _USEFUL_TOKENS), slots)
+    if (shortfall := -spare(tokens, slots)) > 0:
+        least_megabytes = (needs.budget + shortfall) // 10**6 + 3  # the process's size varies
+        raise SpeccError(
+            f"a memory budget of {needs.budget / 1e6:,.0f} MB is too small; with a cache of "
+            f"{tokens:,} tokens, the least that will do is {least_megabytes}MB"
+        )
+    if spare(tokens, target.layers) >= 0:
+        return MemoryPlan(replace(needs.cache, tokens=most_tokens(context, target.layers)))
+    count = target.layers - spare(tokens, slots) // layer_bytes
+    # Spread out, so that the reading goes on while the resident ones compute.
+    layers = [index * target.layers // count for index in range(count)]
+    return MemoryPlan(replace(needs.cache, tokens=tokens), {target.weights: layers})
+
+
+def _row_width(model: ModelEntry) -> int:
+    """The floats of a layer's results, twice over for the allocator's slack."""
+    qkv = (model.heads + 2 * model.kv_heads) * model.head_size
+    return 2 * (4 * model.hidden_size + qkv + int(model.architecture["mlp_size"]))

@@ -1,0 +1,1 @@
+"""Runs rows on an engine: the pages of the KV cache, block tables, and batching."""

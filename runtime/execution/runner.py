@@ -1,0 +1,50 @@
+"""One model, ready to run: its engine, the books of its pages, and what its passes cost."""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+import numpy as np
+
+from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.manifest import ModelEntry
+from specc.runtime.engines.backends import Backend
+from specc.runtime.engines.base import PREFILL_CHUNK, Batch, Engine, Scores, Segment
+from specc.runtime.execution.costs import PassCosts
+from specc.runtime.execution.sequence import UNSHARED, CachedText, CacheOptions
+
+
+class Runner:
+    def __init__(self, model: ModelEntry, engine: Engine, cache: CacheOptions = UNSHARED) -> None:
+        self.model = model
+        self.engine = engine
+        self.pool = cache.pool(model.context_length)
+        self.context_length = min(model.context_length, cache.tokens or model.context_length)
+        self.tree_nodes = cache.tree_nodes
+        self.head_tokens = np.array(model.head_tokens, np.int32) if model.head_tokens else None
+        self.costs = PassCosts()
+        self.passes = 0
+
+    def run(self, *segments: Segment) -> Scores:
+        start = perf_counter()
+        batch = Batch.pack(segments)
+        scores = self.engine.run(batch)
+        self.costs.record(len(batch.slots), perf_counter() - start)
+        self.passes += 1
+        return scores
+
+    def feed(self, cached: CachedText, tokens: Sequence[int]) -> Scores:
+        """Appends certain tokens to the text, in chunks, and scores the last one."""
+        for start in range(0, len(tokens), PREFILL_CHUNK):
+            end = start + PREFILL_CHUNK
+            scores = self.run(cached.extend_chain(tokens[start:end], int(end >= len(tokens))))
+        return scores
+
+
+def open_runners(bundle: Bundle, backend: Backend) -> list[Runner]:
+    """The target's, then the drafters'."""
+    return [open_runner(bundle, model, backend) for model in bundle.manifest.models]
+
+
+def open_runner(bundle: Bundle, model: ModelEntry, backend: Backend) -> Runner:
+    cache = backend.plan.cache
+    return Runner(model, backend.open(bundle, model, cache.pages(model.context_length)), cache)

@@ -1,0 +1,1 @@
+"""Which requests run when, and the thread that runs them."""

@@ -1,0 +1,139 @@
+"""The decode loop, as one request sees it: draft, score, verify, commit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from specc.runtime.engines.base import Scores, Segment
+from specc.runtime.execution.batching import TARGETS_TURN, Call, Task
+from specc.runtime.execution.runner import Runner
+from specc.runtime.execution.sequence import CachedText
+from specc.runtime.options import Options
+from specc.runtime.results import TokenLogprobs
+from specc.runtime.speculation.draft import Draft
+from specc.runtime.speculation.drafters.base import Drafter
+from specc.runtime.speculation.sampling import token_logprobs
+from specc.runtime.speculation.shapes.base import Load, TreeShape
+from specc.runtime.speculation.tree import NO_PARENT, ROOT
+from specc.runtime.speculation.verifiers import Verifier
+
+
+@dataclass(frozen=True)
+class Step:
+    """One pass of the target that gave a request tokens."""
+
+    draft: Draft
+    drafters: Sequence[str]  # those that could have been asked
+    scored: Sequence[int]  # the draft's nodes that had a row, depth first
+    path: Sequence[int]  # the accepted ones, from the root; a token was written after each
+    tokens: Sequence[int]
+    logprobs: Sequence[TokenLogprobs]  # empty unless asked for
+
+    @property
+    def winners(self) -> list[str | None]:
+        """Who drafted each token. The last is the target's own."""
+        return [*map(self.draft.winner, self.path[1:]), None]
+
+
+class Request:
+    """A text that grows up to `max_tokens` or the end of the context. It knows no end tokens."""
+
+    def __init__(
+        self,
+        target: Runner,
+        prompt: Sequence[int],
+        options: Options,
+        verifier: Verifier,
+        shape: TreeShape,
+        drafters: Sequence[Drafter],
+    ) -> None:
+        self.text = list(prompt)
+        self.decoding = False  # or else it has yet to read its text
+        self.cached_tokens = 0  # of the prompt, which it found in the cache
+        self._prompt_len = len(prompt)
+        # The last position of the context still predicts a token.
+        self._end = min(len(prompt) + options.max_tokens, target.context_length + 1)
+        self._target = target
+        self._cached = CachedText(target.pool)
+        self._logprobs = options.logprobs
+        self._verifier = verifier
+        self._shape = shape
+        self._drafters = drafters
+
+    @property
+    def finished(self) -> bool:
+        return len(self.text) >= self._end
+
+    @property
+    def unread(self) -> int:
+        return len(self.text) - self._cached.prefix_len
+
+    def enter(self, spare_pages: int) -> bool:
+        """Takes the pages for its text, shared where it can be, if that leaves enough to spare."""
+        self._cached.adopt(self.text)
+        if not self._cached.reserve(len(self.text), spare_pages):
+            self._cached.close()
+            return False
+        if len(self.text) == self._prompt_len:
+            self.cached_tokens = self._cached.prefix_len
+        for drafter in self._drafters:
+            drafter.enter(self.text)
+        return True
+
+    def reserve_tree(self, load: Load) -> bool:
+        """Before it drafts: to drop a draft for lack of room would bias the sample."""
+        return self._cached.reserve(len(self.text) + self._shape.max_nodes(load))
+
+    def leave(self) -> None:
+        """Gives up its pages. It can enter again, and then goes on with the same tokens."""
+        self.decoding = False
+        self._cached.close()
+        for drafter in self._drafters:
+            drafter.leave()
+
+    def read(self, rows: int, load: Load) -> Task[Step | None]:
+        """Reads the next rows of its text. The last of them give a token."""
+        text, start = self.text, self._cached.prefix_len
+        self.decoding = rows == self.unread
+        chunk = self._cached.extend_chain(text[start : start + rows], scored=int(self.decoding))
+        scores = yield from self._score(chunk)
+        step = self._verify(Draft(text), {ROOT: 0}, scores) if self.decoding else None
+        for drafter in self._drafters:
+            if drafter.reaches(len(text) + 1) and self._shape.wants(drafter, load):
+                yield from drafter.read(text[: start + rows])
+        return step
+
+    def step(self, load: Load) -> Task[Step | None]:
+        draft = Draft(self.text)
+        max_depth = self._end - len(self.text) - 1
+        kept = yield from self._shape.grow(draft, self._drafters, max_depth, load)
+
+        nodes = draft.tree.depth_first(kept)
+        rows = {node: row for row, node in enumerate(nodes)}
+        tokens = [draft.tree.tokens[node] for node in nodes]
+        parents = [rows.get(draft.tree.parents[node], NO_PARENT) for node in nodes]
+        scores = yield from self._score(self._cached.extend(tokens, parents, scored=len(nodes)))
+
+        step = self._verify(draft, rows, scores)
+
+        self._cached.commit([rows[node] for node in step.path])
+        self._shape.learn(draft, step.tokens, load)
+        for drafter in self._drafters:
+            drafter.commit(draft, nodes, scores, step.tokens)
+        return step
+
+    def _score(self, segment: Segment) -> Task[Scores]:
+        scores = yield Call(TARGETS_TURN, self._target, segment)
+        self._cached.publish(self.text)
+        return scores
+
+    def _verify(self, draft: Draft, rows: dict[int, int], scores: Scores) -> Step:
+        tokens = self._verifier.walk(draft, rows, scores)
+        self.text = [*self.text, *tokens]  # a new list: the draft keeps the old one
+        path = draft.tree.follow(tokens[:-1])
+        logprobs = [
+            token_logprobs(scores.row(rows[node]), token, self._logprobs)
+            for node, token in zip(path, tokens, strict=True)
+            if self._logprobs is not None
+        ]
+        names = [drafter.name for drafter in self._drafters]
+        return Step(draft, names, list(rows), path, tokens, logprobs)

@@ -1,0 +1,56 @@
+"""One step's merged tree, with who proposed each node and how."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from specc.runtime.engines.base import Indices
+from specc.runtime.speculation.sampling import Probabilities
+from specc.runtime.speculation.tree import TokenTree
+
+
+class Trial(NamedTuple):
+    """A drawn token, with the very distribution that it was drawn from."""
+
+    support: Indices
+    probabilities: Probabilities
+    drawn: int  # an index into both
+
+
+class Guess(NamedTuple):
+    token: int
+    rank: int  # among this drafter's guesses for the same parent
+    probability: float  # the drafter's own
+    chance: float  # a first estimate that the target accepts it
+    trial: Trial | None = None
+
+
+class Draft:
+    def __init__(self, text: Sequence[int]) -> None:
+        self.text = text  # it ends with the root's token
+        self.tree = TokenTree(text[-1])
+        self.guesses: dict[int, dict[str, Guess]] = defaultdict(dict)  # by node, then drafter
+        self.asked: dict[int, list[str]] = defaultdict(list)  # the drafters that expanded a node
+        # In the order drawn, and apart from the nodes: two trials may share a node, or have none.
+        self.trials: dict[int, list[Trial]] = {}
+
+    def add(self, parent: int, drafter: str, guesses: Sequence[Guess]) -> list[int]:
+        """Merges one drafter's children of `parent` into the tree, and returns their nodes."""
+        self.asked[parent].append(drafter)
+        nodes = [self.tree.add(parent, guess.token) for guess in guesses]
+        for node, guess in zip(nodes, guesses, strict=True):
+            self.guesses[node][drafter] = guess
+            if guess.trial is not None:
+                self.trials.setdefault(parent, []).append(guess.trial)
+        return nodes
+
+    def text_at(self, node: int) -> list[int]:
+        return [*self.text, *(self.tree.tokens[step] for step in self.tree.path_to(node)[1:])]
+
+    def position_after(self, node: int) -> int:
+        return len(self.text) + self.tree.depths[node]
+
+    def winner(self, node: int) -> str:
+        """Who gets the credit for a node: the drafter that was surest of it."""
+        guesses = self.guesses[node]
+        return max(guesses, key=lambda drafter: guesses[drafter].chance)

@@ -1,0 +1,56 @@
+"""What the decode loop and the tree's shape ask of a drafter, for one request."""
+
+from collections.abc import Sequence
+
+from specc.runtime.engines.base import Scores
+from specc.runtime.execution.batching import Task
+from specc.runtime.execution.costs import PassCosts
+from specc.runtime.speculation.draft import Draft, Guess
+
+
+class Drafter:
+    name: str
+    costs: PassCosts | None = None  # None if asking it costs next to nothing
+
+    def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
+        """Adds up to `children` guesses under each of `nodes`, which share one depth.
+
+        Returns their nodes.
+        """
+        raise NotImplementedError
+
+    def reaches(self, position: int) -> bool:
+        """Whether it can guess the token at this position of the text."""
+        return True
+
+    def backlog(self, text: Sequence[int]) -> int:
+        """How many tokens it must read before it can guess."""
+        return 0
+
+    def enter(self, text: Sequence[int]) -> None:
+        """The request starts, or resumes, with this text."""
+
+    def read(self, text: Sequence[int]) -> Task[None]:
+        """A chance to read the start of the text ahead of the first step."""
+        yield from ()
+
+    def commit(
+        self, draft: Draft, scored: Sequence[int], scores: Scores, tokens: Sequence[int]
+    ) -> None:
+        """Hears how a step went: the nodes that `scores` has rows for, and the tokens written."""
+
+    def leave(self) -> None:
+        """Gives up its pages."""
+
+
+class FreeDrafter(Drafter):
+    """One that needs no engine."""
+
+    def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
+        """Each node's guesses, best first."""
+        raise NotImplementedError
+
+    def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
+        yield from ()
+        guessed = zip(nodes, self.guess(draft, nodes, children), strict=True)
+        return [child for node, guesses in guessed for child in draft.add(node, self.name, guesses)]

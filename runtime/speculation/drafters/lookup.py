@@ -1,0 +1,31 @@
+"""Drafting by look-up: what followed the longest earlier match of the text's end."""
+
+from collections.abc import Sequence
+
+from specc.runtime.speculation.draft import Draft, Guess
+from specc.runtime.speculation.drafters.base import FreeDrafter
+
+# The lengths of match that are tried, and how often each tends to go on correctly.
+_CHANCES = {1: 0.18, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.72, 8: 0.8, 12: 0.87, 20: 0.93}
+
+
+class LookupDrafter(FreeDrafter):
+    name = "lookup"
+
+    def __init__(self) -> None:
+        self._text = ""  # a character for each token, so that str.rfind does the searching
+
+    def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
+        self._text += "".join(map(chr, draft.text[len(self._text) :]))
+        paths = ([draft.tree.tokens[step] for step in draft.tree.path_to(n)[1:]] for n in nodes)
+        return [_continuation(self._text + "".join(map(chr, path))) for path in paths]
+
+
+def _continuation(text: str) -> list[Guess]:
+    guesses = []
+    for length, chance in _CHANCES.items():
+        start = text.rfind(text[-length:], 0, -1)
+        if start < 0:
+            break
+        guesses = [Guess(ord(text[start + length]), 0, chance, chance)]
+    return guesses

@@ -1,0 +1,44 @@
+"""Chooses each request's drafters and tree shape, and holds what requests learn for each other."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from specc.runtime.errors import SpeccError
+from specc.runtime.execution.runner import Runner
+from specc.runtime.options import Options, tree_nodes
+from specc.runtime.speculation.drafters.base import Drafter
+from specc.runtime.speculation.drafters.lookup import LookupDrafter
+from specc.runtime.speculation.drafters.model import ModelDrafter
+from specc.runtime.speculation.drafters.recycling import RecyclingDrafter
+from specc.runtime.speculation.shapes.auto import AutoShape
+from specc.runtime.speculation.shapes.base import Expansion, TreeShape
+from specc.runtime.speculation.verifiers import Verifier
+
+
+class Drafting:
+    def __init__(self, target: Runner, drafters: Sequence[Runner]) -> None:
+        self._vocab_size = target.model.vocab_size
+        self._tree_nodes = target.tree_nodes
+        self._models = models = {f"draft-{index}": runner for index, runner in enumerate(drafters)}
+        self._recycling = RecyclingDrafter(self._vocab_size)
+        # One for each verifier, since each accepts at its own rate.
+        self._auto_shapes: dict[str, AutoShape] = defaultdict(
+            lambda: AutoShape(target.costs, models, target.tree_nodes)
+        )
+
+    def plan(self, options: Options, verifier: Verifier) -> tuple[TreeShape, list[Drafter]]:
+        free: list[Drafter] = [LookupDrafter(), self._recycling]
+        models: list[Drafter] = [
+            ModelDrafter(name, runner, verifier, self._vocab_size)
+            for name, runner in self._models.items()
+        ]
+        if options.widths is None:
+            # The free ones go first: where they are sure, no model need be asked.
+            return self._auto_shapes[options.method], free + models
+        drafters = (models or free) if options.widths else []
+        if (nodes := len(drafters) * tree_nodes(options.widths)) > self._tree_nodes:
+            raise SpeccError(
+                f"tree {options.tree} from {len(drafters)} drafters has more than "
+                f"{self._tree_nodes} nodes; make it narrower or shallower"
+            )
+        return Expansion(options.widths, nodes), drafters

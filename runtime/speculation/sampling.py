@@ -1,0 +1,86 @@
+"""From logits to the distribution that a request samples from, and the randomness to do it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specc.runtime.engines.base import Indices, Logits
+from specc.runtime.options import Options
+from specc.runtime.results import TokenLogprobs
+
+Probabilities = NDArray[np.float64]
+
+
+def penalise(
+    logits: Logits, tokens: Indices, text: Sequence[int], prompt_len: int, options: Options
+) -> Logits:
+    """`logits` belong to `tokens`. Repetition counts all the text; the others, only the answer."""
+    size = int(tokens.max()) + 1
+    history = np.array(text, np.int64)
+    seen = np.bincount(history, minlength=size)[tokens] > 0
+    written = np.bincount(history[prompt_len:], minlength=size)[tokens][seen]
+    penalised, repeated, factor = logits.copy(), logits[seen], options.repetition_penalty
+    penalised[seen] = (
+        np.where(repeated > 0, repeated / factor, repeated * factor)
+        - options.presence_penalty * (written > 0)
+        - options.frequency_penalty * written
+    )
+    return penalised
+
+
+def distribution(logits: Logits, options: Options) -> Probabilities:
+    """Temperature, then top-k, top-p and min-p, in the order of transformers. Ties are kept."""
+    sharpness = np.float32(1 / max(options.temperature, 1e-20))
+    weights: Probabilities = np.exp((logits - logits.max()) * sharpness).astype(np.float64)
+    if 0 < options.top_k < len(weights):
+        weights *= logits >= np.partition(logits, -options.top_k)[-options.top_k]
+    if options.top_p < 1:
+        total = weights.sum()
+        # Weights under this bound cannot add up to 1 - top_p, so they need no sorting.
+        ranked = np.sort(weights[weights >= total * (1 - options.top_p) / len(weights)])[::-1]
+        last = np.searchsorted(ranked.cumsum()[:-1], total * options.top_p)
+        weights *= weights >= ranked[last]
+    if options.min_p > 0:
+        weights *= weights >= options.min_p  # the largest weight is 1
+    weights /= weights.sum()
+    return weights
+
+
+def token_logprobs(logits: Logits, token: int, count: int) -> TokenLogprobs:
+    shifted = logits - logits.max()
+    logprobs = shifted - np.log(np.exp(shifted).sum(dtype=np.float64))
+    count = min(count, len(logits))
+    top = np.argpartition(-logits, count - 1)[:count]
+    top = top[np.lexsort((top, -logits[top]))]
+    return TokenLogprobs(
+        token_id=token,
+        logprob=float(logprobs[token]),
+        top_token_ids=top.tolist(),
+        top_logprobs=logprobs[top].tolist(),
+    )
+
+
+class Dice:
+    """All of one request's randomness."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._seeds = np.random.SeedSequence(None if seed is None else int(seed) % 2**64)
+        self._generator = np.random.default_rng(self._seeds)
+
+    def flip(self, chance: float) -> bool:
+        return bool(self._generator.random() < chance)
+
+    def pick(self, probabilities: Probabilities) -> int:
+        running = probabilities.cumsum()
+        return int(np.searchsorted(running, (1 - self._generator.random()) * running[-1]))
+
+    def gumbel_factors(self, position: int, size: int) -> Probabilities:
+        """exp of each token's Gumbel noise, which depends only on (seed, position, token).
+
+        It comes from the generator's raw bits, which NumPy keeps the same in every version.
+        """
+        seeds = np.random.SeedSequence(self._seeds.entropy, spawn_key=(position,))
+        bits = np.random.PCG64(seeds).random_raw((size + 1) // 2).view(np.uint32)[:size]
+        factors: Probabilities = -1 / np.log((bits + 0.5) * 2.0**-32)
+        return factors

@@ -1,0 +1,1 @@
+"""How large each step's tree is: a fixed shape, or `auto`."""

@@ -1,0 +1,74 @@
+"""How likely the target is to accept a guess, learnt from how such guesses have fared."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator
+
+from specc.runtime.speculation.draft import Draft
+
+_BANDS = 5
+_MEMORY = 0.99  # the weight of the past, an observation
+_PRIOR_WEIGHT = 2.0  # in accepted guesses
+# A guess's company: none, a free drafter's first choice, a model's, or a model's disagreement.
+_ALONE, _ECHOED, _ENDORSED, _CONTRADICTED = range(4)
+
+# Guesses are alike if they share a drafter, being its first or not, a band of chance, and company.
+Kind = tuple[str, bool, int, int]
+
+
+class Acceptance:
+    def __init__(self, models: Container[str]) -> None:
+        self._models = models  # the drafters whose disagreement counts against a guess
+        self._hits: dict[Kind, float] = defaultdict(lambda: _PRIOR_WEIGHT)
+        self._expected: dict[Kind, float] = defaultdict(lambda: _PRIOR_WEIGHT)
+        self._first_choice: dict[str, float] = defaultdict(lambda: 0.7)
+        self._observations: Counter[str] = Counter()
+
+    def first_choice(self, drafter: str) -> float:
+        """How often this drafter's first guess has lately been accepted."""
+        return self._first_choice[drafter]
+
+    def chances(self, draft: Draft, parent: int) -> dict[int, float]:
+        """Each child's chance, given that `parent` is accepted. They sum to less than 1."""
+        chances: dict[int, float] = {}
+        for child, kind, prior in self._priors(draft, parent):
+            chance = prior * self._hits[kind] / self._expected[kind]
+            if chance > chances.get(child, 0):
+                chances[child] = chance
+        if (total := sum(chances.values())) > 0.99:
+            return {child: chance * 0.99 / total for child, chance in chances.items()}
+        return chances
+
+    def record(self, draft: Draft, parent: int, written: int) -> None:
+        for child, kind, prior in self._priors(draft, parent):
+            accepted = draft.tree.tokens[child] == written
+            fresh = _PRIOR_WEIGHT * (1 - _MEMORY)
+            self._hits[kind] = self._hits[kind] * _MEMORY + fresh + accepted
+            self._expected[kind] = self._expected[kind] * _MEMORY + fresh + prior
+            drafter, first = kind[:2]
+            if first:
+                self._observations[drafter] += 1
+                weight = max(
+                    1 / (self._observations[drafter] + 5), 0.04
+                )  # a mean, then a recent one
+                self._first_choice[drafter] += weight * (accepted - self._first_choice[drafter])
+
+    def _priors(self, draft: Draft, parent: int) -> Iterator[tuple[int, Kind, float]]:
+        trusted = [
+            drafter
+            for drafter in draft.asked[parent]
+            if drafter in self._models and self._first_choice[drafter] > 0.3
+        ]
+        for child in draft.tree.children[parent].values():
+            guesses = draft.guesses[child]
+            backers = [drafter for drafter, guess in guesses.items() if guess.rank == 0]
+            for drafter, guess in guesses.items():
+                if not guess.chance > 0:  # NaN too, from a broken drafter
+                    continue
+                prior = guess.chance
+                if len(trusted) == (drafter in trusted):  # no other model has a view
+                    company = _ECHOED if len(backers) > (guess.rank == 0) else _ALONE
+                elif any(backer != drafter and backer in trusted for backer in backers):
+                    company, prior = _ENDORSED, prior * (1.6 - 0.6 * prior)
+                else:
+                    company, prior = _CONTRADICTED, prior * (0.6 if drafter in trusted else 0.1)
+                yield child, (drafter, guess.rank == 0, int(guess.chance * _BANDS), company), prior

@@ -1,0 +1,214 @@
+"""`--tree auto`: keeps the nodes, levels and drafters that are worth their time on this machine.
+
+A node is worth its chance of being accepted, in tokens. Time is priced in tokens too, at the rate
+that decoding has lately achieved. The tree with the most tokens less time is the fastest.
+
+In a batch, a request pays its share of a pass in which every tree is as large as its own. So the
+cheap rows are split evenly, and trees shrink as the load grows.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from specc.runtime.execution.batching import Task
+from specc.runtime.execution.costs import PassCosts, Share
+from specc.runtime.speculation.draft import Draft
+from specc.runtime.speculation.drafters.base import Drafter
+from specc.runtime.speculation.shapes.acceptance import Acceptance
+from specc.runtime.speculation.shapes.base import Load
+from specc.runtime.speculation.tree import ROOT
+
+MAX_DEPTH = 20
+_CHILDREN = 4  # fixed, so that it is settled before any child is drawn
+_USUAL_NODES = 64  # it doubles where rows are so cheap that this many take under three passes
+_NODES_PER_EXPANDED = 10  # of one level
+_SECOND_CHOICE = 0.2  # of the first choice's chance
+_LEVELS_AHEAD = 2  # how far a better child is expected to carry
+_MEMORY = 0.98  # the weight of the past, a step
+_PROBE_BUDGET = 0.03  # the share of time spent on finding out whether a dropped drafter now pays
+_PROBE_SURCHARGE = 16  # rows; it makes probes rare where they would be cheap
+_GOOD = 0.85  # a first choice's chance; where even that would not pay, nothing is probed
+_CATCH_UP_STEPS = 64  # which share the cost of a backlog, if the drafter will be asked in them
+
+
+@dataclass
+class _Pace:
+    """Recent tokens, and their time in units of a one-node tree's, which outlasts a slowdown."""
+
+    tokens: float = 6.0
+    passes: float = 4.0
+
+
+class AutoShape:
+    def __init__(self, target: PassCosts, models: Iterable[str], tree_nodes: int) -> None:
+        self._target = target
+        self._tree_nodes = tree_nodes
+        self._probe_seconds = dict.fromkeys(models, 0.0)
+        self._acceptance = Acceptance(self._probe_seconds.keys())
+        self._paces: dict[int, _Pace] = defaultdict(_Pace)
+        self._seconds: dict[Draft, float] = {}  # of the trees that are being scored
+
+    def max_nodes(self, load: Load) -> int:
+        return self._node_budget(load.trees)
+
+    def wants(self, drafter: Drafter, load: Load) -> bool:
+        if drafter.costs is None:
+            return True
+        ledger = self._ledger(load.requests, prompt_rows=0)
+        costs = Share(drafter.costs, load.requests)
+        return ledger.repays(self._acceptance.first_choice(drafter.name), costs)
+
+    def grow(
+        self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: Load
+    ) -> Task[Container[int]]:
+        ledger = self._ledger(load.trees, load.prompt_rows)
+        seconds = 0.0
+        # An expanded node may have trials, and must then be kept: so they count against the budget.
+        frontier, room = [ROOT], ledger.max_nodes
+        width = max(ledger.max_nodes, _USUAL_NODES) // _NODES_PER_EXPANDED
+        for depth in range(min(max_depth, MAX_DEPTH)):
+            for drafter in drafters:
+                if not drafter.reaches(draft.position_after(frontier[0])):
+                    continue
+                count = len(frontier)
+                if drafter.costs is not None:
+                    # The deeper the level, the fewer trees reach it to share the call.
+                    costs = Share(drafter.costs, max(load.trees // (depth + 1), 1))
+                    count = self._worth_asking(drafter, costs, draft, frontier, ledger)
+                    seconds += costs.seconds(count) if count else 0
+                if count:
+                    yield from drafter.expand(draft, frontier[:count], _CHILDREN)
+            level = self._children(draft, frontier, ledger)
+            frontier = ledger.enter(level)[: min(width, room)]
+            room -= len(frontier)
+            if not frontier:
+                break
+        keep = {ROOT, *(step for node in draft.trials for step in draft.tree.path_to(node))}
+        others = [node for node in ledger.worthwhile() if node not in keep]
+        keep.update(others[: ledger.max_nodes + 1 - len(keep)])
+        self._seconds[draft] = seconds + Share(self._target, load.trees).seconds(len(keep))
+        return keep
+
+    def learn(self, draft: Draft, tokens: Sequence[int], load: Load) -> None:
+        for node, written in zip(draft.tree.follow(tokens), tokens, strict=False):
+            self._acceptance.record(draft, node, written)
+        pace, seconds = self._pace(load.trees), self._seconds.pop(draft)
+        pace.tokens = pace.tokens * _MEMORY + len(tokens)
+        pace.passes = pace.passes * _MEMORY + seconds / Share(self._target, load.trees).seconds(1)
+        for name in self._probe_seconds:  # less under load, where there is less to win
+            self._probe_seconds[name] += _PROBE_BUDGET * seconds / load.trees
+
+    def _worth_asking(
+        self, model: Drafter, costs: Share, draft: Draft, frontier: Sequence[int], ledger: "_Ledger"
+    ) -> int:
+        """How many of the frontier's nodes this model should expand."""
+        backlog = model.backlog(draft.text)
+        catching_up = costs.whole.seconds(max(backlog, 1)) - costs.whole.seconds(1)
+        if ledger.repays(self._acceptance.first_choice(model.name), costs):
+            catching_up /= _CATCH_UP_STEPS
+        count = self._worth_expanding(model.name, costs, catching_up, draft, frontier, ledger)
+        if frontier[0] != ROOT:
+            return count
+        probe = costs.whole.seconds(backlog + _PROBE_SURCHARGE)
+        if count or (self._probe_seconds[model.name] >= probe and ledger.repays(_GOOD, costs)):
+            count, self._probe_seconds[model.name] = 1, 0.0
+        return count
+
+    def _worth_expanding(
+        self,
+        name: str,
+        costs: Share,
+        catching_up: float,
+        draft: Draft,
+        frontier: Sequence[int],
+        ledger: "_Ledger",
+    ) -> int:
+        """How many of the frontier's nodes, likeliest first, repay this model's call."""
+        first_choice = self._acceptance.first_choice(name)
+        hoped = {node: list(self._children(draft, [node], ledger).values()) for node in frontier}
+        count, best, onward = 0, ledger.profit(chain(*hoped.values())), 0.0
+        for tried, node in enumerate(frontier, 1):
+            # The model confirms or replaces the best child that the drafters before it found.
+            chance, found = ledger.chances[node], max(hoped[node], default=0.0)
+            gain = (chance - found) * first_choice
+            hoped[node] = [found + gain, gain * _SECOND_CHOICE]
+            # Where rows are cheap enough to go deeper, a better child lifts the next levels too.
+            onward += gain * _LEVELS_AHEAD * max(chance * first_choice - ledger.row_cost(), 0)
+            cost = ledger.price * (costs.seconds(tried) + catching_up)
+            profit = ledger.profit(chain(*hoped.values())) + onward - cost
+            if profit > best:
+                count, best = tried, profit
+        return count
+
+    def _children(
+        self, draft: Draft, parents: Sequence[int], ledger: "_Ledger"
+    ) -> dict[int, float]:
+        return {
+            child: ledger.chances[parent] * chance
+            for parent in parents
+            for child, chance in self._acceptance.chances(draft, parent).items()
+        }
+
+    def _ledger(self, trees: int, prompt_rows: int) -> "_Ledger":
+        pace = self._pace(trees)
+        tokens_per_second = pace.tokens / pace.passes / Share(self._target, trees).seconds(1)
+        target = Share(self._target, trees, prompt_rows)
+        return _Ledger(target, tokens_per_second, self._node_budget(trees))
+
+    def _pace(self, trees: int) -> _Pace:
+        """Each doubling of the load has its own."""
+        return self._paces[trees.bit_length()]
+
+    def _node_budget(self, trees: int) -> int:
+        nodes, most = _USUAL_NODES, self._tree_nodes // trees
+        while nodes < most and self._target.seconds(nodes) < 3 * self._target.seconds(1):
+            nodes *= 2
+        return min(nodes, most)
+
+
+class _Ledger:
+    """One step's nodes that are worth a row of the target's pass, and their chances."""
+
+    def __init__(self, target: Share, price: float, max_nodes: int) -> None:
+        self.price = price
+        self.max_nodes = max_nodes
+        self.chances = {ROOT: 1.0}
+        self._target = target
+        self._worthwhile: list[int] = []
+
+    def worthwhile(self) -> Sequence[int]:
+        """A child is never as likely as its parent, so these form a tree under the root."""
+        return self._worthwhile
+
+    def enter(self, level: dict[int, float]) -> list[int]:
+        """Adds a level's nodes, and returns those that are worth a row, likeliest first."""
+        self.chances |= level
+        ranked = sorted([*self._worthwhile, *level], key=self.chances.__getitem__, reverse=True)
+        self._worthwhile = ranked[: self._best([self.chances[node] for node in ranked])[0]]
+        return [node for node in self._worthwhile if node in level]
+
+    def profit(self, hoped: Iterable[float]) -> float:
+        """The tokens less time of the best tree, if nodes with these chances were there too."""
+        chances = [*(self.chances[node] for node in self._worthwhile), *hoped]
+        return self._best(sorted(chances, reverse=True))[1]
+
+    def repays(self, first_choice: float, drafter: Share) -> bool:
+        """Whether a model that is right so often pays in every step, for the rows it reads too."""
+        gain = self.profit([first_choice]) - self.profit([])
+        return gain > self.price * drafter.seconds(2)
+
+    def row_cost(self) -> float:
+        """What a node of the level after next would cost, in tokens."""
+        rows = len(self._worthwhile) + 2
+        return self.price * (self._target.seconds(rows + 1) - self._target.seconds(rows))
+
+    def _best(self, ranked: Sequence[float]) -> tuple[int, float]:
+        size, tokens, cost = 0, 0.0, self.price * self._target.seconds(1)
+        for chance in ranked[: self.max_nodes]:
+            next_cost = self.price * self._target.seconds(size + 2)
+            if chance <= next_cost - cost:
+                break
+            size, tokens, cost = size + 1, tokens + chance, next_cost
+        return size, tokens - cost

@@ -1,0 +1,166 @@
+"""The four ways to make children and to judge them. Each leaves the target's output as it is.
+
+A verifier only says which token follows a node. The walk, which goes on while a scored child holds
+that token, is the same for all. So a child that was not drawn, such as a look-up's, needs no trial:
+judging it as a certain proposal and finding the chosen token in it come to the same thing.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from specc.runtime.engines.base import Candidates, Indices, Logits, Scores
+from specc.runtime.options import Options
+from specc.runtime.speculation.draft import Draft, Guess, Trial
+from specc.runtime.speculation.sampling import Dice, Probabilities, distribution, penalise
+from specc.runtime.speculation.tree import ROOT
+
+# A drafter samples among its best few tokens only. That is then its q, so nothing is inexact.
+_SAMPLED_CANDIDATES = 48
+
+
+class Verifier:
+    def __init__(self, options: Options, prompt_len: int, vocab_size: int) -> None:
+        self._options = options
+        self._prompt_len = prompt_len
+        self._vocabulary = np.arange(vocab_size, dtype=np.int32)
+        self._dice = Dice(options.seed)
+
+    def walk(self, draft: Draft, rows: Mapping[int, int], scores: Scores) -> list[int]:
+        """The tokens that this pass yields. `rows` has each scored node's row of `scores`."""
+        tokens: list[int] = []
+        node: int | None = ROOT
+        while node is not None and node in rows:
+            tokens.append(self._choose(draft, node, scores, rows[node]))
+            node = draft.tree.children[node].get(tokens[-1])
+        return tokens
+
+    def candidates(self, children: int) -> int:
+        """How many of a drafter's best tokens `guess` needs."""
+        return max(children, _SAMPLED_CANDIDATES)
+
+    def guess(self, draft: Draft, node: int, best: Candidates, children: int) -> list[Guess]:
+        """Up to `children` children of `node`, from a drafter's best tokens there."""
+        raise NotImplementedError
+
+    def _choose(self, draft: Draft, node: int, scores: Scores, row: int) -> int:
+        raise NotImplementedError
+
+    def _penalised(self, draft: Draft, node: int, logits: Logits, tokens: Indices) -> Logits:
+        if not self._options.has_penalties:
+            return logits
+        return penalise(logits, tokens, draft.text_at(node), self._prompt_len, self._options)
+
+    def _p(self, draft: Draft, node: int, logits: Logits) -> Probabilities:
+        return distribution(self._penalised(draft, node, logits, self._vocabulary), self._options)
+
+    def _q(self, draft: Draft, node: int, best: Candidates) -> Probabilities:
+        logits = np.nan_to_num(best.logits, neginf=-1e9, posinf=1e9)  # a broken drafter is no fault
+        return distribution(self._penalised(draft, node, logits, best.tokens), self._options)
+
+
+def top_guesses(tokens: list[int], probabilities: list[float]) -> list[Guess]:
+    """For a target that takes its best token, which is the drafter's more often than q says."""
+    return [
+        Guess(token, rank, q, q if rank else 0.1 + 0.9 * q)
+        for rank, (token, q) in enumerate(zip(tokens, probabilities, strict=True))
+    ]
+
+
+def _likeliest(tokens: Indices, q: Probabilities, count: int) -> tuple[list[int], list[float]]:
+    order = np.argsort(-q, kind="stable")[: min(count, np.count_nonzero(q))]
+    return tokens[order].tolist(), q[order].tolist()
+
+
+class Greedy(Verifier):
+    def candidates(self, children: int) -> int:
+        return super().candidates(children) if self._options.has_penalties else children
+
+    def guess(self, draft: Draft, node: int, best: Candidates, children: int) -> list[Guess]:
+        if not self._options.has_penalties:
+            return top_guesses(best.tokens.tolist(), best.probabilities.tolist())
+        logits = self._penalised(draft, node, best.logits, best.tokens)
+        q = distribution(logits, Options(temperature=1))
+        return top_guesses(*_likeliest(best.tokens, q, children))
+
+    def _choose(self, draft: Draft, node: int, scores: Scores, row: int) -> int:
+        if not self._options.has_penalties:
+            return scores.argmax(row)
+        return int(self._penalised(draft, node, scores.row(row), self._vocabulary).argmax())
+
+
+class Naive(Verifier):
+    """Draws from p, and hopes that one of the drafter's likeliest tokens is the same."""
+
+    def guess(self, draft: Draft, node: int, best: Candidates, children: int) -> list[Guess]:
+        likeliest = zip(*_likeliest(best.tokens, self._q(draft, node, best), children), strict=True)
+        return [Guess(token, rank, q, q) for rank, (token, q) in enumerate(likeliest)]
+
+    def _choose(self, draft: Draft, node: int, scores: Scores, row: int) -> int:
+        return self._dice.pick(self._p(draft, node, scores.row(row)))
+
+
+class Coupled(Verifier):
+    """Both models add the same Gumbel noise and take their best, so no tree changes the sample."""
+
+    def __init__(self, options: Options, prompt_len: int, vocab_size: int) -> None:
+        super().__init__(options, prompt_len, vocab_size)
+        # Drafting needs a position's noise some steps before the target does.
+        self._noises: dict[int, Probabilities] = {}
+
+    def walk(self, draft: Draft, rows: Mapping[int, int], scores: Scores) -> list[int]:
+        tokens = super().walk(draft, rows, scores)
+        written = len(draft.text) + len(tokens)
+        self._noises = {at: noise for at, noise in self._noises.items() if at >= written}
+        return tokens
+
+    def guess(self, draft: Draft, node: int, best: Candidates, children: int) -> list[Guess]:
+        noisy = self._q(draft, node, best) * self._noise(draft.position_after(node))[best.tokens]
+        return top_guesses(*_likeliest(best.tokens, noisy / noisy.sum(), children))
+
+    def _choose(self, draft: Draft, node: int, scores: Scores, row: int) -> int:
+        p = self._p(draft, node, scores.row(row))
+        return int((p * self._noise(draft.position_after(node))).argmax())
+
+    def _noise(self, position: int) -> Probabilities:
+        if position not in self._noises:
+            self._noises[position] = self._dice.gumbel_factors(position, len(self._vocabulary))
+        return self._noises[position]
+
+
+class MultiStep(Verifier):
+    """Multi-step speculative sampling, over children drawn without replacement."""
+
+    def guess(self, draft: Draft, node: int, best: Candidates, children: int) -> list[Guess]:
+        guesses = []
+        left = self._q(draft, node, best)
+        unclaimed = 1.0
+        for rank in range(min(children, int(np.count_nonzero(left)))):
+            q = left / left.sum()
+            drawn = self._dice.pick(q)
+            # A first draw is mostly accepted, and more so where the drafter is sure.
+            chance = unclaimed * (0.35 if rank else 0.35 + 0.6 * float(q[drawn]))
+            trial = Trial(best.tokens, q, drawn)
+            guesses.append(Guess(int(best.tokens[drawn]), rank, float(left[drawn]), chance, trial))
+            unclaimed -= chance
+            left[drawn] = 0
+        return guesses
+
+    def _choose(self, draft: Draft, node: int, scores: Scores, row: int) -> int:
+        p = self._p(draft, node, scores.row(row))
+        for support, q, drawn in draft.trials.get(node, ()):
+            token = int(support[drawn])
+            if self._dice.flip(p[token] / q[drawn]):
+                return token
+            p[support] = np.maximum(p[support] - q, 0)
+            if not (rest := p.sum()):  # p equals q, and only rounding rejected
+                return token
+            p /= rest
+        return self._dice.pick(p)
+
+
+_VERIFIERS = {"greedy": Greedy, "naive": Naive, "coupled": Coupled, "mss": MultiStep}
+
+
+def verifier_for(options: Options, prompt_len: int, vocab_size: int) -> Verifier:
+    return _VERIFIERS[options.method](options, prompt_len, vocab_size)

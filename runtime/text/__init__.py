@@ -1,0 +1,1 @@
+"""Between text and tokens: chat templates, detokenizing and stop strings."""

@@ -1,0 +1,81 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from specc.runtime import SpeccError, load
+from specc.runtime.bundle.manifest import FileEntry, Manifest
+from support.bundles import open_with_scheduler
+from support.frozen import FORMATS, thaw
+
+# Those for several ranks are run in test_distributed.py.
+FROZEN = [path for path in sorted(FORMATS.iterdir()) if "-ranks-" not in path.name]
+FILES = ["target/weights.bin", "target/model.onnx", "draft-0/weights.bin", "tokenizer.json"]
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (Path.unlink, "is missing"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "is truncated"),
+        (flip_a_bit, "has been altered"),
+    ],
+)
+def test_a_damaged_file_is_named(bundle_copy, name, spoil, message):
+    spoil(bundle_copy / name)
+    with pytest.raises(SpeccError, match=f"{name} {message}"):
+        load(bundle_copy)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda text: text[:-20], "is not valid JSON"),
+        (lambda text: "[" * 100_000, "is not valid JSON"),
+        (lambda text: "[]", "is not a specc manifest"),
+        (lambda text: text.replace('"layers": 2', '"layers": 1'), "has been altered"),
+        (lambda text: text.replace('"version": 4', '"version": 99'), "version 99.*upgrade specc"),
+    ],
+)
+def test_a_damaged_manifest_is_refused(bundle_copy, edit, message):
+    path = bundle_copy / "manifest.json"
+    path.write_text(edit(path.read_text()))
+    with pytest.raises(SpeccError, match=message):
+        load(bundle_copy)
+
+
+def test_a_manifest_survives_an_editor(bundle_copy):
+    path = bundle_copy / "manifest.json"
+    before = Manifest.read(bundle_copy)
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=4), "utf-8-sig", newline="\r\n")
+    assert Manifest.read(bundle_copy) == before
+
+
+def test_a_manifest_cannot_name_a_file_outside(bundle_copy):
+    outside = {"../secret": FileEntry(size=1, xxh3="")}
+    replace(Manifest.read(bundle_copy), files=outside).write(bundle_copy)
+    with pytest.raises(SpeccError, match="outside the bundle"):
+        load(bundle_copy)
+
+
+def test_a_folder_that_is_no_bundle_is_refused(tmp_path):
+    with pytest.raises(SpeccError, match=r"it has no manifest\.json"):
+        load(tmp_path)
+    with pytest.raises(SpeccError, match="there is no such folder"):
+        load(tmp_path / "absent")
+
+
+@pytest.mark.parametrize("frozen", FROZEN, ids=lambda path: path.name)
+def test_every_released_format_still_gives_its_tokens(frozen, tmp_path, cpu):
+    folder = thaw(frozen, tmp_path / "bundle")
+    expected = json.loads((folder / "expected.json").read_text())
+    model, _ = open_with_scheduler(folder, cpu, "cpu")
+    assert model.generate("Hello", max_tokens=len(expected), tree="2,2,1").token_ids == expected

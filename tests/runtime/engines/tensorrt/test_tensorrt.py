@@ -1,0 +1,125 @@
+"""The TensorRT back end, as far as it goes without a GPU. test_backends.py runs it on one."""
+
+import importlib.util
+import logging
+import os
+import sys
+from dataclasses import replace
+
+import pytest
+
+from specc.compiler.compile import compile_bundle
+from specc.runtime import SpeccError
+from specc.runtime.bundle.manifest import FileEntry, Manifest
+from specc.runtime.engines.cuda import build
+from specc.runtime.engines.cuda.buckets import LARGEST, Bucket
+from specc.runtime.engines.tensorrt.plans import PlanStore
+from specc.runtime.execution.sequence import CacheOptions
+from support import tiny
+
+
+@pytest.fixture(scope="module")
+def builder():
+    """On TensorRT for RTX, which has the same parser and interface, and builds without a driver."""
+    rtx = pytest.importorskip("tensorrt_rtx", reason="optional: needs the tensorrt-rtx package")
+    if "TensorRT_ROOT" not in os.environ:
+        pytest.skip("optional: set TensorRT_ROOT to TensorRT's include and lib")
+    name = "specc.runtime.engines.tensorrt.builder"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "tensorrt", rtx)
+        module = importlib.util.module_from_spec(importlib.util.find_spec(name))
+        module.__spec__.loader.exec_module(module)
+    module.load_plugin(build.plugin_library())
+    return module
+
+
+@pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
+@pytest.mark.parametrize("weights", ["fp16", "bf16"])
+@pytest.mark.parametrize("family", ["mistral", "qwen3", "gemma", "gpt2", "opt"])
+def test_the_real_parser_and_builder_make_a_plan(builder, family_bundles, family, weights):
+    folder = family_bundles(family, "torch", weights, **tiny.gpu_sizes(family))
+    model = Manifest.read(folder).target
+    pages = CacheOptions().pages(model.context_length)
+    plan, _ = builder.build_plan(folder / model.graph, model, pages, b"")
+    assert b"TreeAttention" in bytes(plan)
+
+
+@pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
+def test_stages_and_streamed_weights_make_plans_too(builder, tmp_path):
+    source = tiny.save(tiny.tiny_model(head_dim=64, num_hidden_layers=3), tmp_path / "source")
+    compile_bundle(source, tmp_path / "out", backend="tensorrt", weights="fp16", stages=3)
+    manifest = Manifest.read(tmp_path / "out")
+    for model in (manifest.target, *manifest.other_ranks):
+        plan, _ = builder.build_plan(tmp_path / "out" / model.graph, model, 8, b"", model.has_head)
+        assert (b"hidden_in" in bytes(plan)) != model.has_embedding
+        assert (b"hidden_out" in bytes(plan)) != model.has_head
+        assert b"input_ids" in bytes(plan) and b"logit_rows" in bytes(plan)  # even if unused
+
+
+def test_the_parser_s_reason_reaches_the_user(builder, bundles):
+    folder = bundles("fp16", backend="torch")
+    model = Manifest.read(folder).target
+    with pytest.raises(SpeccError, match=r"TensorRT cannot read .*head_size must be 64 or 128"):
+        builder.build_plan(folder / model.graph, model, 8, b"")  # its head size is 16
+
+
+def test_every_bucket_lies_within_its_profile(builder):
+    for bucket in (Bucket(1, 1, 1), Bucket(64, 64, 64), Bucket(128, 1, 1), LARGEST):
+        least, _, most = builder.PROFILES[builder.profile_for(bucket)]
+        assert all(low <= size <= high for low, size, high in zip(least, bucket, most, strict=True))
+
+
+class Plans:
+    """The store sees a plan as bytes, so it needs no TensorRT."""
+
+    def __init__(self, folder):
+        self.folder, self.manifest, self.timings_given = folder, Manifest.read(folder), []
+
+    def load(self, platform="GPU A", settings=1):
+        def build(timings):
+            self.timings_given.append(timings)
+            return f"plan for {platform}".encode(), timings + b"+"
+
+        def read(plan):
+            return bytes(plan) if plan[:4] == b"plan" else None
+
+        store = PlanStore(self.folder, self.manifest, platform)
+        return store.load(self.manifest.target, settings, build, read)
+
+
+@pytest.fixture
+def plans(bundle_copy, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPECC_CACHE", str(tmp_path / "cache"))
+    return Plans(bundle_copy)
+
+
+def test_a_plan_is_rebuilt_with_a_message_when_anything_that_it_is_tied_to_changes(plans, caplog):
+    assert plans.load() == plans.load() == b"plan for GPU A"
+    assert plans.load("GPU B") == b"plan for GPU B"
+    plans.load(settings=2)
+    files = {**plans.manifest.files, "target/weights.bin": FileEntry(size=1, xxh3="other")}
+    plans.manifest = replace(plans.manifest, files=files)
+    plans.load()
+    assert plans.timings_given == [b"", b"", b"+", b"++"]
+    assert [record.levelno for record in caplog.records] == [logging.WARNING] * 4
+    assert "no plan for GPU B; building one" in caplog.messages[1]
+
+
+@pytest.mark.parametrize("content", [b"", b"damaged"])
+def test_a_damaged_plan_is_rebuilt(plans, content):
+    plans.load()
+    next(plans.folder.glob("plans/*.plan")).write_bytes(content)
+    assert plans.load() == plans.load() == b"plan for GPU A"
+    assert len(plans.timings_given) == 2
+
+
+def test_a_bundle_that_cannot_be_written_keeps_its_plans_in_the_cache(plans, tmp_path):
+    (plans.folder / "plans").touch()  # root ignores permissions, but cannot make this a folder
+    assert plans.load() == plans.load()
+    assert len(plans.timings_given) == len(list(tmp_path.glob("cache/plans/*.plan"))) == 1
+
+
+def test_plans_do_not_stop_a_bundle_being_replaced(plans, checkpoint):
+    plans.load()
+    compile_bundle(checkpoint, plans.folder)
+    assert not (plans.folder / "plans").exists()

@@ -1,0 +1,67 @@
+"""The tools behind the docs' figures, on tiny models. What they count is checked, never a speed."""
+
+import re
+import subprocess
+import sys
+from ast import literal_eval
+
+import pytest
+
+from specc.tools import memory
+from specc.tools.bench import long_context, race
+from specc.tools.bench.report import SAME_OUTPUT
+from specc.tools.serving import bench as serving_bench
+from support.reports import cells, printed
+
+
+def test_long_context_reports_each_length_and_the_slope_between(endless_bundle):
+    table = cells(printed(long_context.main, endless_bundle, "--tokens", 50, "--tokens", 10))
+    labels = [row[0] for row in table]
+    assert labels == ["tokens", "40", "200", "each 1,000, up to 200"]  # a token is a byte here
+
+
+def test_a_race_tells_another_drafter_from_another_target(
+    bundles, bundle, family_bundles, tmp_path
+):
+    (prompts := tmp_path / "prompts.txt").write_text("Hello\nThe quick brown fox")
+    rivals = [bundle, bundles("int8"), family_bundles("qwen2")]
+    _, *rows = cells(printed(race.main, prompts, *rivals, "--max-tokens", 12))
+    assert [row[0] for row in rows] == list(map(str, rivals))
+    assert [row[-1] for row in rows] == [SAME_OUTPUT[same] for same in (True, True, False)]
+
+
+def test_a_second_turn_is_cached_only_with_prefix_sharing(endless_bundle):
+    output = printed(serving_bench.second_turn, endless_bundle, "--history", 100)
+    cached = [int(count) for count in re.findall(r"(\d+) of them cached", output)]
+    assert [count > 0 for count in cached] == [True, False] * 3
+
+
+def test_a_soak_accounts_for_every_request(endless_bundle):
+    output = printed(serving_bench.soak, endless_bundle, "--requests", 30)
+    outcomes = literal_eval(re.search(r"^\{.*", output, re.MULTILINE)[0])
+    assert outcomes.keys() == {"answered", "abandoned", "status 400"}
+    assert sum(outcomes.values()) == 30
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["long_context .", "race p.jsonl .", "perplexity p.jsonl qa .", "serving.bench second-turn ."],
+)
+def test_a_folder_that_is_no_bundle_gets_one_line(arguments, tmp_path):
+    (tmp_path / "p.jsonl").write_text('{"category": "qa", "prompt": "Hello"}')
+    command = [sys.executable, "-m", *f"specc.tools.{arguments}".split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and re.fullmatch(r"specc: .*manifest\.json.*\n", done.stderr)
+
+
+def test_a_process_is_not_charged_with_its_parent_s_memory():
+    held = b"x" * 200_000_000
+    program = "from specc.tools.memory import peak_memory; print(peak_memory())"
+    peak = int(subprocess.check_output([sys.executable, "-c", program]))
+    assert 1e6 < peak < len(held)
+
+
+def test_a_peak_is_found_where_the_status_file_has_none(monkeypatch):
+    held = b"x" * 50_000_000
+    monkeypatch.setattr(memory.Path, "read_text", lambda path: "Name:\tpython\nVmRSS:\t4 kB\n")
+    assert memory.peak_memory() > len(held)

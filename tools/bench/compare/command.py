@@ -1,0 +1,121 @@
+"""The command line of the comparison."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import click
+from tokenizers import Tokenizer
+
+from specc.compiler.sources.source import open_source
+from specc.runtime.engines.cpu.library import checked_threads
+from specc.runtime.text.prompts import PromptEncoder
+from specc.tools.bench.compare import with_genai, with_llama_cpp, with_specc, with_transformers
+from specc.tools.bench.compare.contest import Contest, Entry, MissingPeerError, Passage, Question
+from specc.tools.bench.compare.report import format_outcomes
+from specc.tools.bench.compare.turns import take_turns
+from specc.tools.bench.decoding import sample_tasks
+from specc.tools.main import note
+from specc.tools.prompts.files import BUILT_IN_PROMPTS, PromptLine, read_prompts
+
+_PEERS = (with_llama_cpp.NAME, with_genai.NAME, with_transformers.NAME)
+_WARM_UP = PromptLine("Name one colour.")
+_WINDOW = 256  # tokens
+
+
+class Peer(Protocol):
+    def describe(self) -> str:
+        """Its version, or a MissingPeerError."""
+
+    def enter(self, contest: Contest) -> list[Entry]:
+        """Converts the models, and returns the settings that will compete."""
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+@click.option("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@click.option("--prompts", type=Path, default=BUILT_IN_PROMPTS, show_default="built in")
+@click.option("--per-task", type=click.IntRange(1), default=2, help="Prompts of each task.")
+@click.option("--max-tokens", type=click.IntRange(1), default=96)
+@click.option("--bits", type=click.Choice([8, 4]), multiple=True, default=[8, 4])
+@click.option("--threads", type=int, show_default="every usable core")
+@click.option("--peer", "chosen", type=click.Choice(_PEERS), multiple=True, default=_PEERS)
+@click.option("--llama-cpp", type=Path, help="Its source folder, built into build/.")
+@click.option("--llama-cpp-flags", multiple=True, help="A further setting of llama-server.")
+@click.option(
+    "--windows", type=click.IntRange(0), default=8, help=f"Of {_WINDOW} tokens, for perplexity."
+)
+@click.option("--models", type=Path, default="build/compare", help="Keeps converted models.")
+def compare(
+    target: str,
+    draft: str,
+    prompts: Path,
+    per_task: int,
+    max_tokens: int,
+    bits: Sequence[int],
+    threads: int | None,
+    chosen: Sequence[str],
+    llama_cpp: Path | None,
+    llama_cpp_flags: Sequence[str],
+    windows: int,
+    models: Path,
+) -> None:
+    """Time specc and its peers on the same prompts, greedily and in turns."""
+    threads, lines, source = checked_threads(threads), read_prompts(prompts), open_source(target)
+    text = source.read_text_assets()
+    tokenizer = Tokenizer.from_str(text.tokenizer_json)
+    encoder = PromptEncoder(tokenizer, text.entry(), source.architecture.context_length)
+    warm_up, *questions = (
+        Question(line.task, line.prompt, encoder.encode(line.prompt, raw=False))
+        for line in (_WARM_UP, *sample_tasks(lines, per_task))
+    )
+    passage = _passage(lines, tokenizer, windows)
+
+    known: dict[str, Peer] = {
+        with_llama_cpp.NAME: with_llama_cpp.LlamaCpp(llama_cpp, llama_cpp_flags),
+        with_genai.NAME: with_genai,
+        with_transformers.NAME: with_transformers,
+    }
+    click.echo(f"{with_specc.NAME}: {with_specc.describe()}")
+    peers = _present({name: known[name] for name in chosen})
+    context = max(len(question.tokens) for question in (warm_up, *questions)) + max_tokens + 1
+    for width in bits:
+        contest = Contest(
+            target=target,
+            draft=draft,
+            bits=width,
+            threads=threads,
+            max_tokens=max_tokens,
+            context=context,
+            models=models,
+        )
+        note(f"Converting the models to {width} bits")
+        ours = with_specc.enter(contest)
+        # A heat for each peer, because all of them at once would need 25 GB.
+        for rivals in [peer.enter(contest) for peer in peers.values()] or [[]]:
+            outcomes = take_turns([*ours, *rivals], warm_up, questions, passage, note)
+            click.echo(f"\n{width} bits, {threads} threads, {len(questions)} prompts")
+            click.echo(format_outcomes(outcomes, [question.task for question in questions]))
+            del ours[1:]  # `off` needs only one heat
+        peers.pop(with_transformers.NAME, None)  # it is the same at every width
+
+
+def _present(peers: Mapping[str, Peer]) -> dict[str, Peer]:
+    present = {}
+    for name, peer in peers.items():
+        try:
+            click.echo(f"{name}: {peer.describe()}")
+            present[name] = peer
+        except MissingPeerError as remedy:
+            click.echo(f"{name}: missing; {remedy}")
+    return present
+
+
+def _passage(lines: Sequence[PromptLine], tokenizer: Tokenizer, windows: int) -> Passage:
+    """The longest prompts, which are mostly prose. llama.cpp scores no fewer than two windows."""
+    texts = sorted((line.prompt for line in lines if isinstance(line.prompt, str)), key=len)
+    text = "\n\n".join(reversed(texts))[: 16 * _WINDOW * windows].strip()
+    tokens = tokenizer.encode(text).ids
+    count = min(windows, (len(tokens) - 1) // _WINDOW)
+    cut = [tokens[index * _WINDOW :][:_WINDOW] for index in range(count)]
+    return Passage(text, cut if count > 1 else [])

@@ -1,0 +1,115 @@
+"""What every contestant is given, and what it must do."""
+
+import shlex
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specc.compiler.output.staging import scratch_beside
+from specc.compiler.sources.hub import checkpoint_folder
+from specc.runtime import SpeccError
+from specc.runtime.speculation.sampling import token_logprobs
+from specc.runtime.text.prompts import Prompt
+from specc.tools.memory import peak_memory
+
+
+class Question(NamedTuple):
+    task: str
+    prompt: Prompt
+    tokens: list[int]  # after the chat template
+
+
+class Timing(NamedTuple):
+    prompt_tokens: int
+    prefill_seconds: float  # until the first token
+    later_tokens: int  # an end token counts as one
+    decode_seconds: float
+
+
+class Passage(NamedTuple):
+    """Perplexity as llama.cpp takes it: the second half of each window is scored."""
+
+    text: str
+    windows: list[list[int]]
+
+    def perplexity(self, logits_of: Callable[[list[int]], NDArray[np.float32]]) -> float:
+        losses = []
+        for window in self.windows:
+            half = len(window) // 2
+            scored = zip(logits_of(window)[half:-1], window[half + 1 :], strict=True)
+            losses += [-token_logprobs(row, token, 0).logprob for row, token in scored]
+        return float(np.exp(np.mean(losses, dtype=np.float64)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contest:
+    target: str
+    draft: str
+    bits: int
+    threads: int
+    max_tokens: int
+    context: int
+    models: Path  # converted models are kept here
+
+    def converted(self, source: str, kind: str, convert: Callable[[Path, Path], object]) -> Path:
+        """Calls convert(checkpoint, output) unless an earlier run has left the output."""
+        checkpoint = checkpoint_folder(source, with_weights=True)
+        name = str(Path(source).resolve()) if Path(source).is_dir() else source
+        path = self.models / f"{name.strip('/').replace('/', '--')}.{kind}"
+        if not path.exists():
+            with scratch_beside(path) as scratch:
+                convert(checkpoint, scratch / path.name)
+                (scratch / path.name).rename(path)
+        return path
+
+
+class Contestant:
+    """One peer at one setting, with its models loaded."""
+
+    def answer(self, question: Question) -> Timing:
+        raise NotImplementedError
+
+    def perplexity(self, passage: Passage) -> float:
+        raise NotImplementedError
+
+    def peak_memory(self) -> int:
+        return peak_memory()
+
+    def close(self) -> None:
+        """Stops whatever would outlive this process."""
+
+
+class Entry(NamedTuple):
+    peer: str
+    setting: str
+    load: Callable[[], Contestant]
+    scored: bool  # for perplexity, which speculation does not change
+
+
+class MissingPeerError(Exception):
+    """Its message says how to get the peer."""
+
+
+def time_tokens(question: Question, times: Iterator[float]) -> Timing:
+    """From the clock at the start, and then at each token."""
+    start, first, *later = times
+    return Timing(len(question.tokens), first - start, len(later), max([first, *later]) - first)
+
+
+def run_tool(command: Sequence[object]) -> str:
+    """Returns all that it printed."""
+    words = list(map(str, command))
+    done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    output = done.stdout.decode(errors="replace")
+    if done.returncode:
+        raise SpeccError(f"`{shlex.join(words)}` failed: {last_line(output)}")
+    return output
+
+
+def last_line(output: str) -> str:
+    return output.strip().rpartition("\n")[2]

@@ -1,0 +1,75 @@
+"""Gives each contestant a process of its own, and has them answer each question in turn."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from multiprocessing import get_context
+from typing import Any
+
+from specc.tools.bench.compare.contest import Contestant, Entry, Passage, Question, Timing
+
+_contestant = Contestant()  # of a worker process
+
+
+@dataclass(kw_only=True)
+class Outcome:
+    peer: str
+    setting: str
+    timings: list[Timing] = field(default_factory=list)  # one for each question
+    peak_memory_bytes: int = 0
+    perplexity: float | None = None
+
+
+def take_turns(
+    entries: Sequence[Entry],
+    warm_up: Question,
+    questions: Sequence[Question],
+    passage: Passage,
+    announce: Callable[[str], None],
+) -> list[Outcome]:
+    outcomes = [Outcome(peer=entry.peer, setting=entry.setting) for entry in entries]
+    with ExitStack() as stack:
+        workers = []
+        for entry in entries:
+            announce(f"Loading {entry.peer}, {entry.setting}")
+            workers.append(stack.enter_context(_worker(entry)))
+            workers[-1]("answer", warm_up)
+        order = deque(zip(workers, outcomes, strict=True))
+        for number, question in enumerate(questions, 1):
+            announce(f"[{number}/{len(questions)}] {question.task}")
+            for ask, outcome in order:
+                outcome.timings.append(ask("answer", question))
+            order.rotate()  # so that none always runs first
+        for entry, ask, outcome in zip(entries, workers, outcomes, strict=True):
+            outcome.peak_memory_bytes = ask("peak_memory")
+            if entry.scored and passage.windows:
+                announce(f"Perplexity of {outcome.peer}")
+                outcome.perplexity = ask("perplexity", passage)
+    return outcomes
+
+
+@contextmanager
+def _worker(entry: Entry) -> Iterator[Callable[..., Any]]:
+    """Gives a function that calls a method of the contestant, by its name."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+
+        def ask(method: str, *arguments: object) -> Any:
+            return process.submit(_call, method, *arguments).result()
+
+        try:
+            process.submit(_load, entry).result()
+            yield ask
+        finally:
+            with suppress(RuntimeError):  # the process has died
+                ask("close")
+
+
+def _load(entry: Entry) -> None:
+    global _contestant
+    _contestant = entry.load()
+
+
+def _call(method: str, *arguments: object) -> Any:
+    return getattr(_contestant, method)(*arguments)

@@ -1,0 +1,118 @@
+"""onnxruntime-genai, with models from its own builder."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specc.tools.bench.compare.contest import (
+    Contest,
+    Contestant,
+    Entry,
+    MissingPeerError,
+    Passage,
+    Question,
+    Timing,
+    run_tool,
+    time_tokens,
+)
+
+NAME = "onnxruntime-genai"
+_CONFIG = "genai_config.json"
+_SETTINGS: dict[str, dict[str, int]] = {
+    "plain": {},
+    "draft": {"max_draft_tokens": 3},
+    "n-gram": {"max_draft_tokens": 3, "ngram_size": 3},
+}
+
+
+def describe() -> str:
+    if find_spec("onnxruntime_genai") is None:
+        raise MissingPeerError(f"pip install {NAME}")
+    return version(NAME)
+
+
+def enter(contest: Contest) -> list[Entry]:
+    target = _built(contest, contest.target, contest.bits)
+    drafts = {"draft": _built(contest, contest.draft, 8)}
+    entries = []
+    for setting, speculative in _SETTINGS.items():
+        load = partial(_Genai, contest, target, drafts.get(setting), speculative)
+        entries.append(Entry(NAME, setting, load, scored=not speculative))
+    return entries
+
+
+def _built(contest: Contest, source: str, bits: int) -> Path:
+    def build(checkpoint: Path, output: Path) -> None:
+        builder = (sys.executable, "-m", "onnxruntime_genai.models.builder")
+        paths = ("-i", checkpoint, "-o", output, "-c", output.parent / "cache")
+        # Accuracy level 4 multiplies in int8, as the other peers do.
+        options = ("--extra_options", "accuracy_level=4", "hf_token=false", "hf_remote=false")
+        run_tool([*builder, *paths, "-e", "cpu", "-p", f"int{bits}", *options])
+
+    return contest.converted(source, f"genai-int{bits}", build)
+
+
+class _Genai(Contestant):
+    def __init__(
+        self, contest: Contest, target: Path, draft: Path | None, speculative: Mapping[str, int]
+    ) -> None:
+        import onnxruntime_genai
+
+        self._genai = onnxruntime_genai
+        self._contest = contest
+        config = json.loads((target / _CONFIG).read_text())
+        config["speculative"] = speculative
+        self._folder = tempfile.TemporaryDirectory(dir=contest.models)
+        config["model"]["decoder"] = self._decoder(target, "target")
+        if draft:
+            config["model"]["draft"] = self._decoder(draft, "draft")
+        Path(self._folder.name, _CONFIG).write_text(json.dumps(config))
+        self._model = self._genai.Model(self._folder.name)
+
+    def answer(self, question: Question) -> Timing:
+        generator = self._generator(len(question.tokens) + self._contest.max_tokens)
+
+        def times() -> Iterator[float]:
+            yield perf_counter()
+            generator.append_tokens(question.tokens)
+            while not generator.is_done():
+                generator.generate_next_token()
+                yield perf_counter()
+
+        return time_tokens(question, times())
+
+    def perplexity(self, passage: Passage) -> float:
+        def logits_of(tokens: list[int]) -> NDArray[np.float32]:
+            generator = self._generator(len(tokens) + 1)
+            generator.append_tokens(tokens)
+            return np.array(generator.get_output("logits")[0], np.float32)
+
+        return passage.perplexity(logits_of)
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+    def _decoder(self, built: Path, role: str) -> Any:
+        """Both models must lie under the folder of the configuration."""
+        (folder := Path(self._folder.name, role)).mkdir()
+        for file in built.glob("model.onnx*"):
+            (folder / file.name).hardlink_to(file)
+        decoder = json.loads((built / _CONFIG).read_text())["model"]["decoder"]
+        decoder["filename"] = f"{role}/model.onnx"
+        decoder["session_options"]["intra_op_num_threads"] = self._contest.threads
+        return decoder
+
+    def _generator(self, max_length: int) -> Any:
+        parameters = self._genai.GeneratorParams(self._model)
+        parameters.set_search_options(do_sample=False, max_length=max_length)
+        return self._genai.Generator(self._model, parameters)

@@ -1,0 +1,152 @@
+"""llama.cpp, through its own server and the timings that it reports."""
+
+import json
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from functools import partial
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+from specc.runtime import SpeccError
+from specc.tools.bench.compare.contest import (
+    Contest,
+    Contestant,
+    Entry,
+    MissingPeerError,
+    Passage,
+    Question,
+    Timing,
+    last_line,
+    run_tool,
+)
+from specc.tools.memory import peak_memory
+
+NAME = "llama.cpp"
+_PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")
+_LOOPBACK = "127.0.0.1"
+# specc asks for huge pages by itself. llama.cpp gets them if it reads its weights into the heap.
+_LOAD_MODE = ("--load-mode", "none")
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
+# The fastest that were found; docs/performance.md lists the others. {draft} stands for the draft
+# model at the target's width, and {Q8_0} and {Q4_0} for it in those types.
+_SETTINGS = {
+    "defaults": "",
+    "plain": "-fa off",
+    "n-gram": (
+        "-fa off --spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3"
+    ),
+    "draft and n-gram": (
+        "-fa off --spec-type ngram-simple,draft-simple -md {draft} --spec-draft-n-max 3 "
+        "--spec-draft-p-min 0 --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
+    ),
+}
+
+
+class LlamaCpp:
+    def __init__(self, source: Path | None, more_flags: Sequence[str]) -> None:
+        """`source` is its source folder, built into build/."""
+        self._source = source or Path()
+        self._given = source is not None
+        self._programs = self._source.resolve() / "build" / "bin"
+        self._settings = _SETTINGS | {flags: flags for flags in more_flags}
+
+    def describe(self) -> str:
+        if not (self._given and all((self._programs / name).is_file() for name in _PROGRAMS)):
+            raise MissingPeerError(
+                f"give --llama-cpp a source folder whose build/bin has {', '.join(_PROGRAMS)}"
+            )
+        output = run_tool([self._programs / "llama-server", "--version"])
+        return ", ".join(output[output.find("version:") :].removeprefix("version: ").splitlines())
+
+    def enter(self, contest: Contest) -> list[Entry]:
+        target = self._quantised(contest, contest.target, f"Q{contest.bits}_0")
+        drafts = {f"{{{t}}}": self._quantised(contest, contest.draft, t) for t in ("Q8_0", "Q4_0")}
+        drafts["{draft}"] = drafts[f"{{Q{contest.bits}_0}}"]
+        entries = []
+        for setting, flags in self._settings.items():
+            words = [str(drafts.get(word, word)) for word in shlex.split(flags)]
+            load = partial(_Server, contest, self._programs, target, words)
+            entries.append(Entry(NAME, setting, load, scored=not flags))
+        return entries
+
+    def _quantised(self, contest: Contest, source: str, kind: str) -> Path:
+        def convert(checkpoint: Path, output: Path) -> None:
+            script, whole = self._source / "convert_hf_to_gguf.py", output.with_name("whole.gguf")
+            run_tool([sys.executable, script, checkpoint, "--outfile", whole])
+            run_tool([self._programs / "llama-quantize", whole, output, kind])
+
+        return contest.converted(source, f"{kind}.gguf", convert)
+
+
+class _Server(Contestant):
+    def __init__(self, contest: Contest, programs: Path, model: Path, flags: list[str]) -> None:
+        self._contest = contest
+        self._programs = programs
+        self._model = ["-m", str(model), "-t", str(contest.threads)]
+        with socket.create_server((_LOOPBACK, 0)) as unused:
+            self._port = unused.getsockname()[1]
+        command = [
+            *(programs / "llama-server", *self._model, "-c", contest.context, "--parallel", 1),
+            *("--cache-ram", 0, "--host", _LOOPBACK, "--port", self._port, *_LOAD_MODE, *flags),
+        ]
+        with tempfile.TemporaryFile("w+", errors="replace") as log:
+            self._process = subprocess.Popen(
+                list(map(str, command)), stdout=log, stderr=log, env=os.environ | _HUGE_PAGES
+            )
+            while self._process.poll() is None:
+                with suppress(ConnectionError, SpeccError):
+                    self._call("GET", "/health")
+                    return
+                time.sleep(0.1)
+            log.seek(0)
+            raise SpeccError(f"llama-server did not start: {last_line(log.read())}")
+
+    def answer(self, question: Question) -> Timing:
+        request = {"prompt": question.tokens, "n_predict": self._contest.max_tokens}
+        request |= {"temperature": 0, "top_k": 1, "cache_prompt": False}
+        timings = self._call("POST", "/completion", request)["timings"]
+        return Timing(
+            timings["prompt_n"],
+            timings["prompt_ms"] / 1e3,
+            timings["predicted_n"] - 1,
+            timings["predicted_ms"] / 1e3,
+        )
+
+    def perplexity(self, passage: Passage) -> float:
+        wanted = [token for window in passage.windows for token in window]
+        request = {"content": passage.text, "add_special": True, "parse_special": False}
+        if self._call("POST", "/tokenize", request)["tokens"][: len(wanted)] != wanted:
+            raise SpeccError("llama.cpp splits the passage into other tokens; give --windows 0")
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+            file.write(passage.text)
+            file.flush()
+            sizes = ("-c", len(passage.windows[0]), "--chunks", len(passage.windows))
+            program = self._programs / "llama-perplexity"
+            output = run_tool([program, *self._model, *sizes, "--no-escape", "-f", file.name])
+        return float(re.findall(r"Final estimate: PPL = (\S+)", output)[0])
+
+    def peak_memory(self) -> int:
+        return peak_memory(self._process.pid)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _call(self, method: str, route: str, fields: object = None) -> Any:
+        with closing(HTTPConnection(_LOOPBACK, self._port)) as connection:
+            connection.request(method, route, None if fields is None else json.dumps(fields))
+            response = connection.getresponse()
+            answer = json.load(response)
+        if response.status != 200:
+            raise SpeccError(f"llama-server refused {route}: {answer}")
+        return answer

@@ -1,0 +1,84 @@
+"""transformers' assisted generation. Its perplexity is taken in fp32, as the reference."""
+
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from specc.compiler.sources.hub import checkpoint_folder
+from specc.tools.bench.compare.contest import (
+    Contest,
+    Contestant,
+    Entry,
+    MissingPeerError,
+    Passage,
+    Question,
+    Timing,
+    time_tokens,
+)
+
+NAME = "transformers"
+_TYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def describe() -> str:
+    if find_spec(NAME) is None:
+        raise MissingPeerError(f"pip install {NAME}")
+    return f"{version(NAME)}, torch {version('torch')}"
+
+
+def enter(contest: Contest) -> list[Entry]:
+    """bf16 is the faster type only where the processor has instructions for it."""
+    from specc.compiler.tuning.student import has_bf16  # which needs transformers
+
+    kind = "bf16" if has_bf16(torch.device("cpu")) else "fp32"
+    load = partial(_Transformers, contest, _TYPES[kind])
+    return [Entry(NAME, f"{kind}, assisted", load, scored=True)]
+
+
+class _Clock:
+    """A streamer that notes when each token arrives. The prompt is sent first."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times += [perf_counter()] * (tokens.numel() if self.times else 1)
+
+    def end(self) -> None:
+        pass
+
+
+class _Transformers(Contestant):
+    def __init__(self, contest: Contest, dtype: torch.dtype) -> None:
+        torch.set_num_threads(contest.threads)
+        self._contest = contest
+        self._target, self._draft = _load(contest.target, dtype), _load(contest.draft, dtype)
+
+    def answer(self, question: Question) -> Timing:
+        prompt, clock = torch.tensor([question.tokens]), _Clock()
+        self._target.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            assistant_model=self._draft,
+            do_sample=False,
+            max_new_tokens=self._contest.max_tokens,
+            streamer=clock,
+        )
+        return time_tokens(question, iter(clock.times))
+
+    @torch.inference_mode()
+    def perplexity(self, passage: Passage) -> float:
+        self._target = None  # to make room
+        self._target = _load(self._contest.target, torch.float32)
+        return passage.perplexity(lambda ids: self._target(torch.tensor([ids])).logits[0].numpy())
+
+
+def _load(source: str, dtype: torch.dtype) -> Any:
+    import transformers
+
+    folder = checkpoint_folder(source, with_weights=True)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)

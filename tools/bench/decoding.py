@@ -1,0 +1,217 @@
+"""`specc bench`: incremental, chain and tree decoding of the same prompts, interleaved."""
+
+import resource
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress, product
+from pathlib import Path
+from statistics import fmean
+from time import perf_counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specc.runtime import Result, Stream
+from specc.runtime.engines.backends import Hardware, open_bundle
+from specc.runtime.engines.base import PAGE_SIZE
+from specc.runtime.execution.runner import Runner, open_runners
+from specc.runtime.options import Options
+from specc.runtime.scheduling.scheduler import Scheduler
+from specc.runtime.scheduling.service import Service
+from specc.tools.bench.roofline import Roofline, measure_path_costs, measure_roofline
+from specc.tools.memory import peak_memory
+from specc.tools.prompts.answering import check_all, prepare
+from specc.tools.prompts.files import PromptLine
+
+BASELINE = "off"
+DEFAULT_TREES = ("1,1,1,1", "auto")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """One mode on one task. Rates count from the first token on, over the task's prompts."""
+
+    tokens_per_second: float
+    tokens_per_step: float
+    nodes_per_step: float
+    speedup: float
+    first_token_seconds: float
+    speedup_with_prefill: float
+    same_output: bool | None  # None where they need not be: other samples, or rounding
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepTime:
+    """Seconds of a mean decode step. Python's share is all that is outside the engines."""
+
+    target: float
+    drafter: float
+    python: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    hardware: str
+    instruction_set: str | None  # these two are of our CPU operators
+    threads: int | None
+    prompts: int
+    tasks: dict[str, dict[str, Figures]]  # by task, then mode
+    overall: dict[str, Figures]
+    step_seconds: dict[str, StepTime]
+    load_seconds: float
+    peak_memory_bytes: int
+    weight_bytes: int
+    peak_kv_bytes: int
+    streamed_bytes: int  # of the weights, in each pass of the target
+    disk_bytes_per_pass: float  # as the operating system counts them
+    roofline: Roofline
+    path_seconds: dict[str, tuple[float, float]]  # a fixed tree in one pass, and path by path
+
+
+def sample_tasks(lines: Sequence[PromptLine], per_task: int | None) -> list[PromptLine]:
+    """Evenly spaced, since a file may be sorted within a task."""
+    by_task = defaultdict(list)
+    for line in lines:
+        by_task[line.task].append(line)
+    sample = []
+    for group in by_task.values():
+        count = min(per_task or len(group), len(group))
+        sample += [group[i * len(group) // count] for i in range(count)]
+    return sample
+
+
+def modes_for(
+    options: Options, trees: Sequence[str], verifiers: Sequence[str]
+) -> dict[str, Options]:
+    """The baseline, then each tree under each verifier, by the name that the report gives it."""
+    modes = {BASELINE: replace(options, tree="off")}
+    for tree, verify in product(trees, verifiers):
+        name = f"{tree} {verify}" if len(verifiers) > 1 else tree
+        modes[name] = replace(options, tree=tree, verify=verify)
+    return modes
+
+
+def run(
+    path: Path,
+    lines: Sequence[PromptLine],
+    modes: Mapping[str, Options],
+    hardware: Hardware,
+    time_paths: bool,
+    announce: Callable[[str], None],
+) -> Report:
+    start = perf_counter()
+    bundle, backend = open_bundle(path, hardware)
+    runners = open_runners(bundle, backend)
+    target = runners[0]
+    # One for each mode, so that none learns the answers from another's run of the same prompt.
+    services = {mode: Service(bundle, Scheduler(*runners)) for mode in modes}
+    load_seconds = perf_counter() - start
+
+    for mode, options in modes.items():
+        check_all(services[mode], lines, options)
+    results: dict[str, list[Result]] = {mode: [] for mode in modes}
+    engine_seconds = {mode: np.zeros(len(runners)) for mode in modes}
+    order, blocks_before = deque(modes), resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+    for index, line in enumerate(lines):
+        announce(f"[{index + 1}/{len(lines)}] {line.task}")
+        for mode in order:
+            result, seconds = _answer(services[mode], runners, line, modes[mode])
+            results[mode].append(result)
+            engine_seconds[mode] += seconds
+        order.rotate()  # so that no mode always runs first
+    disk_bytes = 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks_before)
+    streamed = backend.plan.streamed_layers(target.model)
+    whole_and_resident = hardware.memory_budget is None and bundle.manifest.world_size == 1
+
+    def figures(task: str | None) -> dict[str, Figures]:
+        chosen = [task in (None, line.task) for line in lines]
+        baseline = list(compress(results[BASELINE], chosen))
+        return {
+            mode: _figures(
+                list(compress(results[mode], chosen)),
+                baseline,
+                backend.cpu is not None and must_match(options, modes[BASELINE]),
+            )
+            for mode, options in modes.items()
+        }
+
+    return Report(
+        hardware=backend.description,
+        instruction_set=backend.cpu.instruction_set if backend.cpu else None,
+        threads=backend.cpu.threads if backend.cpu else None,
+        prompts=len(lines),
+        tasks={task: figures(task) for task in dict.fromkeys(line.task for line in lines)},
+        overall=figures(None),
+        step_seconds={mode: _step_time(results[mode], engine_seconds[mode]) for mode in modes},
+        load_seconds=load_seconds,
+        peak_memory_bytes=peak_memory(),  # before the roofline allocates its own
+        weight_bytes=sum(bundle.manifest.files[r.model.weights].size for r in runners),
+        peak_kv_bytes=sum(r.pool.peak * PAGE_SIZE * r.model.kv_bytes_per_token for r in runners),
+        streamed_bytes=sum(len(target.model.layer_extent(layer)) for layer in streamed),
+        disk_bytes_per_pass=disk_bytes / target.passes,
+        roofline=measure_roofline(target, backend.cpu if whole_and_resident else None),
+        path_seconds={
+            mode: measure_path_costs(target, options.widths)
+            for mode, options in modes.items()
+            if time_paths and options.widths
+        },
+    )
+
+
+def _answer(
+    service: Service, runners: Sequence[Runner], line: PromptLine, options: Options
+) -> tuple[Result, NDArray[np.float64]]:
+    """With each engine's time after the first token."""
+    job, busy = prepare(service, line, options), []
+    job.observer = lambda step: busy.append([runner.engine.busy_seconds for runner in runners])
+    return Stream(service, job).result(), np.subtract(busy[-1], busy[0])
+
+
+def must_match(options: Options, baseline: Options) -> bool:
+    seeded = options.seed is not None and options.method == baseline.method == "coupled"
+    return seeded or options.method == "greedy"
+
+
+def _figures(results: Sequence[Result], baseline: Sequence[Result], comparable: bool) -> Figures:
+    tokens, steps, seconds = decode_totals(results)
+    baseline_tokens, _, baseline_seconds = decode_totals(baseline)
+    same = [r.token_ids for r in results] == [r.token_ids for r in baseline]
+    return Figures(
+        tokens_per_second=ratio(tokens, seconds),
+        tokens_per_step=ratio(tokens, steps),
+        nodes_per_step=ratio(sum(r.stats.drafted_nodes for r in results), steps),
+        speedup=ratio(tokens * baseline_seconds, baseline_tokens * seconds),
+        first_token_seconds=fmean(r.stats.prefill_seconds for r in results),
+        speedup_with_prefill=_rate_with_prefill(results) / _rate_with_prefill(baseline),
+        same_output=same if comparable else None,
+    )
+
+
+def _rate_with_prefill(results: Sequence[Result]) -> float:
+    tokens, _, seconds = decode_totals(results)
+    return (tokens + len(results)) / (seconds + sum(r.stats.prefill_seconds for r in results))
+
+
+def _step_time(results: Sequence[Result], engines: NDArray[np.float64]) -> StepTime:
+    target, drafter = engines[0], engines[1:].sum()
+    _, steps, seconds = decode_totals(results)
+    return StepTime(
+        target=ratio(target, steps),
+        drafter=ratio(drafter, steps),
+        python=ratio(seconds - target - drafter, steps),
+    )
+
+
+def decode_totals(results: Sequence[Result]) -> tuple[int, int, float]:
+    """Tokens, steps and seconds after each answer's first token. An end token counts as one."""
+    return (
+        sum(r.stats.new_tokens + (r.finish_reason == "stop") - 1 for r in results),
+        sum(r.stats.target_steps - 1 for r in results),
+        sum(r.stats.decode_seconds for r in results),
+    )
+
+
+def ratio(amount: float, unit: float) -> float:
+    """0 where there was nothing to measure, as when every answer is one token long."""
+    return float(amount / unit) if unit else 0.0

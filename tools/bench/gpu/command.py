@@ -1,0 +1,80 @@
+"""Times the attention kernel, then a 7B-shaped model on each GPU back end that is installed.
+
+The model's bundle takes 14 GB in the temporary folder, and twice that with TensorRT's plan.
+"""
+
+import importlib.util
+import tempfile
+from pathlib import Path
+
+import click
+import torch
+
+from specc.runtime.engines.backends import Hardware, open_bundle
+from specc.runtime.engines.cuda.build import kernel_library
+from specc.runtime.engines.cuda.kernels import Kernels
+from specc.runtime.engines.memory import Needs
+from specc.runtime.engines.torch.backend import GpuBackend
+from specc.runtime.execution.runner import open_runner
+from specc.runtime.options import Options
+from specc.tools.bench import decoding as bench
+from specc.tools.bench.gpu.attention import Case, time_attention
+from specc.tools.bench.gpu.random_models import random_prompts, write_random_bundle
+from specc.tools.bench.report import format_report, format_table
+from specc.tools.bench.roofline import measure_passes
+from specc.tools.prompts.files import PromptLine
+
+CASES = {
+    "Llama-7B": Case(),
+    "16 sequences": Case(sequences=16),
+    "one node": Case(nodes=1),
+    "a prefill chunk": Case(nodes=128),
+    "16,384 tokens": Case(prefix=16_384),
+    "8 key-value heads": Case(kv_heads=8),
+    "the same, 16 sequences": Case(kv_heads=8, sequences=16),
+    "Llama-68M, 4 nodes": Case(nodes=4, heads=12, kv_heads=12, head_size=64),
+}
+_LONG_PREFIX = 2048
+
+
+def attention_table(kernels: Kernels) -> str:
+    rows = [["32 nodes after 2,048 tokens", "ours", "sdpa", "speed-up", "GB/s", "of a copy's"]]
+    for name, case in CASES.items():
+        timing = time_attention(case, kernels)
+        rate = case.kv_bytes / timing.ours
+        times = [f"{seconds * 1e6:.1f} us" for seconds in (timing.ours, timing.sdpa)]
+        share = f"{rate / timing.copy_bytes_per_second:.0%}"
+        rows.append(
+            [name, *times, f"{timing.sdpa / timing.ours:.2f}x", f"{rate / 1e9:,.0f}", share]
+        )
+    return format_table(rows, labels=1)
+
+
+def model_report(path: Path) -> str:
+    lines = [PromptLine(prompt, task="random") for prompt in random_prompts(count=6, tokens=256)]
+    modes = bench.modes_for(Options(max_tokens=128), bench.DEFAULT_TREES, [Options.verify])
+    report = bench.run(
+        path, lines, modes, Hardware(device="cuda"), time_paths=False, announce=lambda _: None
+    )
+    bundle, backend = open_bundle(path, Hardware(device="cuda"))
+    target = open_runner(bundle, bundle.manifest.target, backend)
+    one, tree = measure_passes(target, (1, 32), _LONG_PREFIX).values()
+    return (
+        f"{format_report(report)}\nafter {_LONG_PREFIX:,} tokens, a pass takes {one * 1e3:.2f} ms "
+        f"for one row and {tree * 1e3:.2f} ms for 32: {tree / one:.2f} times"
+    )
+
+
+@click.command(help=__doc__)
+@click.option("--kernel-only", is_flag=True, help="Skip the model.")
+def main(kernel_only: bool) -> None:
+    gpu = GpuBackend(Needs([], 0), index=0)
+    click.echo(f"{gpu.description}, torch {torch.__version__}\n")
+    click.echo(attention_table(Kernels(kernel_library())))
+    for backend in () if kernel_only else ("torch", "tensorrt"):
+        if importlib.util.find_spec(backend) is None:
+            click.echo(f"\n{backend} is not installed")
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            write_random_bundle(Path(folder), backend, "fp16")
+            click.echo(f"\n{model_report(Path(folder))}")

@@ -1,0 +1,98 @@
+"""A Llama-7B and a Llama-68M with seeded random weights, so that nothing is downloaded.
+
+Both embed and score tokens through the same two tables, and their layers only disturb that. So the
+drafter is right about as often as a real one, and trees are accepted in part.
+"""
+
+import zlib
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from specc.compiler.compile import plan_models, write_bundle
+from specc.compiler.graph.trace import trace
+from specc.compiler.sources.text_assets import TextAssets
+from specc.models.architecture import Architecture
+from specc.models.decoder import parameter_shapes
+from specc.models.rope import read_rope
+
+VOCAB_SIZE = 32_000
+_SHARED_WIDTH = 768
+_DISTURBANCE = 0.15  # of a token's embedding, by all the layers together
+_LOGIT_SPREAD = 5.0
+
+_llama = partial(
+    Architecture,
+    family="llama",
+    vocab_size=VOCAB_SIZE,
+    context_length=4096,
+    norm_epsilon=1e-6,
+    rope_theta=10_000.0,
+    tied_embeddings=False,
+)
+LLAMA_7B = _llama(layers=32, hidden_size=4096, mlp_size=11008, heads=32, kv_heads=32, head_size=128)
+LLAMA_68M = _llama(layers=2, hidden_size=768, mlp_size=3072, heads=12, kv_heads=12, head_size=64)
+
+
+@dataclass(eq=False)
+class _RandomSource:
+    name: str
+    stored_as: str
+    architecture: Architecture
+
+    def read_text_assets(self) -> TextAssets:
+        words = {str(token): token for token in range(VOCAB_SIZE)}
+        tokenizer = Tokenizer(models.WordLevel(words, "0"))
+        tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        return TextAssets(
+            tokenizer_json=tokenizer.to_str(),
+            chat_template=None,
+            special_tokens={},
+            stop_token_ids=[],
+        )
+
+    def read_graph(self) -> ir.Model:
+        sizes = self.architecture
+        return trace(sizes, partial(_weight, self.name, sizes, parameter_shapes(sizes)))
+
+
+def write_random_bundle(
+    folder: Path, backend: str, weights: str, architecture: Architecture = LLAMA_7B
+) -> None:
+    target = _RandomSource("target", weights, architecture)
+    planned = plan_models(backend, target, [_RandomSource("drafter", weights, LLAMA_68M)])
+    write_bundle(folder, backend, planned, target.read_text_assets())
+
+
+def random_prompts(count: int, tokens: int) -> list[str]:
+    rows = np.random.default_rng(0).integers(VOCAB_SIZE, size=(count, tokens))
+    return [" ".join(map(str, row)) for row in rows]
+
+
+def _weight(
+    model: str, sizes: Architecture, shapes: dict[str, torch.Size], name: str
+) -> torch.Tensor:
+    if name == "rotary_table":
+        return read_rope({"max_position_embeddings": sizes.context_length}, sizes.head_size).table()
+    if "norm" in name:
+        return torch.ones(shapes[name])
+    if name in ("embedding.weight", "head.weight"):
+        copies = sizes.hidden_size // _SHARED_WIDTH
+        spread = _LOGIT_SPREAD / copies / _SHARED_WIDTH**0.5 if "head" in name else 1
+        table = _normal(name, (VOCAB_SIZE, _SHARED_WIDTH), spread)
+        rest = _normal(model + name, (VOCAB_SIZE, sizes.hidden_size % _SHARED_WIDTH), spread / 10)
+        return torch.cat([*[table] * copies, rest], dim=1)
+    joins_residual = name.endswith((".out.weight", ".down.weight"))
+    gain = _DISTURBANCE / sizes.layers**0.5 if joins_residual else 1.25
+    return _normal(model + name, shapes[name], gain / shapes[name][1] ** 0.5)
+
+
+def _normal(seed: str, shape: tuple[int, ...], spread: float) -> torch.Tensor:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    generator = torch.Generator(device).manual_seed(zlib.crc32(seed.encode()))
+    return torch.normal(0, spread, shape, generator=generator, device=device).cpu()

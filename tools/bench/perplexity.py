@@ -1,0 +1,55 @@
+"""What quantising costs: python -m specc.tools.perplexity PROMPTS TASK BUNDLE...
+
+Each bundle's target reads the task's prompts as plain text, each from its start.
+"""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import click
+import numpy as np
+
+from specc.runtime.engines.backends import open_bundle
+from specc.runtime.engines.base import PREFILL_CHUNK, Logits
+from specc.runtime.execution.runner import Runner, open_runner
+from specc.runtime.execution.sequence import CachedText
+from specc.runtime.speculation.sampling import token_logprobs
+from specc.tools.prompts.files import read_prompts
+
+
+def logits_of(target: Runner, tokens: Sequence[int]) -> Logits:
+    """A row for each token."""
+    rows = []
+    with closing(CachedText(target.pool)) as cached:
+        for start in range(0, len(tokens), PREFILL_CHUNK):
+            chunk = tokens[start : start + PREFILL_CHUNK]
+            scores = target.run(cached.extend_chain(chunk, scored=len(chunk)))
+            rows += [scores.row(row).copy() for row in range(len(chunk))]
+    return np.array(rows)
+
+
+def perplexity(path: str, texts: Sequence[str], max_tokens: int) -> tuple[float, int]:
+    """The perplexity over each text's first `max_tokens`, and how many tokens were predicted."""
+    bundle, backend = open_bundle(path)
+    target = open_runner(bundle, bundle.manifest.target, backend)
+    losses = []
+    for text in texts:
+        tokens = bundle.tokenizer.encode(text).ids[: min(max_tokens, target.model.context_length)]
+        scored = zip(logits_of(target, tokens[:-1]), tokens[1:], strict=True)
+        losses += [-token_logprobs(row, token, 0).logprob for row, token in scored]
+    return float(np.exp(np.mean(losses, dtype=np.float64))), len(losses)
+
+
+@click.command(help=__doc__)
+@click.argument("prompts", type=click.Path(exists=True, path_type=Path))
+@click.argument("task")
+@click.argument("bundles", nargs=-1, required=True)
+@click.option("--max-tokens", default=256, show_default=True, help="Of each prompt.")
+def main(prompts: Path, task: str, bundles: Sequence[str], max_tokens: int) -> None:
+    chosen = [line.prompt for line in read_prompts(prompts) if line.task == task]
+    if not (texts := [prompt for prompt in chosen if isinstance(prompt, str)]):
+        raise click.UsageError(f"{prompts} has no text in the task {task}")
+    for bundle in bundles:
+        value, tokens = perplexity(bundle, texts, max_tokens)
+        click.echo(f"{bundle}: {value:.4f} over {tokens:,} tokens")

@@ -1,0 +1,102 @@
+"""`specc generate`."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from specc.runtime import Result, SpeccError
+from specc.runtime.engines.backends import Hardware
+from specc.runtime.execution.sequence import CacheOptions
+from specc.runtime.options import Options
+from specc.runtime.scheduling.service import Service
+from specc.tools.bench import decoding as benchmark
+from specc.tools.cli import flags
+from specc.tools.inspect.trace_page import TracePage
+from specc.tools.main import note
+from specc.tools.prompts.answering import stream_all
+from specc.tools.prompts.files import PromptLine, read_prompts
+
+
+@click.command()
+@flags.bundle
+@click.argument("prompt", required=False)
+@flags.prompts()
+@flags.raw
+@flags.max_tokens(default=Options.max_tokens)
+@flags.sampling
+@click.option("--stop", multiple=True, metavar="TEXT", help="End before this text; repeatable.")
+@click.option("--logprobs", type=int, metavar="N", help="With --json: each token's, and the top N.")
+@flags.tree(default=Options.tree)
+@flags.verify(default=Options.verify)
+@flags.hardware
+@flags.cache_tokens
+@flags.prefix_sharing
+@flags.as_json
+@click.option(
+    "--trace",
+    type=flags.new_file,
+    metavar="FILE",
+    help="Write a page that shows every step's tree.",
+)
+def generate(
+    bundle: Path,
+    prompt: str | None,
+    prompts: Path | None,
+    hardware: Hardware,
+    cache_tokens: int | None,
+    prefix_sharing: bool,
+    as_json: bool,
+    trace: Path | None,
+    **request: Any,
+) -> None:
+    """Answer PROMPT, each prompt in a file, or standard input."""
+    options = Options(**request)
+    if options.logprobs is not None and not as_json:
+        raise SpeccError("--logprobs are printed only as JSON; add --json")
+    lines = _given_prompts(prompt, prompts)
+    service = Service.open(bundle, hardware, CacheOptions(cache_tokens, prefix_sharing))
+    page = TracePage(service.tokenizer)
+    answers = stream_all(service, lines, options, keep_steps=bool(trace))
+    for line, (stream, steps) in zip(lines, answers, strict=True):
+        if as_json:
+            click.echo(
+                json.dumps({k: v for k, v in asdict(stream.result()).items() if v is not None})
+            )
+        else:
+            for piece in stream:
+                print(piece, end="", flush=True)
+            print(flush=True)
+            note(_summary(stream.result()))
+        if trace:
+            page.add_answer(line.prompt, stream.result(), steps)
+    if trace:
+        trace.write_text(page.render(), encoding="utf-8")
+
+
+def _given_prompts(prompt: str | None, file: Path | None) -> list[PromptLine]:
+    if file is not None and prompt is None:
+        return read_prompts(file)
+    if file is not None or (prompt is None and sys.stdin.isatty()):
+        raise SpeccError("give either a prompt or --prompts FILE")
+    if prompt is None:  # bad bytes are kept as they are in arguments, for the same refusal
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    return [PromptLine(prompt)]
+
+
+def _summary(result: Result) -> str:
+    stats = result.stats
+    parts = [f"{stats.new_tokens} tokens ({result.finish_reason})"]
+    tokens, steps, seconds = benchmark.decode_totals([result])
+    if steps:
+        parts += [f"{tokens / seconds:.1f} tokens/s", f"{tokens / steps:.2f} tokens a step"]
+    lines = [f"[{', '.join(parts)}, first token after {stats.prefill_seconds:.2f} s]"]
+    for name, drafter in stats.drafters.items():
+        skipped = (
+            f", sat out {drafter.skipped_steps} of {steps} steps" if drafter.skipped_steps else ""
+        )
+        lines.append(f"[{name}: proposed {drafter.proposed}, won {drafter.won}{skipped}]")
+    return "\n".join(lines)

@@ -1,0 +1,85 @@
+"""The commands of the two servers."""
+
+import re
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+
+from specc.runtime import SpeccError
+from specc.runtime.engines.backends import Hardware
+from specc.runtime.engines.cpu.library import checked_threads
+from specc.runtime.engines.memory import parse_budget
+from specc.runtime.execution.sequence import CacheOptions
+from specc.runtime.scheduling.service import Service
+from specc.tools.cli import flags
+from specc.tools.main import note
+from specc.tools.serving.choices import DEFAULT_MAX_QUEUE, DEFAULT_NAME
+from specc.tools.serving.triton.repository import write_model
+
+_name = click.option("--name", default=DEFAULT_NAME, help="What clients call the model.")
+_max_queue = click.option(
+    "--max-queue",
+    type=flags.positive,
+    default=DEFAULT_MAX_QUEUE,
+    help="Waiting requests, at most.",
+)
+
+
+@click.command()
+@flags.bundle
+@click.option("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
+@click.option(
+    "--api-key", envvar="SPECC_API_KEY", show_envvar=True, help="Require it on the /v1 routes."
+)
+@_name
+@_max_queue
+@flags.hardware
+@flags.cache_tokens
+@flags.prefix_sharing
+def serve(
+    bundle: Path,
+    host: str,
+    port: int,
+    api_key: str | None,
+    name: str,
+    max_queue: int,
+    hardware: Hardware,
+    cache_tokens: int | None,
+    prefix_sharing: bool,
+) -> None:
+    """Serve OpenAI's chat and completion routes."""
+    with flags.extra("serve"):
+        from specc.tools.serving.openai import app as openai_app
+        from specc.tools.serving.openai import server as openai_server
+    if api_key is not None and not re.fullmatch("[!-~]+", api_key):
+        raise SpeccError("an API key takes one or more visible ASCII characters")
+    cache = CacheOptions(cache_tokens, prefix_sharing)
+    with (
+        openai_server.listen(host, port) as listener,
+        closing(Service.open(bundle, hardware, cache, max_queue)) as service,
+    ):
+        app = openai_app.create_app(service, name, api_key)
+        note(f"Serving {name} at {openai_server.url_of(listener)}/v1")
+        openai_server.run(app, listener)
+
+
+@click.command()
+@flags.bundle
+@click.option("-o", "--output", type=flags.path_type, required=True, help="The model repository.")
+@_name
+@_max_queue
+@flags.threads
+@click.option("--device", metavar="cpu|cuda:N", help="[default: every GPU, if the bundle can]")
+@flags.memory_budget
+@flags.cache_tokens
+@flags.prefix_sharing
+def triton(bundle: Path, output: Path, name: str, device: str | None, **settings: Any) -> None:
+    """Write a model for Triton Inference Server, with the tensors of its vLLM backend."""
+    checked_threads(settings["threads"])
+    CacheOptions(settings["cache_tokens"])
+    settings["memory_budget"] = parse_budget(settings["memory_budget"])
+    model = write_model(bundle, output, name, device, settings)
+    note(f"Wrote {model}; serve it with tritonserver --model-repository {output}")

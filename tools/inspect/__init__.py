@@ -1,0 +1,1 @@
+"""Looks into a bundle, and into how it decodes."""

@@ -1,0 +1,64 @@
+"""`specc inspect`: what a bundle holds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.manifest import Manifest, ModelEntry
+
+
+def describe(bundle: Bundle) -> dict[str, Any]:
+    manifest = bundle.manifest
+
+    def model(architecture: Mapping[str, Any], *shares: ModelEntry) -> dict[str, Any]:
+        return {
+            "name": shares[0].name,
+            "architecture": architecture,
+            "types": shares[0].types,
+            "weight_bytes": sum(manifest.files[share.weights].size for share in shares),
+            "kv_bytes_per_token": sum(share.kv_bytes_per_token for share in shares),
+        }
+
+    return {
+        "version": manifest.version,
+        "backend": manifest.backend,
+        "target": model(_whole_architecture(manifest), manifest.target, *manifest.other_ranks),
+        "stages": manifest.stages,
+        "tensor_parallel": manifest.tensor_parallel,
+        "drafters": [model(entry.architecture, entry) for entry in manifest.drafters],
+        "has_chat_template": manifest.text.chat_template is not None,
+        "stop_token_ids": manifest.text.stop_token_ids,
+    }
+
+
+def _whole_architecture(manifest: Manifest) -> dict[str, Any]:
+    """The target's, put together from its ranks' shares."""
+    whole, shards = dict(manifest.target.architecture), manifest.tensor_parallel
+    stages = [*manifest.other_ranks[shards - 1 :: shards], manifest.target]
+    for size in ("heads", "kv_heads", "mlp_size"):
+        whole[size] *= shards
+    whole["layers"] = sum(stage.layers for stage in stages)
+    if whole.get("windows"):
+        whole["windows"] = [window for stage in stages for window in stage.architecture["windows"]]
+    return whole
+
+
+def format_description(description: dict[str, Any]) -> str:
+    lines = [f"format {description['version']}, {description['backend']} back end, checksums match"]
+    drafters = [("drafter", model) for model in description["drafters"]]
+    for role, model in [("target", description["target"]), *drafters]:
+        lines += [
+            f"{role}: {model['name']}",
+            "  {family}: {layers} layers, hidden size {hidden_size}, {heads} heads ({kv_heads} "
+            "key-value) of size {head_size}".format_map(model["architecture"]),
+            "  vocabulary {vocab_size:,}, context {context_length:,}".format_map(
+                model["architecture"]
+            ),
+            f"  {model['types']['weights']} weights: {model['weight_bytes'] / 1e6:,.1f} MB; "
+            f"{model['types']['kv']} cache: {model['kv_bytes_per_token'] / 1e3:,.1f} kB a token",
+        ]
+    if (ranks := description["stages"] * description["tensor_parallel"]) > 1:
+        lines.append(f"for {ranks} ranks, in {description['stages']} stages")
+    template = "yes" if description["has_chat_template"] else "no"
+    lines.append(f"chat template: {template}; stop tokens: {description['stop_token_ids']}")
+    return "\n".join(lines)

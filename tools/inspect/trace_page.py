@@ -1,0 +1,86 @@
+"""`specc generate --trace`: one self-contained page that shows how each answer was drafted."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+from tokenizers import Tokenizer
+
+from specc.runtime import Result
+from specc.runtime.speculation.decode import Step
+from specc.runtime.text.detokenizer import Detokenizer
+from specc.runtime.text.prompts import Prompt
+
+TARGET = "target"
+_HUES = (215, 140, 35, 290, 0, 180)
+
+
+@dataclass(frozen=True)
+class _Node:
+    depth: int
+    text: str
+    probabilities: dict[str, float]  # by drafter
+    source: str
+    accepted: bool
+
+
+@dataclass(frozen=True)
+class _Piece:
+    text: str
+    source: str
+    step: int
+
+
+@dataclass(frozen=True)
+class _Answer:
+    prompt: Prompt
+    result: Result
+    pieces: list[_Piece]
+    trees: list[list[_Node]]
+
+
+class TracePage:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._answers: list[_Answer] = []
+
+    def add_answer(self, prompt: Prompt, result: Result, steps: Sequence[Step]) -> None:
+        trees = [self._nodes(step) for step in steps]
+        self._answers.append(_Answer(prompt, result, self._pieces(steps, result.text), trees))
+
+    def render(self) -> str:
+        source = Path(__file__).with_name("trace_page.html").read_text(encoding="utf-8")
+        environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+        names = sorted({name for answer in self._answers for name in answer.result.stats.drafters})
+        hues = {name: _HUES[index % len(_HUES)] for index, name in enumerate(names)}
+        return environment.from_string(source).render(answers=self._answers, hues=hues)
+
+    def _pieces(self, steps: Sequence[Step], text: str) -> list[_Piece]:
+        """`text` cut at its tokens. It may end sooner than they do, at a stop."""
+        detokenizer = Detokenizer(self._tokenizer, steps[0].draft.text)
+        pieces, start = [], 0
+        for number, step in enumerate(steps, 1):
+            for token, winner in zip(step.tokens, step.winners, strict=True):
+                end = start + len(detokenizer.push(token))
+                pieces.append(_Piece(text[start:end], winner or TARGET, number))
+                start = end
+        pieces.append(_Piece(text[start:], TARGET, len(steps)))
+        return [piece for piece in pieces if piece.text]
+
+    def _nodes(self, step: Step) -> list[_Node]:
+        """Depth first, with the target's own token under the last accepted node."""
+        draft, nodes = step.draft, []
+        for node in step.scored:
+            depth, guesses = draft.tree.depths[node], draft.guesses[node]
+            probabilities = {name: guess.probability for name, guess in guesses.items()}
+            source = draft.winner(node) if guesses else TARGET
+            text = self._spell(draft.tree.tokens[node])
+            nodes.append(_Node(depth, text, probabilities, source, node in step.path))
+            if node == step.path[-1]:
+                nodes.append(_Node(depth + 1, self._spell(step.tokens[-1]), {}, TARGET, True))
+        return nodes
+
+    def _spell(self, token: int) -> str:
+        text = self._tokenizer.decode([token], skip_special_tokens=False)
+        return text.replace("\n", "↵").replace(" ", "·") or f"#{token}"

@@ -1,0 +1,1 @@
+"""Prompt files, the built-in prompts, and a way to answer them all."""

@@ -1,0 +1,1 @@
+"""`specc serve`: the OpenAI-compatible server."""

@@ -1,0 +1,239 @@
+"""The routes of `specc serve`."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, suppress
+
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from specc.runtime import SpeccError
+from specc.runtime.errors import QueueFullError, UnavailableError
+from specc.runtime.scheduling.answer import Update
+from specc.runtime.scheduling.service import Service
+from specc.runtime.streams import AsyncFeed
+from specc.tools.serving.choices import Speller, join_updates, prepare_choices
+from specc.tools.serving.metrics import readings
+from specc.tools.serving.openai.replies import ChatReply, CompletionReply, Json, Reply
+from specc.tools.serving.openai.requests import ApiError, Body, ChatBody, CompletionBody
+
+MAX_BODY_BYTES = 8 << 20
+BODY_SECONDS = 60
+_CLIENT_GONE = 499  # for the log; nobody receives it
+_FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
+
+Updates = AsyncIterator[tuple[int, Update]]
+
+
+def create_app(service: Service, name: str, api_key: str | None) -> FastAPI:
+    routes = _Routes(service, name, api_key)
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(routes.authorise)])
+    v1.post("/chat/completions")(routes.chat)
+    v1.post("/completions")(routes.complete)
+    v1.get("/models")(routes.models)
+    v1.get("/models/{name:path}")(routes.model)
+
+    app = FastAPI(openapi_url=None)
+    app.include_router(v1)
+    app.get("/health")(routes.health)
+    app.get("/metrics")(routes.metrics)
+    for kind in (SpeccError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, _refuse)
+    return app
+
+
+class _Routes:
+    def __init__(self, service: Service, name: str, api_key: str | None) -> None:
+        self._service = service
+        self._card = {
+            "id": name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "specc",
+        }
+        self._name = name
+        self._api_key = api_key
+        self._spell = Speller(service.tokenizer)
+        self._registry = CollectorRegistry()
+        self._registry.register(_Counts(service))
+        self._first_token_seconds = Histogram(
+            "specc_time_to_first_token_seconds",
+            "From a request's arrival, with its time in the queue.",
+            buckets=_FIRST_TOKEN_BUCKETS,
+            registry=self._registry,
+        )
+
+    async def authorise(self, request: Request) -> None:
+        if self._api_key is None:
+            return
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        matches = secrets.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
+        if scheme.lower() != "bearer" or not matches:
+            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
+            raise ApiError(401, message, "invalid_api_key")
+
+    async def chat(self, request: Request) -> Response:
+        return await self._generate(request, ChatBody, ChatReply)
+
+    async def complete(self, request: Request) -> Response:
+        return await self._generate(request, CompletionBody, CompletionReply)
+
+    async def models(self) -> Json:
+        return {"object": "list", "data": [self._card]}
+
+    async def model(self, name: str) -> Json:
+        self._require_model(name)
+        return self._card
+
+    async def health(self) -> Response:
+        if failure := self._service.failure:
+            return JSONResponse({"status": "failed", "error": failure}, 503)
+        return JSONResponse({"status": "ok"})
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
+
+    def _require_model(self, name: str | None) -> None:
+        if name not in (None, self._name):
+            message = f"there is no model {name!r:.80}; this server has {self._name!r}"
+            raise ApiError(404, message, "model_not_found", "model")
+
+    async def _generate(self, request: Request, form: type[Body], style: type[Reply]) -> Response:
+        arrival = time.perf_counter()
+        body = await asyncio.to_thread(form.parse, await _read_body(request))
+        self._require_model(body.model)
+        options = body.options(self._service.context_length)
+        jobs = await asyncio.to_thread(
+            prepare_choices, self._service, body.prompts(), body.n, options
+        )
+        reply = style(self._name, self._spell, body.n, options.logprobs is not None)
+        feed = AsyncFeed(self._service, jobs)
+        updates = self._timed(feed, arrival)
+        if body.stream:
+            return _EventStream(feed, _events(reply, updates, body.stream_options.include_usage))
+
+        choices: list[list[Update]] = [[] for _ in jobs]
+        async with _ends_with_the_client(feed, request.receive):
+            async for index, update in updates:
+                choices[index].append(update)
+        answers = list(map(join_updates, choices))
+        if not all(answer.result for answer in answers):
+            raise ClientDisconnect
+        return await asyncio.to_thread(lambda: JSONResponse(reply.whole(answers)))
+
+    async def _timed(self, updates: Updates, arrival: float) -> Updates:
+        first = True
+        async for news in updates:
+            if first:
+                self._first_token_seconds.observe(time.perf_counter() - arrival)
+            first = False
+            yield news
+
+
+class _Counts(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def collect(self) -> Iterator[Metric]:
+        for name, (kind, description, value) in readings(self._service.counts).items():
+            family = CounterMetricFamily if kind == "counter" else GaugeMetricFamily
+            yield family(name, description, value)
+
+
+async def _read_body(request: Request) -> bytes:
+    # Without this, any web page could post a form to a server on loopback.
+    if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
+        raise ApiError(415, "send the body as Content-Type: application/json")
+    content = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                content += chunk
+                if len(content) > MAX_BODY_BYTES:
+                    raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+    except TimeoutError:
+        raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
+    return bytes(content)
+
+
+@asynccontextmanager
+async def _ends_with_the_client(feed: AsyncFeed, receive: Receive) -> AsyncIterator[None]:
+    """Notices that it has gone even while nothing is being sent, as in the queue."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        feed.close()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+        feed.close()
+
+
+class _EventStream(StreamingResponse):
+    def __init__(self, feed: AsyncFeed, events: AsyncIterator[str]) -> None:
+        super().__init__(events, 200, {"cache-control": "no-cache"}, "text/event-stream")
+        self._feed = feed
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with _ends_with_the_client(self._feed, receive):
+            with suppress(OSError):  # it has gone
+                await self.stream_response(send)
+
+
+async def _events(reply: Reply, updates: Updates, with_usage: bool) -> AsyncIterator[str]:
+    def event(content: Json) -> str:
+        return f"data: {json.dumps(content)}\n\n"
+
+    try:
+        async for index, update in updates:
+            if update.text or update.token_ids or update.result:
+                yield event(reply.chunk(index, update) | ({"usage": None} if with_usage else {}))
+    except SpeccError as error:
+        yield event(_error_body(_as_api_error(error)))
+        return
+    if with_usage:
+        yield event(reply.usage_chunk())
+    yield "data: [DONE]\n\n"
+
+
+def _as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case QueueFullError():
+            return ApiError(429, str(error), "queue_full")
+        case UnavailableError():
+            return ApiError(503, str(error), "engine_unavailable")
+        case HTTPException():
+            return ApiError(error.status_code, error.detail)
+        case ClientDisconnect():
+            return ApiError(_CLIENT_GONE, "the client has gone")
+    return ApiError(400, str(error))
+
+
+def _error_body(error: ApiError) -> Json:
+    kind = {429: "rate_limit_error", 503: "server_error"}.get(error.status, "invalid_request_error")
+    fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    return {"error": fields}
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    refusal = _as_api_error(error)
+    headers: Mapping[str, str] | None = {
+        401: {"www-authenticate": "Bearer"},
+        429: {"retry-after": "1"},
+    }.get(refusal.status, getattr(error, "headers", None))
+    return JSONResponse(_error_body(refusal), refusal.status, headers)

@@ -1,0 +1,1 @@
+"""`specc triton`: a model for Triton Inference Server's Python backend."""

@@ -1,0 +1,153 @@
+"""One request and its responses, in the tensors of Triton's vLLM backend."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specc.runtime import SpeccError, TokenLogprobs
+from specc.runtime.options import Options
+from specc.runtime.scheduling.answer import Update
+from specc.runtime.scheduling.service import Service
+from specc.tools.serving.choices import Speller, join_updates, prepare_choices, without_defaults
+
+# Each tensor's type and length. An output of -1 has an element for each of the `n` choices.
+OUTPUTS = {
+    "text_output": ("STRING", -1),
+    "finish_reason": ("STRING", -1),
+    "cumulative_logprob": ("FP32", -1),
+    "logprobs": ("STRING", -1),
+    "num_input_tokens": ("UINT32", 1),
+    "num_output_tokens": ("UINT32", -1),
+}
+INPUTS = {
+    "text_input": ("STRING", 1),
+    "image": ("STRING", -1),
+    "sampling_parameters": ("STRING", 1),
+    "stream": ("BOOL", 1),
+    "exclude_input_in_output": ("BOOL", 1),
+    **{f"return_{name}": ("BOOL", 1) for name in OUTPUTS if name != "text_output"},
+}
+MAX_PARAMETER_BYTES = 1 << 20
+
+_DTYPES = {"STRING": np.object_, "FP32": np.float32, "UINT32": np.uint32}
+# As in vLLM.
+_DEFAULTS: dict[str, Any] = {"max_tokens": 16, "temperature": 1.0, "raw": True, "n": 1}
+_TEXT_PARAMETERS = ("stop", "tree", "verify")
+_IDLE: dict[str, list[Any]] = {
+    "best_of": [1],
+    "ignore_eos": [False],
+    "include_stop_str_in_output": [False],
+    "min_tokens": [0],
+    "skip_special_tokens": [True],
+    "stop_token_ids": [[]],
+    "top_k": [-1],
+}
+
+
+class Exchange:
+    def __init__(
+        self, service: Service, spell: Speller, inputs: Mapping[str, Any], parameters: str
+    ) -> None:
+        """`inputs` holds each given tensor's first element, and `parameters` the request's own."""
+        if "image" in inputs:
+            raise SpeccError("specc does not support images; leave out the image input")
+        self._prompt = _text(inputs["text_input"], "text_input")
+        self._stream = bool(inputs.get("stream"))
+        self._with_prompt = not inputs.get("exclude_input_in_output", self._stream)
+        if self._with_prompt and self._stream:
+            raise SpeccError("a stream never holds the input; set exclude_input_in_output to true")
+        if "sampling_parameters" in inputs:
+            parameters = _text(inputs["sampling_parameters"], "sampling_parameters")
+        n, options = _parse_parameters(parameters)
+        self._outputs = ["text_output", *(name for name in OUTPUTS if inputs.get(f"return_{name}"))]
+        self._spell = spell
+        self._with_logprobs = options.logprobs is not None
+        if "cumulative_logprob" in self._outputs:
+            options = replace(options, logprobs=options.logprobs or 0)
+        self.jobs = prepare_choices(service, [self._prompt], n, options)
+        self._unsent: list[list[Update]] = [[] for _ in range(n)]
+        self._reasons: list[str | None] = [None] * n
+        self._sums = [0.0] * n
+
+    @property
+    def finished(self) -> bool:
+        return all(self._reasons)
+
+    def add(self, index: int, update: Update) -> dict[str, NDArray[Any]] | None:
+        """The tensors of a response, if one is due."""
+        self._unsent[index].append(update)
+        self._sums[index] += sum(entry.logprob for entry in update.logprobs)
+        if update.result:
+            self._reasons[index] = update.result.finish_reason
+        if not (self.finished or (self._stream and update.text)):
+            return None
+        news, self._unsent = list(map(join_updates, self._unsent)), [[] for _ in self._unsent]
+        before = self._prompt if self._with_prompt else ""
+        values: dict[str, Any] = {
+            "text_output": ((before + update.text).encode() for update in news),
+            "finish_reason": map(str, self._reasons),
+            "cumulative_logprob": self._sums,
+            "logprobs": map(self._logprobs, news),
+            "num_input_tokens": [self.jobs[0].answer.prompt_tokens],
+            "num_output_tokens": (len(update.token_ids) for update in news),
+        }
+        return {
+            name: np.array(list(values[name]), _DTYPES[OUTPUTS[name][0]]) for name in self._outputs
+        }
+
+    def _logprobs(self, update: Update) -> str:
+        if not self._with_logprobs:
+            return "null"
+        return json.dumps(list(map(self._position, update.logprobs)))
+
+    def _position(self, entry: TokenLogprobs) -> dict[int, dict[str, Any]]:
+        ranks = {token: rank for rank, token in enumerate(entry.top_token_ids, 1)}
+        top = dict(zip(entry.top_token_ids, entry.top_logprobs, strict=True))
+        return {
+            token: {
+                "logprob": logprob,
+                "rank": ranks.get(token),
+                "decoded_token": self._spell(token),
+            }
+            for token, logprob in ({entry.token_id: entry.logprob} | top).items()
+        }
+
+
+def _text(content: bytes, name: str) -> str:
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise SpeccError(f"{name} is not UTF-8") from error
+
+
+def _parse_parameters(text: str) -> tuple[Any, Options]:
+    if len(text) > MAX_PARAMETER_BYTES:
+        raise SpeccError(f"the sampling parameters exceed {MAX_PARAMETER_BYTES >> 20} MiB")
+    try:
+        given = json.loads(text.strip() or "{}")
+    except (ValueError, RecursionError) as error:
+        raise SpeccError(f"the sampling parameters are not valid JSON ({error})") from error
+    if not isinstance(given, dict):
+        raise SpeccError("the sampling parameters must be a JSON object")
+    given = without_defaults({name: _unquoted(name, value) for name, value in given.items()}, _IDLE)
+    if unknown := given.keys() - {"n", *(field.name for field in fields(Options))}:
+        raise SpeccError(f"specc does not support {min(unknown)!r:.80}; leave it out")
+    settings = _DEFAULTS | given
+    if not isinstance(settings["raw"], bool):
+        raise SpeccError("raw must be true or false")
+    return settings.pop("n"), Options(**settings)
+
+
+def _unquoted(name: str, value: Any) -> Any:
+    """vLLM's clients send numbers as strings."""
+    if isinstance(value, str) and name not in _TEXT_PARAMETERS:
+        for number in (int, float):
+            with suppress(ValueError):
+                return number(value)
+        return {"true": True, "false": False}.get(value.lower(), value)
+    return value

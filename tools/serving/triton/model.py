@@ -1,0 +1,178 @@
+"""The model that Triton's Python backend loads. It can be imported only inside Triton."""
+
+import json
+import queue
+import threading
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import triton_python_backend_utils as triton
+
+from specc.runtime import SpeccError
+from specc.runtime.engines.backends import Hardware
+from specc.runtime.errors import QueueFullError, UnavailableError
+from specc.runtime.execution.sequence import CacheOptions
+from specc.runtime.scheduling.answer import Update
+from specc.runtime.scheduling.service import Service
+from specc.tools.serving.choices import DEFAULT_MAX_QUEUE, Speller
+from specc.tools.serving.metrics import readings
+from specc.tools.serving.triton.exchange import Exchange
+from specc.tools.serving.triton.repository import BUNDLE_FOLDER
+
+_FINAL = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+# Triton announces no cancellation, so it is polled for.
+_POLL_SECONDS, _IDLE_SECONDS = 0.05, 1.0
+
+
+@dataclass(eq=False)
+class _Client:
+    sender: Any
+    exchange: Exchange
+    cancel: threading.Event | None = None
+
+
+class TritonPythonModel:
+    """Triton's thread submits, the service's thread decodes, and a third one sends."""
+
+    def initialize(self, args: Mapping[str, str]) -> None:
+        parameters = json.loads(args["model_config"]).get("parameters", {})
+        # Those in capitals are Triton's own.
+        settings = {
+            key: int(value["string_value"]) for key, value in parameters.items() if key.islower()
+        }
+        on_gpu = args["model_instance_kind"] == "GPU"
+        device = f"cuda:{args['model_instance_device_id']}" if on_gpu else "cpu"
+        self._service = Service.open(
+            Path(args["model_repository"], args["model_version"], BUNDLE_FOLDER),
+            Hardware(settings.get("threads"), device, settings.get("memory_budget")),
+            CacheOptions(settings.get("cache_tokens"), bool(settings.get("prefix_sharing", 1))),
+            settings.get("max_queue", DEFAULT_MAX_QUEUE),
+        )
+        self._spell = Speller(self._service.tokenizer)
+        self._metrics = _Metrics(self._service, args)
+        self._lock = threading.Lock()  # a client's first update must find it in `_clients`
+        self._clients: set[_Client] = set()
+        self._mail: queue.SimpleQueue[tuple[_Client, int, Update | SpeccError] | None]
+        self._mail = queue.SimpleQueue()
+        self._stopping = False
+        self._sending = threading.Thread(target=self._send_all, name="specc-triton", daemon=True)
+        self._sending.start()
+
+    def execute(self, requests: Sequence[Any]) -> None:
+        for request in requests:
+            sender = request.get_response_sender()
+            try:
+                self._submit(request, sender)
+            except SpeccError as error:
+                _send_error(sender, error)
+
+    def is_ready(self) -> bool:
+        return self._service.failure is None
+
+    def finalize(self) -> None:
+        self._service.close()
+        self._stopping = True
+        self._mail.put(None)
+        self._sending.join()
+        del self._metrics
+
+    def _submit(self, request: Any, sender: Any) -> None:
+        arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+        inputs = {name: array[0] for name, array in arrays.items() if array.size}
+        exchange = Exchange(self._service, self._spell, inputs, request.parameters())
+        client = _Client(sender, exchange)
+        with self._lock:
+            client.cancel = self._service.submit(
+                exchange.jobs, lambda index, news: self._mail.put((client, index, news))
+            )
+            self._clients.add(client)
+        self._mail.put(None)  # to start polling
+
+    def _send_all(self) -> None:
+        polled = 0.0
+        while not (self._stopping and self._mail.empty()):
+            try:
+                if monotonic() - polled >= _POLL_SECONDS:
+                    polled = monotonic()
+                    self._poll()
+                self._send_next()
+            except Exception:  # one response's fault must not leave the other clients waiting
+                triton.Logger.log_error(traceback.format_exc())
+
+    def _send_next(self) -> None:
+        """Nothing may keep a finished client: Triton counts it in flight until its sender goes."""
+        try:
+            mail = self._mail.get(timeout=_POLL_SECONDS if self._clients else _IDLE_SECONDS)
+        except queue.Empty:
+            return
+        if mail:
+            self._send(*mail)
+
+    def _send(self, client: _Client, index: int, news: Update | SpeccError) -> None:
+        with self._lock:
+            if client not in self._clients:
+                return
+        if isinstance(news, SpeccError):
+            self._drop(client)
+            _send_error(client.sender, news)
+        elif outputs := client.exchange.add(index, news):
+            if client.exchange.finished:
+                self._drop(client)
+            response = triton.InferenceResponse([triton.Tensor(*item) for item in outputs.items()])
+            client.sender.send(response, flags=_FINAL if client.exchange.finished else 0)
+
+    def _poll(self) -> None:
+        with self._lock:
+            clients = list(self._clients)
+        for client in clients:
+            if client.sender.is_cancelled():
+                self._drop(client)
+                _send_error(client.sender, None)
+        self._metrics.publish()
+
+    def _drop(self, client: _Client) -> None:
+        with self._lock:
+            self._clients.remove(client)
+        if client.cancel:
+            client.cancel.set()
+
+
+def _send_error(sender: Any, error: SpeccError | None) -> None:
+    codes = triton.TritonError
+    if error is None:
+        refusal = codes("the request was cancelled", codes.CANCELLED)
+    elif isinstance(error, QueueFullError | UnavailableError):
+        refusal = codes(str(error), codes.UNAVAILABLE)
+    else:
+        refusal = codes(str(error), codes.INVALID_ARG)
+    sender.send(triton.InferenceResponse(error=refusal), flags=_FINAL)
+
+
+class _Metrics:
+    def __init__(self, service: Service, args: Mapping[str, str]) -> None:
+        self._service = service
+        self._published: dict[str, float] = {}
+        labels = {
+            "model": args["model_name"],
+            "version": args["model_version"],
+            "instance": args["model_instance_name"],
+        }
+        kinds = {"counter": triton.MetricFamily.COUNTER, "gauge": triton.MetricFamily.GAUGE}
+        self._metrics = {}
+        self._families = []  # a metric lasts only as long as its family
+        for name, (kind, description, _) in readings(service.counts).items():
+            self._families.append(triton.MetricFamily(name, description, kinds[kind]))
+            self._metrics[name] = self._families[-1].Metric(labels)
+
+    def publish(self) -> None:
+        for name, (kind, _, value) in readings(self._service.counts).items():
+            if change := value - self._published.get(name, 0):
+                if kind == "gauge":
+                    self._metrics[name].set(value)
+                else:
+                    self._metrics[name].increment(change)
+                self._published[name] = value

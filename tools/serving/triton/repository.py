@@ -1,0 +1,86 @@
+"""`specc triton`: writes a model for Triton Inference Server's Python backend."""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from specc.compiler.output.staging import scratch_beside
+from specc.runtime import SpeccError
+from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.manifest import MANIFEST_NAME, PLANS_FOLDER
+from specc.runtime.engines.backends import gpu_index
+from specc.tools.serving.triton.exchange import INPUTS, OUTPUTS
+
+BUNDLE_FOLDER = "bundle"
+_MODEL_SOURCE = "from specc.tools.serving.triton_model import TritonPythonModel  # noqa: F401\n"
+
+
+def write_model(
+    bundle: Path,
+    repository: Path,
+    name: str,
+    device: str | None,
+    settings: Mapping[str, int | None],
+) -> Path:
+    """Adds one model, with its own copy of the bundle, and leaves the repository's others alone."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name):
+        raise SpeccError(f"a model's name takes letters, digits and _.-, not {name!r:.40}")
+    destination = repository / name
+    if os.path.lexists(destination):
+        raise SpeccError(f"{destination} exists; remove it, or choose another -o or --name")
+    manifest = Bundle(bundle).manifest
+    if manifest.world_size > 1:
+        raise SpeccError(
+            "Triton cannot start a distributed bundle; run `specc serve` with torchrun"
+        )
+    config = _config(name, _instance_group(manifest.backend, device), settings)
+    plans = [f"{PLANS_FOLDER}/{plan.name}" for plan in (bundle / PLANS_FOLDER).glob("*")]
+    with scratch_beside(destination) as scratch:
+        version = scratch / name / "1"
+        for file in (MANIFEST_NAME, *manifest.files, *plans):
+            _link_or_copy(bundle / file, version / BUNDLE_FOLDER / file)
+        (version / "model.py").write_text(_MODEL_SOURCE)
+        (scratch / name / "config.pbtxt").write_text(config)
+        (scratch / name).rename(destination)
+    return destination
+
+
+def _instance_group(backend: str, device: str | None) -> str:
+    gpu = gpu_index(device)
+    if backend == "onnxruntime" and gpu is not None:
+        raise SpeccError("this bundle is for the CPU; leave out --device")
+    if backend == "tensorrt" and device == "cpu":
+        raise SpeccError("this bundle needs a GPU; leave out --device")
+    if backend == "onnxruntime" or device == "cpu":
+        return "count: 1, kind: KIND_CPU"
+    return "count: 1, kind: KIND_GPU" + ("" if gpu is None else f", gpus: [ {gpu} ]")
+
+
+def _config(name: str, instance_group: str, settings: Mapping[str, int | None]) -> str:
+    lines = [
+        f'name: "{name}"',
+        'backend: "python"',
+        "max_batch_size: 0  # specc batches by itself",
+        "model_transaction_policy { decoupled: true }",
+        f"instance_group {{ {instance_group} }}",
+    ]
+    for tensor, (kind, length) in (INPUTS | OUTPUTS).items():
+        fields = f'name: "{tensor}", data_type: TYPE_{kind}, dims: {length}'
+        if tensor in OUTPUTS:
+            lines.append(f"output {{ {fields} }}")
+        else:
+            lines.append(f"input {{ {fields}, optional: {str(tensor != 'text_input').lower()} }}")
+    for key, value in settings.items():
+        if value is not None:
+            lines.append(f'parameters {{ key: "{key}", value {{ string_value: "{value:d}" }} }}')
+    return "\n".join(lines) + "\n"
+
+
+def _link_or_copy(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        destination.hardlink_to(source.resolve())
+    except OSError:  # as across file systems
+        shutil.copyfile(source, destination)
