@@ -1,14 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
-ROOMS := compiler models plugins_cuda runtime tools
+PACKAGES := compiler models plugins_cuda runtime tools
 NATIVE := $(shell find plugins_cpu plugins_cuda tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 INSTALLED := .venv/.installed
 DEMO_BUNDLE := bundles/smollm2
 TRITON := build/triton
 PEERS := build/peers
 
-# The rooms under their installed names, for mypy and for the GPU targets.
-LINKS := $(ROOMS:%=build/links/specc/%)
+# The packages under their installed names, for the linters and the GPU targets.
+LINKS := $(PACKAGES:%=build/links/specc/%)
 
 .PHONY: install demo triton triton-demo bench bench-serving compare test test-gpu bench-gpu lint format
 
@@ -74,6 +74,7 @@ lint: $(INSTALLED) | $(LINKS)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	PYTHONPATH=build/links $(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p specc
 	$(BIN)/mypy examples
 

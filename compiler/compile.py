@@ -1,6 +1,5 @@
 """`specc compile`: a target and its drafters in, a bundle out."""
 
-import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cache, partial
@@ -8,28 +7,32 @@ from pathlib import Path
 from typing import NamedTuple
 
 import onnx_ir as ir
-import xxhash
 
 from specc.compiler.graph.draft_vocabulary import cut_head, most_used
 from specc.compiler.graph.partition import Share, divide
+from specc.compiler.graph.trace import graph_of
 from specc.compiler.lowering import precision
 from specc.compiler.lowering.calibration import calibrate
 from specc.compiler.output.staging import staged_bundle
 from specc.compiler.output.weights_file import write_weights
-from specc.compiler.sources.source import Announce, Source, open_source, open_text_assets
+from specc.compiler.sources.base import Announce, Source
+from specc.compiler.sources.opening import open_source, open_text_assets
 from specc.compiler.sources.text_assets import (
     MissingTokenizerError,
     TextAssets,
     require_same_tokens,
 )
-from specc.models.decoder import parameter_shapes
+from specc.models.decoder import parameter_count
+from specc.runtime.bundle.files import checksum
 from specc.runtime.bundle.manifest import FileEntry, Manifest, ModelEntry
-from specc.runtime.engines.backends import Hardware, open_backend, open_bundle
-from specc.runtime.engines.base import PAGE_SIZE
+from specc.runtime.engines.backends import open_backend
+from specc.runtime.engines.loading import open_bundle
 from specc.runtime.engines.memory import Needs, parse_budget
 from specc.runtime.errors import SpeccError
 from specc.runtime.execution.runner import open_runners
-from specc.runtime.execution.sequence import CacheOptions
+from specc.runtime.limits import PAGE_SIZE
+from specc.runtime.options import CacheOptions, Hardware
+from specc.runtime.system import map_file
 
 _TOKENIZER_NAME = "tokenizer.json"
 
@@ -98,8 +101,7 @@ def compile_bundle(
 def _require_gpu(plan: Plan, device: str | None, streaming: bool) -> None:
     models = [*plan.ranks, *plan.drafters]
     resident = plan.drafters if streaming else models
-    shapes = [s for each in resident for s in parameter_shapes(each.share.architecture).values()]
-    weight_bytes = 2 * sum(shape.numel() for shape in shapes)
+    weight_bytes = 2 * sum(parameter_count(each.share.architecture) for each in resident)
     cache = CacheOptions(PAGE_SIZE if streaming else None)
     open_backend(
         "tensorrt", Needs([each.entry for each in models], weight_bytes, cache), None, device
@@ -153,7 +155,7 @@ def write_bundle(
     def write(source: Source, share: Share, entry: ModelEntry) -> ModelEntry:
         announce(f"Compiling {source.name} with {entry.types['weights']} weights")
         by_name = calibrated(source) if precision.is_calibrated(entry.types["weights"]) else {}
-        model, weights = source.read_graph(), folder / entry.weights
+        model, weights = graph_of(source), folder / entry.weights
         balances = {model.graph.initializers[name]: by_name[name] for name in by_name}
         share.cut(model)
         if entry.head_tokens:
@@ -189,9 +191,9 @@ def _require_embeddings(target: Source, text: TextAssets) -> None:
 
 
 def _list_files(folder: Path) -> Mapping[str, FileEntry]:
-    files = {}
-    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            entry = FileEntry(size=len(data), xxh3=xxhash.xxh3_64_hexdigest(data))
-        files[path.relative_to(folder).as_posix()] = entry
-    return files
+    return {
+        path.relative_to(folder).as_posix(): FileEntry(
+            size=path.stat().st_size, xxh3=checksum([map_file(path)])
+        )
+        for path in sorted(filter(Path.is_file, folder.rglob("*")))
+    }

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from specc.compiler.graph.trace import graph_of
 from specc.compiler.output.staging import scratch_beside
 from specc.compiler.output.weights_file import write_weights
+from specc.compiler.sources.base import Announce
 from specc.compiler.sources.onnx.exported import METADATA_KEY, describe
-from specc.compiler.sources.source import Announce, open_source
+from specc.compiler.sources.opening import open_source
 from specc.runtime.errors import SpeccError
 
 
@@ -22,7 +24,7 @@ def export(source: str, output: Path, announce: Announce = lambda message: None)
     description = describe(opened.name, opened.stored_as, opened.architecture, text)
     data_name = f"{output.name}.data"
     with scratch_beside(output) as scratch:
-        model = opened.read_graph()
+        model = graph_of(opened)
         model.metadata_props[METADATA_KEY] = description
         write_weights(model, scratch / data_name, opened.name)
         ir.save(model, scratch / output.name, format="protobuf")

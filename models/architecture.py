@@ -3,8 +3,6 @@
 from dataclasses import dataclass, fields
 from typing import Literal
 
-MAX_HEAD_SIZE = 512
-
 
 class UnsupportedModelError(ValueError):
     """A model is malformed, or asks for something that the decoder does not implement."""
@@ -46,10 +44,6 @@ class Architecture:
         if self.heads % self.kv_heads:
             raise UnsupportedModelError(
                 f"{self.heads} attention heads cannot share {self.kv_heads} key-value heads evenly"
-            )
-        if self.head_size % 16 or self.head_size > MAX_HEAD_SIZE:
-            raise UnsupportedModelError(
-                f"head size {self.head_size} is not a multiple of 16 up to {MAX_HEAD_SIZE}"
             )
         if self.rotary_width % 2 or not 0 < self.rotary_width <= self.head_size:
             raise UnsupportedModelError(f"rope cannot turn {self.rotary_width} of {self.head_size}")

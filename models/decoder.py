@@ -110,3 +110,7 @@ class Decoder(nn.Module):
 def parameter_shapes(architecture: Architecture) -> dict[str, torch.Size]:
     with torch.device("meta"):
         return {name: weight.shape for name, weight in Decoder(architecture).named_parameters()}
+
+
+def parameter_count(architecture: Architecture) -> int:
+    return sum(shape.numel() for shape in parameter_shapes(architecture).values())

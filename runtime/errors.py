@@ -1,3 +1,6 @@
+from pathlib import Path
+
+
 class SpeccError(Exception):
     """Something that the user can put right. The message names the cause and the remedy."""
 
@@ -8,3 +11,7 @@ class QueueFullError(SpeccError):
 
 class UnavailableError(SpeccError):
     """The model has been closed, or its engine has failed."""
+
+
+def damaged(path: Path, how: str) -> SpeccError:
+    return SpeccError(f"{path} {how}; copy or compile the bundle again")

@@ -4,9 +4,7 @@ import os
 from contextlib import closing
 from typing import Any, Self
 
-from specc.runtime.engines.backends import Hardware
-from specc.runtime.execution.sequence import CacheOptions
-from specc.runtime.options import Options
+from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.results import Result
 from specc.runtime.scheduling.service import Service
 from specc.runtime.streams import AsyncStream, Stream

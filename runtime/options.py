@@ -1,4 +1,4 @@
-"""A request's options, validated once for the API and the command line."""
+"""The options of a request and of a loaded model, shared by the API, the CLI and the servers."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -10,24 +10,37 @@ from operator import mul
 from typing import Any
 
 from specc.runtime.errors import SpeccError
+from specc.runtime.limits import (
+    MAX_CACHE_TOKENS,
+    MAX_LOGPROBS,
+    MAX_PENALTY,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_TEMPERATURE,
+    MAX_TREE_NODES,
+    PAGE_SIZE,
+)
 
-MAX_TREE_NODES = 512
-MAX_LOGPROBS = 20
-MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 VERIFIERS = ("auto", "mss", "coupled", "naive")
 
-# Each number's type, test and wording. NaN fails every test.
-_RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
+_Range = tuple[type, Callable[[Any], bool], str]  # a type, a test that NaN fails, and its wording
+
+
+def _between(low: float, high: float, kind: type = Real) -> _Range:
+    return kind, lambda value: low <= value <= high, f"from {low} to {high}"
+
+
+_RANGES: dict[str, _Range] = {
     "max_tokens": (Integral, lambda n: n >= 1, "a whole number from 1 up"),
-    "temperature": (Real, lambda x: 0 <= x <= 1000, "from 0 to 1000"),
+    "temperature": _between(0, MAX_TEMPERATURE),
     "top_k": (Integral, lambda n: n >= 0, "a whole number from 0 (no limit) up"),
     "top_p": (Real, lambda x: 0 < x <= 1, "above 0 and at most 1"),
-    "min_p": (Real, lambda x: 0 <= x <= 1, "from 0 to 1"),
-    "repetition_penalty": (Real, lambda x: 0.01 <= x <= 100, "from 0.01 to 100"),
-    "presence_penalty": (Real, lambda x: -100 <= x <= 100, "from -100 to 100"),
-    "frequency_penalty": (Real, lambda x: -100 <= x <= 100, "from -100 to 100"),
+    "min_p": _between(0, 1),
+    "repetition_penalty": _between(1 / MAX_PENALTY, MAX_PENALTY),
+    "presence_penalty": _between(-MAX_PENALTY, MAX_PENALTY),
+    "frequency_penalty": _between(-MAX_PENALTY, MAX_PENALTY),
     "seed": (Integral, lambda n: -(2**63) <= n < 2**64, "a whole number that fits in 64 bits"),
-    "logprobs": (Integral, lambda n: 0 <= n <= MAX_LOGPROBS, f"from 0 to {MAX_LOGPROBS}"),
+    "logprobs": _between(0, MAX_LOGPROBS, Integral),
 }
 
 
@@ -77,6 +90,43 @@ class Options:
     @property
     def has_penalties(self) -> bool:
         return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a bundle may use. None takes the default."""
+
+    threads: int | None = None
+    device: str | None = None
+    memory_budget: int | str | None = None
+
+
+def pages_for(entries: int) -> int:
+    return -(-entries // PAGE_SIZE)
+
+
+@dataclass(frozen=True)
+class CacheOptions:
+    tokens: int | None = None  # for all requests together; by default, one full context
+    prefix_sharing: bool = True
+    tree_nodes: int = MAX_TREE_NODES  # the most that there is room for
+
+    def __post_init__(self) -> None:
+        if self.tokens is not None and not (
+            type(self.tokens) is int and PAGE_SIZE <= self.tokens <= MAX_CACHE_TOKENS
+        ):
+            raise SpeccError(
+                f"cache_tokens must be from {PAGE_SIZE} to {MAX_CACHE_TOKENS:,}, "
+                f"not {self.tokens!r:.40}"
+            )
+
+    def pages(self, context_length: int) -> int:
+        """With room for the largest tree after the text."""
+        return pages_for((self.tokens or context_length) + self.tree_nodes)
+
+
+# For measurements and checks, in which no run may lean on another.
+UNSHARED = CacheOptions(prefix_sharing=False)
 
 
 def tree_nodes(widths: Sequence[int]) -> int:

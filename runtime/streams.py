@@ -9,8 +9,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Self, TypeVar
 
-from specc.runtime.engines.base import MAX_SEQUENCES
 from specc.runtime.errors import SpeccError
+from specc.runtime.limits import MAX_SEQUENCES
 from specc.runtime.results import Result
 from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.service import Job, Service

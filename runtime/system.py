@@ -1,10 +1,39 @@
-"""How many cores this process can keep busy."""
+"""Every call that differs between operating systems. So far they have run on Linux only."""
 
+import mmap
 import os
-from collections.abc import Iterator
+import resource
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from math import ceil
 from pathlib import Path
+
+import numpy as np
+import platformdirs
+import psutil
+from numpy.typing import NDArray
+
+from specc.runtime.errors import damaged
+
+Bytes = NDArray[np.uint8]
+CUDA_DRIVER = "libcuda.so.1"
+_BLOCK = 4096  # direct reads need offsets, sizes and addresses in multiples of it
+_CHUNK = 8 << 20
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("SPECC_CACHE")
+    return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("specc", False)
+
+
+def after_fork(in_child: Callable[[], object]) -> None:
+    os.register_at_fork(after_in_child=in_child)
+
+
+def cpu_has_bf16() -> bool:
+    flags = Path("/proc/cpuinfo").read_text().split()
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -35,3 +64,81 @@ def _quotas(root: Path) -> Iterator[float]:
                 quota, period = map(int, text.split())
                 if quota > 0:
                     yield quota / period
+
+
+def available_memory() -> int:
+    available = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no container, or one without a limit
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return available
+
+
+def resident_memory(process: int | None = None) -> int:
+    return psutil.Process(process).memory_info().rss
+
+
+def peak_memory(process: int | None = None) -> int:
+    """Resident bytes, which psutil does not track on Linux; 0 if they are unknown."""
+    status = Path(f"/proc/{process or 'self'}/status").read_text()
+    if words := status.partition("\nVmHWM:")[2].split():
+        return int(words[0]) * 1024
+    # For sandboxes without that line. Elsewhere this would count the parent's peak too.
+    return 0 if process else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def disk_bytes_read() -> int:
+    return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+
+
+def allocate(size: int, huge_pages: bool = True) -> Bytes:
+    """Zeros in whole blocks, which take memory only where they have been written."""
+    memory = mmap.mmap(-1, size + -size % _BLOCK or _BLOCK, flags=mmap.MAP_PRIVATE)
+    return _as_bytes(memory, huge_pages)
+
+
+def map_file(path: Path) -> Bytes:
+    """Read-only. It stays mapped for as long as any view of it lives."""
+    if not path.stat().st_size:
+        return np.empty(0, np.uint8)
+    with path.open("rb") as file:
+        return _as_bytes(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), huge_pages=True)
+
+
+def _as_bytes(memory: mmap.mmap, huge_pages: bool) -> Bytes:
+    if huge_pages:
+        with suppress(AttributeError, OSError):  # a hint that only Linux takes
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
+class DirectFile:
+    """Reads straight from the disk, and leaves nothing in the page cache."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self._descriptor, self._direct = os.open(path, os.O_RDONLY | os.O_DIRECT), True
+        except OSError:  # the file system lacks it
+            self._descriptor, self._direct = os.open(path, os.O_RDONLY), False
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # no reading ahead
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._size = os.fstat(self._descriptor).st_size
+
+    def read(self, extent: range, buffer: Bytes | None = None) -> Bytes:
+        """Into the start of a buffer from `allocate`, which it may fill up to a whole block."""
+        size = len(extent)
+        buffer = allocate(size) if buffer is None else buffer
+        blocks, done = buffer.data[: size + -size % _BLOCK], 0
+        while done < size:
+            if not (count := os.preadv(self._descriptor, [blocks[done:]], extent.start + done)):
+                raise damaged(self._path, "was cut short while in use")
+            done += count
+        if not self._direct:
+            os.posix_fadvise(self._descriptor, extent.start, done, os.POSIX_FADV_DONTNEED)
+        return buffer[:size]
+
+    def chunks(self) -> Iterator[Bytes]:
+        """The whole file. Each chunk lasts until the next."""
+        buffer = allocate(_CHUNK)
+        for start in range(0, self._size, _CHUNK):
+            yield self.read(range(start, min(start + _CHUNK, self._size)), buffer)

@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from specc.compiler.sources.onnx.exported import read_tensor
 from specc.models.architecture import Architecture
 from specc.models.decoder import SHARDED_BY_INPUTS, SHARDED_BY_OUTPUTS
 from specc.runtime.errors import SpeccError
-
-MAX_RANKS = 1024
+from specc.runtime.limits import MAX_RANKS
 
 
 @dataclass(frozen=True)
@@ -140,10 +140,7 @@ def _keep_shard(value: ir.Value, share: Share) -> None:
     shape[axis] = len(kept)
 
     def read() -> ir.TensorProtocol:
-        shard = tensor.numpy().take(kept, axis)
-        if isinstance(tensor, ir.ExternalTensor):
-            tensor.release()
-        return ir.Tensor(shard)
+        return ir.Tensor(read_tensor(tensor).numpy().take(kept, axis))
 
     value.shape = ir.Shape(shape)
     value.const_value = ir.LazyTensor(read, tensor.dtype, value.shape, name=value.name)

@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -11,6 +10,8 @@ import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor
 
+from specc.compiler.sources.base import Source
+from specc.compiler.sources.onnx.exported import ExportedSource
 from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder, HeadNorms
 
@@ -77,8 +78,11 @@ class _Contract(torch.nn.Module):
         return [self.decoder(*indices[:3], attend), *updated_pages]
 
 
-def trace(architecture: Architecture, read_weight: Callable[[str], Tensor]) -> ir.Model:
-    """The graph, with fp32 weights that are read by name only when something asks for them."""
+def graph_of(source: Source) -> ir.Model:
+    """A new copy of our graph, with fp32 weights that are read only when asked for."""
+    if isinstance(source, ExportedSource):
+        return source.model.clone()
+    architecture, read_weight = source.architecture, source.open_weights()
     # Neither the family's name nor its rope shapes the graph, so these models can share a trace.
     model = _export_without_weights(replace(architecture, family="", rope_theta=None)).clone()
     for value in list(model.graph.initializers.values()):

@@ -7,14 +7,12 @@ its input shrunk to match, by how large that input is on a short text (as in AWQ
 from functools import partial
 from pathlib import Path
 
-import onnx_ir as ir
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from specc.compiler.lowering.packing import Balance
+from specc.compiler.sources.base import Source
 from specc.compiler.sources.layerwise import LayerwiseModel
-from specc.compiler.sources.source import Source
 from specc.compiler.sources.text_assets import TextAssets
 
 # Model-written: news, an explanation, sums, code, JSON and five languages.
@@ -28,9 +26,9 @@ _FLOOR = 0.25  # of the typical mean square: an input that this text never stirs
 def calibrate(source: Source, text: TextAssets) -> dict[str, Balance]:
     """By the name of each matrix in the layers. A gate's also serves the product that it gates."""
     architecture = source.architecture
-    tokens = Tokenizer.from_str(text.tokenizer_json).encode(_TEXT.read_text(encoding="utf-8")).ids
+    tokens = text.tokenizer.encode(_TEXT.read_text(encoding="utf-8")).ids
     known = [token for token in tokens if token < architecture.vocab_size] or [0]
-    model = LayerwiseModel(architecture, partial(_read_weight, source.read_graph().graph))
+    model = LayerwiseModel(architecture, source.open_weights())
     balances = {}
 
     def observe(name: str, layer: nn.Module, product: nn.Linear, inputs: tuple[Tensor]) -> None:
@@ -53,12 +51,3 @@ def _mean_squares(rows: Tensor) -> Tensor:
     """Of each column, against the typical one's. Even, if the rows are all zero or not finite."""
     sizes: Tensor = torch.linalg.vector_norm(rows, dim=0)
     return (sizes / sizes.mean()).square().nan_to_num(0) + _FLOOR
-
-
-def _read_weight(graph: ir.Graph, name: str) -> Tensor:
-    tensor = graph.initializers[name].const_value
-    assert tensor is not None
-    weight = torch.tensor(tensor.numpy())
-    if isinstance(tensor, ir.ExternalTensor):
-        tensor.release()
-    return weight

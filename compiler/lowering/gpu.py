@@ -7,8 +7,9 @@ import onnx_ir as ir
 import torch
 
 from specc.compiler.graph.trace import DOMAIN
-from specc.runtime.engines.base import PAGE_SIZE
+from specc.compiler.sources.onnx.exported import read_tensor
 from specc.runtime.errors import SpeccError
+from specc.runtime.limits import PAGE_SIZE
 
 # Without RMSNormalization, so that every TensorRT 10 can parse the result.
 _IR_VERSION, _OPSET = 9, 20
@@ -69,9 +70,7 @@ def _narrow(graph: ir.Graph, dtype: ir.DataType) -> None:
 
 
 def _narrowed(weights: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
-    narrowed = torch.tensor(weights.numpy(), dtype=_TORCH_TYPES[dtype])
-    if isinstance(weights, ir.ExternalTensor):
-        weights.release()
+    narrowed = read_tensor(weights, _TORCH_TYPES[dtype])
     if not torch.stack(narrowed.aminmax()).isfinite().all():
         raise SpeccError(
             f"{weights.name} is not finite as {dtype.name.lower()}; "

@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import onnx_ir as ir
 import torch
 from safetensors import SafetensorError, safe_open
 
-from specc.compiler.graph.trace import trace
+from specc.compiler.sources.base import ReadWeight, within_limits
 from specc.compiler.sources.files import read_json, refuse_lfs_pointer
 from specc.compiler.sources.hub import checkpoint_folder
 from specc.compiler.sources.text_assets import TextAssets, read_text_assets
@@ -30,7 +29,7 @@ class CheckpointSource:
             )
         config = read_json(self._folder / "config.json")
         try:
-            self.architecture = read_architecture(config)
+            self.architecture = within_limits(read_architecture(config))
         except UnsupportedModelError as error:
             raise SpeccError(f"cannot compile {source}: {error}") from error
         dtype = config.get("dtype") or config.get("torch_dtype")
@@ -39,9 +38,8 @@ class CheckpointSource:
     def read_text_assets(self) -> TextAssets:
         return read_text_assets(self._folder)
 
-    def read_graph(self) -> ir.Model:
-        weights = Weights(checkpoint_folder(self._source, with_weights=True), self.architecture)
-        return trace(self.architecture, weights.read)
+    def open_weights(self) -> ReadWeight:
+        return Weights(checkpoint_folder(self._source, with_weights=True), self.architecture).read
 
 
 class _Stored(NamedTuple):

@@ -1,11 +1,12 @@
 """Runs a model over one text in fp32, with one layer's weights in memory at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from specc.compiler.sources.base import ReadWeight
 from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder
 from specc.runtime.bundle.manifest import ModelEntry
@@ -13,11 +14,12 @@ from specc.runtime.engines.base import Batch, Scores
 from specc.runtime.engines.torch.part import DecoderPart
 from specc.runtime.engines.torch.plain import PlainEngine
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import CachedText, pages_for
+from specc.runtime.execution.sequence import CachedText
+from specc.runtime.options import pages_for
 
 
 class LayerwiseModel:
-    def __init__(self, architecture: Architecture, read_weight: Callable[[str], Tensor]) -> None:
+    def __init__(self, architecture: Architecture, read_weight: ReadWeight) -> None:
         self._architecture = architecture
         with torch.device("meta"):
             self.decoder = Decoder(architecture).requires_grad_(False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,12 @@ class TextAssets:
             stop_token_ids=self.stop_token_ids,
         )
 
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_str(self.tokenizer_json)
+
     def vocabulary(self) -> dict[int, str]:
-        return {
-            i: token for token, i in Tokenizer.from_str(self.tokenizer_json).get_vocab().items()
-        }
+        return {i: token for token, i in self.tokenizer.get_vocab().items()}
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -1,26 +1,18 @@
 """Whether a run fits the machine, known before it starts."""
 
-import re
-from contextlib import suppress
-from pathlib import Path
-
 import torch
 
 from specc.compiler.tuning.distil import ADAPTER_RANK
-from specc.compiler.tuning.student import BATCH_TOKENS, MAX_TEXT_TOKENS, training_device
+from specc.compiler.tuning.student import BATCH_TOKENS, training_device
 from specc.models.architecture import Architecture
 from specc.models.decoder import parameter_shapes
 from specc.runtime.errors import SpeccError
+from specc.runtime.limits import MAX_TUNING_TOKENS
+from specc.runtime.system import available_memory
 
 
 def available_bytes() -> int:
-    if training_device().type == "cuda":
-        return torch.cuda.mem_get_info()[0]
-    found = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
-    available = 1024 * int(found[1]) if found else 0
-    with suppress(OSError, ValueError):  # no container, or one without a limit
-        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return available
+    return torch.cuda.mem_get_info()[0] if training_device().type == "cuda" else available_memory()
 
 
 def training_bytes(drafter: Architecture, longest_text: int, adapters: bool) -> int:
@@ -31,7 +23,7 @@ def training_bytes(drafter: Architecture, longest_text: int, adapters: bool) -> 
     token = (
         drafter.layers * (16 * drafter.hidden_size + 6 * drafter.mlp_size) + 4 * drafter.vocab_size
     )
-    tokens = min(max(longest_text, BATCH_TOKENS), MAX_TEXT_TOKENS)
+    tokens = min(max(longest_text, BATCH_TOKENS), MAX_TUNING_TOKENS)
     return 4 * (2 * weights + 3 * learning + tokens * token)
 
 

@@ -15,21 +15,14 @@ from tqdm import tqdm
 from specc.compiler.sources.hub import TEXT_FILES
 from specc.compiler.tuning.folder import Answer
 from specc.compiler.tuning.samples import UNREACHED, Ranks
+from specc.runtime.limits import MAX_TUNING_TOKENS
+from specc.runtime.system import cpu_has_bf16
 
 BATCH_TOKENS = 512  # with padding; a longer text is a batch by itself
-MAX_TEXT_TOKENS = 2048  # later tokens of a text are left out
 
 
 def training_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(
-        {"avx512_bf16", "amx_bf16", "bf16"} & set(Path("/proc/cpuinfo").read_text().split())
-    )
 
 
 class Student:
@@ -37,7 +30,10 @@ class Student:
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         self.device = training_device()
         self._folder = folder
-        self._bf16 = has_bf16(self.device)
+        on_gpu = self.device.type == "cuda"
+        self._bf16 = (
+            torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else cpu_has_bf16()
+        )
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype="auto", use_safetensors=True, trust_remote_code=False
         )
@@ -46,7 +42,7 @@ class Student:
             model = _pruned(model, keep_layers)
         self.model = model.to(self.device, torch.float32).eval()  # dropout would only add noise
         self.vocab_size: int = model.config.vocab_size
-        self._reach = min(model.config.max_position_embeddings, MAX_TEXT_TOKENS)
+        self._reach = min(model.config.max_position_embeddings, MAX_TUNING_TOKENS)
 
     def reached(self, answer: Answer) -> int:
         """How many of an answer's tokens it can predict."""

@@ -2,28 +2,25 @@
 
 import glob
 import math
-import shutil
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from pathlib import Path
 
 import torch
-import xxhash
-from tokenizers import Tokenizer
 
 from specc.compiler.compile import compile_bundle
-from specc.compiler.sources.source import Announce, open_source
+from specc.compiler.sources.base import Announce
+from specc.compiler.sources.opening import open_source
 from specc.compiler.sources.text_assets import TextAssets
 from specc.compiler.tuning.folder import Answer
-from specc.models.decoder import parameter_shapes
-from specc.runtime.bundle.files import Bundle
-from specc.runtime.bundle.manifest import MANIFEST_NAME
-from specc.runtime.engines.backends import Hardware
+from specc.models.decoder import parameter_count
+from specc.runtime.bundle.files import Bundle, checksum
+from specc.runtime.bundle.manifest import MANIFEST_NAME, Manifest
 from specc.runtime.errors import SpeccError
-from specc.runtime.execution.sequence import CacheOptions
-from specc.runtime.options import Options
+from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.scheduling.service import Service
 from specc.runtime.streams import Stream, start_ahead
+from specc.runtime.system import map_file
 from specc.runtime.text.prompts import Prompt, PromptEncoder
 
 TOP_TOKENS = 8
@@ -39,12 +36,7 @@ def fingerprint(source: str) -> str:
         if path.is_dir()
         else [*path.parent.glob(f"{glob.escape(path.name)}*")]
     )
-    digest = xxhash.xxh3_64()
-    for name in sorted(filter(Path.is_file, files)):
-        with name.open("rb") as file:
-            while chunk := file.read(1 << 24):
-                digest.update(chunk)
-    return digest.hexdigest()
+    return checksum(map(map_file, sorted(filter(Path.is_file, files))))
 
 
 class Teacher:
@@ -55,14 +47,14 @@ class Teacher:
         self._announce = announce
         self._is_bundle = (Path(source) / MANIFEST_NAME).is_file()
         if self._is_bundle:
-            bundle = Bundle(source)
-            target, entry = bundle.manifest.target, bundle.manifest.text
-            if bundle.manifest.world_size > 1:
+            manifest = Manifest.read(source)
+            target, entry = manifest.target, manifest.text
+            if manifest.world_size > 1:
                 raise SpeccError(f"{source} is distributed; tune with a bundle for one process")
             self.name, context = target.name, target.context_length
-            self.weight_bytes = bundle.manifest.files[target.weights].size
+            self.weight_bytes = manifest.files[target.weights].size
             self.text = TextAssets(
-                tokenizer_json=bundle.tokenizer.to_str(),
+                tokenizer_json=Bundle(source, only=[entry.tokenizer]).tokenizer.to_str(),
                 chat_template=entry.chat_template,
                 special_tokens=entry.special_tokens,
                 stop_token_ids=entry.stop_token_ids,
@@ -70,16 +62,15 @@ class Teacher:
         else:
             model = open_source(source, announce)
             self.name, context = source, model.architecture.context_length
-            weights = sum(shape.numel() for shape in parameter_shapes(model.architecture).values())
+            weights = parameter_count(model.architecture)
             self.weight_bytes = weights * (2 if torch.cuda.is_available() else 1)
             self.text = model.read_text_assets()
-        tokenizer = Tokenizer.from_str(self.text.tokenizer_json)
-        self.encoder = PromptEncoder(tokenizer, self.text.entry(), context)
+        self.encoder = PromptEncoder(self.text.tokenizer, self.text.entry(), context)
 
     def answer(
         self, prompts: Sequence[Prompt], raw: bool, max_tokens: int, scratch: Path
     ) -> Generator[Answer, None, None]:
-        """Greedily, and in order. A bundle that it makes stays at `scratch` until `forget`."""
+        """Greedily, and in order. A bundle that it makes stays at `scratch`."""
         if not (self._is_bundle or scratch.exists()):
             backend = "torch" if torch.cuda.is_available() else "onnxruntime"
             compile_bundle(self._source, scratch, backend=backend, announce=self._announce)
@@ -100,7 +91,3 @@ class Teacher:
                         for entry in entries
                     ],
                 )
-
-    @staticmethod
-    def forget(scratch: Path) -> None:
-        shutil.rmtree(scratch, ignore_errors=True)

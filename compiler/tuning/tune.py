@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shutil
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -16,9 +17,9 @@ from tqdm import tqdm
 
 from specc.compiler.graph.draft_vocabulary import USAGE_NAME
 from specc.compiler.output.staging import scratch_beside
+from specc.compiler.sources.base import Announce
 from specc.compiler.sources.checkpoint import CheckpointSource
 from specc.compiler.sources.hub import checkpoint_folder
-from specc.compiler.sources.source import Announce
 from specc.compiler.sources.text_assets import require_same_tokens
 from specc.compiler.tuning import memory
 from specc.compiler.tuning.distil import Lesson, distil
@@ -29,9 +30,9 @@ from specc.compiler.tuning.student import Student
 from specc.compiler.tuning.teacher import Teacher, fingerprint
 from specc.models.architecture import Architecture
 from specc.runtime.errors import SpeccError
+from specc.runtime.limits import MIN_TUNING_PROMPTS
 from specc.runtime.text.prompts import Prompt
 
-LEAST_PROMPTS = 32
 HELD_OUT_EVERY = 8
 _ANSWERING_SHARE = 0.45  # of the time
 _TRAINING_SHARE = 0.75  # of a drafter's time; the rest finds the samples that it misses
@@ -101,9 +102,9 @@ def _distinct_prompts(
             distinct[tuple(teacher.encoder.encode(prompt, settings.raw))] = prompt
         except SpeccError as error:
             raise SpeccError(f"{origin}{error}") from error
-    if len(distinct) < LEAST_PROMPTS:
+    if len(distinct) < MIN_TUNING_PROMPTS:
         raise SpeccError(
-            f"there are {len(distinct)} different prompts; give at least {LEAST_PROMPTS}, and "
+            f"there are {len(distinct)} different prompts; give at least {MIN_TUNING_PROMPTS}, and "
             "better some hundreds"
         )
     order = random.Random(settings.seed).sample(sorted(distinct), len(distinct))
@@ -144,10 +145,10 @@ def _answers(
                 folder.add_answer(answer)
                 answers.append(answer)
                 bar.update()
-                if time.monotonic() > end and len(answers) >= LEAST_PROMPTS:
+                if time.monotonic() > end and len(answers) >= MIN_TUNING_PROMPTS:
                     break
     folder.close_answers(len(answers))
-    teacher.forget(scratch)
+    shutil.rmtree(scratch, ignore_errors=True)
     return answers
 
 

@@ -1,20 +1,25 @@
 """Opens a bundle: checks its files against the manifest, and maps or reads the weights."""
 
-import mmap
 import os
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import numpy as np
 import xxhash
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from specc.runtime.bundle.direct_file import Bytes, DirectFile
-from specc.runtime.bundle.manifest import MANIFEST_NAME, Manifest, ModelEntry, TensorEntry, damaged
+from specc.runtime.bundle.manifest import MANIFEST_NAME, Manifest, ModelEntry, TensorEntry
+from specc.runtime.errors import damaged
+from specc.runtime.system import Bytes, DirectFile, map_file
+
+
+def checksum(chunks: Iterable[Bytes]) -> str:
+    digest = xxhash.xxh3_64()
+    for chunk in chunks:
+        digest.update(chunk.data)
+    return digest.hexdigest()
 
 
 def view(content: Bytes, tensor: TensorEntry) -> NDArray[Any]:
@@ -33,10 +38,11 @@ class Bundle:
         # Sizes come first: they find most damage without reading gigabytes.
         for name in names:
             self._check_size(name)
-        self._maps = {name: _map(self.path / name) for name in names if mapped}
+        self._maps = {name: map_file(self.path / name) for name in names if mapped}
         self.direct_files = {name: DirectFile(self.path / name) for name in names if not mapped}
         for name in names:
-            if self._checksum(name) != self.manifest.files[name].xxh3:
+            chunks = [self._maps[name]] if mapped else self.direct_files[name].chunks()
+            if checksum(chunks) != self.manifest.files[name].xxh3:
                 raise damaged(self.path / name, "has been altered: its checksum is wrong")
 
     @cached_property
@@ -53,12 +59,7 @@ class Bundle:
     def read(self, name: str, extent: range) -> Bytes:
         if name in self.direct_files:
             return self.direct_files[name].read(extent)
-        return np.frombuffer(self._maps[name], np.uint8, len(extent), extent.start)
-
-    def _checksum(self, name: str) -> str:
-        if name in self.direct_files:
-            return self.direct_files[name].checksum()
-        return xxhash.xxh3_64_hexdigest(self._maps[name])
+        return self._maps[name][extent.start : extent.stop]
 
     def _check_size(self, name: str) -> None:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
@@ -69,11 +70,3 @@ class Bundle:
         if (size := path.stat().st_size) != expected:
             how = "is truncated" if size < expected else "has grown"
             raise damaged(path, f"{how}: it has {size:,} bytes, not {expected:,}")
-
-
-def _map(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    with suppress(AttributeError, OSError):  # a hint that only Linux takes
-        content.madvise(mmap.MADV_HUGEPAGE)
-    return content

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from specc.runtime.errors import SpeccError
+from specc.runtime.errors import SpeccError, damaged
+from specc.runtime.limits import MAX_MANIFEST_BYTES
 
 MANIFEST_NAME = "manifest.json"
 PLANS_FOLDER = "plans"  # a cache, so the manifest does not list it
 FORMAT = "specc-bundle"
 FORMAT_VERSION = 4
-_MAX_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,8 +181,8 @@ def read_fields(folder: Path) -> dict[str, Any]:
     if not path.is_file():
         cause = f"it has no {MANIFEST_NAME}" if folder.is_dir() else "there is no such folder"
         raise SpeccError(f"{folder} is not a bundle: {cause}; make one with `specc compile`")
-    if path.stat().st_size > _MAX_BYTES:
-        raise damaged(path, f"is larger than {_MAX_BYTES >> 20} MiB")
+    if path.stat().st_size > MAX_MANIFEST_BYTES:
+        raise damaged(path, f"is larger than {MAX_MANIFEST_BYTES >> 20} MiB")
     try:
         fields = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -190,10 +190,6 @@ def read_fields(folder: Path) -> dict[str, Any]:
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise SpeccError(f"{path} is not a specc manifest; make a bundle with `specc compile`")
     return fields
-
-
-def damaged(path: Path, how: str) -> SpeccError:
-    return SpeccError(f"{path} {how}; copy or compile the bundle again")
 
 
 def _model_entry(fields: Mapping[str, Any]) -> ModelEntry:

@@ -1,9 +1,7 @@
 """Chooses a bundle's back end and device, and imports only that back end."""
 
-import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from specc.runtime.bundle.files import Bundle
@@ -11,10 +9,9 @@ from specc.runtime.bundle.manifest import Manifest, ModelEntry
 from specc.runtime.engines.base import Engine
 from specc.runtime.engines.cpu.library import Cpu, checked_threads
 from specc.runtime.engines.cuda.requirements import refuse, require_driver
-from specc.runtime.engines.distributed import launch
-from specc.runtime.engines.memory import MemoryPlan, Needs, parse_budget, plan_on_host
+from specc.runtime.engines.memory import MemoryPlan, Needs, plan_on_host
 from specc.runtime.errors import SpeccError
-from specc.runtime.execution.sequence import UNSHARED, CacheOptions
+from specc.runtime.options import CacheOptions
 
 
 class Backend(Protocol):
@@ -26,44 +23,6 @@ class Backend(Protocol):
         """Set if it runs on our CPU operators, which alone are exact to the bit."""
 
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine: ...
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """What a bundle may use. None takes the default."""
-
-    threads: int | None = None
-    device: str | None = None
-    memory_budget: int | str | None = None
-
-
-def open_bundle(
-    path: str | os.PathLike[str], hardware: Hardware | None = None, cache: CacheOptions = UNSHARED
-) -> tuple[Bundle, Backend]:
-    """The back end comes first, so that its refusals need not wait for gigabytes of checksums.
-
-    With a distributed bundle, it returns only on rank 0.
-    """
-    hardware = hardware or Hardware()
-    threads, device, budget = (
-        hardware.threads,
-        hardware.device,
-        parse_budget(hardware.memory_budget),
-    )
-    manifest = Manifest.read(path)
-    if manifest.world_size == 1:
-        needs = replace(needs_of(manifest, manifest.models, cache), budget=budget)
-        backend = open_backend(manifest.backend, needs, threads, device)
-        return Bundle(path, mapped=budget is None), backend
-
-    if budget is not None:
-        raise SpeccError("a distributed bundle takes no memory budget; give it more stages instead")
-    launch.require_world_size(manifest)
-    try:
-        from specc.runtime.engines.distributed.joining import join
-    except ImportError as error:
-        raise SpeccError(f"a distributed bundle needs specc's [torch] extra ({error})") from error
-    return join(path, manifest, threads, device, cache)
 
 
 def needs_of(manifest: Manifest, models: Sequence[ModelEntry], cache: CacheOptions) -> Needs:

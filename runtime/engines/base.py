@@ -8,13 +8,6 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.runtime.options import MAX_TREE_NODES
-
-PAGE_SIZE = 32
-PREFILL_CHUNK = 128
-MAX_ROWS = PREFILL_CHUNK + MAX_TREE_NODES  # of a call, of its moves, and of a sequence's tail
-MAX_SEQUENCES = 64
-
 Indices = NDArray[np.int32]
 Logits = NDArray[np.float32]
 

@@ -1,21 +1,19 @@
 """Fits a bundle into a memory budget: how large a cache, and which layers are streamed."""
 
-import mmap
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from pathlib import Path
 
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.base import PAGE_SIZE, PREFILL_CHUNK
 from specc.runtime.errors import SpeccError
-from specc.runtime.execution.sequence import UNSHARED, CacheOptions
+from specc.runtime.limits import MAX_BUDGET_TREE_NODES, PAGE_SIZE, PREFILL_CHUNK
+from specc.runtime.options import UNSHARED, CacheOptions
+from specc.runtime.system import resident_memory
 
 SLOTS = 2  # for streamed layers: one is read while the other computes
 _LEAST_TOKENS = 256
 _USEFUL_TOKENS = 2048  # up to here, context is worth more than resident layers
-_HOST_TREE_NODES = 256  # each costs a row of logits and of every cache
 _HOST_ALLOWANCE = 48 << 20  # for sessions, requests, and the growth of Python's heap
 _TOKENIZER_SWELLING = 16  # its tables in memory, against its file
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12} | {
@@ -59,20 +57,16 @@ class MemoryPlan:
         return self.streamed.get(model.weights, ())
 
 
-def resident_memory(process: int | None = None) -> int:
-    return int(Path(f"/proc/{process or 'self'}/statm").read_text().split()[1]) * mmap.PAGESIZE
-
-
 def plan_on_host(needs: Needs) -> MemoryPlan:
     """The budget is for the whole process, with all that it holds already."""
     if needs.budget is None:
         return MemoryPlan(needs.cache)
-    rows = _HOST_TREE_NODES + PREFILL_CHUNK
+    rows = MAX_BUDGET_TREE_NODES + PREFILL_CHUNK
     # Only one engine runs at a time, but each keeps the memory of its activations.
     logits = 4 * rows * max(model.vocab_size for model in needs.models)
     activations = sum(4 * rows * _row_width(model) for model in needs.models)
     tokenizer = _TOKENIZER_SWELLING * needs.tokenizer_bytes
-    needs = replace(needs, cache=replace(needs.cache, tree_nodes=_HOST_TREE_NODES))
+    needs = replace(needs, cache=replace(needs.cache, tree_nodes=MAX_BUDGET_TREE_NODES))
     return fit(needs, resident_memory() + _HOST_ALLOWANCE + tokenizer + logits + activations)
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from itertools import cycle
 
-from specc.runtime.bundle.direct_file import Bytes, DirectFile, aligned_buffer
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.memory import SLOTS
+from specc.runtime.system import Bytes, DirectFile, allocate
 
 
 class LayerStream:
@@ -59,7 +59,7 @@ _Read = tuple[range, Bytes, Future[None]]
 class DiskStream(LayerStream):
     def __init__(self, bundle: Bundle, model: ModelEntry, layers: Sequence[int]) -> None:
         super().__init__(model, layers)
-        self.slots = [aligned_buffer(self._slot_bytes) for _ in range(SLOTS)]
+        self.slots = [allocate(self._slot_bytes) for _ in range(SLOTS)]
         self._addresses = [range(s.ctypes.data, s.ctypes.data + s.size) for s in self.slots]
         self._arrivals: dict[int, Future[None]] = {}
         self._reads: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()

@@ -9,15 +9,9 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import cache
 from typing import NamedTuple, TypeVar
 
-from specc.runtime.engines.base import (
-    MAX_SEQUENCES,
-    PREFILL_CHUNK,
-    Candidates,
-    Logits,
-    Scores,
-    Segment,
-)
+from specc.runtime.engines.base import Candidates, Logits, Scores, Segment
 from specc.runtime.execution.runner import Runner
+from specc.runtime.limits import MAX_SEQUENCES, PREFILL_CHUNK
 
 # Calls of one turn go together, and the lowest turn goes first. It is a level of the trees, and a
 # drafter's name.

@@ -8,16 +8,20 @@ import numpy as np
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import Backend
-from specc.runtime.engines.base import PREFILL_CHUNK, Batch, Engine, Scores, Segment
+from specc.runtime.engines.base import Batch, Engine, Scores, Segment
 from specc.runtime.execution.costs import PassCosts
-from specc.runtime.execution.sequence import UNSHARED, CachedText, CacheOptions
+from specc.runtime.execution.pages import PagePool
+from specc.runtime.execution.sequence import CachedText
+from specc.runtime.limits import PREFILL_CHUNK, PREFIX_CACHE_TOKENS
+from specc.runtime.options import UNSHARED, CacheOptions, pages_for
 
 
 class Runner:
     def __init__(self, model: ModelEntry, engine: Engine, cache: CacheOptions = UNSHARED) -> None:
         self.model = model
         self.engine = engine
-        self.pool = cache.pool(model.context_length)
+        kept = pages_for(cache.tokens or PREFIX_CACHE_TOKENS) if cache.prefix_sharing else 0
+        self.pool = PagePool(cache.pages(model.context_length), kept)
         self.context_length = min(model.context_length, cache.tokens or model.context_length)
         self.tree_nodes = cache.tree_nodes
         self.head_tokens = np.array(model.head_tokens, np.int32) if model.head_tokens else None

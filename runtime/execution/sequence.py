@@ -3,49 +3,13 @@
 import hashlib
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from specc.runtime.engines.base import PAGE_SIZE, Segment
-from specc.runtime.errors import SpeccError
+from specc.runtime.engines.base import Segment
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.options import MAX_TREE_NODES
-from specc.runtime.speculation.tree import NO_PARENT
+from specc.runtime.limits import PAGE_SIZE
+from specc.runtime.options import pages_for
 
-MAX_CACHE_TOKENS = 1 << 24
-# Pages take memory only once they are written, and a long context should not fill with old text.
-_KEPT_TOKENS = 8192
-
-
-def pages_for(entries: int) -> int:
-    return -(-entries // PAGE_SIZE)
-
-
-@dataclass(frozen=True)
-class CacheOptions:
-    tokens: int | None = None  # for all requests together; by default, one full context
-    prefix_sharing: bool = True
-    tree_nodes: int = MAX_TREE_NODES  # the most that there is room for
-
-    def __post_init__(self) -> None:
-        if self.tokens is not None and not (
-            type(self.tokens) is int and PAGE_SIZE <= self.tokens <= MAX_CACHE_TOKENS
-        ):
-            raise SpeccError(
-                f"cache_tokens must be from {PAGE_SIZE} to {MAX_CACHE_TOKENS:,}, "
-                f"not {self.tokens!r:.40}"
-            )
-
-    def pages(self, context_length: int) -> int:
-        """With room for the largest tree after the text."""
-        return pages_for((self.tokens or context_length) + self.tree_nodes)
-
-    def pool(self, context_length: int) -> PagePool:
-        kept = pages_for(self.tokens or _KEPT_TOKENS) if self.prefix_sharing else 0
-        return PagePool(self.pages(context_length), kept)
-
-
-# For measurements and checks, in which no run may lean on another.
-UNSHARED = CacheOptions(prefix_sharing=False)
+NO_PARENT = -1
 
 
 class CachedText:

@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Sequence
 
-from specc.runtime.engines.base import MAX_SEQUENCES, PREFILL_CHUNK
 from specc.runtime.execution.batching import run_together
 from specc.runtime.execution.runner import Runner
+from specc.runtime.limits import MAX_SEQUENCES, PREFILL_CHUNK
 from specc.runtime.options import Options
 from specc.runtime.speculation.decode import Request, Step
 from specc.runtime.speculation.drafting import Drafting

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from specc.runtime.bundle.files import Bundle
-from specc.runtime.engines.backends import Hardware, open_bundle
+from specc.runtime.engines.loading import open_bundle
 from specc.runtime.errors import QueueFullError, SpeccError, UnavailableError
 from specc.runtime.execution.runner import open_runners
-from specc.runtime.execution.sequence import CacheOptions
-from specc.runtime.options import Options
+from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.scheduling.answer import Answer, Update
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.speculation.decode import Request, Step
+from specc.runtime.system import after_fork
 from specc.runtime.text.prompts import Prompt, PromptEncoder
 
 # Hears of a job by its place among those submitted together, on the service's thread: it must not
@@ -222,4 +222,4 @@ def _restart_all() -> None:
         service.restart_after_fork()
 
 
-os.register_at_fork(after_in_child=_restart_all)
+after_fork(_restart_all)

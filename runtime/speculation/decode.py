@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from specc.runtime.engines.base import Scores, Segment
 from specc.runtime.execution.batching import TARGETS_TURN, Call, Task
 from specc.runtime.execution.runner import Runner
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import NO_PARENT, CachedText
 from specc.runtime.options import Options
 from specc.runtime.results import TokenLogprobs
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.sampling import token_logprobs
 from specc.runtime.speculation.shapes.base import Load, TreeShape
-from specc.runtime.speculation.tree import NO_PARENT, ROOT
+from specc.runtime.speculation.tree import ROOT
 from specc.runtime.speculation.verifiers import Verifier
 
 

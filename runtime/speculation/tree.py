@@ -2,8 +2,9 @@
 
 from collections.abc import Container, Iterable
 
+from specc.runtime.execution.sequence import NO_PARENT
+
 ROOT = 0
-NO_PARENT = -1
 
 
 class TokenTree:

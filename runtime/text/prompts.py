@@ -14,12 +14,11 @@ from tokenizers import Tokenizer
 
 from specc.runtime.bundle.manifest import TextEntry
 from specc.runtime.errors import SpeccError
+from specc.runtime.limits import MAX_CHARACTERS_PER_TOKEN
 
 Message = Mapping[str, str]
 Prompt = str | Sequence[Message]
 
-# Far above any real text. It refuses a huge prompt without the wait for its tokens.
-_MAX_CHARACTERS_PER_TOKEN = 256
 _LONG_TEXT = 10_000  # characters
 
 
@@ -56,7 +55,7 @@ class PromptEncoder:
         text = "".join(message["content"] for message in messages)
         if not (text if raw else text.strip()):
             raise self._empty()
-        if len(text) > self._context_length * _MAX_CHARACTERS_PER_TOKEN:
+        if len(text) > self._context_length * MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{len(text):,} characters")
         try:
             "".join([text, *(message["role"] for message in messages)]).encode()

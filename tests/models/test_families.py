@@ -58,7 +58,6 @@ def test_both_spellings_of_rope_theta_are_read(rope):
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_key_value_heads": 3}, "4 attention heads cannot share 3"),
-        ({"head_dim": 20}, "head size 20"),
         ({"num_hidden_layers": "2"}, "layers must be positive, not '2'"),
         ({"num_attention_heads": 0}, "impossible value"),
     ],

@@ -11,10 +11,11 @@ import pytest
 from ml_dtypes import bfloat16
 
 from specc.runtime import SpeccError
-from specc.runtime.engines.base import PAGE_SIZE, Batch
+from specc.runtime.engines.base import Batch
 from specc.runtime.engines.cuda.buckets import Bucket, InputLayout, StagedInputs
 from specc.runtime.engines.cuda.kernels import ATTENTION_INDICES
 from specc.runtime.execution.sequence import CachedText
+from specc.runtime.limits import PAGE_SIZE
 from support import cuda, reference
 from support.bundles import random_tree, scattered_pool
 

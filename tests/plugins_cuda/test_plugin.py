@@ -11,11 +11,12 @@ import pytest
 from ml_dtypes import bfloat16
 
 from specc.runtime import SpeccError
-from specc.runtime.engines.base import PAGE_SIZE, Batch
+from specc.runtime.engines.base import Batch
 from specc.runtime.engines.cuda import build
 from specc.runtime.engines.cuda.kernels import TreeAttention, checked_function
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import CachedText
+from specc.runtime.limits import PAGE_SIZE
 from support import cuda
 
 ROOT = os.environ.get("TensorRT_ROOT")  # noqa: SIM112

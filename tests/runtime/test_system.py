@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from specc.runtime import system
 from specc.runtime.system import usable_cores
 
 
@@ -70,3 +71,27 @@ while True:
 assert len(before) >= 2 * 3
 """
     subprocess.run([sys.executable, "-c", program, bundle], check=True, timeout=60)
+
+
+def test_a_process_is_not_charged_with_its_parent_s_memory():
+    held = b"x" * 200_000_000
+    program = "from specc.runtime.system import peak_memory; print(peak_memory())"
+    peak = int(subprocess.check_output([sys.executable, "-c", program]))
+    assert 1e6 < peak < len(held)
+
+
+def test_a_peak_is_found_where_the_status_file_has_none(monkeypatch):
+    held = b"x" * 50_000_000
+    monkeypatch.setattr(system.Path, "read_text", lambda path: "Name:\tpython\nVmRSS:\t4 kB\n")
+    assert system.peak_memory() > len(held)
+
+
+def test_the_cache_stays_where_it_was_on_linux(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for variable in ("SPECC_CACHE", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(variable, raising=False)
+    assert system.cache_folder() == tmp_path / ".cache/specc"
+    monkeypatch.setenv("XDG_CACHE_HOME", "/xdg")
+    assert str(system.cache_folder()) == "/xdg/specc"
+    monkeypatch.setenv("SPECC_CACHE", "/mine")
+    assert str(system.cache_folder()) == "/mine"

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from specc.runtime import Model
 from specc.runtime.bundle.manifest import Manifest
-from specc.runtime.engines.backends import Hardware, open_bundle
+from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.runner import open_runner, open_runners
-from specc.runtime.execution.sequence import UNSHARED, CachedText, CacheOptions
+from specc.runtime.execution.sequence import CachedText
+from specc.runtime.options import UNSHARED, CacheOptions, Hardware
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Service
 from specc.runtime.speculation.tree import TokenTree

@@ -8,10 +8,9 @@ from statistics import fmean
 from time import perf_counter
 
 from specc.runtime import SpeccError
-from specc.runtime.engines.backends import Hardware, open_bundle
+from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import open_runners
-from specc.runtime.execution.sequence import CacheOptions
-from specc.runtime.options import Options
+from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Job, Service
 from specc.runtime.speculation.decode import Request

@@ -1,6 +1,5 @@
 """`specc bench`: incremental, chain and tree decoding of the same prompts, interleaved."""
 
-import resource
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specc.runtime import Result, Stream
-from specc.runtime.engines.backends import Hardware, open_bundle
-from specc.runtime.engines.base import PAGE_SIZE
+from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import Runner, open_runners
-from specc.runtime.options import Options
+from specc.runtime.limits import PAGE_SIZE
+from specc.runtime.options import Hardware, Options
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Service
+from specc.runtime.system import disk_bytes_read, peak_memory
 from specc.tools.bench.roofline import Roofline, measure_path_costs, measure_roofline
-from specc.tools.memory import peak_memory
 from specc.tools.prompts.answering import check_all, prepare
 from specc.tools.prompts.files import PromptLine
 
@@ -112,7 +111,7 @@ def run(
         check_all(services[mode], lines, options)
     results: dict[str, list[Result]] = {mode: [] for mode in modes}
     engine_seconds = {mode: np.zeros(len(runners)) for mode in modes}
-    order, blocks_before = deque(modes), resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+    order, read_before = deque(modes), disk_bytes_read()
     for index, line in enumerate(lines):
         announce(f"[{index + 1}/{len(lines)}] {line.task}")
         for mode in order:
@@ -120,7 +119,7 @@ def run(
             results[mode].append(result)
             engine_seconds[mode] += seconds
         order.rotate()  # so that no mode always runs first
-    disk_bytes = 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks_before)
+    disk_bytes = disk_bytes_read() - read_before
     streamed = backend.plan.streamed_layers(target.model)
     whole_and_resident = hardware.memory_budget is None and bundle.manifest.world_size == 1
 

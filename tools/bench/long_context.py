@@ -8,9 +8,9 @@ from statistics import median
 import click
 
 from specc.runtime import Model, load
+from specc.runtime.system import peak_memory
 from specc.tools.bench.decoding import decode_totals, ratio
 from specc.tools.bench.report import format_table
-from specc.tools.memory import peak_memory
 
 _TREES = ("off", "1,1,1,1")  # fixed, so that a step does the same work at every length
 _WORD = " the"  # one token in the common tokenizers; the table gives the true lengths

@@ -10,10 +10,11 @@ from pathlib import Path
 import click
 import numpy as np
 
-from specc.runtime.engines.backends import open_bundle
-from specc.runtime.engines.base import PREFILL_CHUNK, Logits
+from specc.runtime.engines.base import Logits
+from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import Runner, open_runner
 from specc.runtime.execution.sequence import CachedText
+from specc.runtime.limits import PREFILL_CHUNK
 from specc.runtime.speculation.sampling import token_logprobs
 from specc.tools.prompts.files import read_prompts
 

@@ -14,8 +14,8 @@ import numpy as np
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.execution.runner import Runner
-from specc.runtime.execution.sequence import CachedText
-from specc.runtime.speculation.tree import NO_PARENT, ROOT
+from specc.runtime.execution.sequence import NO_PARENT, CachedText
+from specc.runtime.speculation.tree import ROOT
 
 _ROWS = (1, 2, 4, 8, 16, 32)
 _STREAMS = (1, 2, 4, 8)

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from specc.runtime.engines.cuda import build
+from specc.runtime.limits import MAX_EPOCHS, MAX_TUNED_DRAFTERS
 from specc.tools.cli import flags
 from specc.tools.main import note
 from specc.tools.prompts.files import read_prompts
@@ -77,8 +78,12 @@ def _minutes(text: str) -> float:
 @click.option(
     "-o", "--output", type=flags.path_type, required=True, help="The folder to write, or resume."
 )
-@click.option("--count", type=click.IntRange(1, 16), default=1, help="Drafters to tune.")
-@click.option("--epochs", type=click.IntRange(1, 1000), default=2, help="Rounds of the samples.")
+@click.option(
+    "--count", type=click.IntRange(1, MAX_TUNED_DRAFTERS), default=1, help="Drafters to tune."
+)
+@click.option(
+    "--epochs", type=click.IntRange(1, MAX_EPOCHS), default=2, help="Rounds of the samples."
+)
 @click.option("--keep-layers", type=flags.positive, metavar="N", help="Prune the drafter first.")
 @click.option("--minutes", type=_minutes, metavar="M", help="Cut the work short to end in time.")
 @click.option("--seed", type=int, default=0, help="For the held-out prompts, and the training.")

@@ -11,10 +11,9 @@ import click
 
 from specc.runtime import SpeccError
 from specc.runtime.bundle.manifest import Manifest
-from specc.runtime.engines.backends import Hardware, open_bundle
 from specc.runtime.engines.distributed import launch
-from specc.runtime.execution.sequence import CacheOptions
-from specc.runtime.options import VERIFIERS, Options
+from specc.runtime.engines.loading import open_bundle
+from specc.runtime.options import VERIFIERS, CacheOptions, Hardware, Options
 
 path_type = click.Path(path_type=Path)
 positive = click.IntRange(min=1)

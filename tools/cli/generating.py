@@ -9,9 +9,7 @@ from typing import Any
 import click
 
 from specc.runtime import Result, SpeccError
-from specc.runtime.engines.backends import Hardware
-from specc.runtime.execution.sequence import CacheOptions
-from specc.runtime.options import Options
+from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.scheduling.service import Service
 from specc.tools.bench import decoding as benchmark
 from specc.tools.cli import flags

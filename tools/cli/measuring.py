@@ -10,8 +10,8 @@ import click
 
 from specc.runtime import SpeccError
 from specc.runtime.bundle.files import Bundle
-from specc.runtime.engines.backends import Hardware, open_bundle
-from specc.runtime.options import Options
+from specc.runtime.engines.loading import open_bundle
+from specc.runtime.options import Hardware, Options
 from specc.tools.bench import concurrency as bench_load
 from specc.tools.bench import decoding as benchmark
 from specc.tools.bench.report import format_report

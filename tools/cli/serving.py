@@ -8,14 +8,14 @@ from typing import Any
 import click
 
 from specc.runtime import SpeccError
-from specc.runtime.engines.backends import Hardware
 from specc.runtime.engines.cpu.library import checked_threads
 from specc.runtime.engines.memory import parse_budget
-from specc.runtime.execution.sequence import CacheOptions
+from specc.runtime.limits import DEFAULT_MAX_QUEUE
+from specc.runtime.options import CacheOptions, Hardware
 from specc.runtime.scheduling.service import Service
 from specc.tools.cli import flags
 from specc.tools.main import note
-from specc.tools.serving.choices import DEFAULT_MAX_QUEUE, DEFAULT_NAME
+from specc.tools.serving.choices import DEFAULT_NAME
 from specc.tools.serving.triton.repository import write_model
 
 _name = click.option("--name", default=DEFAULT_NAME, help="What clients call the model.")

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from specc.runtime import SpeccError
+from specc.runtime.limits import MAX_PROMPT_FILE_BYTES
 from specc.runtime.text.prompts import Prompt
 
 BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 MORE_PROMPTS = Path(__file__).with_name("more_prompts.jsonl")  # for many clients at once
-MAX_FILE_BYTES = 256 << 20
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _DEFAULT_TASK = "prompts"
@@ -36,9 +36,9 @@ class PromptLine:
 
 def read_prompts(path: Path) -> list[PromptLine]:
     with path.open("rb") as file:
-        content = file.read(MAX_FILE_BYTES + 1)
-    if len(content) > MAX_FILE_BYTES:
-        raise SpeccError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB; split it")
+        content = file.read(MAX_PROMPT_FILE_BYTES + 1)
+    if len(content) > MAX_PROMPT_FILE_BYTES:
+        raise SpeccError(f"{path} is larger than {MAX_PROMPT_FILE_BYTES >> 20} MiB; split it")
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 import click
 
 from specc.runtime import load
-from specc.runtime.engines.memory import resident_memory
+from specc.runtime.system import resident_memory
 from specc.tools.bench.processes import fetch, openai_server, triton_server
 from specc.tools.main import main as run
 from specc.tools.prompts.files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_prompts

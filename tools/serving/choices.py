@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from specc.runtime import SpeccError
+from specc.runtime.limits import MAX_CHOICES
 from specc.runtime.options import Options
 from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.service import Job, Service
@@ -14,8 +15,6 @@ from specc.runtime.text.detokenizer import decode_after
 from specc.runtime.text.prompts import Prompt
 
 DEFAULT_NAME = "specc"
-DEFAULT_MAX_QUEUE = 256
-MAX_CHOICES = 64
 
 
 def without_defaults(

@@ -5,7 +5,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 import onnx_ir as ir
+import torch
+from onnx import ModelProto
+from torch import Tensor
 
+from specc.compiler.sources.base import ReadWeight
+from specc.compiler.sources.onnx.file import check_external_data
 from specc.compiler.sources.text_assets import TextAssets
 from specc.models.architecture import Architecture
 from specc.runtime.errors import SpeccError
@@ -27,10 +32,12 @@ def describe(name: str, stored_as: str, architecture: Architecture, text: TextAs
 
 
 class ExportedSource:
-    def __init__(self, path: Path) -> None:
-        self._model = ir.load(path.absolute(), format="protobuf")
+    def __init__(self, path: Path, model: ModelProto) -> None:
+        check_external_data(path, model)
+        self.model = ir.from_proto(model)
+        ir.external_data.set_base_dir(self.model.graph, path.absolute().parent)
         try:
-            description = json.loads(self._model.metadata_props[METADATA_KEY])
+            description = json.loads(self.model.metadata_props[METADATA_KEY])
             if description["version"] > _METADATA_VERSION:
                 raise SpeccError(f"{path} was exported by a newer specc; upgrade specc")
             self.name: str = description["name"]
@@ -39,25 +46,19 @@ class ExportedSource:
             self._text = TextAssets(**description["text"])
         except (ValueError, KeyError, TypeError) as error:
             raise SpeccError(f"{path} has damaged metadata ({error}); export it again") from error
-        _check_external_data(self._model, path)
 
     def read_text_assets(self) -> TextAssets:
         return self._text
 
-    def read_graph(self) -> ir.Model:
-        return self._model.clone()
+    def open_weights(self) -> ReadWeight:
+        values = self.model.graph.initializers
+        return lambda name: read_tensor(values[name].const_value)
 
 
-def _check_external_data(model: ir.Model, path: Path) -> None:
-    for value in model.graph.initializers.values():
-        tensor = value.const_value
-        if not isinstance(tensor, ir.ExternalTensor):
-            continue
-        location = Path(tensor.location)
-        if location.is_absolute() or ".." in location.parts:
-            raise SpeccError(f"{path} keeps weights in {location}, outside its folder")
-        data = path.parent / location
-        if not data.is_file():
-            raise SpeccError(f"{data} is missing; it holds the weights, so keep it beside {path}")
-        if data.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-            raise SpeccError(f"{data} is truncated; export or copy it again")
+def read_tensor(tensor: ir.TensorProtocol | None, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A copy, so that an export's mapped file takes no memory afterwards."""
+    assert tensor is not None
+    copy = torch.tensor(tensor.numpy(), dtype=dtype)
+    if isinstance(tensor, ir.ExternalTensor):
+        tensor.release()
+    return copy

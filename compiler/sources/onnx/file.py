@@ -14,8 +14,8 @@ from onnx.external_data_helper import uses_external_data
 
 from specc.compiler.sources.files import refuse_lfs_pointer
 from specc.runtime.errors import SpeccError
+from specc.runtime.limits import MAX_ONNX_BYTES
 
-_MAX_BYTES = 2 << 30  # protobuf's
 _HALVES = {"bf16": TensorProto.BFLOAT16, "fp16": TensorProto.FLOAT16}
 
 
@@ -26,7 +26,7 @@ def read_model(path: Path) -> ModelProto:
     refuse_lfs_pointer(path)
     model = ModelProto()
     try:
-        if path.stat().st_size < _MAX_BYTES:
+        if path.stat().st_size < MAX_ONNX_BYTES:
             model.ParseFromString(path.read_bytes())
     except DecodeError:
         model.Clear()
@@ -43,9 +43,8 @@ class OnnxFile:
     def __init__(self, path: Path, model: ModelProto) -> None:
         self.path = path
         self.model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        check_external_data(path, self.model)
         graph = self.model.graph
-        for tensor in filter(uses_external_data, _tensors(graph)):
-            self._locate(tensor)
 
         self.tensors = {tensor.name: tensor for tensor in graph.initializer}
         self.inputs = [value for value in graph.input if value.name not in self.tensors]
@@ -103,33 +102,37 @@ class OnnxFile:
         return array.astype(np.float32) if tensor.data_type == TensorProto.BFLOAT16 else array
 
     def _map(self, tensor: TensorProto) -> NDArray[np.uint8]:
-        data, offset, length = self._locate(tensor)
+        data, offset, length = _locate(self.path, tensor)
         return np.memmap(data, np.uint8, "r", offset, length) if length else np.empty(0, np.uint8)
 
-    def _locate(self, tensor: TensorProto) -> tuple[Path, int, int]:
-        fields = {entry.key: entry.value for entry in tensor.external_data}
-        location = Path(fields.get("location", ""))
-        data = self.path.parent / location
-        # A hub cache links both files into one folder of blobs.
-        folders = (self.path.parent.resolve(), self.path.resolve().parent)
-        if location.is_absolute() or not any(map(data.resolve().is_relative_to, folders)):
-            raise SpeccError(
-                f"{self.path} keeps weights in {location}, outside its folder; put them beside it"
-            )
-        if not data.is_file():
-            raise SpeccError(
-                f"{data} is missing; it holds the weights, so keep it beside the model"
-            )
-        refuse_lfs_pointer(data)
-        size = data.stat().st_size
-        try:
-            offset = int(fields.get("offset", 0))
-            length = int(fields.get("length", size - offset))
-        except ValueError:
-            offset = length = -1
-        if min(offset, length) < 0 or offset + length > size:
-            raise SpeccError(f"{data} is truncated, or is another model's; get or export it again")
-        return data, offset, length
+
+def check_external_data(path: Path, model: ModelProto) -> None:
+    for tensor in filter(uses_external_data, _tensors(model.graph)):
+        _locate(path, tensor)
+
+
+def _locate(path: Path, tensor: TensorProto) -> tuple[Path, int, int]:
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    location = Path(fields.get("location", ""))
+    data = path.parent / location
+    # A hub cache links both files into one folder of blobs.
+    folders = (path.parent.resolve(), path.resolve().parent)
+    if location.is_absolute() or not any(map(data.resolve().is_relative_to, folders)):
+        raise SpeccError(
+            f"{path} keeps weights in {location}, outside its folder; put them beside it"
+        )
+    if not data.is_file():
+        raise SpeccError(f"{data} is missing; it holds the weights, so keep it beside the model")
+    refuse_lfs_pointer(data)
+    size = data.stat().st_size
+    try:
+        offset = int(fields.get("offset", 0))
+        length = int(fields.get("length", size - offset))
+    except ValueError:
+        offset = length = -1
+    if min(offset, length) < 0 or offset + length > size:
+        raise SpeccError(f"{data} is truncated, or is another model's; get or export it again")
+    return data, offset, length
 
 
 def is_plain(tensor: TensorProto) -> bool:

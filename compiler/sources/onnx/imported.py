@@ -1,16 +1,15 @@
 """Takes a foreign ONNX file through the import's steps, the quick ones first."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx import ModelProto
 
-from specc.compiler.graph.trace import trace
+from specc.compiler.sources.base import Announce, ReadWeight, within_limits
 from specc.compiler.sources.files import read_json
 from specc.compiler.sources.onnx import proof
 from specc.compiler.sources.onnx.decoder import ImportedDecoder
@@ -22,13 +21,11 @@ from specc.compiler.sources.onnx.probe import Probe
 from specc.compiler.sources.text_assets import TextAssets, has_tokenizer, read_text_assets
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.runtime.errors import SpeccError
-
-DEFAULT_CONTEXT = 4096
-MAX_CONTEXT = 1 << 20
+from specc.runtime.limits import DEFAULT_ONNX_CONTEXT, MAX_ONNX_CONTEXT
 
 
 class ImportedSource:
-    def __init__(self, path: Path, model: ModelProto, announce: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, model: ModelProto, announce: Announce) -> None:
         self._path = path
         self._announce = announce
         folder = path.absolute().parent  # not resolved: a hub cache's links lead among blobs
@@ -46,8 +43,8 @@ class ImportedSource:
     def architecture(self) -> Architecture:
         return self._probed[0].architecture
 
-    def read_graph(self) -> ir.Model:
-        return trace(self._proved.architecture, self._proved.read)
+    def open_weights(self) -> ReadWeight:
+        return self._proved.read
 
     @cached_property
     def _proved(self) -> ImportedDecoder:
@@ -66,17 +63,17 @@ class ImportedSource:
         stated = _size(config, "max_position_embeddings", "n_positions", "context_length")
         if not stated:
             self._announce(
-                f"{self.name} has no config.json, so its context is at most {DEFAULT_CONTEXT}"
+                f"{self.name} has no config.json, so its context is at most {DEFAULT_ONNX_CONTEXT}"
             )
         window = _size(config, "sliding_window") if config.get("use_sliding_window", True) else 0
         family = str(config.get("model_type") or config.get("type") or "onnx")
         with self._refusals():
             probe = Probe(self._graph, self._skeleton)
-            context = min(stated or DEFAULT_CONTEXT, MAX_CONTEXT)
+            context = min(stated or DEFAULT_ONNX_CONTEXT, MAX_ONNX_CONTEXT)
             positions = read_positions(probe, self._skeleton, context, window)
             decoder = ImportedDecoder(self._graph, self._skeleton, probe, positions, family)
-            logits = probe.run(proof.proof_tokens(decoder.architecture))[self._skeleton.logits]
-        return decoder, logits
+            values = probe.run(proof.proof_tokens(within_limits(decoder.architecture)))
+        return decoder, values[self._skeleton.logits]
 
     def _config(self) -> dict[str, Any]:
         """Only for what a graph cannot say: its name, and how long a text it was trained on."""

@@ -16,8 +16,7 @@ from specc.compiler.sources.onnx.patterns.products import Floats
 from specc.compiler.sources.onnx.patterns.skeleton import Skeleton
 from specc.compiler.sources.onnx.probe import SHORT, Probe
 from specc.models.architecture import UnsupportedModelError
-
-MASK_LENGTH = 4352  # past Mistral's window; a mask takes the square of this
+from specc.runtime.limits import MAX_MASK_LENGTH
 
 Table = Callable[[int], Floats]  # its rows for a text of this length
 
@@ -38,7 +37,7 @@ def read_positions(probe: Probe, skeleton: Skeleton, context: int, stated_window
     for table in filter(None, (rope, learned)):
         context = _longest_text(table, context)
 
-    length = min(context, MASK_LENGTH)
+    length = min(context, MAX_MASK_LENGTH)
     found: dict[str, int] = {}
     windows = []
     for attention in attentions:

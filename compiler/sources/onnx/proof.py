@@ -1,30 +1,28 @@
 """Holds the imported decoder's logits against the source graph's, before anything is quantised."""
 
-from collections.abc import Callable
-
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
+from specc.compiler.sources.base import ReadWeight
 from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.models.architecture import Architecture, UnsupportedModelError
+from specc.runtime.limits import MAX_PROOF_WINDOW
 
 # As a share of the largest distance of a position's logits from their mean.
 TOLERANCES = {"fp32": 1e-3, "bf16": 1e-3, "fp16": 3e-2}  # a bf16 graph runs in fp32
 _LENGTH = 128
 _PAST_WINDOW = 32
-_LONGEST_WINDOW = 1024
 
 
 def proof_tokens(architecture: Architecture) -> NDArray[np.int64]:
-    beyond = [w + _PAST_WINDOW for w in architecture.windows if w <= _LONGEST_WINDOW]
+    beyond = [w + _PAST_WINDOW for w in architecture.windows if w <= MAX_PROOF_WINDOW]
     length = min(max([_LENGTH, *beyond]), architecture.context_length)
     return np.random.default_rng(0).integers(architecture.vocab_size, size=length)
 
 
 def prove(
     architecture: Architecture,
-    read_weight: Callable[[str], Tensor],
+    read_weight: ReadWeight,
     source_logits: NDArray[np.float32],
     precision: str,
 ) -> float:

@@ -1,30 +1,21 @@
 """The CPU engine: ONNX Runtime, with the operators of plugins_cpu."""
 
-import mmap
 from collections.abc import Sequence
 from math import prod
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 import onnxruntime
-from numpy.typing import NDArray
 
 from specc.runtime.bundle.files import Bundle, view
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.base import (
-    MAX_ROWS,
-    PAGE_SIZE,
-    Batch,
-    Candidates,
-    Engine,
-    Logits,
-    Scores,
-)
+from specc.runtime.engines.base import Batch, Candidates, Engine, Logits, Scores
 from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.engines.memory import MemoryPlan
 from specc.runtime.engines.offload import DiskStream
 from specc.runtime.errors import SpeccError
+from specc.runtime.limits import MAX_ROWS, PAGE_SIZE
+from specc.runtime.system import allocate
 
 
 def session_options(cpu: Cpu) -> onnxruntime.SessionOptions:
@@ -37,12 +28,6 @@ def session_options(cpu: Cpu) -> onnxruntime.SessionOptions:
     options.add_session_config_entry("specc.threads", str(cpu.threads))
     options.register_custom_ops_library(cpu.library_path)
     return options
-
-
-def _untouched_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Page-aligned, and using memory only where it has been written."""
-    size = prod(shape) * dtype.itemsize
-    return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype).reshape(shape)
 
 
 class OnnxRuntimeBackend:
@@ -85,7 +70,14 @@ class OnnxRuntimeEngine:
 
         shape = (pages, model.kv_heads, 2, PAGE_SIZE, model.head_size)
         dtype = np.dtype({"fp16": "float16", "fp32": "float32"}[model.types["kv"]])
-        self._cache = [wrap(_untouched_zeros(shape, dtype)) for _ in range(model.layers)]
+        self._cache = [
+            wrap(
+                allocate(prod(shape) * dtype.itemsize, False)
+                .view(dtype)[: prod(shape)]
+                .reshape(shape)
+            )
+            for _ in range(model.layers)
+        ]
         self._binding = self._session.io_binding()
         for layer, kv_pages in enumerate(self._cache):
             self._binding.bind_ortvalue_input(f"kv_pages.{layer}", kv_pages)

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specc.runtime.errors import SpeccError
+from specc.runtime.limits import MAX_THREADS
 from specc.runtime.system import usable_cores
 
-MAX_THREADS = 256
 _WeightsHook = ctypes.CFUNCTYPE(c_bool, c_void_p)
 
 _SIGNATURES = {

@@ -4,7 +4,8 @@ from dataclasses import fields
 from math import prod
 from typing import NamedTuple
 
-from specc.runtime.engines.base import MAX_ROWS, MAX_SEQUENCES, Batch, Indices
+from specc.runtime.engines.base import Batch, Indices
+from specc.runtime.limits import MAX_ROWS, MAX_SEQUENCES
 
 _ALIGNMENT = 256 // 4  # TensorRT's, in indices
 _PADDING = {"slots": -1, "page_table": -1, "moves": -1}

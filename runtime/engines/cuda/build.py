@@ -14,6 +14,7 @@ from pathlib import Path
 import xxhash
 
 from specc.runtime.engines.cuda.requirements import refuse
+from specc.runtime.system import cache_folder
 
 ARCHITECTURES = (80, 87, 90)  # sm_80 also runs on sm_86 and sm_89; later GPUs take the PTX
 
@@ -24,12 +25,6 @@ _FLAGS = (
     "-gencode=arch=compute_90,code=compute_90",
 )
 _log = logging.getLogger("specc")
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("SPECC_CACHE"):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specc"
 
 
 def sources() -> Path:

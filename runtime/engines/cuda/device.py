@@ -4,11 +4,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
+from specc.runtime.system import Bytes
 
 Work = Callable[[], object]  # enqueues on the device's stream
-Bytes = NDArray[np.uint8]
 
 
 class Device(Protocol):

@@ -8,13 +8,14 @@ from time import perf_counter
 import numpy as np
 
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.base import MAX_ROWS, PAGE_SIZE, PREFILL_CHUNK, Batch, Scores
+from specc.runtime.engines.base import Batch, Scores
 from specc.runtime.engines.cuda.buckets import LARGEST, Bucket, InputLayout, StagedInputs
 from specc.runtime.engines.cuda.device import Device, Work
 from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.cuda.requirements import refuse, require_memory
 from specc.runtime.engines.cuda.scores import DeviceScores, LogitBuffer
 from specc.runtime.engines.memory import MemoryPlan, Needs, fit
+from specc.runtime.limits import MAX_ROWS, PAGE_SIZE, PREFILL_CHUNK
 
 _ALLOWANCE = 256 << 20  # for a pass's activations and workspaces
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
+from specc.runtime.limits import CUDA_HEAD_SIZES, MIN_COMPUTE_CAPABILITY
+from specc.runtime.system import CUDA_DRIVER
 
-HEAD_SIZES = (64, 128)
-OLDEST_CAPABILITY = (8, 0)
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 
 
@@ -18,9 +18,9 @@ def refuse(cause: str, remedy: str | None = None) -> SpeccError:
 
 def require_driver() -> None:
     try:
-        status = ctypes.CDLL("libcuda.so.1").cuInit(0)
+        status = ctypes.CDLL(CUDA_DRIVER).cuInit(0)
     except OSError as error:
-        raise refuse("there is no NVIDIA driver (libcuda.so.1)", "install one") from error
+        raise refuse(f"there is no NVIDIA driver ({CUDA_DRIVER})", "install one") from error
     if status == _NO_DEVICE:
         raise refuse("the NVIDIA driver finds no GPU", "check CUDA_VISIBLE_DEVICES")
     if status:
@@ -36,16 +36,16 @@ def require_kernels_fit(
     models: Sequence[ModelEntry], gpu: str, capability: tuple[int, int]
 ) -> None:
     for model in models:
-        if model.head_size not in HEAD_SIZES:
+        if model.head_size not in CUDA_HEAD_SIZES:
             raise refuse(
                 f"{model.name} has head size {model.head_size}, and the CUDA kernel takes 64 or 128"
             )
         if (turned := model.architecture.get("rotary_size") or 0) % 16:
             raise refuse(f"{model.name} rotates {turned} of a head, which is not a multiple of 16")
-    if capability < OLDEST_CAPABILITY:
+    if capability < MIN_COMPUTE_CAPABILITY:
         raise refuse(
             "{} has compute capability {}.{}, and the CUDA kernel needs {}.{}".format(
-                gpu, *capability, *OLDEST_CAPABILITY
+                gpu, *capability, *MIN_COMPUTE_CAPABILITY
             )
         )
 

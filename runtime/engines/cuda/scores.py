@@ -4,9 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
-from specc.runtime.engines.base import MAX_ROWS, Candidates, Logits
+from specc.runtime.engines.base import Candidates, Logits
 from specc.runtime.engines.cuda.device import Device
 from specc.runtime.engines.cuda.kernels import CANDIDATE, HALF_TYPES, DeviceLogits, Kernels
+from specc.runtime.limits import MAX_ROWS
 
 _CANDIDATES_AT_ONCE = 64 * MAX_ROWS
 

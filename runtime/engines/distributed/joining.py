@@ -11,7 +11,7 @@ from specc.runtime.engines.cuda.requirements import refuse
 from specc.runtime.engines.distributed import launch
 from specc.runtime.engines.distributed.backend import LeadingBackend, follow
 from specc.runtime.engines.distributed.world import World
-from specc.runtime.execution.sequence import CacheOptions
+from specc.runtime.options import CacheOptions
 
 
 def join(

@@ -14,15 +14,16 @@ from torch import distributed
 from torch.distributed import ReduceOp
 
 from specc.runtime.engines.distributed.completion import complete
+from specc.runtime.limits import HEARTBEAT_TIMEOUT_SECONDS
 
-SILENCE = timedelta(seconds=20)  # after which a rank counts as dead
 _PULSE_SECONDS = 0.5
 
 
 class Watchdog:
     def __init__(self) -> None:
         self._rank = distributed.get_rank()
-        self._group = distributed.new_group(backend="gloo", timeout=SILENCE)
+        timeout = timedelta(seconds=HEARTBEAT_TIMEOUT_SECONDS)
+        self._group = distributed.new_group(backend="gloo", timeout=timeout)
         self._leaving = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="specc-pulse", daemon=True)
         self._thread.start()
@@ -35,7 +36,7 @@ class Watchdog:
 
     def await_verdict(self) -> None:
         """For when a collective has failed: if a rank is gone, the pulse will say why."""
-        self._thread.join(SILENCE.total_seconds() + 4 * _PULSE_SECONDS)
+        self._thread.join(HEARTBEAT_TIMEOUT_SECONDS + 4 * _PULSE_SECONDS)
 
     def _watch(self) -> None:
         leaver = torch.tensor(-1)

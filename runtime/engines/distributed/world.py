@@ -17,8 +17,8 @@ from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.distributed.completion import complete
 from specc.runtime.engines.distributed.watchdog import Watchdog
 from specc.runtime.errors import SpeccError, UnavailableError
+from specc.runtime.limits import RENDEZVOUS_SECONDS
 
-_JOINING = timedelta(seconds=120)
 _FOR_EVER = timedelta(days=3650)  # the watchdog finds the dead
 
 
@@ -29,7 +29,7 @@ class World:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         try:
-            distributed.init_process_group("gloo", timeout=_JOINING)
+            distributed.init_process_group("gloo", timeout=timedelta(seconds=RENDEZVOUS_SECONDS))
         except (RuntimeError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise SpeccError(f"the ranks cannot meet ({cause}); check torchrun's flags") from error

@@ -8,7 +8,6 @@ import tensorrt as trt
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import Engine
-from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.engines.cuda import build, requirements
 from specc.runtime.engines.cuda.device import Work
 from specc.runtime.engines.cuda.engine import Bindings, GraphEngine, plan_on_gpu
@@ -17,19 +16,18 @@ from specc.runtime.engines.memory import Needs
 from specc.runtime.engines.tensorrt import builder
 from specc.runtime.engines.tensorrt.device import Gpu, PycudaDevice
 from specc.runtime.engines.tensorrt.plans import PlanStore
-
-OLDEST_VERSION = (10, 3)
+from specc.runtime.limits import MIN_TENSORRT_VERSION
 
 
 class TensorRtBackend:
-    cpu: Cpu | None = None
+    cpu = None
 
     def __init__(self, needs: Needs, index: int) -> None:
         major, minor = map(int, trt.__version__.split(".")[:2])
-        if (major, minor) < OLDEST_VERSION:
+        if (major, minor) < MIN_TENSORRT_VERSION:
             raise requirements.refuse(
                 f"TensorRT {trt.__version__} is too old",
-                "install {}.{} or later".format(*OLDEST_VERSION),
+                "install {}.{} or later".format(*MIN_TENSORRT_VERSION),
             )
         gpu = Gpu(index)
         requirements.require_kernels_fit(needs.models, gpu.name, gpu.capability)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import tensorrt as trt
 
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.base import MAX_SEQUENCES, PAGE_SIZE, PREFILL_CHUNK
 from specc.runtime.engines.cuda.buckets import LARGEST, Bucket
 from specc.runtime.engines.cuda.requirements import refuse
 from specc.runtime.errors import SpeccError
+from specc.runtime.limits import MAX_SEQUENCES, PAGE_SIZE, PREFILL_CHUNK
 
 
 class Profile(NamedTuple):

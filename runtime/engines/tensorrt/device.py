@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from pycuda import driver
 
-from specc.runtime.engines.cuda.device import Bytes, Work
+from specc.runtime.engines.cuda.device import Work
 from specc.runtime.engines.cuda.kernels import Kernels, checked_function
 from specc.runtime.engines.cuda.requirements import refuse, require_gpu
+from specc.runtime.system import Bytes
 
 
 class Gpu:

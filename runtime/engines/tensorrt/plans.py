@@ -1,7 +1,6 @@
 """Keeps plans and timing caches: in the bundle, or in the user's cache if that is read-only."""
 
 import logging
-import mmap
 import os
 import tempfile
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from typing import Any, TypeVar
 import xxhash
 
 from specc.runtime.bundle.manifest import PLANS_FOLDER, Manifest, ModelEntry
-from specc.runtime.engines.cuda.build import cache_folder
+from specc.runtime.system import cache_folder, map_file
 
 Loaded = TypeVar("Loaded")
 _log = logging.getLogger("specc")
@@ -38,9 +37,8 @@ class PlanStore:
         name = f"{Path(model.graph).parent.name}-{key}.plan"
         cause = f"{model.name} has no plan"
         for path in self._existing(name):
-            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as plan:
-                if (loaded := read(plan)) is not None:
-                    return loaded
+            if (loaded := read(map_file(path).data)) is not None:
+                return loaded
             cause = f"{path} does not load as a plan"
 
         _log.warning("%s for %s; building one, which can take minutes", cause, self._platform)

@@ -7,7 +7,6 @@ import torch
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import Engine
-from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.engines.cuda import requirements
 from specc.runtime.engines.cuda.build import kernel_library
 from specc.runtime.engines.cuda.engine import GraphEngine, plan_on_gpu
@@ -19,7 +18,7 @@ from specc.runtime.engines.torch.plain import PlainEngine
 
 
 class PlainBackend:
-    cpu: Cpu | None = None
+    cpu = None
 
     def __init__(
         self, device: torch.device, description: str, plan: MemoryPlan, shard_group: Any

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.cuda.device import Bytes, Work
+from specc.runtime.engines.cuda.device import Work
 from specc.runtime.engines.cuda.engine import Bindings
 from specc.runtime.engines.cuda.kernels import HALF_TYPES, Kernels, attention_call
 from specc.runtime.engines.torch.part import DecoderPart
+from specc.runtime.system import Bytes
 
 
 class TorchDevice:

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.base import MAX_ROWS, PAGE_SIZE, Batch, Candidates, Logits, Scores
+from specc.runtime.engines.base import Batch, Candidates, Logits, Scores
 from specc.runtime.engines.torch.part import DecoderPart
+from specc.runtime.limits import MAX_ROWS, PAGE_SIZE
 
 
 class _Sequence(NamedTuple):

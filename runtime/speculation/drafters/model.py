@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from specc.runtime.engines.base import PREFILL_CHUNK, Scores, Segment
+from specc.runtime.engines.base import Scores, Segment
 from specc.runtime.execution.batching import Call, Task
 from specc.runtime.execution.runner import Runner
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import NO_PARENT, CachedText
+from specc.runtime.limits import PREFILL_CHUNK
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
-from specc.runtime.speculation.tree import NO_PARENT, ROOT
+from specc.runtime.speculation.tree import ROOT
 from specc.runtime.speculation.verifiers import Verifier
 
 _BEFORE_THE_ROOT = -1  # the level at which it reads

@@ -14,13 +14,13 @@ from itertools import chain
 
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.costs import PassCosts, Share
+from specc.runtime.limits import MAX_AUTO_DEPTH
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.shapes.acceptance import Acceptance
 from specc.runtime.speculation.shapes.base import Load
 from specc.runtime.speculation.tree import ROOT
 
-MAX_DEPTH = 20
 _CHILDREN = 4  # fixed, so that it is settled before any child is drawn
 _USUAL_NODES = 64  # it doubles where rows are so cheap that this many take under three passes
 _NODES_PER_EXPANDED = 10  # of one level
@@ -68,7 +68,7 @@ class AutoShape:
         # An expanded node may have trials, and must then be kept: so they count against the budget.
         frontier, room = [ROOT], ledger.max_nodes
         width = max(ledger.max_nodes, _USUAL_NODES) // _NODES_PER_EXPANDED
-        for depth in range(min(max_depth, MAX_DEPTH)):
+        for depth in range(min(max_depth, MAX_AUTO_DEPTH)):
             for drafter in drafters:
                 if not drafter.reaches(draft.position_after(frontier[0])):
                     continue

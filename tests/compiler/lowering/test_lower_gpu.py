@@ -11,9 +11,10 @@ from specc.compiler.compile import compile_bundle
 from specc.compiler.export import export
 from specc.runtime import SpeccError
 from specc.runtime.bundle.manifest import Manifest
-from specc.runtime.engines.base import PAGE_SIZE, Batch
+from specc.runtime.engines.base import Batch
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import CachedText
+from specc.runtime.limits import PAGE_SIZE
 from support import reference, tiny
 
 TEXT = list(range(40, 60))

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from specc.compiler.compile import compile_bundle
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
+from specc.runtime.limits import MIN_TUNING_PROMPTS
 from specc.tools.cli.program import cli
 from support import tiny
 from support.reports import printed
@@ -152,7 +153,7 @@ def test_a_killed_run_resumes_to_the_same_weights(target, stock, tmp_path, monke
 
 def test_when_time_is_short_it_uses_fewer_prompts(target, stock, tmp_path):
     run(target, stock, tmp_path, PROMPTS, minutes=1e-6, epochs=1000)
-    assert len(answers_in(tmp_path)) == tune.LEAST_PROMPTS
+    assert len(answers_in(tmp_path)) == MIN_TUNING_PROMPTS
 
 
 def test_the_command_says_so_when_tuning_did_not_help(checkpoint, tmp_path):

@@ -10,11 +10,12 @@ import pytest
 import torch
 
 from specc.runtime import Model
-from specc.runtime.engines.backends import Hardware, open_bundle
 from specc.runtime.engines.base import Batch
+from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import open_runners
 from specc.runtime.execution.sequence import CachedText
-from specc.runtime.options import MAX_TREE_NODES, Options
+from specc.runtime.limits import MAX_TREE_NODES
+from specc.runtime.options import Hardware, Options
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Service
 from specc.tools.inspect.check import check_bundle

@@ -16,14 +16,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specc.runtime import Model, SpeccError, load
-from specc.runtime.bundle.direct_file import DirectFile
 from specc.runtime.bundle.manifest import Manifest
-from specc.runtime.engines.backends import Hardware, needs_of, open_bundle
+from specc.runtime.engines.backends import needs_of
+from specc.runtime.engines.loading import open_bundle
 from specc.runtime.engines.memory import SLOTS, MemoryPlan, fit, parse_budget
 from specc.runtime.execution.runner import open_runners
-from specc.runtime.execution.sequence import CacheOptions
+from specc.runtime.options import CacheOptions, Hardware
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Service
+from specc.runtime.system import DirectFile
 from support.bundles import open_target, random_tree, tree_logits, with_text
 
 DEEP = {"num_hidden_layers": 5}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from specc.runtime import load
-from specc.runtime.engines.backends import open_bundle
+from specc.runtime.engines.loading import open_bundle
 from specc.runtime.options import Options
 from specc.tools.bench.gpu.random_models import (
     LLAMA_7B,

@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specc.runtime import SpeccError
-from specc.runtime.engines.base import PAGE_SIZE
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import CachedText, CacheOptions
+from specc.runtime.execution.sequence import CachedText
+from specc.runtime.limits import PAGE_SIZE
+from specc.runtime.options import CacheOptions
 
 # Runs of one token, so that texts often share whole pages, and equal pages follow unequal ones.
 texts = st.lists(

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from specc.runtime.engines.base import MAX_ROWS, MAX_SEQUENCES, PREFILL_CHUNK
+from specc.runtime.limits import MAX_ROWS, MAX_SEQUENCES, PREFILL_CHUNK
 from specc.runtime.options import Options
 from support import tiny
 from support.bundles import open_service

@@ -4,9 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specc.runtime import SpeccError
-from specc.runtime.engines.base import PAGE_SIZE, Batch
+from specc.runtime.engines.base import Batch
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import CachedText
+from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import Options
 from specc.runtime.speculation.tree import ROOT, TokenTree
 from support.bundles import path_to

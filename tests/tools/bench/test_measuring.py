@@ -7,7 +7,6 @@ from ast import literal_eval
 
 import pytest
 
-from specc.tools import memory
 from specc.tools.bench import long_context, race
 from specc.tools.bench.report import SAME_OUTPUT
 from specc.tools.serving import bench as serving_bench
@@ -52,16 +51,3 @@ def test_a_folder_that_is_no_bundle_gets_one_line(arguments, tmp_path):
     command = [sys.executable, "-m", *f"specc.tools.{arguments}".split()]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and re.fullmatch(r"specc: .*manifest\.json.*\n", done.stderr)
-
-
-def test_a_process_is_not_charged_with_its_parent_s_memory():
-    held = b"x" * 200_000_000
-    program = "from specc.tools.memory import peak_memory; print(peak_memory())"
-    peak = int(subprocess.check_output([sys.executable, "-c", program]))
-    assert 1e6 < peak < len(held)
-
-
-def test_a_peak_is_found_where_the_status_file_has_none(monkeypatch):
-    held = b"x" * 50_000_000
-    monkeypatch.setattr(memory.Path, "read_text", lambda path: "Name:\tpython\nVmRSS:\t4 kB\n")
-    assert memory.peak_memory() > len(held)

@@ -7,7 +7,7 @@ from typing import Protocol
 import click
 from tokenizers import Tokenizer
 
-from specc.compiler.sources.source import open_source
+from specc.compiler.sources.opening import open_source
 from specc.runtime.engines.cpu.library import checked_threads
 from specc.runtime.text.prompts import PromptEncoder
 from specc.tools.bench.compare import with_genai, with_llama_cpp, with_specc, with_transformers
@@ -63,13 +63,12 @@ def compare(
     """Time specc and its peers on the same prompts, greedily and in turns."""
     threads, lines, source = checked_threads(threads), read_prompts(prompts), open_source(target)
     text = source.read_text_assets()
-    tokenizer = Tokenizer.from_str(text.tokenizer_json)
-    encoder = PromptEncoder(tokenizer, text.entry(), source.architecture.context_length)
+    encoder = PromptEncoder(text.tokenizer, text.entry(), source.architecture.context_length)
     warm_up, *questions = (
         Question(line.task, line.prompt, encoder.encode(line.prompt, raw=False))
         for line in (_WARM_UP, *sample_tasks(lines, per_task))
     )
-    passage = _passage(lines, tokenizer, windows)
+    passage = _passage(lines, text.tokenizer, windows)
 
     known: dict[str, Peer] = {
         with_llama_cpp.NAME: with_llama_cpp.LlamaCpp(llama_cpp, llama_cpp_flags),

@@ -14,8 +14,8 @@ from specc.compiler.output.staging import scratch_beside
 from specc.compiler.sources.hub import checkpoint_folder
 from specc.runtime import SpeccError
 from specc.runtime.speculation.sampling import token_logprobs
+from specc.runtime.system import peak_memory
 from specc.runtime.text.prompts import Prompt
-from specc.tools.memory import peak_memory
 
 
 class Question(NamedTuple):

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from specc.runtime import SpeccError
+from specc.runtime.system import peak_memory
 from specc.tools.bench.compare.contest import (
     Contest,
     Contestant,
@@ -28,7 +29,6 @@ from specc.tools.bench.compare.contest import (
     last_line,
     run_tool,
 )
-from specc.tools.memory import peak_memory
 
 NAME = "llama.cpp"
 _PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")

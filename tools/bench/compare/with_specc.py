@@ -5,9 +5,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 from specc.runtime import load
-from specc.runtime.engines.backends import Hardware, open_bundle
 from specc.runtime.engines.cpu.library import Cpu
+from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import open_runner
+from specc.runtime.options import Hardware
 from specc.tools.bench.compare.contest import Contest, Contestant, Entry, Passage, Question, Timing
 from specc.tools.bench.decoding import decode_totals
 from specc.tools.bench.perplexity import logits_of

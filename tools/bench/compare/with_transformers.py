@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from specc.compiler.sources.hub import checkpoint_folder
+from specc.runtime.system import cpu_has_bf16
 from specc.tools.bench.compare.contest import (
     Contest,
     Contestant,
@@ -32,9 +33,7 @@ def describe() -> str:
 
 def enter(contest: Contest) -> list[Entry]:
     """bf16 is the faster type only where the processor has instructions for it."""
-    from specc.compiler.tuning.student import has_bf16  # which needs transformers
-
-    kind = "bf16" if has_bf16(torch.device("cpu")) else "fp32"
+    kind = "bf16" if cpu_has_bf16() else "fp32"
     load = partial(_Transformers, contest, _TYPES[kind])
     return [Entry(NAME, f"{kind}, assisted", load, scored=True)]
 

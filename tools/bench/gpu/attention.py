@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import attention, functional
 
-from specc.runtime.engines.base import PAGE_SIZE, Batch
+from specc.runtime.engines.base import Batch
 from specc.runtime.engines.cuda.buckets import Bucket, InputLayout, StagedInputs
 from specc.runtime.engines.cuda.kernels import HALF_TYPES, Kernels, attention_call
 from specc.runtime.engines.torch.graphed import TorchDevice
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import CachedText, pages_for
-from specc.runtime.speculation.tree import NO_PARENT
+from specc.runtime.execution.sequence import NO_PARENT, CachedText
+from specc.runtime.limits import PAGE_SIZE
+from specc.runtime.options import pages_for
 
 _WORKING_SET = 1 << 30  # of each job, so that none is served from the L2 cache
 _ROUNDS = 21

@@ -10,13 +10,13 @@ from pathlib import Path
 import click
 import torch
 
-from specc.runtime.engines.backends import Hardware, open_bundle
 from specc.runtime.engines.cuda.build import kernel_library
 from specc.runtime.engines.cuda.kernels import Kernels
+from specc.runtime.engines.loading import open_bundle
 from specc.runtime.engines.memory import Needs
 from specc.runtime.engines.torch.backend import GpuBackend
 from specc.runtime.execution.runner import open_runner
-from specc.runtime.options import Options
+from specc.runtime.options import Hardware, Options
 from specc.tools.bench import decoding as bench
 from specc.tools.bench.gpu.attention import Case, time_attention
 from specc.tools.bench.gpu.random_models import random_prompts, write_random_bundle

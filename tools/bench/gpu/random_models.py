@@ -10,12 +10,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from specc.compiler.compile import plan_models, write_bundle
-from specc.compiler.graph.trace import trace
+from specc.compiler.sources.base import ReadWeight
 from specc.compiler.sources.text_assets import TextAssets
 from specc.models.architecture import Architecture
 from specc.models.decoder import parameter_shapes
@@ -56,9 +55,8 @@ class _RandomSource:
             stop_token_ids=[],
         )
 
-    def read_graph(self) -> ir.Model:
-        sizes = self.architecture
-        return trace(sizes, partial(_weight, self.name, sizes, parameter_shapes(sizes)))
+    def open_weights(self) -> ReadWeight:
+        return partial(_weight, self.name, self.architecture, parameter_shapes(self.architecture))
 
 
 def write_random_bundle(

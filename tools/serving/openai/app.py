@@ -18,6 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from specc.runtime import SpeccError
 from specc.runtime.errors import QueueFullError, UnavailableError
+from specc.runtime.limits import BODY_SECONDS, MAX_BODY_BYTES
 from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.service import Service
 from specc.runtime.streams import AsyncFeed
@@ -26,8 +27,6 @@ from specc.tools.serving.metrics import readings
 from specc.tools.serving.openai.replies import ChatReply, CompletionReply, Json, Reply
 from specc.tools.serving.openai.requests import ApiError, Body, ChatBody, CompletionBody
 
-MAX_BODY_BYTES = 8 << 20
-BODY_SECONDS = 60
 _CLIENT_GONE = 499  # for the log; nobody receives it
 _FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
 

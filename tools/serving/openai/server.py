@@ -7,8 +7,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from specc.runtime import SpeccError
-
-SHUTDOWN_SECONDS = 600  # for running requests; a client that never reads cannot hold it longer
+from specc.runtime.limits import SHUTDOWN_SECONDS
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specc.runtime import SpeccError, TokenLogprobs
+from specc.runtime.limits import MAX_PARAMETER_BYTES
 from specc.runtime.options import Options
 from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.service import Service
@@ -32,7 +33,6 @@ INPUTS = {
     "exclude_input_in_output": ("BOOL", 1),
     **{f"return_{name}": ("BOOL", 1) for name in OUTPUTS if name != "text_output"},
 }
-MAX_PARAMETER_BYTES = 1 << 20
 
 _DTYPES = {"STRING": np.object_, "FP32": np.float32, "UINT32": np.uint32}
 # As in vLLM.

@@ -13,12 +13,12 @@ from typing import Any
 import triton_python_backend_utils as triton
 
 from specc.runtime import SpeccError
-from specc.runtime.engines.backends import Hardware
 from specc.runtime.errors import QueueFullError, UnavailableError
-from specc.runtime.execution.sequence import CacheOptions
+from specc.runtime.limits import DEFAULT_MAX_QUEUE
+from specc.runtime.options import CacheOptions, Hardware
 from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.service import Service
-from specc.tools.serving.choices import DEFAULT_MAX_QUEUE, Speller
+from specc.tools.serving.choices import Speller
 from specc.tools.serving.metrics import readings
 from specc.tools.serving.triton.exchange import Exchange
 from specc.tools.serving.triton.repository import BUNDLE_FOLDER

@@ -10,7 +10,7 @@ import pytest
 
 from specc.compiler.compile import compile_bundle
 from specc.compiler.export import export
-from specc.compiler.sources.source import open_source
+from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
 from support import tiny
@@ -128,7 +128,7 @@ def test_names_do_not_matter(foreign_copy):
     del model.graph.value_info[:]
     onnx.save(model, path)
     source = open_source(str(path))
-    assert source.architecture == before and source.read_graph()
+    assert source.architecture == before and source.open_weights()
 
 
 def test_a_drafter_may_be_an_onnx_file_and_an_import_may_be_exported(foreign, tmp_path):

@@ -13,7 +13,7 @@ from specc.compiler.compile import compile_bundle
 from specc.compiler.sources.onnx.file import OnnxFile
 from specc.compiler.sources.onnx.graph import Graph
 from specc.compiler.sources.onnx.patterns.products import find_product
-from specc.compiler.sources.source import open_source
+from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 540000000\n"

@@ -20,7 +20,8 @@ from specc.runtime.bundle.files import Bundle
 from specc.runtime.engines.backends import needs_of, open_backend
 from specc.runtime.engines.base import Batch
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import UNSHARED, CachedText
+from specc.runtime.execution.sequence import CachedText
+from specc.runtime.options import UNSHARED
 from specc.tools.bench.processes import fetch, free_ports, started
 from specc.tools.inspect.describe import describe
 from support import cuda, late_workers, tiny

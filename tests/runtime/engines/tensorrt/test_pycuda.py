@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from specc.runtime import SpeccError
-from specc.runtime.engines.base import PAGE_SIZE, Batch
+from specc.runtime.engines.base import Batch
 from specc.runtime.engines.cuda.build import kernel_library
 from specc.runtime.engines.cuda.kernels import Kernels, attention_call
 from specc.runtime.engines.cuda.scores import DeviceScores, LogitBuffer
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import CachedText
+from specc.runtime.limits import PAGE_SIZE
 from support import reference
 
 pytestmark = pytest.mark.gpu("pycuda")

@@ -14,7 +14,7 @@ from specc.runtime.bundle.manifest import FileEntry, Manifest
 from specc.runtime.engines.cuda import build
 from specc.runtime.engines.cuda.buckets import LARGEST, Bucket
 from specc.runtime.engines.tensorrt.plans import PlanStore
-from specc.runtime.execution.sequence import CacheOptions
+from specc.runtime.options import CacheOptions
 from support import tiny
 
 

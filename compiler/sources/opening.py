@@ -1,35 +1,14 @@
 """A SOURCE of the command line: a hub name, a checkpoint folder or an .onnx file."""
 
-from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Protocol
 
-import onnx_ir as ir
-
+from specc.compiler.sources.base import Announce, Source
 from specc.compiler.sources.checkpoint import CheckpointSource
 from specc.compiler.sources.hub import checkpoint_folder
 from specc.compiler.sources.onnx.exported import METADATA_KEY, ExportedSource
 from specc.compiler.sources.onnx.file import read_model
 from specc.compiler.sources.onnx.imported import ImportedSource
 from specc.compiler.sources.text_assets import TextAssets, read_text_assets
-from specc.models.architecture import Architecture
-
-Announce = Callable[[str], None]
-
-
-class Source(Hashable, Protocol):
-    """Opening one is quick, so that every refusal can come before the slow parts."""
-
-    name: str
-    stored_as: str  # the type of its weights: fp16, bf16 or fp32
-
-    @property
-    def architecture(self) -> Architecture: ...
-
-    def read_text_assets(self) -> TextAssets: ...
-
-    def read_graph(self) -> ir.Model:
-        """A new copy of our graph, with fp32 weights that are read only when asked for."""
 
 
 def open_source(source: str, announce: Announce = lambda message: None) -> Source:
@@ -37,7 +16,7 @@ def open_source(source: str, announce: Announce = lambda message: None) -> Sourc
         return CheckpointSource(source)
     model = read_model(Path(source))
     if any(entry.key == METADATA_KEY for entry in model.metadata_props):
-        return ExportedSource(Path(source))
+        return ExportedSource(Path(source), model)
     return ImportedSource(Path(source), model, announce)
 
 

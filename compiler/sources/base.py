@@ -1,0 +1,35 @@
+"""What the compiler asks of a model, whichever kind of file it comes from."""
+
+from collections.abc import Callable, Hashable
+from typing import Protocol
+
+from torch import Tensor
+
+from specc.compiler.sources.text_assets import TextAssets
+from specc.models.architecture import Architecture, UnsupportedModelError
+from specc.runtime.limits import HEAD_SIZE_STEP, MAX_HEAD_SIZE
+
+ReadWeight = Callable[[str], Tensor]  # in fp32, by the decoder's name for it
+Announce = Callable[[str], None]
+
+
+class Source(Hashable, Protocol):
+    """Opening one is quick, so that every refusal can come before the slow parts."""
+
+    name: str
+    stored_as: str  # the type of its weights: fp16, bf16 or fp32
+
+    @property
+    def architecture(self) -> Architecture: ...
+
+    def read_text_assets(self) -> TextAssets: ...
+
+    def open_weights(self) -> ReadWeight: ...
+
+
+def within_limits(architecture: Architecture) -> Architecture:
+    if (size := architecture.head_size) % HEAD_SIZE_STEP or size > MAX_HEAD_SIZE:
+        raise UnsupportedModelError(
+            f"head size {size} is not a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}"
+        )
+    return architecture

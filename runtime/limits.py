@@ -1,0 +1,53 @@
+"""Every limit that the docs or an error message state."""
+
+# One call of an engine
+PAGE_SIZE = 32  # tokens
+PREFILL_CHUNK = 128  # tokens
+MAX_TREE_NODES = 512
+MAX_ROWS = PREFILL_CHUNK + MAX_TREE_NODES  # also bounds a call's moves, and a sequence's tail
+MAX_SEQUENCES = 64
+
+# A request
+MAX_TEMPERATURE = 1000
+MAX_PENALTY = 100
+MAX_LOGPROBS = 20
+MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+MAX_CHARACTERS_PER_TOKEN = 256  # far above real text; a longer prompt is refused untokenized
+MAX_AUTO_DEPTH = 20
+MAX_PROMPT_FILE_BYTES = 256 << 20
+
+# A loaded model
+MAX_THREADS = 256
+MAX_CACHE_TOKENS = 1 << 24
+PREFIX_CACHE_TOKENS = 8192  # by default, so that a long context does not fill with old prompts
+MAX_BUDGET_TREE_NODES = 256  # under a host memory budget; each costs a row of logits and of cache
+MAX_MANIFEST_BYTES = 64 << 20
+
+# Several processes
+MAX_RANKS = 1024
+RENDEZVOUS_SECONDS = 120
+HEARTBEAT_TIMEOUT_SECONDS = 20
+
+# The kernels
+HEAD_SIZE_STEP, MAX_HEAD_SIZE = 16, 512
+CUDA_HEAD_SIZES = (64, 128)
+MIN_COMPUTE_CAPABILITY = (8, 0)
+MIN_TENSORRT_VERSION = (10, 3)
+
+# Importing an ONNX file
+MAX_ONNX_BYTES = 2 << 30  # protobuf's limit; external data does not count
+DEFAULT_ONNX_CONTEXT, MAX_ONNX_CONTEXT = 4096, 1 << 20
+MAX_MASK_LENGTH = 4352  # past Mistral's window; a mask takes the square of this
+MAX_PROOF_WINDOW = 1024
+
+# Tuning
+MIN_TUNING_PROMPTS = 32
+MAX_TUNING_TOKENS = 2048  # of a prompt and its answer; later ones are left out
+MAX_TUNED_DRAFTERS, MAX_EPOCHS = 16, 1000
+
+# The servers
+DEFAULT_MAX_QUEUE = 256
+MAX_CHOICES = 64
+MAX_BODY_BYTES, BODY_SECONDS = 8 << 20, 60
+MAX_PARAMETER_BYTES = 1 << 20  # of Triton's sampling parameters
+SHUTDOWN_SECONDS = 600  # for running requests; a client that never reads cannot hold it longer
