@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from specc.runtime import load
-from specc.tools.bench.processes import fetch, free_ports, started
+from specc.tools.bench.processes import fetch, start_server
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -31,14 +31,14 @@ def test_the_edge_chat_keeps_its_history_until_that_outgrows_the_cache(endless_b
 
 
 def test_the_summary_server_streams_overlapping_requests(bundle):
-    (port,) = free_ports(1)
-    url, texts = f"http://127.0.0.1:{port}", [f"text {n}" for n in range(4)]
+    texts = [f"text {n}" for n in range(4)]
 
     def summary(text):
-        return fetch(f"{url}/summary", {"text": text}).read().decode()
+        return fetch(f"{server.url}/summary", {"text": text}).read().decode()
 
-    command = [sys.executable, EXAMPLES / "summary_server.py", bundle, port]
-    with started(command, f"{url}/openapi.json"), ThreadPoolExecutor(4) as clients:
+    command = [sys.executable, EXAMPLES / "summary_server.py", bundle]
+    starting = start_server(lambda port: [*command, port], "/openapi.json")
+    with starting as server, ThreadPoolExecutor(4) as clients:
         summaries = list(clients.map(summary, texts))
         with pytest.raises(OSError, match="400"):
             summary("x" * 300)

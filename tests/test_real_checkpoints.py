@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specc.compiler.compile import compile_bundle
 from specc.runtime import load
-from specc.tools.bench.perplexity import logits_of, perplexity
+from specc.tools.bench.perplexity import bundle_perplexity, logits_of
 from support.bundles import open_target, path_to, random_tree, tree_logits
 from support.q4_0 import logits_in_q4_0
 
@@ -81,12 +81,12 @@ def test_int8_output_is_the_same_for_every_tree_and_thread_count(compiled):
 
 def test_int8_perplexity_is_within_one_percent(compiled, reference, tokenizer):
     texts = [text for _, text in sorted(topics.items()) if len(text) > 2000][:16]
-    exact, quantised = (perplexity(compiled / w, texts, 256)[0] for w in ("fp32", "int8"))
+    exact, quantised = (bundle_perplexity(compiled / w, texts, 256)[0] for w in ("fp32", "int8"))
     assert abs(quantised / exact - 1) < 0.01
 
     tokens = torch.tensor([tokenizer.encode(texts[0])[:200]])
     expected = float(reference(tokens, labels=tokens).loss.exp())
-    assert perplexity(compiled / "fp32", texts[:1], 200)[0] == pytest.approx(expected, 1e-4)
+    assert bundle_perplexity(compiled / "fp32", texts[:1], 200)[0] == pytest.approx(expected, 1e-4)
 
 
 def test_int4_is_closer_to_fp32_than_q4_0(tmp_path, reference, tokenizer):

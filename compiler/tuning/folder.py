@@ -1,6 +1,5 @@
 """A run's folder: who may write to it, and the target's answers, which outlast a killed run."""
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -8,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from specc.runtime.errors import SpeccError
 
@@ -89,12 +90,13 @@ def locked(path: Path) -> Iterator[None]:
     if path.exists() and not path.is_dir():
         raise SpeccError(f"{path} is a file; choose another -o")
     path.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(path, os.O_RDONLY)
+    lock = FileLock(path / ".lock")
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SpeccError(f"another run is using {path}; wait, or choose another -o") from None
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise SpeccError(f"another run is using {path}; wait, or choose another -o") from None
+    try:
         yield
     finally:
-        os.close(descriptor)
+        (path / ".lock").unlink(missing_ok=True)  # the folder may have turned out not to be ours
+        lock.release()

@@ -3,8 +3,9 @@
 Each bundle's target reads the task's prompts as plain text, each from its start.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import click
@@ -30,16 +31,24 @@ def logits_of(target: Runner, tokens: Sequence[int]) -> Logits:
     return np.array(rows)
 
 
-def perplexity(path: str, texts: Sequence[str], max_tokens: int) -> tuple[float, int]:
-    """The perplexity over each text's first `max_tokens`, and how many tokens were predicted."""
+def perplexity(
+    logits: Callable[[list[int]], Logits], texts: Iterable[list[int]], first_row: int = 0
+) -> tuple[float, int]:
+    """The perplexity, and how many tokens were predicted. Rows before `first_row` are context."""
+    losses = [
+        -token_logprobs(row, token, 0).logprob
+        for tokens in texts
+        for row, token in zip(logits(tokens)[first_row:-1], tokens[first_row + 1 :], strict=True)
+    ]
+    return float(np.exp(np.mean(losses, dtype=np.float64))), len(losses)
+
+
+def bundle_perplexity(path: str, texts: Sequence[str], max_tokens: int) -> tuple[float, int]:
     bundle, backend = open_bundle(path)
     target = open_runner(bundle, bundle.manifest.target, backend)
-    losses = []
-    for text in texts:
-        tokens = bundle.tokenizer.encode(text).ids[: min(max_tokens, target.model.context_length)]
-        scored = zip(logits_of(target, tokens[:-1]), tokens[1:], strict=True)
-        losses += [-token_logprobs(row, token, 0).logprob for row, token in scored]
-    return float(np.exp(np.mean(losses, dtype=np.float64))), len(losses)
+    length = min(max_tokens, target.model.context_length)
+    openings = (bundle.tokenizer.encode(text).ids[:length] for text in texts)
+    return perplexity(partial(logits_of, target), openings)
 
 
 @click.command(help=__doc__)
@@ -52,5 +61,5 @@ def main(prompts: Path, task: str, bundles: Sequence[str], max_tokens: int) -> N
     if not (texts := [prompt for prompt in chosen if isinstance(prompt, str)]):
         raise click.UsageError(f"{prompts} has no text in the task {task}")
     for bundle in bundles:
-        value, tokens = perplexity(bundle, texts, max_tokens)
+        value, tokens = bundle_perplexity(bundle, texts, max_tokens)
         click.echo(f"{bundle}: {value:.4f} over {tokens:,} tokens")

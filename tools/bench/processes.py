@@ -1,4 +1,4 @@
-"""Starts either server as a process of its own on loopback, for benchmarks and tests."""
+"""Starts a server as a process of its own on loopback, for benchmarks and tests."""
 
 import json
 import socket
@@ -6,47 +6,57 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from http.client import HTTPResponse
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from specc.runtime import SpeccError
+
+SPECC = Path(sys.executable).with_name("specc")
+LOOPBACK = "127.0.0.1"
 _START_SECONDS, _STOP_SECONDS = 120, 60
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-class Running(NamedTuple):
+class Server(NamedTuple):
     process: subprocess.Popen[bytes]
-    url: str
-    grpc_address: str = ""
-    metrics_url: str = ""
+    ports: list[int]  # HTTP's first
+
+    @property
+    def url(self) -> str:
+        return f"http://{LOOPBACK}:{self.ports[0]}"
 
 
-def fetch(url: str, body: Any = None) -> HTTPResponse:
+def fetch(url: str, body: Any = None, timeout: float | None = _START_SECONDS) -> HTTPResponse:
     """A GET, or a POST of JSON."""
     content = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, content, {"content-type": "application/json"})
-    response: HTTPResponse = _direct.open(request, timeout=_START_SECONDS)
+    response: HTTPResponse = _direct.open(request, timeout=timeout)
     return response
 
 
 def free_ports(count: int) -> list[int]:
     with ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        sockets = [held.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
         return [each.getsockname()[1] for each in sockets]
 
 
 @contextmanager
-def started(command: Sequence[object], ready_url: str) -> Iterator[subprocess.Popen[bytes]]:
-    with subprocess.Popen(list(map(str, command)), stdout=sys.__stderr__) as process:
+def start_server(
+    command: Callable[..., Sequence[object]], ready: str = "/health", ports: int = 1, **popen: Any
+) -> Iterator[Server]:
+    """Runs `command(*free ports)`, and waits until the route `ready` answers."""
+    words = list(map(str, command(*(chosen := free_ports(ports)))))
+    with subprocess.Popen(words, **{"stdout": sys.__stderr__, **popen}) as process:
+        server, deadline = Server(process, chosen), time.monotonic() + _START_SECONDS
         try:
-            deadline = time.monotonic() + _START_SECONDS
-            while not _answers(ready_url):
+            while not _answers(server.url + ready):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"the server did not start: {command}")
+                    raise SpeccError(f"{words[0]} did not start")
                 time.sleep(0.05)
-            yield process
+            yield server
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -54,29 +64,18 @@ def started(command: Sequence[object], ready_url: str) -> Iterator[subprocess.Po
             process.kill()
 
 
-@contextmanager
-def openai_server(bundle: Path, *flags: object) -> Iterator[Running]:
-    (port,) = free_ports(1)
-    url = f"http://127.0.0.1:{port}"
-    command = [Path(sys.executable).with_name("specc"), "serve", bundle, "--port", port, *flags]
-    with started(command, f"{url}/health") as process:
-        yield Running(process, url)
+def openai_server(bundle: Path, *flags: object) -> AbstractContextManager[Server]:
+    return start_server(lambda port: [SPECC, "serve", bundle, "--port", port, *flags])
 
 
-@contextmanager
-def triton_server(python: Path, repository: Path) -> Iterator[Running]:
-    """`python` is that of `make triton`'s environment."""
-    http, grpc, metrics = free_ports(3)
-    url = f"http://127.0.0.1:{http}"
-    ports = [f"--http-port={http}", f"--grpc-port={grpc}", f"--metrics-port={metrics}"]
-    command = [python, "-m", "specc.tools.serving.triton_server", repository, "--log-info=false"]
-    with started([*command, *ports], f"{url}/v2/health/ready") as process:
-        yield Running(process, url, f"127.0.0.1:{grpc}", f"http://127.0.0.1:{metrics}/metrics")
+def triton_server(python: Path, repository: Path) -> AbstractContextManager[Server]:
+    """`python` is that of `make triton`'s environment. The ports are HTTP, gRPC and metrics."""
+    program = [python, "-m", "specc.tools.serving.triton_server", repository, "--log-info=false"]
+    flags = "--http-port={} --grpc-port={} --metrics-port={}"
+    return start_server(lambda *p: [*program, *flags.format(*p).split()], "/v2/health/ready", 3)
 
 
 def _answers(url: str) -> bool:
-    try:
-        fetch(url).close()
-    except OSError:
-        return False
-    return True
+    with suppress(OSError), fetch(url):
+        return True
+    return False

@@ -12,13 +12,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
-from urllib.parse import urlsplit
 
 import click
 
 from specc.runtime import load
 from specc.runtime.system import resident_memory
-from specc.tools.bench.processes import fetch, openai_server, triton_server
+from specc.tools.bench.processes import LOOPBACK, Server, fetch, openai_server, triton_server
 from specc.tools.main import main as run
 from specc.tools.prompts.files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_prompts
 from specc.tools.serving.triton.repository import write_model
@@ -119,7 +118,7 @@ def soak(bundle: Path, count: int) -> None:
     with openai_server(bundle, "--cache-tokens", 1024) as server, ThreadPoolExecutor(16) as clients:
         for part in range(10):
             seeds = range(part * count // 10, (part + 1) * count // 10)
-            outcomes.update(clients.map(lambda seed: _mixed_request(server.url, seed), seeds))
+            outcomes.update(clients.map(lambda seed: _mixed_request(server, seed), seeds))
             click.echo(f"{seeds.stop} requests: {resident_memory(server.process.pid) / 1e6:.1f} MB")
         time.sleep(1)  # for the last to be cancelled
         click.echo(dict(outcomes))
@@ -128,7 +127,7 @@ def soak(bundle: Path, count: int) -> None:
                 click.echo(line)
 
 
-def _mixed_request(url: str, seed: int) -> str:
+def _mixed_request(server: Server, seed: int) -> str:
     rng = random.Random(seed)
     body = {
         "messages": [{"role": "user", "content": " ".join(rng.sample(_prompts(), 2))}],
@@ -140,17 +139,19 @@ def _mixed_request(url: str, seed: int) -> str:
         "stream": rng.random() < 0.5,
     }
     if rng.random() < 0.25:
-        _abandon(url, json.dumps(body | {"max_tokens": 200}).encode(), rng.random() * 0.3)
+        _abandon(
+            server.ports[0], json.dumps(body | {"max_tokens": 200}).encode(), rng.random() * 0.3
+        )
         return "abandoned"
     try:
-        fetch(f"{url}/v1/chat/completions", body).read()
+        fetch(f"{server.url}/v1/chat/completions", body).read()
     except HTTPError as refusal:
         return f"status {refusal.code}"
     return "answered"
 
 
-def _abandon(url: str, content: bytes, seconds: float) -> None:
-    with socket.create_connection(("127.0.0.1", urlsplit(url).port)) as connection:
+def _abandon(port: int, content: bytes, seconds: float) -> None:
+    with socket.create_connection((LOOPBACK, port)) as connection:
         head = "POST /v1/chat/completions HTTP/1.1\r\nhost: specc\r\ncontent-type: application/json"
         connection.sendall(f"{head}\r\ncontent-length: {len(content)}\r\n\r\n".encode() + content)
         time.sleep(seconds)

@@ -1,6 +1,6 @@
 """A source graph's dataflow, and a way to run any part of it."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -92,7 +92,11 @@ class Graph:
     ) -> Callable[[Arrays], list[NDArray[Any]]]:
         """Computes `outputs` under ONNX Runtime, from arrays of the names and types in `given`."""
         given = given or {}
-        needed = set(self._upstream(outputs, given))
+
+        def needs(value: str) -> Sequence[str]:
+            return node.needs if value not in given and (node := self.producers.get(value)) else ()
+
+        needed = walk_back(outputs, needs)
         tensors = {name: self.file.tensors[name] for name in needed & self.file.tensors.keys()}
         # Fed as inputs, weights stay in their mapped file, and protobuf's size limit is far away.
         weights = {
@@ -125,13 +129,16 @@ class Graph:
 
         return run
 
-    def _upstream(self, outputs: Iterable[str], given: Container[str]) -> Iterator[str]:
-        seen, stack = set(outputs), list(outputs)
-        while stack:
-            yield (value := stack.pop())
-            if value not in given and value in self.producers:
-                stack += (new := set(self.producers[value].needs) - seen)
-                seen |= new
+
+def walk_back(values: Iterable[str], sources_of: Callable[[str], Iterable[str]]) -> set[str]:
+    """Visits these values and all that they come from, once each and depth first."""
+    stack = list(dict.fromkeys(values))
+    seen = set(stack)
+    while stack:
+        new = [source for source in dict.fromkeys(sources_of(stack.pop())) if source not in seen]
+        stack += new
+        seen.update(new)
+    return seen
 
 
 def _node(proto: NodeProto) -> Node:

@@ -58,9 +58,7 @@ class Inputs:
             name: np.tile(row, (self._batch, 1)) if len(self._dims[name]) == 2 else row
             for name, row in rows.items()
         }
-        feeds |= {
-            name: np.tile(0, [1] * len(self._dims[name])) for name in self._counts
-        }  # 0 is all
+        feeds |= {n: np.tile(0, [1] * len(self._dims[n])) for n in self._counts}  # 0 keeps all
         return {name: array.astype(self._dtypes[name]) for name, array in feeds.items()}
 
     def no_past(self, head_size: int) -> Arrays:

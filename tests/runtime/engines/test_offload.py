@@ -6,9 +6,7 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,6 +23,7 @@ from specc.runtime.options import CacheOptions, Hardware
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Service
 from specc.runtime.system import DirectFile
+from specc.tools.bench.processes import SPECC
 from support.bundles import open_target, random_tree, tree_logits, with_text
 
 DEEP = {"num_hidden_layers": 5}
@@ -114,7 +113,7 @@ def test_reading_leaves_nothing_in_the_page_cache(tmp_path, monkeypatch, direct)
 
 def test_the_least_budget_that_is_named_will_do(bundles):
     path = bundles("fp32", **HEAVY)
-    command = [Path(sys.executable).with_name("specc"), "generate", path, "Hello", "--json"]
+    command = [SPECC, "generate", path, "Hello", "--json"]
 
     def generate(*flags):
         return subprocess.run([*command, "--max-tokens", "12", *flags], capture_output=True)

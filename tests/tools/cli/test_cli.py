@@ -3,18 +3,15 @@
 import json
 import signal
 import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from specc.runtime import SpeccError, load
 from specc.runtime.execution.sequence import CachedText
+from specc.tools.bench.processes import SPECC
 from specc.tools.cli.program import cli
-
-SPECC = Path(sys.executable).with_name("specc")
 
 
 def specc(*arguments, **options):

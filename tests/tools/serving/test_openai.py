@@ -4,19 +4,17 @@ import json
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.client import HTTPConnection
-from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
 
 from specc.runtime import load
-from specc.tools.bench.processes import fetch, openai_server
+from specc.tools.bench.processes import SPECC, fetch, openai_server
 from support import tiny
 from support.bundles import open_service, with_text
 from support.serving import PATIENCE, Gate, wait_until
@@ -309,7 +307,7 @@ def test_sigterm_lets_a_running_request_finish(endless_bundle):
 
 def test_a_busy_port_is_refused_in_one_line(bundle):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        command = [Path(sys.executable).with_name("specc"), "serve", bundle, "--port"]
+        command = [SPECC, "serve", bundle, "--port"]
         done = subprocess.run([*command, str(taken.getsockname()[1])], capture_output=True)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and b"Address already in use" in line

@@ -73,7 +73,7 @@ class Channel:
 
 @contextmanager
 def channel_to(server, cancel=False):
-    with grpc.InferenceServerClient(server.grpc_address) as client:
+    with grpc.InferenceServerClient(f"127.0.0.1:{server.ports[1]}") as client:
         try:
             yield Channel(client)
         finally:
@@ -91,7 +91,8 @@ def texts(response, name="text_output"):
 
 
 def metrics(server, name):
-    families = parser.text_string_to_metric_families(fetch(server.metrics_url).read().decode())
+    text = fetch(f"http://127.0.0.1:{server.ports[2]}/metrics").read().decode()
+    families = parser.text_string_to_metric_families(text)
     samples = [sample for family in families for sample in family.samples]
     return {s.name: s.value for s in samples if s.labels.get("model") == name}
 

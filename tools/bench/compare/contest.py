@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from specc.compiler.output.staging import scratch_beside
 from specc.compiler.sources.hub import checkpoint_folder
 from specc.runtime import SpeccError
-from specc.runtime.speculation.sampling import token_logprobs
 from specc.runtime.system import peak_memory
 from specc.runtime.text.prompts import Prompt
+from specc.tools.bench.perplexity import perplexity
 
 
 class Question(NamedTuple):
@@ -38,12 +38,7 @@ class Passage(NamedTuple):
     windows: list[list[int]]
 
     def perplexity(self, logits_of: Callable[[list[int]], NDArray[np.float32]]) -> float:
-        losses = []
-        for window in self.windows:
-            half = len(window) // 2
-            scored = zip(logits_of(window)[half:-1], window[half + 1 :], strict=True)
-            losses += [-token_logprobs(row, token, 0).logprob for row, token in scored]
-        return float(np.exp(np.mean(losses, dtype=np.float64)))
+        return perplexity(logits_of, self.windows, first_row=len(self.windows[0]) // 2)[0]
 
 
 @dataclass(frozen=True, kw_only=True)

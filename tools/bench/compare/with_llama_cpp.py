@@ -4,17 +4,14 @@ import json
 import os
 import re
 import shlex
-import socket
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack
 from functools import partial
-from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 
 from specc.runtime import SpeccError
 from specc.runtime.system import peak_memory
@@ -29,10 +26,10 @@ from specc.tools.bench.compare.contest import (
     last_line,
     run_tool,
 )
+from specc.tools.bench.processes import LOOPBACK, fetch, start_server
 
 NAME = "llama.cpp"
 _PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")
-_LOOPBACK = "127.0.0.1"
 # specc asks for huge pages by itself. llama.cpp gets them if it reads its weights into the heap.
 _LOAD_MODE = ("--load-mode", "none")
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
@@ -93,28 +90,26 @@ class _Server(Contestant):
         self._contest = contest
         self._programs = programs
         self._model = ["-m", str(model), "-t", str(contest.threads)]
-        with socket.create_server((_LOOPBACK, 0)) as unused:
-            self._port = unused.getsockname()[1]
-        command = [
-            *(programs / "llama-server", *self._model, "-c", contest.context, "--parallel", 1),
-            *("--cache-ram", 0, "--host", _LOOPBACK, "--port", self._port, *_LOAD_MODE, *flags),
-        ]
+        settings = ["-c", contest.context, "--parallel", 1, "--cache-ram", 0, *_LOAD_MODE, *flags]
+        program = [programs / "llama-server", *self._model, *settings, "--host", LOOPBACK]
+        self._held = ExitStack()
         with tempfile.TemporaryFile("w+", errors="replace") as log:
-            self._process = subprocess.Popen(
-                list(map(str, command)), stdout=log, stderr=log, env=os.environ | _HUGE_PAGES
-            )
-            while self._process.poll() is None:
-                with suppress(ConnectionError, SpeccError):
-                    self._call("GET", "/health")
-                    return
-                time.sleep(0.1)
-            log.seek(0)
-            raise SpeccError(f"llama-server did not start: {last_line(log.read())}")
+            options: dict[str, Any] = {
+                "stdout": log,
+                "stderr": log,
+                "env": os.environ | _HUGE_PAGES,
+            }
+            try:
+                starting = start_server(lambda port: [*program, "--port", port], **options)
+                self._server = self._held.enter_context(starting)
+            except SpeccError as error:
+                log.seek(0)
+                raise SpeccError(f"{error}: {last_line(log.read())}") from error
 
     def answer(self, question: Question) -> Timing:
         request = {"prompt": question.tokens, "n_predict": self._contest.max_tokens}
         request |= {"temperature": 0, "top_k": 1, "cache_prompt": False}
-        timings = self._call("POST", "/completion", request)["timings"]
+        timings = self._post("/completion", request)["timings"]
         return Timing(
             timings["prompt_n"],
             timings["prompt_ms"] / 1e3,
@@ -125,7 +120,7 @@ class _Server(Contestant):
     def perplexity(self, passage: Passage) -> float:
         wanted = [token for window in passage.windows for token in window]
         request = {"content": passage.text, "add_special": True, "parse_special": False}
-        if self._call("POST", "/tokenize", request)["tokens"][: len(wanted)] != wanted:
+        if self._post("/tokenize", request)["tokens"][: len(wanted)] != wanted:
             raise SpeccError("llama.cpp splits the passage into other tokens; give --windows 0")
         with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
             file.write(passage.text)
@@ -136,17 +131,13 @@ class _Server(Contestant):
         return float(re.findall(r"Final estimate: PPL = (\S+)", output)[0])
 
     def peak_memory(self) -> int:
-        return peak_memory(self._process.pid)
+        return peak_memory(self._server.process.pid)
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        self._held.close()
 
-    def _call(self, method: str, route: str, fields: object = None) -> Any:
-        with closing(HTTPConnection(_LOOPBACK, self._port)) as connection:
-            connection.request(method, route, None if fields is None else json.dumps(fields))
-            response = connection.getresponse()
-            answer = json.load(response)
-        if response.status != 200:
-            raise SpeccError(f"llama-server refused {route}: {answer}")
-        return answer
+    def _post(self, route: str, fields: object) -> Any:
+        try:
+            return json.load(fetch(self._server.url + route, fields, timeout=None))
+        except HTTPError as error:
+            raise SpeccError(f"llama-server refused {route}: {json.load(error)}") from error

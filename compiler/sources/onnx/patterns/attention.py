@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from specc.compiler.sources.onnx.graph import RESHAPES, Graph, Node
 from specc.compiler.sources.onnx.patterns.norms import Norm, find_norm
-from specc.compiler.sources.onnx.patterns.products import Product, find_product
+from specc.compiler.sources.onnx.patterns.products import Product, products_behind
 
 _MOVES = RESHAPES | {"Concat", "Expand", "Split", "Tile", "Transpose"}
 
@@ -122,14 +122,10 @@ def _read_scores(graph: Graph, weights: str, attention: Attention) -> Node:
 
 def _read_operand(graph: Graph, value: str, core: Node, attention: Attention) -> Product:
     """Walks from the queries, keys or values back to their product, through rope and the cache."""
-    products, seen, stack = set(), {value}, [value]
-    while stack:
-        value = stack.pop()
-        if product := find_product(graph, value):
-            products.add(product)
-            continue
+
+    def sources_of(value: str) -> list[str]:
         if not (node := graph.producers.get(value)):  # the past
-            continue
+            return []
         sources, others = graph.operands(node)
         if node.op in _MOVES or (node.op in ("Add", "Neg", "Sub") and not others):
             pass
@@ -145,8 +141,8 @@ def _read_operand(graph: Graph, value: str, core: Node, attention: Attention) ->
             attention.rotary_caches = list(node.inputs[first : first + 2])
         else:
             raise node.refused("before attention")
-        stack += (new := set(sources) - seen)
-        seen |= new
-    if len(products) != 1:
+        return sources
+
+    if len(products := set(products_behind(graph, value, sources_of))) != 1:
         raise core.refused("with these sources of its queries, keys and values")
     return products.pop()

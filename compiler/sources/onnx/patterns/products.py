@@ -1,5 +1,6 @@
 """Finds a product with a constant matrix, however it is spelt, and reads its weights."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.compiler.sources.onnx.graph import Graph, Node
+from specc.compiler.sources.onnx.graph import Graph, Node, walk_back
 
 Floats = NDArray[np.float32]
 
@@ -66,6 +67,21 @@ def find_product(graph: Graph, value: str) -> Product | None:
         raise node.refused("as a plain product with a matrix")
     outputs, inputs = shape if get("transB") else shape[::-1]
     return Product(node, value, (outputs, inputs), tuple(filter(None, node.inputs[2:])))
+
+
+def products_behind(
+    graph: Graph, value: str, sources_of: Callable[[str], Sequence[str]]
+) -> list[Product]:
+    """The nearest on each way back from `value`. `sources_of` steps over whatever lies between."""
+    products = []
+
+    def step(value: str) -> Sequence[str]:
+        if product := find_product(graph, value):
+            products.append(product)
+        return () if product else sources_of(value)
+
+    walk_back([value], step)
+    return products
 
 
 def _dequantise(graph: Graph, node: Node) -> Floats:

@@ -3,13 +3,12 @@
 It goes by the flow of data alone, and neither reads a large weight nor runs the model.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from specc.compiler.sources.onnx.graph import RESHAPES, Graph
 from specc.compiler.sources.onnx.patterns.attention import Attention, read_attention
 from specc.compiler.sources.onnx.patterns.norms import Norm, find_norm, is_skip_norm
-from specc.compiler.sources.onnx.patterns.products import Product, find_product
+from specc.compiler.sources.onnx.patterns.products import Product, find_product, products_behind
 from specc.models.architecture import UnsupportedModelError
 
 _ACTIVATION_OPERATORS = RESHAPES | {
@@ -23,14 +22,11 @@ class Layer(NamedTuple):
     attention: Attention
     out: Product
     mlp_norm: Norm
-    widening: list[
-        Product
-    ]  # the gate and the up projection, in any order or stacked, or the latter
+    widening: list[Product]  # the gate and the up projection: in any order, stacked, or up alone
     down: Product
 
 
-@dataclass(frozen=True, kw_only=True)
-class Skeleton:
+class Skeleton(NamedTuple):
     embeddings: str  # the tokens', already scaled
     positions: str  # a side value that is added to them, or ""
     layers: list[Layer]
@@ -66,14 +62,7 @@ def read_skeleton(graph: Graph) -> Skeleton:
     embeddings, positions = _read_embeddings(graph, hidden)
     if not layers:
         raise UnsupportedModelError("it has no transformer layers")
-    return Skeleton(
-        embeddings=embeddings,
-        positions=positions,
-        layers=layers,
-        norm=norm,
-        head=head,
-        logits=logits,
-    )
+    return Skeleton(embeddings, positions, layers, norm, head, logits)
 
 
 def _residual_sum(graph: Graph, hidden: str) -> tuple[Product, str] | None:
@@ -100,19 +89,12 @@ def _norm_before(graph: Graph, products: list[Product], hidden: str | None = Non
 
 
 def _widening_products(graph: Graph, activated: str) -> list[Product]:
-    products, seen, stack = [], {activated}, [activated]
-    while stack:
-        value = stack.pop()
-        if product := find_product(graph, value):
-            products.append(product)
-            continue
+    def sources_of(value: str) -> list[str]:
         if (node := graph.producers[value]).op not in _ACTIVATION_OPERATORS:
             raise node.refused("in an MLP")
-        for source in graph.operands(node)[0]:
-            if source not in seen:
-                seen.add(source)
-                stack.append(source)
-    if len(products) > 2:
+        return graph.operands(node)[0]
+
+    if len(products := products_behind(graph, activated, sources_of)) > 2:
         raise graph.producers[activated].refused("as an MLP's activation")
     return products
 

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,7 +21,7 @@ from specc.runtime.engines.base import Batch
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import CachedText
 from specc.runtime.options import UNSHARED
-from specc.tools.bench.processes import fetch, free_ports, started
+from specc.tools.bench.processes import SPECC, fetch, free_ports, start_server
 from specc.tools.inspect.describe import describe
 from support import cuda, late_workers, tiny
 from support.bundles import with_text
@@ -30,7 +29,6 @@ from support.frozen import FORMATS, thaw
 from support.host_gpu import HostGpuBackend
 from support.serving import PATIENCE
 
-BIN = Path(sys.executable).parent
 PROMPTS = ["The quick brown fox", "x" * 150, "jumps"]
 GENERATE = ["--raw", "--json", "--max-tokens", 30, "--logprobs", 2, "--threads", 1]
 SIZES = {"num_hidden_layers": 3}
@@ -56,7 +54,7 @@ def torchrun(ranks, *arguments):
     (port,) = free_ports(1)
     meeting = ["--master-addr", "127.0.0.1", "--master-port", port, "--nproc-per-node", ranks]
     command = [sys.executable, "-m", "torch.distributed.run", *meeting, "--no-python"]
-    return list(map(str, [*command, BIN / "specc", *arguments]))
+    return list(map(str, [*command, SPECC, *arguments]))
 
 
 @pytest.fixture(autouse=True)
@@ -150,21 +148,18 @@ def test_an_export_is_divided_as_its_checkpoint_is(checkpoint, tmp_path):
 
 
 def test_serving_under_torchrun_finishes_its_requests_on_sigterm(compiled):
-    (port,) = free_ports(1)
-    url, bundle = f"http://127.0.0.1:{port}", compiled("qwen2", weights="int8", stages=2)
+    serve = ["serve", compiled("qwen2", weights="int8", stages=2), "--threads", 1, "--port"]
     expected = load(compiled("qwen2", weights="int8")).generate("Hi", raw=True, max_tokens=190).text
     body = {"prompt": "Hi", "temperature": 0, "max_tokens": 190, "stream": True, "tree": "off"}
-    with started(
-        torchrun(2, "serve", bundle, "--port", port, "--threads", 1), f"{url}/health"
-    ) as run:
-        response = fetch(f"{url}/v1/completions", body)
-        run.send_signal(signal.SIGTERM)
+    with start_server(lambda port: torchrun(2, *serve, port)) as server:
+        response = fetch(f"{server.url}/v1/completions", body)
+        server.process.send_signal(signal.SIGTERM)
         events = [json.loads(line[5:]) for line in response if line.startswith(b"data: {")]
     assert "".join(event["choices"][0]["text"] for event in events) == expected
 
 
 @contextmanager
-def by_hand(*commands, program=BIN / "specc"):
+def by_hand(*commands, program=SPECC):
     """As on separate hosts, where no torchrun ends the others."""
     (port,) = free_ports(1)
     meeting = {
@@ -229,7 +224,7 @@ def test_a_world_of_the_wrong_size_is_refused(compiled):
     with pytest.raises(SpeccError, match="takes no memory budget"):
         load(staged, memory_budget="1GB")
     environment = os.environ | {"TORCHELASTIC_RUN_ID": "1", "WORLD_SIZE": "2"}
-    command = [BIN / "specc", "generate", compiled("qwen2", weights="int8"), "x"]
+    command = [SPECC, "generate", compiled("qwen2", weights="int8"), "x"]
     done = subprocess.run(command, env=environment, capture_output=True)
     assert b"is for one process, and there are 2" in done.stderr
 
