@@ -23,6 +23,7 @@ from specc.compiler.sources.text_assets import (
     require_same_tokens,
 )
 from specc.models.decoder import parameter_count
+from specc.runtime.bundle.contract import decoder_contract
 from specc.runtime.bundle.files import checksum
 from specc.runtime.bundle.manifest import FileEntry, Manifest, ModelEntry
 from specc.runtime.engines.backends import open_backend
@@ -84,12 +85,11 @@ def compile_bundle(
                     raise
         _require_embeddings(target, text)
         shares = divide(target.name, target.architecture, backend, stages, tensor_parallel)
-        plan = plan_models(backend, target, drafters, weights, draft_weights, shares)
-        for index, (drafter, share, entry) in enumerate(plan.drafters):
-            common = min(entry.vocab_size, target.architecture.vocab_size)
-            if draft_vocab is not None and draft_vocab < common:
-                tokens = most_used(drafts[index], draft_vocab, common, text.stop_token_ids)
-                plan.drafters[index] = Planned(drafter, share, replace(entry, head_tokens=tokens))
+        heads = [
+            most_used(name, draft_vocab, drafter, target, text.stop_token_ids)
+            for name, drafter in zip(drafts, drafters, strict=True)
+        ]
+        plan = plan_models(backend, target, drafters, weights, draft_weights, shares, heads)
 
         if builds_plans:
             _require_gpu(plan, device, streaming=memory_budget is not None)
@@ -114,32 +114,38 @@ def plan_models(
     drafters: Sequence[Source],
     weights: str | None = None,
     draft_weights: str | None = None,
-    shares: Sequence[Share] = (),
+    shares: Sequence[Share | None] = (None,),
+    heads: Sequence[Sequence[int]] = (),
 ) -> Plan:
-    def whole(source: Source) -> Share:
-        return Share(source.architecture, range(source.architecture.layers))
+    """`heads` holds the tokens of each drafter's cut head. By default every model is whole."""
 
-    def plan(source: Source, share: Share, role: str, weights: str | None) -> Planned:
+    def plan(
+        source: Source, share: Share | None, role: str, weights: str | None, head: Sequence[int]
+    ) -> Planned:
+        share = share or Share(source.architecture, range(source.architecture.layers))
+        sizes = asdict(share.architecture)
+        types = precision.types_for(weights or precision.default_weights(backend, source.stored_as))
         entry = ModelEntry(
             name=source.name,
-            architecture=asdict(share.architecture),
-            types=precision.types_for(
-                weights or precision.default_weights(backend, source.stored_as)
-            ),
+            architecture=sizes,
+            types=types,
             graph=f"{role}/model.onnx" if share.shards == 1 else "",
             weights=f"{role}/weights.bin",
             tensors={},
-            has_embedding=share.has_embedding,
-            has_head=share.has_head,
+            contract=decoder_contract(sizes, types, share.has_embedding, share.has_head, head),
+            head_tokens=head,
         )
         return Planned(source, share, entry)
 
     return Plan(
         ranks=[
-            plan(target, share, f"rank-{rank}" if rank else "target", weights)
-            for rank, share in enumerate(shares or [whole(target)])
+            plan(target, share, f"rank-{rank}" if rank else "target", weights, ())
+            for rank, share in enumerate(shares)
         ],
-        drafters=[plan(d, whole(d), f"draft-{i}", draft_weights) for i, d in enumerate(drafters)],
+        drafters=[
+            plan(drafter, None, f"draft-{index}", draft_weights, heads[index] if heads else ())
+            for index, drafter in enumerate(drafters)
+        ],
     )
 
 
@@ -157,10 +163,10 @@ def write_bundle(
         by_name = calibrated(source) if precision.is_calibrated(entry.types["weights"]) else {}
         model, weights = graph_of(source), folder / entry.weights
         balances = {model.graph.initializers[name]: by_name[name] for name in by_name}
-        share.cut(model)
+        share.cut(model, entry.contract)
         if entry.head_tokens:
             cut_head(model, entry.head_tokens)
-        precision.lower(model, backend, entry.types["weights"], balances)
+        precision.lower(model, backend, entry, balances)
         weights.parent.mkdir(parents=True)
         tensors = write_weights(model, weights, weights.parent.name)
         if entry.graph:

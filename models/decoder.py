@@ -1,6 +1,6 @@
 """A decoder-only transformer over packed rows. Attention, and so the cache, is the caller's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Protocol
 
@@ -75,10 +75,13 @@ class Layer(nn.Module):
 class Decoder(nn.Module):
     rotary_table: Tensor
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, has_head: bool = True) -> None:
+        """Without a head it is a pipeline stage, and gives hidden states in place of logits."""
         super().__init__()
         hidden, vocab_size = architecture.hidden_size, architecture.vocab_size
         context = architecture.context_length
+        self.architecture = architecture
+        self.has_head = has_head
         self.embedding = nn.Embedding(vocab_size, hidden)
         self.positions = nn.Embedding(context, hidden) if architecture.learned_positions else None
         self.layers = nn.ModuleList(Layer(architecture, i) for i in range(architecture.layers))
@@ -86,25 +89,20 @@ class Decoder(nn.Module):
         self.head = None if architecture.tied_embeddings else nn.Linear(hidden, vocab_size, False)
         self.register_buffer("rotary_table", torch.empty(context, architecture.rotary_width))
 
-    def forward(
-        self, input_ids: Tensor, positions: Tensor, logit_rows: Tensor, attend: Attend
-    ) -> Tensor:
-        """input_ids [T], positions [T], logit_rows [R] -> logits [R, vocab_size]."""
-        hidden, rotary = self.embed(input_ids, positions), self.rotary(positions)
+    def forward(self, inputs: Mapping[str, Tensor], attend: Attend) -> dict[str, Tensor]:
+        """Inputs and outputs have the engine contract's names."""
+        positions = inputs["positions"]
+        if (hidden := inputs.get("hidden_in")) is None:
+            hidden = self.embedding(inputs["input_ids"])  # [T, hidden]
+            if self.positions is not None:
+                hidden = torch.add(hidden, self.positions(positions))
+        rotary = functional.embedding(positions, self.rotary_table)
         for layer in self.layers:
             hidden = layer(hidden, rotary, attend)
-        return self.score(hidden, logit_rows)
-
-    def embed(self, input_ids: Tensor, positions: Tensor) -> Tensor:
-        hidden: Tensor = self.embedding(input_ids)
-        return hidden if self.positions is None else torch.add(hidden, self.positions(positions))
-
-    def rotary(self, positions: Tensor) -> Tensor:
-        return functional.embedding(positions, self.rotary_table)
-
-    def score(self, hidden: Tensor, logit_rows: Tensor) -> Tensor:
-        head = self.embedding if self.head is None else self.head
-        return functional.linear(self.norm(functional.embedding(logit_rows, hidden)), head.weight)
+        if not self.has_head:
+            return {"hidden_out": hidden}
+        scored = self.norm(functional.embedding(inputs["logit_rows"], hidden))  # [R, hidden]
+        return {"logits": functional.linear(scored, (self.head or self.embedding).weight)}
 
 
 def parameter_shapes(architecture: Architecture) -> dict[str, torch.Size]:

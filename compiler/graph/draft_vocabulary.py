@@ -7,15 +7,21 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from specc.compiler.sources.base import Source
 from specc.compiler.sources.files import read_json
 from specc.runtime.errors import SpeccError
 
 USAGE_NAME = "token_usage.json"  # `specc tune` leaves it in a drafter's folder
 
 
-def most_used(source: str, count: int, vocab_size: int, stop_tokens: Sequence[int]) -> list[int]:
-    """In rising order. Past those that the target was seen to use, a tokenizer's first are taken,
-    since it learnt its commonest pieces first."""
+def most_used(
+    source: str, count: int | None, drafter: Source, target: Source, stop_tokens: Sequence[int]
+) -> list[int]:
+    """In rising order, or none if the head stays whole. Past those that the target was seen to
+    use, a tokenizer's first are taken, since it learnt its commonest pieces first."""
+    vocab_size = min(drafter.architecture.vocab_size, target.architecture.vocab_size)
+    if count is None or count >= vocab_size:
+        return []
     path = Path(source) / USAGE_NAME
     seen = read_json(path).get("most_used", [])
     if not (isinstance(seen, list) and all(type(token) is int for token in seen)):

@@ -4,7 +4,7 @@ Each rank's share is written as a small model of its own, with its layers counte
 """
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +13,7 @@ from onnx_ir.passes import common as passes
 from specc.compiler.sources.onnx.exported import read_tensor
 from specc.models.architecture import Architecture
 from specc.models.decoder import SHARDED_BY_INPUTS, SHARDED_BY_OUTPUTS
+from specc.runtime.bundle.contract import Contract, decoder_contract
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_RANKS
 
@@ -43,11 +44,11 @@ class Share:
             mlp_size=self.whole.mlp_size // self.shards,
         )
 
-    def cut(self, model: ir.Model) -> None:
+    def cut(self, model: ir.Model, contract: Contract) -> None:
         """Leaves this share of an exported graph. With shards, only the weights mean anything."""
         if self.architecture == self.whole:
             return
-        _keep_layers(model, self)
+        _keep_layers(model, self, contract)
         if self.shards > 1:
             for value in model.graph.initializers.values():
                 _keep_shard(value, self)
@@ -81,35 +82,32 @@ def divide(name: str, whole: Architecture, backend: str, stages: int, shards: in
     ]
 
 
-def _keep_layers(model: ir.Model, share: Share) -> None:
+def _keep_layers(model: ir.Model, share: Share, own: Contract) -> None:
     graph, layers = model.graph, share.layers
-    hidden_shape = ir.Shape(["rows", share.whole.hidden_size])
     if not share.has_head:
         result = _hidden_before(graph, layers.stop, share.whole.layers)
-        result.name, result.shape = "hidden_out", hidden_shape
+        result.name, result.shape = "hidden_out", ir.Shape(own.outputs["hidden_out"].shape)
         graph.outputs[0] = result
     if not share.has_embedding:
-        graph.inputs.append(ir.val("hidden_in", ir.DataType.FLOAT, hidden_shape))
+        graph.inputs.append(ir.val("hidden_in", ir.DataType.FLOAT, own.inputs["hidden_in"].shape))
         entering = _hidden_before(graph, layers.start, share.whole.layers)
         entering.replace_all_uses_with(graph.inputs[-1])
 
-    def is_foreign(value: ir.Value) -> bool:
-        found = re.fullmatch(r"kv_pages(?:_out)?\.(\d+)", str(value.name))
-        return found is not None and int(found[1]) not in layers
-
-    for value in list(filter(is_foreign, graph.outputs)):
-        graph.outputs.remove(value)
-    passes.RemoveUnusedNodesPass()(model)
-    for value in list(filter(is_foreign, graph.inputs)):
-        graph.inputs.remove(value)
-    # In rising order, so that no name is taken twice.
-    numbered = [
-        (int(found[2]), value, found)
-        for value in (*graph.inputs, *graph.outputs, *graph.initializers.values())
-        if (found := re.fullmatch(r"(layers|kv_pages|kv_pages_out)\.(\d+)(.*)", str(value.name)))
-    ]
-    for layer, value, found in sorted(numbered, key=lambda entry: entry[0]):
-        value.name = f"{found[1]}.{layer - layers.start}{found[3]}"
+    whole = decoder_contract(asdict(share.whole))
+    kept = [name for name, state in whole.states.items() if state.layer in layers]
+    names = {name: name for name in (*own.inputs, *own.outputs)}
+    for old, new in zip(kept, own.states, strict=True):
+        names |= {old: new, whole.states[old].output: own.states[new].output}
+    for values in (graph.outputs, graph.inputs):
+        for value in list(values):
+            if value.name in names:
+                value.name = names[value.name]
+            else:
+                values.remove(value)
+        passes.RemoveUnusedNodesPass()(model)
+    for layer in layers:  # in rising order, so that no name is taken twice
+        for name in [name for name in graph.initializers if name.startswith(f"layers.{layer}.")]:
+            graph.initializers[name].name = f"layers.{layer - layers.start}.{name.split('.', 2)[2]}"
 
 
 def _hidden_before(graph: ir.Graph, layer: int, layers: int) -> ir.Value:

@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from dataclasses import replace
+from collections.abc import Container
+from dataclasses import asdict, replace
 from functools import lru_cache, partial
 
 import onnx_ir as ir
@@ -14,22 +15,17 @@ from specc.compiler.sources.base import Source
 from specc.compiler.sources.onnx.exported import ExportedSource
 from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder, HeadNorms
+from specc.runtime.bundle.contract import (
+    ATTENTION_INDICES,
+    KV_PAGES,
+    Contract,
+    decoder_contract,
+)
+from specc.runtime.errors import SpeccError
 
 IR_VERSION, OPSET = 11, 23
 DOMAIN = "specc"
 
-# The contract's int32 inputs. The first three go to the decoder and the rest to attention.
-_INDEX_INPUTS: dict[str, tuple[str | int, ...]] = {
-    "input_ids": ("rows",),
-    "positions": ("rows",),
-    "logit_rows": ("logit_rows",),
-    "slots": ("rows",),
-    "tree_mask": ("rows", "mask_words"),
-    "row_starts": ("sequences_plus_one",),
-    "prefix_lens": ("sequences",),
-    "page_table": ("sequences", "table_width"),
-    "moves": ("moves", 2),
-}
 _EXAMPLE_SIZE = 3  # torch.export would take a size of 0 or 1 for a constant
 
 
@@ -45,22 +41,23 @@ class _HeadNormsNode(HeadNorms):
         )
 
 
-class _Contract(torch.nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
+class _Traced(torch.nn.Module):
+    def __init__(self, architecture: Architecture, contract: Contract) -> None:
         super().__init__()
-        self.architecture = architecture
+        self.contract = contract
         self.decoder = Decoder(architecture)
         for layer in self.decoder.layers if architecture.head_norms else ():
             layer.head_norms = _HeadNormsNode(architecture)
 
-    def forward(self, indices: list[Tensor], kv_pages: list[Tensor]) -> list[Tensor]:
-        sizes = self.architecture
-        updated_pages = []
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        sizes, contract = self.decoder.architecture, self.contract
+        tensors = dict(zip(contract.graph_inputs, inputs, strict=True))
 
         def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
-            output, pages = torch.onnx.ops.symbolic_multi_out(
+            name = contract.by_layer(KV_PAGES)[layer]
+            output, tensors[contract.states[name].output] = torch.onnx.ops.symbolic_multi_out(
                 f"{DOMAIN}::TreeAttention",
-                [qkv, rotary, kv_pages[layer], *indices[3:]],
+                [qkv, rotary, tensors[name], *(tensors[index] for index in ATTENTION_INDICES)],
                 {
                     "heads": sizes.heads,
                     "kv_heads": sizes.kv_heads,
@@ -68,14 +65,14 @@ class _Contract(torch.nn.Module):
                     "scale": sizes.head_size**-0.5,
                     "window": sizes.window(layer),
                 },
-                dtypes=[qkv.dtype, kv_pages[layer].dtype],
-                shapes=[[qkv.shape[0], sizes.heads * sizes.head_size], kv_pages[layer].shape],
+                dtypes=[qkv.dtype, tensors[name].dtype],
+                shapes=[[qkv.shape[0], sizes.heads * sizes.head_size], tensors[name].shape],
                 version=1,
             )
-            updated_pages.append(pages)
             return output
 
-        return [self.decoder(*indices[:3], attend), *updated_pages]
+        tensors |= self.decoder(tensors, attend)
+        return [tensors[name] for name in contract.graph_outputs]
 
 
 def graph_of(source: Source) -> ir.Model:
@@ -93,37 +90,35 @@ def graph_of(source: Source) -> ir.Model:
     return model
 
 
+def require_runnable(graph: ir.Graph, operators: Container[tuple[str, str]], backend: str) -> None:
+    for node in graph:
+        if (node.domain, node.op_type) not in operators:
+            raise SpeccError(
+                f"{backend} cannot run the {node.op_type} node {node.name}; "
+                "export the model again, and leave the graph as it is"
+            )
+
+
 @lru_cache(maxsize=16)
 def _export_without_weights(architecture: Architecture) -> ir.Model:
-    layers = range(architecture.layers)
-    cache_shape = ("pages", architecture.kv_heads, 2, "page_size", architecture.head_size)
-    dims: dict[str, torch.export.Dim] = {}
-
-    def example(shape: tuple[str | int, ...], dtype: torch.dtype) -> Tensor:
-        sizes = [_EXAMPLE_SIZE if isinstance(size, str) else size for size in shape]
-        return torch.empty(sizes, dtype=dtype)
-
-    def dynamic(shape: tuple[str | int, ...]) -> dict[int, torch.export.Dim]:
-        named = {axis: size for axis, size in enumerate(shape) if isinstance(size, str)}
-        return {axis: dims.setdefault(name, torch.export.Dim(name)) for axis, name in named.items()}
-
+    contract = decoder_contract(asdict(architecture))
+    specs = contract.graph_inputs.values()
+    dims = {n: torch.export.Dim(n) for spec in specs for n in spec.shape if isinstance(n, str)}
+    sizes = dict.fromkeys(dims, _EXAMPLE_SIZE)
+    examples = [torch.empty(s.resolve(sizes), dtype=getattr(torch, s.dtype)) for s in specs]
+    dynamic = [{i: dims[n] for i, n in enumerate(s.shape) if isinstance(n, str)} for s in specs]
     with torch.device("meta"):
-        module = _Contract(architecture).eval()
+        module = _Traced(architecture, contract).eval()
     module.to_empty(device="cpu")  # never read or written, so it takes no memory
-    indices = [example(shape, torch.int32) for shape in _INDEX_INPUTS.values()]
-    kv_pages = [example(cache_shape, torch.float32) for _ in layers]
     # The exporter's notices are about its own internals and optional packages.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             module,
-            (indices, kv_pages),
-            dynamic_shapes=(
-                [dynamic(shape) for shape in _INDEX_INPUTS.values()],
-                [dynamic(cache_shape) for _ in layers],
-            ),
-            input_names=[*_INDEX_INPUTS, *(f"kv_pages.{i}" for i in layers)],
-            output_names=["logits", *(f"kv_pages_out.{i}" for i in layers)],
+            (examples,),
+            dynamic_shapes=(dynamic,),
+            input_names=list(contract.graph_inputs),
+            output_names=list(contract.graph_outputs),
             opset_version=OPSET,
             optimize=False,
             verbose=False,

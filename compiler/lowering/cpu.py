@@ -13,7 +13,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes import common as passes
 
-from specc.compiler.graph.trace import DOMAIN
+from specc.compiler.graph.trace import DOMAIN, require_runnable
 from specc.compiler.lowering.packing import Balance, Layout, balanced_int4, padded_shape
 from specc.runtime.errors import SpeccError
 
@@ -34,9 +34,7 @@ class _Product(NamedTuple):
     bias: ir.Value | None = None
 
 
-def lower_for_cpu(
-    model: ir.Model, layout: Layout, cache_type: ir.DataType, balances: Mapping[ir.Value, Balance]
-) -> None:
+def lower_for_cpu(model: ir.Model, layout: Layout, balances: Mapping[ir.Value, Balance]) -> None:
     """A matrix with a balance becomes int4, and the others take `layout`."""
     graph = model.graph
     matrices = _PackedMatrices(graph, layout, balances)
@@ -48,17 +46,8 @@ def lower_for_cpu(
                     graph, node, [node], [fused], node.outputs, fused.outputs
                 )
         passes.RemoveUnusedNodesPass()(model)
-    for node in graph:
-        if (node.domain, node.op_type) not in _RUNNABLE:
-            raise SpeccError(
-                f"the CPU back end cannot run the {node.op_type} node {node.name}; "
-                "export the model again, and leave the graph as it is"
-            )
-    for value in (*graph.inputs, *graph.outputs):
-        if str(value.name).startswith("kv_pages"):
-            value.dtype = cache_type
+    require_runnable(graph, _RUNNABLE, "the CPU back end")
     model.ir_version, model.opset_imports[""] = _IR_VERSION, _OPSET
-    model.metadata_props.clear()
 
 
 class _PackedMatrices:

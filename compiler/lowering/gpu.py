@@ -6,10 +6,9 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from specc.compiler.graph.trace import DOMAIN
+from specc.compiler.graph.trace import DOMAIN, require_runnable
 from specc.compiler.sources.onnx.exported import read_tensor
 from specc.runtime.errors import SpeccError
-from specc.runtime.limits import PAGE_SIZE
 
 # Without RMSNormalization, so that every TensorRT 10 can parse the result.
 _IR_VERSION, _OPSET = 9, 20
@@ -28,12 +27,7 @@ _TORCH_TYPES = {
 
 def lower_for_gpu(model: ir.Model, dtype: ir.DataType) -> None:
     graph = model.graph
-    for node in graph:
-        if (node.domain, node.op_type) not in _RUNNABLE:
-            raise SpeccError(
-                f"the GPU back ends cannot run the {node.op_type} node {node.name}; "
-                "export the model again, and leave the graph as it is"
-            )
+    require_runnable(graph, _RUNNABLE, "the GPU back ends")
     _narrow(graph, dtype)
     for node in list(graph):
         if node.op_type in (*_NORMS, "HeadNorms"):
@@ -46,11 +40,7 @@ def lower_for_gpu(model: ir.Model, dtype: ir.DataType) -> None:
             node.attributes.add(ir.AttrString("plugin_namespace", DOMAIN))
             node.attributes.add(ir.AttrString("plugin_version", "1"))
             node.attributes.add(ir.AttrInt64("window", node.attributes.get_int("window", 0)))
-    for value in (*graph.inputs, *graph.outputs):
-        if str(value.name).startswith("kv_pages") and value.shape is not None:
-            value.shape = ir.Shape([*value.shape[:3], PAGE_SIZE, value.shape[4]])
     model.ir_version, model.opset_imports[""] = _IR_VERSION, _OPSET
-    model.metadata_props.clear()
 
 
 def _narrow(graph: ir.Graph, dtype: ir.DataType) -> None:

@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import onnx_ir as ir
 
 from specc.compiler.lowering.cpu import lower_for_cpu
 from specc.compiler.lowering.gpu import lower_for_gpu
 from specc.compiler.lowering.packing import LAYOUTS, Balance
+from specc.runtime.bundle.contract import StateSpec
+from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
+from specc.runtime.limits import PAGE_SIZE
 
 _FLOATS = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": ir.DataType.FLOAT}
 _CHOICES = {
@@ -43,11 +47,19 @@ def is_calibrated(weights: str) -> bool:
 
 
 def lower(
-    model: ir.Model, backend: str, weights: str, balances: Mapping[ir.Value, Balance]
+    model: ir.Model, backend: str, entry: ModelEntry, balances: Mapping[ir.Value, Balance]
 ) -> None:
+    weights = entry.types["weights"]
     if backend == "onnxruntime":
         # The embedding and the head have no balance, and lose too much in int4.
         layout = LAYOUTS["int8" if is_calibrated(weights) else weights]
-        lower_for_cpu(model, layout, _FLOATS[types_for(weights)["kv"]], balances)
+        lower_for_cpu(model, layout, balances)
     else:
         lower_for_gpu(model, _FLOATS[weights])
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if isinstance(state := entry.contract.tensors.get(str(value.name)), StateSpec):
+            # A new type, since clones of one trace share theirs.
+            value.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(state.dtype)))
+            if backend != "onnxruntime":  # the CUDA kernel has one page size
+                value.shape = ir.Shape([PAGE_SIZE if n == "page_size" else n for n in state.shape])
+    model.metadata_props.clear()

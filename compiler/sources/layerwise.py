@@ -9,9 +9,8 @@ from torch import nn
 from specc.compiler.sources.base import ReadWeight
 from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder
-from specc.runtime.bundle.manifest import ModelEntry
+from specc.runtime.bundle.contract import decoder_contract
 from specc.runtime.engines.base import Batch, Scores
-from specc.runtime.engines.torch.part import DecoderPart
 from specc.runtime.engines.torch.plain import PlainEngine
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import CachedText
@@ -20,7 +19,6 @@ from specc.runtime.options import pages_for
 
 class LayerwiseModel:
     def __init__(self, architecture: Architecture, read_weight: ReadWeight) -> None:
-        self._architecture = architecture
         with torch.device("meta"):
             self.decoder = Decoder(architecture).requires_grad_(False)
 
@@ -39,7 +37,8 @@ class LayerwiseModel:
 
     def run(self, tokens: Sequence[int], scored: int) -> Scores:
         """Scores the last `scored` tokens."""
-        pages, sizes = pages_for(len(tokens)), asdict(self._architecture)
-        entry = ModelEntry(name="", architecture=sizes, types={}, graph="", weights="", tensors={})
-        engine = PlainEngine(DecoderPart(self.decoder, entry), entry, pages)
+        pages = pages_for(len(tokens))
+        engine = PlainEngine(
+            self.decoder, decoder_contract(asdict(self.decoder.architecture)), pages
+        )
         return engine.run(Batch.pack([CachedText(PagePool(pages)).extend_chain(tokens, scored)]))

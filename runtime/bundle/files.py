@@ -10,6 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from specc.runtime.bundle.contract import storage_type
 from specc.runtime.bundle.manifest import MANIFEST_NAME, Manifest, ModelEntry, TensorEntry
 from specc.runtime.errors import damaged
 from specc.runtime.system import Bytes, DirectFile, map_file
@@ -24,7 +25,7 @@ def checksum(chunks: Iterable[Bytes]) -> str:
 
 def view(content: Bytes, tensor: TensorEntry) -> NDArray[Any]:
     """The tensor at the start of `content`. bfloat16 comes as its bits."""
-    return content[: len(tensor.extent)].view(tensor.storage_type).reshape(tensor.shape)
+    return content[: len(tensor.extent)].view(storage_type(tensor.dtype)).reshape(tensor.shape)
 
 
 class Bundle:

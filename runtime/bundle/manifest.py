@@ -8,16 +8,16 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xxhash
 
+from specc.runtime.bundle.contract import Contract, decoder_contract, storage_type
 from specc.runtime.errors import SpeccError, damaged
-from specc.runtime.limits import MAX_MANIFEST_BYTES
+from specc.runtime.limits import MAX_MANIFEST_BYTES, PAGE_SIZE
 
 MANIFEST_NAME = "manifest.json"
 PLANS_FOLDER = "plans"  # a cache, so the manifest does not list it
 FORMAT = "specc-bundle"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,14 +33,11 @@ class TensorEntry:
     offset: int
 
     @property
-    def storage_type(self) -> np.dtype[Any]:
-        """NumPy has no bfloat16."""
-        return np.dtype("int16" if self.dtype == "bfloat16" else self.dtype)
-
-    @property
     def extent(self) -> range:
         """Its bytes in the weights file."""
-        return range(self.offset, self.offset + prod(self.shape) * self.storage_type.itemsize)
+        return range(
+            self.offset, self.offset + prod(self.shape) * storage_type(self.dtype).itemsize
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,18 +48,12 @@ class ModelEntry:
     graph: str  # empty for a shard
     weights: str
     tensors: Mapping[str, TensorEntry]
-    # A rank's share of a target takes hidden states in, or gives them out, in their place.
-    has_embedding: bool = True
-    has_head: bool = True
+    contract: Contract
     head_tokens: Sequence[int] = ()  # what a drafter's cut head scores, in rising order
 
     @property
     def vocab_size(self) -> int:
         return int(self.architecture["vocab_size"])
-
-    @property
-    def logit_count(self) -> int:
-        return len(self.head_tokens) or self.vocab_size
 
     @property
     def context_length(self) -> int:
@@ -71,27 +62,6 @@ class ModelEntry:
     @property
     def layers(self) -> int:
         return int(self.architecture["layers"])
-
-    @property
-    def hidden_size(self) -> int:
-        return int(self.architecture["hidden_size"])
-
-    @property
-    def heads(self) -> int:
-        return int(self.architecture["heads"])
-
-    @property
-    def kv_heads(self) -> int:
-        return int(self.architecture["kv_heads"])
-
-    @property
-    def head_size(self) -> int:
-        return int(self.architecture["head_size"])
-
-    def window(self, layer: int) -> int:
-        """The most positions that a row sees in this layer, or 0 for all."""
-        windows = self.architecture.get("windows")
-        return int(windows[layer]) if windows else 0
 
     def layer_tensors(self, layer: int) -> dict[str, TensorEntry]:
         return {name: t for name, t in self.tensors.items() if name.startswith(f"layers.{layer}.")}
@@ -102,8 +72,7 @@ class ModelEntry:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        item_size = 4 if self.types["kv"] == "fp32" else 2
-        return 2 * self.layers * self.kv_heads * self.head_size * item_size
+        return (self.contract.state_bytes(1) - self.contract.state_bytes(0)) // PAGE_SIZE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,9 +161,15 @@ def read_fields(folder: Path) -> dict[str, Any]:
     return fields
 
 
-def _model_entry(fields: Mapping[str, Any]) -> ModelEntry:
+def _model_entry(fields: dict[str, Any]) -> ModelEntry:
+    if "contract" in fields:
+        contract = Contract.from_json(fields["contract"])
+    else:  # formats 1 to 4
+        ends = fields.pop("has_embedding", True), fields.pop("has_head", True)
+        head_tokens = fields.get("head_tokens", ())
+        contract = decoder_contract(fields["architecture"], fields["types"], *ends, head_tokens)
     tensors = {name: TensorEntry(**entry) for name, entry in fields["tensors"].items()}
-    return ModelEntry(**{**fields, "tensors": tensors})
+    return ModelEntry(**{**fields, "tensors": tensors, "contract": contract})
 
 
 def _checksum(fields: Mapping[str, Any]) -> str:

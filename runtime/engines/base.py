@@ -1,6 +1,6 @@
 """The one call that every model answers, on every back end. docs/design.md spells it out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -28,17 +28,17 @@ class Segment:
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """The graph's index inputs, by their names: T rows of B sequences."""
+    """One call's values for the contract's index inputs, by their names."""
 
-    input_ids: Indices  # [T]
-    positions: Indices  # [T]
-    slots: Indices  # [T]; -1 marks a dead row
-    tree_mask: Indices  # [T, words]
-    row_starts: Indices  # [B + 1]
-    prefix_lens: Indices  # [B]
-    page_table: Indices  # [B, P]
-    logit_rows: Indices  # [R]
-    moves: Indices  # [M, 2]
+    input_ids: Indices
+    positions: Indices
+    slots: Indices  # -1 marks a dead row
+    tree_mask: Indices
+    row_starts: Indices
+    prefix_lens: Indices
+    page_table: Indices
+    logit_rows: Indices
+    moves: Indices
 
     @classmethod
     def pack(cls, segments: Sequence[Segment]) -> "Batch":
@@ -96,10 +96,8 @@ class Engine(Protocol):
 
 @runtime_checkable
 class Stage(Engine, Protocol):
-    """Runs a range of layers. Its model says which of these buffers a call uses.
+    """Runs a range of layers."""
 
-    Each has a row for each of MAX_ROWS, lies on the engine's device, and suits `torch.as_tensor`.
-    """
-
-    hidden_in: Any  # read in place of an embedding
-    hidden_out: Any  # written in place of scores
+    # A buffer of MAX_ROWS rows for each hidden input and output in the model's contract. It lies
+    # on the engine's device, and suits `torch.as_tensor`.
+    hidden: Mapping[str, Any]

@@ -1,6 +1,7 @@
 """Fits a bundle into a memory budget: how large a cache, and which layers are streamed."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -42,10 +43,7 @@ class Needs:
     tokenizer_bytes: int = 0
 
     def cache_bytes(self, cache: CacheOptions) -> int:
-        return sum(
-            cache.pages(model.context_length) * PAGE_SIZE * model.kv_bytes_per_token
-            for model in self.models
-        )
+        return sum(m.contract.state_bytes(cache.pages(m.context_length)) for m in self.models)
 
 
 @dataclass(frozen=True)
@@ -82,8 +80,9 @@ def fit(needs: Needs, other_bytes: int) -> MemoryPlan:
 
     def most_tokens(wanted: int, layers: int) -> int:
         least = max(min(_LEAST_TOKENS, wanted), PAGE_SIZE)
-        fitting = (n for n in range(wanted, least, -PAGE_SIZE) if spare(n, layers) >= 0)
-        return needs.cache.tokens or next(fitting, least)
+        sizes = range(wanted, least, -PAGE_SIZE)
+        first = bisect_left(sizes, 0, key=lambda tokens: spare(tokens, layers))
+        return needs.cache.tokens or (sizes[first] if first < len(sizes) else least)
 
     slots = min(SLOTS, target.layers)
     tokens = most_tokens(min(context, _USEFUL_TOKENS), slots)
@@ -103,5 +102,6 @@ def fit(needs: Needs, other_bytes: int) -> MemoryPlan:
 
 def _row_width(model: ModelEntry) -> int:
     """The floats of a layer's results, twice over for the allocator's slack."""
-    qkv = (model.heads + 2 * model.kv_heads) * model.head_size
-    return 2 * (4 * model.hidden_size + qkv + int(model.architecture["mlp_size"]))
+    sizes = model.architecture
+    qkv = (sizes["heads"] + 2 * sizes["kv_heads"]) * sizes["head_size"]
+    return int(2 * (4 * sizes["hidden_size"] + qkv + sizes["mlp_size"]))

@@ -12,7 +12,7 @@ from ml_dtypes import bfloat16
 
 from specc.runtime import SpeccError
 from specc.runtime.engines.base import Batch
-from specc.runtime.engines.cuda.buckets import Bucket, InputLayout, StagedInputs
+from specc.runtime.engines.cuda.buckets import padded
 from specc.runtime.engines.cuda.kernels import ATTENTION_INDICES
 from specc.runtime.execution.sequence import CachedText
 from specc.runtime.limits import PAGE_SIZE
@@ -147,16 +147,10 @@ def test_a_tree_may_grow_a_level_a_call(machine):
 
 
 def test_a_bucket_s_padding_has_no_effect(machine):
-    def pad(batch):
-        layout = InputLayout(Bucket.holding(batch), PAGES)
-        staged = StagedInputs(layout, np.empty(layout.size, np.int32))
-        staged.fill(batch)
-        return staged.batch
-
     layer = Layer(machine)
     texts = [layer.text(length) for length in (3, 70, 32)]
     for _ in range(2):
-        layer.step(texts, (7, 1, 9), pad)
+        layer.step(texts, (7, 1, 9), lambda batch: padded(batch, PAGES))
 
 
 def test_a_dead_row_inside_a_sequence_is_zero(machine):

@@ -11,7 +11,7 @@ from specc.runtime.engines.cuda.engine import GraphEngine
 from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.memory import MemoryPlan
 from specc.runtime.engines.torch.graphed import DecoderForward
-from specc.runtime.engines.torch.part import load_part
+from specc.runtime.engines.torch.weights import load_decoder
 
 
 class HostDevice:
@@ -52,6 +52,6 @@ class HostGpuBackend:
         self.device, self.kernels = HostDevice(), Kernels(library)
 
     def open(self, bundle, model, pages):
-        part = load_part(bundle, model, torch.device("cpu"))
+        part = load_decoder(bundle, model, torch.device("cpu"))
         forward = DecoderForward(part, model, self.device, self.kernels)
         return GraphEngine(self.device, self.kernels, model, pages, forward)

@@ -1,12 +1,14 @@
 """The CPU engine: ONNX Runtime, with the operators of plugins_cpu."""
 
 from collections.abc import Sequence
-from math import prod
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import onnxruntime
+from numpy.typing import NDArray
 
+from specc.runtime.bundle.contract import HIDDEN, LOGITS, Sizes, TensorSpec, state_sizes
 from specc.runtime.bundle.files import Bundle, view
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import Batch, Candidates, Engine, Logits, Scores
@@ -14,7 +16,7 @@ from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.engines.memory import MemoryPlan
 from specc.runtime.engines.offload import DiskStream
 from specc.runtime.errors import SpeccError
-from specc.runtime.limits import MAX_ROWS, PAGE_SIZE
+from specc.runtime.limits import MAX_ROWS
 from specc.runtime.system import allocate
 
 
@@ -28,6 +30,11 @@ def session_options(cpu: Cpu) -> onnxruntime.SessionOptions:
     options.add_session_config_entry("specc.threads", str(cpu.threads))
     options.register_custom_ops_library(cpu.library_path)
     return options
+
+
+def _zeros(spec: TensorSpec, sizes: Sizes) -> NDArray[Any]:
+    memory = allocate(spec.nbytes(sizes), huge_pages=False)
+    return np.ndarray(spec.resolve(sizes), spec.dtype, memory)
 
 
 class OnnxRuntimeBackend:
@@ -46,8 +53,9 @@ class OnnxRuntimeEngine:
     ) -> None:
         self.busy_seconds = 0.0
         self._cpu = cpu
-        self._model = model
-        self.hidden_in, self.hidden_out = np.empty((2, MAX_ROWS, model.hidden_size), np.float32)
+        self._contract = contract = model.contract
+        sizes = {"rows": MAX_ROWS, **state_sizes(pages)}
+        self.hidden = {name: _zeros(spec, sizes) for name, spec in contract.of_kind(HIDDEN).items()}
 
         self._stream = DiskStream(bundle, model, streamed) if streamed else None
         arrays = {}
@@ -68,32 +76,22 @@ class OnnxRuntimeEngine:
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise SpeccError(f"cannot load {bundle.path / model.graph}: {error}") from error
 
-        shape = (pages, model.kv_heads, 2, PAGE_SIZE, model.head_size)
-        dtype = np.dtype({"fp16": "float16", "fp32": "float32"}[model.types["kv"]])
-        self._cache = [
-            wrap(
-                allocate(prod(shape) * dtype.itemsize, False)
-                .view(dtype)[: prod(shape)]
-                .reshape(shape)
-            )
-            for _ in range(model.layers)
-        ]
+        self._states = {name: wrap(_zeros(spec, sizes)) for name, spec in contract.states.items()}
         self._binding = self._session.io_binding()
-        for layer, kv_pages in enumerate(self._cache):
-            self._binding.bind_ortvalue_input(f"kv_pages.{layer}", kv_pages)
-            self._binding.bind_ortvalue_output(f"kv_pages_out.{layer}", kv_pages)
+        for name, state in self._states.items():
+            self._binding.bind_ortvalue_input(name, state)
+            self._binding.bind_ortvalue_output(contract.states[name].output, state)
 
     def run(self, batch: Batch) -> Scores:
-        model, rows = self._model, len(batch.slots)
-        logits = np.empty((len(batch.logit_rows) * model.has_head, model.logit_count), np.float32)
-        for name, indices in vars(batch).items():
-            self._binding.bind_cpu_input(name, indices)
-        if not model.has_embedding:
-            self._binding.bind_cpu_input("hidden_in", self.hidden_in[:rows])
-        name, output = (
-            ("logits", logits) if model.has_head else ("hidden_out", self.hidden_out[:rows])
-        )
-        self._binding.bind_output(name, "cpu", 0, np.float32, output.shape, output.ctypes.data)
+        sizes = {"rows": len(batch.slots), "logit_rows": len(batch.logit_rows)}
+        arrays = vars(batch) | {name: rows[: sizes["rows"]] for name, rows in self.hidden.items()}
+        for name in self._contract.inputs:
+            self._binding.bind_cpu_input(name, arrays[name])
+        for name, spec in self._contract.outputs.items():
+            output = arrays.setdefault(name, np.empty(spec.resolve(sizes), spec.dtype))
+            self._binding.bind_output(
+                name, "cpu", 0, output.dtype, output.shape, output.ctypes.data
+            )
         start = perf_counter()
         if self._stream:
             with self._cpu.before_each_product(self._stream.use_address):
@@ -102,7 +100,7 @@ class OnnxRuntimeEngine:
         else:
             self._session.run_with_iobinding(self._binding)
         self.busy_seconds += perf_counter() - start
-        return HostScores(self._cpu, logits)
+        return HostScores(self._cpu, arrays.get(LOGITS, np.empty((0, 1), np.float32)))
 
 
 class HostScores:

@@ -1,14 +1,17 @@
 """A CUDA graph has fixed shapes, so each call is padded with dead rows to one of a few sizes."""
 
-from dataclasses import fields
-from math import prod
+from collections.abc import Mapping
+from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+
+from specc.runtime.bundle.contract import INDICES, Sizes, TensorSpec, state_sizes
 from specc.runtime.engines.base import Batch, Indices
 from specc.runtime.limits import MAX_ROWS, MAX_SEQUENCES
+from specc.runtime.system import Bytes, allocate
 
-_ALIGNMENT = 256 // 4  # TensorRT's, in indices
-_PADDING = {"slots": -1, "page_table": -1, "moves": -1}
+_ALIGNMENT = 256  # TensorRT's
 
 
 class Bucket(NamedTuple):
@@ -24,17 +27,16 @@ class Bucket(NamedTuple):
         rows = min(_power_of_two(rows), MAX_ROWS)
         return cls(rows, 1 if len(batch.logit_rows) <= 1 else rows, _power_of_two(sequences))
 
-    def shapes(self, table_width: int) -> dict[str, tuple[int, ...]]:
+    def sizes(self, pages: int) -> Sizes:
         return {
-            "input_ids": (self.rows,),
-            "positions": (self.rows,),
-            "slots": (self.rows,),
-            "tree_mask": (self.rows, MAX_ROWS // 32),
-            "row_starts": (self.sequences + 1,),
-            "prefix_lens": (self.sequences,),
-            "page_table": (self.sequences, table_width),
-            "logit_rows": (self.scored,),
-            "moves": (MAX_ROWS, 2),
+            "rows": self.rows,
+            "logit_rows": self.scored,
+            "mask_words": MAX_ROWS // 32,
+            "sequences": self.sequences,
+            "sequences_plus_one": self.sequences + 1,
+            "table_width": pages,
+            "moves": MAX_ROWS,
+            **state_sizes(pages),
         }
 
 
@@ -45,35 +47,38 @@ def _power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-class InputLayout:
-    """Where a bucket's inputs lie in one buffer of indices, so that one copy uploads them all."""
-
-    def __init__(self, bucket: Bucket, table_width: int) -> None:
-        self.shapes = bucket.shapes(table_width)
-        self.offsets, self.size = {}, 0
-        for name, shape in self.shapes.items():
-            self.offsets[name] = self.size
-            self.size += -(-prod(shape) // _ALIGNMENT) * _ALIGNMENT
+def input_offsets(indices: Mapping[str, TensorSpec], sizes: Sizes) -> tuple[dict[str, int], int]:
+    """Each index's place in a buffer that one copy uploads, and that buffer's size."""
+    aligned = (-(-spec.nbytes(sizes) // _ALIGNMENT) * _ALIGNMENT for spec in indices.values())
+    *offsets, size = accumulate(aligned, initial=0)
+    return dict(zip(indices, offsets, strict=True)), size
 
 
 class StagedInputs:
-    """A layout's views of a host buffer. It starts with nothing but dead rows."""
+    """A bucket's indices, as views of a host buffer. It starts with nothing but dead rows."""
 
-    def __init__(self, layout: InputLayout, buffer: Indices) -> None:
-        self.buffer = buffer[: layout.size]
-        self.buffer[:] = 0
-        views = {
-            name: self.buffer[layout.offsets[name] :][: prod(shape)].reshape(shape)
-            for name, shape in layout.shapes.items()
-        }
-        for name, padding in _PADDING.items():
-            views[name][:] = padding
-        self.batch = Batch(**views)
+    def __init__(self, indices: Mapping[str, TensorSpec], sizes: Sizes, buffer: Bytes) -> None:
+        self.offsets, size = input_offsets(indices, sizes)
+        self.buffer = buffer[:size]
+        self.views: dict[str, Indices] = {}
+        for name, spec in indices.items():
+            self.views[name] = np.ndarray(
+                spec.resolve(sizes), spec.dtype, buffer, self.offsets[name]
+            )
+            self.views[name][:] = spec.padding
         self._dead = self.buffer.copy()
 
     def fill(self, batch: Batch) -> None:
         self.buffer[:] = self._dead
-        self.batch.row_starts[:] = batch.row_starts[-1]  # spare sequences have no rows
-        for field in fields(Batch):
-            indices = getattr(batch, field.name)
-            getattr(self.batch, field.name)[tuple(map(slice, indices.shape))] = indices
+        self.views["row_starts"][:] = batch.row_starts[-1]  # spare sequences have no rows
+        for name, view in self.views.items():
+            indices = getattr(batch, name)
+            view[tuple(map(slice, indices.shape))] = indices
+
+
+def padded(batch: Batch, pages: int) -> Batch:
+    """As the engine would upload it."""
+    sizes = Bucket.holding(batch).sizes(pages)
+    staged = StagedInputs(INDICES, sizes, allocate(input_offsets(INDICES, sizes)[1]))
+    staged.fill(batch)
+    return Batch(**staged.views)

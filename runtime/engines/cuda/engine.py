@@ -1,37 +1,29 @@
 """The engine of both GPU back ends: buffers allocated once, and a CUDA graph for each bucket."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from math import prod
 from time import perf_counter
+from typing import NamedTuple
 
-import numpy as np
-
+from specc.runtime.bundle.contract import HIDDEN, INDEX, LOGITS
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import Batch, Scores
-from specc.runtime.engines.cuda.buckets import LARGEST, Bucket, InputLayout, StagedInputs
+from specc.runtime.engines.cuda.buckets import LARGEST, Bucket, StagedInputs, input_offsets
 from specc.runtime.engines.cuda.device import Device, Work
 from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.cuda.requirements import refuse, require_memory
 from specc.runtime.engines.cuda.scores import DeviceScores, LogitBuffer
 from specc.runtime.engines.memory import MemoryPlan, Needs, fit
-from specc.runtime.limits import MAX_ROWS, PAGE_SIZE, PREFILL_CHUNK
+from specc.runtime.limits import MAX_ROWS, PREFILL_CHUNK
 
 _ALLOWANCE = 256 << 20  # for a pass's activations and workspaces
 
 
-@dataclass(frozen=True, kw_only=True)
-class Bindings:
-    """Where one bucket's pass finds its inputs and leaves its outputs, on the device."""
+class Bindings(NamedTuple):
+    """The shape and the device address of every tensor in the contract, for one bucket."""
 
     bucket: Bucket
-    shapes: dict[str, tuple[int, ...]]  # by the names of Batch
-    inputs: dict[str, int]
-    kv_pages: list[int]  # by layer
-    pages: int
-    logits: int
-    hidden_in: int  # these two as in a Stage
-    hidden_out: int
+    shapes: dict[str, tuple[int, ...]]
+    addresses: dict[str, int]
 
 
 Forward = Callable[[Bindings], Work]
@@ -58,21 +50,22 @@ class GraphEngine:
         self._forward = forward
         self._pages = pages
         self._graphs: dict[Bucket, tuple[StagedInputs, Work]] = {}
+        self._contract = contract = model.contract
 
-        input_bytes = 4 * InputLayout(LARGEST, pages).size
-        layer_bytes = pages * PAGE_SIZE * model.kv_bytes_per_token // model.layers
+        largest = LARGEST.sizes(pages)
+        _, input_bytes = input_offsets(contract.of_kind(INDEX), largest)
+        logit_count = len(model.head_tokens) or model.vocab_size
         with device.current():
-            self._staging = device.pinned(input_bytes).view(np.int32)
-            self._inputs = device.zeros(input_bytes)
-            self._kv_pages = [device.zeros(layer_bytes) for _ in range(model.layers)]
-            self._logits = LogitBuffer(
-                device, kernels, model.types["activations"], model.logit_count
-            )
-            hidden_shape = (MAX_ROWS, 2 * model.hidden_size)
-            self._hidden = [device.zeros(prod(hidden_shape)) for _ in range(2)]
-            self.hidden_in, self.hidden_out = (
-                device.array(at, hidden_shape) for at in self._hidden
-            )
+            self._staging, self._inputs = device.pinned(input_bytes), device.zeros(input_bytes)
+            self._logits = LogitBuffer(device, kernels, model.types["activations"], logit_count)
+            self._addresses = dict.fromkeys(contract.of_kind(LOGITS), self._logits.address)
+            for name, state in contract.states.items():
+                address = device.zeros(state.nbytes(largest))
+                self._addresses |= {name: address, state.output: address}
+            self.hidden = {}
+            for name, spec in contract.of_kind(HIDDEN).items():
+                self._addresses[name] = address = device.zeros(spec.nbytes(largest))
+                self.hidden[name] = device.array(address, (MAX_ROWS, spec.nbytes({"rows": 1})))
             # Now, or `auto` would take the time to capture for the cost of a pass.
             for rows in (1 << power for power in range(PREFILL_CHUNK.bit_length())):
                 for scored in {1, rows}:
@@ -91,25 +84,16 @@ class GraphEngine:
         return DeviceScores(self._logits, len(batch.logit_rows))
 
     def _capture(self, bucket: Bucket) -> None:
-        layout = InputLayout(bucket, self._pages)
-        staged = StagedInputs(layout, self._staging)
-        work = self._forward(
-            Bindings(
-                bucket=bucket,
-                shapes=layout.shapes,
-                inputs={name: self._inputs + 4 * at for name, at in layout.offsets.items()},
-                kv_pages=self._kv_pages,
-                pages=self._pages,
-                logits=self._logits.address,
-                hidden_in=self._hidden[0],
-                hidden_out=self._hidden[1],
-            )
-        )
+        sizes = bucket.sizes(self._pages)
+        staged = StagedInputs(self._contract.of_kind(INDEX), sizes, self._staging)
+        shapes = {name: spec.resolve(sizes) for name, spec in self._contract.tensors.items()}
+        indices = {name: self._inputs + offset for name, offset in staged.offsets.items()}
+        work = self._forward(Bindings(bucket, shapes, indices | self._addresses))
         # Libraries set themselves up in a first pass, which cannot be captured. Its rows are dead.
         self._launch(staged, work)
         self._graphs[bucket] = staged, self._device.capture(work)
 
     def _launch(self, staged: StagedInputs, work: Work) -> None:
-        self._device.upload(self._inputs, staged.buffer.view(np.uint8))
+        self._device.upload(self._inputs, staged.buffer)
         work()
         self._device.wait()

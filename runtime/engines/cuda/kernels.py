@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from specc.runtime.bundle.contract import ATTENTION_INDICES
 from specc.runtime.errors import SpeccError
 
 HALF_TYPES = {"fp16": 0, "bf16": 1}
 CANDIDATE = np.dtype([("token", np.int32), ("logit", np.float32), ("probability", np.float32)])
-ATTENTION_INDICES = ("slots", "tree_mask", "row_starts", "prefix_lens", "page_table", "moves")
 
 
 class TreeAttention(ctypes.Structure):

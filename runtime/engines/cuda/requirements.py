@@ -36,10 +36,9 @@ def require_kernels_fit(
     models: Sequence[ModelEntry], gpu: str, capability: tuple[int, int]
 ) -> None:
     for model in models:
-        if model.head_size not in CUDA_HEAD_SIZES:
-            raise refuse(
-                f"{model.name} has head size {model.head_size}, and the CUDA kernel takes 64 or 128"
-            )
+        if (size := model.architecture["head_size"]) not in CUDA_HEAD_SIZES:
+            sizes = " or ".join(map(str, CUDA_HEAD_SIZES))
+            raise refuse(f"{model.name} has head size {size}, and the CUDA kernel takes {sizes}")
         if (turned := model.architecture.get("rotary_size") or 0) % 16:
             raise refuse(f"{model.name} rotates {turned} of a head, which is not a multiple of 16")
     if capability < MIN_COMPUTE_CAPABILITY:

@@ -35,7 +35,7 @@ class LeadingBackend:
         if model.weights != bundle.manifest.target.weights:
             return self._local.open(bundle, model, pages)
         with self._world.talking():
-            commands.send(commands.Open(pages), self._world.commands)
+            self._world.commands.send(commands.Open(pages))
             part = _Part(self._local, self._world, bundle, model, pages)
         self._opened += 1
         return _LeadingEngine(part, self._world, self._opened - 1)
@@ -50,7 +50,7 @@ def follow(local: Backend, world: World, bundle: Bundle, model: ModelEntry) -> N
     parts: list[_Part] = []
     with world.talking():
         while True:
-            match commands.receive(world.commands):
+            match world.commands.receive():
                 case commands.Open(pages):
                     parts.append(_Part(local, world, bundle, model, pages))
                 case commands.Run(engine, batch):
@@ -67,19 +67,21 @@ class _Part:
         assert isinstance(engine, Stage)
         self._engine = engine
         self._world = world
-        self._inlet = None if model.has_embedding else torch.as_tensor(engine.hidden_in)
-        self._outlet = None if world.after is None else torch.as_tensor(engine.hidden_out)
-        distributed.barrier(world.commands)  # so that no pass is timed while a rank still loads
+        hidden = {name: torch.as_tensor(buffer) for name, buffer in engine.hidden.items()}
+        self._inlets = [hidden[name] for name in model.contract.inputs if name in hidden]
+        sent = () if world.after is None else model.contract.outputs
+        self._outlets = [hidden[name] for name in sent]
+        distributed.barrier(world.everyone)  # so that no pass is timed while a rank still loads
 
     def run(self, batch: Batch) -> Scores:
         rows, world = len(batch.slots), self._world
-        if self._inlet is not None:
-            distributed.recv(self._inlet[:rows], world.before, world.pipeline)
-            _finish_transfer(self._inlet)
+        for inlet in self._inlets:
+            distributed.recv(inlet[:rows], world.before, world.pipeline)
+            _finish_transfer(inlet)
         scores = self._engine.run(batch)
-        if self._outlet is not None:
-            distributed.send(self._outlet[:rows], world.after, world.pipeline)
-            _finish_transfer(self._outlet)
+        for outlet in self._outlets:
+            distributed.send(outlet[:rows], world.after, world.pipeline)
+            _finish_transfer(outlet)
         return scores
 
 
@@ -99,7 +101,7 @@ class _LeadingEngine:
     def run(self, batch: Batch) -> Scores:
         start = perf_counter()
         with self._world.talking():
-            commands.send(commands.Run(self._number, batch), self._world.commands)
+            self._world.commands.send(commands.Run(self._number, batch))
             scores = self._part.run(batch)
         self.busy_seconds += perf_counter() - start
         return scores

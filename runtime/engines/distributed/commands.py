@@ -1,19 +1,19 @@
 """What rank 0 tells the others: plain integers, so that nothing is unpickled."""
 
-from dataclasses import fields
+from itertools import accumulate, islice
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import distributed
 
-from specc.runtime.engines.base import Batch
+from specc.runtime.bundle.contract import INDEX, Contract
+from specc.runtime.engines.base import Batch, Indices
 from specc.runtime.engines.distributed.completion import complete
 
 _OPEN, _RUN = range(2)
-_FIELDS = [field.name for field in fields(Batch)]
-_HEADER = 2 + 2 * len(_FIELDS)  # the kind, its number, and each field's rows and columns
 
 
 class Open(NamedTuple):
@@ -25,33 +25,34 @@ class Run(NamedTuple):
     batch: Batch
 
 
-def send(command: Open | Run, group: Any) -> None:
-    header = torch.zeros(_HEADER, dtype=torch.int32)
-    if isinstance(command, Open):
-        header[:2] = torch.tensor([_OPEN, command.pages])
-        _broadcast(header, group)
-        return
-    arrays = [getattr(command.batch, name) for name in _FIELDS]
-    sizes = [size for array in arrays for size in (*array.shape, 0)[:2]]
-    header[:] = torch.tensor([_RUN, command.engine, *sizes])
-    _broadcast(header, group)
-    _broadcast(torch.from_numpy(np.concatenate(arrays, axis=None)), group)
+class Channel:
+    """A header holds the command's kind, its number, and the shape of each index that follows."""
 
+    def __init__(self, contract: Contract, group: Any) -> None:
+        self._indices = contract.of_kind(INDEX)
+        self._header_length = 2 + sum(len(spec.shape) for spec in self._indices.values())
+        self._group = group
 
-def receive(group: Any) -> Open | Run:
-    header = torch.empty(_HEADER, dtype=torch.int32)
-    _broadcast(header, group)
-    kind, number, *sizes = header.tolist()
-    if kind == _OPEN:
-        return Open(number)
-    pairs = zip(sizes[::2], sizes[1::2], strict=True)
-    shapes = [(rows, columns) if columns else (rows,) for rows, columns in pairs]
-    lengths = list(map(prod, shapes))
-    indices = torch.empty(sum(lengths), dtype=torch.int32)
-    _broadcast(indices, group)
-    parts = zip(_FIELDS, indices.split_with_sizes(lengths), shapes, strict=True)
-    return Run(number, Batch(**{name: part.numpy().reshape(shape) for name, part, shape in parts}))
+    def send(self, command: Open | Run) -> None:
+        if isinstance(command, Open):
+            self._broadcast(np.pad([_OPEN, command.pages], (0, self._header_length - 2)))
+            return
+        arrays = [getattr(command.batch, name) for name in self._indices]
+        self._broadcast([_RUN, command.engine, *(size for a in arrays for size in a.shape)])
+        self._broadcast(np.concatenate(arrays, axis=None))
 
+    def receive(self) -> Open | Run:
+        sizes = iter(self._broadcast(np.zeros(self._header_length)).tolist())
+        kind, number = islice(sizes, 2)
+        if kind == _OPEN:
+            return Open(number)
+        shapes = [tuple(islice(sizes, len(spec.shape))) for spec in self._indices.values()]
+        *ends, length = accumulate(map(prod, shapes))
+        parts = map(np.reshape, np.split(self._broadcast(np.zeros(length)), ends), shapes)
+        return Run(number, Batch(**dict(zip(self._indices, parts, strict=True))))
 
-def _broadcast(tensor: torch.Tensor, group: Any) -> None:
-    complete(distributed.broadcast(tensor, 0, group, async_op=True))
+    def _broadcast(self, values: ArrayLike) -> Indices:
+        """Returns rank 0's values."""
+        array = np.array(values, np.int32)
+        complete(distributed.broadcast(torch.from_numpy(array), 0, self._group, async_op=True))
+        return array

@@ -14,6 +14,7 @@ import torch
 from torch import distributed
 
 from specc.runtime.bundle.manifest import Manifest
+from specc.runtime.engines.distributed.commands import Channel
 from specc.runtime.engines.distributed.completion import complete
 from specc.runtime.engines.distributed.watchdog import Watchdog
 from specc.runtime.errors import SpeccError, UnavailableError
@@ -34,16 +35,14 @@ class World:
             cause = str(error).partition("\n")[0]
             raise SpeccError(f"the ranks cannot meet ({cause}); check torchrun's flags") from error
         _require_one_bundle(manifest)
-        self.rank, size, width = (
-            distributed.get_rank(),
-            manifest.world_size,
-            manifest.tensor_parallel,
-        )
+        self.rank = distributed.get_rank()
+        size, width = manifest.world_size, manifest.tensor_parallel
         self.before = (self.rank - width) % size
         self.after = (self.rank + width) % size if self.rank >= width else None
 
         transport = "nccl" if device.type == "cuda" else "gloo"
-        self.commands: Any = distributed.new_group(backend="gloo", timeout=_FOR_EVER)
+        self.everyone: Any = distributed.new_group(backend="gloo", timeout=_FOR_EVER)
+        self.commands = Channel(manifest.target.contract, self.everyone)
         self.pipeline: Any = distributed.new_group(backend=transport, timeout=_FOR_EVER)
         # Every rank takes part in the making of every group.
         stages = [

@@ -74,21 +74,11 @@ class _PlanForward:
             raise builder.failure(f"make a context for {self._model.name}")
         context.set_device_memory(self._scratch, self._scratch_bytes)
 
-        stream = self._device.stream
-        shapes = builder.input_shapes(self._model, bindings.bucket, bindings.pages)
-        addresses = dict(bindings.inputs)
-        if not self._model.has_embedding:
-            addresses["hidden_in"] = bindings.hidden_in
-        if self._model.has_head:
-            addresses["logits"] = bindings.logits
-        else:
-            addresses["hidden_out"] = bindings.hidden_out
-        for layer, address in enumerate(bindings.kv_pages):
-            addresses[f"kv_pages.{layer}"] = addresses[f"kv_pages_out.{layer}"] = address
+        stream, inputs = self._device.stream, self._model.contract.graph_inputs
         if not (
             context.set_optimization_profile_async(builder.profile_for(bindings.bucket), stream)
-            and all(context.set_input_shape(*item) for item in shapes.items())
-            and all(context.set_tensor_address(*item) for item in addresses.items())
+            and all(context.set_input_shape(name, bindings.shapes[name]) for name in inputs)
+            and all(context.set_tensor_address(*item) for item in bindings.addresses.items())
         ):
             raise builder.failure(f"bind {bindings.bucket.rows} rows of {self._model.name}")
 

@@ -10,7 +10,7 @@ from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.cuda.buckets import LARGEST, Bucket
 from specc.runtime.engines.cuda.requirements import refuse
 from specc.runtime.errors import SpeccError
-from specc.runtime.limits import MAX_SEQUENCES, PAGE_SIZE, PREFILL_CHUNK
+from specc.runtime.limits import MAX_SEQUENCES, PREFILL_CHUNK
 
 
 class Profile(NamedTuple):
@@ -27,14 +27,6 @@ PROFILES = (
 
 def profile_for(bucket: Bucket) -> int:
     return next(i for i, profile in enumerate(PROFILES) if bucket.rows <= profile.most.rows)
-
-
-def input_shapes(model: ModelEntry, bucket: Bucket, pages: int) -> dict[str, tuple[int, ...]]:
-    cache_shape = (pages, model.kv_heads, 2, PAGE_SIZE, model.head_size)
-    shapes = bucket.shapes(pages) | {f"kv_pages.{i}": cache_shape for i in range(model.layers)}
-    return (
-        shapes if model.has_embedding else shapes | {"hidden_in": (bucket.rows, model.hidden_size)}
-    )
 
 
 class _Logger(trt.ILogger):  # type: ignore[misc]
@@ -80,9 +72,8 @@ def build_plan(
         config.set_flag(trt.BuilderFlag.WEIGHT_STREAMING)
     for buckets in PROFILES:
         profile = builder.create_optimization_profile()
-        least, usual, most = (input_shapes(model, bucket, pages) for bucket in buckets)
-        for name in least:
-            profile.set_shape(name, least[name], usual[name], most[name])
+        for name, spec in model.contract.graph_inputs.items():
+            profile.set_shape(name, *(spec.resolve(bucket.sizes(pages)) for bucket in buckets))
         config.add_optimization_profile(profile)
     for content in (timings, b""):  # a damaged cache only costs time
         timing_cache = config.create_timing_cache(content)

@@ -1,9 +1,10 @@
-"""Loads a bundle's weights into the decoder, and gives it the engine that suits the device."""
+"""Gives the decoder the engine that suits the device."""
 
 from typing import Any
 
 import torch
 
+from specc.models.decoder import Decoder
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import Engine
@@ -13,8 +14,8 @@ from specc.runtime.engines.cuda.engine import GraphEngine, plan_on_gpu
 from specc.runtime.engines.cuda.kernels import HALF_TYPES, Kernels
 from specc.runtime.engines.memory import MemoryPlan, Needs, plan_on_host
 from specc.runtime.engines.torch.graphed import DecoderForward, TorchDevice
-from specc.runtime.engines.torch.part import DecoderPart, load_part
 from specc.runtime.engines.torch.plain import PlainEngine
+from specc.runtime.engines.torch.weights import load_decoder
 
 
 class PlainBackend:
@@ -29,15 +30,15 @@ class PlainBackend:
         self._shard_group = shard_group
 
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine:
-        return PlainEngine(self._load(bundle, model), model, pages)
+        return PlainEngine(self._load(bundle, model), model.contract, pages)
 
-    def _load(self, bundle: Bundle, model: ModelEntry) -> DecoderPart:
-        part = load_part(bundle, model, self._device, self.plan.streamed_layers(model))
+    def _load(self, bundle: Bundle, model: ModelEntry) -> Decoder:
+        decoder = load_decoder(bundle, model, self._device, self.plan.streamed_layers(model))
         if self._shard_group is not None and model not in bundle.manifest.drafters:
             from specc.runtime.engines.torch.sharding import join_shards  # a slow import
 
-            join_shards(part.decoder, self._shard_group, self._device)
-        return part
+            join_shards(decoder, self._shard_group, self._device)
+        return decoder
 
 
 class GpuBackend(PlainBackend):
@@ -65,8 +66,8 @@ class GpuBackend(PlainBackend):
             if self._kernels is None or model.types["weights"] not in HALF_TYPES:
                 return super().open(bundle, model, pages)
             with self._graphs.current():
-                part = self._load(bundle, model)
-                forward = DecoderForward(part, model, self._graphs, self._kernels)
+                decoder = self._load(bundle, model)
+                forward = DecoderForward(decoder, model, self._graphs, self._kernels)
             return GraphEngine(self._graphs, self._kernels, model, pages, forward)
         except torch.OutOfMemoryError as error:
             raise requirements.refuse(

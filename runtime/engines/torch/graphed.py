@@ -6,11 +6,12 @@ from math import prod
 import torch
 from torch import Tensor
 
+from specc.models.decoder import Decoder
+from specc.runtime.bundle.contract import KV_PAGES
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.cuda.device import Work
 from specc.runtime.engines.cuda.engine import Bindings
 from specc.runtime.engines.cuda.kernels import HALF_TYPES, Kernels, attention_call
-from specc.runtime.engines.torch.part import DecoderPart
 from specc.runtime.system import Bytes
 
 
@@ -59,44 +60,44 @@ class TorchDevice:
 
 class DecoderForward:
     def __init__(
-        self, part: DecoderPart, model: ModelEntry, device: TorchDevice, kernels: Kernels
+        self, decoder: Decoder, model: ModelEntry, device: TorchDevice, kernels: Kernels
     ) -> None:
-        self._part = part
+        self._decoder = decoder
         self._model = model
         self._kernels = kernels
         self._device = device
         self._workspace = device.zeros(kernels.workspace_bytes)
 
     def __call__(self, bindings: Bindings) -> Work:
-        model, view = self._model, self._device.view
-        ids, positions, scored = (
-            view(bindings.inputs[name], bindings.shapes[name], torch.int32)
-            for name in ("input_ids", "positions", "logit_rows")
-        )
-        dtype, hidden_shape = self._part.dtype, (bindings.bucket.rows, model.hidden_size)
-        hidden_in = None if model.has_embedding else view(bindings.hidden_in, hidden_shape, dtype)
-        if model.has_head:
-            result = view(bindings.logits, (bindings.bucket.scored, model.logit_count), dtype)
-        else:
-            result = view(bindings.hidden_out, hidden_shape, dtype)
+        _, shapes, addresses = bindings
+        sizes, contract = self._decoder.architecture, self._model.contract
+        kv_pages = contract.by_layer(KV_PAGES)
+        tensors = {
+            name: self._device.view(addresses[name], shapes[name], getattr(torch, spec.dtype))
+            for name, spec in contract.tensors.items()
+        }
         call = attention_call(
-            bindings.inputs,
-            bindings.shapes,
+            addresses,
+            shapes,
             workspace=self._workspace,
-            type=HALF_TYPES[model.types["kv"]],
-            heads=model.heads,
-            kv_heads=model.kv_heads,
-            head_size=model.head_size,
-            pages=bindings.pages,
-            scale=model.head_size**-0.5,
+            type=HALF_TYPES[self._model.types["kv"]],
+            heads=sizes.heads,
+            kv_heads=sizes.kv_heads,
+            head_size=sizes.head_size,
+            pages=shapes[kv_pages[0]][0],
+            scale=sizes.head_size**-0.5,
         )
 
         def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
-            output = qkv.new_empty(len(qkv), model.heads * model.head_size)
+            output = qkv.new_empty(len(qkv), sizes.heads * sizes.head_size)
             call.qkv, call.output = qkv.data_ptr(), output.data_ptr()
             call.rotary, call.rotary_size = rotary.data_ptr(), rotary.shape[1]
-            call.kv_pages, call.window = bindings.kv_pages[layer], model.window(layer)
+            call.kv_pages, call.window = addresses[kv_pages[layer]], sizes.window(layer)
             self._kernels.tree_attention(call, self._device.stream)
             return output
 
-        return lambda: result.copy_(self._part(ids, positions, scored, hidden_in, attend))
+        def run() -> None:
+            for name, output in self._decoder(tensors, attend).items():
+                tensors[name].copy_(output)
+
+        return run

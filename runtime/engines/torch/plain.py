@@ -1,5 +1,6 @@
 """The engine contract in plain torch operations: for the CPU, and for fp32 on a GPU."""
 
+from functools import partial
 from itertools import pairwise
 from time import perf_counter
 from typing import NamedTuple
@@ -10,9 +11,16 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
-from specc.runtime.bundle.manifest import ModelEntry
+from specc.models.decoder import Decoder
+from specc.runtime.bundle.contract import (
+    HIDDEN,
+    KV_PAGES,
+    LOGITS,
+    Contract,
+    TensorSpec,
+    state_sizes,
+)
 from specc.runtime.engines.base import Batch, Candidates, Logits, Scores
-from specc.runtime.engines.torch.part import DecoderPart
 from specc.runtime.limits import MAX_ROWS, PAGE_SIZE
 
 
@@ -24,31 +32,42 @@ class _Sequence(NamedTuple):
 
 
 class PlainEngine:
-    def __init__(self, part: DecoderPart, model: ModelEntry, pages: int) -> None:
+    def __init__(self, decoder: Decoder, contract: Contract, pages: int) -> None:
         self.busy_seconds = 0.0
-        self._part = part
-        self._model = model
-        shape = (model.layers, pages * PAGE_SIZE, 2, model.kv_heads, model.head_size)
-        # Only written slots are read.
-        self._cache = torch.empty(shape, dtype=part.dtype, device=part.device)
-        self.hidden_in, self.hidden_out = self._cache.new_empty((2, MAX_ROWS, model.hidden_size))
+        self._decoder = decoder
+        self._contract = contract
+        self._device = decoder.rotary_table.device
+        sizes = {"rows": MAX_ROWS, **state_sizes(pages)}
+
+        def buffer(spec: TensorSpec) -> Tensor:
+            # Only written slots are read, and pages that never are should take no memory.
+            make, dtype = torch.empty if spec.paged else torch.zeros, getattr(torch, spec.dtype)
+            return make(spec.resolve(sizes), dtype=dtype, device=self._device)
+
+        self.hidden = {name: buffer(spec) for name, spec in contract.of_kind(HIDDEN).items()}
+        self._states = {name: buffer(spec) for name, spec in contract.states.items()}
+        self._kv_pages = contract.by_layer(KV_PAGES)
+        # The order within a page is the back end's own. Here it is slot by slot.
+        self._by_slot = {
+            name: state.view(pages * PAGE_SIZE, -1)
+            for name, state in self._states.items()
+            if contract.states[name].paged
+        }
 
     def run(self, batch: Batch) -> Scores:
         start = perf_counter()
         self._move(batch)
-        sequences = self._sequences(batch)
-
-        def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
-            return self._attend(layer, qkv, rotary, sequences)
-
-        ids, positions, scored = map(
-            self._tensor, (batch.input_ids, batch.positions, batch.logit_rows)
+        hidden = {name: rows[: len(batch.slots)] for name, rows in self.hidden.items()}
+        inputs = {
+            name: hidden[name] if name in hidden else self._tensor(getattr(batch, name))
+            for name in self._contract.inputs
+        }
+        outputs = self._decoder(
+            inputs | self._states, partial(self._attend, self._sequences(batch))
         )
-        hidden_in = None if self._model.has_embedding else self.hidden_in[: len(ids)]
-        output = self._part(ids, positions, scored, hidden_in, attend)
-        if not self._model.has_head:
-            self.hidden_out[: len(ids)], output = output, output[:0]
-        logits = output.float()
+        for name in hidden.keys() & outputs.keys():
+            hidden[name].copy_(outputs[name])
+        logits = outputs.get(LOGITS, torch.empty(0, 1, device=self._device)).float()
         if logits.is_cuda:
             torch.cuda.current_stream(logits.device).synchronize()
         self.busy_seconds += perf_counter() - start
@@ -60,7 +79,9 @@ class PlainEngine:
             origins[destination] = origins.get(source, source)
         origins.pop(-1, None)  # padding
         if origins:
-            self._cache[:, list(origins)] = self._cache[:, list(origins.values())]
+            destinations, sources = self._tensor([list(origins), list(origins.values())])
+            for rows in self._by_slot.values():
+                rows[destinations] = rows[sources]
 
     def _sequences(self, batch: Batch) -> list[_Sequence]:
         sequences = []
@@ -81,11 +102,12 @@ class PlainEngine:
         return sequences
 
     def _attend(
-        self, layer: int, qkv: Tensor, rotary: Tensor, sequences: list[_Sequence]
+        self, sequences: list[_Sequence], layer: int, qkv: Tensor, rotary: Tensor
     ) -> Tensor:
-        heads, kv_heads = self._model.heads, self._model.kv_heads
-        cache, window = self._cache[layer], self._model.window(layer)
-        split = qkv.float().view(len(qkv), -1, self._model.head_size)
+        sizes = self._decoder.architecture
+        heads, kv_heads, window = sizes.heads, sizes.kv_heads, sizes.window(layer)
+        cache = self._by_slot[self._kv_pages[layer]].view(-1, 2, kv_heads, sizes.head_size)
+        split = qkv.float().view(len(qkv), -1, sizes.head_size)
         queries, keys, values = split.split_with_sizes([heads, kv_heads, kv_heads], dim=1)
         queries = _rotate(queries, rotary)
         entries = torch.stack([_rotate(keys, rotary), values], dim=1).to(cache.dtype)
@@ -100,7 +122,7 @@ class PlainEngine:
         return output.flatten(1).to(qkv.dtype)
 
     def _tensor(self, array: ArrayLike) -> Tensor:
-        return torch.tensor(array, device=self._cache.device)
+        return torch.tensor(array, device=self._device)
 
 
 def _rotate(heads: Tensor, rotary: Tensor) -> Tensor:

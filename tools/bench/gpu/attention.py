@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import attention, functional
 
 from specc.runtime.engines.base import Batch
-from specc.runtime.engines.cuda.buckets import Bucket, InputLayout, StagedInputs
+from specc.runtime.engines.cuda.buckets import padded
 from specc.runtime.engines.cuda.kernels import HALF_TYPES, Kernels, attention_call
 from specc.runtime.engines.torch.graphed import TorchDevice
 from specc.runtime.execution.pages import PagePool
@@ -84,11 +84,7 @@ def _batch(case: Case) -> Batch:
         text.commit([0, 2, 3, 4])
         parents = [(node - 1) // 2 for node in range(case.nodes)]
         segments.append(text.extend([0] * case.nodes, parents, case.nodes))
-    batch = Batch.pack(segments)
-    layout = InputLayout(Bucket.holding(batch), pages)
-    staged = StagedInputs(layout, np.empty(layout.size, np.int32))
-    staged.fill(batch)
-    return staged.batch
+    return padded(Batch.pack(segments), pages)
 
 
 def _ours(case: Case, batch: Batch, layers: int, kernels: Kernels, device: TorchDevice) -> Job:

@@ -116,8 +116,8 @@ def test_stages_run_by_hand_equal_the_whole(compiled, tmp_path, family, backend,
             )
             engine = opened.open(bundle, model, pages=2)
             if hidden is not None:
-                torch.as_tensor(engine.hidden_in).copy_(hidden)
-            scores, hidden = engine.run(batch), torch.as_tensor(engine.hidden_out).clone()
+                torch.as_tensor(engine.hidden["hidden_in"]).copy_(torch.as_tensor(hidden))
+            scores, hidden = engine.run(batch), engine.hidden.get("hidden_out")
         return np.array([scores.row(row) for row in range(3)])
 
     stand_in = device == "stand-in" and HostGpuBackend(cuda.build_on_stand_in(tmp_path, "-O1"))

@@ -50,9 +50,10 @@ def test_stages_and_streamed_weights_make_plans_too(builder, tmp_path):
     compile_bundle(source, tmp_path / "out", backend="tensorrt", weights="fp16", stages=3)
     manifest = Manifest.read(tmp_path / "out")
     for model in (manifest.target, *manifest.other_ranks):
-        plan, _ = builder.build_plan(tmp_path / "out" / model.graph, model, 8, b"", model.has_head)
-        assert (b"hidden_in" in bytes(plan)) != model.has_embedding
-        assert (b"hidden_out" in bytes(plan)) != model.has_head
+        last, first = model is manifest.target, model is manifest.other_ranks[0]
+        plan, _ = builder.build_plan(tmp_path / "out" / model.graph, model, 8, b"", last)
+        assert (b"hidden_in" in bytes(plan)) != first
+        assert (b"hidden_out" in bytes(plan)) != last
         assert b"input_ids" in bytes(plan) and b"logit_rows" in bytes(plan)  # even if unused
 
 

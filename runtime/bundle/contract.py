@@ -1,0 +1,137 @@
+"""The engine contract as a table: the tensors that a model takes, gives and keeps.
+
+The compiler traces the graph from it and writes it into the manifest. Every back end binds, and
+the memory plan counts, whatever it lists. docs/design.md explains each entry.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any, Self
+
+import numpy as np
+
+from specc.runtime.limits import MAX_SEQUENCES, PAGE_SIZE
+
+Sizes = Mapping[str, int]  # the value of each named dimension
+
+# An index comes from the batch. Hidden states pass from one pipeline stage to the next.
+INDEX, HIDDEN, LOGITS, KV_PAGES = "index", "hidden", "logits", "kv_pages"
+FLOAT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def storage_type(dtype: str) -> np.dtype[Any]:
+    """NumPy has no bfloat16, so it holds the bits."""
+    return np.dtype("int16" if dtype == "bfloat16" else dtype)
+
+
+def state_sizes(pages: int) -> Sizes:
+    return {"pages": pages, "page_size": PAGE_SIZE, "max_sequences": MAX_SEQUENCES}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    kind: str
+    dtype: str
+    shape: Sequence[int | str]
+    padding: int = 0  # what fills it where a call is padded to a fixed size
+
+    @property
+    def paged(self) -> bool:
+        """Whether it has an entry for each token, which `moves` must carry along."""
+        return "pages" in self.shape
+
+    def resolve(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(sizes[size] if isinstance(size, str) else size for size in self.shape)
+
+    def nbytes(self, sizes: Sizes) -> int:
+        return prod(self.resolve(sizes)) * storage_type(self.dtype).itemsize
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateSpec(TensorSpec):
+    """An input that the engine owns and the graph updates in place."""
+
+    layer: int
+    output: str  # the graph's name for it once updated; both are bound to one buffer
+
+
+@dataclass(frozen=True)
+class Contract:
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+    states: Mapping[str, StateSpec]
+
+    @classmethod
+    def from_json(cls, table: Mapping[str, Mapping[str, Any]]) -> Self:
+        return cls(
+            {name: TensorSpec(**spec) for name, spec in table["inputs"].items()},
+            {name: TensorSpec(**spec) for name, spec in table["outputs"].items()},
+            {name: StateSpec(**spec) for name, spec in table["states"].items()},
+        )
+
+    @cached_property
+    def graph_inputs(self) -> dict[str, TensorSpec]:
+        return {**self.inputs, **self.states}
+
+    @cached_property
+    def graph_outputs(self) -> dict[str, TensorSpec]:
+        return {**self.outputs, **{state.output: state for state in self.states.values()}}
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorSpec]:
+        return self.graph_inputs | self.graph_outputs
+
+    def of_kind(self, kind: str) -> dict[str, TensorSpec]:
+        named = {**self.graph_inputs, **self.outputs}
+        return {name: spec for name, spec in named.items() if spec.kind == kind}
+
+    def by_layer(self, kind: str) -> dict[int, str]:
+        """The name of each layer's state of this kind."""
+        return {state.layer: name for name, state in self.states.items() if state.kind == kind}
+
+    def state_bytes(self, pages: int) -> int:
+        return sum(state.nbytes(state_sizes(pages)) for state in self.states.values())
+
+
+INDICES = {
+    "input_ids": TensorSpec(INDEX, "int32", ["rows"]),
+    "positions": TensorSpec(INDEX, "int32", ["rows"]),
+    "logit_rows": TensorSpec(INDEX, "int32", ["logit_rows"]),
+    "slots": TensorSpec(INDEX, "int32", ["rows"], padding=-1),
+    "tree_mask": TensorSpec(INDEX, "int32", ["rows", "mask_words"]),
+    "row_starts": TensorSpec(INDEX, "int32", ["sequences_plus_one"]),
+    "prefix_lens": TensorSpec(INDEX, "int32", ["sequences"]),
+    "page_table": TensorSpec(INDEX, "int32", ["sequences", "table_width"], padding=-1),
+    "moves": TensorSpec(INDEX, "int32", ["moves", 2], padding=-1),
+}
+# Those that the TreeAttention operator takes, in its order.
+ATTENTION_INDICES = ("slots", "tree_mask", "row_starts", "prefix_lens", "page_table", "moves")
+
+
+def decoder_contract(
+    architecture: Mapping[str, Any],
+    types: Mapping[str, str] | None = None,
+    has_embedding: bool = True,
+    has_head: bool = True,
+    head_tokens: Sequence[int] = (),
+) -> Contract:
+    """A decoder's table, by default in fp32. Manifests of formats 1 to 4 get theirs from it too."""
+    types = types or {"activations": "fp32", "kv": "fp32"}
+    floats = FLOAT_TYPES.get(types["activations"], "float32")  # int8 stays inside the operators
+    hidden = TensorSpec(HIDDEN, floats, ["rows", architecture["hidden_size"]])
+    logits = TensorSpec(
+        LOGITS, floats, ["logit_rows", len(head_tokens) or architecture["vocab_size"]]
+    )
+    pages = ["pages", architecture["kv_heads"], 2, "page_size", architecture["head_size"]]
+    return Contract(
+        inputs=INDICES if has_embedding else INDICES | {"hidden_in": hidden},
+        outputs={"logits": logits} if has_head else {"hidden_out": hidden},
+        states={
+            f"kv_pages.{n}": StateSpec(
+                KV_PAGES, FLOAT_TYPES[types["kv"]], pages, layer=n, output=f"kv_pages_out.{n}"
+            )
+            for n in range(architecture["layers"])
+        },
+    )

@@ -1,0 +1,57 @@
+"""Loads a bundle's weights into the decoder: resident, or streamed a layer at a time."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from specc.models.architecture import Architecture
+from specc.models.decoder import Decoder
+from specc.runtime.bundle.contract import HIDDEN, LOGITS
+from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.manifest import ModelEntry
+from specc.runtime.engines.offload import DiskStream
+from specc.runtime.engines.torch.offload import PinnedStream
+
+
+def load_decoder(
+    bundle: Bundle, model: ModelEntry, device: torch.device, streamed: Sequence[int] = ()
+) -> Decoder:
+    """On the CPU, a mapped file stays the only copy of the weights."""
+    stream: DiskStream | PinnedStream | None = None
+    contents = {}
+    if streamed:
+        where = bundle, model, streamed
+        stream = DiskStream(*where) if device.type == "cpu" else PinnedStream(*where, device)
+        for name, (slot, offset) in stream.places.items():
+            size = len(model.tensors[name].extent)
+            contents[name] = torch.as_tensor(stream.slots[slot])[offset : offset + size]
+    for name, array in bundle.tensors(model, but_for=contents).items():
+        contents[name] = _borrow(array).to(device)
+    weights = {
+        name: contents[name].view(getattr(torch, tensor.dtype)).view(*tensor.shape)
+        for name, tensor in model.tensors.items()
+    }
+    with torch.device("meta"):
+        decoder = Decoder(Architecture(**model.architecture), LOGITS in model.contract.outputs)
+        if model.head_tokens:
+            decoder.head = nn.Linear(
+                decoder.architecture.hidden_size, len(model.head_tokens), False
+            )
+    is_stage = bool(model.contract.of_kind(HIDDEN))  # which lacks the embedding or the head
+    decoder.requires_grad_(False).load_state_dict(weights, assign=True, strict=not is_stage)
+    if stream:
+        for layer in decoder.layers:
+            layer.register_forward_pre_hook(
+                lambda own, _: stream.use(stream.slot_of.get(own.index))
+            )
+        decoder.layers[-1].register_forward_hook(lambda *_: stream.end_pass())
+    return decoder
+
+
+def _borrow(array: NDArray[Any]) -> Tensor:
+    with warnings.catch_warnings(action="ignore"):  # that it is read-only
+        return torch.from_numpy(array)
