@@ -121,7 +121,7 @@ class CacheOptions:
             )
 
     def pages(self, context_length: int) -> int:
-        """With room for the largest tree after the text."""
+        """With room for the largest tree after the context."""
         return pages_for((self.tokens or context_length) + self.tree_nodes)
 
 

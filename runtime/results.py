@@ -24,7 +24,7 @@ class Stats:
     decode_seconds: float
     drafted_nodes: int  # scored by the target, over all steps
     drafters: dict[str, DrafterStats]
-    cached_tokens: int = 0  # of the prompt, which were in the cache and so were not read again
+    cached_tokens: int = 0  # of the prompt, which were in the cache and so needed no prefill
     queued_seconds: float = 0.0
 
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_SEQUENCES
@@ -15,7 +15,7 @@ from specc.runtime.results import Result
 from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.service import Job, Service
 
-_Mail = tuple[int, Update | SpeccError] | None  # None wakes a reader when its feed is closed
+_Event = tuple[int, Update | SpeccError] | None  # None wakes a reader when its feed is closed
 Started = TypeVar("Started")
 
 
@@ -26,11 +26,11 @@ class _Feed:
     """
 
     def __init__(
-        self, service: Service, jobs: Sequence[Job], post: Callable[[_Mail], None]
+        self, service: Service, jobs: Sequence[Job], post: Callable[[_Event], None]
     ) -> None:
         self._post = post
         self._unfinished = len(jobs)
-        cancelled = service.submit(jobs, lambda index, news: post((index, news)))
+        cancelled = service.submit(jobs, lambda index, update: post((index, update)))
         self._cancel = weakref.finalize(self, cancelled.set)
 
     def close(self) -> None:
@@ -38,20 +38,21 @@ class _Feed:
         self._cancel()
         self._post(None)
 
-    def _open(self, mail: _Mail) -> tuple[int, Update] | None:
-        if mail is None or not self._unfinished:
+    def _open(self, event: _Event) -> tuple[int, Update] | None:
+        if event is None or not self._unfinished:
             return None
-        index, news = mail
-        if isinstance(news, SpeccError):
+        index, update = event
+        if isinstance(update, SpeccError):
             self.close()
-            raise news
-        self._unfinished -= news.result is not None
-        return index, news
+            raise update
+        if update.result is not None:
+            self._unfinished -= 1
+        return index, update
 
 
 class Feed(_Feed, Iterator[tuple[int, Update]]):
     def __init__(self, service: Service, jobs: Sequence[Job]) -> None:
-        self._queue: queue.SimpleQueue[_Mail] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[_Event] = queue.SimpleQueue()
         super().__init__(service, jobs, self._queue.put)
 
     def __next__(self) -> tuple[int, Update]:
@@ -63,13 +64,13 @@ class Feed(_Feed, Iterator[tuple[int, Update]]):
 class AsyncFeed(_Feed, AsyncIterator[tuple[int, Update]]):
     def __init__(self, service: Service, jobs: Sequence[Job]) -> None:
         loop = asyncio.get_running_loop()
-        mailbox: asyncio.Queue[_Mail] = asyncio.Queue()
+        events: asyncio.Queue[_Event] = asyncio.Queue()
 
-        def post(mail: _Mail) -> None:
+        def post(event: _Event) -> None:
             with suppress(RuntimeError):  # the loop has closed, so nobody is reading
-                loop.call_soon_threadsafe(mailbox.put_nowait, mail)
+                loop.call_soon_threadsafe(events.put_nowait, event)
 
-        self._queue = mailbox
+        self._queue = events
         super().__init__(service, jobs, post)
 
     async def __anext__(self) -> tuple[int, Update]:
@@ -78,15 +79,24 @@ class AsyncFeed(_Feed, AsyncIterator[tuple[int, Update]]):
         raise StopAsyncIteration
 
 
-class Stream(Iterator[str]):
+class _Stream:
+    _feed: _Feed
+    _result: Result | None = None
+
+    def close(self) -> None:
+        self._feed.close()
+
+    def _whole(self) -> Result:
+        if self._result is None:
+            raise SpeccError("this stream ended early, so it has no result")
+        return self._result
+
+
+class Stream(_Stream, Iterator[str]):
     """An answer's text, piece by piece. Closing or dropping it ends the request."""
 
     def __init__(self, service: Service, job: Job) -> None:
-        self._feed = Feed(service, [job])
-        self._result: Result | None = None
-
-    def __iter__(self) -> Self:
-        return self
+        self._feed: Feed = Feed(service, [job])
 
     def __next__(self) -> str:
         for _, update in self._feed:
@@ -99,18 +109,14 @@ class Stream(Iterator[str]):
         """Finishes the answer, if it is not finished yet, and returns all of it."""
         for _ in self:
             pass
-        return _whole(self._result)
-
-    def close(self) -> None:
-        self._feed.close()
+        return self._whole()
 
 
-class AsyncStream(AsyncIterator[str]):
+class AsyncStream(_Stream, AsyncIterator[str]):
     """A `Stream` for `async for`."""
 
     def __init__(self, service: Service, job: Job) -> None:
-        self._feed = AsyncFeed(service, [job])
-        self._result: Result | None = None
+        self._feed: AsyncFeed = AsyncFeed(service, [job])
 
     async def __anext__(self) -> str:
         async for _, update in self._feed:
@@ -122,10 +128,7 @@ class AsyncStream(AsyncIterator[str]):
     async def result(self) -> Result:
         async for _ in self:
             pass
-        return _whole(self._result)
-
-    def close(self) -> None:
-        self._feed.close()
+        return self._whole()
 
 
 def start_ahead(unstarted: Iterator[Started]) -> Iterator[Started]:
@@ -134,9 +137,3 @@ def start_ahead(unstarted: Iterator[Started]) -> Iterator[Started]:
     while started:
         yield started.popleft()
         started.extend(islice(unstarted, 1))
-
-
-def _whole(result: Result | None) -> Result:
-    if result is None:
-        raise SpeccError("this stream ended early, so it has no result")
-    return result

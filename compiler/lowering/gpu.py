@@ -31,10 +31,10 @@ def lower_for_gpu(model: ir.Model, dtype: ir.DataType) -> None:
     _narrow(graph, dtype)
     for node in list(graph):
         if node.op_type in (*_NORMS, "HeadNorms"):
-            spelling = _Spelling(dtype, node.attributes.get_float("epsilon", 1e-5))
-            result = spelling.norm(*node.inputs) if node.op_type in _NORMS else spelling.heads(node)
+            builder = _NormBuilder(dtype, node.attributes.get_float("epsilon", 1e-5))
+            result = builder.norm(*node.inputs) if node.op_type in _NORMS else builder.heads(node)
             ir.convenience.replace_nodes_and_values(
-                graph, node, [node], spelling.nodes, node.outputs, [result]
+                graph, node, [node], builder.nodes, node.outputs, [result]
             )
         elif node.op_type == "TreeAttention":  # TensorRT finds a plugin by these, not by its domain
             node.attributes.add(ir.AttrString("plugin_namespace", DOMAIN))
@@ -69,7 +69,7 @@ def _narrowed(weights: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtoc
     return ir.Tensor(narrowed.view(torch.uint8).numpy().view(dtype.numpy()), dtype)
 
 
-class _Spelling(ir.tape.Tape):
+class _NormBuilder(ir.tape.Tape):
     """Norms in plain operators, and in fp32: the squares of real activations overflow fp16."""
 
     def __init__(self, dtype: ir.DataType, epsilon: float) -> None:

@@ -13,7 +13,7 @@ from specc.runtime.bundle.contract import decoder_contract
 from specc.runtime.engines.base import Batch, Scores
 from specc.runtime.engines.torch.plain import PlainEngine
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.options import pages_for
 
 
@@ -41,4 +41,4 @@ class LayerwiseModel:
         engine = PlainEngine(
             self.decoder, decoder_contract(asdict(self.decoder.architecture)), pages
         )
-        return engine.run(Batch.pack([CachedText(PagePool(pages)).extend_chain(tokens, scored)]))
+        return engine.run(Batch.pack([KvSequence(PagePool(pages)).extend_chain(tokens, scored)]))

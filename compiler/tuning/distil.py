@@ -29,7 +29,7 @@ SAVE_SECONDS = 60.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lesson:
+class Training:
     epochs: int
     seed: int
     adapters: bool  # or else every weight learns
@@ -39,25 +39,25 @@ class Lesson:
 
 
 def distil(
-    student: Student, answers: Sequence[Answer], samples: Sequence[Samples], lesson: Lesson
+    student: Student, answers: Sequence[Answer], samples: Sequence[Samples], training: Training
 ) -> None:
     """It goes on from the checkpoint, if there is one, as if it had never stopped."""
-    torch.manual_seed(lesson.seed)
-    adapted = _with_adapters(student) if lesson.adapters else None
+    torch.manual_seed(training.seed)
+    adapted = _with_adapters(student) if training.adapters else None
     learning = {name: p for name, p in student.model.named_parameters() if p.requires_grad}
     optimiser = torch.optim.AdamW(learning.values(), betas=(0.9, 0.98), weight_decay=0, fused=True)
 
     batches = list(student.batches(answers, [i for i, own in enumerate(samples) if own.any()]))
-    shuffler = random.Random(lesson.seed)
+    shuffler = random.Random(training.seed)
     order = [
-        batch for _ in range(lesson.epochs) for batch in shuffler.sample(batches, len(batches))
+        batch for _ in range(training.epochs) for batch in shuffler.sample(batches, len(batches))
     ]
-    done, progress = _restore(lesson.checkpoint, learning, optimiser)
+    done, progress = _restore(training.checkpoint, learning, optimiser)
     start = saved = time.monotonic()
     first_progress = progress
-    with tqdm(desc=lesson.label, total=len(order), initial=done, disable=None) as bar:
+    with tqdm(desc=training.label, total=len(order), initial=done, disable=None) as bar:
         for step, batch in enumerate(order[done:], done):
-            spent = (time.monotonic() - start) / lesson.seconds
+            spent = (time.monotonic() - start) / training.seconds
             progress = max((step + 0.5) / len(order), first_progress + (1 - first_progress) * spent)
             if progress >= 1:
                 break
@@ -71,7 +71,7 @@ def distil(
             bar.set_postfix(loss=f"{loss.item():.2f}", refresh=False)
             bar.update()
             if time.monotonic() - saved >= SAVE_SECONDS:
-                _save(lesson.checkpoint, learning, optimiser, step + 1, progress)
+                _save(training.checkpoint, learning, optimiser, step + 1, progress)
                 saved = time.monotonic()
     if adapted:
         adapted.merge_and_unload()

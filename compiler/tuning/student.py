@@ -71,7 +71,7 @@ class Student:
         # Only for training: bf16 would flip close ranks, and those are reported.
         narrow = self._bf16 and torch.is_grad_enabled()
         with torch.autocast(self.device.type, torch.bfloat16, enabled=narrow):
-            known = ids * (ids < self.vocab_size)
+            known = ids.where(ids < self.vocab_size, 0)
             hidden = self.model.base_model(input_ids=known, use_cache=False).last_hidden_state
             spans = zip(hidden, answers, texts, strict=True)
             rows = torch.cat([row[len(a.prompt) - 1 : len(text)] for row, a, text in spans])

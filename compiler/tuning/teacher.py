@@ -79,7 +79,7 @@ class Teacher:
         with closing(Service.open(path, Hardware(), CacheOptions())) as service:
             jobs = (service.prepare(prompt, options) for prompt in prompts)
             for prompt, stream in start_ahead(
-                (job.request.text, Stream(service, job)) for job in jobs
+                (job.request.tokens, Stream(service, job)) for job in jobs
             ):
                 entries = stream.result().logprobs or []
                 yield Answer(

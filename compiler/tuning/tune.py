@@ -22,7 +22,7 @@ from specc.compiler.sources.checkpoint import CheckpointSource
 from specc.compiler.sources.hub import checkpoint_folder
 from specc.compiler.sources.text_assets import require_same_tokens
 from specc.compiler.tuning import memory
-from specc.compiler.tuning.distil import Lesson, distil
+from specc.compiler.tuning.distil import Training, distil
 from specc.compiler.tuning.folder import Answer, RunFolder, locked
 from specc.compiler.tuning.report import Report, judge
 from specc.compiler.tuning.samples import missed
@@ -175,7 +175,7 @@ def _boost(
         if not path.exists():
             announce(f"Tuning {path.name} on {left:,} samples")
             seconds = _TRAINING_SHARE * (deadline - time.monotonic()) / (len(paths) - index)
-            lesson = Lesson(
+            plan = Training(
                 epochs=settings.epochs,
                 seed=(settings.seed + index) % 2**63,
                 adapters=adapters,
@@ -184,9 +184,9 @@ def _boost(
                 label=path.name,
             )
             student = Student(stock, settings.keep_layers)
-            distil(student, answers, samples, lesson)
+            distil(student, answers, samples, plan)
             _publish(student, answers, path)
-            lesson.checkpoint.unlink(missing_ok=True)
+            plan.checkpoint.unlink(missing_ok=True)
             del student
         if path != paths[-1]:
             ranks = Student(path).ranks(answers, f"what {path.name} misses")

@@ -46,7 +46,7 @@ class PassCosts:
         self._per_row *= row_factor
 
 
-class Share(NamedTuple):
+class CostShare(NamedTuple):
     """One request's part of a pass to which several bring the same number of rows."""
 
     whole: PassCosts

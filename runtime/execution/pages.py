@@ -1,11 +1,11 @@
-"""Who holds each page of a model's cache, and which full pages can be found again by name."""
+"""Allocates the pages of a model's KV cache, and finds full ones again by their hash."""
 
 import heapq
 from collections import Counter, OrderedDict
 
 
 class PagePool:
-    """A page is free, in use by one text or more, or cached: named, and kept for a later text."""
+    """A page is free, in use by one sequence or more, or cached: hashed, and kept for reuse."""
 
     def __init__(self, pages: int, max_cached: int = 0) -> None:
         """With `max_cached` 0, no page is ever shared."""
@@ -13,10 +13,10 @@ class PagePool:
         self.peak = 0  # the most that were ever in use or cached
         self._max_cached = max_cached
         self._free = list(range(pages))
-        self._holders: Counter[int] = Counter()
+        self._ref_counts: Counter[int] = Counter()
         self._cached: OrderedDict[int, None] = OrderedDict()  # the longest unused first
-        self._by_name: dict[bytes, int] = {}
-        self._names: dict[int, bytes] = {}
+        self._by_hash: dict[bytes, int] = {}
+        self._hashes: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
@@ -24,7 +24,7 @@ class PagePool:
 
     @property
     def in_use(self) -> int:
-        return len(self._holders)
+        return len(self._ref_counts)
 
     @property
     def cached(self) -> int:
@@ -34,32 +34,32 @@ class PagePool:
     def available(self) -> int:
         return self.free + self.cached
 
-    def take(self) -> int:
+    def allocate(self) -> int:
         """The lowest free page, so that memory which was never needed is never touched."""
         if not self._free:
             self._evict()
         page = heapq.heappop(self._free)
-        self._holders[page] = 1
+        self._ref_counts[page] = 1
         self.peak = max(self.peak, self.pages - self.free)
         return page
 
-    def share(self, name: bytes) -> int | None:
-        """The page of this name, if there is one. It must not be written to."""
-        if (page := self._by_name.get(name)) is not None:
+    def acquire(self, page_hash: bytes) -> int | None:
+        """The page with this hash, if there is one. It must not be written to."""
+        if (page := self._by_hash.get(page_hash)) is not None:
             self._cached.pop(page, None)
-            self._holders[page] += 1
+            self._ref_counts[page] += 1
         return page
 
-    def publish(self, page: int, name: bytes) -> None:
-        if self._max_cached and name not in self._by_name:
-            self._by_name[name], self._names[page] = page, name
+    def register(self, page: int, page_hash: bytes) -> None:
+        if self._max_cached and page_hash not in self._by_hash:
+            self._by_hash[page_hash], self._hashes[page] = page, page_hash
 
-    def give_back(self, page: int) -> None:
-        self._holders[page] -= 1
-        if self._holders[page] > 0:
+    def release(self, page: int) -> None:
+        self._ref_counts[page] -= 1
+        if self._ref_counts[page] > 0:
             return
-        del self._holders[page]
-        if page not in self._names:
+        del self._ref_counts[page]
+        if page not in self._hashes:
             heapq.heappush(self._free, page)
             return
         self._cached[page] = None
@@ -68,5 +68,5 @@ class PagePool:
 
     def _evict(self) -> None:
         page, _ = self._cached.popitem(last=False)
-        del self._by_name[self._names.pop(page)]
+        del self._by_hash[self._hashes.pop(page)]
         heapq.heappush(self._free, page)

@@ -1,4 +1,4 @@
-"""One model, ready to run: its engine, the books of its pages, and what its passes cost."""
+"""One model, ready to run: its engine, its pool of pages, and what its passes cost."""
 
 from collections.abc import Sequence
 from time import perf_counter
@@ -11,7 +11,7 @@ from specc.runtime.engines.backends import Backend
 from specc.runtime.engines.base import Batch, Engine, Scores, Segment
 from specc.runtime.execution.costs import PassCosts
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PREFILL_CHUNK, PREFIX_CACHE_TOKENS
 from specc.runtime.options import UNSHARED, CacheOptions, pages_for
 
@@ -36,11 +36,12 @@ class Runner:
         self.passes += 1
         return scores
 
-    def feed(self, cached: CachedText, tokens: Sequence[int]) -> Scores:
-        """Appends certain tokens to the text, in chunks, and scores the last one."""
+    def prefill(self, sequence: KvSequence, tokens: Sequence[int]) -> Scores:
+        """Appends certain tokens to the sequence, in chunks, and scores the last one."""
         for start in range(0, len(tokens), PREFILL_CHUNK):
             end = start + PREFILL_CHUNK
-            scores = self.run(cached.extend_chain(tokens[start:end], int(end >= len(tokens))))
+            scored = 1 if end >= len(tokens) else 0
+            scores = self.run(sequence.extend_chain(tokens[start:end], scored))
         return scores
 
 

@@ -1,4 +1,4 @@
-"""The books of the paged KV cache. The engine holds the memory that they describe."""
+"""One sequence's block table in the paged KV cache. The engine holds the memory itself."""
 
 import hashlib
 from array import array
@@ -12,14 +12,14 @@ from specc.runtime.options import pages_for
 NO_PARENT = -1
 
 
-class CachedText:
+class KvSequence:
     """One sequence in one model's cache: a committed prefix, then a tail of tree nodes."""
 
     def __init__(self, pool: PagePool) -> None:
         self.prefix_len = 0
         self._pool = pool
-        self._pages: list[int] = []
-        self._names: list[bytes] = []  # of the first pages, which are full and will not change
+        self._block_table: list[int] = []
+        self._hashes: list[bytes] = []  # of the first pages, which are full and will not change
         self._tail: list[int] = []  # for each tail entry, the entries that it sees, as bits
         self._moves: list[tuple[int, int]] = []
 
@@ -27,28 +27,28 @@ class CachedText:
     def tail_len(self) -> int:
         return len(self._tail)
 
-    def adopt(self, text: Sequence[int]) -> None:
-        """Starts with the pages that already hold the start of `text`, short of its last token."""
-        while self.prefix_len + PAGE_SIZE < len(text):
-            name = self._next_name(text)
-            if (page := self._pool.share(name)) is None:
+    def match_prefix(self, tokens: Sequence[int]) -> None:
+        """Starts with the cached pages of the longest prefix, short of the last token."""
+        while self.prefix_len + PAGE_SIZE < len(tokens):
+            page_hash = self._next_hash(tokens)
+            if (page := self._pool.acquire(page_hash)) is None:
                 return
-            self._pages.append(page)
-            self._names.append(name)
+            self._block_table.append(page)
+            self._hashes.append(page_hash)
             self.prefix_len += PAGE_SIZE
 
-    def publish(self, text: Sequence[int]) -> None:
+    def cache_full_pages(self, tokens: Sequence[int]) -> None:
         """Offers the prefix's full pages to others. Call it right after the engine has run it."""
-        for page in self._pages[len(self._names) : self.prefix_len // PAGE_SIZE]:
-            self._names.append(self._next_name(text))
-            self._pool.publish(page, self._names[-1])
+        for page in self._block_table[len(self._hashes) : self.prefix_len // PAGE_SIZE]:
+            self._hashes.append(self._next_hash(tokens))
+            self._pool.register(page, self._hashes[-1])
 
     def reserve(self, entries: int, spare_pages: int = 0) -> bool:
         """Takes the pages for this many entries in all, if the pool can spare them."""
-        missing = pages_for(entries) - len(self._pages)
+        missing = pages_for(entries) - len(self._block_table)
         if missing > self._pool.available - spare_pages:
             return False
-        self._pages += [self._pool.take() for _ in range(missing)]
+        self._block_table += [self._pool.allocate() for _ in range(missing)]
         return True
 
     def extend(self, tokens: Sequence[int], parents: Sequence[int], scored: int) -> Segment:
@@ -70,7 +70,7 @@ class CachedText:
             slots=[self._slot(entry) for entry in range(start, end)],
             masks=masks,
             prefix_len=self.prefix_len,
-            pages=tuple(self._pages),
+            pages=tuple(self._block_table),
             moves=moves,
             scored=scored,
         )
@@ -94,17 +94,17 @@ class CachedText:
         self._tail = []
 
     def close(self) -> None:
-        while self._pages:  # the last first, so that a cached text is evicted from its end
-            self._pool.give_back(self._pages.pop())
-        self.prefix_len, self._names, self._tail, self._moves = 0, [], [], []
+        while self._block_table:  # the last first, so that a prefix is evicted from its end
+            self._pool.release(self._block_table.pop())
+        self.prefix_len, self._hashes, self._tail, self._moves = 0, [], [], []
 
-    def _next_name(self, text: Sequence[int]) -> bytes:
-        """It stands for all the text up to the page's end. No prompt can forge another's."""
-        start = len(self._names) * PAGE_SIZE
-        before = self._names[-1] if self._names else b""
-        tokens = array("i", text[start : start + PAGE_SIZE])
-        return hashlib.blake2b(before + tokens.tobytes(), digest_size=32).digest()
+    def _next_hash(self, tokens: Sequence[int]) -> bytes:
+        """It covers all tokens up to the page's end, and no prompt can forge another's."""
+        start = len(self._hashes) * PAGE_SIZE
+        before = self._hashes[-1] if self._hashes else b""
+        page = array("i", tokens[start : start + PAGE_SIZE])
+        return hashlib.blake2b(before + page.tobytes(), digest_size=32).digest()
 
     def _slot(self, entry: int) -> int:
         page, offset = divmod(entry, PAGE_SIZE)
-        return self._pages[page] * PAGE_SIZE + offset
+        return self._block_table[page] * PAGE_SIZE + offset

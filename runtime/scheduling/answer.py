@@ -14,6 +14,7 @@ from specc.runtime.results import DrafterStats, Result, Stats, TokenLogprobs
 from specc.runtime.speculation.decode import Request, Step
 from specc.runtime.speculation.tree import ROOT
 from specc.runtime.text.detokenizer import CONTEXT_TOKENS, Detokenizer, decode_after
+from specc.runtime.text.stops import find_stop, partial_stop_length
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Answer:
             if self._stopped:
                 break
         if not (self._stopped or request.finished):
-            characters, tokens = len(self._text) - self._unsure_length(), self._released_tokens
+            held = partial_stop_length(self._text[self._released :], self._options.stop)
+            characters, tokens = len(self._text) - held, self._released_tokens
             while self._borders and self._borders[0][0] <= characters:
                 _, tokens = self._borders.popleft()
             return self._release(characters, tokens, None)
@@ -113,31 +115,17 @@ class Answer:
         self._drafted_nodes += len(drafted)
         self._proposed.update(name for node in drafted for name in draft.guesses[node])
         for name in step.drafters:
-            self._skipped[name] += self._steps > 1 and name not in draft.asked[ROOT]
+            self._skipped[name] += 1 if self._steps > 1 and name not in draft.asked[ROOT] else 0
 
     def _append(self, piece: str) -> None:
         self._text += piece
         if piece:
             self._borders.append((len(self._text), len(self._tokens)))
-        found = (self._text.find(stop, self._released) for stop in self._options.stop)
-        if cuts := [start for start in found if start >= 0]:
+        if (cut := find_stop(self._text, self._options.stop, self._released)) is not None:
             self._stopped = True
-            self._text = self._text[: min(cuts)]
+            self._text = self._text[:cut]
             while self._tokens and self._decode(self._tokens[:-1]).startswith(self._text):
                 self._tokens.pop()
-
-    def _unsure_length(self) -> int:
-        """The longest end of the text that could still become a stop string."""
-        held = self._text[self._released :]
-        return max(
-            (
-                length
-                for stop in self._options.stop
-                for length in range(1, min(len(stop), len(held) + 1))
-                if held.endswith(stop[:length])
-            ),
-            default=0,
-        )
 
     def _release(self, characters: int, tokens: int, result: Result | None) -> Update:
         text, new = self._text[self._released : characters], slice(self._released_tokens, tokens)

@@ -9,7 +9,7 @@ from specc.runtime.limits import MAX_SEQUENCES, PREFILL_CHUNK
 from specc.runtime.options import Options
 from specc.runtime.speculation.decode import Request, Step
 from specc.runtime.speculation.drafting import Drafting
-from specc.runtime.speculation.shapes.base import Load
+from specc.runtime.speculation.shapes.base import BatchLoad
 from specc.runtime.speculation.verifiers import verifier_for
 
 
@@ -35,26 +35,26 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         (self.running if request in self.running else self.waiting).remove(request)
-        request.leave()
+        request.release()
 
     def step(self) -> dict[Request, Step | None]:
         """One pass of the target, over every tree and one chunk of prompts.
 
-        A request that has not read all of its text gets None. Remove those that have finished.
+        A request that is still in prefill gets None. Remove those that have finished.
         """
         while not self._reserve_trees():
             self._preempt()
         decoding = [request for request in self.running if request.decoding]
         chunks = self._chunks()
-        load = self._load(prompt_rows=sum(chunks.values()))
+        load = self._load(prefill_rows=sum(chunks.values()))
         tasks = {request: request.step(load) for request in decoding}
-        tasks |= {request: request.read(rows, load) for request, rows in chunks.items()}
+        tasks |= {request: request.prefill(rows, load) for request, rows in chunks.items()}
         return run_together(tasks)
 
-    def _load(self, prompt_rows: int = 0) -> Load:
-        return Load(
+    def _load(self, prefill_rows: int = 0) -> BatchLoad:
+        return BatchLoad(
             trees=sum(request.decoding for request in self.running),
-            prompt_rows=prompt_rows,
+            prefill_rows=prefill_rows,
             requests=min(len(self.running) + len(self.waiting), MAX_SEQUENCES),
         )
 
@@ -70,11 +70,11 @@ class Scheduler:
         self.preemptions += 1
 
     def _chunks(self) -> dict[Request, int]:
-        """Shares out a chunk's rows. A request enters only when there are rows left for it."""
+        """Shares out a chunk's rows. A request is admitted only when there are rows left for it."""
         chunks, left = {}, PREFILL_CHUNK
-        reading = deque(request for request in self.running if not request.decoding)
-        while left and (request := reading.popleft() if reading else self._admit()):
-            chunks[request] = min(request.unread, left)
+        prefilling = deque(request for request in self.running if not request.decoding)
+        while left and (request := prefilling.popleft() if prefilling else self._admit()):
+            chunks[request] = min(request.pending_tokens, left)
             left -= chunks[request]
         return chunks
 
@@ -82,7 +82,7 @@ class Scheduler:
         if not self.waiting or len(self.running) == MAX_SEQUENCES:
             return None
         # Room for the others to grow, or the newcomer would soon be preempted.
-        if not self.waiting[0].enter(spare_pages=2 * len(self.running)):
+        if not self.waiting[0].admit(spare_pages=2 * len(self.running)):
             return None
         self.running.append(self.waiting.popleft())
         return self.running[-1]

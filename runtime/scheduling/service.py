@@ -35,7 +35,9 @@ class Job:
 
 
 @dataclass
-class _Order:
+class _Entry:
+    """A submitted job."""
+
     job: Job
     index: int
     listener: Listener
@@ -76,10 +78,10 @@ class Service:
         self._encoder = PromptEncoder(self.tokenizer, text, self.context_length)
         self._stop_tokens = frozenset(text.stop_token_ids)
         self._max_queue = max_queue
-        self._orders: dict[Request, _Order] = {}  # the thread's own
+        self._active: dict[Request, _Entry] = {}  # the thread's own
         self._lock = threading.Lock()  # for `failure`, `counts.waiting` and all below
         self._scheduler: Scheduler | None = scheduler
-        self._inbox: list[_Order] = []
+        self._inbox: list[_Entry] = []
         self._thread: threading.Thread | None = None
         _services.add(self)
 
@@ -115,7 +117,7 @@ class Service:
                 )
                 thread.start()
                 self._thread = thread
-            self._inbox += [_Order(job, i, listener, cancelled) for i, job in enumerate(jobs)]
+            self._inbox += [_Entry(job, i, listener, cancelled) for i, job in enumerate(jobs)]
             self.counts.waiting += len(jobs)
         return cancelled
 
@@ -130,9 +132,9 @@ class Service:
     def restart_after_fork(self) -> None:
         """A child has none of its parent's threads, so work that was under way is lost to it."""
         self._lock, self._thread = threading.Lock(), None
-        if self._orders or self._inbox:
+        if self._active or self._inbox:
             self.failure, self._scheduler = "the model was busy at the fork; load it again", None
-            self._fail_orders()
+            self._fail_all()
 
     def _live_scheduler(self) -> Scheduler:
         if self._scheduler is None:
@@ -141,7 +143,7 @@ class Service:
 
     def _serve(self, scheduler: Scheduler) -> None:
         try:
-            while self._take_orders(scheduler):
+            while self._take_inbox(scheduler):
                 self._step(scheduler)
         except BaseException as error:  # whatever it is, nobody may be left waiting
             failure = str(error)
@@ -151,47 +153,47 @@ class Service:
             with self._lock:
                 self.failure = failure
                 self._scheduler = None
-                self._fail_orders()
+                self._fail_all()
 
-    def _take_orders(self, scheduler: Scheduler) -> bool:
+    def _take_inbox(self, scheduler: Scheduler) -> bool:
         """Returns whether there is work. If not, the thread must end."""
         with self._lock:
             if self._scheduler is None:
-                self._fail_orders()
+                self._fail_all()
                 return False
-            for order in self._inbox:
-                self._orders[order.job.request] = order
-                scheduler.waiting.append(order.job.request)
+            for entry in self._inbox:
+                self._active[entry.job.request] = entry
+                scheduler.waiting.append(entry.job.request)
             self._inbox = []
-            for request in [r for r, order in self._orders.items() if order.cancelled.is_set()]:
+            for request in [r for r, entry in self._active.items() if entry.cancelled.is_set()]:
                 self._remove(scheduler, request)
             self._count(scheduler)
-            if not self._orders:
+            if not self._active:
                 self._thread = None
-            return bool(self._orders)
+            return bool(self._active)
 
     def _step(self, scheduler: Scheduler) -> None:
         start = perf_counter()
-        news = []
+        updates = []
         for request, step in scheduler.step().items():
-            order = self._orders[request]
-            order.job.answer.start(start)
+            entry = self._active[request]
+            entry.job.answer.start(start)
             if step is None:
                 continue
-            order.job.observer(step)
+            entry.job.observer(step)
             self.counts.add(step)
-            news.append((order, order.job.answer.add(step, request)))
+            updates.append((entry, entry.job.answer.add(step, request)))
         with self._lock:  # first, so that whoever gets a result finds its pages free
-            for order, update in news:
+            for entry, update in updates:
                 if update.result is not None:
-                    self._remove(scheduler, order.job.request)
+                    self._remove(scheduler, entry.job.request)
             self._count(scheduler)
-        for order, update in news:
-            order.listener(order.index, update)
+        for entry, update in updates:
+            entry.listener(entry.index, update)
 
     def _remove(self, scheduler: Scheduler, request: Request) -> None:
         scheduler.remove(request)
-        del self._orders[request]
+        del self._active[request]
 
     def _count(self, scheduler: Scheduler) -> None:
         counts, pool = self.counts, scheduler.target.pool
@@ -200,11 +202,11 @@ class Service:
         counts.pages_in_use, counts.pages_cached = pool.in_use, pool.cached
         counts.preemptions = scheduler.preemptions
 
-    def _fail_orders(self) -> None:
-        orders, self._orders, self._inbox = [*self._orders.values(), *self._inbox], {}, []
+    def _fail_all(self) -> None:
+        entries, self._active, self._inbox = [*self._active.values(), *self._inbox], {}, []
         self.counts.running = self.counts.waiting = 0
-        for order in orders:
-            order.listener(order.index, UnavailableError(self.failure))
+        for entry in entries:
+            entry.listener(entry.index, UnavailableError(self.failure))
 
 
 _services: weakref.WeakSet[Service] = weakref.WeakSet()

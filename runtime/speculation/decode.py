@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from specc.runtime.engines.base import Scores, Segment
 from specc.runtime.execution.batching import TARGETS_TURN, Call, Task
 from specc.runtime.execution.runner import Runner
-from specc.runtime.execution.sequence import NO_PARENT, CachedText
+from specc.runtime.execution.sequence import NO_PARENT, KvSequence
 from specc.runtime.options import Options
 from specc.runtime.results import TokenLogprobs
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.sampling import token_logprobs
-from specc.runtime.speculation.shapes.base import Load, TreeShape
+from specc.runtime.speculation.shapes.base import BatchLoad, TreeShape
 from specc.runtime.speculation.tree import ROOT
 from specc.runtime.speculation.verifiers import Verifier
 
@@ -35,7 +35,7 @@ class Step:
 
 
 class Request:
-    """A text that grows up to `max_tokens` or the end of the context. It knows no end tokens."""
+    """Tokens that grow up to `max_tokens` or the end of the context. It knows no end tokens."""
 
     def __init__(
         self,
@@ -46,14 +46,14 @@ class Request:
         shape: TreeShape,
         drafters: Sequence[Drafter],
     ) -> None:
-        self.text = list(prompt)
-        self.decoding = False  # or else it has yet to read its text
+        self.tokens = list(prompt)
+        self.decoding = False  # or else it is waiting, or in prefill
         self.cached_tokens = 0  # of the prompt, which it found in the cache
         self._prompt_len = len(prompt)
         # The last position of the context still predicts a token.
         self._end = min(len(prompt) + options.max_tokens, target.context_length + 1)
         self._target = target
-        self._cached = CachedText(target.pool)
+        self._sequence = KvSequence(target.pool)
         self._logprobs = options.logprobs
         self._verifier = verifier
         self._shape = shape
@@ -61,61 +61,61 @@ class Request:
 
     @property
     def finished(self) -> bool:
-        return len(self.text) >= self._end
+        return len(self.tokens) >= self._end
 
     @property
-    def unread(self) -> int:
-        return len(self.text) - self._cached.prefix_len
+    def pending_tokens(self) -> int:
+        return len(self.tokens) - self._sequence.prefix_len
 
-    def enter(self, spare_pages: int) -> bool:
-        """Takes the pages for its text, shared where it can be, if that leaves enough to spare."""
-        self._cached.adopt(self.text)
-        if not self._cached.reserve(len(self.text), spare_pages):
-            self._cached.close()
+    def admit(self, spare_pages: int) -> bool:
+        """Takes its pages, shared where they can be, if that leaves enough to spare."""
+        self._sequence.match_prefix(self.tokens)
+        if not self._sequence.reserve(len(self.tokens), spare_pages):
+            self._sequence.close()
             return False
-        if len(self.text) == self._prompt_len:
-            self.cached_tokens = self._cached.prefix_len
+        if len(self.tokens) == self._prompt_len:
+            self.cached_tokens = self._sequence.prefix_len
         for drafter in self._drafters:
-            drafter.enter(self.text)
+            drafter.admit(self.tokens)
         return True
 
-    def reserve_tree(self, load: Load) -> bool:
+    def reserve_tree(self, load: BatchLoad) -> bool:
         """Before it drafts: to drop a draft for lack of room would bias the sample."""
-        return self._cached.reserve(len(self.text) + self._shape.max_nodes(load))
+        return self._sequence.reserve(len(self.tokens) + self._shape.max_nodes(load))
 
-    def leave(self) -> None:
-        """Gives up its pages. It can enter again, and then goes on with the same tokens."""
+    def release(self) -> None:
+        """Gives up its pages. It can be admitted again, and then goes on with the same tokens."""
         self.decoding = False
-        self._cached.close()
+        self._sequence.close()
         for drafter in self._drafters:
-            drafter.leave()
+            drafter.release()
 
-    def read(self, rows: int, load: Load) -> Task[Step | None]:
-        """Reads the next rows of its text. The last of them give a token."""
-        text, start = self.text, self._cached.prefix_len
-        self.decoding = rows == self.unread
-        chunk = self._cached.extend_chain(text[start : start + rows], scored=int(self.decoding))
+    def prefill(self, rows: int, load: BatchLoad) -> Task[Step | None]:
+        """Runs the next chunk of pending tokens. The last chunk gives a new token."""
+        tokens, start = self.tokens, self._sequence.prefix_len
+        self.decoding = rows == self.pending_tokens
+        chunk = self._sequence.extend_chain(tokens[start : start + rows], 1 if self.decoding else 0)
         scores = yield from self._score(chunk)
-        step = self._verify(Draft(text), {ROOT: 0}, scores) if self.decoding else None
+        step = self._verify(Draft(tokens), {ROOT: 0}, scores) if self.decoding else None
         for drafter in self._drafters:
-            if drafter.reaches(len(text) + 1) and self._shape.wants(drafter, load):
-                yield from drafter.read(text[: start + rows])
+            if drafter.reaches(len(tokens) + 1) and self._shape.wants(drafter, load):
+                yield from drafter.prefill(tokens[: start + rows])
         return step
 
-    def step(self, load: Load) -> Task[Step | None]:
-        draft = Draft(self.text)
-        max_depth = self._end - len(self.text) - 1
+    def step(self, load: BatchLoad) -> Task[Step | None]:
+        draft = Draft(self.tokens)
+        max_depth = self._end - len(self.tokens) - 1
         kept = yield from self._shape.grow(draft, self._drafters, max_depth, load)
 
         nodes = draft.tree.depth_first(kept)
         rows = {node: row for row, node in enumerate(nodes)}
         tokens = [draft.tree.tokens[node] for node in nodes]
         parents = [rows.get(draft.tree.parents[node], NO_PARENT) for node in nodes]
-        scores = yield from self._score(self._cached.extend(tokens, parents, scored=len(nodes)))
+        scores = yield from self._score(self._sequence.extend(tokens, parents, scored=len(nodes)))
 
         step = self._verify(draft, rows, scores)
 
-        self._cached.commit([rows[node] for node in step.path])
+        self._sequence.commit([rows[node] for node in step.path])
         self._shape.learn(draft, step.tokens, load)
         for drafter in self._drafters:
             drafter.commit(draft, nodes, scores, step.tokens)
@@ -123,17 +123,17 @@ class Request:
 
     def _score(self, segment: Segment) -> Task[Scores]:
         scores = yield Call(TARGETS_TURN, self._target, segment)
-        self._cached.publish(self.text)
+        self._sequence.cache_full_pages(self.tokens)
         return scores
 
     def _verify(self, draft: Draft, rows: dict[int, int], scores: Scores) -> Step:
-        tokens = self._verifier.walk(draft, rows, scores)
-        self.text = [*self.text, *tokens]  # a new list: the draft keeps the old one
-        path = draft.tree.follow(tokens[:-1])
+        new = self._verifier.walk(draft, rows, scores)
+        self.tokens = [*self.tokens, *new]  # a new list: the draft keeps the old one
+        path = draft.tree.follow(new[:-1])
         logprobs = [
             token_logprobs(scores.row(rows[node]), token, self._logprobs)
-            for node, token in zip(path, tokens, strict=True)
+            for node, token in zip(path, new, strict=True)
             if self._logprobs is not None
         ]
         names = [drafter.name for drafter in self._drafters]
-        return Step(draft, names, list(rows), path, tokens, logprobs)
+        return Step(draft, names, list(rows), path, new, logprobs)

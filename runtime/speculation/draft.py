@@ -26,9 +26,9 @@ class Guess(NamedTuple):
 
 
 class Draft:
-    def __init__(self, text: Sequence[int]) -> None:
-        self.text = text  # it ends with the root's token
-        self.tree = TokenTree(text[-1])
+    def __init__(self, tokens: Sequence[int]) -> None:
+        self.tokens = tokens  # the prompt and the answer so far; the last is the root's
+        self.tree = TokenTree(tokens[-1])
         self.guesses: dict[int, dict[str, Guess]] = defaultdict(dict)  # by node, then drafter
         self.asked: dict[int, list[str]] = defaultdict(list)  # the drafters that expanded a node
         # In the order drawn, and apart from the nodes: two trials may share a node, or have none.
@@ -44,11 +44,11 @@ class Draft:
                 self.trials.setdefault(parent, []).append(guess.trial)
         return nodes
 
-    def text_at(self, node: int) -> list[int]:
-        return [*self.text, *(self.tree.tokens[step] for step in self.tree.path_to(node)[1:])]
+    def tokens_at(self, node: int) -> list[int]:
+        return [*self.tokens, *(self.tree.tokens[step] for step in self.tree.path_to(node)[1:])]
 
     def position_after(self, node: int) -> int:
-        return len(self.text) + self.tree.depths[node]
+        return len(self.tokens) + self.tree.depths[node]
 
     def winner(self, node: int) -> str:
         """Who gets the credit for a node: the drafter that was surest of it."""

@@ -13,13 +13,13 @@ Probabilities = NDArray[np.float64]
 
 
 def penalise(
-    logits: Logits, tokens: Indices, text: Sequence[int], prompt_len: int, options: Options
+    logits: Logits, tokens: Indices, history: Sequence[int], prompt_len: int, options: Options
 ) -> Logits:
-    """`logits` belong to `tokens`. Repetition counts all the text; the others, only the answer."""
+    """`logits` belong to `tokens`. Only the repetition penalty counts the prompt too."""
     size = int(tokens.max()) + 1
-    history = np.array(text, np.int64)
-    seen = np.bincount(history, minlength=size)[tokens] > 0
-    written = np.bincount(history[prompt_len:], minlength=size)[tokens][seen]
+    past = np.array(history, np.int64)
+    seen = np.bincount(past, minlength=size)[tokens] > 0
+    written = np.bincount(past[prompt_len:], minlength=size)[tokens][seen]
     penalised, repeated, factor = logits.copy(), logits[seen], options.repetition_penalty
     penalised[seen] = (
         np.where(repeated > 0, repeated / factor, repeated * factor)
@@ -61,7 +61,7 @@ def token_logprobs(logits: Logits, token: int, count: int) -> TokenLogprobs:
     )
 
 
-class Dice:
+class Rng:
     """All of one request's randomness."""
 
     def __init__(self, seed: int | None) -> None:

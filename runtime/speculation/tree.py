@@ -8,7 +8,7 @@ ROOT = 0
 
 
 class TokenTree:
-    """Nodes are numbered as they are added. The root holds the text's last certain token."""
+    """Nodes are numbered as they are added. The root holds the last certain token."""
 
     def __init__(self, root_token: int) -> None:
         self.tokens = [root_token]

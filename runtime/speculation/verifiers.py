@@ -12,7 +12,7 @@ import numpy as np
 from specc.runtime.engines.base import Candidates, Indices, Logits, Scores
 from specc.runtime.options import Options
 from specc.runtime.speculation.draft import Draft, Guess, Trial
-from specc.runtime.speculation.sampling import Dice, Probabilities, distribution, penalise
+from specc.runtime.speculation.sampling import Probabilities, Rng, distribution, penalise
 from specc.runtime.speculation.tree import ROOT
 
 # A drafter samples among its best few tokens only. That is then its q, so nothing is inexact.
@@ -24,7 +24,7 @@ class Verifier:
         self._options = options
         self._prompt_len = prompt_len
         self._vocabulary = np.arange(vocab_size, dtype=np.int32)
-        self._dice = Dice(options.seed)
+        self._rng = Rng(options.seed)
 
     def walk(self, draft: Draft, rows: Mapping[int, int], scores: Scores) -> list[int]:
         """The tokens that this pass yields. `rows` has each scored node's row of `scores`."""
@@ -49,7 +49,7 @@ class Verifier:
     def _penalised(self, draft: Draft, node: int, logits: Logits, tokens: Indices) -> Logits:
         if not self._options.has_penalties:
             return logits
-        return penalise(logits, tokens, draft.text_at(node), self._prompt_len, self._options)
+        return penalise(logits, tokens, draft.tokens_at(node), self._prompt_len, self._options)
 
     def _p(self, draft: Draft, node: int, logits: Logits) -> Probabilities:
         return distribution(self._penalised(draft, node, logits, self._vocabulary), self._options)
@@ -97,7 +97,7 @@ class Naive(Verifier):
         return [Guess(token, rank, q, q) for rank, (token, q) in enumerate(likeliest)]
 
     def _choose(self, draft: Draft, node: int, scores: Scores, row: int) -> int:
-        return self._dice.pick(self._p(draft, node, scores.row(row)))
+        return self._rng.pick(self._p(draft, node, scores.row(row)))
 
 
 class Coupled(Verifier):
@@ -110,7 +110,7 @@ class Coupled(Verifier):
 
     def walk(self, draft: Draft, rows: Mapping[int, int], scores: Scores) -> list[int]:
         tokens = super().walk(draft, rows, scores)
-        written = len(draft.text) + len(tokens)
+        written = len(draft.tokens) + len(tokens)
         self._noises = {at: noise for at, noise in self._noises.items() if at >= written}
         return tokens
 
@@ -124,7 +124,7 @@ class Coupled(Verifier):
 
     def _noise(self, position: int) -> Probabilities:
         if position not in self._noises:
-            self._noises[position] = self._dice.gumbel_factors(position, len(self._vocabulary))
+            self._noises[position] = self._rng.gumbel_factors(position, len(self._vocabulary))
         return self._noises[position]
 
 
@@ -137,7 +137,7 @@ class MultiStep(Verifier):
         unclaimed = 1.0
         for rank in range(min(children, int(np.count_nonzero(left)))):
             q = left / left.sum()
-            drawn = self._dice.pick(q)
+            drawn = self._rng.pick(q)
             # A first draw is mostly accepted, and more so where the drafter is sure.
             chance = unclaimed * (0.35 if rank else 0.35 + 0.6 * float(q[drawn]))
             trial = Trial(best.tokens, q, drawn)
@@ -150,13 +150,13 @@ class MultiStep(Verifier):
         p = self._p(draft, node, scores.row(row))
         for support, q, drawn in draft.trials.get(node, ()):
             token = int(support[drawn])
-            if self._dice.flip(p[token] / q[drawn]):
+            if self._rng.flip(p[token] / q[drawn]):
                 return token
             p[support] = np.maximum(p[support] - q, 0)
             if not (rest := p.sum()):  # p equals q, and only rounding rejected
                 return token
             p /= rest
-        return self._dice.pick(p)
+        return self._rng.pick(p)
 
 
 _VERIFIERS = {"greedy": Greedy, "naive": Naive, "coupled": Coupled, "mss": MultiStep}

@@ -5,7 +5,7 @@ import pytest
 
 from specc.runtime.engines.base import Batch
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
 from support import reference
 from support.bundles import random_tree, scattered_pool
@@ -56,7 +56,7 @@ def test_matches_the_reference_over_several_steps(
         np.testing.assert_allclose(actual, expected(qkv, rotary, batch), atol=tolerance)
 
     pool = scattered_pool(rng, PAGES)
-    texts = {length: CachedText(pool) for length in (1, PAGE_SIZE, 2 * PAGE_SIZE + 7)}
+    texts = {length: KvSequence(pool) for length in (1, PAGE_SIZE, 2 * PAGE_SIZE + 7)}
     compare([text.extend_chain([0] * length, 0) for length, text in texts.items()])
     for nodes in (1, 9, 70, 5):
         trees = {text: random_tree(rng, nodes, 99) for text in texts.values()}
@@ -72,12 +72,12 @@ def test_matches_the_reference_over_several_steps(
 def test_a_row_does_not_depend_on_where_the_prefix_ends(cpu, cpus, dtype, window):
     rng = np.random.default_rng(0)
     qkv, rotary = rng.standard_normal((75, 64), np.float32), np.ones((75, 16), np.float32)
-    whole = Batch.pack([CachedText(PagePool(PAGES)).extend_chain([0] * 75, 0)])
+    whole = Batch.pack([KvSequence(PagePool(PAGES)).extend_chain([0] * 75, 0)])
     expected = Layer(cpu, dtype=dtype, window=window)(qkv, rotary, whole)
 
     for prefix, threads in [(1, 1), (31, 3), (48, 5), (74, 2)]:
         layer = Layer(cpus(cpu.instruction_set, threads), dtype=dtype, window=window)
-        text = CachedText(scattered_pool(rng, PAGES))
+        text = KvSequence(scattered_pool(rng, PAGES))
         layer(qkv[:prefix], rotary[:prefix], Batch.pack([text.extend_chain([0] * prefix, 0)]))
         # The even rows are decoys, each a sibling of the real row after it.
         rows = np.arange(prefix, 75).repeat(2)
@@ -93,7 +93,7 @@ def test_halves_are_rounded_and_read_as_numpy_does(cpu):
     ties = (halves[:-1] + halves[1:]) / 2
     values = np.resize([*halves, *-ties, *np.nextafter(ties, 0), 1e-9, 7e4], (256, 512))
     values = values.astype(np.float32)
-    batch = Batch.pack([CachedText(PagePool(PAGES)).extend([0] * 256, [-1] * 256, 0)])
+    batch = Batch.pack([KvSequence(PagePool(PAGES)).extend([0] * 256, [-1] * 256, 0)])
     qkv = np.concatenate([np.zeros((256, 1024), np.float32), values], axis=1)
     output = Layer(cpu, 1, 1, 512, np.float16)(qkv, np.zeros((256, 0), np.float32), batch)
     with np.errstate(over="ignore"):
@@ -101,7 +101,7 @@ def test_halves_are_rounded_and_read_as_numpy_does(cpu):
 
 
 def two_rows():
-    batch = Batch.pack([CachedText(PagePool(PAGES)).extend_chain([0, 0], 0)])
+    batch = Batch.pack([KvSequence(PagePool(PAGES)).extend_chain([0, 0], 0)])
     return np.ones((2, 64), np.float32), np.ones((2, 16), np.float32), batch
 
 

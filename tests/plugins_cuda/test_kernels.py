@@ -14,7 +14,7 @@ from specc.runtime import SpeccError
 from specc.runtime.engines.base import Batch
 from specc.runtime.engines.cuda.buckets import padded
 from specc.runtime.engines.cuda.kernels import ATTENTION_INDICES
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
 from support import cuda, reference
 from support.bundles import random_tree, scattered_pool
@@ -61,7 +61,7 @@ class Layer:
 
     def text(self, length):
         """A sequence whose prefix is written straight into both caches."""
-        text = CachedText(self.pool)
+        text = KvSequence(self.pool)
         _, kv_heads, _, _, head_size = self.kv_pages.shape
         for slot in text.extend_chain([0] * length, 0).slots:
             entry = self.rng.standard_normal((2, kv_heads, head_size)).astype(self.dtype)

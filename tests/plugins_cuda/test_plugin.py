@@ -15,7 +15,7 @@ from specc.runtime.engines.base import Batch
 from specc.runtime.engines.cuda import build
 from specc.runtime.engines.cuda.kernels import TreeAttention, checked_function
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
 from support import cuda
 
@@ -61,7 +61,7 @@ def test_the_creator_refuses_what_the_kernel_lacks(driver, changes):
 @pytest.mark.parametrize("in_place", [True, False])
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
 def test_enqueue_gives_the_kernel_s_result(driver, dtype, in_place):
-    rng, text = np.random.default_rng(0), CachedText(PagePool(4))
+    rng, text = np.random.default_rng(0), KvSequence(PagePool(4))
     text.extend_chain([0] * 70, 0)
     text.extend([0] * 3, [-1, 0, 0], 0)
     text.commit([0, 2])

@@ -8,7 +8,7 @@ from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.runner import open_runner, open_runners
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.options import UNSHARED, CacheOptions, Hardware
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Service
@@ -49,7 +49,7 @@ def with_text(path, destination, **changes):
 def scattered_pool(rng, pages):
     pool = PagePool(pages)
     order = iter(rng.permutation(pages).tolist())
-    pool.take = lambda: next(order)
+    pool.allocate = lambda: next(order)
     return pool
 
 
@@ -68,8 +68,8 @@ def path_to(tree, node):
 
 
 def tree_logits(runner, prefix, tree):
-    cached = CachedText(runner.pool)
-    runner.feed(cached, prefix)
-    scores = runner.run(cached.extend(tree.tokens, tree.parents, len(tree)))
-    cached.close()
+    sequence = KvSequence(runner.pool)
+    runner.prefill(sequence, prefix)
+    scores = runner.run(sequence.extend(tree.tokens, tree.parents, len(tree)))
+    sequence.close()
     return [scores.row(node) for node in range(len(tree))]

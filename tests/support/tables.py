@@ -1,4 +1,4 @@
-"""Models that are tables, behind the real engine contract, and dice that roll every way."""
+"""Models that are tables, behind the real contract, and a generator that takes every outcome."""
 
 from collections import Counter
 from functools import cache
@@ -60,7 +60,7 @@ def steps_of(scheduler, requests):
                 yield request, step
 
 
-class ScriptedDice:
+class ScriptedRng:
     """Follows a script of outcomes, then takes first ones and notes the others for later."""
 
     def __init__(self, script):
@@ -81,11 +81,11 @@ class ScriptedDice:
 
 
 def enumerate_outcomes(run):
-    """The exact distribution of run(dice)."""
+    """The exact distribution of run(rng)."""
     outcomes, scripts = Counter(), [[]]
     while scripts:
-        dice = ScriptedDice(scripts.pop())
-        outcome = run(dice)
-        outcomes[outcome] += dice.weight
-        scripts += dice.others
+        rng = ScriptedRng(scripts.pop())
+        outcome = run(rng)
+        outcomes[outcome] += rng.weight
+        scripts += rng.others
     return outcomes

@@ -28,7 +28,7 @@ _LEAST_PROMPTS = 8
 class Figures:
     """One mode at one concurrency. Times are a request's means, and include its wait."""
 
-    tokens_per_second: float  # of all the clients, with the reading of the prompts
+    tokens_per_second: float  # of all the clients, prefill included
     speedup: float
     first_token_seconds: float
     seconds_per_token: float  # after the first

@@ -14,7 +14,7 @@ import numpy as np
 from specc.runtime.engines.base import Logits
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import Runner, open_runner
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PREFILL_CHUNK
 from specc.runtime.speculation.sampling import token_logprobs
 from specc.tools.prompts.files import read_prompts
@@ -23,10 +23,10 @@ from specc.tools.prompts.files import read_prompts
 def logits_of(target: Runner, tokens: Sequence[int]) -> Logits:
     """A row for each token."""
     rows = []
-    with closing(CachedText(target.pool)) as cached:
+    with closing(KvSequence(target.pool)) as sequence:
         for start in range(0, len(tokens), PREFILL_CHUNK):
             chunk = tokens[start : start + PREFILL_CHUNK]
-            scores = target.run(cached.extend_chain(chunk, scored=len(chunk)))
+            scores = target.run(sequence.extend_chain(chunk, scored=len(chunk)))
             rows += [scores.row(row).copy() for row in range(len(chunk))]
     return np.array(rows)
 

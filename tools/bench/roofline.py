@@ -14,7 +14,7 @@ import numpy as np
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.execution.runner import Runner
-from specc.runtime.execution.sequence import NO_PARENT, CachedText
+from specc.runtime.execution.sequence import NO_PARENT, KvSequence
 from specc.runtime.speculation.tree import ROOT
 
 _ROWS = (1, 2, 4, 8, 16, 32)
@@ -97,12 +97,12 @@ def _pass_jobs(score: Scorer, sizes: Sequence[int]) -> Jobs:
 @contextmanager
 def _scorer(target: Runner, prefix: int = _PREFIX) -> Iterator[Scorer]:
     """Gives a function that scores the tree with these parents, after a prefix."""
-    with closing(CachedText(target.pool)) as cached:
-        target.feed(cached, [0] * min(prefix, target.model.context_length // 2))
+    with closing(KvSequence(target.pool)) as sequence:
+        target.prefill(sequence, [0] * min(prefix, target.model.context_length // 2))
 
         def score(parents: Sequence[int]) -> None:
-            target.run(cached.extend([0] * len(parents), parents, len(parents)))
-            cached.commit([])
+            target.run(sequence.extend([0] * len(parents), parents, len(parents)))
+            sequence.commit([])
 
         yield score
 

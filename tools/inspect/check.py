@@ -12,7 +12,7 @@ from specc.runtime.bundle.files import Bundle
 from specc.runtime.engines.backends import Backend
 from specc.runtime.engines.base import Logits
 from specc.runtime.execution.runner import Runner, open_runners
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.options import Options
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Service
@@ -73,7 +73,7 @@ def _up_to_rounding(
             error
             for line, answer in zip(lines, answers, strict=True)
             for error in _replay(
-                target, prepare(service, line, options).request.text, answer, options
+                target, prepare(service, line, options).request.tokens, answer, options
             )
         ]
         yield verdict(name, np.max(errors, initial=0))
@@ -86,9 +86,9 @@ def _replay(
 
     Two whole answers cannot be compared: they part for good once rounding decides a near tie.
     """
-    with closing(CachedText(target.pool)) as cached:
+    with closing(KvSequence(target.pool)) as sequence:
         for written in answer.logprobs or ():
-            logits = target.feed(cached, prompt).row(0)
+            logits = target.prefill(sequence, prompt).row(0)
             error = abs(token_logprobs(logits, written.token_id, 0).logprob - written.logprob)
             if options.temperature == 0:
                 error = max(error, logits.max() - logits[written.token_id])
@@ -103,21 +103,21 @@ def _path_logits(target: Runner) -> tuple[Logits, Logits]:
     """
     vocab_size = target.model.vocab_size
     length = min(40, target.model.context_length)  # the trees cross a page
-    text = np.random.default_rng(0).integers(vocab_size, size=length).tolist()
+    tokens = np.random.default_rng(0).integers(vocab_size, size=length).tolist()
     first, second = length // 2, length * 7 // 8
-    with closing(CachedText(target.pool)) as cached:
-        target.feed(cached, text[:first])
-        alone = [target.feed(cached, [token]).row(0) for token in text[first:]]
+    with closing(KvSequence(target.pool)) as sequence:
+        target.prefill(sequence, tokens[:first])
+        alone = [target.prefill(sequence, [token]).row(0) for token in tokens[first:]]
 
     in_tree: list[Logits] = []
-    with closing(CachedText(target.pool)) as cached:
-        target.feed(cached, text[:first])
-        for path in (text[first:second], text[second:]):
+    with closing(KvSequence(target.pool)) as sequence:
+        target.prefill(sequence, tokens[:first])
+        for path in (tokens[first:second], tokens[second:]):
             tree, node = TokenTree(path[0]), ROOT
             for token in path[1:]:
                 tree.add(node, (token + 1) % vocab_size)
                 node = tree.add(node, token)
-            scores = target.run(cached.extend(tree.tokens, tree.parents, len(tree)))
+            scores = target.run(sequence.extend(tree.tokens, tree.parents, len(tree)))
             in_tree += map(scores.row, tree.path_to(node))
-            cached.commit(tree.path_to(node))
+            sequence.commit(tree.path_to(node))
     return np.array(alone), np.array(in_tree)

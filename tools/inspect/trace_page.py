@@ -58,7 +58,7 @@ class TracePage:
 
     def _pieces(self, steps: Sequence[Step], text: str) -> list[_Piece]:
         """`text` cut at its tokens. It may end sooner than they do, at a stop."""
-        detokenizer = Detokenizer(self._tokenizer, steps[0].draft.text)
+        detokenizer = Detokenizer(self._tokenizer, steps[0].draft.tokens)
         pieces, start = [], 0
         for number, step in enumerate(steps, 1):
             for token, winner in zip(step.tokens, step.winners, strict=True):

@@ -50,7 +50,7 @@ def join_updates(updates: Sequence[Update]) -> Update:
     )
 
 
-class Speller:
+class TokenText:
     """A token's own text, as it reads in the middle of an answer."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:

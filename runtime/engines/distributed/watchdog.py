@@ -1,7 +1,7 @@
 """Ends this process when the run ends, or when another rank is lost.
 
 A rank can wait in a collective for ever, for work or for a host that has vanished, and nothing can
-interrupt it. So the ranks keep a pulse on a thread of their own.
+interrupt it. So the ranks keep a heartbeat on a thread of their own.
 """
 
 import os
@@ -16,7 +16,7 @@ from torch.distributed import ReduceOp
 from specc.runtime.engines.distributed.completion import complete
 from specc.runtime.limits import HEARTBEAT_TIMEOUT_SECONDS
 
-_PULSE_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 0.5
 
 
 class Watchdog:
@@ -25,23 +25,23 @@ class Watchdog:
         timeout = timedelta(seconds=HEARTBEAT_TIMEOUT_SECONDS)
         self._group = distributed.new_group(backend="gloo", timeout=timeout)
         self._leaving = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="specc-pulse", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="specc-heartbeat", daemon=True)
         self._thread.start()
 
-    def leave(self) -> None:
+    def stop(self) -> None:
         """If rank 0 leaves, the run is over. If another does, it has failed."""
         self._leaving.set()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
     def await_verdict(self) -> None:
-        """For when a collective has failed: if a rank is gone, the pulse will say why."""
-        self._thread.join(HEARTBEAT_TIMEOUT_SECONDS + 4 * _PULSE_SECONDS)
+        """For when a collective has failed: if a rank is gone, the heartbeat will say why."""
+        self._thread.join(HEARTBEAT_TIMEOUT_SECONDS + 4 * _HEARTBEAT_SECONDS)
 
     def _watch(self) -> None:
         leaver = torch.tensor(-1)
         while leaver < 0:
-            if leaving := self._leaving.wait(_PULSE_SECONDS):
+            if leaving := self._leaving.wait(_HEARTBEAT_SECONDS):
                 leaver.fill_(self._rank)
             try:
                 complete(distributed.all_reduce(leaver, ReduceOp.MAX, self._group, async_op=True))

@@ -51,7 +51,7 @@ class World:
         ]
         self.stage: Any = stages[self.rank // width]
         self._watchdog = Watchdog()
-        weakref.finalize(self, self._watchdog.leave)
+        weakref.finalize(self, self._watchdog.stop)
 
     @contextmanager
     def talking(self) -> Iterator[None]:

@@ -20,18 +20,18 @@ class Drafter:
         raise NotImplementedError
 
     def reaches(self, position: int) -> bool:
-        """Whether it can guess the token at this position of the text."""
+        """Whether it can guess the token at this position."""
         return True
 
-    def backlog(self, text: Sequence[int]) -> int:
-        """How many tokens it must read before it can guess."""
+    def pending_tokens(self, tokens: Sequence[int]) -> int:
+        """How many tokens it must prefill before it can guess."""
         return 0
 
-    def enter(self, text: Sequence[int]) -> None:
-        """The request starts, or resumes, with this text."""
+    def admit(self, tokens: Sequence[int]) -> None:
+        """The request starts, or resumes, with these tokens."""
 
-    def read(self, text: Sequence[int]) -> Task[None]:
-        """A chance to read the start of the text ahead of the first step."""
+    def prefill(self, tokens: Sequence[int]) -> Task[None]:
+        """A chance to prefill these first tokens ahead of the first step."""
         yield from ()
 
     def commit(
@@ -39,7 +39,7 @@ class Drafter:
     ) -> None:
         """Hears how a step went: the nodes that `scores` has rows for, and the tokens written."""
 
-    def leave(self) -> None:
+    def release(self) -> None:
         """Gives up its pages."""
 
 

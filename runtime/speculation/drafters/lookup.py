@@ -1,4 +1,4 @@
-"""Drafting by look-up: what followed the longest earlier match of the text's end."""
+"""Drafting by look-up: what followed the longest earlier match of the last tokens."""
 
 from collections.abc import Sequence
 
@@ -13,19 +13,19 @@ class LookupDrafter(FreeDrafter):
     name = "lookup"
 
     def __init__(self) -> None:
-        self._text = ""  # a character for each token, so that str.rfind does the searching
+        self._haystack = ""  # a character for each token, so that str.rfind does the searching
 
     def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
-        self._text += "".join(map(chr, draft.text[len(self._text) :]))
+        self._haystack += "".join(map(chr, draft.tokens[len(self._haystack) :]))
         paths = ([draft.tree.tokens[step] for step in draft.tree.path_to(n)[1:]] for n in nodes)
-        return [_continuation(self._text + "".join(map(chr, path))) for path in paths]
+        return [_continuation(self._haystack + "".join(map(chr, path))) for path in paths]
 
 
-def _continuation(text: str) -> list[Guess]:
+def _continuation(haystack: str) -> list[Guess]:
     guesses = []
     for length, chance in _CHANCES.items():
-        start = text.rfind(text[-length:], 0, -1)
+        start = haystack.rfind(haystack[-length:], 0, -1)
         if start < 0:
             break
-        guesses = [Guess(ord(text[start + length]), 0, chance, chance)]
+        guesses = [Guess(ord(haystack[start + length]), 0, chance, chance)]
     return guesses

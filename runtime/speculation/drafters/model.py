@@ -5,18 +5,18 @@ from collections.abc import Iterable, Sequence
 from specc.runtime.engines.base import Scores, Segment
 from specc.runtime.execution.batching import Call, Task
 from specc.runtime.execution.runner import Runner
-from specc.runtime.execution.sequence import NO_PARENT, CachedText
+from specc.runtime.execution.sequence import NO_PARENT, KvSequence
 from specc.runtime.limits import PREFILL_CHUNK
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.tree import ROOT
 from specc.runtime.speculation.verifiers import Verifier
 
-_BEFORE_THE_ROOT = -1  # the level at which it reads
+_PREFILL = -1  # as a level of the tree: before the root
 
 
 class ModelDrafter(Drafter):
-    """Follows one request's text in its own cache, catching up on whatever it was not asked.
+    """Follows one request in its own cache, catching up on whatever it was not asked.
 
     While that cache is full, it has no guesses.
     """
@@ -27,15 +27,15 @@ class ModelDrafter(Drafter):
         self._runner = runner
         self._verifier = verifier
         self._target_vocab_size = vocab_size
-        self._cached = CachedText(runner.pool)
+        self._sequence = KvSequence(runner.pool)
         self._entries: dict[int, int] = {}  # where this step's nodes lie in the cache's tail
 
     def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
-        if self.backlog(draft.text) > PREFILL_CHUNK:
-            yield from self.read(draft.text[:-1])
+        if self.pending_tokens(draft.tokens) > PREFILL_CHUNK:
+            yield from self.prefill(draft.tokens[:-1])
         if (segment := self._segment(draft, nodes)) is None:
             return []
-        scores = yield from self._run(draft.tree.depths[nodes[0]], segment, draft.text)
+        scores = yield from self._run(draft.tree.depths[nodes[0]], segment, draft.tokens)
         best = scores.top_k(self._verifier.candidates(children), self._target_vocab_size)
         added = []
         for node, candidates in zip(nodes, best, strict=True):
@@ -48,17 +48,17 @@ class ModelDrafter(Drafter):
     def reaches(self, position: int) -> bool:
         return position <= self._runner.context_length
 
-    def backlog(self, text: Sequence[int]) -> int:
-        return 0 if self._entries else len(text) - self._cached.prefix_len
+    def pending_tokens(self, tokens: Sequence[int]) -> int:
+        return 0 if self._entries else len(tokens) - self._sequence.prefix_len
 
-    def enter(self, text: Sequence[int]) -> None:
-        self._cached.adopt(text)
+    def admit(self, tokens: Sequence[int]) -> None:
+        self._sequence.match_prefix(tokens)
 
-    def read(self, text: Sequence[int]) -> Task[None]:
-        if self._cached.reserve(len(text)):
-            for start in range(self._cached.prefix_len, len(text), PREFILL_CHUNK):
-                chunk = self._known(text[start : start + PREFILL_CHUNK])
-                yield from self._run(_BEFORE_THE_ROOT, self._cached.extend_chain(chunk, 0), text)
+    def prefill(self, tokens: Sequence[int]) -> Task[None]:
+        if self._sequence.reserve(len(tokens)):
+            for start in range(self._sequence.prefix_len, len(tokens), PREFILL_CHUNK):
+                chunk = self._known(tokens[start : start + PREFILL_CHUNK])
+                yield from self._run(_PREFILL, self._sequence.extend_chain(chunk, 0), tokens)
 
     def commit(
         self, draft: Draft, scored: Sequence[int], scores: Scores, tokens: Sequence[int]
@@ -66,16 +66,16 @@ class ModelDrafter(Drafter):
         if self._entries:
             # The last token is the next root, so it stays out of the cache.
             path = [self._entries[n] for n in draft.tree.follow(tokens[:-1]) if n in self._entries]
-            self._cached.commit([*range(self._entries[ROOT]), *path])
+            self._sequence.commit([*range(self._entries[ROOT]), *path])
             self._entries = {}
 
-    def leave(self) -> None:
-        self._cached.close()
+    def release(self) -> None:
+        self._sequence.close()
 
     def _segment(self, draft: Draft, nodes: Sequence[int]) -> Segment | None:
-        """First the text and the ancestors that the cache lacks, then the nodes."""
-        tree, cached = draft.tree, self._cached
-        tokens = [] if self._entries else list(draft.text[cached.prefix_len :])
+        """First the tokens and the ancestors that the cache lacks, then the nodes."""
+        tree, sequence = draft.tree, self._sequence
+        tokens = [] if self._entries else list(draft.tokens[sequence.prefix_len :])
         if len(tokens) > PREFILL_CHUNK:  # it had no room to catch up
             return None
         entries = self._entries.copy() or {ROOT: len(tokens) - 1}
@@ -83,17 +83,17 @@ class ModelDrafter(Drafter):
         ancestors = [ancestor for node in nodes for ancestor in tree.path_to(node)[:-1]]
         for node in (*ancestors, *nodes):
             if node not in entries:
-                entries[node] = cached.tail_len + len(tokens)
+                entries[node] = sequence.tail_len + len(tokens)
                 tokens.append(tree.tokens[node])
                 parents.append(entries[tree.parents[node]])
-        if not cached.reserve(cached.prefix_len + cached.tail_len + len(tokens)):
+        if not sequence.reserve(sequence.prefix_len + sequence.tail_len + len(tokens)):
             return None
         self._entries = entries
-        return cached.extend(self._known(tokens), parents, len(nodes))
+        return sequence.extend(self._known(tokens), parents, len(nodes))
 
-    def _run(self, level: int, segment: Segment, text: Sequence[int]) -> Task[Scores]:
+    def _run(self, level: int, segment: Segment, tokens: Sequence[int]) -> Task[Scores]:
         scores = yield Call((level, self.name), self._runner, segment)
-        self._cached.publish(text)
+        self._sequence.cache_full_pages(tokens)
         return scores
 
     def _known(self, tokens: Iterable[int]) -> list[int]:

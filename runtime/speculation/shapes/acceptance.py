@@ -47,9 +47,7 @@ class Acceptance:
             drafter, first = kind[:2]
             if first:
                 self._observations[drafter] += 1
-                weight = max(
-                    1 / (self._observations[drafter] + 5), 0.04
-                )  # a mean, then a recent one
+                weight = max(1 / (self._observations[drafter] + 5), 0.04)  # a mean, then recent
                 self._first_choice[drafter] += weight * (accepted - self._first_choice[drafter])
 
     def _priors(self, draft: Draft, parent: int) -> Iterator[tuple[int, Kind, float]]:
@@ -65,8 +63,8 @@ class Acceptance:
                 if not guess.chance > 0:  # NaN too, from a broken drafter
                     continue
                 prior = guess.chance
-                if len(trusted) == (drafter in trusted):  # no other model has a view
-                    company = _ECHOED if len(backers) > (guess.rank == 0) else _ALONE
+                if all(model == drafter for model in trusted):  # no other model has a view
+                    company = _ECHOED if any(backer != drafter for backer in backers) else _ALONE
                 elif any(backer != drafter and backer in trusted for backer in backers):
                     company, prior = _ENDORSED, prior * (1.6 - 0.6 * prior)
                 else:

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from itertools import chain
 
 from specc.runtime.execution.batching import Task
-from specc.runtime.execution.costs import PassCosts, Share
+from specc.runtime.execution.costs import CostShare, PassCosts
 from specc.runtime.limits import MAX_AUTO_DEPTH
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.shapes.acceptance import Acceptance
-from specc.runtime.speculation.shapes.base import Load
+from specc.runtime.speculation.shapes.base import BatchLoad
 from specc.runtime.speculation.tree import ROOT
 
 _CHILDREN = 4  # fixed, so that it is settled before any child is drawn
@@ -30,7 +30,7 @@ _MEMORY = 0.98  # the weight of the past, a step
 _PROBE_BUDGET = 0.03  # the share of time spent on finding out whether a dropped drafter now pays
 _PROBE_SURCHARGE = 16  # rows; it makes probes rare where they would be cheap
 _GOOD = 0.85  # a first choice's chance; where even that would not pay, nothing is probed
-_CATCH_UP_STEPS = 64  # which share the cost of a backlog, if the drafter will be asked in them
+_CATCH_UP_STEPS = 64  # which share the cost of a late prefill, if the drafter will be asked in them
 
 
 @dataclass
@@ -50,24 +50,24 @@ class AutoShape:
         self._paces: dict[int, _Pace] = defaultdict(_Pace)
         self._seconds: dict[Draft, float] = {}  # of the trees that are being scored
 
-    def max_nodes(self, load: Load) -> int:
+    def max_nodes(self, load: BatchLoad) -> int:
         return self._node_budget(load.trees)
 
-    def wants(self, drafter: Drafter, load: Load) -> bool:
+    def wants(self, drafter: Drafter, load: BatchLoad) -> bool:
         if drafter.costs is None:
             return True
-        ledger = self._ledger(load.requests, prompt_rows=0)
-        costs = Share(drafter.costs, load.requests)
-        return ledger.repays(self._acceptance.first_choice(drafter.name), costs)
+        selection = self._selection(load.requests, prefill_rows=0)
+        costs = CostShare(drafter.costs, load.requests)
+        return selection.repays(self._acceptance.first_choice(drafter.name), costs)
 
     def grow(
-        self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: Load
+        self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: BatchLoad
     ) -> Task[Container[int]]:
-        ledger = self._ledger(load.trees, load.prompt_rows)
+        selection = self._selection(load.trees, load.prefill_rows)
         seconds = 0.0
         # An expanded node may have trials, and must then be kept: so they count against the budget.
-        frontier, room = [ROOT], ledger.max_nodes
-        width = max(ledger.max_nodes, _USUAL_NODES) // _NODES_PER_EXPANDED
+        frontier, room = [ROOT], selection.max_nodes
+        width = max(selection.max_nodes, _USUAL_NODES) // _NODES_PER_EXPANDED
         for depth in range(min(max_depth, MAX_AUTO_DEPTH)):
             for drafter in drafters:
                 if not drafter.reaches(draft.position_after(frontier[0])):
@@ -75,87 +75,94 @@ class AutoShape:
                 count = len(frontier)
                 if drafter.costs is not None:
                     # The deeper the level, the fewer trees reach it to share the call.
-                    costs = Share(drafter.costs, max(load.trees // (depth + 1), 1))
-                    count = self._worth_asking(drafter, costs, draft, frontier, ledger)
+                    costs = CostShare(drafter.costs, max(load.trees // (depth + 1), 1))
+                    count = self._worth_asking(drafter, costs, draft, frontier, selection)
                     seconds += costs.seconds(count) if count else 0
                 if count:
                     yield from drafter.expand(draft, frontier[:count], _CHILDREN)
-            level = self._children(draft, frontier, ledger)
-            frontier = ledger.enter(level)[: min(width, room)]
+            level = self._children(draft, frontier, selection)
+            frontier = selection.add_level(level)[: min(width, room)]
             room -= len(frontier)
             if not frontier:
                 break
         keep = {ROOT, *(step for node in draft.trials for step in draft.tree.path_to(node))}
-        others = [node for node in ledger.worthwhile() if node not in keep]
-        keep.update(others[: ledger.max_nodes + 1 - len(keep)])
-        self._seconds[draft] = seconds + Share(self._target, load.trees).seconds(len(keep))
+        others = [node for node in selection.worthwhile() if node not in keep]
+        keep.update(others[: selection.max_nodes + 1 - len(keep)])
+        self._seconds[draft] = seconds + CostShare(self._target, load.trees).seconds(len(keep))
         return keep
 
-    def learn(self, draft: Draft, tokens: Sequence[int], load: Load) -> None:
+    def learn(self, draft: Draft, tokens: Sequence[int], load: BatchLoad) -> None:
         for node, written in zip(draft.tree.follow(tokens), tokens, strict=False):
             self._acceptance.record(draft, node, written)
         pace, seconds = self._pace(load.trees), self._seconds.pop(draft)
         pace.tokens = pace.tokens * _MEMORY + len(tokens)
-        pace.passes = pace.passes * _MEMORY + seconds / Share(self._target, load.trees).seconds(1)
+        pace.passes = pace.passes * _MEMORY + seconds / CostShare(self._target, load.trees).seconds(
+            1
+        )
         for name in self._probe_seconds:  # less under load, where there is less to win
             self._probe_seconds[name] += _PROBE_BUDGET * seconds / load.trees
 
     def _worth_asking(
-        self, model: Drafter, costs: Share, draft: Draft, frontier: Sequence[int], ledger: "_Ledger"
+        self,
+        model: Drafter,
+        costs: CostShare,
+        draft: Draft,
+        frontier: Sequence[int],
+        selection: "_Selection",
     ) -> int:
         """How many of the frontier's nodes this model should expand."""
-        backlog = model.backlog(draft.text)
-        catching_up = costs.whole.seconds(max(backlog, 1)) - costs.whole.seconds(1)
-        if ledger.repays(self._acceptance.first_choice(model.name), costs):
+        pending = model.pending_tokens(draft.tokens)
+        catching_up = costs.whole.seconds(max(pending, 1)) - costs.whole.seconds(1)
+        if selection.repays(self._acceptance.first_choice(model.name), costs):
             catching_up /= _CATCH_UP_STEPS
-        count = self._worth_expanding(model.name, costs, catching_up, draft, frontier, ledger)
+        count = self._worth_expanding(model.name, costs, catching_up, draft, frontier, selection)
         if frontier[0] != ROOT:
             return count
-        probe = costs.whole.seconds(backlog + _PROBE_SURCHARGE)
-        if count or (self._probe_seconds[model.name] >= probe and ledger.repays(_GOOD, costs)):
+        probe = costs.whole.seconds(pending + _PROBE_SURCHARGE)
+        if count or (self._probe_seconds[model.name] >= probe and selection.repays(_GOOD, costs)):
             count, self._probe_seconds[model.name] = 1, 0.0
         return count
 
     def _worth_expanding(
         self,
         name: str,
-        costs: Share,
+        costs: CostShare,
         catching_up: float,
         draft: Draft,
         frontier: Sequence[int],
-        ledger: "_Ledger",
+        selection: "_Selection",
     ) -> int:
         """How many of the frontier's nodes, likeliest first, repay this model's call."""
         first_choice = self._acceptance.first_choice(name)
-        hoped = {node: list(self._children(draft, [node], ledger).values()) for node in frontier}
-        count, best, onward = 0, ledger.profit(chain(*hoped.values())), 0.0
+        hoped = {node: list(self._children(draft, [node], selection).values()) for node in frontier}
+        count, best, onward = 0, selection.profit(chain(*hoped.values())), 0.0
         for tried, node in enumerate(frontier, 1):
             # The model confirms or replaces the best child that the drafters before it found.
-            chance, found = ledger.chances[node], max(hoped[node], default=0.0)
+            chance, found = selection.chances[node], max(hoped[node], default=0.0)
             gain = (chance - found) * first_choice
             hoped[node] = [found + gain, gain * _SECOND_CHOICE]
             # Where rows are cheap enough to go deeper, a better child lifts the next levels too.
-            onward += gain * _LEVELS_AHEAD * max(chance * first_choice - ledger.row_cost(), 0)
-            cost = ledger.price * (costs.seconds(tried) + catching_up)
-            profit = ledger.profit(chain(*hoped.values())) + onward - cost
+            onward += gain * _LEVELS_AHEAD * max(chance * first_choice - selection.row_cost(), 0)
+            cost = selection.price * (costs.seconds(tried) + catching_up)
+            profit = selection.profit(chain(*hoped.values())) + onward - cost
             if profit > best:
                 count, best = tried, profit
         return count
 
     def _children(
-        self, draft: Draft, parents: Sequence[int], ledger: "_Ledger"
+        self, draft: Draft, parents: Sequence[int], selection: "_Selection"
     ) -> dict[int, float]:
         return {
-            child: ledger.chances[parent] * chance
+            child: selection.chances[parent] * chance
             for parent in parents
             for child, chance in self._acceptance.chances(draft, parent).items()
         }
 
-    def _ledger(self, trees: int, prompt_rows: int) -> "_Ledger":
+    def _selection(self, trees: int, prefill_rows: int) -> "_Selection":
         pace = self._pace(trees)
-        tokens_per_second = pace.tokens / pace.passes / Share(self._target, trees).seconds(1)
-        target = Share(self._target, trees, prompt_rows)
-        return _Ledger(target, tokens_per_second, self._node_budget(trees))
+        tokens_per_second = pace.tokens / pace.passes / CostShare(self._target, trees).seconds(1)
+        target = CostShare(self._target, trees, prefill_rows)
+        return _Selection(target, tokens_per_second, self._node_budget(trees))
 
     def _pace(self, trees: int) -> _Pace:
         """Each doubling of the load has its own."""
@@ -168,10 +175,10 @@ class AutoShape:
         return min(nodes, most)
 
 
-class _Ledger:
+class _Selection:
     """One step's nodes that are worth a row of the target's pass, and their chances."""
 
-    def __init__(self, target: Share, price: float, max_nodes: int) -> None:
+    def __init__(self, target: CostShare, price: float, max_nodes: int) -> None:
         self.price = price
         self.max_nodes = max_nodes
         self.chances = {ROOT: 1.0}
@@ -182,7 +189,7 @@ class _Ledger:
         """A child is never as likely as its parent, so these form a tree under the root."""
         return self._worthwhile
 
-    def enter(self, level: dict[int, float]) -> list[int]:
+    def add_level(self, level: dict[int, float]) -> list[int]:
         """Adds a level's nodes, and returns those that are worth a row, likeliest first."""
         self.chances |= level
         ranked = sorted([*self._worthwhile, *level], key=self.chances.__getitem__, reverse=True)
@@ -194,8 +201,8 @@ class _Ledger:
         chances = [*(self.chances[node] for node in self._worthwhile), *hoped]
         return self._best(sorted(chances, reverse=True))[1]
 
-    def repays(self, first_choice: float, drafter: Share) -> bool:
-        """Whether a model that is right so often pays in every step, for the rows it reads too."""
+    def repays(self, first_choice: float, drafter: CostShare) -> bool:
+        """Whether a model that is right so often pays in every step, for its prefill too."""
         gain = self.profit([first_choice]) - self.profit([])
         return gain > self.price * drafter.seconds(2)
 

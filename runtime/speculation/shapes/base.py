@@ -10,23 +10,23 @@ from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.tree import ROOT
 
 
-class Load(NamedTuple):
+class BatchLoad(NamedTuple):
     """What shares a step."""
 
     trees: int
-    prompt_rows: int
+    prefill_rows: int
     requests: int  # running or waiting: the trees that later steps are likely to hold
 
 
 class TreeShape(Protocol):
-    def max_nodes(self, load: Load) -> int:
+    def max_nodes(self, load: BatchLoad) -> int:
         """The most that `grow` keeps, besides the root."""
 
-    def wants(self, drafter: Drafter, load: Load) -> bool:
-        """Whether it expects to ask this drafter soon, so that reading the prompt pays."""
+    def wants(self, drafter: Drafter, load: BatchLoad) -> bool:
+        """Whether it expects to ask this drafter soon, so that its prefill pays."""
 
     def grow(
-        self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: Load
+        self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: BatchLoad
     ) -> Task[Container[int]]:
         """Has the drafters fill the draft, and returns the nodes that the target should score.
 
@@ -34,7 +34,7 @@ class TreeShape(Protocol):
         would bias the sample.
         """
 
-    def learn(self, draft: Draft, tokens: Sequence[int], load: Load) -> None:
+    def learn(self, draft: Draft, tokens: Sequence[int], load: BatchLoad) -> None:
         """Hears which tokens the target wrote."""
 
 
@@ -45,14 +45,14 @@ class Expansion:
     widths: Sequence[int]
     nodes: int  # of all the drafters
 
-    def max_nodes(self, load: Load) -> int:
+    def max_nodes(self, load: BatchLoad) -> int:
         return self.nodes
 
-    def wants(self, drafter: Drafter, load: Load) -> bool:
+    def wants(self, drafter: Drafter, load: BatchLoad) -> bool:
         return True
 
     def grow(
-        self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: Load
+        self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: BatchLoad
     ) -> Task[Container[int]]:
         frontiers = {drafter: [ROOT] for drafter in drafters}
         for width in self.widths[:max_depth]:
@@ -61,5 +61,5 @@ class Expansion:
                     frontiers[drafter] = yield from drafter.expand(draft, nodes, width)
         return range(len(draft.tree))
 
-    def learn(self, draft: Draft, tokens: Sequence[int], load: Load) -> None:
+    def learn(self, draft: Draft, tokens: Sequence[int], load: BatchLoad) -> None:
         pass

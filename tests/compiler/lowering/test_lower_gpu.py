@@ -13,7 +13,7 @@ from specc.runtime import SpeccError
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.base import Batch
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
 from support import reference, tiny
 
@@ -21,7 +21,7 @@ TEXT = list(range(40, 60))
 
 
 def evaluate(path):
-    batch = Batch.pack([CachedText(PagePool(1)).extend_chain(TEXT, len(TEXT))])
+    batch = Batch.pack([KvSequence(PagePool(1)).extend_chain(TEXT, len(TEXT))])
 
     class TreeAttention(OpRun):
         op_domain = "specc"

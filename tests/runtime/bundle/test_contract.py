@@ -19,7 +19,7 @@ from specc.runtime.engines.cuda.engine import GraphEngine
 from specc.runtime.engines.torch.plain import PlainEngine
 from specc.runtime.engines.torch.weights import load_decoder
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import MAX_SEQUENCES, PAGE_SIZE
 from specc.runtime.options import UNSHARED
 from specc.runtime.system import map_file
@@ -73,7 +73,7 @@ class LongerBatch(Batch):
 
 
 def call(steps, sequence=None):
-    sequence = sequence or CachedText(PagePool(2))
+    sequence = sequence or KvSequence(PagePool(2))
     batch = Batch.pack([sequence.extend_chain([1, 2], 1)])
     return LongerBatch(**vars(batch), steps=np.array([steps], np.int32))
 
@@ -129,7 +129,7 @@ def test_plain_torch_hands_new_entries_to_the_decoder_and_moves_paged_ones(bundl
     decoder = load_decoder(bundle, model, torch.device("cpu"))
     decoder.register_forward_pre_hook(lambda _, arguments: given.update(arguments[0]))
     decoder.register_forward_hook(lambda *call: call[2] | {"seen": given["steps"].float()})
-    engine, sequence = PlainEngine(decoder, extended(model).contract, 2), CachedText(PagePool(2))
+    engine, sequence = PlainEngine(decoder, extended(model).contract, 2), KvSequence(PagePool(2))
     engine.run(call(4, sequence))
     assert engine.hidden["seen"][:2].tolist() == [4, 4]
     assert given["sums"].shape == (MAX_SEQUENCES, 3) and not given["sums"].any()

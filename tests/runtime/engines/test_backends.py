@@ -13,7 +13,7 @@ from specc.runtime import Model
 from specc.runtime.engines.base import Batch
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import open_runners
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import MAX_TREE_NODES
 from specc.runtime.options import Hardware, Options
 from specc.runtime.scheduling.scheduler import Scheduler
@@ -59,7 +59,7 @@ def setup(request, bundles, tmp_path_factory):
 @pytest.fixture
 def new_text(setup):
     with ExitStack() as texts:
-        yield lambda: texts.enter_context(closing(CachedText(setup.target.pool)))
+        yield lambda: texts.enter_context(closing(KvSequence(setup.target.pool)))
 
 
 @pytest.mark.parametrize("nodes", [1, 70, MAX_TREE_NODES + 1])
@@ -73,16 +73,18 @@ def test_each_node_matches_transformers_on_its_own_path(setup, nodes):
 def test_sequences_share_calls_and_commit_their_paths(setup, new_text):
     rng = np.random.default_rng(1)
     texts = {new_text(): list(range(length)) for length in (1, 30, 140)}
-    for cached, text in texts.items():
-        setup.target.feed(cached, text)
+    for sequence, text in texts.items():
+        setup.target.prefill(sequence, text)
     for nodes in (12, 3, 20):
-        trees = {cached: random_tree(rng, nodes, tiny.VOCAB_SIZE) for cached in texts}
-        segments = [cached.extend(tree.tokens, tree.parents, 1) for cached, tree in trees.items()]
+        trees = {sequence: random_tree(rng, nodes, tiny.VOCAB_SIZE) for sequence in texts}
+        segments = [
+            sequence.extend(tree.tokens, tree.parents, 1) for sequence, tree in trees.items()
+        ]
         scores = setup.target.engine.run(Batch.pack(segments))
-        for index, (cached, tree) in enumerate(trees.items()):
-            texts[cached] += path_to(tree, nodes - 1)
-            setup.assert_logits(scores.row(index), texts[cached])
-            cached.commit(tree.path_to(nodes - 1))
+        for index, (sequence, tree) in enumerate(trees.items()):
+            texts[sequence] += path_to(tree, nodes - 1)
+            setup.assert_logits(scores.row(index), texts[sequence])
+            sequence.commit(tree.path_to(nodes - 1))
 
 
 def test_dead_rows_have_no_effect(setup, new_text):

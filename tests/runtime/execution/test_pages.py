@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from specc.runtime import SpeccError
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import CacheOptions
 
@@ -17,17 +17,17 @@ texts = st.lists(
 
 
 def write(pool, text, memory=None):
-    cached = CachedText(pool)
-    cached.adopt(text)
-    found = cached.prefix_len
-    if not cached.reserve(len(text)):
-        cached.close()
+    sequence = KvSequence(pool)
+    sequence.match_prefix(text)
+    found = sequence.prefix_len
+    if not sequence.reserve(len(text)):
+        sequence.close()
         return None
-    segment = cached.extend_chain(text[found:], 0)
+    segment = sequence.extend_chain(text[found:], 0)
     if memory is not None:
         memory |= {s: text[: p + 1] for s, p in zip(segment.slots, segment.positions, strict=True)}
-    cached.publish(text)
-    return cached, segment.pages, found
+    sequence.cache_full_pages(text)
+    return sequence, segment.pages, found
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), texts), max_size=16), st.sampled_from([0, 3, 14]))

@@ -103,7 +103,7 @@ def test_requests_go_on_when_the_drafters_cache_is_full(bundles):
     scheduler = open_service(bundles("int8", "partly right", **SIZES), tokens=20_000)[1]
     pool = scheduler.drafters[0].pool
     for _ in range(pool.pages - 12):
-        pool.take()
+        pool.allocate()
     assert answers(scheduler, mixed_requests())[0] == alone(
         bundles("int8", "partly right", **SIZES)
     )

@@ -1,4 +1,4 @@
-"""The real decode loop over tables, with every roll of the dice followed to its end."""
+"""The real decode loop over tables, with every random outcome followed to its end."""
 
 from collections import Counter
 from itertools import product
@@ -29,8 +29,8 @@ def target(token, position):
 def two_tokens(monkeypatch, tables, seen=None, **options):
     """The distribution of the second and third tokens."""
 
-    def run(dice):
-        monkeypatch.setattr(verifiers, "Dice", lambda seed: dice)
+    def run(rng):
+        monkeypatch.setattr(verifiers, "Rng", lambda seed: rng)
         drafters = [lambda token, position, table=table: table[token] for table in tables]
         scheduler, tokens = table_scheduler(target, drafters), []
         request = scheduler.request(PROMPT, Options(max_tokens=4, **{"temperature": 1} | options))

@@ -10,7 +10,7 @@ from transformers.generation import logits_process as processors
 
 from specc.runtime import load
 from specc.runtime.options import Options
-from specc.runtime.speculation.sampling import Dice, distribution, penalise
+from specc.runtime.speculation.sampling import Rng, distribution, penalise
 from support import tiny, traps
 
 PROMPT = "abcabcab"
@@ -55,10 +55,10 @@ def test_a_tiny_temperature_is_greedy():
 
 
 def test_noise_depends_only_on_seed_position_and_token():
-    noise = Dice(5).gumbel_factors(7, 101)
-    assert Dice(5).gumbel_factors(7, 10).tolist() == noise[:10].tolist()
-    assert not np.isin(Dice(5).gumbel_factors(8, 101), noise).any()
-    assert not np.isin(Dice(6).gumbel_factors(7, 101), noise).any()
+    noise = Rng(5).gumbel_factors(7, 101)
+    assert Rng(5).gumbel_factors(7, 10).tolist() == noise[:10].tolist()
+    assert not np.isin(Rng(5).gumbel_factors(8, 101), noise).any()
+    assert not np.isin(Rng(6).gumbel_factors(7, 101), noise).any()
 
 
 @pytest.fixture(scope="module")

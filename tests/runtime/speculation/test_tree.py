@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from specc.runtime import SpeccError
 from specc.runtime.engines.base import Batch
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import Options
 from specc.runtime.speculation.tree import ROOT, TokenTree
@@ -49,7 +49,7 @@ def test_depth_first_keeps_each_subtree_together(paths, dropped):
 def test_each_row_sees_exactly_its_own_text(steps):
     """Two sequences share a pool. The "cache" here stores each row's token in its slot."""
     pool, memory = PagePool(24), {}
-    caches, texts = [CachedText(pool), CachedText(pool)], [[], []]
+    caches, texts = [KvSequence(pool), KvSequence(pool)], [[], []]
     for number, (which, paths, choice) in enumerate(steps):
         tree = tree_of(paths, root=100 + number)
         batch = Batch.pack([caches[which].extend(tree.tokens, tree.parents, 0)])
@@ -68,8 +68,8 @@ def test_each_row_sees_exactly_its_own_text(steps):
         accepted = path_to(tree, choice % len(tree))
         caches[which].commit(tree.follow(accepted[1:]))
         texts[which] += accepted
-    for cached in caches:
-        cached.close()
+    for sequence in caches:
+        sequence.close()
     assert pool.in_use == 0
 
 

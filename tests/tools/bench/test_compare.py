@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from specc.tools.bench.compare.contest import Question, Timing, time_tokens
+from specc.tools.bench.compare.peer import Question, Timing, time_tokens
 from specc.tools.bench.compare.report import format_outcomes
 from specc.tools.bench.compare.turns import Outcome
 from support import tiny
@@ -25,9 +25,9 @@ def test_peers_run_or_are_reported_as_missing(tmp_path):
     output = run_module("specc.tools.compare", *flags, cwd=tmp_path, env=variables, timeout=300)
     assert "llama.cpp: missing; give --llama-cpp" in output
 
-    genai_heat, transformers_heat = (cells(heat)[1:] for heat in output.split("\n\n")[1:])
-    header, auto, off, plain, *speculative = genai_heat
-    reference = transformers_heat[-1]
+    genai_round, transformers_round = (cells(output)[1:] for output in output.split("\n\n")[1:])
+    header, auto, off, plain, *speculative = genai_round
+    reference = transformers_round[-1]
     assert header[1:3] == ["long", "short"]
     assert [row[:2] for row in (auto, off, plain, *speculative)] == [
         *(["specc", tree] for tree in ("auto", "off")),

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from specc.runtime import SpeccError, load
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from specc.tools.bench.processes import SPECC
 from specc.tools.cli.program import cli
 
@@ -153,8 +153,8 @@ def test_check_passes_on_a_sound_bundle(bundle):
 
 
 def test_check_fails_when_accepted_rows_are_not_moved(bundle, monkeypatch):
-    commit = CachedText.commit
-    monkeypatch.setattr(CachedText, "commit", lambda self, path: commit(self, range(len(path))))
+    commit = KvSequence.commit
+    monkeypatch.setattr(KvSequence, "commit", lambda self, path: commit(self, range(len(path))))
     result = CliRunner().invoke(cli, ["check", str(bundle)])
     assert isinstance(result.exception, SpeccError)
     assert "DIFFERENT  tokens with --tree 2,2,1" in result.output

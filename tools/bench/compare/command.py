@@ -11,7 +11,7 @@ from specc.compiler.sources.opening import open_source
 from specc.runtime.engines.cpu.library import checked_threads
 from specc.runtime.text.prompts import PromptEncoder
 from specc.tools.bench.compare import with_genai, with_llama_cpp, with_specc, with_transformers
-from specc.tools.bench.compare.contest import Contest, Entry, MissingPeerError, Passage, Question
+from specc.tools.bench.compare.peer import Entry, MissingPeerError, Passage, Question, Setup
 from specc.tools.bench.compare.report import format_outcomes
 from specc.tools.bench.compare.turns import take_turns
 from specc.tools.bench.decoding import sample_tasks
@@ -27,7 +27,7 @@ class Peer(Protocol):
     def describe(self) -> str:
         """Its version, or a MissingPeerError."""
 
-    def enter(self, contest: Contest) -> list[Entry]:
+    def entries(self, setup: Setup) -> list[Entry]:
         """Converts the models, and returns the settings that will compete."""
 
 
@@ -79,7 +79,7 @@ def compare(
     peers = _present({name: known[name] for name in chosen})
     context = max(len(question.tokens) for question in (warm_up, *questions)) + max_tokens + 1
     for width in bits:
-        contest = Contest(
+        setup = Setup(
             target=target,
             draft=draft,
             bits=width,
@@ -89,13 +89,13 @@ def compare(
             models=models,
         )
         note(f"Converting the models to {width} bits")
-        ours = with_specc.enter(contest)
-        # A heat for each peer, because all of them at once would need 25 GB.
-        for rivals in [peer.enter(contest) for peer in peers.values()] or [[]]:
+        ours = with_specc.entries(setup)
+        # A round for each peer, because all of them at once would need 25 GB.
+        for rivals in [peer.entries(setup) for peer in peers.values()] or [[]]:
             outcomes = take_turns([*ours, *rivals], warm_up, questions, passage, note)
             click.echo(f"\n{width} bits, {threads} threads, {len(questions)} prompts")
             click.echo(format_outcomes(outcomes, [question.task for question in questions]))
-            del ours[1:]  # `off` needs only one heat
+            del ours[1:]  # `off` needs only one round
         peers.pop(with_transformers.NAME, None)  # it is the same at every width
 
 

@@ -1,9 +1,9 @@
-"""A contest's outcomes as a table."""
+"""A round's outcomes as a table."""
 
 from collections.abc import Iterable, Sequence
 from itertools import compress
 
-from specc.tools.bench.compare.contest import Timing
+from specc.tools.bench.compare.peer import Timing
 from specc.tools.bench.compare.turns import Outcome
 from specc.tools.bench.decoding import ratio
 from specc.tools.bench.report import format_table

@@ -1,4 +1,4 @@
-"""Gives each contestant a process of its own, and has them answer each question in turn."""
+"""Gives each runtime a process of its own, and has them answer each question in turn."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from multiprocessing import get_context
 from typing import Any
 
-from specc.tools.bench.compare.contest import Contestant, Entry, Passage, Question, Timing
+from specc.tools.bench.compare.peer import Entry, Passage, Question, Runtime, Timing
 
-_contestant = Contestant()  # of a worker process
+_runtime = Runtime()  # of a worker process
 
 
 @dataclass(kw_only=True)
@@ -52,7 +52,7 @@ def take_turns(
 
 @contextmanager
 def _worker(entry: Entry) -> Iterator[Callable[..., Any]]:
-    """Gives a function that calls a method of the contestant, by its name."""
+    """Gives a function that calls a method of the runtime, by its name."""
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
 
         def ask(method: str, *arguments: object) -> Any:
@@ -67,9 +67,9 @@ def _worker(entry: Entry) -> Iterator[Callable[..., Any]]:
 
 
 def _load(entry: Entry) -> None:
-    global _contestant
-    _contestant = entry.load()
+    global _runtime
+    _runtime = entry.load()
 
 
 def _call(method: str, *arguments: object) -> Any:
-    return getattr(_contestant, method)(*arguments)
+    return getattr(_runtime, method)(*arguments)

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.tools.bench.compare.contest import (
-    Contest,
-    Contestant,
+from specc.tools.bench.compare.peer import (
     Entry,
     MissingPeerError,
     Passage,
     Question,
+    Runtime,
+    Setup,
     Timing,
     run_tool,
     time_tokens,
@@ -41,17 +41,17 @@ def describe() -> str:
     return version(NAME)
 
 
-def enter(contest: Contest) -> list[Entry]:
-    target = _built(contest, contest.target, contest.bits)
-    drafts = {"draft": _built(contest, contest.draft, 8)}
-    entries = []
+def entries(setup: Setup) -> list[Entry]:
+    target = _built(setup, setup.target, setup.bits)
+    drafts = {"draft": _built(setup, setup.draft, 8)}
+    found = []
     for setting, speculative in _SETTINGS.items():
-        load = partial(_Genai, contest, target, drafts.get(setting), speculative)
-        entries.append(Entry(NAME, setting, load, scored=not speculative))
-    return entries
+        load = partial(_Genai, setup, target, drafts.get(setting), speculative)
+        found.append(Entry(NAME, setting, load, scored=not speculative))
+    return found
 
 
-def _built(contest: Contest, source: str, bits: int) -> Path:
+def _built(setup: Setup, source: str, bits: int) -> Path:
     def build(checkpoint: Path, output: Path) -> None:
         builder = (sys.executable, "-m", "onnxruntime_genai.models.builder")
         paths = ("-i", checkpoint, "-o", output, "-c", output.parent / "cache")
@@ -59,20 +59,20 @@ def _built(contest: Contest, source: str, bits: int) -> Path:
         options = ("--extra_options", "accuracy_level=4", "hf_token=false", "hf_remote=false")
         run_tool([*builder, *paths, "-e", "cpu", "-p", f"int{bits}", *options])
 
-    return contest.converted(source, f"genai-int{bits}", build)
+    return setup.converted(source, f"genai-int{bits}", build)
 
 
-class _Genai(Contestant):
+class _Genai(Runtime):
     def __init__(
-        self, contest: Contest, target: Path, draft: Path | None, speculative: Mapping[str, int]
+        self, setup: Setup, target: Path, draft: Path | None, speculative: Mapping[str, int]
     ) -> None:
         import onnxruntime_genai
 
         self._genai = onnxruntime_genai
-        self._contest = contest
+        self._setup = setup
         config = json.loads((target / _CONFIG).read_text())
         config["speculative"] = speculative
-        self._folder = tempfile.TemporaryDirectory(dir=contest.models)
+        self._folder = tempfile.TemporaryDirectory(dir=setup.models)
         config["model"]["decoder"] = self._decoder(target, "target")
         if draft:
             config["model"]["draft"] = self._decoder(draft, "draft")
@@ -80,7 +80,7 @@ class _Genai(Contestant):
         self._model = self._genai.Model(self._folder.name)
 
     def answer(self, question: Question) -> Timing:
-        generator = self._generator(len(question.tokens) + self._contest.max_tokens)
+        generator = self._generator(len(question.tokens) + self._setup.max_tokens)
 
         def times() -> Iterator[float]:
             yield perf_counter()
@@ -109,7 +109,7 @@ class _Genai(Contestant):
             (folder / file.name).hardlink_to(file)
         decoder = json.loads((built / _CONFIG).read_text())["model"]["decoder"]
         decoder["filename"] = f"{role}/model.onnx"
-        decoder["session_options"]["intra_op_num_threads"] = self._contest.threads
+        decoder["session_options"]["intra_op_num_threads"] = self._setup.threads
         return decoder
 
     def _generator(self, max_length: int) -> Any:

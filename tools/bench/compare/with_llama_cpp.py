@@ -15,13 +15,13 @@ from urllib.error import HTTPError
 
 from specc.runtime import SpeccError
 from specc.runtime.system import peak_memory
-from specc.tools.bench.compare.contest import (
-    Contest,
-    Contestant,
+from specc.tools.bench.compare.peer import (
     Entry,
     MissingPeerError,
     Passage,
     Question,
+    Runtime,
+    Setup,
     Timing,
     last_line,
     run_tool,
@@ -65,32 +65,32 @@ class LlamaCpp:
         output = run_tool([self._programs / "llama-server", "--version"])
         return ", ".join(output[output.find("version:") :].removeprefix("version: ").splitlines())
 
-    def enter(self, contest: Contest) -> list[Entry]:
-        target = self._quantised(contest, contest.target, f"Q{contest.bits}_0")
-        drafts = {f"{{{t}}}": self._quantised(contest, contest.draft, t) for t in ("Q8_0", "Q4_0")}
-        drafts["{draft}"] = drafts[f"{{Q{contest.bits}_0}}"]
-        entries = []
+    def entries(self, setup: Setup) -> list[Entry]:
+        target = self._quantised(setup, setup.target, f"Q{setup.bits}_0")
+        drafts = {f"{{{t}}}": self._quantised(setup, setup.draft, t) for t in ("Q8_0", "Q4_0")}
+        drafts["{draft}"] = drafts[f"{{Q{setup.bits}_0}}"]
+        found = []
         for setting, flags in self._settings.items():
             words = [str(drafts.get(word, word)) for word in shlex.split(flags)]
-            load = partial(_Server, contest, self._programs, target, words)
-            entries.append(Entry(NAME, setting, load, scored=not flags))
-        return entries
+            load = partial(_Server, setup, self._programs, target, words)
+            found.append(Entry(NAME, setting, load, scored=not flags))
+        return found
 
-    def _quantised(self, contest: Contest, source: str, kind: str) -> Path:
+    def _quantised(self, setup: Setup, source: str, kind: str) -> Path:
         def convert(checkpoint: Path, output: Path) -> None:
             script, whole = self._source / "convert_hf_to_gguf.py", output.with_name("whole.gguf")
             run_tool([sys.executable, script, checkpoint, "--outfile", whole])
             run_tool([self._programs / "llama-quantize", whole, output, kind])
 
-        return contest.converted(source, f"{kind}.gguf", convert)
+        return setup.converted(source, f"{kind}.gguf", convert)
 
 
-class _Server(Contestant):
-    def __init__(self, contest: Contest, programs: Path, model: Path, flags: list[str]) -> None:
-        self._contest = contest
+class _Server(Runtime):
+    def __init__(self, setup: Setup, programs: Path, model: Path, flags: list[str]) -> None:
+        self._setup = setup
         self._programs = programs
-        self._model = ["-m", str(model), "-t", str(contest.threads)]
-        settings = ["-c", contest.context, "--parallel", 1, "--cache-ram", 0, *_LOAD_MODE, *flags]
+        self._model = ["-m", str(model), "-t", str(setup.threads)]
+        settings = ["-c", setup.context, "--parallel", 1, "--cache-ram", 0, *_LOAD_MODE, *flags]
         program = [programs / "llama-server", *self._model, *settings, "--host", LOOPBACK]
         self._held = ExitStack()
         with tempfile.TemporaryFile("w+", errors="replace") as log:
@@ -107,7 +107,7 @@ class _Server(Contestant):
                 raise SpeccError(f"{error}: {last_line(log.read())}") from error
 
     def answer(self, question: Question) -> Timing:
-        request = {"prompt": question.tokens, "n_predict": self._contest.max_tokens}
+        request = {"prompt": question.tokens, "n_predict": self._setup.max_tokens}
         request |= {"temperature": 0, "top_k": 1, "cache_prompt": False}
         timings = self._post("/completion", request)["timings"]
         return Timing(

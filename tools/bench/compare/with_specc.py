@@ -9,7 +9,7 @@ from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import open_runner
 from specc.runtime.options import Hardware
-from specc.tools.bench.compare.contest import Contest, Contestant, Entry, Passage, Question, Timing
+from specc.tools.bench.compare.peer import Entry, Passage, Question, Runtime, Setup, Timing
 from specc.tools.bench.decoding import decode_totals
 from specc.tools.bench.perplexity import logits_of
 
@@ -20,34 +20,34 @@ def describe() -> str:
     return f"{version('specc')}, {Cpu().instruction_set}, ONNX Runtime {version('onnxruntime')}"
 
 
-def enter(contest: Contest) -> list[Entry]:
+def entries(setup: Setup) -> list[Entry]:
     """Always a new bundle, since a kept one would hide a change to the compiler."""
     from specc.compiler.compile import compile_bundle  # or torch would count in a worker's memory
 
-    weights = f"int{contest.bits}"
-    bundle = contest.models / f"specc-{weights}"
-    compile_bundle(contest.target, bundle, drafts=[contest.draft], weights=weights)
+    weights = f"int{setup.bits}"
+    bundle = setup.models / f"specc-{weights}"
+    compile_bundle(setup.target, bundle, drafts=[setup.draft], weights=weights)
     return [
-        Entry(NAME, tree, partial(_Specc, contest, bundle, tree), scored=tree == "off")
+        Entry(NAME, tree, partial(_Specc, setup, bundle, tree), scored=tree == "off")
         for tree in ("auto", "off")
     ]
 
 
-class _Specc(Contestant):
-    def __init__(self, contest: Contest, bundle: Path, tree: str) -> None:
-        self._contest = contest
+class _Specc(Runtime):
+    def __init__(self, setup: Setup, bundle: Path, tree: str) -> None:
+        self._setup = setup
         self._bundle = bundle
         self._tree = tree
-        self._model = load(bundle, threads=contest.threads, prefix_sharing=False)
+        self._model = load(bundle, threads=setup.threads, prefix_sharing=False)
 
     def answer(self, question: Question) -> Timing:
         result = self._model.generate(
-            question.prompt, tree=self._tree, max_tokens=self._contest.max_tokens
+            question.prompt, tree=self._tree, max_tokens=self._setup.max_tokens
         )
         tokens, _, seconds = decode_totals([result])
         return Timing(result.stats.prompt_tokens, result.stats.prefill_seconds, tokens, seconds)
 
     def perplexity(self, passage: Passage) -> float:
-        bundle, backend = open_bundle(self._bundle, Hardware(self._contest.threads))
+        bundle, backend = open_bundle(self._bundle, Hardware(self._setup.threads))
         target = open_runner(bundle, bundle.manifest.target, backend)
         return passage.perplexity(partial(logits_of, target))

@@ -10,13 +10,13 @@ import torch
 
 from specc.compiler.sources.hub import checkpoint_folder
 from specc.runtime.system import cpu_has_bf16
-from specc.tools.bench.compare.contest import (
-    Contest,
-    Contestant,
+from specc.tools.bench.compare.peer import (
     Entry,
     MissingPeerError,
     Passage,
     Question,
+    Runtime,
+    Setup,
     Timing,
     time_tokens,
 )
@@ -31,10 +31,10 @@ def describe() -> str:
     return f"{version(NAME)}, torch {version('torch')}"
 
 
-def enter(contest: Contest) -> list[Entry]:
+def entries(setup: Setup) -> list[Entry]:
     """bf16 is the faster type only where the processor has instructions for it."""
     kind = "bf16" if cpu_has_bf16() else "fp32"
-    load = partial(_Transformers, contest, _TYPES[kind])
+    load = partial(_Transformers, setup, _TYPES[kind])
     return [Entry(NAME, f"{kind}, assisted", load, scored=True)]
 
 
@@ -51,11 +51,11 @@ class _Clock:
         pass
 
 
-class _Transformers(Contestant):
-    def __init__(self, contest: Contest, dtype: torch.dtype) -> None:
-        torch.set_num_threads(contest.threads)
-        self._contest = contest
-        self._target, self._draft = _load(contest.target, dtype), _load(contest.draft, dtype)
+class _Transformers(Runtime):
+    def __init__(self, setup: Setup, dtype: torch.dtype) -> None:
+        torch.set_num_threads(setup.threads)
+        self._setup = setup
+        self._target, self._draft = _load(setup.target, dtype), _load(setup.draft, dtype)
 
     def answer(self, question: Question) -> Timing:
         prompt, clock = torch.tensor([question.tokens]), _Clock()
@@ -64,7 +64,7 @@ class _Transformers(Contestant):
             attention_mask=torch.ones_like(prompt),
             assistant_model=self._draft,
             do_sample=False,
-            max_new_tokens=self._contest.max_tokens,
+            max_new_tokens=self._setup.max_tokens,
             streamer=clock,
         )
         return time_tokens(question, iter(clock.times))
@@ -72,7 +72,7 @@ class _Transformers(Contestant):
     @torch.inference_mode()
     def perplexity(self, passage: Passage) -> float:
         self._target = None  # to make room
-        self._target = _load(self._contest.target, torch.float32)
+        self._target = _load(self._setup.target, torch.float32)
         return passage.perplexity(lambda ids: self._target(torch.tensor([ids])).logits[0].numpy())
 
 

@@ -16,7 +16,7 @@ from specc.runtime.engines.cuda.buckets import padded
 from specc.runtime.engines.cuda.kernels import HALF_TYPES, Kernels, attention_call
 from specc.runtime.engines.torch.graphed import TorchDevice
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import NO_PARENT, CachedText
+from specc.runtime.execution.sequence import NO_PARENT, KvSequence
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import pages_for
 
@@ -78,12 +78,12 @@ def _batch(case: Case) -> Batch:
     pages = pages_for(case.prefix + case.nodes)
     pool, segments = PagePool(case.sequences * pages), []
     for _ in range(case.sequences):
-        text = CachedText(pool)
-        text.extend_chain([0] * (case.prefix - 4), 0)
-        text.extend([0] * 5, [NO_PARENT, 0, 0, 2, 3], 0)
-        text.commit([0, 2, 3, 4])
+        sequence = KvSequence(pool)
+        sequence.extend_chain([0] * (case.prefix - 4), 0)
+        sequence.extend([0] * 5, [NO_PARENT, 0, 0, 2, 3], 0)
+        sequence.commit([0, 2, 3, 4])
         parents = [(node - 1) // 2 for node in range(case.nodes)]
-        segments.append(text.extend([0] * case.nodes, parents, case.nodes))
+        segments.append(sequence.extend([0] * case.nodes, parents, case.nodes))
     return padded(Batch.pack(segments), pages)
 
 

@@ -22,7 +22,7 @@ from specc.runtime.limits import BODY_SECONDS, MAX_BODY_BYTES
 from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.service import Service
 from specc.runtime.streams import AsyncFeed
-from specc.tools.serving.choices import Speller, join_updates, prepare_choices
+from specc.tools.serving.choices import TokenText, join_updates, prepare_choices
 from specc.tools.serving.metrics import readings
 from specc.tools.serving.openai.replies import ChatReply, CompletionReply, Json, Reply
 from specc.tools.serving.openai.requests import ApiError, Body, ChatBody, CompletionBody
@@ -61,7 +61,7 @@ class _Routes:
         }
         self._name = name
         self._api_key = api_key
-        self._spell = Speller(service.tokenizer)
+        self._token_text = TokenText(service.tokenizer)
         self._registry = CollectorRegistry()
         self._registry.register(_Counts(service))
         self._first_token_seconds = Histogram(
@@ -114,7 +114,7 @@ class _Routes:
         jobs = await asyncio.to_thread(
             prepare_choices, self._service, body.prompts(), body.n, options
         )
-        reply = style(self._name, self._spell, body.n, options.logprobs is not None)
+        reply = style(self._name, self._token_text, body.n, options.logprobs is not None)
         feed = AsyncFeed(self._service, jobs)
         updates = self._timed(feed, arrival)
         if body.stream:
@@ -131,11 +131,11 @@ class _Routes:
 
     async def _timed(self, updates: Updates, arrival: float) -> Updates:
         first = True
-        async for news in updates:
+        async for update in updates:
             if first:
                 self._first_token_seconds.observe(time.perf_counter() - arrival)
             first = False
-            yield news
+            yield update
 
 
 class _Counts(Collector):

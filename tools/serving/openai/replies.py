@@ -8,7 +8,7 @@ from typing import Any
 
 from specc.runtime import Result
 from specc.runtime.scheduling.answer import Update
-from specc.tools.serving.choices import Speller
+from specc.tools.serving.choices import TokenText
 
 Json = dict[str, Any]
 
@@ -18,10 +18,10 @@ class Reply:
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, model: str, spell: Speller, n: int, with_logprobs: bool) -> None:
+    def __init__(self, model: str, token_text: TokenText, n: int, with_logprobs: bool) -> None:
         identifier = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._head = {"id": identifier, "created": int(time.time()), "model": model}
-        self._spell = spell
+        self._token_text = token_text
         self._n = n
         self._with_logprobs = with_logprobs
         self._results: dict[int, Result] = {}
@@ -85,7 +85,7 @@ class ChatReply(Reply):
         return {"content": content}
 
     def _token(self, token: int, logprob: float) -> Json:
-        text = self._spell(token)
+        text = self._token_text(token)
         whole = "\N{REPLACEMENT CHARACTER}" not in text
         return {"token": text, "logprob": logprob, "bytes": list(text.encode()) if whole else None}
 
@@ -97,7 +97,7 @@ class CompletionReply(Reply):
         return {"text": text}
 
     def _logprobs(self, index: int, update: Update) -> Json:
-        tokens = [self._spell(entry.token_id) for entry in update.logprobs]
+        tokens = [self._token_text(entry.token_id) for entry in update.logprobs]
         *offsets, self._offsets[index] = accumulate(map(len, tokens), initial=self._offsets[index])
         return {
             "tokens": tokens,
@@ -105,7 +105,9 @@ class CompletionReply(Reply):
             "text_offset": offsets,
             # The chosen token is always among them.
             "top_logprobs": [
-                dict(zip(map(self._spell, entry.top_token_ids), entry.top_logprobs, strict=True))
+                dict(
+                    zip(map(self._token_text, entry.top_token_ids), entry.top_logprobs, strict=True)
+                )
                 | {token: entry.logprob}
                 for token, entry in zip(tokens, update.logprobs, strict=True)
             ],

@@ -14,7 +14,7 @@ from specc.runtime.limits import MAX_PARAMETER_BYTES
 from specc.runtime.options import Options
 from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.service import Service
-from specc.tools.serving.choices import Speller, join_updates, prepare_choices, without_defaults
+from specc.tools.serving.choices import TokenText, join_updates, prepare_choices, without_defaults
 
 # Each tensor's type and length. An output of -1 has an element for each of the `n` choices.
 OUTPUTS = {
@@ -51,7 +51,7 @@ _IDLE: dict[str, list[Any]] = {
 
 class Exchange:
     def __init__(
-        self, service: Service, spell: Speller, inputs: Mapping[str, Any], parameters: str
+        self, service: Service, token_text: TokenText, inputs: Mapping[str, Any], parameters: str
     ) -> None:
         """`inputs` holds each given tensor's first element, and `parameters` the request's own."""
         if "image" in inputs:
@@ -65,7 +65,7 @@ class Exchange:
             parameters = _text(inputs["sampling_parameters"], "sampling_parameters")
         n, options = _parse_parameters(parameters)
         self._outputs = ["text_output", *(name for name in OUTPUTS if inputs.get(f"return_{name}"))]
-        self._spell = spell
+        self._token_text = token_text
         self._with_logprobs = options.logprobs is not None
         if "cumulative_logprob" in self._outputs:
             options = replace(options, logprobs=options.logprobs or 0)
@@ -86,15 +86,15 @@ class Exchange:
             self._reasons[index] = update.result.finish_reason
         if not (self.finished or (self._stream and update.text)):
             return None
-        news, self._unsent = list(map(join_updates, self._unsent)), [[] for _ in self._unsent]
+        updates, self._unsent = list(map(join_updates, self._unsent)), [[] for _ in self._unsent]
         before = self._prompt if self._with_prompt else ""
         values: dict[str, Any] = {
-            "text_output": ((before + update.text).encode() for update in news),
+            "text_output": ((before + update.text).encode() for update in updates),
             "finish_reason": map(str, self._reasons),
             "cumulative_logprob": self._sums,
-            "logprobs": map(self._logprobs, news),
+            "logprobs": map(self._logprobs, updates),
             "num_input_tokens": [self.jobs[0].answer.prompt_tokens],
-            "num_output_tokens": (len(update.token_ids) for update in news),
+            "num_output_tokens": (len(update.token_ids) for update in updates),
         }
         return {
             name: np.array(list(values[name]), _DTYPES[OUTPUTS[name][0]]) for name in self._outputs
@@ -112,7 +112,7 @@ class Exchange:
             token: {
                 "logprob": logprob,
                 "rank": ranks.get(token),
-                "decoded_token": self._spell(token),
+                "decoded_token": self._token_text(token),
             }
             for token, logprob in ({entry.token_id: entry.logprob} | top).items()
         }

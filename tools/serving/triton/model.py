@@ -18,7 +18,7 @@ from specc.runtime.limits import DEFAULT_MAX_QUEUE
 from specc.runtime.options import CacheOptions, Hardware
 from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.service import Service
-from specc.tools.serving.choices import Speller
+from specc.tools.serving.choices import TokenText
 from specc.tools.serving.metrics import readings
 from specc.tools.serving.triton.exchange import Exchange
 from specc.tools.serving.triton.repository import BUNDLE_FOLDER
@@ -52,12 +52,12 @@ class TritonPythonModel:
             CacheOptions(settings.get("cache_tokens"), bool(settings.get("prefix_sharing", 1))),
             settings.get("max_queue", DEFAULT_MAX_QUEUE),
         )
-        self._spell = Speller(self._service.tokenizer)
+        self._token_text = TokenText(self._service.tokenizer)
         self._metrics = _Metrics(self._service, args)
         self._lock = threading.Lock()  # a client's first update must find it in `_clients`
         self._clients: set[_Client] = set()
-        self._mail: queue.SimpleQueue[tuple[_Client, int, Update | SpeccError] | None]
-        self._mail = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[tuple[_Client, int, Update | SpeccError] | None]
+        self._events = queue.SimpleQueue()
         self._stopping = False
         self._sending = threading.Thread(target=self._send_all, name="specc-triton", daemon=True)
         self._sending.start()
@@ -76,25 +76,25 @@ class TritonPythonModel:
     def finalize(self) -> None:
         self._service.close()
         self._stopping = True
-        self._mail.put(None)
+        self._events.put(None)
         self._sending.join()
         del self._metrics
 
     def _submit(self, request: Any, sender: Any) -> None:
         arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         inputs = {name: array[0] for name, array in arrays.items() if array.size}
-        exchange = Exchange(self._service, self._spell, inputs, request.parameters())
+        exchange = Exchange(self._service, self._token_text, inputs, request.parameters())
         client = _Client(sender, exchange)
         with self._lock:
             client.cancel = self._service.submit(
-                exchange.jobs, lambda index, news: self._mail.put((client, index, news))
+                exchange.jobs, lambda index, update: self._events.put((client, index, update))
             )
             self._clients.add(client)
-        self._mail.put(None)  # to start polling
+        self._events.put(None)  # to start polling
 
     def _send_all(self) -> None:
         polled = 0.0
-        while not (self._stopping and self._mail.empty()):
+        while not (self._stopping and self._events.empty()):
             try:
                 if monotonic() - polled >= _POLL_SECONDS:
                     polled = monotonic()
@@ -106,20 +106,20 @@ class TritonPythonModel:
     def _send_next(self) -> None:
         """Nothing may keep a finished client: Triton counts it in flight until its sender goes."""
         try:
-            mail = self._mail.get(timeout=_POLL_SECONDS if self._clients else _IDLE_SECONDS)
+            event = self._events.get(timeout=_POLL_SECONDS if self._clients else _IDLE_SECONDS)
         except queue.Empty:
             return
-        if mail:
-            self._send(*mail)
+        if event:
+            self._send(*event)
 
-    def _send(self, client: _Client, index: int, news: Update | SpeccError) -> None:
+    def _send(self, client: _Client, index: int, update: Update | SpeccError) -> None:
         with self._lock:
             if client not in self._clients:
                 return
-        if isinstance(news, SpeccError):
+        if isinstance(update, SpeccError):
             self._drop(client)
-            _send_error(client.sender, news)
-        elif outputs := client.exchange.add(index, news):
+            _send_error(client.sender, update)
+        elif outputs := client.exchange.add(index, update):
             if client.exchange.finished:
                 self._drop(client)
             response = triton.InferenceResponse([triton.Tensor(*item) for item in outputs.items()])

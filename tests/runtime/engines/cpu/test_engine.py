@@ -6,7 +6,7 @@ import torch
 
 from specc.compiler.compile import compile_bundle
 from specc.runtime.engines.base import Batch
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from support import tiny
 from support.bundles import open_target, path_to, random_tree, tree_logits
 
@@ -40,11 +40,11 @@ def test_logits_do_not_depend_on_the_tree_or_the_threads(bundles, cpu, cpus, wei
     alone = open_target(bundles(weights), cpus(cpu.instruction_set, threads=1))
     crowd = open_target(bundles(weights), cpus(cpu.instruction_set, threads=5))
     for node, logits in enumerate(tree_logits(crowd, PREFIX, tree)):
-        cached = CachedText(alone.pool)
-        alone.feed(cached, PREFIX[:-3])
+        sequence = KvSequence(alone.pool)
+        alone.prefill(sequence, PREFIX[:-3])
         for token in PREFIX[-3:] + path_to(tree, node):
-            scores = alone.feed(cached, [token])
-        cached.close()
+            scores = alone.prefill(sequence, [token])
+        sequence.close()
         assert scores.row(0).tobytes() == logits.tobytes()
 
 
@@ -62,8 +62,8 @@ def test_avx2_and_vnni_give_the_same_bits(bundles, cpus, weights, vnni):
 def test_sequences_and_dead_rows_share_a_call_without_effect(bundle):
     runner = open_target(bundle)
     texts = [PREFIX, [7], list(range(45))]
-    alone = [runner.feed(CachedText(runner.pool), text).row(0).tobytes() for text in texts]
-    batch = Batch.pack([CachedText(runner.pool).extend_chain(text, 1) for text in texts])
+    alone = [runner.prefill(KvSequence(runner.pool), text).row(0).tobytes() for text in texts]
+    batch = Batch.pack([KvSequence(runner.pool).extend_chain(text, 1) for text in texts])
     padded = replace(
         batch,
         input_ids=np.pad(batch.input_ids, (0, 2)),

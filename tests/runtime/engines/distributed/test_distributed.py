@@ -19,7 +19,7 @@ from specc.runtime.bundle.files import Bundle
 from specc.runtime.engines.backends import needs_of, open_backend
 from specc.runtime.engines.base import Batch
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.options import UNSHARED
 from specc.tools.bench.processes import SPECC, fetch, free_ports, start_server
 from specc.tools.inspect.describe import describe
@@ -109,7 +109,7 @@ def test_two_gpus_pass_the_check(compiled, division):
 def test_stages_run_by_hand_equal_the_whole(compiled, tmp_path, family, backend, weights, device):
     def logits(bundle):
         manifest, hidden = bundle.manifest, None
-        batch = Batch.pack([CachedText(PagePool(2)).extend_chain(range(40), scored=3)])
+        batch = Batch.pack([KvSequence(PagePool(2)).extend_chain(range(40), scored=3)])
         for model in (*manifest.other_ranks, manifest.target):
             opened = stand_in or open_backend(
                 backend, needs_of(manifest, [model], UNSHARED), None, device

@@ -14,7 +14,7 @@ from specc.runtime.engines.cuda.build import kernel_library
 from specc.runtime.engines.cuda.kernels import Kernels, attention_call
 from specc.runtime.engines.cuda.scores import DeviceScores, LogitBuffer
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import CachedText
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
 from support import reference
 
@@ -31,7 +31,7 @@ def pycuda():
 def test_a_graph_replays_on_new_inputs_from_another_thread(pycuda):
     kernels = Kernels(kernel_library())
     device = pycuda.PycudaDevice(pycuda.Gpu(0), kernels)
-    rng, text = np.random.default_rng(0), CachedText(PagePool(1))
+    rng, text = np.random.default_rng(0), KvSequence(PagePool(1))
     batch = Batch.pack([text.extend([0] * 4, [-1, 0, 0, 2], 0)])
     rotary = rng.random((4, 64), np.float32)
 

@@ -1,4 +1,4 @@
-"""What every contestant is given, and what it must do."""
+"""What every runtime is given, and what it must do."""
 
 import shlex
 import subprocess
@@ -42,7 +42,7 @@ class Passage(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contest:
+class Setup:
     target: str
     draft: str
     bits: int
@@ -63,7 +63,7 @@ class Contest:
         return path
 
 
-class Contestant:
+class Runtime:
     """One peer at one setting, with its models loaded."""
 
     def answer(self, question: Question) -> Timing:
@@ -82,7 +82,7 @@ class Contestant:
 class Entry(NamedTuple):
     peer: str
     setting: str
-    load: Callable[[], Contestant]
+    load: Callable[[], Runtime]
     scored: bool  # for perplexity, which speculation does not change
 
 
