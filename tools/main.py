@@ -19,11 +19,6 @@ def main(command: str = "specc.tools.cli.program:cli", program: str = "specc") -
         _fail("interrupted", _INTERRUPTED)
 
 
-def note(message: str) -> None:
-    """Progress and statistics go to stderr, so that stdout holds only the result."""
-    print(message, file=sys.stderr, flush=True)
-
-
 def _run(command: str, program: str) -> None:
     # Imported here, so that Ctrl-C during start-up is caught too.
     import click

@@ -51,10 +51,8 @@ class Layout:
         rows, columns = halves[0].shape
         outputs, inputs = padded_shape(rows, columns, len(halves))
         packed = {n: np.empty(p.shape(outputs, inputs), p.dtype) for n, p in self.parts.items()}
-        half_outputs, step = (
-            outputs // len(halves),
-            max(_CHUNK_ELEMENTS // inputs // PANEL, 1) * PANEL,
-        )
+        half_outputs = outputs // len(halves)
+        step = max(_CHUNK_ELEMENTS // inputs // PANEL, 1) * PANEL
         for index, half in enumerate(halves):
             for start in range(0, half_outputs, step):
                 chunk = np.zeros((min(step, half_outputs - start), inputs), np.float32)

@@ -24,6 +24,14 @@ def scratch_beside(destination: Path) -> Iterator[Path]:
         ) from error
 
 
+@contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    """A path to write, which is renamed to `destination` if the block succeeds."""
+    with scratch_beside(destination) as scratch:
+        yield scratch / destination.name
+        (scratch / destination.name).replace(destination)
+
+
 def require_space(folder: Path, size: int) -> None:
     if (free := shutil.disk_usage(folder).free) < size:
         raise SpeccError(

@@ -16,7 +16,7 @@ import xxhash
 from tqdm import tqdm
 
 from specc.compiler.graph.draft_vocabulary import USAGE_NAME
-from specc.compiler.output.staging import scratch_beside
+from specc.compiler.output.staging import staged
 from specc.compiler.sources.base import Announce
 from specc.compiler.sources.checkpoint import CheckpointSource
 from specc.compiler.sources.hub import checkpoint_folder
@@ -199,8 +199,7 @@ def _publish(student: Student, answers: Sequence[Answer], path: Path) -> None:
     for answer in answers:
         for tokens, probabilities in zip(answer.top_tokens, answer.top_probabilities, strict=True):
             usage.update(dict(zip(tokens, probabilities, strict=True)))
-    with scratch_beside(path) as scratch:
-        student.save(scratch / path.name)
+    with staged(path) as folder:
+        student.save(folder)
         most_used = [token for token, _ in usage.most_common()]
-        (scratch / path.name / USAGE_NAME).write_text(json.dumps({"most_used": most_used}))
-        (scratch / path.name).rename(path)
+        (folder / USAGE_NAME).write_text(json.dumps({"most_used": most_used}))

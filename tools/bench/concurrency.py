@@ -2,19 +2,26 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
 
-from specc.runtime import SpeccError
+from specc.runtime import Result, SpeccError
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import open_runners
 from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Job, Service
 from specc.runtime.speculation.decode import Request
-from specc.tools.bench.decoding import BASELINE, must_match, ratio
+from specc.tools.bench.decoding import (
+    BASELINE,
+    decode_totals,
+    generated_tokens,
+    must_match,
+    ratio,
+    same_tokens,
+)
 from specc.tools.bench.report import SAME_OUTPUT, format_table
 from specc.tools.prompts.answering import prepare
 from specc.tools.prompts.files import PromptLine
@@ -46,17 +53,14 @@ class Report:
 
 
 @dataclass
-class _Trip:
-    """One request's way through a run."""
+class _Timed:
+    """One request's times, by its run's clock."""
 
     job: Job
     sent: float = 0.0
     first_token: float = 0.0
     ended: float = 0.0
-    tokens: int = 0
-    steps: int = 0
-    nodes: int = 0
-    answer: Sequence[int] = ()
+    result: Result = field(init=False)
 
 
 class _Run:
@@ -68,9 +72,9 @@ class _Run:
     def __init__(self, scheduler: Scheduler, jobs: Sequence[Job], clients: int) -> None:
         self.clock = 0.0
         self.scheduler = scheduler
-        self.trips = [_Trip(job) for job in jobs]
-        self._unsent = deque(self.trips)
-        self._open: dict[Request, _Trip] = {}
+        self.requests = [_Timed(job) for job in jobs]
+        self._unsent = deque(self.requests)
+        self._open: dict[Request, _Timed] = {}
         for _ in range(clients):
             self._send()
 
@@ -83,24 +87,21 @@ class _Run:
         steps = {request: step for request, step in self.scheduler.step().items() if step}
         updates = {r: self._open[r].job.answer.add(step, r) for r, step in steps.items()}
         self.clock += perf_counter() - start
-        for request, step in steps.items():
-            trip = self._open[request]
-            trip.first_token = trip.first_token or self.clock
-            trip.steps += 1
-            trip.nodes += len(step.scored) - 1
-            if result := updates[request].result:
-                trip.ended, trip.answer = self.clock, result.token_ids
-                trip.tokens = len(result.token_ids) + (result.finish_reason == "stop")
+        for request, update in updates.items():
+            timed = self._open[request]
+            timed.first_token = timed.first_token or self.clock
+            if update.result:
+                timed.ended, timed.result = self.clock, update.result
                 self.scheduler.remove(request)
                 del self._open[request]
                 self._send()
 
     def _send(self) -> None:
         if self._unsent:
-            trip = self._unsent.popleft()
-            trip.sent = self.clock
-            self._open[trip.job.request] = trip
-            self.scheduler.waiting.append(trip.job.request)
+            timed = self._unsent.popleft()
+            timed.sent = self.clock
+            self._open[timed.job.request] = timed
+            self.scheduler.waiting.append(timed.job.request)
 
 
 def run(
@@ -134,34 +135,27 @@ def run(
             runs[mode] = _Run(scheduler, jobs, clients)
         while unfinished := [run for run in runs.values() if not run.finished]:
             min(unfinished, key=lambda run: run.clock).step()
-        figures[clients] = {
-            mode: _figures(
-                runs[mode],
-                runs[BASELINE],
-                backend.cpu is not None and must_match(options, modes[BASELINE]),
-            )
-            for mode, options in modes.items()
-        }
+        exact = {mode: must_match(backend, modes[mode], modes[BASELINE]) for mode in modes}
+        figures[clients] = {m: _figures(runs[m], runs[BASELINE], exact[m]) for m in modes}
     return Report(hardware=backend.description, concurrency=figures)
 
 
 def _throughput(run: _Run) -> float:
-    return sum(trip.tokens for trip in run.trips) / run.clock
+    return sum(generated_tokens(timed.result) for timed in run.requests) / run.clock
 
 
 def _figures(run: _Run, baseline: _Run, comparable: bool) -> Figures:
-    trips = run.trips
-    later_tokens = sum(trip.tokens - 1 for trip in trips)
-    later_steps = sum(trip.steps - 1 for trip in trips)
-    same = [trip.answer for trip in trips] == [trip.answer for trip in baseline.trips]
+    requests, results = run.requests, [timed.result for timed in run.requests]
+    later_tokens, later_steps, _ = decode_totals(results)
+    same = same_tokens(results, [timed.result for timed in baseline.requests])
     return Figures(
         tokens_per_second=_throughput(run),
         speedup=_throughput(run) / _throughput(baseline),
-        first_token_seconds=fmean(trip.first_token - trip.sent for trip in trips),
-        seconds_per_token=ratio(sum(t.ended - t.first_token for t in trips), later_tokens),
-        request_seconds=fmean(trip.ended - trip.sent for trip in trips),
+        first_token_seconds=fmean(timed.first_token - timed.sent for timed in requests),
+        seconds_per_token=ratio(sum(t.ended - t.first_token for t in requests), later_tokens),
+        request_seconds=fmean(timed.ended - timed.sent for timed in requests),
         tokens_per_step=ratio(later_tokens, later_steps),
-        nodes_per_step=ratio(sum(trip.nodes for trip in trips), later_steps),
+        nodes_per_step=ratio(sum(r.stats.drafted_nodes for r in results), later_steps),
         preemptions=run.scheduler.preemptions,
         same_output=same if comparable else None,
     )

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specc.runtime import Result, Stream
+from specc.runtime.engines.backends import Backend
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import Runner, open_runners
 from specc.runtime.limits import PAGE_SIZE
@@ -126,14 +127,8 @@ def run(
     def figures(task: str | None) -> dict[str, Figures]:
         chosen = [task in (None, line.task) for line in lines]
         baseline = list(compress(results[BASELINE], chosen))
-        return {
-            mode: _figures(
-                list(compress(results[mode], chosen)),
-                baseline,
-                backend.cpu is not None and must_match(options, modes[BASELINE]),
-            )
-            for mode, options in modes.items()
-        }
+        exact = {mode: must_match(backend, modes[mode], modes[BASELINE]) for mode in modes}
+        return {m: _figures(list(compress(results[m], chosen)), baseline, exact[m]) for m in modes}
 
     return Report(
         hardware=backend.description,
@@ -167,15 +162,23 @@ def _answer(
     return Stream(service, job).result(), np.subtract(busy[-1], busy[0])
 
 
-def must_match(options: Options, baseline: Options) -> bool:
+def must_match(backend: Backend, options: Options, baseline: Options) -> bool:
     seeded = options.seed is not None and options.method == baseline.method == "coupled"
-    return seeded or options.method == "greedy"
+    return backend.cpu is not None and (seeded or options.method == "greedy")
+
+
+def same_tokens(results: Sequence[Result], others: Sequence[Result]) -> bool:
+    return [result.token_ids for result in results] == [other.token_ids for other in others]
+
+
+def generated_tokens(result: Result) -> int:
+    """An end token counts as one."""
+    return result.stats.new_tokens + (1 if result.finish_reason == "stop" else 0)
 
 
 def _figures(results: Sequence[Result], baseline: Sequence[Result], comparable: bool) -> Figures:
     tokens, steps, seconds = decode_totals(results)
     baseline_tokens, _, baseline_seconds = decode_totals(baseline)
-    same = [r.token_ids for r in results] == [r.token_ids for r in baseline]
     return Figures(
         tokens_per_second=ratio(tokens, seconds),
         tokens_per_step=ratio(tokens, steps),
@@ -183,7 +186,7 @@ def _figures(results: Sequence[Result], baseline: Sequence[Result], comparable: 
         speedup=ratio(tokens * baseline_seconds, baseline_tokens * seconds),
         first_token_seconds=fmean(r.stats.prefill_seconds for r in results),
         speedup_with_prefill=_rate_with_prefill(results) / _rate_with_prefill(baseline),
-        same_output=same if comparable else None,
+        same_output=same_tokens(results, baseline) if comparable else None,
     )
 
 
@@ -203,9 +206,9 @@ def _step_time(results: Sequence[Result], engines: NDArray[np.float64]) -> StepT
 
 
 def decode_totals(results: Sequence[Result]) -> tuple[int, int, float]:
-    """Tokens, steps and seconds after each answer's first token. An end token counts as one."""
+    """Tokens, steps and seconds after each answer's first token."""
     return (
-        sum(r.stats.new_tokens + (r.finish_reason == "stop") - 1 for r in results),
+        sum(generated_tokens(r) - 1 for r in results),
         sum(r.stats.target_steps - 1 for r in results),
         sum(r.stats.decode_seconds for r in results),
     )

@@ -1,4 +1,4 @@
-"""A step's time and the memory, as the context grows: python -m specc.tools.long_context BUNDLE"""
+"""Measure the time of a decode step and the peak memory of BUNDLE, as the context grows."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,17 +11,19 @@ from specc.runtime import Model, load
 from specc.runtime.system import peak_memory
 from specc.tools.bench.decoding import decode_totals, ratio
 from specc.tools.bench.report import format_table
+from specc.tools.command import flag, positive
 
 _TREES = ("off", "1,1,1,1")  # fixed, so that a step does the same work at every length
 _WORD = " the"  # one token in the common tokenizers; the table gives the true lengths
 _NEW_TOKENS = 21  # the last trees of an answer are cut short, so it needs many steps
 _ROUNDS = 5
+_LENGTHS = (800, 2000, 4000, 8000)
 
 
-@click.command(help=__doc__, context_settings={"show_default": True})
+@click.command(help=__doc__)
 @click.argument("bundle")
-@click.option(
-    "--tokens", "lengths", type=click.IntRange(1), multiple=True, default=[800, 2000, 4000, 8000]
+@flag(
+    "--tokens lengths", "Time contexts this long.", type=positive, multiple=True, default=_LENGTHS
 )
 def main(bundle: str, lengths: Sequence[int]) -> None:
     model, lengths = load(bundle), sorted(set(lengths))

@@ -1,7 +1,4 @@
-"""What quantising costs: python -m specc.tools.perplexity PROMPTS TASK BUNDLE...
-
-Each bundle's target reads the task's prompts as plain text, each from its start.
-"""
+"""Print the perplexity of each of BUNDLES on the PROMPTS of the category TASK, as plain text."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
@@ -17,6 +14,7 @@ from specc.runtime.execution.runner import Runner, open_runner
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PREFILL_CHUNK
 from specc.runtime.speculation.sampling import token_logprobs
+from specc.tools.command import flag
 from specc.tools.prompts.files import read_prompts
 
 
@@ -55,7 +53,7 @@ def bundle_perplexity(path: str, texts: Sequence[str], max_tokens: int) -> tuple
 @click.argument("prompts", type=click.Path(exists=True, path_type=Path))
 @click.argument("task")
 @click.argument("bundles", nargs=-1, required=True)
-@click.option("--max-tokens", default=256, show_default=True, help="Of each prompt.")
+@flag("--max-tokens", "Score this many tokens from the start of each prompt.", default=256)
 def main(prompts: Path, task: str, bundles: Sequence[str], max_tokens: int) -> None:
     chosen = [line.prompt for line in read_prompts(prompts) if line.task == task]
     if not (texts := [prompt for prompt in chosen if isinstance(prompt, str)]):

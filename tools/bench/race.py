@@ -1,4 +1,4 @@
-"""Times bundles of one target in turns: python -m specc.tools.race PROMPTS BUNDLE..."""
+"""Time BUNDLES of one target model against each other, taking turns on PROMPTS."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -7,16 +7,17 @@ from pathlib import Path
 import click
 
 from specc.runtime import Result, load
-from specc.tools.bench.decoding import decode_totals, ratio, sample_tasks
+from specc.tools.bench.decoding import decode_totals, ratio, same_tokens, sample_tasks
 from specc.tools.bench.report import SAME_OUTPUT, format_table
+from specc.tools.command import max_tokens, per_task
 from specc.tools.prompts.files import read_prompts
 
 
 @click.command(help=__doc__)
 @click.argument("prompts", type=click.Path(exists=True, path_type=Path))
 @click.argument("bundles", nargs=-1, required=True)
-@click.option("--per-task", type=int, help="Use this many prompts of each task.")
-@click.option("--max-tokens", default=96, show_default=True)
+@per_task(type=int)
+@max_tokens(default=96)
 def main(prompts: Path, bundles: Sequence[str], per_task: int | None, max_tokens: int) -> None:
     models = {bundle: load(bundle) for bundle in bundles}
     results: dict[str, list[Result]] = {bundle: [] for bundle in models}
@@ -32,7 +33,6 @@ def main(prompts: Path, bundles: Sequence[str], per_task: int | None, max_tokens
     for bundle, own in results.items():
         tokens, steps, seconds = decode_totals(own)
         speedup = ratio(tokens * first_seconds, first_tokens * seconds)
-        same = [result.token_ids for result in own] == [result.token_ids for result in first]
         figures = f"{ratio(tokens, steps):.2f} {ratio(tokens, seconds):.1f} {speedup:.2f}x"
-        rows.append([bundle, *figures.split(), SAME_OUTPUT[same]])
+        rows.append([bundle, *figures.split(), SAME_OUTPUT[same_tokens(own, first)]])
     click.echo(format_table(rows, labels=1))

@@ -1,26 +1,38 @@
 """The commands that make bundles and drafters."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
+from click.decorators import FC
 
 from specc.runtime.engines.cuda import build
 from specc.runtime.limits import MAX_EPOCHS, MAX_TUNED_DRAFTERS
 from specc.tools.cli import flags
-from specc.tools.main import note
+from specc.tools.command import flag, max_tokens, note, positive
 from specc.tools.prompts.files import read_prompts
+
+_types = partial(
+    flag, metavar="int8|int4|fp32|fp16|bf16", show_default="int8 on a CPU, else the checkpoint's"
+)
+
+
+def _backend(names: list[str], sentence: str) -> Callable[[FC], FC]:
+    return flag("--backend", sentence, type=click.Choice(names), default=names[0])
 
 
 @click.command()
 @click.argument("source")
-@click.option(
-    "-o", "--output", type=flags.path_type, default="model.onnx", help="The file to write."
-)
+@flags.output("Write the graph to this file, and its weights beside it.", default="model.onnx")
 def export(source: str, output: Path) -> None:
-    """Export a hub model, a checkpoint folder or an .onnx file to ONNX with a tree mask."""
+    """Export SOURCE to ONNX with a tree mask.
+
+    SOURCE is a Hugging Face model's name, a checkpoint folder or an .onnx file.
+    """
     with flags.extra("compile"):
         from specc.compiler.export import export as export_source
     export_source(source, output, note)
@@ -29,36 +41,22 @@ def export(source: str, output: Path) -> None:
 
 @click.command("compile")
 @click.argument("source")
-@click.option(
-    "--draft", "drafts", multiple=True, metavar="SOURCE", help="A draft model; repeatable."
-)
-@click.option("-o", "--output", type=flags.path_type, default="bundle", help="The folder to write.")
-@click.option(
-    "--backend", type=click.Choice(["onnxruntime", "tensorrt", "torch"]), default="onnxruntime"
-)
-@click.option(
-    "--weights",
-    metavar="int8|int4|fp32|fp16|bf16",
-    help="The target's. [default: int8 for onnxruntime, else the checkpoint's own]",
-)
-@click.option(
-    "--draft-weights", metavar="int8|int4|fp32|fp16|bf16", help="The drafters', likewise."
-)
-@click.option(
-    "--draft-vocab",
-    type=flags.positive,
-    metavar="N",
-    help="Drafters propose only the N commonest tokens.",
-)
-@click.option("--device", metavar="cuda:N", help="The GPU that tensorrt builds its plans for.")
-@click.option("--memory-budget", metavar="SIZE", help="The same, for a GPU that is too small.")
-@click.option("--stages", type=flags.positive, default=1, help="Cut the layers into a pipeline.")
-@click.option(
-    "--tensor-parallel", type=flags.positive, default=1, help="Shard each stage's layers."
-)
-@click.option("--tokenizer", metavar="SOURCE", help="[default: the target's own]")
+@flag("--draft drafts", "Add a draft model. You can add several.", multiple=True, metavar="SOURCE")
+@flags.output("Write the bundle to this folder.", default="bundle")
+@_backend(["onnxruntime", "tensorrt", "torch"], "Compile for this back end.")
+@_types("--weights", "Store the target model's weights in this type.")
+@_types("--draft-weights", "Store the draft models' weights in this type.")
+@flag("--draft-vocab", "Let draft models score only this many common tokens.", type=positive)
+@flags.device("Build the TensorRT plans for this GPU.", metavar="cuda:N")
+@flags.memory_budget("Build TensorRT plans that stream weights to fit this much GPU memory.")
+@flag("--stages", "Split the layers into this many pipeline stages.", type=positive, default=1)
+@flag("--tensor-parallel", "Shard each stage over this many processes.", type=positive, default=1)
+@flag("--tokenizer", "Take the tokenizer from here, instead of from the target.", metavar="SOURCE")
 def compile_command(source: str, output: Path, backend: str, **settings: Any) -> None:
-    """Compile a hub model, a checkpoint folder or an .onnx file into a bundle."""
+    """Compile the target model SOURCE, and any draft models, into a bundle.
+
+    A SOURCE is a Hugging Face model's name, a checkpoint folder or an .onnx file.
+    """
     with flags.extra("compile"):
         from specc.compiler.compile import compile_bundle
     compile_bundle(source, output, backend=backend, announce=note, **settings)
@@ -73,25 +71,19 @@ def _minutes(text: str) -> float:
 
 @click.command()
 @click.argument("target")
-@click.option("--draft", required=True, metavar="SOURCE", help="The checkpoint to start from.")
+@flag("--draft", "Start from this draft model's checkpoint.", required=True, metavar="SOURCE")
 @flags.prompts(required=True)
-@click.option(
-    "-o", "--output", type=flags.path_type, required=True, help="The folder to write, or resume."
-)
-@click.option(
-    "--count", type=click.IntRange(1, MAX_TUNED_DRAFTERS), default=1, help="Drafters to tune."
-)
-@click.option(
-    "--epochs", type=click.IntRange(1, MAX_EPOCHS), default=2, help="Rounds of the samples."
-)
-@click.option("--keep-layers", type=flags.positive, metavar="N", help="Prune the drafter first.")
-@click.option("--minutes", type=_minutes, metavar="M", help="Cut the work short to end in time.")
-@click.option("--seed", type=int, default=0, help="For the held-out prompts, and the training.")
+@flags.output("Write the tuned models to this folder, or resume the run in it.", required=True)
+@flag("--count", "Tune this many drafters.", type=click.IntRange(1, MAX_TUNED_DRAFTERS), default=1)
+@flag("--epochs", "Train for this many epochs.", type=click.IntRange(1, MAX_EPOCHS), default=2)
+@flag("--keep-layers", "Prune the draft model to this many layers first.", type=positive)
+@flag("--minutes", "Train less, if need be, to end in about this time.", type=_minutes, metavar="M")
+@flag("--seed", "Seed the choice of held-out prompts and the order of training.", default=0)
 @flags.raw
-@flags.max_tokens(default=128)
+@max_tokens(default=128)
 @flags.as_json
 def tune(target: str, draft: str, prompts: Path, output: Path, as_json: bool, **given: Any) -> None:
-    """Tune drafters to a target, which may be a bundle, on your own prompts."""
+    """Train a draft model to agree with TARGET, a bundle or a SOURCE, on your own prompts."""
     lines = [(line.origin, line.prompt) for line in read_prompts(prompts)]
     with flags.extra("tune"):
         from specc.compiler.tuning import report
@@ -102,7 +94,7 @@ def tune(target: str, draft: str, prompts: Path, output: Path, as_json: bool, **
 
 
 @click.command()
-@click.option("--backend", type=click.Choice(["tensorrt", "torch"]), default="tensorrt")
+@_backend(["tensorrt", "torch"], "Build the library that this back end needs.")
 def build_plugins(backend: str) -> None:
-    """Compile the CUDA kernels and the TensorRT plugin now, not at first use, and print where."""
+    """Build the CUDA library now, instead of at first use, and print its path."""
     click.echo(build.plugin_library() if backend == "tensorrt" else build.kernel_library())

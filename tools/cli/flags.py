@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
@@ -13,48 +14,44 @@ from specc.runtime import SpeccError
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.distributed import launch
 from specc.runtime.engines.loading import open_bundle
-from specc.runtime.options import VERIFIERS, CacheOptions, Hardware, Options
+from specc.runtime.options import CacheOptions, Hardware, Options
+from specc.tools.command import flag
 
 path_type = click.Path(path_type=Path)
-positive = click.IntRange(min=1)
 bundle = click.argument("bundle", type=path_type)
-threads = click.option("--threads", type=int, help="[default: every core that specc may use]")
-_device = click.option(
-    "--device", metavar="cpu|cuda:N", help="[default: a GPU, if the bundle can use one]"
+output = partial(flag, "-o --output", type=path_type)
+as_json = flag("--json as_json", "Print JSON instead of text.", is_flag=True)
+raw = flag("--raw", "Send each prompt as it is, without the chat template.", is_flag=True)
+prompts = partial(
+    flag, "--prompts", "Read prompts from this file: JSON Lines, or one per line.", type=path_type
 )
-memory_budget = click.option(
-    "--memory-budget", metavar="SIZE", help="Such as 1GB. Layers that do not fit are streamed."
+threads = flag("--threads", "Use this many CPU threads, instead of one per core.", type=int)
+device = partial(flag, "--device", metavar="cpu|cuda:N")
+memory_budget = partial(flag, "--memory-budget", metavar="SIZE")
+streaming = memory_budget("Stay within this much memory, such as 1GB, by streaming the layers.")
+cache_tokens = flag(
+    "--cache-tokens", "Size the KV cache for this many tokens, instead of one context.", type=int
 )
-cache_tokens = click.option(
-    "--cache-tokens", type=int, help="The KV cache that all requests share. [default: one context]"
+prefix_sharing = flag(
+    "--prefix-sharing/--no-prefix-sharing", "Reuse the KV cache of a known prefix.", default=True
 )
-prefix_sharing = click.option(
-    "--prefix-sharing/--no-prefix-sharing", default=True, help="Read a common start only once."
-)
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
-raw = click.option("--raw", is_flag=True, help="Skip the chat template.")
-prompts = partial(click.option, "--prompts", type=path_type, help="JSON Lines, or a prompt a line.")
-max_tokens = partial(click.option, "--max-tokens", type=positive, help="New tokens, at most.")
-tree = partial(click.option, "--tree", help="auto, off, or each depth's children: 2,2,1.")
-verify = partial(
-    click.option, "--verify", type=click.Choice(VERIFIERS), help="How sampled tokens are judged."
-)
+TREE_HELP = "Shape the token tree: auto, off, or the children per node at each depth, as in 2,2,1."
+VERIFY_HELP = "Choose how sampled drafts are accepted. Each way keeps the model's distribution."
 _SAMPLING_HELP = {
-    "temperature": "0 is greedy.",
-    "top_k": "Sample among this many tokens; 0 is all.",
-    "top_p": "Sample among the tokens that hold this much probability.",
-    "min_p": "Leave out tokens under this share of the best one's probability.",
-    "repetition_penalty": "Divide the logits of tokens in the text by this.",
-    "presence_penalty": "Subtract this from the logits of tokens in the answer.",
-    "frequency_penalty": "The same, for each time that they occur.",
+    "temperature": "Sample at this temperature; 0 always takes the likeliest token.",
+    "top_k": "Sample among this many of the likeliest tokens; 0 means all of them.",
+    "top_p": "Sample among the likeliest tokens whose probabilities add up to this.",
+    "min_p": "Leave out tokens whose probability is under this share of the likeliest one's.",
+    "repetition_penalty": "Penalise tokens in the prompt or the answer by this factor; 1 is off.",
+    "presence_penalty": "Subtract this from the logit of each token that is in the answer.",
+    "frequency_penalty": "Subtract this from a token's logit for each time it is in the answer.",
 }
 
 
 def sampling(command: Callable[..., None]) -> Callable[..., None]:
-    command = click.option("--seed", type=int, help="The same seed, the same sample.")(command)
-    for name, help_text in reversed(_SAMPLING_HELP.items()):
-        flag = "--" + name.replace("_", "-")
-        command = click.option(flag, default=getattr(Options, name), help=help_text)(command)
+    command = flag("--seed", "Seed the sampling, so that a run repeats.", type=int)(command)
+    for name, text in reversed(_SAMPLING_HELP.items()):
+        command = flag(f"--{name.replace('_', '-')}", text, default=getattr(Options, name))(command)
     return command
 
 
@@ -62,21 +59,16 @@ def hardware(command: Callable[..., None]) -> Callable[..., None]:
     """Under torchrun, only rank 0 goes on to the command, and so to its files and ports."""
 
     @wraps(command)
-    def run(
-        bundle: Path,
-        threads: int | None,
-        device: str | None,
-        memory_budget: str | None,
-        **rest: Any,
-    ) -> None:
-        hardware = Hardware(threads, device, memory_budget)
+    def run(bundle: Path, **rest: Any) -> None:
+        hardware = Hardware(*(rest.pop(field.name) for field in fields(Hardware)))
         if launch.under_torchrun():
             launch.require_world_size(Manifest.read(bundle))
         if launch.rank() > 0 and Manifest.read(bundle).world_size > 1:
             open_bundle(bundle, hardware, CacheOptions(rest.get("cache_tokens")))
         command(bundle=bundle, hardware=hardware, **rest)
 
-    return threads(_device(memory_budget(run)))
+    where = device("Run on this device, instead of the first GPU that the bundle can use.")
+    return threads(where(streaming(run)))
 
 
 def new_file(name: str) -> Path:

@@ -9,12 +9,12 @@ from typing import Any
 import click
 
 from specc.runtime import Result, SpeccError
-from specc.runtime.options import CacheOptions, Hardware, Options
+from specc.runtime.options import VERIFIERS, CacheOptions, Hardware, Options
 from specc.runtime.scheduling.service import Service
-from specc.tools.bench import decoding as benchmark
+from specc.tools.bench.decoding import decode_totals
 from specc.tools.cli import flags
+from specc.tools.command import flag, max_tokens, note
 from specc.tools.inspect.trace_page import TracePage
-from specc.tools.main import note
 from specc.tools.prompts.answering import stream_all
 from specc.tools.prompts.files import PromptLine, read_prompts
 
@@ -24,22 +24,17 @@ from specc.tools.prompts.files import PromptLine, read_prompts
 @click.argument("prompt", required=False)
 @flags.prompts()
 @flags.raw
-@flags.max_tokens(default=Options.max_tokens)
+@max_tokens(default=Options.max_tokens)
 @flags.sampling
-@click.option("--stop", multiple=True, metavar="TEXT", help="End before this text; repeatable.")
-@click.option("--logprobs", type=int, metavar="N", help="With --json: each token's, and the top N.")
-@flags.tree(default=Options.tree)
-@flags.verify(default=Options.verify)
+@flag("--stop", "End the answer before this text. You can give several.", multiple=True)
+@flag("--logprobs", "Add log-probabilities to --json, with this many alternatives.", type=int)
+@flag("--tree", flags.TREE_HELP, default=Options.tree)
+@flag("--verify", flags.VERIFY_HELP, type=click.Choice(VERIFIERS), default=Options.verify)
 @flags.hardware
 @flags.cache_tokens
 @flags.prefix_sharing
 @flags.as_json
-@click.option(
-    "--trace",
-    type=flags.new_file,
-    metavar="FILE",
-    help="Write a page that shows every step's tree.",
-)
+@flag("--trace", "Write a web page of every step's tree.", type=flags.new_file, metavar="FILE")
 def generate(
     bundle: Path,
     prompt: str | None,
@@ -51,7 +46,7 @@ def generate(
     trace: Path | None,
     **request: Any,
 ) -> None:
-    """Answer PROMPT, each prompt in a file, or standard input."""
+    """Answer PROMPT with BUNDLE. Without one, answer --prompts or standard input."""
     options = Options(**request)
     if options.logprobs is not None and not as_json:
         raise SpeccError("--logprobs are printed only as JSON; add --json")
@@ -61,9 +56,8 @@ def generate(
     answers = stream_all(service, lines, options, keep_steps=bool(trace))
     for line, (stream, steps) in zip(lines, answers, strict=True):
         if as_json:
-            click.echo(
-                json.dumps({k: v for k, v in asdict(stream.result()).items() if v is not None})
-            )
+            fields = asdict(stream.result()).items()
+            click.echo(json.dumps({name: value for name, value in fields if value is not None}))
         else:
             for piece in stream:
                 print(piece, end="", flush=True)
@@ -88,7 +82,7 @@ def _given_prompts(prompt: str | None, file: Path | None) -> list[PromptLine]:
 def _summary(result: Result) -> str:
     stats = result.stats
     parts = [f"{stats.new_tokens} tokens ({result.finish_reason})"]
-    tokens, steps, seconds = benchmark.decode_totals([result])
+    tokens, steps, seconds = decode_totals([result])
     if steps:
         parts += [f"{tokens / seconds:.1f} tokens/s", f"{tokens / steps:.2f} tokens a step"]
     lines = [f"[{', '.join(parts)}, first token after {stats.prefill_seconds:.2f} s]"]

@@ -11,14 +11,13 @@ import click
 from specc.runtime import SpeccError
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.engines.loading import open_bundle
-from specc.runtime.options import Hardware, Options
-from specc.tools.bench import concurrency as bench_load
-from specc.tools.bench import decoding as benchmark
+from specc.runtime.options import VERIFIERS, Hardware, Options
+from specc.tools.bench import concurrency, decoding
 from specc.tools.bench.report import format_report
 from specc.tools.cli import flags
+from specc.tools.command import flag, max_tokens, note, per_task
 from specc.tools.inspect.check import check_bundle
 from specc.tools.inspect.describe import describe, format_description
-from specc.tools.main import note
 from specc.tools.prompts.files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_prompts
 
 
@@ -26,7 +25,7 @@ from specc.tools.prompts.files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_promp
 @flags.bundle
 @flags.as_json
 def inspect(bundle: Path, as_json: bool) -> None:
-    """Verify a bundle's files, and describe its models."""
+    """Verify the checksums of BUNDLE's files, and describe its models."""
     description = describe(Bundle(bundle))
     click.echo(json.dumps(description) if as_json else format_description(description))
 
@@ -40,23 +39,27 @@ def _levels(text: str) -> list[int]:
 @click.command()
 @flags.bundle
 @flags.prompts()
-@click.option("--per-task", type=flags.positive, help="Use this many prompts of each task.")
+@per_task()
 @flags.raw
-@flags.max_tokens(default=128)
+@max_tokens(default=128)
 @flags.sampling
-@flags.tree("trees", multiple=True, show_default="1,1,1,1 and auto; with --plot, a range of sizes")
-@flags.verify("verifiers", multiple=True, default=[Options.verify])
-@click.option(
-    "--concurrency", type=_levels, metavar="1,4,16", help="Time this many clients at once instead."
+@flag("--tree trees", f"{flags.TREE_HELP} Repeat it to compare shapes.", multiple=True)
+@flag(
+    "--verify verifiers",
+    f"{flags.VERIFY_HELP} Repeat it to compare them.",
+    type=click.Choice(VERIFIERS),
+    multiple=True,
+    default=[Options.verify],
 )
+@flag("--concurrency levels", "Time these numbers of clients at once.", type=_levels, metavar="1,4")
 @flags.hardware
 @flags.cache_tokens
 @flags.as_json
-@click.option(
+@flag(
     "--plot",
+    "Draw speed-up against tree size, as a .png, .svg or .pdf.",
     type=flags.new_file,
     metavar="FILE",
-    help="Draw speed-up against tree size: .png, .svg or .pdf.",
 )
 def bench(
     bundle: Path,
@@ -64,26 +67,26 @@ def bench(
     per_task: int | None,
     trees: tuple[str, ...],
     verifiers: tuple[str, ...],
-    concurrency: list[int] | None,
+    levels: list[int] | None,
     hardware: Hardware,
     cache_tokens: int | None,
     as_json: bool,
     plot: Path | None,
     **request: Any,
 ) -> None:
-    """Time incremental, chain and tree decoding, interleaved. --tree and --verify repeat."""
-    if concurrency:
+    """Time BUNDLE with no speculation, with a chain of four drafts, and with --tree auto."""
+    if levels:
         if plot:
             raise SpeccError("--plot draws one request at a time; leave out --concurrency")
-        modes = benchmark.modes_for(
-            Options(**request), trees or bench_load.DEFAULT_TREES, verifiers
+        modes = decoding.modes_for(
+            Options(**request), trees or concurrency.DEFAULT_TREES, verifiers
         )
         files = [prompts] if prompts else [BUILT_IN_PROMPTS, MORE_PROMPTS]
-        lines = benchmark.sample_tasks([x for file in files for x in read_prompts(file)], per_task)
-        figures = bench_load.run(
-            bundle, lines, modes, concurrency, hardware, cache_tokens, announce=note
+        lines = decoding.sample_tasks([x for file in files for x in read_prompts(file)], per_task)
+        figures = concurrency.run(
+            bundle, lines, modes, levels, hardware, cache_tokens, announce=note
         )
-        click.echo(json.dumps(asdict(figures)) if as_json else bench_load.format_report(figures))
+        click.echo(json.dumps(asdict(figures)) if as_json else concurrency.format_report(figures))
         return
     if cache_tokens is not None:
         raise SpeccError("--cache-tokens matters only to several clients; add --concurrency")
@@ -92,9 +95,9 @@ def bench(
             from specc.tools.bench import plot as bench_plot
         bench_plot.check_format(plot)
         trees = trees or bench_plot.TREES
-    modes = benchmark.modes_for(Options(**request), trees or benchmark.DEFAULT_TREES, verifiers)
-    lines = benchmark.sample_tasks(read_prompts(prompts or BUILT_IN_PROMPTS), per_task)
-    report = benchmark.run(bundle, lines, modes, hardware, time_paths=bool(plot), announce=note)
+    modes = decoding.modes_for(Options(**request), trees or decoding.DEFAULT_TREES, verifiers)
+    lines = decoding.sample_tasks(read_prompts(prompts or BUILT_IN_PROMPTS), per_task)
+    report = decoding.run(bundle, lines, modes, hardware, time_paths=bool(plot), announce=note)
     click.echo(json.dumps(asdict(report)) if as_json else format_report(report))
     if plot:
         bench_plot.draw(report, plot)
@@ -104,20 +107,13 @@ def bench(
 @flags.bundle
 @flags.prompts()
 @flags.raw
-@flags.max_tokens(default=24)
+@max_tokens(default=24)
 @flags.hardware
-def check(
-    bundle: Path,
-    prompts: Path | None,
-    raw: bool,
-    max_tokens: int,
-    hardware: Hardware,
-) -> None:
-    """Fail unless tree decoding equals incremental decoding on this machine."""
+def check(bundle: Path, prompts: Path | None, hardware: Hardware, **request: Any) -> None:
+    """Check that BUNDLE gives the same output with and without speculation on this machine."""
     lines = read_prompts(prompts) if prompts else read_prompts(BUILT_IN_PROMPTS)[:3]
     failed = []
-    options = Options(max_tokens=max_tokens, raw=raw)
-    for name, same in check_bundle(*open_bundle(bundle, hardware), lines, options):
+    for name, same in check_bundle(*open_bundle(bundle, hardware), lines, Options(**request)):
         click.echo(f"{'same     ' if same else 'DIFFERENT'}  {name}")
         failed += [] if same else [name]
     if failed:

@@ -14,26 +14,21 @@ from specc.runtime.limits import DEFAULT_MAX_QUEUE
 from specc.runtime.options import CacheOptions, Hardware
 from specc.runtime.scheduling.service import Service
 from specc.tools.cli import flags
-from specc.tools.main import note
+from specc.tools.command import flag, note, positive
 from specc.tools.serving.choices import DEFAULT_NAME
 from specc.tools.serving.triton.repository import write_model
 
-_name = click.option("--name", default=DEFAULT_NAME, help="What clients call the model.")
-_max_queue = click.option(
-    "--max-queue",
-    type=flags.positive,
-    default=DEFAULT_MAX_QUEUE,
-    help="Waiting requests, at most.",
+_name = flag("--name", "Serve the model under this name.", default=DEFAULT_NAME)
+_max_queue = flag(
+    "--max-queue", "Refuse requests while this many wait.", type=positive, default=DEFAULT_MAX_QUEUE
 )
 
 
 @click.command()
 @flags.bundle
-@click.option("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
-@click.option(
-    "--api-key", envvar="SPECC_API_KEY", show_envvar=True, help="Require it on the /v1 routes."
-)
+@flag("--host", "Listen on this address; 0.0.0.0 lets other machines in.", default="127.0.0.1")
+@flag("--port", "Listen on this port; 0 picks one.", type=click.IntRange(0, 65535), default=8000)
+@flag("--api-key", "Require this key on the /v1 routes.", envvar="SPECC_API_KEY", show_envvar=True)
 @_name
 @_max_queue
 @flags.hardware
@@ -50,7 +45,7 @@ def serve(
     cache_tokens: int | None,
     prefix_sharing: bool,
 ) -> None:
-    """Serve OpenAI's chat and completion routes."""
+    """Serve BUNDLE through OpenAI's chat and completion routes."""
     with flags.extra("serve"):
         from specc.tools.serving.openai import app as openai_app
         from specc.tools.serving.openai import server as openai_server
@@ -68,16 +63,16 @@ def serve(
 
 @click.command()
 @flags.bundle
-@click.option("-o", "--output", type=flags.path_type, required=True, help="The model repository.")
+@flags.output("Add the model to the Triton model repository in this folder.", required=True)
 @_name
 @_max_queue
 @flags.threads
-@click.option("--device", metavar="cpu|cuda:N", help="[default: every GPU, if the bundle can]")
-@flags.memory_budget
+@flags.device("Run on this device, instead of on every GPU that the bundle can use.")
+@flags.streaming
 @flags.cache_tokens
 @flags.prefix_sharing
 def triton(bundle: Path, output: Path, name: str, device: str | None, **settings: Any) -> None:
-    """Write a model for Triton Inference Server, with the tensors of its vLLM backend."""
+    """Write BUNDLE as a Triton model, with the inputs and outputs of Triton's vLLM backend."""
     checked_threads(settings["threads"])
     CacheOptions(settings["cache_tokens"])
     settings["memory_budget"] = parse_budget(settings["memory_budget"])

@@ -1,4 +1,4 @@
-"""What serving costs and saves: python -m specc.tools.serving.bench COMMAND BUNDLE"""
+"""Measure what serving a bundle costs and saves."""
 
 import json
 import random
@@ -18,6 +18,7 @@ import click
 from specc.runtime import load
 from specc.runtime.system import resident_memory
 from specc.tools.bench.processes import LOOPBACK, Server, fetch, openai_server, triton_server
+from specc.tools.command import flag
 from specc.tools.main import main as run
 from specc.tools.prompts.files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_prompts
 from specc.tools.serving.triton.repository import write_model
@@ -43,9 +44,9 @@ def main() -> None:
 @main.command()
 @_bundle
 @click.argument("triton_python", type=click.Path(exists=True, path_type=Path))
-@click.option("--prompts", "count", default=12, show_default=True)
+@flag("--prompts count", "Send this many of the built-in prompts.", default=12)
 def servers(bundle: Path, triton_python: Path, count: int) -> None:
-    """One streamed request at a time, embedded and through each server, taking turns."""
+    """Time streamed requests, one at a time: embedded, and through each server."""
     options: dict[str, Any] = {"max_tokens": 128, "temperature": 0}
     with ExitStack() as held:
         repository = Path(held.enter_context(tempfile.TemporaryDirectory(dir=bundle.parent)))
@@ -85,9 +86,9 @@ def servers(bundle: Path, triton_python: Path, count: int) -> None:
 
 @main.command()
 @_bundle
-@click.option("--history", default=1000, show_default=True, help="Tokens, at least.")
+@flag("--history", "Make the first turn at least this many tokens long.", default=1000)
 def second_turn(bundle: Path, history: int) -> None:
-    """The time to a chat's second answer, with and without prefix sharing."""
+    """Time the first token of a chat's second answer, with and without prefix sharing."""
     models = {sharing: load(bundle, prefix_sharing=sharing) for sharing in (True, False)}
     seconds = dict.fromkeys(models, 0.0)
     for seed in range(3):
@@ -111,9 +112,9 @@ def second_turn(bundle: Path, history: int) -> None:
 
 @main.command()
 @_bundle
-@click.option("--requests", "count", default=2000, show_default=True)
+@flag("--requests count", "Send this many requests in all.", default=2000)
 def soak(bundle: Path, count: int) -> None:
-    """The server's memory under mixed requests, some of them bad and some abandoned."""
+    """Track the server's memory under mixed requests, some of them bad and some abandoned."""
     outcomes: Counter[str] = Counter()
     with openai_server(bundle, "--cache-tokens", 1024) as server, ThreadPoolExecutor(16) as clients:
         for part in range(10):

@@ -12,7 +12,6 @@ from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import Backend
 from specc.runtime.engines.base import Batch, Engine, Scores, Stage
-from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.engines.distributed import commands
 from specc.runtime.engines.distributed.world import World
 
@@ -22,14 +21,10 @@ class LeadingBackend:
 
     def __init__(self, local: Backend, world: World) -> None:
         self.description = f"{local.description}, in each of {distributed.get_world_size()} ranks"
-        self.plan = local.plan
+        self.plan, self.cpu = local.plan, local.cpu
         self._local = local
         self._world = world
         self._opened = 0
-
-    @property
-    def cpu(self) -> Cpu | None:
-        return self._local.cpu
 
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine:
         if model.weights != bundle.manifest.target.weights:

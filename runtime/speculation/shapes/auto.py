@@ -51,19 +51,22 @@ class AutoShape:
         self._seconds: dict[Draft, float] = {}  # of the trees that are being scored
 
     def max_nodes(self, load: BatchLoad) -> int:
-        return self._node_budget(load.trees)
+        nodes, most = _USUAL_NODES, self._tree_nodes // load.trees
+        while nodes < most and self._target.seconds(nodes) < 3 * self._target.seconds(1):
+            nodes *= 2
+        return min(nodes, most)
 
     def wants(self, drafter: Drafter, load: BatchLoad) -> bool:
         if drafter.costs is None:
             return True
-        selection = self._selection(load.requests, prefill_rows=0)
+        selection = self._selection(BatchLoad(load.requests, 0, load.requests))
         costs = CostShare(drafter.costs, load.requests)
         return selection.repays(self._acceptance.first_choice(drafter.name), costs)
 
     def grow(
         self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: BatchLoad
     ) -> Task[Container[int]]:
-        selection = self._selection(load.trees, load.prefill_rows)
+        selection = self._selection(load)
         seconds = 0.0
         # An expanded node may have trials, and must then be kept: so they count against the budget.
         frontier, room = [ROOT], selection.max_nodes
@@ -86,7 +89,7 @@ class AutoShape:
             if not frontier:
                 break
         keep = {ROOT, *(step for node in draft.trials for step in draft.tree.path_to(node))}
-        others = [node for node in selection.worthwhile() if node not in keep]
+        others = [node for node in selection.worthwhile if node not in keep]
         keep.update(others[: selection.max_nodes + 1 - len(keep)])
         self._seconds[draft] = seconds + CostShare(self._target, load.trees).seconds(len(keep))
         return keep
@@ -158,21 +161,15 @@ class AutoShape:
             for child, chance in self._acceptance.chances(draft, parent).items()
         }
 
-    def _selection(self, trees: int, prefill_rows: int) -> "_Selection":
-        pace = self._pace(trees)
+    def _selection(self, load: BatchLoad) -> "_Selection":
+        trees, pace = load.trees, self._pace(load.trees)
         tokens_per_second = pace.tokens / pace.passes / CostShare(self._target, trees).seconds(1)
-        target = CostShare(self._target, trees, prefill_rows)
-        return _Selection(target, tokens_per_second, self._node_budget(trees))
+        target = CostShare(self._target, trees, load.prefill_rows)
+        return _Selection(target, tokens_per_second, self.max_nodes(load))
 
     def _pace(self, trees: int) -> _Pace:
         """Each doubling of the load has its own."""
         return self._paces[trees.bit_length()]
-
-    def _node_budget(self, trees: int) -> int:
-        nodes, most = _USUAL_NODES, self._tree_nodes // trees
-        while nodes < most and self._target.seconds(nodes) < 3 * self._target.seconds(1):
-            nodes *= 2
-        return min(nodes, most)
 
 
 class _Selection:
@@ -183,22 +180,18 @@ class _Selection:
         self.max_nodes = max_nodes
         self.chances = {ROOT: 1.0}
         self._target = target
-        self._worthwhile: list[int] = []
-
-    def worthwhile(self) -> Sequence[int]:
-        """A child is never as likely as its parent, so these form a tree under the root."""
-        return self._worthwhile
+        self.worthwhile: list[int] = []  # a tree, since no child is as likely as its parent
 
     def add_level(self, level: dict[int, float]) -> list[int]:
         """Adds a level's nodes, and returns those that are worth a row, likeliest first."""
         self.chances |= level
-        ranked = sorted([*self._worthwhile, *level], key=self.chances.__getitem__, reverse=True)
-        self._worthwhile = ranked[: self._best([self.chances[node] for node in ranked])[0]]
-        return [node for node in self._worthwhile if node in level]
+        ranked = sorted([*self.worthwhile, *level], key=self.chances.__getitem__, reverse=True)
+        self.worthwhile = ranked[: self._best([self.chances[node] for node in ranked])[0]]
+        return [node for node in self.worthwhile if node in level]
 
     def profit(self, hoped: Iterable[float]) -> float:
         """The tokens less time of the best tree, if nodes with these chances were there too."""
-        chances = [*(self.chances[node] for node in self._worthwhile), *hoped]
+        chances = [*(self.chances[node] for node in self.worthwhile), *hoped]
         return self._best(sorted(chances, reverse=True))[1]
 
     def repays(self, first_choice: float, drafter: CostShare) -> bool:
@@ -208,7 +201,7 @@ class _Selection:
 
     def row_cost(self) -> float:
         """What a node of the level after next would cost, in tokens."""
-        rows = len(self._worthwhile) + 2
+        rows = len(self.worthwhile) + 2
         return self.price * (self._target.seconds(rows + 1) - self._target.seconds(rows))
 
     def _best(self, ranked: Sequence[float]) -> tuple[int, float]:

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from specc.tools.bench.compare.peer import Question, Timing, time_tokens
+from specc.tools.bench.compare.peer import Question, Timing
 from specc.tools.bench.compare.report import format_outcomes
 from specc.tools.bench.compare.turns import Outcome
 from support import tiny
@@ -56,4 +56,4 @@ def test_speeds_are_total_tokens_over_total_time():
     ("clock", "expected"), [([10, 12, 13, 17], (3, 2, 2, 5)), ([10, 12], (3, 2, 0, 0))]
 )
 def test_the_first_token_belongs_to_the_prefill(clock, expected):
-    assert time_tokens(Question("qa", "", [1, 2, 3]), iter(clock)) == expected
+    assert Timing.of(Question("qa", "", [1, 2, 3]), clock) == expected

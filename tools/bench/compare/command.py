@@ -11,11 +11,12 @@ from specc.compiler.sources.opening import open_source
 from specc.runtime.engines.cpu.library import checked_threads
 from specc.runtime.text.prompts import PromptEncoder
 from specc.tools.bench.compare import with_genai, with_llama_cpp, with_specc, with_transformers
-from specc.tools.bench.compare.peer import Entry, MissingPeerError, Passage, Question, Setup
+from specc.tools.bench.compare.peer import Entry, Passage, Question, Setup
+from specc.tools.bench.compare.programs import MissingPeerError
 from specc.tools.bench.compare.report import format_outcomes
 from specc.tools.bench.compare.turns import take_turns
 from specc.tools.bench.decoding import sample_tasks
-from specc.tools.main import note
+from specc.tools.command import flag, max_tokens, note, per_task
 from specc.tools.prompts.files import BUILT_IN_PROMPTS, PromptLine, read_prompts
 
 _PEERS = (with_llama_cpp.NAME, with_genai.NAME, with_transformers.NAME)
@@ -31,21 +32,30 @@ class Peer(Protocol):
         """Converts the models, and returns the settings that will compete."""
 
 
-@click.command(context_settings={"show_default": True})
-@click.option("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-@click.option("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-@click.option("--prompts", type=Path, default=BUILT_IN_PROMPTS, show_default="built in")
-@click.option("--per-task", type=click.IntRange(1), default=2, help="Prompts of each task.")
-@click.option("--max-tokens", type=click.IntRange(1), default=96)
-@click.option("--bits", type=click.Choice([8, 4]), multiple=True, default=[8, 4])
-@click.option("--threads", type=int, show_default="every usable core")
-@click.option("--peer", "chosen", type=click.Choice(_PEERS), multiple=True, default=_PEERS)
-@click.option("--llama-cpp", type=Path, help="Its source folder, built into build/.")
-@click.option("--llama-cpp-flags", multiple=True, help="A further setting of llama-server.")
-@click.option(
-    "--windows", type=click.IntRange(0), default=8, help=f"Of {_WINDOW} tokens, for perplexity."
+@click.command()
+@flag("--target", "Run this target model.", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+@flag("--draft", "Draft with this model.", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@flag("--prompts", "Read the prompts from this file.", type=Path, default=BUILT_IN_PROMPTS)
+@per_task(default=2)
+@max_tokens(default=96)
+@flag("--bits", "Quantise to this width.", type=click.Choice([8, 4]), multiple=True, default=[8, 4])
+@flag("--threads", "Give every runtime this many threads, instead of one per core.", type=int)
+@flag(
+    "--peer chosen",
+    "Compare with this runtime.",
+    type=click.Choice(_PEERS),
+    multiple=True,
+    default=_PEERS,
 )
-@click.option("--models", type=Path, default="build/compare", help="Keeps converted models.")
+@flag("--llama-cpp", "Use the llama.cpp in this source folder, built into build/.", type=Path)
+@flag("--llama-cpp-flags", "Also time llama-server with these flags.", multiple=True)
+@flag(
+    "--windows",
+    f"Measure perplexity on this many windows of {_WINDOW} tokens.",
+    type=click.IntRange(0),
+    default=8,
+)
+@flag("--models", "Keep the converted models in this folder.", type=Path, default="build/compare")
 def compare(
     target: str,
     draft: str,

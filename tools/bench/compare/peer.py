@@ -1,8 +1,6 @@
 """What every runtime is given, and what it must do."""
 
-import shlex
-import subprocess
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -10,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.compiler.output.staging import scratch_beside
+from specc.compiler.output.staging import staged
 from specc.compiler.sources.hub import checkpoint_folder
-from specc.runtime import SpeccError
 from specc.runtime.system import peak_memory
 from specc.runtime.text.prompts import Prompt
 from specc.tools.bench.perplexity import perplexity
@@ -29,6 +26,12 @@ class Timing(NamedTuple):
     prefill_seconds: float  # until the first token
     later_tokens: int  # an end token counts as one
     decode_seconds: float
+
+    @classmethod
+    def of(cls, question: Question, times: Iterable[float]) -> "Timing":
+        """From the clock at the start, and then at each token."""
+        start, first, *later = times
+        return cls(len(question.tokens), first - start, len(later), max([first, *later]) - first)
 
 
 class Passage(NamedTuple):
@@ -57,9 +60,8 @@ class Setup:
         name = str(Path(source).resolve()) if Path(source).is_dir() else source
         path = self.models / f"{name.strip('/').replace('/', '--')}.{kind}"
         if not path.exists():
-            with scratch_beside(path) as scratch:
-                convert(checkpoint, scratch / path.name)
-                (scratch / path.name).rename(path)
+            with staged(path) as output:
+                convert(checkpoint, output)
         return path
 
 
@@ -84,27 +86,3 @@ class Entry(NamedTuple):
     setting: str
     load: Callable[[], Runtime]
     scored: bool  # for perplexity, which speculation does not change
-
-
-class MissingPeerError(Exception):
-    """Its message says how to get the peer."""
-
-
-def time_tokens(question: Question, times: Iterator[float]) -> Timing:
-    """From the clock at the start, and then at each token."""
-    start, first, *later = times
-    return Timing(len(question.tokens), first - start, len(later), max([first, *later]) - first)
-
-
-def run_tool(command: Sequence[object]) -> str:
-    """Returns all that it printed."""
-    words = list(map(str, command))
-    done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    output = done.stdout.decode(errors="replace")
-    if done.returncode:
-        raise SpeccError(f"`{shlex.join(words)}` failed: {last_line(output)}")
-    return output
-
-
-def last_line(output: str) -> str:
-    return output.strip().rpartition("\n")[2]

@@ -5,8 +5,6 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from functools import partial
-from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -14,17 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.tools.bench.compare.peer import (
-    Entry,
-    MissingPeerError,
-    Passage,
-    Question,
-    Runtime,
-    Setup,
-    Timing,
-    run_tool,
-    time_tokens,
-)
+from specc.tools.bench.compare.peer import Entry, Passage, Question, Runtime, Setup, Timing
+from specc.tools.bench.compare.programs import installed_version, run_tool
 
 NAME = "onnxruntime-genai"
 _CONFIG = "genai_config.json"
@@ -36,9 +25,7 @@ _SETTINGS: dict[str, dict[str, int]] = {
 
 
 def describe() -> str:
-    if find_spec("onnxruntime_genai") is None:
-        raise MissingPeerError(f"pip install {NAME}")
-    return version(NAME)
+    return installed_version(NAME)
 
 
 def entries(setup: Setup) -> list[Entry]:
@@ -89,7 +76,7 @@ class _Genai(Runtime):
                 generator.generate_next_token()
                 yield perf_counter()
 
-        return time_tokens(question, times())
+        return Timing.of(question, times())
 
     def perplexity(self, passage: Passage) -> float:
         def logits_of(tokens: list[int]) -> NDArray[np.float32]:

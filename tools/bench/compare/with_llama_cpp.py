@@ -15,17 +15,8 @@ from urllib.error import HTTPError
 
 from specc.runtime import SpeccError
 from specc.runtime.system import peak_memory
-from specc.tools.bench.compare.peer import (
-    Entry,
-    MissingPeerError,
-    Passage,
-    Question,
-    Runtime,
-    Setup,
-    Timing,
-    last_line,
-    run_tool,
-)
+from specc.tools.bench.compare.peer import Entry, Passage, Question, Runtime, Setup, Timing
+from specc.tools.bench.compare.programs import MissingPeerError, last_line, run_tool
 from specc.tools.bench.processes import LOOPBACK, fetch, start_server
 
 NAME = "llama.cpp"

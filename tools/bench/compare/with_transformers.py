@@ -1,8 +1,6 @@
 """transformers' assisted generation. Its perplexity is taken in fp32, as the reference."""
 
 from functools import partial
-from importlib.metadata import version
-from importlib.util import find_spec
 from time import perf_counter
 from typing import Any
 
@@ -10,25 +8,15 @@ import torch
 
 from specc.compiler.sources.hub import checkpoint_folder
 from specc.runtime.system import cpu_has_bf16
-from specc.tools.bench.compare.peer import (
-    Entry,
-    MissingPeerError,
-    Passage,
-    Question,
-    Runtime,
-    Setup,
-    Timing,
-    time_tokens,
-)
+from specc.tools.bench.compare.peer import Entry, Passage, Question, Runtime, Setup, Timing
+from specc.tools.bench.compare.programs import installed_version
 
 NAME = "transformers"
 _TYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def describe() -> str:
-    if find_spec(NAME) is None:
-        raise MissingPeerError(f"pip install {NAME}")
-    return f"{version(NAME)}, torch {version('torch')}"
+    return f"{installed_version(NAME)}, torch {torch.__version__}"
 
 
 def entries(setup: Setup) -> list[Entry]:
@@ -67,7 +55,7 @@ class _Transformers(Runtime):
             max_new_tokens=self._setup.max_tokens,
             streamer=clock,
         )
-        return time_tokens(question, iter(clock.times))
+        return Timing.of(question, clock.times)
 
     @torch.inference_mode()
     def perplexity(self, passage: Passage) -> float:

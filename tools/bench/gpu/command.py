@@ -1,4 +1,4 @@
-"""Times the attention kernel, then a 7B-shaped model on each GPU back end that is installed.
+"""Time the attention kernel, then a 7B-shaped model on each GPU back end that is installed.
 
 The model's bundle takes 14 GB in the temporary folder, and twice that with TensorRT's plan.
 """
@@ -22,6 +22,7 @@ from specc.tools.bench.gpu.attention import Case, time_attention
 from specc.tools.bench.gpu.random_models import random_prompts, write_random_bundle
 from specc.tools.bench.report import format_report, format_table
 from specc.tools.bench.roofline import measure_passes
+from specc.tools.command import flag
 from specc.tools.prompts.files import PromptLine
 
 CASES = {
@@ -66,7 +67,7 @@ def model_report(path: Path) -> str:
 
 
 @click.command(help=__doc__)
-@click.option("--kernel-only", is_flag=True, help="Skip the model.")
+@flag("--kernel-only", "Time only the attention kernel, and skip the model.", is_flag=True)
 def main(kernel_only: bool) -> None:
     gpu = GpuBackend(Needs([], 0), index=0)
     click.echo(f"{gpu.description}, torch {torch.__version__}\n")

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from specc.compiler.output.staging import scratch_beside
+from specc.compiler.output.staging import staged
 from specc.runtime import SpeccError
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import MANIFEST_NAME, PLANS_FOLDER
@@ -37,13 +37,12 @@ def write_model(
         )
     config = _config(name, _instance_group(manifest.backend, device), settings)
     plans = [f"{PLANS_FOLDER}/{plan.name}" for plan in (bundle / PLANS_FOLDER).glob("*")]
-    with scratch_beside(destination) as scratch:
-        version = scratch / name / "1"
+    with staged(destination) as folder:
+        version = folder / "1"
         for file in (MANIFEST_NAME, *manifest.files, *plans):
             _link_or_copy(bundle / file, version / BUNDLE_FOLDER / file)
         (version / "model.py").write_text(_MODEL_SOURCE)
-        (scratch / name / "config.pbtxt").write_text(config)
-        (scratch / name).rename(destination)
+        (folder / "config.pbtxt").write_text(config)
     return destination
 
 
