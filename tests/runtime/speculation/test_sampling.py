@@ -1,20 +1,17 @@
-from collections import Counter
-
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import chisquare
 from transformers.generation import logits_process as processors
 
 from specc.runtime import load
 from specc.runtime.options import Options
 from specc.runtime.speculation.sampling import Rng, distribution, penalise
 from support import tiny, traps
+from support.distributions import SAMPLING, fit
 
 PROMPT = "abcabcab"
-SAMPLING = {"temperature": 0.6, "top_k": 3}
 
 
 @given(
@@ -61,55 +58,26 @@ def test_noise_depends_only_on_seed_position_and_token():
     assert not np.isin(Rng(6).gumbel_factors(7, 101), noise).any()
 
 
-@pytest.fixture(scope="module")
-def expected_triples():
-    """The probability of each answer of three tokens, from transformers."""
-    model, prompt = tiny.tiny_model(), tiny.byte_tokenizer().encode(PROMPT).ids
-    answers = {(): 1.0}
-    for _ in range(3):
-        longer = {}
-        for answer, probability in answers.items():
-            best = model(torch.tensor([[*prompt, *answer]])).logits[0, -1].topk(SAMPLING["top_k"])
-            shares = (best.values.double() / SAMPLING["temperature"]).softmax(-1).tolist()
-            for token, share in zip(best.indices.tolist(), shares, strict=True):
-                longer[*answer, token] = probability * share
-        answers = longer
-    return answers
-
-
-def p_value(model, expected, count, **options):
-    seen = Counter(
-        tuple(
-            model.generate(PROMPT, raw=True, max_tokens=4, seed=n, **SAMPLING, **options).token_ids[
-                :3
-            ]
-        )
-        for n in range(count)
-    )
-    assert seen.keys() <= expected.keys()
-    # Rare answers share a cell, as the test requires.
-    cells = Counter(), Counter()
-    for answer, probability in expected.items():
-        cell = answer if probability * count >= 8 else None
-        cells[0][cell] += seen[answer]
-        cells[1][cell] += probability * count
-    return chisquare(*(list(cell.values()) for cell in cells)).pvalue
+def p_value(model, **options):
+    options |= {"raw": True, "max_tokens": 4, **SAMPLING}
+    answers = [model.generate(PROMPT, seed=n, **options).token_ids for n in range(2000)]
+    return fit(tiny.byte_tokenizer().encode(PROMPT).ids, answers)
 
 
 @pytest.mark.parametrize("verify", ["mss", "coupled", "naive"])
 @pytest.mark.parametrize(
     "drafters", [("overconfident",), ("partly right", "overconfident")], ids=len
 )
-def test_samples_from_a_real_graph_follow_the_target(bundles, expected_triples, drafters, verify):
+def test_samples_from_a_real_graph_follow_the_target(bundles, drafters, verify):
     model = load(bundles("fp32", *drafters), threads=1)
-    assert p_value(model, expected_triples, 2000, tree="3,2", verify=verify) > 0.001
+    assert p_value(model, tree="3,2", verify=verify) > 0.001
 
 
 @pytest.mark.parametrize("make_trials", traps.WRONG)
-def test_that_test_fails_for_each_known_fault(bundles, expected_triples, monkeypatch, make_trials):
+def test_that_test_fails_for_each_known_fault(bundles, monkeypatch, make_trials):
     traps.install(monkeypatch, make_trials)
     model = load(bundles("fp32", "overconfident"), threads=1)
-    assert p_value(model, expected_triples, 2000, tree="3,2", verify="mss") < 0.001
+    assert p_value(model, tree="3,2", verify="mss") < 0.001
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,82 @@
+"""Under MSS a request's tokens depend on the load, so batches are tested by distribution."""
+
+from collections import Counter
+
+import pytest
+
+from specc.runtime.options import Options
+from specc.runtime.speculation.decode import Request
+from specc.runtime.speculation.sampling import Rng
+from support import traps
+from support.bundles import open_service
+from support.distributions import SAMPLING, fit
+from support.serving import assert_every_page_is_free_or_cached
+from support.tables import FixedCosts, steps_of
+
+# They share a page, and their trees cross into a third.
+PROMPTS = [[*range(40, 100), 7, 8], [*range(40, 100), 9]]
+COUNT = 1500  # of each
+CROWDED = {"tokens": 96, "tree_nodes": 256}
+
+
+def sample(bundle, trees, **cache):
+    """Each prompt's p-value, and counts of what befell the requests."""
+    scheduler = open_service(bundle, **cache)[1]
+    scheduler.target.costs = FixedCosts(1, 0.01)  # so that `auto` does not go by the clock
+    for drafter in scheduler.drafters:
+        drafter.costs = FixedCosts(0.02, 0.0002)
+    requests = [
+        scheduler.request(
+            PROMPTS[seed % 2],
+            Options(
+                max_tokens=4, seed=seed, verify="mss", tree=trees[seed % len(trees)], **SAMPLING
+            ),
+        )
+        for seed in range(2 * COUNT)
+    ]
+    seen, prefilled = Counter(), set()
+    for request, step in steps_of(scheduler, requests):
+        resumed = request in prefilled and len(step.scored) == 1 and not step.draft.asked[0]
+        seen["resumed"] += resumed and not request.finished
+        seen["accepted"] += len(step.path) - 1
+        seen["batched trials"] += bool(step.draft.trials) and len(scheduler.running) > 1
+        prefilled.add(request)
+    seen["preemptions"] = scheduler.preemptions
+    assert_every_page_is_free_or_cached(scheduler)
+    answers = [[r.tokens[len(p) :] for r in requests[i::2]] for i, p in enumerate(PROMPTS)]
+    return list(map(fit, PROMPTS, answers)), seen
+
+
+@pytest.fixture(scope="module")
+def bundle(bundles):
+    return bundles("fp32", "overconfident")
+
+
+@pytest.mark.parametrize("trees", [["3,2"], ["auto"], ["auto", "2,2", "off"]], ids=" ".join)
+def test_samples_in_a_batch_follow_the_target(bundle, trees):
+    p_values, seen = sample(bundle, trees, tokens=20_000)
+    assert min(p_values) > 0.001
+    assert seen["batched trials"] > COUNT and seen["accepted"] > COUNT / 2
+    assert not seen["preemptions"]
+
+
+@pytest.mark.parametrize("prefix_sharing", [True, False])
+def test_samples_follow_the_target_through_preemption(bundle, prefix_sharing):
+    p_values, seen = sample(bundle, ["3,3,3,3"], prefix_sharing=prefix_sharing, **CROWDED)
+    assert min(p_values) > 0.001
+    assert min(seen["preemptions"], seen["resumed"], seen["batched trials"]) > COUNT / 2
+
+
+def test_that_test_fails_if_a_preempted_request_draws_the_same_numbers_again(bundle, monkeypatch):
+    def release_and_rewind(self):
+        release(self)
+        self._verifier._rng = Rng(self._verifier._options.seed)
+
+    release = Request.release
+    monkeypatch.setattr(Request, "release", release_and_rewind)
+    assert min(sample(bundle, ["3,3,3,3"], **CROWDED)[0]) < 0.001
+
+
+def test_that_test_fails_for_a_biased_draft_in_a_batch(bundle, monkeypatch):
+    traps.install(monkeypatch, traps.top_judged_with_q)
+    assert min(sample(bundle, ["3,3,3,3"], **CROWDED)[0]) < 0.001
