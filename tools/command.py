@@ -13,6 +13,8 @@ positive = click.IntRange(min=1)
 
 def flag(names: str, sentence: str, **settings: Any) -> Callable[[FC], FC]:
     """No flag goes without help, and its help shows its default."""
+    if settings.get("type") is int or isinstance(settings.get("type"), click.IntRange):
+        settings["metavar"] = "N"
     return click.option(*names.split(), help=sentence, **{"show_default": True, **settings})
 
 

@@ -17,7 +17,7 @@ from specc.tools.command import flag, max_tokens, note, positive
 from specc.tools.prompts.files import read_prompts
 
 _types = partial(
-    flag, metavar="int8|int4|fp32|fp16|bf16", show_default="int8 on a CPU, else the checkpoint's"
+    flag, metavar="int8|int4|fp32|fp16|bf16", show_default="int8 for onnxruntime, else as stored"
 )
 
 
@@ -53,9 +53,9 @@ def export(source: str, output: Path) -> None:
 @flag("--tensor-parallel", "Shard each stage over this many processes.", type=positive, default=1)
 @flag("--tokenizer", "Take the tokenizer from here, instead of from the target.", metavar="SOURCE")
 def compile_command(source: str, output: Path, backend: str, **settings: Any) -> None:
-    """Compile the target model SOURCE, and any draft models, into a bundle.
+    """Compile a model and its draft models into a bundle.
 
-    A SOURCE is a Hugging Face model's name, a checkpoint folder or an .onnx file.
+    SOURCE is the target model: a Hugging Face name, a checkpoint folder or an .onnx file.
     """
     with flags.extra("compile"):
         from specc.compiler.compile import compile_bundle
@@ -83,7 +83,7 @@ def _minutes(text: str) -> float:
 @max_tokens(default=128)
 @flags.as_json
 def tune(target: str, draft: str, prompts: Path, output: Path, as_json: bool, **given: Any) -> None:
-    """Train a draft model to agree with TARGET, a bundle or a SOURCE, on your own prompts."""
+    """Train a draft model on your own prompts. TARGET is a bundle or any SOURCE."""
     lines = [(line.origin, line.prompt) for line in read_prompts(prompts)]
     with flags.extra("tune"):
         from specc.compiler.tuning import report
@@ -96,5 +96,5 @@ def tune(target: str, draft: str, prompts: Path, output: Path, as_json: bool, **
 @click.command()
 @_backend(["tensorrt", "torch"], "Build the library that this back end needs.")
 def build_plugins(backend: str) -> None:
-    """Build the CUDA library now, instead of at first use, and print its path."""
+    """Build the CUDA library ahead of time, and print its path."""
     click.echo(build.plugin_library() if backend == "tensorrt" else build.kernel_library())

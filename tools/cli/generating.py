@@ -46,7 +46,7 @@ def generate(
     trace: Path | None,
     **request: Any,
 ) -> None:
-    """Answer PROMPT with BUNDLE. Without one, answer --prompts or standard input."""
+    """Answer PROMPT with BUNDLE. Without PROMPT, it reads --prompts or standard input."""
     options = Options(**request)
     if options.logprobs is not None and not as_json:
         raise SpeccError("--logprobs are printed only as JSON; add --json")

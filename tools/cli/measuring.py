@@ -25,7 +25,7 @@ from specc.tools.prompts.files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_promp
 @flags.bundle
 @flags.as_json
 def inspect(bundle: Path, as_json: bool) -> None:
-    """Verify the checksums of BUNDLE's files, and describe its models."""
+    """Verify BUNDLE's checksums, and describe its models."""
     description = describe(Bundle(bundle))
     click.echo(json.dumps(description) if as_json else format_description(description))
 
@@ -74,7 +74,7 @@ def bench(
     plot: Path | None,
     **request: Any,
 ) -> None:
-    """Time BUNDLE with no speculation, with a chain of four drafts, and with --tree auto."""
+    """Time BUNDLE with and without speculation. The default trees are 1,1,1,1 and auto."""
     if levels:
         if plot:
             raise SpeccError("--plot draws one request at a time; leave out --concurrency")
@@ -110,7 +110,7 @@ def bench(
 @max_tokens(default=24)
 @flags.hardware
 def check(bundle: Path, prompts: Path | None, hardware: Hardware, **request: Any) -> None:
-    """Check that BUNDLE gives the same output with and without speculation on this machine."""
+    """Check that speculation leaves BUNDLE's output unchanged. It exits with 1 if not."""
     lines = read_prompts(prompts) if prompts else read_prompts(BUILT_IN_PROMPTS)[:3]
     failed = []
     for name, same in check_bundle(*open_bundle(bundle, hardware), lines, Options(**request)):

@@ -72,7 +72,7 @@ def serve(
 @flags.cache_tokens
 @flags.prefix_sharing
 def triton(bundle: Path, output: Path, name: str, device: str | None, **settings: Any) -> None:
-    """Write BUNDLE as a Triton model, with the inputs and outputs of Triton's vLLM backend."""
+    """Write BUNDLE as a Triton model. Its tensors are those of Triton's vLLM backend."""
     checked_threads(settings["threads"])
     CacheOptions(settings["cache_tokens"])
     settings["memory_budget"] = parse_budget(settings["memory_budget"])

@@ -1,17 +1,23 @@
 """The installed program, run as a user runs it."""
 
 import json
+import re
 import signal
 import subprocess
 from functools import partial
 
 import pytest
+from click import Option
 from click.testing import CliRunner
 
 from specc.runtime import SpeccError, load
 from specc.runtime.execution.sequence import KvSequence
+from specc.tools.bench import long_context, perplexity, race
+from specc.tools.bench.compare.command import compare
+from specc.tools.bench.gpu import command as gpu
 from specc.tools.bench.processes import SPECC
 from specc.tools.cli.program import cli
+from specc.tools.serving import bench as serving
 
 
 def specc(*arguments, **options):
@@ -197,3 +203,12 @@ def test_bench_compares_trees_with_none_at_each_concurrency(bundle):
     assert (
         b"999 clients need as many prompts" in specc("bench", bundle, "--concurrency", 999).stderr
     )
+
+
+def test_every_flag_has_a_sentence_of_help_that_stands_alone():
+    programs = [cli, compare, gpu.main, long_context.main, perplexity.main, race.main, serving.main]
+    commands = [*programs, *(c for p in programs for c in getattr(p, "commands", {}).values())]
+    flags = [flag for command in commands for flag in command.params if isinstance(flag, Option)]
+    for text in [command.help for command in commands] + [flag.help for flag in flags]:
+        assert re.fullmatch(r"[A-Z]\S*( \S+){3,}\.", " ".join(text.split())), text
+        assert not re.search(r"likewise|^The same", text), text

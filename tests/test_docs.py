@@ -1,0 +1,133 @@
+"""Each page's commands and programs, in order, in a folder where its names are tiny models."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tomllib
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from specc.compiler.compile import compile_bundle
+from specc.compiler.export import export
+from specc.tools.bench.compare.command import compare
+from specc.tools.bench.processes import SPECC, free_ports, start_server
+from specc.tools.cli.program import cli
+from support import tiny
+from support.serving import in_triton
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
+# These need a GPU, the CUDA toolkit or a network of their own, so they are only parsed.
+PARSED_ONLY = ("--backend tensorrt", "specc build-plugins", "ip netns")
+
+
+def blocks_of(page):
+    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """What the pages take for granted. A folder comes before a hub model of the same name."""
+    folder = tmp_path_factory.mktemp("docs")
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_tokens([" the"])  # as the long-context benchmark expects
+    model = tiny.tiny_model(max_position_embeddings=8192, vocab_size=tiny.VOCAB_SIZE + 1)
+    target = tiny.save(model, folder / TARGET, tokenizer)
+    draft = tiny.save(tiny.perturbed(model, 0.1), folder / DRAFT, tokenizer)
+    for source, name in ((target, "model.onnx"), (draft, "draft.onnx")):
+        export(source, folder / name)
+        export(source, folder / Path(source).name / "onnx/model.onnx")
+    compile_bundle(target, folder / "bundle", drafts=[draft])
+    for variant in ("with-int4-drafter", "tuned", "fp32", "int8"):
+        shutil.copytree(folder / "bundle", folder / f"bundle-{variant}")
+    questions = [{"category": task, "turns": [f"A {task}?"]} for task in ("qa", "summarization")]
+    (folder / "questions.jsonl").write_text("\n".join(map(json.dumps, questions)))
+    (folder / "prompts.jsonl").write_text("".join(f'{{"prompt": "{n}?"}}\n' for n in range(32)))
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    return folder
+
+
+class Reader:
+    """Types in what a page says. A server stays up until the end of its block."""
+
+    def __init__(self, folder):
+        self.folder, self.port = folder, None
+        self.variables = os.environ | {
+            "PATH": f"{SPECC.parent}{os.pathsep}{os.environ['PATH']}",
+            "HF_HUB_OFFLINE": "1",
+            "no_proxy": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PET_MASTER_PORT": str(free_ports(1)[0]),  # torchrun's
+        }
+
+    def run(self, *command, cwd=None):
+        done = subprocess.run(
+            command, cwd=cwd or self.folder, env=self.variables, capture_output=True, timeout=600
+        )
+        assert done.returncode == 0, (command, done.stderr[-2000:])
+        return done.stdout
+
+    def python(self, program):
+        if "import" in program:
+            assert self.run("python", "-c", program)
+        else:  # an excerpt
+            assert any(program in path.read_text() for path in ROOT.glob("models/**/*.py"))
+
+    def sh(self, block):
+        parsed_only = any(sign in block for sign in PARSED_ONLY)
+        with ExitStack() as servers:
+            for line in block.replace("\\\n", "").splitlines():
+                words = shlex.split(line.removesuffix("&"), comments=True)
+                if words[0] in ("pip", "make"):
+                    getattr(self, words[0])(*words[1:])
+                elif not parsed_only:
+                    self.command(line, words, servers)
+                elif "specc" in words:
+                    name, *arguments = words[words.index("specc") + 1 :]
+                    cli.commands[name].make_context(name, arguments)
+
+    def command(self, line, words, servers):
+        if words[:2] == ["specc", "serve"]:
+            serve = start_server(lambda port: [SPECC, *words[1:], "--port", port], cwd=self.folder)
+            self.port = servers.enter_context(serve).ports[0]
+        elif words[:2] == ["tritonserver", "--model-repository"]:
+            self.port = servers.enter_context(in_triton(self.folder / words[2])).ports[0]
+        elif words[0] == "curl":
+            words = [word.replace(":8000/", f":{self.port}/") for word in words]
+            answer = json.loads(self.run(*words, "--fail-with-body"))
+            assert answer.keys() & {"choices", "text_output"}
+        else:
+            self.run("bash", "-o", "pipefail", "-c", line)
+
+    def pip(self, verb, requirement):
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        extras = re.fullmatch(r"\.\[(.*)\]", requirement)[1].split(",")
+        assert verb == "install" and project["optional-dependencies"].keys() >= {*extras}
+
+    def make(self, target, arguments=None):
+        self.run("make", "--dry-run", target, cwd=ROOT)
+        if arguments:
+            compare.make_context(target, shlex.split(arguments.removeprefix("ARGS=")))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks_of(p)], ids=lambda page: page.name)
+def test_a_page_works_as_written(page, files, tmp_path):
+    reader = Reader(shutil.copytree(files, tmp_path / "folder"))
+    for language, block in blocks_of(page):
+        getattr(reader, language)(block)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / name if name else page
+        assert path.is_file(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
