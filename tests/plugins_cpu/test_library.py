@@ -34,7 +34,7 @@ def test_an_unknown_instruction_set_is_refused(monkeypatch):
 def test_a_forked_child_gets_a_pool_of_its_own():
     program = """
 import os, numpy as np
-from specc.runtime.engines.cpu import Cpu
+from specc.runtime.engines.cpu.library import Cpu
 work = lambda: Cpu(3).top_k(np.eye(8, dtype=np.float32), 1, 8)[0].ravel().tolist()
 work()
 if os.fork() == 0:

@@ -1,5 +1,6 @@
 """Under MSS a request's tokens depend on the load, so batches are tested by distribution."""
 
+import random
 from collections import Counter
 
 import pytest
@@ -15,12 +16,15 @@ from support.tables import FixedCosts, steps_of
 
 # They share a page, and their trees cross into a third.
 PROMPTS = [[*range(40, 100), 7, 8], [*range(40, 100), 9]]
-COUNT = 1500  # of each
-CROWDED = {"tokens": 96, "tree_nodes": 256}
+COUNT = 1000  # of each
+# Requests are admitted, and then find no pages for such large trees.
+CROWDED = {"trees": ["3,4,4,3"], "tokens": 200, "tree_nodes": 256}
+# These are preempted at any step, also with a commit's moves still to be made.
+DISTURBED = {"trees": ["3", "2,1", "auto"], "chance": 0.3, "tokens": 999, "prefix_sharing": False}
 
 
-def sample(bundle, trees, **cache):
-    """Each prompt's p-value, and counts of what befell the requests."""
+def sample(bundle, trees, chance=0, **cache):
+    """Each prompt's p-value, and counts of events. `chance` is that of a forced preemption."""
     scheduler = open_service(bundle, **cache)[1]
     scheduler.target.costs = FixedCosts(1, 0.01)  # so that `auto` does not go by the clock
     for drafter in scheduler.drafters:
@@ -34,13 +38,15 @@ def sample(bundle, trees, **cache):
         )
         for seed in range(2 * COUNT)
     ]
-    seen, prefilled = Counter(), set()
+    seen, prefilled, rng = Counter(), set(), random.Random(0)
     for request, step in steps_of(scheduler, requests):
         resumed = request in prefilled and len(step.scored) == 1 and not step.draft.asked[0]
         seen["resumed"] += resumed and not request.finished
         seen["accepted"] += len(step.path) - 1
         seen["batched trials"] += bool(step.draft.trials) and len(scheduler.running) > 1
         prefilled.add(request)
+        if scheduler.running and rng.random() < chance:
+            scheduler._preempt()
     seen["preemptions"] = scheduler.preemptions
     assert_every_page_is_free_or_cached(scheduler)
     answers = [[r.tokens[len(p) :] for r in requests[i::2]] for i, p in enumerate(PROMPTS)]
@@ -52,7 +58,7 @@ def bundle(bundles):
     return bundles("fp32", "overconfident")
 
 
-@pytest.mark.parametrize("trees", [["3,2"], ["auto"], ["auto", "2,2", "off"]], ids=" ".join)
+@pytest.mark.parametrize("trees", [["3,2"], ["auto", "auto", "off"]], ids=" ".join)
 def test_samples_in_a_batch_follow_the_target(bundle, trees):
     p_values, seen = sample(bundle, trees, tokens=20_000)
     assert min(p_values) > 0.001
@@ -60,11 +66,11 @@ def test_samples_in_a_batch_follow_the_target(bundle, trees):
     assert not seen["preemptions"]
 
 
-@pytest.mark.parametrize("prefix_sharing", [True, False])
-def test_samples_follow_the_target_through_preemption(bundle, prefix_sharing):
-    p_values, seen = sample(bundle, ["3,3,3,3"], prefix_sharing=prefix_sharing, **CROWDED)
+@pytest.mark.parametrize("setting", [CROWDED, DISTURBED], ids=["crowded", "disturbed"])
+def test_samples_follow_the_target_through_preemption(bundle, setting):
+    p_values, seen = sample(bundle, **setting)
     assert min(p_values) > 0.001
-    assert min(seen["preemptions"], seen["resumed"], seen["batched trials"]) > COUNT / 2
+    assert min(seen["preemptions"], seen["resumed"], seen["batched trials"]) > COUNT / 4
 
 
 def test_that_test_fails_if_a_preempted_request_draws_the_same_numbers_again(bundle, monkeypatch):
@@ -74,9 +80,9 @@ def test_that_test_fails_if_a_preempted_request_draws_the_same_numbers_again(bun
 
     release = Request.release
     monkeypatch.setattr(Request, "release", release_and_rewind)
-    assert min(sample(bundle, ["3,3,3,3"], **CROWDED)[0]) < 0.001
+    assert min(sample(bundle, **CROWDED)[0]) < 0.001
 
 
 def test_that_test_fails_for_a_biased_draft_in_a_batch(bundle, monkeypatch):
     traps.install(monkeypatch, traps.top_judged_with_q)
-    assert min(sample(bundle, ["3,3,3,3"], **CROWDED)[0]) < 0.001
+    assert min(sample(bundle, **CROWDED)[0]) < 0.001

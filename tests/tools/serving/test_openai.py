@@ -252,10 +252,10 @@ def test_a_client_that_disconnects_frees_its_pages_within_a_step(bundle, stream)
         server.gate.allow(2)
         connection = send(server.url, *chat(stream=stream, temperature=0, tree="off"))
         server.gate.wait_until_held()
-        (order,) = server.service._orders.values()
+        (entry,) = server.service._active.values()
         assert server.service.counts.pages_in_use > 0
         connection.close()
-        assert order.cancelled.wait(PATIENCE)
+        assert entry.cancelled.wait(PATIENCE)
         server.gate.allow()
         wait_until(lambda: server.service.counts.pages_in_use == 0)
         assert len(server.gate.batches) == 3
