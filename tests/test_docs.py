@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 import tomllib
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from pathlib import Path
 
 import pytest
@@ -18,6 +18,7 @@ from specc.tools.bench.compare.command import compare
 from specc.tools.bench.processes import SPECC, free_ports, start_server
 from specc.tools.cli.program import cli
 from support import tiny
+from support.reports import printed
 from support.serving import in_triton
 
 ROOT = Path(__file__).parents[1]
@@ -98,6 +99,9 @@ class Reader:
             self.port = servers.enter_context(serve).ports[0]
         elif words[:2] == ["tritonserver", "--model-repository"]:
             self.port = servers.enter_context(in_triton(self.folder / words[2])).ports[0]
+        elif words[0] == "specc" and words[1] in ("compile", "export", "tune"):
+            with chdir(self.folder):  # in this process, which has imported torch already
+                printed(cli, *words[1:], *(["--minutes", 0.1] if words[1] == "tune" else []))
         elif words[0] == "curl":
             words = [word.replace(":8000/", f":{self.port}/") for word in words]
             answer = json.loads(self.run(*words, "--fail-with-body"))

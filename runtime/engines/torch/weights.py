@@ -35,19 +35,16 @@ def load_decoder(
         name: contents[name].view(getattr(torch, tensor.dtype)).view(*tensor.shape)
         for name, tensor in model.tensors.items()
     }
+    sizes = Architecture(**model.architecture)
     with torch.device("meta"):
-        decoder = Decoder(Architecture(**model.architecture), LOGITS in model.contract.outputs)
+        decoder = Decoder(sizes, has_head=LOGITS in model.contract.outputs)
         if model.head_tokens:
-            decoder.head = nn.Linear(
-                decoder.architecture.hidden_size, len(model.head_tokens), False
-            )
+            decoder.head = nn.Linear(sizes.hidden_size, len(model.head_tokens), bias=False)
     is_stage = bool(model.contract.of_kind(HIDDEN))  # which lacks the embedding or the head
     decoder.requires_grad_(False).load_state_dict(weights, assign=True, strict=not is_stage)
     if stream:
-        for layer in decoder.layers:
-            layer.register_forward_pre_hook(
-                lambda own, _: stream.use(stream.slot_of.get(own.index))
-            )
+        for index, layer in enumerate(decoder.layers):
+            layer.register_forward_pre_hook(lambda *_, at=index: stream.use(stream.slot_of.get(at)))
         decoder.layers[-1].register_forward_hook(lambda *_: stream.end_pass())
     return decoder
 
