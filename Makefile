@@ -56,8 +56,9 @@ compare: $(INSTALLED)
 	-$(MAKE) --no-print-directory --silent $(PEERS)
 	PYTHONPATH=$(CURDIR)/$(PEERS) $(BIN)/python -m specc.tools.compare $(ARGS)
 
+# The tests start many processes, which must be able to keep their bytecode.
 test: lint triton
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-skips
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-skips
 
 # These install nothing: they use $(PYTHON) as it is, with its CUDA build of torch.
 test-gpu: | $(LINKS)
