@@ -13,6 +13,7 @@ MAX_PENALTY = 100
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 MAX_CHARACTERS_PER_TOKEN = 256  # far above real text; a longer prompt is refused untokenized
+MAX_SALT_LENGTH = 1024
 MAX_AUTO_DEPTH = 20
 MAX_PROMPT_FILE_BYTES = 256 << 20
 
@@ -20,6 +21,8 @@ MAX_PROMPT_FILE_BYTES = 256 << 20
 MAX_THREADS = 256
 MAX_CACHE_TOKENS = 1 << 24
 PREFIX_CACHE_TOKENS = 8192  # by default, so that a long context does not fill with old prompts
+SUFFIX_INDEX_TOKENS = 1 << 16  # of earlier requests, for each tenant
+MAX_TENANTS = 16  # whose history the drafters remember
 MAX_BUDGET_TREE_NODES = 256  # under a host memory budget; each costs a row of logits and of cache
 MAX_MANIFEST_BYTES = 64 << 20
 

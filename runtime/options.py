@@ -14,6 +14,7 @@ from specc.runtime.limits import (
     MAX_CACHE_TOKENS,
     MAX_LOGPROBS,
     MAX_PENALTY,
+    MAX_SALT_LENGTH,
     MAX_STOP_LENGTH,
     MAX_STOPS,
     MAX_TEMPERATURE,
@@ -40,6 +41,11 @@ _RANGES: dict[str, _Range] = {
     "presence_penalty": _between(-MAX_PENALTY, MAX_PENALTY),
     "frequency_penalty": _between(-MAX_PENALTY, MAX_PENALTY),
     "seed": (Integral, lambda n: -(2**63) <= n < 2**64, "a whole number that fits in 64 bits"),
+    "cache_salt": (
+        str,
+        lambda text: 0 < len(text) <= MAX_SALT_LENGTH,
+        f"a string of 1 to {MAX_SALT_LENGTH:,} characters",
+    ),
     "logprobs": _between(0, MAX_LOGPROBS, Integral),
 }
 
@@ -60,6 +66,7 @@ class Options:
     seed: int | None = None
     tree: str = "auto"
     verify: str = "auto"
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         for name, (kind, in_range, wording) in _RANGES.items():

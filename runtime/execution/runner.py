@@ -23,6 +23,7 @@ class Runner:
         kept = pages_for(cache.tokens or PREFIX_CACHE_TOKENS) if cache.prefix_sharing else 0
         self.pool = PagePool(cache.pages(model.context_length), kept)
         self.context_length = min(model.context_length, cache.tokens or model.context_length)
+        self.prefix_sharing = cache.prefix_sharing
         self.tree_nodes = cache.tree_nodes
         self.head_tokens = np.array(model.head_tokens, np.int32) if model.head_tokens else None
         self.costs = PassCosts()

@@ -15,9 +15,13 @@ NO_PARENT = -1
 class KvSequence:
     """One sequence in one model's cache: a committed prefix, then a tail of tree nodes."""
 
-    def __init__(self, pool: PagePool) -> None:
+    def __init__(self, pool: PagePool, salt: str | None = None) -> None:
+        """It shares pages only with sequences that have the same salt."""
         self.prefix_len = 0
         self._pool = pool
+        # Hashed apart from the pages, so that no salt can stand for a prefix.
+        salt_bytes = (salt or "").encode(errors="surrogatepass")
+        self._salt = hashlib.blake2b(salt_bytes, digest_size=32, person=b"salt").digest()
         self._block_table: list[int] = []
         self._hashes: list[bytes] = []  # of the first pages, which are full and will not change
         self._tail: list[int] = []  # for each tail entry, the entries that it sees, as bits
@@ -101,7 +105,7 @@ class KvSequence:
     def _next_hash(self, tokens: Sequence[int]) -> bytes:
         """It covers all tokens up to the page's end, and no prompt can forge another's."""
         start = len(self._hashes) * PAGE_SIZE
-        before = self._hashes[-1] if self._hashes else b""
+        before = self._hashes[-1] if self._hashes else self._salt
         page = array("i", tokens[start : start + PAGE_SIZE])
         return hashlib.blake2b(before + page.tobytes(), digest_size=32).digest()
 

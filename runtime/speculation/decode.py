@@ -53,7 +53,7 @@ class Request:
         # The last position of the context still predicts a token.
         self._end = min(len(prompt) + options.max_tokens, target.context_length + 1)
         self._target = target
-        self._sequence = KvSequence(target.pool)
+        self._sequence = KvSequence(target.pool, options.cache_salt)
         self._logprobs = options.logprobs
         self._verifier = verifier
         self._shape = shape

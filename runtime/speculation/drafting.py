@@ -2,14 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.execution.runner import Runner
+from specc.runtime.limits import MAX_TENANTS
 from specc.runtime.options import Options, tree_nodes
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.drafters.lookup import LookupDrafter
 from specc.runtime.speculation.drafters.model import ModelDrafter
 from specc.runtime.speculation.drafters.recycling import RecyclingDrafter
+from specc.runtime.speculation.drafters.suffix import SuffixDrafter, SuffixIndex
 from specc.runtime.speculation.shapes.auto import AutoShape
 from specc.runtime.speculation.shapes.base import Expansion, TreeShape
 from specc.runtime.speculation.verifiers import Verifier
@@ -17,22 +20,30 @@ from specc.runtime.speculation.verifiers import Verifier
 
 class Drafting:
     def __init__(self, target: Runner, drafters: Sequence[Runner]) -> None:
-        self._vocab_size = target.model.vocab_size
+        self._vocab_size = vocab_size = target.model.vocab_size
         self._tree_nodes = target.tree_nodes
         self._models = models = {f"draft-{index}": runner for index, runner in enumerate(drafters)}
-        self._recycling = RecyclingDrafter(self._vocab_size)
+        self._sharing = target.prefix_sharing
+        # What a tenant's requests have taught the free drafters, by its `cache_salt`.
+        self._history = lru_cache(MAX_TENANTS)(
+            lambda _: (RecyclingDrafter(vocab_size), SuffixIndex())
+        )
         # One for each verifier, since each accepts at its own rate.
         self._auto_shapes: dict[str, AutoShape] = defaultdict(
             lambda: AutoShape(target.costs, models, target.tree_nodes)
         )
 
     def plan(self, options: Options, verifier: Verifier) -> tuple[TreeShape, list[Drafter]]:
-        free: list[Drafter] = [LookupDrafter(), self._recycling]
+        salt = options.cache_salt
+        recycling, index = self._history(salt) if self._sharing else (None, None)
+        free: list[Drafter] = [LookupDrafter(), recycling or RecyclingDrafter(self._vocab_size)]
         models: list[Drafter] = [
-            ModelDrafter(name, runner, verifier, self._vocab_size)
+            ModelDrafter(name, runner, verifier, self._vocab_size, salt)
             for name, runner in self._models.items()
         ]
         if options.widths is None:
+            if index is not None:  # within one request, `lookup` does its work
+                free.append(SuffixDrafter(index))
             # The free ones go first: where they are sure, no model need be asked.
             return self._auto_shapes[options.method], free + models
         drafters = (models or free) if options.widths else []

@@ -10,6 +10,7 @@ import numpy as np
 from specc.runtime.engines.cpu.engine import HostScores
 from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.execution.runner import Runner
+from specc.runtime.options import UNSHARED
 from specc.runtime.scheduling.scheduler import Scheduler
 
 cpu = cache(lambda: Cpu(threads=1))  # not at import: the GPU tests run without that library
@@ -39,10 +40,12 @@ class FixedCosts:
         pass
 
 
-def table_scheduler(target, drafters, target_costs=(1, 0.03), drafter_costs=(0.02, 0.002)):
+def table_scheduler(
+    target, drafters, target_costs=(1, 0.03), drafter_costs=(0.02, 0.002), cache=UNSHARED
+):
     def runner(table, costs):
         model = SimpleNamespace(vocab_size=len(table(0, 0)), context_length=4096, head_tokens=())
-        result = Runner(model, TableEngine(table))
+        result = Runner(model, TableEngine(table), cache)
         result.costs = FixedCosts(*costs)
         return result
 

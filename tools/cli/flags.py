@@ -33,7 +33,7 @@ cache_tokens = flag(
     "--cache-tokens", "Size the KV cache for this many tokens, instead of one context.", type=int
 )
 prefix_sharing = flag(
-    "--prefix-sharing/--no-prefix-sharing", "Reuse the KV cache of a known prefix.", default=True
+    "--prefix-sharing/--no-prefix-sharing", "Let requests reuse earlier ones' work.", default=True
 )
 TREE_HELP = "Shape the token tree: auto, off, or the children per node at each depth, as in 2,2,1."
 VERIFY_HELP = "Choose how sampled drafts are accepted. Each way keeps the model's distribution."

@@ -9,20 +9,25 @@ from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
 
 import click
 
-from specc.runtime import load
+from specc.runtime import Result, load
 from specc.runtime.system import resident_memory
+from specc.tools.bench.decoding import decode_totals, ratio, same_tokens
 from specc.tools.bench.processes import LOOPBACK, Server, fetch, openai_server, triton_server
+from specc.tools.bench.report import SAME_OUTPUT
 from specc.tools.command import flag
 from specc.tools.main import main as run
 from specc.tools.prompts.files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_prompts
 from specc.tools.serving.triton.repository import write_model
 
+_TASK = "Write a Python function that reads every row of the SQLite table {} and saves them as CSV."
+_TABLES = "users orders invoices products payments reviews tickets events flights books songs shops"
 _bundle = click.argument("bundle", type=click.Path(exists=True, path_type=Path))
 
 
@@ -108,6 +113,23 @@ def second_turn(bundle: Path, history: int) -> None:
                 f"{stats.prefill_seconds:.2f} s"
             )
     click.echo(f"{seconds[False] / seconds[True]:.1f} times sooner with prefix sharing")
+
+
+@main.command()
+@_bundle
+def similar(bundle: Path) -> None:
+    """Time one coding task over a dozen table names, with and without learning between requests."""
+    models = {sharing: load(bundle, prefix_sharing=sharing) for sharing in (True, False)}
+    results: dict[bool, list[Result]] = {sharing: [] for sharing in models}
+    for table, sharing in product(_TABLES.split(), models):
+        results[sharing].append(models[sharing].generate(_TASK.format(table), max_tokens=128))
+    for sharing, own in results.items():
+        tokens, steps, seconds = decode_totals(own[len(own) // 2 :])
+        click.echo(
+            f"{'with' if sharing else 'without'} sharing, over the second half: "
+            f"{ratio(tokens, steps):.2f} tokens per step, {ratio(tokens, seconds):.1f} tokens/s"
+        )
+    click.echo(f"same output: {SAME_OUTPUT[same_tokens(*results.values())]}")
 
 
 @main.command()

@@ -21,13 +21,15 @@ class ModelDrafter(Drafter):
     While that cache is full, it has no guesses.
     """
 
-    def __init__(self, name: str, runner: Runner, verifier: Verifier, vocab_size: int) -> None:
+    def __init__(
+        self, name: str, runner: Runner, verifier: Verifier, vocab_size: int, salt: str | None
+    ) -> None:
         self.name = name
         self.costs = runner.costs
         self._runner = runner
         self._verifier = verifier
         self._target_vocab_size = vocab_size
-        self._sequence = KvSequence(runner.pool)
+        self._sequence = KvSequence(runner.pool, salt)
         self._entries: dict[int, int] = {}  # where this step's nodes lie in the cache's tail
 
     def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from specc.runtime.engines.base import Scores
 from specc.runtime.speculation.draft import Draft, Guess
 from specc.runtime.speculation.drafters.base import FreeDrafter
@@ -11,27 +13,28 @@ _CARRY_OVER = 0.3  # how much of a probability tends to hold in another context
 
 
 class RecyclingDrafter(FreeDrafter):
-    """One serves all of a model's requests. Rejected nodes teach it as much as accepted ones."""
+    """Rejected nodes teach it as much as accepted ones."""
 
     name = "recycling"
 
     def __init__(self, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
-        self._successors: dict[int, tuple[list[int], list[float]]] = {}
+        shape = (vocab_size, min(_SUCCESSORS, vocab_size))
+        self._successors = np.zeros(shape, np.int32)
+        self._probabilities = np.zeros(shape, np.float32)  # 0 until that token has been scored
 
     def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
-        known = (self._successors.get(draft.tree.tokens[node], ([], [])) for node in nodes)
-        return [
-            [
-                Guess(token, rank, probabilities[rank], _CARRY_OVER * probabilities[rank])
-                for rank, token in enumerate(tokens[:children])
-            ]
-            for tokens, probabilities in known
-        ]
+        return [self._guesses(draft.tree.tokens[node])[:children] for node in nodes]
 
     def commit(
         self, draft: Draft, scored: Sequence[int], scores: Scores, tokens: Sequence[int]
     ) -> None:
-        for node, best in zip(scored, scores.top_k(_SUCCESSORS, self._vocab_size), strict=True):
+        rows = scores.top_k(_SUCCESSORS, len(self._successors))
+        for node, best in zip(scored, rows, strict=True):
             token = draft.tree.tokens[node]
-            self._successors[token] = (best.tokens.tolist(), best.probabilities.tolist())
+            self._successors[token], self._probabilities[token] = best.tokens, best.probabilities
+
+    def _guesses(self, token: int) -> list[Guess]:
+        known = zip(
+            self._successors[token].tolist(), self._probabilities[token].tolist(), strict=True
+        )
+        return [Guess(t, rank, p, _CARRY_OVER * p) for rank, (t, p) in enumerate(known) if p]

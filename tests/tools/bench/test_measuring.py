@@ -35,6 +35,12 @@ def test_a_second_turn_is_cached_only_with_prefix_sharing(endless_bundle):
     assert [count > 0 for count in cached] == [True, False] * 3
 
 
+def test_similar_requests_give_the_same_output_with_and_without_sharing(endless_bundle):
+    lines = printed(serving_bench.similar, endless_bundle).splitlines()
+    assert [line.split()[0] for line in lines[:2]] == ["with", "without"]
+    assert lines[2] == "same output: yes"
+
+
 def test_a_soak_accounts_for_every_request(endless_bundle):
     output = printed(serving_bench.soak, endless_bundle, "--requests", 30)
     outcomes = literal_eval(re.search(r"^\{.*", output, re.MULTILINE)[0])

@@ -215,6 +215,15 @@ def test_bad_input_gets_an_error_in_openais_form(server, request_, status, messa
     assert json.load(fetch(f"{server.url}/health")) == {"status": "ok"}
 
 
+def test_a_cache_salt_keeps_a_prefix_within_its_tenant(server):
+    def cached(salt):
+        body = {"prompt": "p" * 40, "max_tokens": 1, "cache_salt": salt}
+        usage = json.load(fetch(server.url + COMPLETIONS, body))["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert list(map(cached, "aba")) == [0, 0, 32]
+
+
 def test_the_key_guards_the_model_but_not_health(bundle):
     with serving(bundle, api_key="secret") as server:
         assert client_of(server.url, "secret").models.list().data

@@ -72,6 +72,7 @@ class Body(_Object):
     frequency_penalty: float = Options.frequency_penalty
     seed: int | None = None
     stop: list[str] = []
+    cache_salt: str | None = None  # vLLM's
     # specc's own
     top_k: int = Options.top_k
     min_p: float = Options.min_p

@@ -37,7 +37,7 @@ INPUTS = {
 _DTYPES = {"STRING": np.object_, "FP32": np.float32, "UINT32": np.uint32}
 # As in vLLM.
 _DEFAULTS: dict[str, Any] = {"max_tokens": 16, "temperature": 1.0, "raw": True, "n": 1}
-_TEXT_PARAMETERS = ("stop", "tree", "verify")
+_TEXT_PARAMETERS = ("stop", "tree", "verify", "cache_salt")
 _IDLE: dict[str, list[Any]] = {
     "best_of": [1],
     "ignore_eos": [False],

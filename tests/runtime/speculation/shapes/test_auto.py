@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specc.runtime.execution.costs import PassCosts
-from specc.runtime.options import Options
+from specc.runtime.options import CacheOptions, Options
 from specc.runtime.scheduling.answer import Answer
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.lookup import LookupDrafter
@@ -132,8 +132,8 @@ def test_look_up_alone_speeds_up_a_quotation():
 
 
 def test_recycling_carries_successors_over_to_the_next_request():
-    scheduler = table_scheduler(lambda token, position: peaked(token + 1), [])
-    first, second = (run(scheduler, count=100)[0] for _ in range(2))
+    scheduler = table_scheduler(lambda token, position: peaked(token + 1), [], cache=CacheOptions())
+    first, second = (run(scheduler, "1,1,1,1", count=100)[0] for _ in range(2))
     assert first.drafters["recycling"].won == 0
     assert second.drafters["recycling"].won > 70
 
