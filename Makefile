@@ -6,6 +6,8 @@ INSTALLED := .venv/.installed
 DEMO_BUNDLE := bundles/smollm2
 TRITON := build/triton
 PEERS := build/peers
+OPENVINO := build/openvino
+OPENVINO_CORE := openvino==2026.4.1 openvino-tokenizers==2026.4.1.0
 
 # The packages under their installed names, for the linters and the GPU targets.
 LINKS := $(PACKAGES:%=build/links/specc/%)
@@ -52,9 +54,24 @@ bench: $(INSTALLED) $(DEMO_BUNDLE)
 $(PEERS): | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target $@ onnxruntime-genai sentencepiece
 
+# OpenVINO's converter gets an older transformers in front of .venv's packages. It goes without
+# torchvision, which would bring another torch, and without telemetry.
+$(OPENVINO)/.installed: | $(INSTALLED)
+	$(BIN)/python -m venv --without-pip $(OPENVINO)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo $(OPENVINO)/lib/python*/site-packages)/specc.pth"
+	$(BIN)/pip --python $(OPENVINO)/bin/python install --quiet --no-compile $(OPENVINO_CORE) \
+		'optimum~=2.3.0' 'transformers<5.16' 'huggingface-hub<2' nncf requests
+	$(BIN)/pip --python $(OPENVINO)/bin/python install --quiet --no-deps optimum-intel==2.4.0
+	$(BIN)/pip --python $(OPENVINO)/bin/python uninstall --quiet --yes openvino-telemetry
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(OPENVINO)/runtime \
+		$(OPENVINO_CORE) openvino-genai==2026.4.1.0
+	touch $@
+
 compare: $(INSTALLED)
-	-$(MAKE) --no-print-directory --silent $(PEERS)
-	PYTHONPATH=$(CURDIR)/$(PEERS) $(BIN)/python -m specc.tools.compare $(ARGS)
+	-$(MAKE) --no-print-directory --silent --keep-going $(PEERS) $(OPENVINO)/.installed
+	PYTHONPATH=$(abspath $(PEERS)):$(abspath $(OPENVINO))/runtime \
+		$(BIN)/python -m specc.tools.compare --openvino $(OPENVINO) $(ARGS)
 
 # The tests start many processes, which must be able to keep their bytecode.
 test: lint triton

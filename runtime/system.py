@@ -2,6 +2,8 @@
 
 import mmap
 import os
+import platform
+import re
 import resource
 import weakref
 from collections.abc import Callable, Iterator
@@ -34,6 +36,15 @@ def after_fork(in_child: Callable[[], object]) -> None:
 def cpu_has_bf16() -> bool:
     flags = Path("/proc/cpuinfo").read_text().split()
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
+
+
+def processor_name(root: Path = Path("/")) -> str:
+    """With x86's family and model, since a virtual machine may give little more than the maker."""
+    with suppress(OSError, KeyError):  # another system, or Arm
+        lines = (root / "proc/cpuinfo").read_text()
+        facts = dict(re.findall(r"^(.+?)\s*: (.*)", lines, re.MULTILINE))
+        return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
+    return platform.processor() or platform.machine()
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -1,27 +1,35 @@
 """The command line of the comparison."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import click
-from tokenizers import Tokenizer
+import numpy as np
+from click.core import ParameterSource
 
 from specc.compiler.sources.opening import open_source
-from specc.runtime.engines.cpu.library import checked_threads
+from specc.runtime.engines.cpu.library import Cpu, checked_threads
+from specc.runtime.system import processor_name
 from specc.runtime.text.prompts import PromptEncoder
-from specc.tools.bench.compare import with_genai, with_llama_cpp, with_specc, with_transformers
-from specc.tools.bench.compare.peer import Entry, Passage, Question, Setup
+from specc.tools.bench.compare import with_genai, with_openvino, with_specc, with_transformers
+from specc.tools.bench.compare.peer import Entry, Question, Setup
 from specc.tools.bench.compare.programs import MissingPeerError
-from specc.tools.bench.compare.report import format_outcomes
-from specc.tools.bench.compare.turns import take_turns
+from specc.tools.bench.compare.quality import WINDOW, Passage
+from specc.tools.bench.compare.report import (
+    PROCESSORS_HEADER,
+    format_outcomes,
+    format_processor_row,
+)
+from specc.tools.bench.compare.turns import Outcome, take_turns
+from specc.tools.bench.compare.with_llama_cpp import IK_LLAMA_CPP, LLAMA_CPP, LlamaCpp
 from specc.tools.bench.decoding import sample_tasks
 from specc.tools.command import flag, max_tokens, note, per_task
 from specc.tools.prompts.files import BUILT_IN_PROMPTS, PromptLine, read_prompts
 
-_PEERS = (with_llama_cpp.NAME, with_genai.NAME, with_transformers.NAME)
+_USUAL_PEERS = (LLAMA_CPP.name, with_genai.NAME, with_transformers.NAME)
 _WARM_UP = PromptLine("Name one colour.")
-_WINDOW = 256  # tokens
+_MOST_RIVALS = 4  # loaded at once
 
 
 class Peer(Protocol):
@@ -42,16 +50,19 @@ class Peer(Protocol):
 @flag("--threads", "Give every runtime this many threads, instead of one per core.", type=int)
 @flag(
     "--peer chosen",
-    "Compare with this runtime.",
-    type=click.Choice(_PEERS),
+    "Compare with this runtime. By default, any other whose folder is given takes part too.",
+    type=click.Choice([*_USUAL_PEERS, IK_LLAMA_CPP.name, with_openvino.NAME]),
     multiple=True,
-    default=_PEERS,
+    default=_USUAL_PEERS,
 )
 @flag("--llama-cpp", "Use the llama.cpp in this source folder, built into build/.", type=Path)
 @flag("--llama-cpp-flags", "Also time llama-server with these flags.", multiple=True)
+@flag("--ik-llama-cpp", "Use the ik_llama.cpp in this source folder, built into build/.", type=Path)
+@flag("--ik-llama-cpp-flags", "Also time ik_llama.cpp's server with these flags.", multiple=True)
+@flag("--openvino", "Convert for OpenVINO with this environment's optimum-intel.", type=Path)
 @flag(
     "--windows",
-    f"Measure perplexity on this many windows of {_WINDOW} tokens.",
+    f"Measure perplexity and KL divergence on this many windows of {WINDOW} tokens.",
     type=click.IntRange(0),
     default=8,
 )
@@ -67,6 +78,9 @@ def compare(
     chosen: Sequence[str],
     llama_cpp: Path | None,
     llama_cpp_flags: Sequence[str],
+    ik_llama_cpp: Path | None,
+    ik_llama_cpp_flags: Sequence[str],
+    openvino: Path | None,
     windows: int,
     models: Path,
 ) -> None:
@@ -78,18 +92,9 @@ def compare(
         Question(line.task, line.prompt, encoder.encode(line.prompt, raw=False))
         for line in (_WARM_UP, *sample_tasks(lines, per_task))
     )
-    passage = _passage(lines, text.tokenizer, windows)
-
-    known: dict[str, Peer] = {
-        with_llama_cpp.NAME: with_llama_cpp.LlamaCpp(llama_cpp, llama_cpp_flags),
-        with_genai.NAME: with_genai,
-        with_transformers.NAME: with_transformers,
-    }
-    click.echo(f"{with_specc.NAME}: {with_specc.describe()}")
-    peers = _present({name: known[name] for name in chosen})
     context = max(len(question.tokens) for question in (warm_up, *questions)) + max_tokens + 1
-    for width in bits:
-        setup = Setup(
+    setups = [
+        Setup(
             target=target,
             draft=draft,
             bits=width,
@@ -98,15 +103,54 @@ def compare(
             context=context,
             models=models,
         )
-        note(f"Converting the models to {width} bits")
-        ours = with_specc.entries(setup)
-        # A round for each peer, because all of them at once would need 25 GB.
-        for rivals in [peer.entries(setup) for peer in peers.values()] or [[]]:
-            outcomes = take_turns([*ours, *rivals], warm_up, questions, passage, note)
-            click.echo(f"\n{width} bits, {threads} threads, {len(questions)} prompts")
-            click.echo(format_outcomes(outcomes, [question.task for question in questions]))
-            del ours[1:]  # `off` needs only one round
+        for width in bits
+    ]
+
+    known: dict[str, Peer] = {
+        LLAMA_CPP.name: LlamaCpp(LLAMA_CPP, llama_cpp, llama_cpp_flags),
+        IK_LLAMA_CPP.name: LlamaCpp(IK_LLAMA_CPP, ik_llama_cpp, ik_llama_cpp_flags),
+        with_openvino.NAME: with_openvino.OpenVino(openvino),
+        with_genai.NAME: with_genai,
+        with_transformers.NAME: with_transformers,
+    }
+    if click.get_current_context().get_parameter_source("chosen") is ParameterSource.DEFAULT:
+        folders = {IK_LLAMA_CPP.name: ik_llama_cpp, with_openvino.NAME: openvino}
+        chosen = [name for name in known if name in chosen or folders[name]]
+    click.echo(f"{with_specc.NAME}: {with_specc.describe()}")
+    peers = _present({name: known[name] for name in chosen})
+    passage = _with_reference(Passage.of(lines, text.tokenizer, windows), setups[0])
+
+    rows = []
+    for setup in setups:
+        rounds = _run_rounds(setup, peers.values(), warm_up, questions, passage)
+        labels = (processor_name(), Cpu().instruction_set, str(setup.bits))
+        rows.append(format_processor_row(labels, rounds, with_specc.roofline(setup)))
         peers.pop(with_transformers.NAME, None)  # it is the same at every width
+    click.echo("\n".join(["", PROCESSORS_HEADER, *rows]))
+
+
+def _run_rounds(
+    setup: Setup,
+    peers: Iterable[Peer],
+    warm_up: Question,
+    questions: Sequence[Question],
+    passage: Passage,
+) -> list[list[Outcome]]:
+    """One peer at a time takes turns with specc, because all at once would not fit in memory."""
+    note(f"Converting the models to {setup.bits} bits")
+    ours = with_specc.entries(setup)
+    groups = [
+        entries[start : start + _MOST_RIVALS]
+        for entries in (peer.entries(setup) for peer in peers)
+        for start in range(0, len(entries), _MOST_RIVALS)
+    ]
+    rounds = []
+    for rivals in groups or [[]]:
+        rounds.append(take_turns([*ours, *rivals], warm_up, questions, passage, note))
+        click.echo(f"\n{setup.bits} bits, {setup.threads} threads, {len(questions)} prompts")
+        click.echo(format_outcomes(rounds[-1], [question.task for question in questions]))
+        del ours[1:]  # `off` needs only one round
+    return rounds
 
 
 def _present(peers: Mapping[str, Peer]) -> dict[str, Peer]:
@@ -120,11 +164,15 @@ def _present(peers: Mapping[str, Peer]) -> dict[str, Peer]:
     return present
 
 
-def _passage(lines: Sequence[PromptLine], tokenizer: Tokenizer, windows: int) -> Passage:
-    """The longest prompts, which are mostly prose. llama.cpp scores no fewer than two windows."""
-    texts = sorted((line.prompt for line in lines if isinstance(line.prompt, str)), key=len)
-    text = "\n\n".join(reversed(texts))[: 16 * _WINDOW * windows].strip()
-    tokens = tokenizer.encode(text).ids
-    count = min(windows, (len(tokens) - 1) // _WINDOW)
-    cut = [tokens[index * _WINDOW :][:_WINDOW] for index in range(count)]
-    return Passage(text, cut if count > 1 else [])
+def _with_reference(passage: Passage, setup: Setup) -> Passage:
+    if not passage.windows:
+        return passage
+    try:
+        with_transformers.describe()
+    except MissingPeerError as remedy:
+        click.echo(f"fp32: missing, so there is no KL divergence; {remedy}")
+        return passage
+    note("Scoring the fp32 model")
+    reference = with_transformers.reference(setup, passage)
+    click.echo(f"fp32: perplexity {passage.perplexity(np.load(reference)):.3f}")
+    return passage._replace(reference=reference)

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from specc.compiler.output.staging import staged
 from specc.compiler.sources.hub import checkpoint_folder
 from specc.runtime.system import peak_memory
 from specc.runtime.text.prompts import Prompt
-from specc.tools.bench.perplexity import perplexity
+from specc.tools.bench.compare.quality import Passage, Quality
+
+PLAIN = "plain"  # a peer's setting without speculation
 
 
 class Question(NamedTuple):
@@ -32,16 +31,6 @@ class Timing(NamedTuple):
         """From the clock at the start, and then at each token."""
         start, first, *later = times
         return cls(len(question.tokens), first - start, len(later), max([first, *later]) - first)
-
-
-class Passage(NamedTuple):
-    """Perplexity as llama.cpp takes it: the second half of each window is scored."""
-
-    text: str
-    windows: list[list[int]]
-
-    def perplexity(self, logits_of: Callable[[list[int]], NDArray[np.float32]]) -> float:
-        return perplexity(logits_of, self.windows, first_row=len(self.windows[0]) // 2)[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +60,7 @@ class Runtime:
     def answer(self, question: Question) -> Timing:
         raise NotImplementedError
 
-    def perplexity(self, passage: Passage) -> float:
+    def quality(self, passage: Passage) -> Quality:
         raise NotImplementedError
 
     def peak_memory(self) -> int:
@@ -83,6 +72,7 @@ class Runtime:
 
 class Entry(NamedTuple):
     peer: str
+    weights: str  # their type, by the peer's name for it
     setting: str
     load: Callable[[], Runtime]
-    scored: bool  # for perplexity, which speculation does not change
+    scored: bool  # for quality, which speculation does not change

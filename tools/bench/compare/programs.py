@@ -1,5 +1,6 @@
 """Finds and runs a peer's own programs."""
 
+import os
 import shlex
 import subprocess
 from collections.abc import Sequence
@@ -19,10 +20,12 @@ def installed_version(package: str) -> str:
         raise MissingPeerError(f"pip install {package}") from None
 
 
-def run_tool(command: Sequence[object]) -> str:
+def run_tool(command: Sequence[object], **variables: str) -> str:
     """Returns all that it printed."""
     words = list(map(str, command))
-    done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    done = subprocess.run(
+        words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=os.environ | variables
+    )
     output = done.stdout.decode(errors="replace")
     if done.returncode:
         raise SpeccError(f"`{shlex.join(words)}` failed: {last_line(output)}")

@@ -1,33 +1,89 @@
-"""A round's outcomes as a table."""
+"""A round's outcomes as a table, and a width's rounds as a row of the table of processors."""
 
 from collections.abc import Iterable, Sequence
 from itertools import compress
+from typing import NamedTuple
 
-from specc.tools.bench.compare.peer import Timing
+from specc.tools.bench.compare import with_llama_cpp, with_specc
+from specc.tools.bench.compare.peer import PLAIN, Timing
+from specc.tools.bench.compare.quality import Quality
 from specc.tools.bench.compare.turns import Outcome
 from specc.tools.bench.decoding import ratio
 from specc.tools.bench.report import format_table
+from specc.tools.bench.roofline import Roofline
+
+PROCESSORS_HEADER = (
+    "| processor | instruction set | bits | lead over the best peer | that peer "
+    "| over plain llama.cpp | over `off` | one row's share of the bandwidth | cost of 16 rows |\n"
+    "|---|---|---|---|---|---|---|---|---|"
+)
+
+
+class _Lead(NamedTuple):
+    factor: float
+    over: Outcome
 
 
 def format_outcomes(outcomes: Sequence[Outcome], tasks: Sequence[str]) -> str:
     """`tasks` has each question's. The lead is the first outcome's decoding speed over a row's."""
     names = list(dict.fromkeys(tasks))
     leader = _decoding(outcomes[0].timings)
-    rows = [["", "tokens/s", *names, "overall", "lead", "prefill", "peak MB", "perplexity"]]
+    rows = [
+        ["", "", "tokens/s", *names, "overall", "lead", "prefill", "peak MB", "perplexity", "KL"]
+    ]
     for outcome in outcomes:
         timings = outcome.timings
         by_task = [compress(timings, [task == name for task in tasks]) for name in names]
         rates = [f"{_decoding(chosen):.1f}" for chosen in (*by_task, timings)]
         rows.append(
             [
-                *(outcome.peer, outcome.setting, *rates),
+                *(outcome.peer, outcome.weights, outcome.setting, *rates),
                 f"{ratio(leader, _decoding(timings)):.2f}x",
                 f"{_prefill(timings):.1f}",
                 f"{outcome.peak_memory_bytes / 1e6:,.0f}",
-                "-" if outcome.perplexity is None else f"{outcome.perplexity:.3f}",
+                *_quality_cells(outcome.quality),
             ]
         )
-    return format_table(rows, labels=2)
+    return format_table(rows, labels=3)
+
+
+def format_processor_row(
+    labels: Sequence[str], rounds: Sequence[Sequence[Outcome]], roofline: Roofline
+) -> str:
+    """Each round starts with `auto`. A lead is taken within a round, since a machine drifts."""
+    leads = [
+        _Lead(ratio(_decoding(auto.timings), _decoding(other.timings)), other)
+        for auto, *others in rounds
+        for other in others
+    ]
+    leads = sorted((lead for lead in leads if lead.factor), key=lambda lead: lead.factor)
+    off = [lead for lead in leads if lead.over.peer == with_specc.NAME]
+    peers = [lead for lead in leads if lead.over.peer != with_specc.NAME]
+    llama_cpp = [lead for lead in peers if lead.over.peer == with_llama_cpp.LLAMA_CPP.name]
+    plain = [lead for lead in llama_cpp if lead.over.setting == PLAIN]
+    best = peers[0].over if peers else None
+    share = roofline.one_row_share_of_bandwidth
+    cells = [
+        *labels,
+        _least(peers),
+        f"{best.peer}, {best.weights}, {best.setting}" if best else "-",
+        _least(plain),
+        _least(off),
+        f"{share:.0%}" if share else "-",
+        f"{roofline.pass_seconds[16] / roofline.pass_seconds[1]:.2f}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def _least(leads: Sequence[_Lead]) -> str:
+    return f"{leads[0].factor:.2f}" if leads else "-"
+
+
+def _quality_cells(quality: Quality | None) -> list[str]:
+    if quality is None:
+        return ["-", "-"]
+    divergence = "-" if quality.divergence is None else f"{quality.divergence:.5f}"
+    return [f"{quality.perplexity:.3f}", divergence]
 
 
 def _decoding(timings: Iterable[Timing]) -> float:

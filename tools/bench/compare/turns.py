@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from multiprocessing import get_context
 from typing import Any
 
-from specc.tools.bench.compare.peer import Entry, Passage, Question, Runtime, Timing
+from specc.tools.bench.compare.peer import Entry, Question, Runtime, Timing
+from specc.tools.bench.compare.quality import Passage, Quality
 
 _runtime = Runtime()  # of a worker process
 
@@ -16,10 +17,11 @@ _runtime = Runtime()  # of a worker process
 @dataclass(kw_only=True)
 class Outcome:
     peer: str
+    weights: str
     setting: str
     timings: list[Timing] = field(default_factory=list)  # one for each question
     peak_memory_bytes: int = 0
-    perplexity: float | None = None
+    quality: Quality | None = None
 
 
 def take_turns(
@@ -29,11 +31,11 @@ def take_turns(
     passage: Passage,
     announce: Callable[[str], None],
 ) -> list[Outcome]:
-    outcomes = [Outcome(peer=entry.peer, setting=entry.setting) for entry in entries]
+    outcomes = [Outcome(peer=e.peer, weights=e.weights, setting=e.setting) for e in entries]
     with ExitStack() as stack:
         workers = []
         for entry in entries:
-            announce(f"Loading {entry.peer}, {entry.setting}")
+            announce(f"Loading {entry.peer}, {entry.weights}, {entry.setting}")
             workers.append(stack.enter_context(_worker(entry)))
             workers[-1]("answer", warm_up)
         order = deque(zip(workers, outcomes, strict=True))
@@ -45,8 +47,8 @@ def take_turns(
         for entry, ask, outcome in zip(entries, workers, outcomes, strict=True):
             outcome.peak_memory_bytes = ask("peak_memory")
             if entry.scored and passage.windows:
-                announce(f"Perplexity of {outcome.peer}")
-                outcome.perplexity = ask("perplexity", passage)
+                announce(f"Scoring {entry.peer}, {entry.weights}")
+                outcome.quality = ask("quality", passage)
     return outcomes
 
 

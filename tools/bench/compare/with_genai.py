@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.tools.bench.compare.peer import Entry, Passage, Question, Runtime, Setup, Timing
+from specc.tools.bench.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing
 from specc.tools.bench.compare.programs import installed_version, run_tool
+from specc.tools.bench.compare.quality import Passage, Quality
 
 NAME = "onnxruntime-genai"
 _CONFIG = "genai_config.json"
 _SETTINGS: dict[str, dict[str, int]] = {
-    "plain": {},
+    PLAIN: {},
     "draft": {"max_draft_tokens": 3},
     "n-gram": {"max_draft_tokens": 3, "ngram_size": 3},
 }
@@ -34,7 +35,7 @@ def entries(setup: Setup) -> list[Entry]:
     found = []
     for setting, speculative in _SETTINGS.items():
         load = partial(_Genai, setup, target, drafts.get(setting), speculative)
-        found.append(Entry(NAME, setting, load, scored=not speculative))
+        found.append(Entry(NAME, f"int{setup.bits}", setting, load, scored=not speculative))
     return found
 
 
@@ -78,13 +79,13 @@ class _Genai(Runtime):
 
         return Timing.of(question, times())
 
-    def perplexity(self, passage: Passage) -> float:
+    def quality(self, passage: Passage) -> Quality:
         def logits_of(tokens: list[int]) -> NDArray[np.float32]:
             generator = self._generator(len(tokens) + 1)
             generator.append_tokens(tokens)
             return np.array(generator.get_output("logits")[0], np.float32)
 
-        return passage.perplexity(logits_of)
+        return passage.quality(logits_of)
 
     def close(self) -> None:
         self._folder.cleanup()

@@ -1,4 +1,4 @@
-"""llama.cpp, through its own server and the timings that it reports."""
+"""llama.cpp and its fork ik_llama.cpp, through their server and the timings that it reports."""
 
 import json
 import os
@@ -6,83 +6,149 @@ import re
 import shlex
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
 
+import numpy as np
+
 from specc.runtime import SpeccError
+from specc.runtime.engines.base import Logits
 from specc.runtime.system import peak_memory
-from specc.tools.bench.compare.peer import Entry, Passage, Question, Runtime, Setup, Timing
+from specc.tools.bench.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing
 from specc.tools.bench.compare.programs import MissingPeerError, last_line, run_tool
+from specc.tools.bench.compare.quality import Passage, Quality
 from specc.tools.bench.processes import LOOPBACK, fetch, start_server
 
-NAME = "llama.cpp"
 _PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")
 # specc asks for huge pages by itself. llama.cpp gets them if it reads its weights into the heap.
-_LOAD_MODE = ("--load-mode", "none")
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
-# The fastest that were found; docs/performance.md lists the others. {draft} stands for the draft
-# model at the target's width, and {Q8_0} and {Q4_0} for it in those types.
-_SETTINGS = {
-    "defaults": "",
-    "plain": "-fa off",
-    "n-gram": (
-        "-fa off --spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3"
-    ),
-    "draft and n-gram": (
-        "-fa off --spec-type ngram-simple,draft-simple -md {draft} --spec-draft-n-max 3 "
-        "--spec-draft-p-min 0 --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
-    ),
-}
+
+@dataclass(frozen=True, kw_only=True)
+class Fork:
+    """Its settings are the fastest that were found; docs/performance.md lists the others."""
+
+    name: str
+    option: str  # that gives its folder
+    suffix: str  # of its models' files. The forks mix a type such as Q4_K_M differently
+    load_flags: str  # for every setting, and for scoring
+    # {draft} stands for the draft model at the target's width, {Q8_0} and {Q4_0} for it in those.
+    flags: Mapping[str, str]  # by setting
+    lineup: Mapping[int, Mapping[str, Sequence[str]]]  # settings, by bits and then by type
+
+
+LLAMA_CPP = Fork(
+    name="llama.cpp",
+    option="--llama-cpp",
+    suffix="gguf",
+    load_flags="--load-mode none",
+    flags={
+        PLAIN: "-fa off",
+        "ngram-mod": "-fa off --spec-type ngram-mod",
+        "draft and n-gram": (
+            "-fa off --spec-type ngram-simple,draft-simple -md {draft} --spec-draft-n-max 3 "
+            "--spec-draft-p-min 0 --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
+        ),
+    },
+    lineup={
+        8: {"Q8_0": [PLAIN, "ngram-mod", "draft and n-gram"]},
+        4: {"Q4_K_M": [PLAIN, "draft and n-gram"], "IQ4_XS": [PLAIN]},
+    },
+)
+IK_LLAMA_CPP = Fork(
+    name="ik_llama.cpp",
+    option="--ik-llama-cpp",
+    suffix="ik.gguf",
+    load_flags="--run-time-repack",
+    flags={
+        PLAIN: "",
+        "suffix": "--spec-type suffix:n_max=4,suffix_min_match_len=2",
+        "draft": "-md {draft} --spec-type draft:n_max=3,p_min=0.0",
+    },
+    lineup={
+        8: {"Q8_0": [PLAIN], "Q8_K_R8": [PLAIN, "suffix", "draft"]},
+        4: {"Q4_K_M": [PLAIN], "IQ4_XS": [PLAIN, "suffix", "draft"]},
+    },
+)
 
 
 class LlamaCpp:
-    def __init__(self, source: Path | None, more_flags: Sequence[str]) -> None:
+    def __init__(self, fork: Fork, source: Path | None, more_flags: Sequence[str]) -> None:
         """`source` is its source folder, built into build/."""
+        self._fork = fork
         self._source = source or Path()
         self._given = source is not None
         self._programs = self._source.resolve() / "build" / "bin"
-        self._settings = _SETTINGS | {flags: flags for flags in more_flags}
+        self._more_flags = more_flags
 
     def describe(self) -> str:
         if not (self._given and all((self._programs / name).is_file() for name in _PROGRAMS)):
             raise MissingPeerError(
-                f"give --llama-cpp a source folder whose build/bin has {', '.join(_PROGRAMS)}"
+                f"give {self._fork.option} a source folder whose build/bin has "
+                f"{', '.join(_PROGRAMS)}"
             )
         output = run_tool([self._programs / "llama-server", "--version"])
         return ", ".join(output[output.find("version:") :].removeprefix("version: ").splitlines())
 
     def entries(self, setup: Setup) -> list[Entry]:
-        target = self._quantised(setup, setup.target, f"Q{setup.bits}_0")
-        drafts = {f"{{{t}}}": self._quantised(setup, setup.draft, t) for t in ("Q8_0", "Q4_0")}
-        drafts["{draft}"] = drafts[f"{{Q{setup.bits}_0}}"]
-        found = []
-        for setting, flags in self._settings.items():
-            words = [str(drafts.get(word, word)) for word in shlex.split(flags)]
-            load = partial(_Server, setup, self._programs, target, words)
-            found.append(Entry(NAME, setting, load, scored=not flags))
+        lineup, found = self._fork.lineup[setup.bits], []
+        for kind, settings in lineup.items():
+            target = self._quantised(setup, setup.target, kind)
+            model = ["-m", target, "-t", setup.threads, *shlex.split(self._fork.load_flags)]
+            # The user's own flags go with the type that speculates.
+            for setting in (*settings, *(self._more_flags if len(settings) > 1 else ())):
+                words = shlex.split(self._fork.flags.get(setting, setting))
+                flags = [self._filled(setup, word) for word in words]
+                load = partial(_Server, setup, self._programs, model, flags)
+                found.append(Entry(self._fork.name, kind, setting, load, scored=setting == PLAIN))
         return found
+
+    def _filled(self, setup: Setup, word: str) -> str:
+        kind = {"{draft}": f"Q{setup.bits}_0", "{Q8_0}": "Q8_0", "{Q4_0}": "Q4_0"}.get(word)
+        return str(self._quantised(setup, setup.draft, kind)) if kind else word
 
     def _quantised(self, setup: Setup, source: str, kind: str) -> Path:
         def convert(checkpoint: Path, output: Path) -> None:
-            script, whole = self._source / "convert_hf_to_gguf.py", output.with_name("whole.gguf")
-            run_tool([sys.executable, script, checkpoint, "--outfile", whole])
+            script = self._source / "convert_hf_to_gguf.py"
+            run_tool([sys.executable, script, checkpoint, "--outfile", output])
+
+        def quantise(_: Path, output: Path) -> None:
+            whole = setup.converted(source, self._fork.suffix, convert)
             run_tool([self._programs / "llama-quantize", whole, output, kind])
 
-        return setup.converted(source, f"{kind}.gguf", convert)
+        return setup.converted(source, f"{kind}.{self._fork.suffix}", quantise)
+
+
+def read_saved_logits(path: Path, passage: Passage) -> Iterator[Logits]:
+    """Each window's scored rows, from the file of llama-perplexity's --kl-divergence-base."""
+    with path.open("rb") as file:
+        file.seek(len("_logits_"))
+        length, vocabulary, count = map(int, np.fromfile(file, np.int32, 3))
+        windows = np.fromfile(file, np.int32, count * length).reshape(count, length)
+        # It saves the text's tokens, although it runs each window from the start token.
+        if windows[:, 1:].tolist() != [window[1:] for window in passage.windows]:
+            raise SpeccError("llama.cpp splits the passage into other tokens; give --windows 0")
+        padded = vocabulary + vocabulary % 2
+        row = np.dtype([("step", np.float32), ("least", np.float32), ("steps", np.uint16, padded)])
+        for _ in windows:
+            rows = np.fromfile(file, row, length - 1 - passage.first_row)
+            yield rows["least"][:, None] + rows["step"][:, None] * rows["steps"][:, :vocabulary]
 
 
 class _Server(Runtime):
-    def __init__(self, setup: Setup, programs: Path, model: Path, flags: list[str]) -> None:
+    def __init__(
+        self, setup: Setup, programs: Path, model: Sequence[object], flags: Sequence[str]
+    ) -> None:
         self._setup = setup
         self._programs = programs
-        self._model = ["-m", str(model), "-t", str(setup.threads)]
-        settings = ["-c", setup.context, "--parallel", 1, "--cache-ram", 0, *_LOAD_MODE, *flags]
-        program = [programs / "llama-server", *self._model, *settings, "--host", LOOPBACK]
+        self._model = model
+        settings = ["-c", setup.context, "--parallel", 1, "--cache-ram", 0, *flags]
+        program = [programs / "llama-server", *model, *settings, "--host", LOOPBACK]
         self._held = ExitStack()
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             options: dict[str, Any] = {
@@ -108,18 +174,17 @@ class _Server(Runtime):
             timings["predicted_ms"] / 1e3,
         )
 
-    def perplexity(self, passage: Passage) -> float:
-        wanted = [token for window in passage.windows for token in window]
-        request = {"content": passage.text, "add_special": True, "parse_special": False}
-        if self._post("/tokenize", request)["tokens"][: len(wanted)] != wanted:
-            raise SpeccError("llama.cpp splits the passage into other tokens; give --windows 0")
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
-            file.write(passage.text)
-            file.flush()
+    def quality(self, passage: Passage) -> Quality:
+        with tempfile.TemporaryDirectory(dir=self._setup.models) as folder:
+            text, saved = Path(folder, "passage.txt"), Path(folder, "logits")
+            text.write_text(passage.text, encoding="utf-8")
             sizes = ("-c", len(passage.windows[0]), "--chunks", len(passage.windows))
+            files = ("--no-escape", "-f", text, "--kl-divergence-base", saved)
             program = self._programs / "llama-perplexity"
-            output = run_tool([program, *self._model, *sizes, "--no-escape", "-f", file.name])
-        return float(re.findall(r"Final estimate: PPL = (\S+)", output)[0])
+            output = run_tool([program, *self._model, *sizes, *files], **_HUGE_PAGES)
+            divergence = passage.divergence(list(read_saved_logits(saved, passage)))
+        # The file would give too low a perplexity, since it cuts off unlikely tokens.
+        return Quality(float(re.findall(r"Final estimate: .*= (\S+) \+/-", output)[0]), divergence)
 
     def peak_memory(self) -> int:
         return peak_memory(self._server.process.pid)

@@ -9,9 +9,11 @@ from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import open_runner
 from specc.runtime.options import Hardware
-from specc.tools.bench.compare.peer import Entry, Passage, Question, Runtime, Setup, Timing
+from specc.tools.bench.compare.peer import Entry, Question, Runtime, Setup, Timing
+from specc.tools.bench.compare.quality import Passage, Quality
 from specc.tools.bench.decoding import decode_totals
 from specc.tools.bench.perplexity import logits_of
+from specc.tools.bench.roofline import Roofline, measure_roofline
 
 NAME = "specc"
 
@@ -25,12 +27,22 @@ def entries(setup: Setup) -> list[Entry]:
     from specc.compiler.compile import compile_bundle  # or torch would count in a worker's memory
 
     weights = f"int{setup.bits}"
-    bundle = setup.models / f"specc-{weights}"
+    bundle = _bundle(setup)
     compile_bundle(setup.target, bundle, drafts=[setup.draft], weights=weights)
     return [
-        Entry(NAME, tree, partial(_Specc, setup, bundle, tree), scored=tree == "off")
+        Entry(NAME, weights, tree, partial(_Specc, setup, bundle, tree), scored=tree == "off")
         for tree in ("auto", "off")
     ]
+
+
+def roofline(setup: Setup) -> Roofline:
+    """Of the bundle that `entries` has made."""
+    bundle, backend = open_bundle(_bundle(setup), Hardware(setup.threads))
+    return measure_roofline(open_runner(bundle, bundle.manifest.target, backend), backend.cpu)
+
+
+def _bundle(setup: Setup) -> Path:
+    return setup.models / f"specc-int{setup.bits}"
 
 
 class _Specc(Runtime):
@@ -47,7 +59,7 @@ class _Specc(Runtime):
         tokens, _, seconds = decode_totals([result])
         return Timing(result.stats.prompt_tokens, result.stats.prefill_seconds, tokens, seconds)
 
-    def perplexity(self, passage: Passage) -> float:
+    def quality(self, passage: Passage) -> Quality:
         bundle, backend = open_bundle(self._bundle, Hardware(self._setup.threads))
         target = open_runner(bundle, bundle.manifest.target, backend)
-        return passage.perplexity(partial(logits_of, target))
+        return passage.quality(partial(logits_of, target))

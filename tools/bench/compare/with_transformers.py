@@ -1,15 +1,20 @@
-"""transformers' assisted generation. Its perplexity is taken in fp32, as the reference."""
+"""transformers' assisted generation. It also gives the fp32 logits that all are held to."""
 
 from functools import partial
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
+import xxhash
 
 from specc.compiler.sources.hub import checkpoint_folder
+from specc.runtime.engines.base import Logits
 from specc.runtime.system import cpu_has_bf16
-from specc.tools.bench.compare.peer import Entry, Passage, Question, Runtime, Setup, Timing
+from specc.tools.bench.compare.peer import Entry, Question, Runtime, Setup, Timing
 from specc.tools.bench.compare.programs import installed_version
+from specc.tools.bench.compare.quality import Passage, Quality
 
 NAME = "transformers"
 _TYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -23,7 +28,18 @@ def entries(setup: Setup) -> list[Entry]:
     """bf16 is the faster type only where the processor has instructions for it."""
     kind = "bf16" if cpu_has_bf16() else "fp32"
     load = partial(_Transformers, setup, _TYPES[kind])
-    return [Entry(NAME, f"{kind}, assisted", load, scored=True)]
+    return [Entry(NAME, kind, "assisted", load, scored=True)]
+
+
+def reference(setup: Setup, passage: Passage) -> Path:
+    """A file of the fp32 target's scored logits, which later runs on this passage use again."""
+
+    def score(checkpoint: Path, output: Path) -> None:
+        model = _load(str(checkpoint), torch.float32)
+        np.save(output, passage.scored_logits(partial(_logits_of, model)))
+
+    digest = xxhash.xxh64_hexdigest(repr(passage.windows).encode())
+    return setup.converted(setup.target, f"fp32-{digest}.npy", score)
 
 
 class _Clock:
@@ -57,11 +73,13 @@ class _Transformers(Runtime):
         )
         return Timing.of(question, clock.times)
 
-    @torch.inference_mode()
-    def perplexity(self, passage: Passage) -> float:
-        self._target = None  # to make room
-        self._target = _load(self._setup.target, torch.float32)
-        return passage.perplexity(lambda ids: self._target(torch.tensor([ids])).logits[0].numpy())
+    def quality(self, passage: Passage) -> Quality:
+        return passage.quality(partial(_logits_of, self._target))
+
+
+@torch.inference_mode()
+def _logits_of(model: Any, tokens: list[int]) -> Logits:
+    return np.asarray(model(torch.tensor([tokens])).logits[0].float())
 
 
 def _load(source: str, dtype: torch.dtype) -> Any:
