@@ -17,7 +17,7 @@ function(add_instruction_set name)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c -mprfchw)
   add_instruction_set(avx2 ${avx2})
   if(SPECC_EMULATE_VNNI)
     target_compile_definitions(specc_kernels PRIVATE SPECC_EMULATE_VNNI)

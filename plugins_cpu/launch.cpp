@@ -1,6 +1,7 @@
 #include "launch.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "require.h"
 #include "thread_pool.h"
@@ -8,7 +9,9 @@
 namespace specc {
 namespace {
 
-// Valid until the calling thread asks again.
+// Valid until the calling thread asks again. Operations do not share theirs, since a line is slow
+// to write once another core has read it.
+template <class Operation>
 void* scratch(size_t bytes) {
   struct alignas(64) Line {
     char bytes[64];
@@ -17,6 +20,16 @@ void* scratch(size_t bytes) {
   if (lines.size() * sizeof(Line) < bytes)
     lines = std::vector<Line>(bytes / sizeof(Line) * 3 / 2 + 1);
   return lines.data();
+}
+
+// The matrix that this thread multiplied after this one the last time. A wrong guess is harmless.
+Streams read_after(const Streams& weights) {
+  constexpr size_t kSlots = 4093, kAlignment = 4096;
+  thread_local std::vector<Streams> successors(kSlots);
+  thread_local size_t slot = 0;
+  successors[slot] = weights;
+  slot = weights.address / kAlignment % kSlots;
+  return successors[slot];
 }
 
 // The tail entries that one row sees: all of [0, leading), and none from `end` on.
@@ -93,19 +106,28 @@ std::vector<AttentionTask> group_queries(const Attention& op, const Sequences& s
 
 void launch_linear(const WeightKernels& kernels, const Linear& op, int threads) {
   if (op.rows == 0) return;
-  void* prepared = scratch(op.rows * op.weights.blocks * kernels.prepared_block_bytes);
+  const int64_t groups = op.weights.blocks / kBlocksPerGroup;
+  void* prepared = scratch<Linear>(op.rows * groups * kernels.prepared_group_bytes);
   // Neighbouring rows share cache lines in `prepared`, so a few are faster on one thread.
-  parallel_for(op.rows < 8 ? 1 : threads, op.rows,
+  parallel_for(op.rows < 4 ? 1 : threads, op.rows,
                [&](int64_t row, int) { kernels.prepare(op, row, prepared); });
-  parallel_for(threads, op.weights.panels / kPanelsPerTask,
-               [&](int64_t task, int) { kernels.multiply(op, prepared, task); });
+  const int64_t tasks = op.weights.panels / kPanelsPerTask;
+  const Streams weights{reinterpret_cast<uintptr_t>(op.weights.values), kPanelsPerTask,
+                        tasks * op.weights.blocks * kernels.block_bytes};
+  parallel_for(
+      threads, tasks, [&](int64_t task, int) { kernels.multiply(op, prepared, task); },
+      read_after(weights));
 }
 
 void launch_attention(const CacheKernels& kernels, const Attention& op, const Sequences& sequences,
                       int threads) {
   check_slots(op, sequences.cache_pages * op.page_size);
   require(sequences.row_starts[0] == 0, "row_starts must begin with 0");
-  const int min_groups = static_cast<int>((threads + op.kv_heads - 1) / op.kv_heads);
+  // A few heads are cut into as many tasks as the threads can share evenly. A single row's are
+  // limited by reading the cache, which each task would do again.
+  const int min_groups = op.rows > 1 && op.kv_heads < 2 * threads
+                             ? threads / std::gcd<int>(threads, op.kv_heads)
+                             : (threads + op.kv_heads - 1) / op.kv_heads;
   std::vector<AttentionTask> groups;
   int64_t floats = 0;
   for (int64_t sequence = 0; sequence < sequences.count; ++sequence) {
@@ -114,9 +136,12 @@ void launch_attention(const CacheKernels& kernels, const Attention& op, const Se
       floats = std::max(floats, group.count * (2 * op.head_size + score_stride(group.extent)));
     }
   }
-  auto* memory = static_cast<float*>(scratch(threads * floats * sizeof(float)));
+  auto* memory = static_cast<float*>(scratch<Attention>(threads * floats * sizeof(float)));
 
-  std::fill_n(op.output, op.rows * op.heads * op.head_size, 0.f);  // what dead rows keep
+  const int64_t width = op.heads * op.head_size, end = sequences.row_starts[sequences.count];
+  for (int64_t row = 0; row < op.rows; ++row) {
+    if (op.slots[row] < 0 || row >= end) std::fill_n(op.output + row * width, width, 0.f);
+  }
   parallel_for(threads, op.kv_heads, [&](int64_t head, int) { kernels.update(op, head); });
   const int64_t count = groups.size();
   parallel_for(threads, op.kv_heads * count, [&](int64_t index, int thread) {

@@ -9,6 +9,8 @@
 #include <mutex>
 #include <thread>
 
+#include "kernels/kernels.h"
+
 namespace specc {
 namespace {
 
@@ -35,9 +37,40 @@ bool spin_until(const Ready& ready, Clock::duration limit) {
   return false;
 }
 
+// A worker's part of some streams, requested a line from each at a time.
+class IdlePrefetcher {
+ public:
+  IdlePrefetcher() = default;
+  IdlePrefetcher(const Streams& streams, int thread, int threads)
+      : streams_(streams),
+        next_(streams.bytes * thread / threads),
+        end_(next_ + std::min(streams.bytes / threads, kMostBytes / streams.count)) {}
+
+  bool advance() {
+    if (next_ >= end_) return false;
+    for (size_t stream = 0; stream < streams_.count; ++stream) {
+      const uintptr_t address = streams_.address + stream * streams_.bytes + next_;
+      __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
+    }
+    next_ += kCacheLine;
+    return true;
+  }
+
+ private:
+  static constexpr size_t kMostBytes = 768 << 10;  // about a second-level cache
+  Streams streams_;
+  size_t next_ = 0, end_ = 0;
+};
+
+// Tasks that nobody has started. Both ends change in one atomic operation.
+struct alignas(8) Range {
+  uint32_t first = 0, end = 0;
+};
+
 class Pool {
  public:
-  void run(int threads, int64_t tasks, TaskFunction function, const void* context) {
+  void run(int threads, int64_t tasks, TaskFunction function, const void* context,
+           const Streams& next) {
     const std::lock_guard turn(callers_);
     for (; workers_ + 1 < threads; ++workers_) {
       std::thread(&Pool::serve, this, workers_ + 1).detach();
@@ -45,9 +78,10 @@ class Pool {
     function_ = function;
     context_ = context;
     threads_ = threads;
+    next_ = next;
     for (int thread = 0; thread < threads; ++thread) {
-      shares_[thread].next.store(tasks * thread / threads, std::memory_order_relaxed);
-      shares_[thread].end = tasks * (thread + 1) / threads;
+      const uint32_t first = tasks * thread / threads, end = tasks * (thread + 1) / threads;
+      shares_[thread].tasks.store({first, end}, std::memory_order_relaxed);
     }
     open_job_ = ++jobs_;
     for (int thread = 1; thread < threads; ++thread) invite(shares_[thread]);
@@ -59,8 +93,7 @@ class Pool {
 
  private:
   struct alignas(128) Share {
-    std::atomic<int64_t> next{0};
-    int64_t end = 0;
+    std::atomic<Range> tasks{Range{}};
     std::atomic<uint64_t> invited_to{0};
     std::atomic<bool> asleep{false};
     std::mutex sleep_mutex;
@@ -76,18 +109,36 @@ class Pool {
   }
 
   void work(int thread) {
-    for (int i = 0; i < threads_; ++i) {
-      Share& share = shares_[(thread + i) % threads_];
-      for (int64_t task; (task = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) {
-        function_(context_, task, thread);
+    std::atomic<Range>& own = shares_[thread].tasks;
+    do {
+      for (Range left = own; left.first < left.end;) {
+        if (!own.compare_exchange_weak(left, {left.first + 1, left.end})) continue;
+        function_(context_, left.first, thread);
+        left = own;
+      }
+    } while (steal(thread));
+  }
+
+  // It takes the far half, so that both threads go on reading consecutive memory.
+  bool steal(int thread) {
+    for (int i = 1; i < threads_; ++i) {
+      std::atomic<Range>& other = shares_[(thread + i) % threads_].tasks;
+      for (Range left = other; left.first < left.end;) {
+        const uint32_t middle = left.first + (left.end - left.first) / 2;
+        if (!other.compare_exchange_weak(left, {left.first, middle})) continue;
+        shares_[thread].tasks = {middle, left.end};
+        return true;
       }
     }
+    return false;
   }
 
   [[noreturn]] void serve(int thread) {
     Share& share = shares_[thread];
+    IdlePrefetcher ahead;
     for (uint64_t job = 0;;) {
       const auto invited = [&] { return share.invited_to != job; };
+      while (!invited() && ahead.advance()) continue;
       if (!spin_until(invited, kSpinTime)) {
         std::unique_lock lock(share.sleep_mutex);
         share.asleep = true;
@@ -96,7 +147,10 @@ class Pool {
       }
       job = share.invited_to;
       ++helping_;
-      if (open_job_ == job) work(thread);
+      if (open_job_ == job) {
+        if (next_.count) ahead = {next_, thread, threads_};
+        work(thread);
+      }
       --helping_;
     }
   }
@@ -110,6 +164,7 @@ class Pool {
   TaskFunction function_ = nullptr;
   const void* context_ = nullptr;
   int threads_ = 0;
+  Streams next_;
   Share shares_[kMaxThreads];
 };
 
@@ -124,9 +179,10 @@ Pool& pool() {
 
 }  // namespace
 
-void run_tasks(int threads, int64_t tasks, TaskFunction function, const void* context) {
+void run_tasks(int threads, int64_t tasks, TaskFunction function, const void* context,
+               const Streams& next) {
   if (threads > 1 && tasks > 1) {
-    pool().run(static_cast<int>(std::min<int64_t>(threads, tasks)), tasks, function, context);
+    pool().run(static_cast<int>(std::min<int64_t>(threads, tasks)), tasks, function, context, next);
   } else {
     for (int64_t task = 0; task < tasks; ++task) function(context, task, 0);
   }

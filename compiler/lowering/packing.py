@@ -141,7 +141,7 @@ LAYOUTS = {
         _pack_int4,
     ),
     "int8": Layout(
-        "int8-p16-g64",
+        "int8-p16-g64-a64",
         {"values": Part(np.uint8, BLOCK, BLOCK * PANEL), "scales": Part(np.float16, GROUP, PANEL)},
         _pack_int8,
     ),

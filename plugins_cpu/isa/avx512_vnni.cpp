@@ -14,10 +14,13 @@ struct Avx512Vnni : SumsIn32Bits {
   using Ints = int32_t __attribute__((vector_size(64)));
 
   static constexpr int kFloatTileRows = 12, kWideTileSums = 24;
-  static constexpr int kInt8TileRows = 12, kInt8TilePanels = 2;
+  static constexpr int kInt8TileRows = 6, kInt8TilePanels = 2;
 
   static SPECC_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   // The unmasked conversions draw a false warning from GCC 12; these compile to the same code.
+  static SPECC_INLINE Ints load_bytes(const int8_t* from) {
+    return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load_as<__m128i>(from));
+  }
   static SPECC_INLINE Floats load_halves(const Half* from) {
     return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(from));
   }

@@ -15,6 +15,9 @@ struct NeonFloats {
   static constexpr int kFloatTileRows = 5, kWideTileSums = 4;
 
   static SPECC_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+  static SPECC_INLINE Ints load_bytes(const int8_t* from) {
+    return vmovl_s16(vget_low_s16(vmovl_s8(in_first_lane(load_as<int32_t>(from)))));
+  }
   static SPECC_INLINE Floats load_halves(const Half* from) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
   }

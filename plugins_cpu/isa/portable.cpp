@@ -26,6 +26,10 @@ struct Portable : SumsIn16Bits {
 #endif
   }
 
+  static SPECC_INLINE Ints load_bytes(const int8_t* from) {
+    return Ints{from[0], from[1], from[2], from[3]};
+  }
+
   // Shifted into a float's fields, a half is 2^112 times too small.
   static SPECC_INLINE Floats load_halves(const Half* from) {
     const Bits half = __builtin_convertvector(load_as<Halves>(from), Bits);

@@ -11,7 +11,7 @@
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 
-// SIMDe 0.7 lacks the two conversions.
+// SIMDe 0.7 lacks the conversions.
 #undef _mm512_maskz_cvtps_ph
 #define _mm512_maskz_cvtps_ph(all, floats, rounding)                         \
   _mm256_set_m128i(_mm256_cvtps_ph(((const __m256*)&(floats))[1], rounding), \
@@ -20,3 +20,5 @@
   __builtin_shufflevector(_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 0)),                   \
                           _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)), 0, 1, 2, 3, 4, 5, \
                           6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
+#undef _mm512_maskz_cvtepi8_epi32
+#define _mm512_maskz_cvtepi8_epi32(all, bytes) __builtin_convertvector((__v16qs)(bytes), Ints)

@@ -15,6 +15,9 @@ struct Floats256 {
   static constexpr int kFloatTileRows = 6, kWideTileSums = 4;
 
   static SPECC_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  static SPECC_INLINE Ints load_bytes(const int8_t* from) {
+    return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
+  }
   static SPECC_INLINE Floats load_halves(const Half* from) {
     return _mm256_cvtph_ps(load_as<__m128i>(from));
   }

@@ -5,71 +5,10 @@
 // tail occupies, or on the other queries.
 #pragma once
 
-#include "kernels/lanes.h"
+#include "kernels/kv_cache.h"
 
 namespace specc {
 namespace {
-
-// One KV head of the cache. Within a page, values are [entry, head_size], and keys are transposed
-// in runs of kLanes entries, [run, head_size, kLanes], so that one register scores many keys.
-template <class Element>
-struct HeadCache {
-  const Attention& op;
-  int64_t kv_head;
-
-  Element* keys_of_page(int64_t page) const {
-    return static_cast<Element*>(op.kv_pages) +
-           (page * op.kv_heads + kv_head) * 2 * op.page_size * op.head_size;
-  }
-  Element* key(int64_t page, int64_t entry) const {
-    return keys_of_page(page) + (entry - entry % kLanes) * op.head_size + entry % kLanes;
-  }
-  Element* value(int64_t page, int64_t entry) const {
-    return keys_of_page(page) + (op.page_size + entry) * op.head_size;
-  }
-  Element* key(int32_t slot) const { return key(slot / op.page_size, slot % op.page_size); }
-  Element* value(int32_t slot) const { return value(slot / op.page_size, slot % op.page_size); }
-};
-
-SPECC_INLINE const float* head_of(const Attention& op, int64_t row, int64_t head) {
-  return op.qkv + (row * (op.heads + 2 * op.kv_heads) + head) * op.head_size;
-}
-
-SPECC_INLINE void rotate(const Attention& op, int64_t row, const float* __restrict from,
-                         float* __restrict to) {
-  const int64_t half = op.rotary_size / 2;
-  const float *cos = op.rotary + row * op.rotary_size, *sin = cos + half;
-  for (int64_t i = 0; i < half; ++i) {
-    to[i] = from[i] * cos[i] - from[i + half] * sin[i];
-    to[i + half] = from[i + half] * cos[i] + from[i] * sin[i];
-  }
-  for (int64_t i = op.rotary_size; i < op.head_size; ++i) to[i] = from[i];
-}
-
-template <class Isa, class Element>
-void update_cache(const Attention& op, int64_t kv_head) {
-  const HeadCache<Element> cache{op, kv_head};
-  for (int64_t m = 0; m < op.move_count; ++m) {
-    const int32_t from = op.moves[2 * m], to = op.moves[2 * m + 1];
-    const Element* old_key = cache.key(from);
-    Element* new_key = cache.key(to);
-    for (int64_t i = 0; i < op.head_size; ++i) new_key[i * kLanes] = old_key[i * kLanes];
-    std::memmove(cache.value(to), cache.value(from), op.head_size * sizeof(Element));
-  }
-  for (int64_t row = 0; row < op.rows; ++row) {
-    if (op.slots[row] < 0) continue;
-    float rotated[kMaxHeadSize];
-    rotate(op, row, head_of(op, row, op.heads + kv_head), rotated);
-    const float* new_value = head_of(op, row, op.heads + op.kv_heads + kv_head);
-    Element *key = cache.key(op.slots[row]), *value = cache.value(op.slots[row]);
-    for (int64_t i = 0; i < op.head_size; i += kLanes) {
-      Element narrow[kLanes];
-      Lanes<Isa>::load(rotated + i).store(narrow);
-      for (int lane = 0; lane < kLanes; ++lane) key[(i + lane) * kLanes] = narrow[lane];
-      Lanes<Isa>::load(new_value + i).store(value + i);
-    }
-  }
-}
 
 // Requests the next few pages while the present ones are read, a line from each in turn. Pages are
 // scattered, so the hardware cannot guess them; and a core reads several streams faster than one.
@@ -102,14 +41,16 @@ class QueryGroup {
         scores_(sums_ + task.count * size_) {}
 
   void attend() {
-    std::memset(sums_, 0, task_.count * (size_ + stride_) * sizeof(float));
+    std::memset(sums_, 0, task_.count * size_ * sizeof(float));
     for (int q = 0; q < task_.count; ++q) {
       const Query query = task_.queries[q];
       rotate(op_, query.row, head_of(op_, query.row, query.head), queries_ + q * size_);
     }
     score_keys();
     float totals[kQueriesPerTask];
+    scale_scores(Cache::kKeys, task_.extent);
     for (int q = 0; q < task_.count; ++q) totals[q] = softmax_numerators(q);
+    scale_scores(Cache::kValues, task_.shared);
     add_shared_values();
     for (int q = 0; q < task_.count; ++q) {
       add_own_values(q);
@@ -121,6 +62,7 @@ class QueryGroup {
 
  private:
   using L = Lanes<Isa>;
+  using Cache = HeadCache<Element>;
   static constexpr int kRunBytes = kLanes * sizeof(Element);
 
   // With few queries, a tile takes more columns, or each sum would wait for the one before.
@@ -135,6 +77,24 @@ class QueryGroup {
   const Element* value(uint32_t entry) const {
     const uint32_t page_size = op_.page_size;
     return cache_.value(task_.pages[entry / page_size], entry % page_size);
+  }
+
+  const float* scale(typename Cache::Part part, uint32_t entry) const {
+    const uint32_t page_size = op_.page_size;
+    return cache_.scale(part, task_.pages[entry / page_size], entry % page_size);
+  }
+
+  // An entry's scale multiplies its score, which is less work than multiplying its integers.
+  void scale_scores(typename Cache::Part part, int64_t end) {
+    if constexpr (Cache::kScaled) {
+      for (int64_t first = first_; first < end; first += kLanes) {
+        const L scales = L::load(scale(part, first), end - first, 1);
+        for (int q = 0; q < task_.count; ++q) {
+          float* scores = scores_ + q * stride_ + first;
+          (L::load(scores) * scales).store(scores);
+        }
+      }
+    }
   }
 
   // How many of the positions that its mask shows a query are too old for it.
@@ -175,17 +135,20 @@ class QueryGroup {
   void score_keys() {
     for_each_page<true>(task_.extent, [&](int64_t first, int64_t end, Lookahead& ahead) {
       const Element* keys = key(first);
+      if constexpr (Cache::kScaled) {
+        prefetch(scale(Cache::kKeys, first), 0, 2 * kCacheLine);
+        prefetch(scale(Cache::kValues, first), 0, 2 * kCacheLine);
+      }
       for_each_tile<Isa::kFloatTileRows>(0, task_.count, [&](int q, auto rows) {
         constexpr int kRows = rows.value, kMostRuns = columns_for(kRows) > 1 ? 2 : 1;
         for_each_tile<kMostRuns>(0, (end - first + kLanes - 1) / kLanes, [&](int run, auto runs) {
           constexpr int kRuns = runs.value;
-          multiply_add<Isa, kRows, kRuns>(scores_ + q * stride_ + first + run * kLanes, stride_,
-                                          queries_ + q * size_, size_, size_,
-                                          [&](int64_t i, int column) {
-                                            if (q == 0 && column == 0)
-                                              ahead.keep_pace<kRuns * kRunBytes>();
-                                            return keys + ((run + column) * size_ + i) * kLanes;
-                                          });
+          multiply_add<Isa, kRows, kRuns, true>(
+              scores_ + q * stride_ + first + run * kLanes, stride_, queries_ + q * size_, size_,
+              size_, [&](int64_t i, int column) {
+                if (q == 0 && column == 0) ahead.keep_pace<kRuns * kRunBytes>();
+                return keys + ((run + column) * size_ + i) * kLanes;
+              });
         });
       });
     });
@@ -237,13 +200,14 @@ class QueryGroup {
 
   void add_own_values(int q) {
     for_each_own_entry(q, [&](int64_t entry, int64_t position) {
+      if (Cache::kScaled) scores_[q * stride_ + position] *= *scale(Cache::kValues, entry);
       add_values<1>(q, position, value(entry), 1, nullptr);
     });
   }
 
   const Attention& op_;
   const AttentionTask& task_;
-  const HeadCache<Element> cache_;
+  const Cache cache_;
   const int64_t size_, stride_;
   const int64_t first_;  // no query sees an entry before it
   float *const queries_, *const sums_, *const scores_;

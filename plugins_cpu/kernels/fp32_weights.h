@@ -8,29 +8,28 @@ namespace {
 
 template <class Isa>
 struct Fp32Weights {
-  static constexpr int kBlockValues = kBlock * kLanes;
+  static constexpr int kBlockValues = kBlock * kLanes, kBlockBytes = kBlockValues * sizeof(float);
+  static constexpr int kTileRows = Isa::kFloatTileRows, kTilePanels = 1;
 
-  struct Block {
-    float values[kBlock];
+  struct Group {
+    float values[kGroup];
   };
 
-  static SPECC_INLINE void encode(const float* inputs, Block& block) {
-    std::memcpy(block.values, inputs, sizeof block.values);
+  static SPECC_INLINE void encode(const float* inputs, Group& group) {
+    std::memcpy(group.values, inputs, sizeof group.values);
   }
 
-  static SPECC_INLINE void accumulate(const PackedMatrix& weights, int64_t panel,
-                                      int64_t panel_stride, int64_t index, const Block* blocks,
-                                      int rows, float* sums) {
-    const size_t stride = panel_stride * weights.blocks * kBlockValues;
+  template <int Rows, int Panels>
+  static void tile(const Tile<Group>& tile, WeightPrefetcher& ahead) {
     const float* values =
-        static_cast<const float*>(weights.values) + (panel * weights.blocks + index) * kBlockValues;
-    for (int p = 0; p < kPanelsPerTask; ++p) {
-      prefetch_next_block<kBlockValues * sizeof(float), 1>(values, stride * sizeof(float), p);
-      for_each_tile<Isa::kFloatTileRows>(0, rows, [&](int row, auto tile) {
-        multiply_add<Isa, tile.value>(
-            sums + row * kTaskOutputs + p * kLanes, kTaskOutputs, blocks[row].values, kBlock,
-            kBlock, [&](int64_t i, int) { return values + p * stride + i * kLanes; });
-      });
+        static_cast<const float*>(tile.weights.values) + tile.block * kBlockValues;
+    for (int g = 0; g < tile.groups; ++g, values += kGroup * kLanes) {
+      const float* inputs = tile.inputs[g * tile.input_stride].values;
+      multiply_add<Isa, Rows, Panels>(
+          tile.sums, kTaskOutputs, inputs, kGroup, kGroup, [&](int64_t i, int p) {
+            if (p == 0 && i * Panels % kPanelsPerTask == 0) ahead.keep_pace();
+            return values + p * tile.block_stride * kBlockValues + i * kLanes;
+          });
     }
   }
 

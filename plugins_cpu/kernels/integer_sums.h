@@ -14,6 +14,7 @@ struct IntegerSums {
 
 // With a dot-product instruction.
 struct SumsIn32Bits : IntegerSums {
+  static constexpr int kBlocksPerSum = kBlocksPerGroup;
   static SPECC_INLINE int32_t start_of_sums(int32_t first, int32_t second) {
     return first + second;
   }
@@ -25,6 +26,7 @@ struct SumsIn32Bits : IntegerSums {
 
 // Without one, each half of a block has a 16-bit lane. It may wrap on the way; its total fits.
 struct SumsIn16Bits : IntegerSums {
+  static constexpr int kBlocksPerSum = 1;
   static SPECC_INLINE int32_t start_of_sums(int32_t first, int32_t second) {
     return static_cast<uint16_t>(first) | static_cast<uint32_t>(second) << 16;
   }

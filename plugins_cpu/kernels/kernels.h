@@ -12,9 +12,12 @@ using Half = uint16_t;
 // Every sum runs in this many lanes whatever the register width, so all paths add in one order.
 constexpr int kLanes = 16;
 
-constexpr int kBlock = 32;         // inputs that share an activation scale
-constexpr int kGroup = 64;         // a matrix's inputs are padded to a multiple of this
+constexpr int kBlock = 32;         // inputs of a panel that are stored together
+constexpr int kGroup = 64;         // inputs that are multiplied together; a matrix has whole ones
 constexpr int kPanelsPerTask = 4;  // a core reads several distant streams faster than one
+
+constexpr int kBlocksPerGroup = kGroup / kBlock;
+constexpr int kCacheLine = 64;
 
 static constexpr int weights_per_scale(int bits) { return bits == 4 ? kBlock : kGroup; }
 
@@ -46,8 +49,9 @@ struct Linear {
 };
 
 struct WeightKernels {
-  size_t prepared_block_bytes;
-  // Normalises and encodes one input row into `prepared`, which is [blocks, rows].
+  size_t prepared_group_bytes;
+  size_t block_bytes;  // of the weights
+  // Normalises and encodes one input row into `prepared`, which is [groups, rows].
   void (*prepare)(const Linear&, int64_t row, void* prepared);
   // Computes the outputs of one task in [0, panels / kPanelsPerTask), for all rows.
   void (*multiply)(const Linear&, const void* prepared, int64_t task);
@@ -68,6 +72,7 @@ struct Attention {
   float scale;
 };
 
+constexpr int kKvScaleBytes = sizeof(float);  // which widen each head_size of an int8 cache
 constexpr int kMaxHeadSize = 512;
 constexpr int kQueriesPerTask = 24;
 
@@ -98,7 +103,8 @@ struct CacheKernels {
 
 struct Kernels {
   WeightKernels int4_weights, int8_weights, fp32_weights;
-  CacheKernels fp16_cache, fp32_cache;
+  WeightKernels int8_weights_by_blocks;  // as in bundle formats 1 to 4: see QuantisedWeights
+  CacheKernels int8_cache, fp16_cache, fp32_cache;
   // The k largest of `size` logits, best first; the lower index wins a tie.
   void (*top_k)(const float* logits, int64_t size, int k, int32_t* tokens, float* probabilities);
   // Yardsticks for benchmarks. `spin_multiplies` returns how many int8 products it computed.

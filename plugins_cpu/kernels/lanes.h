@@ -24,6 +24,11 @@ SPECC_INLINE T load_as(const void* from) {
 }
 
 template <class T>
+SPECC_INLINE void store_as(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+template <class T>
 SPECC_INLINE T smaller(T a, T b) {
   return a < b ? a : b;
 }
@@ -38,12 +43,18 @@ SPECC_INLINE Vector splat(Scalar value) {
   return value - Vector{};
 }
 
-constexpr int kCacheLine = 64;
+// Or GCC keeps what it has worked out from this pointer on the stack, to save doing so again.
+template <class T>
+SPECC_INLINE void forget(T*& pointer) {
+  asm volatile("" : "+r"(pointer));
+}
 
-// The address may lie past the end of its buffer.
+// The address may lie past the end of its buffer. It fills the second-level cache, which can wait
+// for more lines at once than the first.
 SPECC_INLINE void prefetch(const void* base, size_t offset, size_t bytes) {
   SPECC_UNROLL for (size_t line = 0; line < bytes; line += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + offset + line));
+    const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset + line;
+    __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
   }
 }
 
@@ -56,6 +67,13 @@ template <int N>
 struct Count {
   static constexpr int value = N;
 };
+
+// Calls body(Count<count>{}), for a count from 1 to Max.
+template <int Max, class Body>
+SPECC_INLINE void with_count(int count, const Body& body) {
+  if (count == Max) return body(Count<Max>{});
+  if constexpr (Max > 1) with_count<Max - 1>(count, body);
+}
 
 // Covers [first, end) with tiles of at most Max, as body(first, Count<size>{}).
 template <int Max, class Body>
@@ -88,6 +106,10 @@ struct Lanes {
   static SPECC_INLINE Lanes load(const Half* from) {
     return build([&](int i) { return Isa::load_halves(from + i * kWidth); });
   }
+  static SPECC_INLINE Lanes load(const int8_t* from) {
+    return build(
+        [&](int i) { return __builtin_convertvector(Isa::load_bytes(from + i * kWidth), Floats); });
+  }
   // Reads up to kLanes of the `count` floats that are left, and pads with `fill`.
   static SPECC_INLINE Lanes load(const float* from, int64_t count, float fill) {
     if (count >= kLanes) return load(from);
@@ -97,10 +119,7 @@ struct Lanes {
   }
 
   SPECC_INLINE void store(float* to) const {
-    SPECC_UNROLL for (int i = 0; i < kParts; ++i) {
-      const Floats value = part[i];
-      std::memcpy(to + i * kWidth, &value, sizeof value);
-    }
+    SPECC_UNROLL for (int i = 0; i < kParts; ++i) store_as(to + i * kWidth, part[i]);
   }
   SPECC_INLINE void store(Half* to) const {
     SPECC_UNROLL for (int i = 0; i < kParts; ++i) Isa::store_halves(to + i * kWidth, part[i]);
@@ -169,14 +188,14 @@ struct Lanes {
 
 // sums[r][0..16 * Columns) += a[r][i] * b[i][0..16 * Columns), for i = 0, 1, ... in that order.
 // b_at(i, column) is the address of 16 of b's elements.
-template <class Isa, int Rows, int Columns = 1, class Address>
+template <class Isa, int Rows, int Columns = 1, bool FromZero = false, class Address>
 SPECC_INLINE void multiply_add(float* sums, int64_t sums_stride, const float* a, int64_t a_stride,
                                int64_t depth, const Address& b_at) {
   using L = Lanes<Isa>;
   L tile[Rows][Columns];
   SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
     SPECC_UNROLL for (int c = 0; c < Columns; ++c) {
-      tile[r][c] = L::load(sums + r * sums_stride + c * kLanes);
+      tile[r][c] = FromZero ? L::all(0) : L::load(sums + r * sums_stride + c * kLanes);
     }
   }
   for (int64_t i = 0; i < depth; ++i) {

@@ -1,11 +1,13 @@
-// The matrix product's loops. A weight format supplies the arithmetic of one block:
+// The matrix product's loops. A weight format supplies the arithmetic:
 //
-//   Block                        kBlock encoded inputs of one row
-//   encode(inputs, block)
-//   accumulate(weights, panel, panel_stride, index, blocks, rows, sums)
+//   kBlockBytes                  the size of a block of one panel's weights
+//   Group                        kGroup encoded inputs of one row
+//   encode(inputs, group)
+//   kTileRows, kTilePanels       how many sums fit in registers
+//   tile<Rows, Panels>(tile, ahead)  adds to them
 //   unpack(weights, output, count, to)
 //
-// Each output is summed block by block in input order, whichever rows and threads share the call.
+// Each output is summed in input order, whichever rows and threads share the call.
 #pragma once
 
 #include "kernels/activations.h"
@@ -39,13 +41,17 @@ float inverse_rms(const float* row, int64_t size, float centre, float epsilon) {
 template <class Isa, class Format>
 void prepare_row(const Linear& op, int64_t row, void* prepared) {
   using L = Lanes<Isa>;
+  // Several groups at a time, so that the reads, often from another core's cache, overlap.
+  constexpr int kRun = 8 * kGroup;
   const float* input = op.input + row * op.inputs;
   const float centre = op.norm_bias ? mean_of<Isa>(input, op.inputs) : 0;
   const float gain = op.norm_weight ? inverse_rms<Isa>(input, op.inputs, centre, op.epsilon) : 1;
-  for (int64_t block = 0; block < op.weights.blocks; ++block) {
-    float values[kBlock];
-    for (int offset = 0; offset < kBlock; offset += kLanes) {
-      const int64_t i = smaller(block * kBlock + offset, op.inputs), left = op.inputs - i;
+  auto* group = static_cast<typename Format::Group*>(prepared) + row;
+  for (int64_t first = 0; first < op.inputs; first += kRun) {
+    const int count = smaller<int64_t>(kRun, op.weights.blocks * kBlock - first);
+    alignas(64) float values[kRun];
+    for (int offset = 0; offset < count; offset += kLanes) {
+      const int64_t i = smaller(first + offset, op.inputs), left = op.inputs - i;
       L x = L::load(input + i, left, 0);
       if (op.norm_weight)
         x = (x - L::all(centre)) * L::all(gain) * L::load(op.norm_weight + i, left, 0);
@@ -53,7 +59,9 @@ void prepare_row(const Linear& op, int64_t row, void* prepared) {
       if (op.input_scales) x = x * L::load(op.input_scales + i, left, 0);
       x.store(values + offset);
     }
-    Format::encode(values, static_cast<typename Format::Block*>(prepared)[block * op.rows + row]);
+    for (int offset = 0; offset < count; offset += kGroup, group += op.rows) {
+      Format::encode(values + offset, *group);
+    }
   }
 }
 
@@ -86,14 +94,67 @@ void finish_row(const Linear& op, int64_t row, int64_t panel, int64_t panel_stri
   }
 }
 
-// Requests the share of a coming block that is due while panels [first, first + Panels) compute.
-// Taking a line from each stream in turn reads a third faster than finishing one stream first.
-template <int BlockBytes, int Panels>
-SPECC_INLINE void prefetch_next_block(const void* block, size_t stream_stride, int first) {
-  constexpr int kShare = BlockBytes / kPanelsPerTask, kAhead = BlockBytes < 512 ? 512 : BlockBytes;
-  SPECC_UNROLL for (int line = 0; line < Panels * kShare; line += kCacheLine) {
+// Requests a task's coming weights while the present ones are multiplied, a line from each stream
+// in turn. An even pace keeps the memory busy, where a burst would stall the arithmetic.
+struct WeightPrefetcher {
+  const char* next;
+  size_t stream_stride, step;
+
+  // Call it once for every kPanelsPerTask lines that are read.
+  SPECC_INLINE void keep_pace() {
+    forget(next);
     SPECC_UNROLL for (int stream = 0; stream < kPanelsPerTask; ++stream) {
-      prefetch(block, stream * stream_stride + kAhead + first * kShare + line, kCacheLine);
+      prefetch(next, stream * stream_stride, kCacheLine);
+    }
+    next += step;
+  }
+};
+
+// Some rows against some of a task's panels, over a run of groups.
+template <class Group>
+struct Tile {
+  const PackedMatrix& weights;
+  size_t block, block_stride;  // the first panel's first, and how far on the next panel's is
+  const Group* inputs;         // the first row's first
+  int64_t input_stride;        // from a row's group to its next
+  int groups;
+  float* sums;
+};
+
+// Covers [0, count) with as few tiles of at most Max as it takes, all of about one size.
+template <int Max, class Body>
+SPECC_INLINE void for_each_even_tile(int count, const Body& body) {
+  const int tiles = (count + Max - 1) / Max, size = count / tiles;
+  for (int tile = 0, first = 0; tile < tiles; ++tile) {
+    const int rows = size + (tile < count % tiles);
+    with_count<Max>(rows, [&](auto constant) { body(first, constant); });
+    first += rows;
+  }
+}
+
+// Adds all of a task's products to the sums of these rows. Each run of weights stays in the
+// first-level cache until every tile has had it.
+template <class Format, int MostRows, int Panels>
+void sweep(const Linear& op, const typename Format::Group* inputs, int64_t task, int rows,
+           float* sums) {
+  constexpr int kGroupBytes = kBlocksPerGroup * Format::kBlockBytes;
+  constexpr int kRun = kGroupBytes < 2048 ? 2048 / kGroupBytes : 1;
+  constexpr int kAhead = 1024 + (Panels < kPanelsPerTask ? kRun * kGroupBytes : 0);
+  const size_t first = task * op.weights.blocks, groups = op.weights.blocks / kBlocksPerGroup;
+  const size_t stride = op.weights.panels / kPanelsPerTask * op.weights.blocks;
+  const size_t tiles = (rows + MostRows - 1) / MostRows;
+  WeightPrefetcher ahead{nullptr, stride * Format::kBlockBytes, (kCacheLine + tiles - 1) / tiles};
+  for (size_t group = 0; group < groups; group += kRun) {
+    const size_t block = first + group * kBlocksPerGroup;
+    const int run = smaller<size_t>(kRun, groups - group);
+    ahead.next = static_cast<const char*>(op.weights.values) + block * Format::kBlockBytes + kAhead;
+    for (int panel = 0; panel < kPanelsPerTask; panel += Panels) {
+      for_each_even_tile<MostRows>(rows, [&](int row, auto size) {
+        Format::template tile<size.value, Panels>(
+            {op.weights, block + panel * stride, stride, inputs + group * op.rows + row, op.rows,
+             run, sums + row * kTaskOutputs + panel * kLanes},
+            ahead);
+      });
     }
   }
 }
@@ -102,16 +163,19 @@ SPECC_INLINE void prefetch_next_block(const void* block, size_t stream_stride, i
 // memory streams, and a gate's panel meets the one that it gates.
 template <class Isa, class Format>
 void multiply(const Linear& op, const void* prepared, int64_t task) {
-  const auto* blocks = static_cast<const typename Format::Block*>(prepared);
+  // So few rows can take all the streams at once, which reads faster.
+  constexpr int kFewRows = Format::kTileRows * Format::kTilePanels / kPanelsPerTask;
   const int64_t panel_stride = op.weights.panels / kPanelsPerTask;
   alignas(64) float sums[kRowsPerSweep * kTaskOutputs];
   for (int64_t first = 0; first < op.rows; first += kRowsPerSweep) {
+    const auto* inputs = static_cast<const typename Format::Group*>(prepared) + first;
     const int rows = smaller<int64_t>(kRowsPerSweep, op.rows - first);
     std::memset(sums, 0, rows * kTaskOutputs * sizeof(float));
-    for (int64_t index = 0; index < op.weights.blocks; ++index) {
-      if (index < rows) prefetch_outputs(op, first + index, task, panel_stride);
-      Format::accumulate(op.weights, task, panel_stride, index, blocks + index * op.rows + first,
-                         rows, sums);
+    for (int r = 0; r < rows; ++r) prefetch_outputs(op, first + r, task, panel_stride);
+    if (rows > kFewRows) {
+      sweep<Format, Format::kTileRows, Format::kTilePanels>(op, inputs, task, rows, sums);
+    } else if constexpr (kFewRows > 0) {
+      sweep<Format, kFewRows, kPanelsPerTask>(op, inputs, task, rows, sums);
     }
     for (int r = 0; r < rows; ++r) {
       finish_row<Isa>(op, first + r, task, panel_stride, sums + r * kTaskOutputs);
@@ -121,8 +185,8 @@ void multiply(const Linear& op, const void* prepared, int64_t task) {
 
 template <class Isa, class Format>
 constexpr WeightKernels weight_kernels() {
-  return {sizeof(typename Format::Block), prepare_row<Isa, Format>, multiply<Isa, Format>,
-          Format::unpack};
+  return {sizeof(typename Format::Group), Format::kBlockBytes, prepare_row<Isa, Format>,
+          multiply<Isa, Format>, Format::unpack};
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
-// Layout int8-p16-g64: values [panels, blocks, 8 quads, kLanes outputs, 4 inputs], stored plus 128.
-// Layout int4-p16-g32: the same, stored plus 8, with quads 4 to 7 in the high nibbles of 0 to 3.
+// Layout int8-p16-g64(-a64): values [panels, blocks, 8 quads, kLanes outputs, 4 inputs], stored
+// plus 128. Layout int4-p16-g32: the same, stored plus 8, with quads 4 to 7 in the high nibbles of
+// 0 to 3.
 //
 // Both operands are scaled so that half a block's dot product fits in 16 bits. A "half" is the
 // first or the second pair of every quad, which is what one 16-bit lane of a register multiplies.
@@ -14,57 +15,83 @@
 namespace specc {
 namespace {
 
-template <class Isa, int Bits>
+// A span of inputs shares one activation scale, and goes back to floats as one integer.
+template <class Isa, int Bits, int Span>
 struct QuantisedWeights {
   using L = Lanes<Isa>;
   using Floats = typename Isa::Floats;
   using Ints = typename Isa::Ints;
+  using Quad = float __attribute__((vector_size(16)));
+  using IntQuad = int32_t __attribute__((vector_size(16)));
 
   static constexpr int kQuads = kBlock / 4;
   static constexpr int kBlockBytes = kBlock * kLanes * Bits / 8;
   static constexpr int kStoredQuads = kQuads * Bits / 8;
-  static constexpr int kBlocksPerGroup = weights_per_scale(Bits) / kBlock;
+  static constexpr int kBlocksPerScale = weights_per_scale(Bits) / kBlock;
+  static constexpr int kBlocksPerSpan = Span / kBlock;
+  static constexpr int kBlocksPerSum = Span == kBlock ? 1 : Isa::kBlocksPerSum;
   static constexpr int kZeroPoint = 1 << (Bits - 1);
-  static constexpr int kPanels = Isa::kInt8TilePanels;
-  static constexpr int kVectors = kPanels * L::kParts;
+  static constexpr int kTileRows = Isa::kInt8TileRows, kTilePanels = Isa::kInt8TilePanels;
   // Flipping a byte's top bit takes 128 from it. A nibble is a valid signed byte as it is.
   static constexpr bool kFlipsSign = Bits == 8 && Isa::kSignedWeights;
 
-  struct Block {
-    int32_t quads[kQuads];
-    int32_t offset;  // the sums start here, which cancels the weights' zero point
-    float scale;
+  // An offset or a scale is stored for the first block of those that share it.
+  struct Group {
+    int32_t quads[kBlocksPerGroup][kQuads];
+    int32_t offsets[kBlocksPerGroup];  // the sums start here, which cancels the zero point
+    float scales[kBlocksPerGroup];
   };
 
-  static SPECC_INLINE void encode(const float* inputs, Block& block) {
-    using Quad = float __attribute__((vector_size(16)));
-    using IntQuad = int32_t __attribute__((vector_size(16)));
-    using ByteQuad = int8_t __attribute__((vector_size(4)));
+  static SPECC_INLINE float smallest_scale(const float* block) {
     // Rounding adds up to 2 to a half's norm, and up to 1 to a pair's sum of magnitudes. A pair
     // within 128 cannot saturate a 16-bit multiply-add with weights of up to 255.
     constexpr float kNormLimit = 136 - 2, kPairLimit = 128 - 1;
-
     Quad squares = {}, pairs = {};
     SPECC_UNROLL for (int q = 0; q < kQuads; ++q) {
-      const Quad x = load_as<Quad>(inputs + 4 * q);
+      const Quad x = load_as<Quad>(block + 4 * q);
       const Quad size = larger(x, -x);
       squares += x * x;
       pairs = larger(pairs, size + __builtin_shufflevector(size, size, 1, 0, 3, 2));
     }
     const float norm = __builtin_sqrtf(larger(squares[0] + squares[1], squares[2] + squares[3]));
-    block.scale = larger(larger(pairs[0], pairs[2]) * (1 / kPairLimit), norm * (1 / kNormLimit));
+    return larger(larger(pairs[0], pairs[2]) * (1 / kPairLimit), norm * (1 / kNormLimit));
+  }
 
-    // Under this scale the squares underflow and the norm cannot be trusted; such a block is zero.
-    const float inverse = block.scale > 1e-18f ? 1 / block.scale : 0;
+  // Returns the sums of the quads' bytes, place by place.
+  static SPECC_INLINE IntQuad round_block(const float* block, float factor, int32_t* quads) {
+    using Bits32 = uint32_t __attribute__((vector_size(16)));
+    using Bytes = uint8_t __attribute__((vector_size(16)));
     IntQuad sums = {};
-    SPECC_UNROLL for (int q = 0; q < kQuads; ++q) {
-      const IntQuad bits = (IntQuad)(load_as<Quad>(inputs + 4 * q) * inverse + kRounder);
-      const ByteQuad bytes = __builtin_convertvector(bits, ByteQuad);
-      block.quads[q] = (int32_t)bytes;
-      sums += (bits << 24) >> 24;
+    SPECC_UNROLL for (int first = 0; first < kQuads; first += 4) {
+      Bits32 mixed = {};  // byte q of lane i is input i of quad q
+      SPECC_UNROLL for (int q = 0; q < 4; ++q) {
+        const Bits32 bits = (Bits32)(load_as<Quad>(block + 4 * (first + q)) * factor + kRounder);
+        mixed |= (bits & 0xff) << 8 * q;
+        sums += (IntQuad)(bits << 24) >> 24;
+      }
+      const Bytes bytes = (Bytes)mixed;
+      store_as(quads + first, __builtin_shufflevector(bytes, bytes, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6,
+                                                      10, 14, 3, 7, 11, 15));
     }
-    sums *= kFlipsSign ? 0 : -kZeroPoint;
-    block.offset = Isa::start_of_sums(sums[0] + sums[1], sums[2] + sums[3]);
+    return sums;
+  }
+
+  static SPECC_INLINE void encode(const float* inputs, Group& group) {
+    for (int first = 0; first < kBlocksPerGroup; first += kBlocksPerSpan) {
+      float scale = smallest_scale(inputs + first * kBlock);
+      if (Span > kBlock) scale = larger(scale, smallest_scale(inputs + kBlock));
+      group.scales[first] = scale;
+      // Under this scale the squares underflow and the norm cannot be trusted; the span is zero.
+      const float inverse = scale > 1e-18f ? 1 / scale : 0;
+      for (int block = first; block < first + kBlocksPerSpan; block += kBlocksPerSum) {
+        IntQuad sums = {};
+        for (int b = block; b < block + kBlocksPerSum; ++b) {
+          sums += round_block(inputs + b * kBlock, inverse, group.quads[b]);
+        }
+        sums *= kFlipsSign ? 0 : -kZeroPoint;
+        group.offsets[block] = Isa::start_of_sums(sums[0] + sums[1], sums[2] + sums[3]);
+      }
+    }
   }
 
   template <class Words>
@@ -72,92 +99,111 @@ struct QuantisedWeights {
     return Bits == 8 ? stored : stored >> (quad / kStoredQuads * 4) & 0x0f0f0f0f;
   }
 
-  // Or GCC copies the weights that it has read to the stack, to save reading them again.
-  static SPECC_INLINE void forget(const uint8_t*& values) { asm volatile("" : "+r"(values)); }
-
   // Quad q of the weights of a register's outputs.
   static SPECC_INLINE Ints weights_at(const uint8_t* values, size_t stride, int q, int v) {
+    const uint8_t* panel = values + v / L::kParts * stride;
+    forget(panel);
     const int lane = v % L::kParts * L::kWidth;
-    const uint8_t* stored =
-        values + v / L::kParts * stride + 4 * (q % kStoredQuads * kLanes + lane);
-    const Ints weights = quad_of(load_as<Ints>(stored), q);
+    const Ints weights = quad_of(load_as<Ints>(panel + 4 * (q % kStoredQuads * kLanes + lane)), q);
     return kFlipsSign ? weights ^ static_cast<int32_t>(0x80808080) : weights;
   }
 
-  template <int Rows>
-  static SPECC_INLINE void add_rows(const uint8_t* values, size_t stride, const Block* blocks,
-                                    Ints (*dots)[kVectors]) {
+  template <int Rows, int Vectors>
+  static SPECC_INLINE void add_rows(const uint8_t* values, size_t stride, const Group* groups,
+                                    int block, Ints (*dots)[Vectors], WeightPrefetcher& ahead) {
+    constexpr int kQuadsPerPace = kPanelsPerTask * L::kParts / Vectors * 8 / Bits;
     SPECC_UNROLL for (int q = 0; q < kQuads; ++q) {
-      if (q == kStoredQuads) forget(values);
-      Ints weights[kVectors];
-      SPECC_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = weights_at(values, stride, q, v);
+      if (q % kQuadsPerPace == 0) ahead.keep_pace();
+      Ints weights[Vectors];
+      SPECC_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = weights_at(values, stride, q, v);
       SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
-        SPECC_UNROLL for (int v = 0; v < kVectors; ++v) {
-          dots[r][v] = Isa::add_products(dots[r][v], weights[v], blocks[r].quads[q]);
+        SPECC_UNROLL for (int v = 0; v < Vectors; ++v) {
+          dots[r][v] = Isa::add_products(dots[r][v], weights[v], groups[r].quads[block][q]);
         }
       }
     }
   }
 
-  template <int Rows>
-  static SPECC_INLINE void add_row_pairs(const uint8_t* values, size_t stride, const Block* blocks,
-                                         Ints (*dots)[kVectors]) {
+  template <int Rows, int Vectors>
+  static SPECC_INLINE void add_row_pairs(const uint8_t* values, size_t stride, const Group* groups,
+                                         int block, Ints (*dots)[Vectors]) {
     SPECC_UNROLL for (int q = 0; q < kQuads; q += 2) {
-      SPECC_UNROLL for (int v = 0; v < kVectors; ++v) {
+      SPECC_UNROLL for (int v = 0; v < Vectors; ++v) {
         const Ints weights = weights_at(values, stride, q, v);
         const Ints next_weights = weights_at(values, stride, q + 1, v);
         SPECC_UNROLL for (int r = 0; r < Rows; r += 2) {
           Ints &a = dots[r][v], &b = dots[r + 1][v];
           if (q == 0) Isa::pair(a, b);
-          Isa::add_paired_products(a, b, weights, next_weights, blocks[r].quads + q,
-                                   blocks[r + 1].quads + q);
+          Isa::add_paired_products(a, b, weights, next_weights, groups[r].quads[block] + q,
+                                   groups[r + 1].quads[block] + q);
           if (q == kQuads - 2) Isa::unpair(a, b);
         }
       }
     }
   }
 
-  // One block of kPanels panels against the same block of `Rows` rows, in registers.
-  template <int Rows>
-  static SPECC_INLINE void tile(const uint8_t* values, size_t stride, const L* scales,
-                                const Block* blocks, float* sums) {
-    constexpr int kPaired = Isa::kPairsRows ? Rows / 2 * 2 : 0;
-    forget(values);
-    Ints dots[Rows][kVectors];
-    SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
-      SPECC_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] = splat<Ints>(blocks[r].offset);
+  template <int Rows, int Vectors, class Visit>
+  static SPECC_INLINE void for_each_register(const Visit& visit) {
+    SPECC_UNROLL for (int v = 0; v < Vectors; ++v) {
+      SPECC_UNROLL for (int r = 0; r < Rows; ++r) visit(r, v);
     }
-    if constexpr (kPaired > 0) add_row_pairs<kPaired>(values, stride, blocks, dots);
-    add_rows<Rows - kPaired>(values, stride, blocks + kPaired, dots + kPaired);
-    SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
-      SPECC_UNROLL for (int v = 0; v < kVectors; ++v) {
-        float* sum = sums + r * kTaskOutputs + v * L::kWidth;
-        const Floats dot = __builtin_convertvector(Isa::end_of_sums(dots[r][v]), Floats);
-        const Floats scale = scales[v / L::kParts].part[v % L::kParts] * blocks[r].scale;
-        const Floats total = Isa::fma(dot, scale, load_as<Floats>(sum));
-        std::memcpy(sum, &total, sizeof total);
+  }
+
+  // Adds the integer products of the span that starts at this block of the groups.
+  template <int Rows, int Vectors>
+  static SPECC_INLINE void add_span(const uint8_t* values, size_t stride, const Group* groups,
+                                    int block, Ints (*totals)[Vectors], WeightPrefetcher& ahead) {
+    constexpr int kPaired = Isa::kPairsRows ? Rows / 2 * 2 : 0;
+    Ints dots[Rows][Vectors];
+    SPECC_UNROLL for (int b = 0; b < kBlocksPerSpan; ++b, ++block, values += kBlockBytes) {
+      if (b % kBlocksPerSum == 0) {
+        for_each_register<Rows, Vectors>(
+            [&](int r, int v) { dots[r][v] = splat<Ints>(groups[r].offsets[block]); });
+      }
+      if constexpr (kPaired > 0) add_row_pairs<kPaired>(values, stride, groups, block, dots);
+      add_rows<Rows - kPaired>(values, stride, groups + kPaired, block, dots + kPaired, ahead);
+      if ((b + 1) % kBlocksPerSum == 0) {
+        for_each_register<Rows, Vectors>(
+            [&](int r, int v) { totals[r][v] += Isa::end_of_sums(dots[r][v]); });
       }
     }
   }
 
-  static SPECC_INLINE void accumulate(const PackedMatrix& weights, int64_t panel,
-                                      int64_t panel_stride, int64_t index, const Block* blocks,
-                                      int rows, float* sums) {
-    const size_t block = panel * weights.blocks + index, stride = panel_stride * weights.blocks;
-    const uint8_t* values = static_cast<const uint8_t*>(weights.values) + block * kBlockBytes;
-    for (int first = 0; first < kPanelsPerTask; first += kPanels) {
-      L scales[kPanels];
-      SPECC_UNROLL for (int p = 0; p < kPanels; ++p) {
-        const size_t group = (block + (first + p) * stride) / kBlocksPerGroup;
-        scales[p] = L::load(weights.scales + group * kLanes);
-        prefetch(weights.scales + group * kLanes, 2 * kCacheLine, kCacheLine);
+  // The float sums stay in registers too, where there are enough: a store costs two multiplies.
+  template <int Rows, int Panels>
+  static __attribute__((flatten, noinline)) void tile(const Tile<Group>& tile,
+                                                      WeightPrefetcher& prefetcher) {
+    constexpr int kVectors = Panels * L::kParts;
+    const auto sum_at = [&](int r, int v) { return tile.sums + r * kTaskOutputs + v * L::kWidth; };
+    const auto* values =
+        static_cast<const uint8_t*>(tile.weights.values) + tile.block * kBlockBytes;
+    const Half* scales = tile.weights.scales + tile.block / kBlocksPerScale * kLanes;
+    const size_t stride = tile.block_stride * kBlockBytes,
+                 scale_stride = tile.block_stride / kBlocksPerScale * kLanes;
+    const Group* groups = tile.inputs;
+    WeightPrefetcher ahead = prefetcher;
+    Floats sums[Rows][kVectors];
+    for_each_register<Rows, kVectors>(
+        [&](int r, int v) { sums[r][v] = load_as<Floats>(sum_at(r, v)); });
+    for (int g = 0; g < tile.groups; ++g, groups += tile.input_stride) {
+      SPECC_UNROLL for (int p = 0; p < Panels; ++p)
+          prefetch(scales + p * scale_stride, 8 * kCacheLine, kCacheLine);
+      _Pragma("GCC unroll 1") for (int block = 0; block < kBlocksPerGroup;
+                                   block += kBlocksPerSpan) {
+        Ints totals[Rows][kVectors] = {};
+        add_span<Rows>(values + block * kBlockBytes, stride, groups, block, totals, ahead);
+        const Half* first_scale = scales + block / kBlocksPerScale * kLanes;
+        for_each_register<Rows, kVectors>([&](int r, int v) {
+          const Half* stored =
+              first_scale + v / L::kParts * scale_stride + v % L::kParts * L::kWidth;
+          const Floats scale = Isa::load_halves(stored) * groups[r].scales[block];
+          sums[r][v] = Isa::fma(__builtin_convertvector(totals[r][v], Floats), scale, sums[r][v]);
+        });
       }
-      prefetch_next_block<kBlockBytes, kPanels>(values, stride * kBlockBytes, first);
-      for_each_tile<Isa::kInt8TileRows>(0, rows, [&](int row, auto size) {
-        tile<size.value>(values + first * stride * kBlockBytes, stride * kBlockBytes, scales,
-                         blocks + row, sums + row * kTaskOutputs + first * kLanes);
-      });
+      values += kBlocksPerGroup * kBlockBytes, scales += kBlocksPerGroup / kBlocksPerScale * kLanes;
     }
+    for_each_register<Rows, kVectors>([&](int r, int v) { store_as(sum_at(r, v), sums[r][v]); });
+    prefetcher = ahead;
   }
 
   static void unpack(const PackedMatrix& weights, int64_t output, int64_t count, float* to) {
@@ -167,7 +213,7 @@ struct QuantisedWeights {
     for (int64_t i = 0; i < count; ++i) {
       const int64_t block = i / kBlock, quad = i % kBlock / 4;
       if (i % kBlock == 0) {
-        L::load(weights.scales + (first_block + block) / kBlocksPerGroup * kLanes).store(scales);
+        L::load(weights.scales + (first_block + block) / kBlocksPerScale * kLanes).store(scales);
       }
       const uint8_t* stored =
           values + block * kBlockBytes + 4 * (quad % kStoredQuads * kLanes + lane);

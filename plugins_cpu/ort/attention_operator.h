@@ -34,7 +34,7 @@ class TreeAttentionOperator {
     const Tensor qkv = call.input(0, {kAnySize, (heads_ + 2 * kv_heads_) * head_size_});
     const int64_t rows = qkv.shape[0];
     const Tensor rotary = call.input(1, {rows, kAnySize});
-    const Tensor cache = call.input(2, {kAnySize, kv_heads_, 2, kAnySize, head_size_});
+    const Tensor cache = call.input(2, {kAnySize, kv_heads_, 2, kAnySize, kAnySize});
     const Tensor mask = call.input(4, {rows, kAnySize});
     const Tensor prefix_lens = call.input(6, {kAnySize});
     const int64_t count = prefix_lens.shape[0], pages = cache.shape[0], page_size = cache.shape[3];
@@ -42,9 +42,13 @@ class TreeAttentionOperator {
     const Tensor moves = call.input(8, {kAnySize, 2});
     require(rotary.shape[1] % 2 == 0 && rotary.shape[1] <= head_size_,
             "rotary must have an even width of at most head_size");
-    require(cache.type == kFloat || cache.type == kFloat16, "kv_pages must be float or float16");
+    require(cache.type == kFloat || cache.type == kFloat16 || cache.type == kInt8,
+            "kv_pages must be float, float16 or int8");
+    const int64_t width = head_size_ + (cache.type == kInt8 ? kKvScaleBytes : 0);
+    require(cache.shape[4] == width, "kv_pages has size ", cache.shape[4], " on axis 4, not ",
+            width);
     require(page_size > 0 && page_size % kLanes == 0, "page size must be a multiple of ", kLanes);
-    require(call.output(1, {pages, kv_heads_, 2, page_size, head_size_}) == cache.data,
+    require(call.output(1, {pages, kv_heads_, 2, page_size, width}) == cache.data,
             "kv_pages is updated in place: bind its input and output to one buffer");
 
     Attention op;
@@ -72,8 +76,10 @@ class TreeAttentionOperator {
                               page_table.shape[1],
                               pages};
     const Kernels& kernels = *settings_.kernels;
-    launch_attention(cache.type == kFloat ? kernels.fp32_cache : kernels.fp16_cache, op, sequences,
-                     settings_.threads);
+    const CacheKernels& chosen = cache.type == kFloat  ? kernels.fp32_cache
+                                 : cache.type == kInt8 ? kernels.int8_cache
+                                                       : kernels.fp16_cache;
+    launch_attention(chosen, op, sequences, settings_.threads);
   }
 
  private:

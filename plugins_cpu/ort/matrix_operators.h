@@ -20,8 +20,10 @@ class PackedInput {
     const std::string layout = attributes.text("layout");
     if (layout == "int4-p16-g32") {
       bits_ = 4, kernels = &settings.kernels->int4_weights;
-    } else if (layout == "int8-p16-g64") {
+    } else if (layout == "int8-p16-g64-a64") {
       bits_ = 8, kernels = &settings.kernels->int8_weights;
+    } else if (layout == "int8-p16-g64") {
+      bits_ = 8, kernels = &settings.kernels->int8_weights_by_blocks;
     } else {
       require(layout == "fp32-p16", "unknown weight layout ", layout);
       bits_ = 32, kernels = &settings.kernels->fp32_weights;

@@ -22,9 +22,11 @@ class Cases {
     for (int rows : {1, 2, 3, 4, 5, 6, 7, 11, 70}) {
       linear("int4", kernels_.int4_weights, nibbles(), rows);
       linear("int8", kernels_.int8_weights, bytes(), rows);
+      linear("int8-by-blocks", kernels_.int8_weights_by_blocks, bytes(), rows);
       linear("fp32", kernels_.fp32_weights, floats(kWeights), rows);
     }
     for (int window : {0, 21}) {
+      attention<int8_t>("int8-cache", kernels_.int8_cache, window);
       attention<Half>("fp16-cache", kernels_.fp16_cache, window);
       attention<float>("fp32-cache", kernels_.fp32_cache, window);
     }
@@ -95,7 +97,7 @@ class Cases {
     Attention op{};
     op.heads = 2, op.kv_heads = 2, op.head_size = 80, op.rotary_size = 32;
     op.page_size = kPageSize, op.mask_words = 1, op.window = window, op.scale = 0.11f;
-    std::vector<Element> cache(2 * op.kv_heads * 2 * kPageSize * op.head_size);
+    std::vector<Element> cache(2 * op.kv_heads * 2 * kPageSize * (op.head_size + kKvScaleBytes));
     op.kv_pages = cache.data();
     op.moves = moves;
     for (int32_t rows : {kPrompt, 1, 2, 3, 4, 5, 6, 7}) {

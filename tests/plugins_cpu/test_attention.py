@@ -25,8 +25,9 @@ class Layer:
             "window": window,
         }
         self.width = (heads + 2 * kv_heads) * head_size
-        # Nothing that was never written may reach an output.
-        self.kv_pages = np.full((PAGES, kv_heads, 2, PAGE_SIZE, head_size), np.nan, dtype)
+        # Nothing that was never written may reach an output. Four bytes of -1 are a NaN too.
+        fill, width = (-1, head_size + 4) if dtype is np.int8 else (np.nan, head_size)
+        self.kv_pages = np.full((PAGES, kv_heads, 2, PAGE_SIZE, width), fill, dtype)
 
     def __call__(self, qkv, rotary, batch, in_place=None):
         inputs = {"qkv": qkv, "rotary": rotary, "kv_pages": self.kv_pages}
@@ -36,7 +37,9 @@ class Layer:
         return run_operator(self.cpu, "TreeAttention", inputs, attributes, in_place)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float16, 3e-3)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(np.float32, 2e-5), (np.float16, 3e-3), (np.int8, 3e-3)]
+)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_size", "rotary_size", "window"),
     [(2, 2, 64, 64, 0), (9, 3, 16, 16, 0), (4, 1, 80, 32, 37), (1, 1, 128, 0, 3)],
@@ -68,7 +71,10 @@ def test_matches_the_reference_over_several_steps(
             text.commit(path)
 
 
-@pytest.mark.parametrize(("dtype", "window"), [(np.float32, 0), (np.float16, 0), (np.float16, 21)])
+@pytest.mark.parametrize(
+    ("dtype", "window"),
+    [(np.float32, 0), (np.float16, 0), (np.float16, 21), (np.int8, 0), (np.int8, 21)],
+)
 def test_a_row_does_not_depend_on_where_the_prefix_ends(cpu, cpus, dtype, window):
     rng = np.random.default_rng(0)
     qkv, rotary = rng.standard_normal((75, 64), np.float32), np.ones((75, 16), np.float32)
@@ -98,6 +104,15 @@ def test_halves_are_rounded_and_read_as_numpy_does(cpu):
     output = Layer(cpu, 1, 1, 512, np.float16)(qkv, np.zeros((256, 0), np.float32), batch)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(output, values.astype(np.float16))
+
+
+def test_an_int8_cache_holds_zeros_and_passes_a_nan_on(cpu):
+    batch = Batch.pack([KvSequence(PagePool(PAGES)).extend([0, 0], [-1, -1], 0)])
+    qkv = np.zeros((2, 48), np.float32)
+    qkv[1, 35] = np.nan
+    output = Layer(cpu, 1, 1, 16, np.int8)(qkv, np.zeros((2, 0), np.float32), batch)
+    assert not output[0].any()
+    assert np.isnan(output[1]).all()
 
 
 def two_rows():
@@ -147,3 +162,10 @@ def test_refuses_a_cache_that_is_not_bound_in_place(cpus):
     layer = Layer(cpus("portable"))
     with pytest.raises(Exception, match="bind its input and output to one buffer"):
         layer(*two_rows(), in_place=layer.kv_pages.copy())
+
+
+def test_refuses_an_int8_cache_with_no_room_for_its_scales(cpus):
+    layer = Layer(cpus("portable"))
+    layer.kv_pages = np.zeros(layer.kv_pages.shape, np.int8)
+    with pytest.raises(Exception, match="kv_pages has size 16 on axis 4, not 20"):
+        layer(*two_rows())

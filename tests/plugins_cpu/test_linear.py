@@ -17,8 +17,9 @@ def operands(weights, halves):
     return {"weights": packed["values"], "scales": packed.get("scales")}, attributes
 
 
-def linear(cpu, layout, x, halves, norm_weight=None, residual=None, **overrides):
+def linear(cpu, layout, x, halves, norm_weight=None, residual=None, tag=None, **overrides):
     matrix, attributes = operands(layout, halves)
+    attributes["layout"] = tag or attributes["layout"]
     attributes |= {"epsilon": 1e-5, "activation": "swiglu" if len(halves) == 2 else "none"}
     inputs = {"input": x, **matrix, "norm_weight": norm_weight, "residual": residual}
     inputs |= {"norm_bias": None, "bias": None, "input_scales": None}
@@ -63,6 +64,15 @@ def test_a_row_does_not_depend_on_other_rows_or_threads(cpu, cpus, layout):
         assert apart.tobytes() == together[rows].tobytes()
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_count_of_rows_gives_the_same_bits(cpu, layout):
+    """Each count is cut into other tiles, and 600 inputs end in the middle of a run."""
+    x, halves = normal(0, 14, 600), [normal(1, 70, 600)]
+    together = linear(cpu, layout, x, halves)
+    for rows in range(1, 14):
+        assert linear(cpu, layout, x[:rows], halves).tobytes() == together[:rows].tobytes()
+
+
 @pytest.mark.parametrize("rows", [1, 7, 70])
 def test_int4_matches_the_reference_on_its_rounded_weights(cpu, rows):
     x, weights = normal(0, rows, 200), normal(1, 150, 200)
@@ -72,14 +82,16 @@ def test_int4_matches_the_reference_on_its_rounded_weights(cpu, rows):
     assert np.linalg.norm(error) < 0.012 * np.linalg.norm(expected)
 
 
-def test_sums_at_their_bound_do_not_overflow(cpu):
+@pytest.mark.parametrize("tag", ["int8-p16-g64-a64", "int8-p16-g64"])
+def test_sums_at_their_bound_do_not_overflow(cpu, tag):
     """Activations parallel to the weights meet Cauchy-Schwarz with equality."""
     patterns = [np.ones(64), np.arange(64) % 4 < 2, np.arange(64) < 2, np.eye(64)[5]]
     weights = np.array([*patterns, *np.sign(normal(0, 12, 64)), *normal(1, 16, 64)], np.float32)
     x = np.concatenate([weights, -weights])
     expected = x @ weights.T
     lengths = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(weights, axis=1))
-    assert np.abs((linear(cpu, "int8", x, [weights]) - expected) / lengths).max() < 0.03
+    actual = linear(cpu, "int8", x, [weights], tag=tag)
+    assert np.abs((actual - expected) / lengths).max() < 0.03
 
 
 def test_zeros_and_extremes_stay_finite(cpu):

@@ -72,7 +72,7 @@ class TreeAttention:
         live = [row for row, slot in enumerate(batch.slots) if slot >= 0]
         for row in live:
             entry = np.stack([rotate(keys[row], rotary[row]), values[row]])
-            self.cache[batch.slots[row]] = entry.astype(self.dtype).astype(np.float64)
+            self.cache[batch.slots[row]] = self._stored(entry)
 
         output = np.zeros(queries.shape)
         for row in live:
@@ -83,6 +83,12 @@ class TreeAttention:
             weights /= weights.sum(axis=1, keepdims=True)
             output[row] = np.einsum("hn,nhd->hd", weights, seen[:, 1])
         return output.reshape(len(qkv), -1)
+
+    def _stored(self, entry):
+        if self.dtype is not np.int8:
+            return entry.astype(self.dtype).astype(np.float64)
+        scales = np.abs(entry).max(axis=-1, keepdims=True) / 127
+        return (entry / scales).round() * scales
 
     def _slots_seen_by(self, row, batch):
         sequence = np.searchsorted(batch.row_starts, row, side="right") - 1
