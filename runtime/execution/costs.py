@@ -1,6 +1,6 @@
 """What a pass costs on this machine, learnt from the passes that run anyway."""
 
-from math import hypot, log
+from math import cbrt, exp, log
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ _FIRST_GUESS_OF_FREE_ROWS = 8
 
 
 class PassCosts:
-    """A pass takes hypot(floor, rows * per_row) seconds: a roofline with a rounded corner.
+    """A pass takes the 3-norm of (floor, rows * per_row) seconds: a roofline with a rounded corner.
 
     The floor is the time to read the weights, and per_row is the arithmetic. A Kalman filter tracks
     their logarithms, so they follow the context length and the load, and nothing is calibrated.
@@ -26,7 +26,7 @@ class PassCosts:
         self._covariance: NDArray[np.float64] | None = None
 
     def seconds(self, rows: int) -> float:
-        return hypot(self._floor, rows * self._per_row)
+        return cbrt(self._floor**3 + (rows * self._per_row) ** 3)
 
     def record(self, rows: int, seconds: float) -> None:
         expected = self.seconds(rows)
@@ -35,15 +35,15 @@ class PassCosts:
             self._covariance = np.eye(2) * 0.5**2
             change = np.full(2, surprise)
         else:
-            floor_share = (self._floor / expected) ** 2
+            floor_share = (self._floor / expected) ** 3
             slope = np.array([floor_share, 1 - floor_share])
             spread = self._covariance @ slope
             gain = spread / (slope @ spread + _TIMING_NOISE**2)
-            self._covariance += _DRIFT - np.outer(gain, spread)
+            self._covariance += _DRIFT - gain[:, None] * spread
             change = gain * min(surprise, 3 * _TIMING_NOISE)  # a stall says little about the next
-        floor_factor, row_factor = np.exp(change).tolist()
-        self._floor *= floor_factor
-        self._per_row *= row_factor
+        floor_change, row_change = change.tolist()
+        self._floor *= exp(floor_change)
+        self._per_row *= exp(row_change)
 
 
 class CostShare(NamedTuple):

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from functools import cache
-from math import hypot
 from types import SimpleNamespace
 
 import numpy as np
@@ -34,7 +33,7 @@ class FixedCosts:
         self.floor, self.per_row = floor, per_row
 
     def seconds(self, rows):
-        return hypot(self.floor, rows * self.per_row)
+        return (self.floor**3 + (rows * self.per_row) ** 3) ** (1 / 3)
 
     def record(self, rows, seconds):
         pass

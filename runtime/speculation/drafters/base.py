@@ -19,6 +19,14 @@ class Drafter:
         """
         raise NotImplementedError
 
+    def score(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[None]:
+        """Runs these nodes, parents first, in one call, so that expanding them takes none."""
+        yield from ()
+
+    def is_ready(self, node: int) -> bool:
+        """Whether it can expand this node without a call."""
+        return True
+
     def reaches(self, position: int) -> bool:
         """Whether it can guess the token at this position."""
         return True

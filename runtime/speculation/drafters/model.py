@@ -1,8 +1,8 @@
-"""Drafting with a small model: one call of its engine for each level of the trees."""
+"""Drafting with a small model: at most one call of its engine for each level of the trees."""
 
 from collections.abc import Iterable, Sequence
 
-from specc.runtime.engines.base import Scores, Segment
+from specc.runtime.engines.base import Candidates, Scores, Segment
 from specc.runtime.execution.batching import Call, Task
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.sequence import NO_PARENT, KvSequence
@@ -31,21 +31,31 @@ class ModelDrafter(Drafter):
         self._target_vocab_size = vocab_size
         self._sequence = KvSequence(runner.pool, salt)
         self._entries: dict[int, int] = {}  # where this step's nodes lie in the cache's tail
+        self._best: dict[int, Candidates] = {}  # after each node that it has scored
 
     def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
+        if unscored := [node for node in nodes if node not in self._best]:
+            yield from self.score(draft, unscored, children)
+        added = []
+        for node in filter(self.is_ready, nodes):
+            guesses = self._verifier.guess(draft, node, self._best[node], children)
+            added += draft.add(node, self.name, guesses)
+        return added
+
+    def score(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[None]:
         if self.pending_tokens(draft.tokens) > PREFILL_CHUNK:
             yield from self.prefill(draft.tokens[:-1])
         if (segment := self._segment(draft, nodes)) is None:
-            return []
+            return
         scores = yield from self._run(draft.tree.depths[nodes[0]], segment, draft.tokens)
         best = scores.top_k(self._verifier.candidates(children), self._target_vocab_size)
-        added = []
         for node, candidates in zip(nodes, best, strict=True):
             if self._runner.head_tokens is not None:
                 candidates = candidates._replace(tokens=self._runner.head_tokens[candidates.tokens])
-            guesses = self._verifier.guess(draft, node, candidates, children)
-            added += draft.add(node, self.name, guesses)
-        return added
+            self._best[node] = candidates
+
+    def is_ready(self, node: int) -> bool:
+        return node in self._best
 
     def reaches(self, position: int) -> bool:
         return position <= self._runner.context_length
@@ -69,7 +79,7 @@ class ModelDrafter(Drafter):
             # The last token is the next root, so it stays out of the cache.
             path = [self._entries[n] for n in draft.tree.follow(tokens[:-1]) if n in self._entries]
             self._sequence.commit([*range(self._entries[ROOT]), *path])
-            self._entries = {}
+            self._entries, self._best = {}, {}
 
     def release(self) -> None:
         self._sequence.close()
@@ -83,7 +93,7 @@ class ModelDrafter(Drafter):
         entries = self._entries.copy() or {ROOT: len(tokens) - 1}
         parents = list(range(NO_PARENT, len(tokens) - 1))
         ancestors = [ancestor for node in nodes for ancestor in tree.path_to(node)[:-1]]
-        for node in (*ancestors, *nodes):
+        for node in (*(ancestor for ancestor in ancestors if ancestor not in nodes), *nodes):
             if node not in entries:
                 entries[node] = sequence.tail_len + len(tokens)
                 tokens.append(tree.tokens[node])

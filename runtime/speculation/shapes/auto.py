@@ -10,7 +10,7 @@ cheap rows are split evenly, and trees shrink as the load grows.
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.costs import CostShare, PassCosts
@@ -19,11 +19,14 @@ from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.shapes.acceptance import Acceptance
 from specc.runtime.speculation.shapes.base import BatchLoad
+from specc.runtime.speculation.shapes.staging import nodes_ahead
 from specc.runtime.speculation.tree import ROOT
 
 _CHILDREN = 4  # fixed, so that it is settled before any child is drawn
-_USUAL_NODES = 64  # it doubles where rows are so cheap that this many take under three passes
+_USUAL_NODES = 64  # of all trees; it doubles while rows are so cheap that they take under 3 passes
+_LEAST_NODES = 4  # of one request's share of them
 _NODES_PER_EXPANDED = 10  # of one level
+_ROOM_PER_NODE_AHEAD = 4  # they take room in the draft model's cache, so they count too
 _SECOND_CHOICE = 0.2  # of the first choice's chance
 _LEVELS_AHEAD = 2  # how far a better child is expected to carry
 _MEMORY = 0.98  # the weight of the past, a step
@@ -51,8 +54,10 @@ class AutoShape:
         self._seconds: dict[Draft, float] = {}  # of the trees that are being scored
 
     def max_nodes(self, load: BatchLoad) -> int:
-        nodes, most = _USUAL_NODES, self._tree_nodes // load.trees
-        while nodes < most and self._target.seconds(nodes) < 3 * self._target.seconds(1):
+        """Pages are reserved for them, and under load that could keep another request waiting."""
+        nodes = max(_USUAL_NODES // load.requests, _LEAST_NODES)
+        costs, most = CostShare(self._target, load.requests), self._tree_nodes // load.trees
+        while nodes < most and costs.seconds(nodes) < 3 * costs.seconds(1):
             nodes *= 2
         return min(nodes, most)
 
@@ -71,18 +76,25 @@ class AutoShape:
         # An expanded node may have trials, and must then be kept: so they count against the budget.
         frontier, room = [ROOT], selection.max_nodes
         width = max(selection.max_nodes, _USUAL_NODES) // _NODES_PER_EXPANDED
-        for depth in range(min(max_depth, MAX_AUTO_DEPTH)):
+        levels = min(max_depth, MAX_AUTO_DEPTH)
+        for depth in range(levels):
             for drafter in drafters:
                 if not drafter.reaches(draft.position_after(frontier[0])):
                     continue
-                count = len(frontier)
-                if drafter.costs is not None:
-                    # The deeper the level, the fewer trees reach it to share the call.
-                    costs = CostShare(drafter.costs, max(load.trees // (depth + 1), 1))
-                    count = self._worth_asking(drafter, costs, draft, frontier, selection)
-                    seconds += costs.seconds(count) if count else 0
-                if count:
-                    yield from drafter.expand(draft, frontier[:count], _CHILDREN)
+                ready = [*filter(drafter.is_ready, frontier)]
+                yield from drafter.expand(draft, ready, _CHILDREN)
+                if drafter.costs is None or ready == frontier:
+                    continue
+                # The deeper the level, the fewer trees reach it to share the call.
+                costs = CostShare(drafter.costs, max(load.trees // (depth + 1), 1))
+                if asked := self._worth_asking(drafter, costs, draft, frontier, selection):
+                    chances = {node: selection.chances[node] for node in asked}
+                    stages = nodes_ahead(draft, drafter, drafters, chances, costs, levels)
+                    ahead = [*islice(stages, room // _ROOM_PER_NODE_AHEAD)]
+                    seconds += costs.seconds(len(asked) + len(ahead))
+                    room -= len(ahead)
+                    yield from drafter.score(draft, asked + ahead, _CHILDREN)
+                    yield from drafter.expand(draft, [*filter(drafter.is_ready, asked)], _CHILDREN)
             level = self._children(draft, frontier, selection)
             frontier = selection.add_level(level)[: min(width, room)]
             room -= len(frontier)
@@ -99,9 +111,8 @@ class AutoShape:
             self._acceptance.record(draft, node, written)
         pace, seconds = self._pace(load.trees), self._seconds.pop(draft)
         pace.tokens = pace.tokens * _MEMORY + len(tokens)
-        pace.passes = pace.passes * _MEMORY + seconds / CostShare(self._target, load.trees).seconds(
-            1
-        )
+        plain_seconds = CostShare(self._target, load.trees).seconds(1)
+        pace.passes = pace.passes * _MEMORY + seconds / plain_seconds
         for name in self._probe_seconds:  # less under load, where there is less to win
             self._probe_seconds[name] += _PROBE_BUDGET * seconds / load.trees
 
@@ -112,19 +123,22 @@ class AutoShape:
         draft: Draft,
         frontier: Sequence[int],
         selection: "_Selection",
-    ) -> int:
-        """How many of the frontier's nodes this model should expand."""
+    ) -> list[int]:
+        """The frontier's nodes that are worth a call of this model."""
+        unscored = [node for node in frontier if not model.is_ready(node)]
         pending = model.pending_tokens(draft.tokens)
         catching_up = costs.whole.seconds(max(pending, 1)) - costs.whole.seconds(1)
         if selection.repays(self._acceptance.first_choice(model.name), costs):
             catching_up /= _CATCH_UP_STEPS
-        count = self._worth_expanding(model.name, costs, catching_up, draft, frontier, selection)
+        count = self._worth_expanding(
+            model.name, costs, catching_up, draft, frontier, unscored, selection
+        )
         if frontier[0] != ROOT:
-            return count
+            return unscored[:count]
         probe = costs.whole.seconds(pending + _PROBE_SURCHARGE)
         if count or (self._probe_seconds[model.name] >= probe and selection.repays(_GOOD, costs)):
             count, self._probe_seconds[model.name] = 1, 0.0
-        return count
+        return unscored[:count]
 
     def _worth_expanding(
         self,
@@ -133,13 +147,14 @@ class AutoShape:
         catching_up: float,
         draft: Draft,
         frontier: Sequence[int],
+        unscored: Sequence[int],
         selection: "_Selection",
     ) -> int:
-        """How many of the frontier's nodes, likeliest first, repay this model's call."""
+        """How many of the unscored nodes, likeliest first, repay this model's call."""
         first_choice = self._acceptance.first_choice(name)
         hoped = {node: list(self._children(draft, [node], selection).values()) for node in frontier}
         count, best, onward = 0, selection.profit(chain(*hoped.values())), 0.0
-        for tried, node in enumerate(frontier, 1):
+        for tried, node in enumerate(unscored, 1):
             # The model confirms or replaces the best child that the drafters before it found.
             chance, found = selection.chances[node], max(hoped[node], default=0.0)
             gain = (chance - found) * first_choice
@@ -162,9 +177,11 @@ class AutoShape:
         }
 
     def _selection(self, load: BatchLoad) -> "_Selection":
-        trees, pace = load.trees, self._pace(load.trees)
+        # While prompts come in, time is worth what the larger batch that they make will do with it.
+        trees = load.requests if load.prefill_rows else load.trees
+        pace = self._pace(trees)
         tokens_per_second = pace.tokens / pace.passes / CostShare(self._target, trees).seconds(1)
-        target = CostShare(self._target, trees, load.prefill_rows)
+        target = CostShare(self._target, load.trees, load.prefill_rows)
         return _Selection(target, tokens_per_second, self.max_nodes(load))
 
     def _pace(self, trees: int) -> _Pace:

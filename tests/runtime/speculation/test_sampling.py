@@ -100,8 +100,8 @@ def test_a_seed_gives_the_same_tokens_with_any_tree_and_drafter(bundles, bundle,
 
 
 def test_the_same_seed_gives_the_same_tokens_among_other_requests(bundle):
-    model = load(bundle)
-    alone = model.generate(PROMPT, temperature=1, seed=3, max_tokens=40).text
+    alone = load(bundle).generate(PROMPT, temperature=1, seed=3, max_tokens=40).text
+    model = load(bundle)  # one that knew the answer would write it in a step or two
     streams = [
         model.stream(PROMPT, temperature=1, seed=seed, max_tokens=40) for seed in (3, 4, None)
     ]

@@ -1,7 +1,5 @@
 """`--tree auto` on simulated machines: costs are given, so no test depends on a clock."""
 
-from math import hypot
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,8 +10,9 @@ from specc.runtime.options import CacheOptions, Options
 from specc.runtime.scheduling.answer import Answer
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.lookup import LookupDrafter
+from specc.runtime.speculation.shapes import staging
 from support import tiny
-from support.tables import steps_of, table_scheduler
+from support.tables import FixedCosts, steps_of, table_scheduler
 
 VOCAB = 250
 RNG = np.random.default_rng(0)
@@ -131,6 +130,26 @@ def test_look_up_alone_speeds_up_a_quotation():
     assert speedup > 4
 
 
+def test_where_look_up_guesses_for_a_draft_model_one_call_grows_several_levels(monkeypatch):
+    """Each token has one usual successor, so the free drafters are often right but never sure."""
+    text = [0]
+    for token, rank in zip(TEXT, RANKS, strict=True):
+        text.append(token % 9 if rank else (text[-1] + 1) % 9)
+
+    def repeating(token, position):
+        return np.roll([0.97, *[0.03 / (VOCAB - 1)] * (VOCAB - 1)], text[position + 1])
+
+    def speedup_and_calls():
+        scheduler = table_scheduler(repeating, [repeating], (1, 0.05), (0.1, 0.005))
+        return run(scheduler)[1], scheduler.drafters[0].passes
+
+    speedup, calls = speedup_and_calls()
+    monkeypatch.setattr(staging, "_LEAST_CHANCE", 1)
+    plain_speedup, plain_calls = speedup_and_calls()
+    assert calls < 0.8 * plain_calls
+    assert speedup > 1.1 * plain_speedup
+
+
 def test_recycling_carries_successors_over_to_the_next_request():
     scheduler = table_scheduler(lambda token, position: peaked(token + 1), [], cache=CacheOptions())
     first, second = (run(scheduler, "1,1,1,1", count=100)[0] for _ in range(2))
@@ -152,9 +171,9 @@ def test_look_up_continues_the_latest_longest_match(text):
 
 @pytest.mark.parametrize("per_row", [0.05, 0.17, 0.45])
 def test_costs_are_learnt_from_noisy_passes_and_follow_a_slowdown(per_row):
-    rng, costs = np.random.default_rng(1), PassCosts()
+    rng, costs, machine = np.random.default_rng(1), PassCosts(), FixedCosts(1, per_row)
     for load in (0.05, 0.1):
         for rows in [128, *rng.integers(1, 13, size=60)]:
-            costs.record(rows, load * hypot(1, rows * per_row) * rng.lognormal(0, 0.08))
+            costs.record(rows, load * machine.seconds(rows) * rng.lognormal(0, 0.08))
         for rows in (1, 8, 16):
-            assert costs.seconds(rows) == pytest.approx(load * hypot(1, rows * per_row), rel=0.2)
+            assert costs.seconds(rows) == pytest.approx(load * machine.seconds(rows), rel=0.2)
