@@ -12,7 +12,7 @@ from specc.compiler.graph.draft_vocabulary import cut_head, most_used
 from specc.compiler.graph.partition import Share, divide
 from specc.compiler.graph.trace import graph_of
 from specc.compiler.lowering import precision
-from specc.compiler.lowering.calibration import calibrate
+from specc.compiler.lowering.calibration import Calibration, calibrate
 from specc.compiler.output.staging import staged_bundle
 from specc.compiler.output.weights_file import write_weights
 from specc.compiler.sources.base import Announce, Source
@@ -58,6 +58,7 @@ def compile_bundle(
     weights: str | None = None,
     draft_weights: str | None = None,
     draft_vocab: int | None = None,
+    kv: str | None = None,
     tokenizer: str | None = None,
     device: str | None = None,
     memory_budget: str | None = None,
@@ -67,6 +68,7 @@ def compile_bundle(
 ) -> None:
     precision.require_weights(backend, "target", weights)
     precision.require_weights(backend, "drafter", draft_weights)
+    precision.require_kv(backend, kv)
     if draft_vocab is not None and not drafts:
         raise SpeccError("--draft-vocab cuts a draft model's head; name one with --draft")
     builds_plans = backend == "tensorrt" and stages == 1  # or else each rank builds its own
@@ -89,7 +91,7 @@ def compile_bundle(
             most_used(name, draft_vocab, drafter, target, text.stop_token_ids)
             for name, drafter in zip(drafts, drafters, strict=True)
         ]
-        plan = plan_models(backend, target, drafters, weights, draft_weights, shares, heads)
+        plan = plan_models(backend, target, drafters, weights, draft_weights, shares, heads, kv)
 
         if builds_plans:
             _require_gpu(plan, device, streaming=memory_budget is not None)
@@ -116,6 +118,7 @@ def plan_models(
     draft_weights: str | None = None,
     shares: Sequence[Share | None] = (None,),
     heads: Sequence[Sequence[int]] = (),
+    kv: str | None = None,
 ) -> Plan:
     """`heads` holds the tokens of each drafter's cut head. By default every model is whole."""
 
@@ -124,7 +127,8 @@ def plan_models(
     ) -> Planned:
         share = share or Share(source.architecture, range(source.architecture.layers))
         sizes = asdict(share.architecture)
-        types = precision.types_for(weights or precision.default_weights(backend, source.stored_as))
+        weights = weights or precision.default_weights(backend, source.stored_as)
+        types = precision.types_for(weights, kv)
         entry = ModelEntry(
             name=source.name,
             architecture=sizes,
@@ -158,15 +162,18 @@ def write_bundle(
 ) -> None:
     calibrated = cache(partial(calibrate, text=text))  # once for all the ranks of a target
 
-    def write(source: Source, share: Share, entry: ModelEntry) -> ModelEntry:
+    def write(source: Source, share: Share, entry: ModelEntry, is_target: bool) -> ModelEntry:
         announce(f"Compiling {source.name} with {entry.types['weights']} weights")
-        by_name = calibrated(source) if precision.is_calibrated(entry.types["weights"]) else {}
+        balanced = entry.types["weights"] == "int4"
+        # A drafter's head may round as it likes, since it cannot change the output.
+        guarded = is_target and share.has_head and entry.types["activations"] == "int8"
+        found = calibrated(source, balanced=balanced) if balanced or guarded else Calibration()
         model, weights = graph_of(source), folder / entry.weights
-        balances = {model.graph.initializers[name]: by_name[name] for name in by_name}
+        balances = {model.graph.initializers[name]: b for name, b in found.balances.items()}
         share.cut(model, entry.contract)
         if entry.head_tokens:
             cut_head(model, entry.head_tokens)
-        precision.lower(model, backend, entry, balances)
+        precision.lower(model, backend, entry, balances, found.head_outliers if guarded else ())
         weights.parent.mkdir(parents=True)
         tensors = write_weights(model, weights, weights.parent.name)
         if entry.graph:
@@ -174,8 +181,8 @@ def write_bundle(
         return replace(entry, tensors=tensors)
 
     # Drafters first: they are small, so a fault in one shows early.
-    drafters = [write(*drafter) for drafter in plan.drafters]
-    target, *other_ranks = (write(*rank) for rank in plan.ranks)
+    drafters = [write(*drafter, is_target=False) for drafter in plan.drafters]
+    target, *other_ranks = (write(*rank, is_target=True) for rank in plan.ranks)
     (folder / _TOKENIZER_NAME).write_text(text.tokenizer_json, encoding="utf-8")
     Manifest(
         backend=backend,

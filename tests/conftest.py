@@ -43,7 +43,7 @@ def bundles(tmp_path_factory):
     """bundles(weights, *drafters) compiles the tiny target once for each combination."""
 
     @cache
-    def build(weights, *drafters, draft_weights=None, backend="onnxruntime", **sizes):
+    def build(weights, *drafters, draft_weights=None, backend="onnxruntime", kv=None, **sizes):
         folder = tmp_path_factory.mktemp("bundle")
         make = partial(tiny.tiny_model, **sizes)
         drafts = [tiny.save(DRAFTERS[name](make), folder / name) for name in drafters]
@@ -55,6 +55,7 @@ def bundles(tmp_path_factory):
             backend=backend,
             weights=weights,
             draft_weights=draft_weights or weights,
+            kv=kv,
         )
         return output
 

@@ -1,15 +1,18 @@
-"""Finds the inputs of each matrix that are large, so that int4 can spend its precision on them.
+"""Runs a short text through a model, to find the inputs of each matrix that are large.
 
-A weight's rounding error is multiplied by its input. So a column is enlarged before rounding, and
-its input shrunk to match, by how large that input is on a short text (as in AWQ, Lin et al., 2024).
+A weight's rounding error is multiplied by its input. So for int4 a column is enlarged before
+rounding, and its input shrunk to match, by how large that input is (as in AWQ, Lin et al., 2024).
 """
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from specc.compiler.lowering.outliers import find_outliers
 from specc.compiler.lowering.packing import Balance
 from specc.compiler.sources.base import Source
 from specc.compiler.sources.layerwise import LayerwiseModel
@@ -17,19 +20,26 @@ from specc.compiler.sources.text_assets import TextAssets
 
 # Model-written: news, an explanation, sums, code, JSON and five languages.
 _TEXT = Path(__file__).with_name("calibration.txt")
-_MAX_TOKENS = 512
+_MAX_TOKENS, _HEAD_TOKENS = 512, 64
 # Of a ratio of mean squares. It and the floor gave SmolLM2-135M the least divergence from fp32.
 _EXPONENT = 0.2
 _FLOOR = 0.25  # of the typical mean square: an input that this text never stirs still counts
 
 
-def calibrate(source: Source, text: TextAssets) -> dict[str, Balance]:
-    """By the name of each matrix in the layers. A gate's also serves the product that it gates."""
+@dataclass(frozen=True)
+class Calibration:
+    # By the name of each matrix in the layers. A gate's also serves the product that it gates.
+    balances: Mapping[str, Balance] = field(default_factory=dict)
+    head_outliers: Sequence[int] = ()
+
+
+def calibrate(source: Source, text: TextAssets, balanced: bool) -> Calibration:
     architecture = source.architecture
     tokens = text.tokenizer.encode(_TEXT.read_text(encoding="utf-8")).ids
     known = [token for token in tokens if token < architecture.vocab_size] or [0]
+    known = known[: min(_MAX_TOKENS if balanced else _HEAD_TOKENS, architecture.context_length)]
     model = LayerwiseModel(architecture, source.open_weights())
-    balances = {}
+    decoder, balances, head_inputs = model.decoder, {}, list[Tensor]()
 
     def observe(name: str, layer: nn.Module, product: nn.Linear, inputs: tuple[Tensor]) -> None:
         sharers = [product, layer.get_submodule("up")] if name.endswith("gate") else [product]
@@ -39,12 +49,14 @@ def calibrate(source: Source, text: TextAssets) -> dict[str, Balance]:
         gains /= gains.log().mean().exp()
         balances[f"{name}.weight"] = Balance(gains, importance / gains**2)
 
-    for index, layer in enumerate(model.decoder.layers):
+    for index, layer in enumerate(decoder.layers):
         for name, module in layer.named_children():
-            if isinstance(module, nn.Linear):
+            if balanced and isinstance(module, nn.Linear):
                 module.register_forward_pre_hook(partial(observe, f"layers.{index}.{name}", layer))
-    model.run(known[: min(_MAX_TOKENS, architecture.context_length)], scored=0)
-    return balances
+    decoder.norm.register_forward_hook(lambda _, __, output: head_inputs.append(output))
+    model.run(known, scored=min(len(known), _HEAD_TOKENS))
+    head = decoder.head or decoder.embedding
+    return Calibration(balances, find_outliers(head_inputs[0], head.weight))
 
 
 def _mean_squares(rows: Tensor) -> Tensor:

@@ -4,8 +4,10 @@ A layer becomes five nodes, or six. No sum is left to ONNX Runtime's own kernels
 depend on the other rows of a call.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,8 @@ from numpy.typing import NDArray
 from onnx_ir.passes import common as passes
 
 from specc.compiler.graph.trace import DOMAIN, require_runnable
-from specc.compiler.lowering.packing import Balance, Layout, balanced_int4, padded_shape
+from specc.compiler.lowering.outliers import split_head
+from specc.compiler.lowering.packing import LAYOUTS, Balance, Layout, balanced_int4, padded_shape
 from specc.runtime.errors import SpeccError
 
 # Only Gather and Add are standard afterwards, so older runtimes can open the result.
@@ -34,10 +37,22 @@ class _Product(NamedTuple):
     bias: ir.Value | None = None
 
 
-def lower_for_cpu(model: ir.Model, layout: Layout, balances: Mapping[ir.Value, Balance]) -> None:
+def lower_for_cpu(
+    model: ir.Model,
+    layout: Layout,
+    balances: Mapping[ir.Value, Balance],
+    head_outliers: Sequence[int],
+) -> None:
     """A matrix with a balance becomes int4, and the others take `layout`."""
     graph = model.graph
-    matrices = _PackedMatrices(graph, layout, balances)
+    layouts = {weight: balanced_int4(balance) for weight, balance in balances.items()}
+    input_scales = {weight: 1 / balance.gains.numpy() for weight, balance in balances.items()}
+    if head_outliers:
+        head, precise = split_head(graph, head_outliers)
+        layouts |= dict.fromkeys(precise, LAYOUTS["fp32"])
+        input_scales[head] = np.ones(_shape(head)[1], np.float32)
+        input_scales[head][head_outliers] = 0
+    matrices = _PackedMatrices(graph, defaultdict(lambda: layout, layouts), input_scales)
     # Outermost patterns first: a sum or a gate takes in the products under it.
     for fuse in (_fuse_residual, _fuse_gate, _fuse_activation, _fuse_product, _fuse_embedding):
         for node in list(graph):
@@ -46,19 +61,39 @@ def lower_for_cpu(model: ir.Model, layout: Layout, balances: Mapping[ir.Value, B
                     graph, node, [node], [fused], node.outputs, fused.outputs
                 )
         passes.RemoveUnusedNodesPass()(model)
+    _pick_scored_rows_early(graph)
     require_runnable(graph, _RUNNABLE, "the CPU back end")
     model.ir_version, model.opset_imports[""] = _IR_VERSION, _OPSET
+
+
+def _pick_scored_rows_early(graph: ir.Graph) -> None:
+    """A row that needs no logits is done once the last attention has cached its key and value."""
+    rows = next((value for value in graph.inputs if value.name == "logit_rows"), None)
+    for picking in rows.consumers() if rows else ():
+        before = reversed(graph[: list(graph).index(picking)])
+        tail = list(takewhile(lambda node: node.op_type == "Linear", before))
+        for node in tail:
+            node.outputs[0].shape = None
+            for index, value in enumerate(node.inputs):
+                if value and not value.is_initializer() and value.producer() not in tail:
+                    graph.insert_before(node, early := ir.node("Gather", [value, rows]))
+                    node.replace_input_with(index, early.outputs[0])
+        picking.outputs[0].replace_all_uses_with(tail[0].outputs[0])
+        graph.remove(picking, safe=True)
 
 
 class _PackedMatrices:
     """Makes the initializers of packed matrices, which are computed only as they are written."""
 
     def __init__(
-        self, graph: ir.Graph, layout: Layout, balances: Mapping[ir.Value, Balance]
+        self,
+        graph: ir.Graph,
+        layouts: Mapping[ir.Value, Layout],
+        input_scales: Mapping[ir.Value, NDArray[np.float32]],
     ) -> None:
         self._graph = graph
-        self._default_layout = layout
-        self._balances = balances
+        self._layouts = layouts  # a gate's also serves the product that it gates
+        self._input_scales = input_scales
         self._pack = lru_cache(maxsize=1)(self._pack_uncached)  # its parts are read in a row
 
     def node(
@@ -71,7 +106,7 @@ class _PackedMatrices:
     ) -> ir.Node:
         outputs, inputs = _shape(halves[0])
         parts = [self._part(tuple(halves), part) for part in ("values", "scales")]
-        attributes |= {"layout": self._layout(halves).tag, "inputs": inputs, "outputs": outputs}
+        attributes |= {"layout": self._layouts[halves[0]].tag, "inputs": inputs, "outputs": outputs}
         return ir.node(op_type, [source, *parts, *extras], attributes, domain=DOMAIN)
 
     def bias(self, halves: Sequence[_Product]) -> ir.Value | None:
@@ -85,20 +120,15 @@ class _PackedMatrices:
         return joined
 
     def input_scales(self, weight: ir.Value) -> ir.Value | None:
-        """They undo the gains of its columns."""
-        if weight not in self._balances:
+        if weight not in self._input_scales:
             return None
         name = f"{str(weight.name).removesuffix('.weight')}.input_scales"
-        scales = ir.val(name, const_value=ir.tensor(1 / self._balances[weight].gains.numpy()))
+        scales = ir.val(name, const_value=ir.tensor(self._input_scales[weight]))
         self._graph.register_initializer(scales)
         return scales
 
-    def _layout(self, halves: Sequence[ir.Value]) -> Layout:
-        balance = self._balances.get(halves[0])
-        return balanced_int4(balance) if balance else self._default_layout
-
     def _part(self, halves: tuple[ir.Value, ...], part_name: str) -> ir.Value | None:
-        if (part := self._layout(halves).parts.get(part_name)) is None:
+        if (part := self._layouts[halves[0]].parts.get(part_name)) is None:
             return None
         name = f"{str(halves[0].name).removesuffix('.weight')}.{part_name}"
         if name not in self._graph.initializers:  # a tied embedding is asked for twice
@@ -115,7 +145,7 @@ class _PackedMatrices:
     def _pack_uncached(self, halves: tuple[ir.Value, ...]) -> dict[str, NDArray[Any]]:
         tensors = [half.const_value for half in halves if half.const_value is not None]
         try:
-            return self._layout(halves).pack([tensor.numpy() for tensor in tensors])
+            return self._layouts[halves[0]].pack([tensor.numpy() for tensor in tensors])
         except ValueError as error:
             raise SpeccError(f"cannot pack {halves[0].name}: {error}; check the source") from error
         finally:

@@ -1,6 +1,6 @@
 """The number types that each back end has, and the lowering that gives a graph them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +14,7 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.limits import PAGE_SIZE
 
 _FLOATS = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": ir.DataType.FLOAT}
+_CPU_KV_CHOICES = ("fp16", "int8")
 _CHOICES = {
     "onnxruntime": ("int8", "int4", "fp32"),
     "tensorrt": ("fp16", "bf16"),
@@ -36,30 +37,37 @@ def default_weights(backend: str, stored_as: str) -> str:
     return stored_as if backend != "onnxruntime" and stored_as in choices else choices[0]
 
 
-def types_for(weights: str) -> dict[str, str]:
+def require_kv(backend: str, kv: str | None) -> None:
+    if kv is not None and (backend != "onnxruntime" or kv not in _CPU_KV_CHOICES):
+        raise SpeccError(
+            f"--kv takes {' or '.join(_CPU_KV_CHOICES)}, with the onnxruntime back end only"
+        )
+
+
+def types_for(weights: str, kv: str | None = None) -> dict[str, str]:
     if weights in _FLOATS:
-        return {"weights": weights, "activations": weights, "kv": weights}
-    return {"weights": weights, "activations": "int8", "kv": "fp16"}
-
-
-def is_calibrated(weights: str) -> bool:
-    return weights == "int4"
+        return {"weights": weights, "activations": weights, "kv": kv or weights}
+    return {"weights": weights, "activations": "int8", "kv": kv or "fp16"}
 
 
 def lower(
-    model: ir.Model, backend: str, entry: ModelEntry, balances: Mapping[ir.Value, Balance]
+    model: ir.Model,
+    backend: str,
+    entry: ModelEntry,
+    balances: Mapping[ir.Value, Balance],
+    head_outliers: Sequence[int],
 ) -> None:
     weights = entry.types["weights"]
     if backend == "onnxruntime":
         # The embedding and the head have no balance, and lose too much in int4.
-        layout = LAYOUTS["int8" if is_calibrated(weights) else weights]
-        lower_for_cpu(model, layout, balances)
+        layout = LAYOUTS["int8" if weights == "int4" else weights]
+        lower_for_cpu(model, layout, balances, head_outliers)
     else:
         lower_for_gpu(model, _FLOATS[weights])
     for value in (*model.graph.inputs, *model.graph.outputs):
         if isinstance(state := entry.contract.tensors.get(str(value.name)), StateSpec):
             # A new type, since clones of one trace share theirs.
             value.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(state.dtype)))
-            if backend != "onnxruntime":  # the CUDA kernel has one page size
-                value.shape = ir.Shape([PAGE_SIZE if n == "page_size" else n for n in state.shape])
+            fixed = {} if backend == "onnxruntime" else {"page_size": PAGE_SIZE}  # as CUDA's kernel
+            value.shape = ir.Shape([fixed.get(str(size), size) for size in state.shape])
     model.metadata_props.clear()

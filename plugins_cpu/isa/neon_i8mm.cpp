@@ -14,7 +14,10 @@ struct NeonI8mm : NeonFloats, SumsIn32Bits {
   }
 
   // While they are paired, `a` holds both rows' sums of two outputs, and `b` those of the next two.
-  static SPECC_INLINE void pair(Ints& a, Ints& b) { a = b = vzip1q_s32(a, b); }
+  static SPECC_INLINE void pair(Ints& a, Ints& b) {
+    const int32x4x2_t outputs = vzipq_s32(a, b);
+    a = outputs.val[0], b = outputs.val[1];
+  }
   static SPECC_INLINE void add_paired_products(Ints& a, Ints& b, Ints weights, Ints next_weights,
                                                const int32_t* a_quads, const int32_t* b_quads) {
     const auto rows = (int8x16_t)vcombine_s32(vld1_s32(a_quads), vld1_s32(b_quads));

@@ -124,14 +124,15 @@ def decoder_contract(
     logits = TensorSpec(
         LOGITS, floats, ["logit_rows", len(head_tokens) or architecture["vocab_size"]]
     )
-    pages = ["pages", architecture["kv_heads"], 2, "page_size", architecture["head_size"]]
+    # An int8 key or value has a float32 scale beside it.
+    width = architecture["head_size"] + (4 if types["kv"] == "int8" else 0)
+    pages = ["pages", architecture["kv_heads"], 2, "page_size", width]
+    kv = FLOAT_TYPES.get(types["kv"], types["kv"])
     return Contract(
         inputs=INDICES if has_embedding else INDICES | {"hidden_in": hidden},
         outputs={"logits": logits} if has_head else {"hidden_out": hidden},
         states={
-            f"kv_pages.{n}": StateSpec(
-                KV_PAGES, FLOAT_TYPES[types["kv"]], pages, layer=n, output=f"kv_pages_out.{n}"
-            )
+            f"kv_pages.{n}": StateSpec(KV_PAGES, kv, pages, layer=n, output=f"kv_pages_out.{n}")
             for n in range(architecture["layers"])
         },
     )

@@ -7,8 +7,10 @@ import torch
 
 from specc.compiler.compile import compile_bundle
 from specc.runtime import SpeccError, load
+from specc.runtime.bundle.manifest import Manifest
+from specc.tools.bench.perplexity import logits_of
 from support import tiny
-from support.bundles import open_with_scheduler, with_text
+from support.bundles import open_target, open_with_scheduler, with_text
 
 PROMPT = "The quick brown fox"
 TREES = ["off", "auto", "1", "1,1,1,1,1,1", "2,2,1", "4,4,4,2"]
@@ -42,6 +44,25 @@ def test_so_does_an_int4_drafter(bundles):
     result = generate(load(bundles("fp32", "perfect", draft_weights="int4")), "2,2,1")
     assert result.token_ids == reference()
     assert result.stats.target_steps < 35
+
+
+def test_an_int8_cache_gives_one_answer_for_every_tree_in_half_the_memory(bundles):
+    halved, whole = (bundles("fp32", "partly right", kv=kv, head_dim=64) for kv in ("int8", "fp16"))
+    model = load(halved)
+    answers = [model.generate(PROMPT, max_tokens=60, tree=tree, logprobs=1) for tree in TREES]
+    assert all(answer.logprobs == answers[0].logprobs for answer in answers)
+
+    tokens = tiny.byte_tokenizer().encode(PROMPT * 4).ids
+    exact = tiny.tiny_model(head_dim=64)(torch.tensor([tokens])).logits[0]
+    ours = torch.from_numpy(logits_of(open_target(halved), tokens))
+    assert 0 < ours.dist(exact) < 0.03 * exact.norm()
+    for ours, theirs in zip(*(Manifest.read(path).models for path in (halved, whole)), strict=True):
+        assert ours.kv_bytes_per_token == theirs.kv_bytes_per_token * 68 // 128
+
+
+def test_an_int8_cache_is_for_the_cpu_only(checkpoint, tmp_path):
+    with pytest.raises(SpeccError, match="--kv takes fp16 or int8, with the onnxruntime back end"):
+        compile_bundle(checkpoint, tmp_path / "bundle", backend="torch", kv="int8")
 
 
 def test_merged_drafters_beat_one_and_share_the_credit(bundles):

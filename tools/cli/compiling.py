@@ -46,6 +46,11 @@ def export(source: str, output: Path) -> None:
 @_backend(["onnxruntime", "tensorrt", "torch"], "Compile for this back end.")
 @_types("--weights", "Store the target model's weights in this type.")
 @_types("--draft-weights", "Store the draft models' weights in this type.")
+@flag(
+    "--kv",
+    "Store the KV cache in this type, on the CPU. int8 halves it, and rounds more.",
+    type=click.Choice(["fp16", "int8"]),
+)
 @flag("--draft-vocab", "Let draft models score only this many common tokens.", type=positive)
 @flags.device("Build the TensorRT plans for this GPU.", metavar="cuda:N")
 @flags.memory_budget("Build TensorRT plans that stream weights to fit this much GPU memory.")

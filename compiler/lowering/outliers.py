@@ -1,0 +1,57 @@
+"""Keeps an output head's few huge inputs out of int8 (as in LLM.int8(), Dettmers et al., 2022).
+
+Some of GPT-2's are 500 times the typical one. Each multiplies its weights' rounding error, and
+leaves the inputs that share its scale no precision at all.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from specc.compiler.lowering.packing import GROUP
+
+# The rounding error of a product of two int8 values, against its size.
+_RELATIVE_ERROR = 1 / 78
+_TOLERATED_DIVERGENCE = 0.01  # about what all the other layers cost in int8
+
+
+def find_outliers(inputs: Tensor, weight: Tensor) -> list[int]:
+    """The head's inputs to keep in fp32, from rows of them. Most heads need none."""
+    squares = inputs.square().mean(0)
+    columns = torch.linalg.vector_norm(weight, dim=0).square() / len(weight)
+    # A column's error follows the size of its whole group, with which it shares a scale.
+    groups = torch.cat([group.mean().expand(len(group)) for group in columns.split(GROUP)])
+    divergences = squares * groups * _RELATIVE_ERROR**2 / 2  # half the variance of a logit
+    worst = divergences.topk(min(GROUP, len(divergences) // 8))
+    if divergences.sum() > _TOLERATED_DIVERGENCE and worst.values.sum() > divergences.sum() / 2:
+        return sorted(worst.indices.tolist())
+    return []
+
+
+def split_head(graph: ir.Graph, outliers: Sequence[int]) -> tuple[ir.Value, list[ir.Value]]:
+    """Adds the outliers' own product to the logits, and leaves the head's as it is.
+
+    Returns the head's weight, whose outlying inputs the caller must zero, and the new matrices.
+    """
+    (logits,) = (value for value in graph.outputs if value.name == "logits")
+    head = logits.producer()
+    weight = head.inputs[1] if head else None
+    assert head and weight and weight.const_value
+    whole = weight.const_value.numpy()
+    picker = np.zeros((len(outliers), whole.shape[1]), np.float32)
+    picker[range(len(outliers)), outliers] = 1
+    matrices = [
+        ir.val("outlier_picker.weight", const_value=ir.tensor(picker)),
+        ir.val("outlier_head.weight", const_value=ir.tensor(whole[:, outliers])),
+    ]
+    tape = ir.tape.Tape(graph)
+    own = head.inputs[0]
+    for matrix in matrices:
+        graph.register_initializer(matrix)
+        own = tape.op("Gemm", [own, matrix], {"transB": 1})
+    total = tape.op("Add", [own, tape.op("Gemm", head.inputs, head.attributes)])
+    ir.convenience.replace_nodes_and_values(graph, head, [head], [], [logits], [total])
+    return weight, matrices
