@@ -20,14 +20,14 @@ struct Fp32Weights {
   }
 
   template <int Rows, int Panels>
-  static void tile(const Tile<Group>& tile, WeightPrefetcher& ahead) {
+  static SPECC_INLINE void tile(const Tile<Group>& tile, WeightPrefetcher& ahead) {
     const float* values =
         static_cast<const float*>(tile.weights.values) + tile.block * kBlockValues;
     for (int g = 0; g < tile.groups; ++g, values += kGroup * kLanes) {
       const float* inputs = tile.inputs[g * tile.input_stride].values;
       multiply_add<Isa, Rows, Panels>(
           tile.sums, kTaskOutputs, inputs, kGroup, kGroup, [&](int64_t i, int p) {
-            if (p == 0 && i * Panels % kPanelsPerTask == 0) ahead.keep_pace();
+            if (p == 0 && i * Panels % kPanelsPerTask == 0) ahead.keep_pace<Panels>();
             return values + p * tile.block_stride * kBlockValues + i * kLanes;
           });
     }

@@ -43,18 +43,20 @@ SPECC_INLINE Vector splat(Scalar value) {
   return value - Vector{};
 }
 
-// Or GCC keeps what it has worked out from this pointer on the stack, to save doing so again.
+// Or GCC keeps what it can work out from this value on the stack, to save doing so later.
 template <class T>
-SPECC_INLINE void forget(T*& pointer) {
-  asm volatile("" : "+r"(pointer));
+SPECC_INLINE void forget(T& value) {
+  asm volatile("" : "+r"(value));
 }
 
-// The address may lie past the end of its buffer. It fills the second-level cache, which can wait
-// for more lines at once than the first.
+enum CacheLevel { kSecondLevel = 2, kFirstLevel = 3 };
+
+// The address may lie past the end of its buffer.
+template <CacheLevel Level = kFirstLevel>
 SPECC_INLINE void prefetch(const void* base, size_t offset, size_t bytes) {
   SPECC_UNROLL for (size_t line = 0; line < bytes; line += kCacheLine) {
     const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset + line;
-    __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
+    __builtin_prefetch(reinterpret_cast<void*>(address), 0, Level);
   }
 }
 

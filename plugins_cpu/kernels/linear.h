@@ -100,11 +100,13 @@ struct WeightPrefetcher {
   const char* next;
   size_t stream_stride, step;
 
-  // Call it once for every kPanelsPerTask lines that are read.
+  // Call it once for every kPanelsPerTask lines that are read. The second-level cache can wait
+  // for more lines at once, but a tile of one panel has too little work to hide its delay.
+  template <int Panels>
   SPECC_INLINE void keep_pace() {
     forget(next);
     SPECC_UNROLL for (int stream = 0; stream < kPanelsPerTask; ++stream) {
-      prefetch(next, stream * stream_stride, kCacheLine);
+      prefetch<Panels == 1 ? kFirstLevel : kSecondLevel>(next, stream * stream_stride, kCacheLine);
     }
     next += step;
   }
@@ -121,40 +123,36 @@ struct Tile {
   float* sums;
 };
 
-// Covers [0, count) with as few tiles of at most Max as it takes, all of about one size.
-template <int Max, class Body>
-SPECC_INLINE void for_each_even_tile(int count, const Body& body) {
-  const int tiles = (count + Max - 1) / Max, size = count / tiles;
-  for (int tile = 0, first = 0; tile < tiles; ++tile) {
-    const int rows = size + (tile < count % tiles);
-    with_count<Max>(rows, [&](auto constant) { body(first, constant); });
-    first += rows;
-  }
-}
-
 // Adds all of a task's products to the sums of these rows. Each run of weights stays in the
 // first-level cache until every tile has had it.
 template <class Format, int MostRows, int Panels>
-void sweep(const Linear& op, const typename Format::Group* inputs, int64_t task, int rows,
-           float* sums) {
+__attribute__((flatten, noinline)) void sweep(const Linear& op,
+                                              const typename Format::Group* inputs, int64_t task,
+                                              int rows, float* sums) {
   constexpr int kGroupBytes = kBlocksPerGroup * Format::kBlockBytes;
-  constexpr int kRun = kGroupBytes < 2048 ? 2048 / kGroupBytes : 1;
+  constexpr int kRun = Format::kTilePanels > 1 ? 4096 / kGroupBytes : 1;
   constexpr int kAhead = 1024 + (Panels < kPanelsPerTask ? kRun * kGroupBytes : 0);
   const size_t first = task * op.weights.blocks, groups = op.weights.blocks / kBlocksPerGroup;
   const size_t stride = op.weights.panels / kPanelsPerTask * op.weights.blocks;
-  const size_t tiles = (rows + MostRows - 1) / MostRows;
-  WeightPrefetcher ahead{nullptr, stride * Format::kBlockBytes, (kCacheLine + tiles - 1) / tiles};
+  // As few tiles as it takes, all of about one size.
+  const int tiles = (rows + MostRows - 1) / MostRows, size = rows / tiles,
+            larger_tiles = rows % tiles;
+  WeightPrefetcher ahead{nullptr, stride * Format::kBlockBytes, (kCacheLine + tiles - 1u) / tiles};
   for (size_t group = 0; group < groups; group += kRun) {
     const size_t block = first + group * kBlocksPerGroup;
     const int run = smaller<size_t>(kRun, groups - group);
     ahead.next = static_cast<const char*>(op.weights.values) + block * Format::kBlockBytes + kAhead;
     for (int panel = 0; panel < kPanelsPerTask; panel += Panels) {
-      for_each_even_tile<MostRows>(rows, [&](int row, auto size) {
-        Format::template tile<size.value, Panels>(
-            {op.weights, block + panel * stride, stride, inputs + group * op.rows + row, op.rows,
-             run, sums + row * kTaskOutputs + panel * kLanes},
-            ahead);
-      });
+      Tile<typename Format::Group> tile{
+          op.weights, block + panel * stride, stride, inputs + group * op.rows, op.rows,
+          run,        sums + panel * kLanes};
+      for (int t = 0; t < tiles; ++t) {
+        const int count = size + (t < larger_tiles);
+        with_count<MostRows>(count, [&](auto constant) {
+          Format::template tile<constant.value, Panels>(tile, ahead);
+        });
+        tile.inputs += count, tile.sums += count * kTaskOutputs;
+      }
     }
   }
 }

@@ -102,7 +102,7 @@ struct QuantisedWeights {
   // Quad q of the weights of a register's outputs.
   static SPECC_INLINE Ints weights_at(const uint8_t* values, size_t stride, int q, int v) {
     const uint8_t* panel = values + v / L::kParts * stride;
-    forget(panel);
+    if (v >= L::kParts) forget(panel);
     const int lane = v % L::kParts * L::kWidth;
     const Ints weights = quad_of(load_as<Ints>(panel + 4 * (q % kStoredQuads * kLanes + lane)), q);
     return kFlipsSign ? weights ^ static_cast<int32_t>(0x80808080) : weights;
@@ -110,10 +110,11 @@ struct QuantisedWeights {
 
   template <int Rows, int Vectors>
   static SPECC_INLINE void add_rows(const uint8_t* values, size_t stride, const Group* groups,
-                                    int block, Ints (*dots)[Vectors], WeightPrefetcher& ahead) {
+                                    size_t block, Ints (*dots)[Vectors], WeightPrefetcher& ahead) {
     constexpr int kQuadsPerPace = kPanelsPerTask * L::kParts / Vectors * 8 / Bits;
     SPECC_UNROLL for (int q = 0; q < kQuads; ++q) {
-      if (q % kQuadsPerPace == 0) ahead.keep_pace();
+      if (q % kStoredQuads == 0) forget(values);
+      if (q % kQuadsPerPace == 0) ahead.keep_pace<Vectors / L::kParts>();
       Ints weights[Vectors];
       SPECC_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = weights_at(values, stride, q, v);
       SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -126,7 +127,7 @@ struct QuantisedWeights {
 
   template <int Rows, int Vectors>
   static SPECC_INLINE void add_row_pairs(const uint8_t* values, size_t stride, const Group* groups,
-                                         int block, Ints (*dots)[Vectors]) {
+                                         size_t block, Ints (*dots)[Vectors]) {
     SPECC_UNROLL for (int q = 0; q < kQuads; q += 2) {
       SPECC_UNROLL for (int v = 0; v < Vectors; ++v) {
         const Ints weights = weights_at(values, stride, q, v);
@@ -152,7 +153,8 @@ struct QuantisedWeights {
   // Adds the integer products of the span that starts at this block of the groups.
   template <int Rows, int Vectors>
   static SPECC_INLINE void add_span(const uint8_t* values, size_t stride, const Group* groups,
-                                    int block, Ints (*totals)[Vectors], WeightPrefetcher& ahead) {
+                                    size_t block, Ints (*totals)[Vectors],
+                                    WeightPrefetcher& ahead) {
     constexpr int kPaired = Isa::kPairsRows ? Rows / 2 * 2 : 0;
     Ints dots[Rows][Vectors];
     SPECC_UNROLL for (int b = 0; b < kBlocksPerSpan; ++b, ++block, values += kBlockBytes) {
@@ -169,41 +171,50 @@ struct QuantisedWeights {
     }
   }
 
-  // The float sums stay in registers too, where there are enough: a store costs two multiplies.
+  // Where there are registers enough, the float sums stay in them: a store costs two multiplies.
   template <int Rows, int Panels>
-  static __attribute__((flatten, noinline)) void tile(const Tile<Group>& tile,
-                                                      WeightPrefetcher& prefetcher) {
+  static SPECC_INLINE void tile(const Tile<Group>& tile, WeightPrefetcher& ahead) {
     constexpr int kVectors = Panels * L::kParts;
-    const auto sum_at = [&](int r, int v) { return tile.sums + r * kTaskOutputs + v * L::kWidth; };
+    constexpr bool kHeld = kTilePanels > 1;
+    float* sums = tile.sums;
+    const auto sum_at = [&](int r, int v) { return sums + r * kTaskOutputs + v * L::kWidth; };
     const auto* values =
         static_cast<const uint8_t*>(tile.weights.values) + tile.block * kBlockBytes;
     const Half* scales = tile.weights.scales + tile.block / kBlocksPerScale * kLanes;
-    const size_t stride = tile.block_stride * kBlockBytes,
-                 scale_stride = tile.block_stride / kBlocksPerScale * kLanes;
+    const size_t scale_stride = tile.block_stride / kBlocksPerScale * kLanes;
     const Group* groups = tile.inputs;
-    WeightPrefetcher ahead = prefetcher;
-    Floats sums[Rows][kVectors];
-    for_each_register<Rows, kVectors>(
-        [&](int r, int v) { sums[r][v] = load_as<Floats>(sum_at(r, v)); });
+    Floats held[Rows][kVectors];
+    if (kHeld)
+      for_each_register<Rows, kVectors>(
+          [&](int r, int v) { held[r][v] = load_as<Floats>(sum_at(r, v)); });
     for (int g = 0; g < tile.groups; ++g, groups += tile.input_stride) {
       SPECC_UNROLL for (int p = 0; p < Panels; ++p)
           prefetch(scales + p * scale_stride, 8 * kCacheLine, kCacheLine);
-      _Pragma("GCC unroll 1") for (int block = 0; block < kBlocksPerGroup;
-                                   block += kBlocksPerSpan) {
+      for (size_t block = 0; block < kBlocksPerGroup; block += kBlocksPerSpan) {
+        if (Span < kGroup) forget(block), forget(sums);
         Ints totals[Rows][kVectors] = {};
-        add_span<Rows>(values + block * kBlockBytes, stride, groups, block, totals, ahead);
-        const Half* first_scale = scales + block / kBlocksPerScale * kLanes;
-        for_each_register<Rows, kVectors>([&](int r, int v) {
-          const Half* stored =
-              first_scale + v / L::kParts * scale_stride + v % L::kParts * L::kWidth;
-          const Floats scale = Isa::load_halves(stored) * groups[r].scales[block];
-          sums[r][v] = Isa::fma(__builtin_convertvector(totals[r][v], Floats), scale, sums[r][v]);
-        });
+        add_span<Rows>(values + block * kBlockBytes, tile.block_stride * kBlockBytes, groups, block,
+                       totals, ahead);
+        L weight_scales[Panels];
+        SPECC_UNROLL for (int p = 0; p < Panels; ++p) weight_scales[p] =
+            L::load(scales + p * scale_stride + block / kBlocksPerScale * kLanes);
+        SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
+          const float input_scale = groups[r].scales[block];
+          SPECC_UNROLL for (int v = 0; v < kVectors; ++v) {
+            const Floats dot = __builtin_convertvector(totals[r][v], Floats);
+            const Floats scale = weight_scales[v / L::kParts].part[v % L::kParts] * input_scale;
+            if (kHeld) {
+              held[r][v] = Isa::fma(dot, scale, held[r][v]);
+            } else {
+              store_as(sum_at(r, v), Isa::fma(dot, scale, load_as<Floats>(sum_at(r, v))));
+            }
+          }
+        }
       }
       values += kBlocksPerGroup * kBlockBytes, scales += kBlocksPerGroup / kBlocksPerScale * kLanes;
     }
-    for_each_register<Rows, kVectors>([&](int r, int v) { store_as(sum_at(r, v), sums[r][v]); });
-    prefetcher = ahead;
+    if (kHeld)
+      for_each_register<Rows, kVectors>([&](int r, int v) { store_as(sum_at(r, v), held[r][v]); });
   }
 
   static void unpack(const PackedMatrix& weights, int64_t output, int64_t count, float* to) {
