@@ -20,13 +20,14 @@ std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    const bool avx512 = __builtin_cpu_supports("avx512vnni") &&
-                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+    const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512vl");
     unsigned eax, ebx, ecx, edx;
     const bool vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & bit_AVXVNNI;
-    if (avx512 || kEmulated) sets.push_back({"avx512-vnni", &kAvx512VnniKernels});
+    if ((avx512 && __builtin_cpu_supports("avx512vnni")) || kEmulated)
+      sets.push_back({"avx512-vnni", &kAvx512VnniKernels});
     if (vnni || kEmulated) sets.push_back({"avx-vnni", &kAvxVnniKernels});
+    if (avx512 || kEmulated) sets.push_back({"avx512", &kAvx512Kernels});
     sets.push_back({"avx2", &kAvx2Kernels});
   }
 #elif defined(__aarch64__) && defined(__linux__)

@@ -1,4 +1,4 @@
-// The intrinsics that the two VNNI paths use, on AVX2. For tests only: it is slow.
+// The intrinsics that the VNNI and AVX-512 paths use, on AVX2. For tests only: it is slow.
 #pragma once
 
 #include <immintrin.h>
@@ -9,6 +9,9 @@
 
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
+#define _mm512_add_epi16 simde_mm512_add_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+#define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 
 // SIMDe 0.7 lacks the conversions.

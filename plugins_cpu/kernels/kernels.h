@@ -113,7 +113,7 @@ struct Kernels {
 };
 
 extern const Kernels kPortableKernels;
-extern const Kernels kAvx2Kernels, kAvxVnniKernels, kAvx512VnniKernels;
+extern const Kernels kAvx2Kernels, kAvxVnniKernels, kAvx512Kernels, kAvx512VnniKernels;
 extern const Kernels kNeonDotKernels, kNeonI8mmKernels;
 
 }  // namespace specc

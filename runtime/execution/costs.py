@@ -3,13 +3,10 @@
 from math import cbrt, exp, log
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 # In log space, so each is a ratio: how far one timing strays, how far the whole machine's speed
 # drifts between two passes, and how far the two costs drift apart.
 _TIMING_NOISE = 0.15
-_DRIFT = np.full((2, 2), 0.03**2) + np.eye(2) * 0.01**2
+_COMMON_DRIFT, _OWN_DRIFT = 0.03, 0.01
 _FIRST_GUESS_OF_FREE_ROWS = 8
 
 
@@ -23,7 +20,8 @@ class PassCosts:
     def __init__(self) -> None:
         # A model that has not run counts as nearly free, or it would never get to.
         self._floor, self._per_row = 1e-9, 1e-9 / _FIRST_GUESS_OF_FREE_ROWS
-        self._covariance: NDArray[np.float64] | None = None
+        # The variance of each, and their covariance. NumPy would take 0.1 ms to update them.
+        self._doubt: tuple[float, float, float] | None = None
 
     def seconds(self, rows: int) -> float:
         return cbrt(self._floor**3 + (rows * self._per_row) ** 3)
@@ -31,19 +29,23 @@ class PassCosts:
     def record(self, rows: int, seconds: float) -> None:
         expected = self.seconds(rows)
         surprise = log(seconds / expected)
-        if self._covariance is None:
-            self._covariance = np.eye(2) * 0.5**2
-            change = np.full(2, surprise)
+        if self._doubt is None:
+            self._doubt, floor_gain, row_gain = (0.5**2, 0.5**2, 0), 1.0, 1.0
         else:
-            floor_share = (self._floor / expected) ** 3
-            slope = np.array([floor_share, 1 - floor_share])
-            spread = self._covariance @ slope
-            gain = spread / (slope @ spread + _TIMING_NOISE**2)
-            self._covariance += _DRIFT - gain[:, None] * spread
-            change = gain * min(surprise, 3 * _TIMING_NOISE)  # a stall says little about the next
-        floor_change, row_change = change.tolist()
-        self._floor *= exp(floor_change)
-        self._per_row *= exp(row_change)
+            of_floor, of_row, of_both = self._doubt
+            share = (self._floor / expected) ** 3
+            floor_spread = of_floor * share + of_both * (1 - share)
+            row_spread = of_both * share + of_row * (1 - share)
+            variance = floor_spread * share + row_spread * (1 - share) + _TIMING_NOISE**2
+            floor_gain, row_gain = floor_spread / variance, row_spread / variance
+            self._doubt = (
+                of_floor - floor_gain * floor_spread + _COMMON_DRIFT**2 + _OWN_DRIFT**2,
+                of_row - row_gain * row_spread + _COMMON_DRIFT**2 + _OWN_DRIFT**2,
+                of_both - floor_gain * row_spread + _COMMON_DRIFT**2,
+            )
+            surprise = min(surprise, 3 * _TIMING_NOISE)  # a stall says little about the next
+        self._floor *= exp(floor_gain * surprise)
+        self._per_row *= exp(row_gain * surprise)
 
 
 class CostShare(NamedTuple):

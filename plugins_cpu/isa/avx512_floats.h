@@ -1,0 +1,36 @@
+// What the two 512-bit instruction sets share.
+#pragma once
+
+#ifdef SPECC_EMULATE_VNNI
+#include "isa/vnni_emulation.h"
+#else
+#include <immintrin.h>
+#endif
+
+#include "kernels/lanes.h"
+
+namespace specc {
+namespace {
+
+struct Floats512 {
+  using Floats = float __attribute__((vector_size(64)));
+  using Ints = int32_t __attribute__((vector_size(64)));
+
+  static constexpr int kFloatTileRows = 12, kWideTileSums = 24;
+
+  static SPECC_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+  // The unmasked conversions draw a false warning from GCC 12; these compile to the same code.
+  static SPECC_INLINE Ints load_bytes(const int8_t* from) {
+    return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load_as<__m128i>(from));
+  }
+  static SPECC_INLINE Floats load_halves(const Half* from) {
+    return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(from));
+  }
+  static SPECC_INLINE void store_halves(Half* to, Floats values) {
+    const __m256i halves = _mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT);
+    std::memcpy(to, &halves, sizeof halves);
+  }
+};
+
+}  // namespace
+}  // namespace specc
