@@ -23,7 +23,7 @@ $(INSTALLED): pyproject.toml constraints.txt plugins_cpu/CMakeLists.txt $(filter
 
 $(DEMO_BUNDLE): | $(INSTALLED)
 	$(BIN)/specc compile HuggingFaceTB/SmolLM2-1.7B-Instruct \
-		--draft HuggingFaceTB/SmolLM2-135M-Instruct -o $@
+		--draft HuggingFaceTB/SmolLM2-135M-Instruct --draft-weights int4 -o $@
 
 demo: $(INSTALLED) $(DEMO_BUNDLE)
 	$(BIN)/python examples/demo.py $(DEMO_BUNDLE)

@@ -50,7 +50,7 @@ def test_logits_do_not_depend_on_the_tree_or_the_threads(bundles, cpu, cpus, wei
 
 @pytest.mark.parametrize("weights", ["int4", "int8", "fp32"])
 @pytest.mark.parametrize("newer", ["avx-vnni", "avx512", "avx512-vnni"])
-def test_avx2_and_vnni_give_the_same_bits(bundles, cpus, weights, newer):
+def test_avx2_and_newer_sets_give_the_same_bits(bundles, cpus, weights, newer):
     tree = random_tree(np.random.default_rng(2), 21, tiny.VOCAB_SIZE)
     narrow, wide = (
         np.array(tree_logits(open_target(bundles(weights), cpus(name)), PREFIX, tree))
