@@ -44,3 +44,16 @@ def test_every_window_opens_with_the_start_token_if_there_is_one():
     assert Passage.of(lines, tokenizer, 8).windows == [
         [start, *tokens[offset:][: WINDOW - 1]] for offset in (0, WINDOW)
     ]
+
+
+def test_a_runtime_is_not_charged_for_the_tail_that_llama_cpp_does_not_save(tmp_path):
+    exact = np.full((2, 3, 50_000), -30, np.float32)
+    exact[..., :2] = 0
+    np.save(tmp_path / "exact.npy", exact)
+    passage = Passage("", [], tmp_path / "exact.npy")
+    saved = np.maximum(exact, -16)
+    assert perplexity.kl_divergence(exact[0], saved[0]).mean() > 0.002  # more than Q8_0's own
+    assert passage.divergence(saved) == 0
+
+    saved[..., 1] = -np.log(3)  # even odds have become three to one
+    assert passage.divergence(saved) == pytest.approx(entropy([1, 1], [3, 1]), rel=0.01)

@@ -107,8 +107,8 @@ def compare(
     ]
 
     known: dict[str, Peer] = {
-        LLAMA_CPP.name: LlamaCpp(LLAMA_CPP, llama_cpp, llama_cpp_flags),
-        IK_LLAMA_CPP.name: LlamaCpp(IK_LLAMA_CPP, ik_llama_cpp, ik_llama_cpp_flags),
+        LLAMA_CPP.name: LlamaCpp(LLAMA_CPP, llama_cpp, llama_cpp_flags, llama_cpp),
+        IK_LLAMA_CPP.name: LlamaCpp(IK_LLAMA_CPP, ik_llama_cpp, ik_llama_cpp_flags, llama_cpp),
         with_openvino.NAME: with_openvino.OpenVino(openvino),
         with_genai.NAME: with_genai,
         with_transformers.NAME: with_transformers,

@@ -25,6 +25,7 @@ from specc.tools.bench.compare.quality import Passage, Quality
 from specc.tools.bench.processes import LOOPBACK, fetch, start_server
 
 _PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")
+_DRAFT_FLAGS = {"-md", "--model-draft"}
 # specc asks for huge pages by itself. llama.cpp gets them if it reads its weights into the heap.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
@@ -40,6 +41,7 @@ class Fork:
     # {draft} stands for the draft model at the target's width, {Q8_0} and {Q4_0} for it in those.
     flags: Mapping[str, str]  # by setting
     lineup: Mapping[int, Mapping[str, Sequence[str]]]  # settings, by bits and then by type
+    drafter_prefills_late: bool = False  # after the first token, on the clock of decoding
 
 
 LLAMA_CPP = Fork(
@@ -49,7 +51,10 @@ LLAMA_CPP = Fork(
     load_flags="--load-mode none",
     flags={
         PLAIN: "-fa off",
-        "ngram-mod": "-fa off --spec-type ngram-mod",
+        "ngram-mod": (
+            "-fa off --spec-type ngram-mod --spec-ngram-mod-n-match 3 "
+            "--spec-ngram-mod-n-min 1 --spec-ngram-mod-n-max 3"
+        ),
         "draft and n-gram": (
             "-fa off --spec-type ngram-simple,draft-simple -md {draft} --spec-draft-n-max 3 "
             "--spec-draft-p-min 0 --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
@@ -67,23 +72,30 @@ IK_LLAMA_CPP = Fork(
     load_flags="--run-time-repack",
     flags={
         PLAIN: "",
-        "suffix": "--spec-type suffix:n_max=4,suffix_min_match_len=2",
-        "draft": "-md {draft} --spec-type draft:n_max=3,p_min=0.0",
+        "suffix": "--spec-type suffix:n_max=4,suffix_min_match_len=2,p_min=0.1",
+        "draft and suffix": (
+            "--spec-type suffix:n_max=4,suffix_min_match_len=3,p_min=0.1 "
+            "--spec-type draft:n_max=3,p_min=0.0 -md {draft}"
+        ),
     },
     lineup={
-        8: {"Q8_0": [PLAIN], "Q8_K_R8": [PLAIN, "suffix", "draft"]},
-        4: {"Q4_K_M": [PLAIN], "IQ4_XS": [PLAIN, "suffix", "draft"]},
+        8: {"Q8_0": [PLAIN], "Q8_K_R8": [PLAIN, "suffix", "draft and suffix"]},
+        4: {"Q4_K_M": [PLAIN], "IQ4_XS": [PLAIN, "suffix", "draft and suffix"]},
     },
+    drafter_prefills_late=True,
 )
 
 
 class LlamaCpp:
-    def __init__(self, fork: Fork, source: Path | None, more_flags: Sequence[str]) -> None:
-        """`source` is its source folder, built into build/."""
+    def __init__(
+        self, fork: Fork, source: Path | None, more_flags: Sequence[str], upstream: Path | None
+    ) -> None:
+        """`source` is its source folder, built into build/, and `upstream` is llama.cpp's."""
         self._fork = fork
-        self._source = source or Path()
+        # ik_llama.cpp's own converter can fail on a model without experts.
+        self._converter = (upstream or source or Path()) / "convert_hf_to_gguf.py"
         self._given = source is not None
-        self._programs = self._source.resolve() / "build" / "bin"
+        self._programs = (source or Path()).resolve() / "build" / "bin"
         self._more_flags = more_flags
 
     def describe(self) -> str:
@@ -104,7 +116,10 @@ class LlamaCpp:
             for setting in (*settings, *(self._more_flags if len(settings) > 1 else ())):
                 words = shlex.split(self._fork.flags.get(setting, setting))
                 flags = [self._filled(setup, word) for word in words]
-                load = partial(_Server, setup, self._programs, model, flags)
+                late = self._fork.drafter_prefills_late and not _DRAFT_FLAGS.isdisjoint(flags)
+                load = partial(
+                    _LateDrafter if late else _Server, setup, self._programs, model, flags
+                )
                 found.append(Entry(self._fork.name, kind, setting, load, scored=setting == PLAIN))
         return found
 
@@ -114,11 +129,10 @@ class LlamaCpp:
 
     def _quantised(self, setup: Setup, source: str, kind: str) -> Path:
         def convert(checkpoint: Path, output: Path) -> None:
-            script = self._source / "convert_hf_to_gguf.py"
-            run_tool([sys.executable, script, checkpoint, "--outfile", output])
+            run_tool([sys.executable, self._converter, checkpoint, "--outfile", output])
 
         def quantise(_: Path, output: Path) -> None:
-            whole = setup.converted(source, self._fork.suffix, convert)
+            whole = setup.converted(source, "gguf", convert)
             run_tool([self._programs / "llama-quantize", whole, output, kind])
 
         return setup.converted(source, f"{kind}.{self._fork.suffix}", quantise)
@@ -164,8 +178,11 @@ class _Server(Runtime):
                 raise SpeccError(f"{error}: {last_line(log.read())}") from error
 
     def answer(self, question: Question) -> Timing:
-        request = {"prompt": question.tokens, "n_predict": self._setup.max_tokens}
-        request |= {"temperature": 0, "top_k": 1, "cache_prompt": False}
+        return self._complete(question, self._setup.max_tokens, cached=False)
+
+    def _complete(self, question: Question, tokens: int, cached: bool) -> Timing:
+        request = {"prompt": question.tokens, "n_predict": tokens}
+        request |= {"temperature": 0, "top_k": 1, "cache_prompt": cached}
         timings = self._post("/completion", request)["timings"]
         return Timing(
             timings["prompt_n"],
@@ -197,3 +214,15 @@ class _Server(Runtime):
             return json.load(fetch(self._server.url + route, fields, timeout=None))
         except HTTPError as error:
             raise SpeccError(f"llama-server refused {route}: {json.load(error)}") from error
+
+
+class _LateDrafter(_Server):
+    """Has both models read the prompt in a short request first, so that decoding is timed alone."""
+
+    def answer(self, question: Question) -> Timing:
+        tokens = self._setup.max_tokens
+        opening = self._complete(question, min(3, tokens), cached=False)  # the least that drafts
+        return self._complete(question, tokens, cached=True)._replace(
+            prompt_tokens=opening.prompt_tokens,
+            prefill_seconds=opening.prefill_seconds + opening.decode_seconds,
+        )
