@@ -58,6 +58,7 @@ class _Pipeline(Runtime):
 
         self._openvino, self._genai = openvino, openvino_genai
         self._target = target
+        self._prefill_steps = 2 if draft else 1  # a draft model reads the prompt in the second
         self._properties: dict[str, Any] = {"INFERENCE_NUM_THREADS": setup.threads}
         self._generation = {"max_new_tokens": setup.max_tokens, "do_sample": False, **speculative}
         more = {}
@@ -67,10 +68,12 @@ class _Pipeline(Runtime):
 
     def answer(self, question: Question) -> Timing:
         prompt = self._openvino.Tensor(np.array([question.tokens], np.int64))
-        result = self._pipeline.generate(prompt, **self._generation)
-        first = result.perf_metrics.get_ttft().mean / 1e3
-        whole = result.perf_metrics.get_generate_duration().mean / 1e3
-        return Timing(len(question.tokens), first, len(result.tokens[0]) - 1, whole - first)
+        metrics = self._pipeline.generate(prompt, **self._generation).perf_metrics
+        times, tokens = metrics.raw_metrics.m_new_token_times, metrics.raw_metrics.m_batch_sizes
+        steps = min(self._prefill_steps, len(times))
+        prefill_ms = metrics.get_ttft().mean + times[steps - 1] - times[0]
+        decode_ms = times[-1] - times[steps - 1]
+        return Timing(len(question.tokens), prefill_ms / 1e3, sum(tokens[steps:]), decode_ms / 1e3)
 
     def quality(self, passage: Passage) -> Quality:
         """A pipeline gives no logits, so this runs its model directly."""
