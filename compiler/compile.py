@@ -163,17 +163,23 @@ def write_bundle(
     calibrated = cache(partial(calibrate, text=text))  # once for all the ranks of a target
 
     def write(source: Source, share: Share, entry: ModelEntry, is_target: bool) -> ModelEntry:
-        announce(f"Compiling {source.name} with {entry.types['weights']} weights")
-        balanced = entry.types["weights"] == "int4"
-        # A drafter's head may round as it likes, since it cannot change the output.
-        guarded = is_target and share.has_head and entry.types["activations"] == "int8"
-        found = calibrated(source, balanced=balanced) if balanced or guarded else Calibration()
+        kind = entry.types["weights"]
+        announce(f"Compiling {source.name} with {kind} weights")
+        # A drafter cannot change the output, and in int8 it is near enough as it is.
+        guarded = is_target and entry.types["activations"] == "int8"
+        found = calibrated(source, kind) if guarded or kind == "int4" else Calibration()
         model, weights = graph_of(source), folder / entry.weights
         balances = {model.graph.initializers[name]: b for name, b in found.balances.items()}
         share.cut(model, entry.contract)
         if entry.head_tokens:
             cut_head(model, entry.head_tokens)
-        precision.lower(model, backend, entry, balances, found.head_outliers if guarded else ())
+        precision.lower(
+            model,
+            backend,
+            entry,
+            balances,
+            found.head_outliers if guarded and share.has_head else (),
+        )
         weights.parent.mkdir(parents=True)
         tensors = write_weights(model, weights, weights.parent.name)
         if entry.graph:

@@ -1,7 +1,8 @@
 """Runs a short text through a model, to find the inputs of each matrix that are large.
 
-A weight's rounding error is multiplied by its input. So for int4 a column is enlarged before
-rounding, and its input shrunk to match, by how large that input is (as in AWQ, Lin et al., 2024).
+A weight's rounding error is multiplied by its input. So a column is enlarged before rounding, and
+its input shrunk to match, by how large that input is (as in AWQ, Lin et al., 2024). The inputs that
+share a scale then round better too (as in SmoothQuant, Xiao et al., 2023).
 """
 
 from collections.abc import Mapping, Sequence
@@ -33,11 +34,11 @@ class Calibration:
     head_outliers: Sequence[int] = ()
 
 
-def calibrate(source: Source, text: TextAssets, balanced: bool) -> Calibration:
+def calibrate(source: Source, weights_type: str, text: TextAssets) -> Calibration:
     architecture = source.architecture
     tokens = text.tokenizer.encode(_TEXT.read_text(encoding="utf-8")).ids
     known = [token for token in tokens if token < architecture.vocab_size] or [0]
-    known = known[: min(_MAX_TOKENS if balanced else _HEAD_TOKENS, architecture.context_length)]
+    known = known[: min(_MAX_TOKENS, architecture.context_length)]
     model = LayerwiseModel(architecture, source.open_weights())
     decoder, balances, head_inputs = model.decoder, {}, list[Tensor]()
 
@@ -51,12 +52,12 @@ def calibrate(source: Source, text: TextAssets, balanced: bool) -> Calibration:
 
     for index, layer in enumerate(decoder.layers):
         for name, module in layer.named_children():
-            if balanced and isinstance(module, nn.Linear):
+            if isinstance(module, nn.Linear):
                 module.register_forward_pre_hook(partial(observe, f"layers.{index}.{name}", layer))
     decoder.norm.register_forward_hook(lambda _, __, output: head_inputs.append(output))
     model.run(known, scored=min(len(known), _HEAD_TOKENS))
     head = decoder.head or decoder.embedding
-    return Calibration(balances, find_outliers(head_inputs[0], head.weight))
+    return Calibration(balances, find_outliers(head_inputs[0], head.weight, weights_type))
 
 
 def _mean_squares(rows: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from onnx_ir.passes import common as passes
 
 from specc.compiler.graph.trace import DOMAIN, require_runnable
 from specc.compiler.lowering.outliers import split_head
-from specc.compiler.lowering.packing import LAYOUTS, Balance, Layout, balanced_int4, padded_shape
+from specc.compiler.lowering.packing import LAYOUTS, Balance, Layout, balanced, padded_shape
 from specc.runtime.errors import SpeccError
 
 # Only Gather and Add are standard afterwards, so older runtimes can open the result.
@@ -39,13 +39,14 @@ class _Product(NamedTuple):
 
 def lower_for_cpu(
     model: ir.Model,
-    layout: Layout,
+    weights: str,
     balances: Mapping[ir.Value, Balance],
     head_outliers: Sequence[int],
 ) -> None:
-    """A matrix with a balance becomes int4, and the others take `layout`."""
     graph = model.graph
-    layouts = {weight: balanced_int4(balance) for weight, balance in balances.items()}
+    # The embedding and the head have no balance, and lose too much in int4.
+    layout = LAYOUTS["int8" if weights == "int4" else weights]
+    layouts = {weight: balanced(weights, balance) for weight, balance in balances.items()}
     input_scales = {weight: 1 / balance.gains.numpy() for weight, balance in balances.items()}
     if head_outliers:
         head, precise = split_head(graph, head_outliers)

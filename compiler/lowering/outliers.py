@@ -15,18 +15,20 @@ from specc.compiler.lowering.packing import GROUP
 
 # The rounding error of a product of two int8 values, against its size.
 _RELATIVE_ERROR = 1 / 78
-_TOLERATED_DIVERGENCE = 0.01  # about what all the other layers cost in int8
+# By the layers' type: well below the KL divergence that they cause themselves.
+_TOLERATED_DIVERGENCE = {"int8": 0.001, "int4": 0.01}
 
 
-def find_outliers(inputs: Tensor, weight: Tensor) -> list[int]:
-    """The head's inputs to keep in fp32, from rows of them. Most heads need none."""
+def find_outliers(inputs: Tensor, weight: Tensor, layers_type: str) -> list[int]:
+    """The head's inputs to keep in fp32, from rows of them. An even head needs none."""
     squares = inputs.square().mean(0)
     columns = torch.linalg.vector_norm(weight, dim=0).square() / len(weight)
     # A column's error follows the size of its whole group, with which it shares a scale.
     groups = torch.cat([group.mean().expand(len(group)) for group in columns.split(GROUP)])
     divergences = squares * groups * _RELATIVE_ERROR**2 / 2  # half the variance of a logit
     worst = divergences.topk(min(GROUP, len(divergences) // 8))
-    if divergences.sum() > _TOLERATED_DIVERGENCE and worst.values.sum() > divergences.sum() / 2:
+    total = divergences.sum()
+    if total > _TOLERATED_DIVERGENCE[layers_type] and worst.values.sum() > total / 2:
         return sorted(worst.indices.tolist())
     return []
 

@@ -72,16 +72,24 @@ def padded_shape(outputs: int, inputs: int, halves: int) -> tuple[int, int]:
     return halves * (outputs + -outputs % unit), inputs + -inputs % GROUP
 
 
-def balanced_int4(balance: Balance) -> Layout:
-    return replace(LAYOUTS["int4"], pack_panels=partial(_pack_int4, balance=balance))
+def balanced(weights: str, balance: Balance) -> Layout:
+    pack = {"int8": _pack_int8, "int4": _pack_int4}[weights]
+    return replace(LAYOUTS[weights], pack_panels=partial(pack, balance=balance))
+
+
+def _padded(balance: Balance | None, inputs: int) -> Balance:
+    gains, importance = torch.ones(2, inputs)
+    if balance:
+        gains[: len(balance.gains)], importance[: len(balance.gains)] = balance
+    return Balance(gains, importance)
 
 
 def _pack_fp32(panels: Tensor) -> list[Tensor]:
     return [panels.transpose(1, 2)]
 
 
-def _pack_int8(panels: Tensor) -> list[Tensor]:
-    groups = panels.view(len(panels), PANEL, -1, GROUP)
+def _pack_int8(panels: Tensor, balance: Balance | None = None) -> list[Tensor]:
+    groups = (panels * _padded(balance, panels.shape[2]).gains).view(len(panels), PANEL, -1, GROUP)
     # A half of a block is the first, or the second, pair of each of its quads.
     inputs = torch.arange(GROUP)
     in_half = (inputs // BLOCK * 2 + inputs // 2 % 2) == torch.arange(2 * GROUP // BLOCK)[:, None]
@@ -95,9 +103,7 @@ def _pack_int8(panels: Tensor) -> list[Tensor]:
 
 
 def _pack_int4(panels: Tensor, balance: Balance | None = None) -> list[Tensor]:
-    gains, importance = torch.ones(2, panels.shape[2])
-    if balance:
-        gains[: len(balance.gains)], importance[: len(balance.gains)] = balance
+    gains, importance = _padded(balance, panels.shape[2])
     blocks, importance = (panels * gains).unflatten(2, (-1, BLOCK)), importance.view(-1, BLOCK)
     # A scale has a sign, so that the block's extreme weight gets the longer side of -8..7.
     extreme = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))

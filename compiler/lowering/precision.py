@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from specc.compiler.lowering.cpu import lower_for_cpu
 from specc.compiler.lowering.gpu import lower_for_gpu
-from specc.compiler.lowering.packing import LAYOUTS, Balance
+from specc.compiler.lowering.packing import Balance
 from specc.runtime.bundle.contract import StateSpec
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
@@ -59,9 +59,7 @@ def lower(
 ) -> None:
     weights = entry.types["weights"]
     if backend == "onnxruntime":
-        # The embedding and the head have no balance, and lose too much in int4.
-        layout = LAYOUTS["int8" if weights == "int4" else weights]
-        lower_for_cpu(model, layout, balances, head_outliers)
+        lower_for_cpu(model, weights, balances, head_outliers)
     else:
         lower_for_gpu(model, _FLOATS[weights])
     for value in (*model.graph.inputs, *model.graph.outputs):

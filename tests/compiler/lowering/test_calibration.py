@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from specc.compiler.compile import compile_bundle
+from specc.compiler.lowering import calibration
 from specc.runtime import SpeccError
 from specc.tools.bench.perplexity import logits_of
 from support import tiny
@@ -25,13 +26,30 @@ def test_even_inputs_leave_about_the_error_of_plain_rounding(tmp_path, family):
     assert error_against_q4_0(tiny.family_model(family), tmp_path) < 1.25
 
 
-def test_large_inputs_with_small_weights_cost_far_less_than_in_plain_rounding(tmp_path):
+def with_large_inputs_and_small_weights():
     model = tiny.tiny_model()
     for layer in model.model.layers:
         layer.post_attention_layernorm.weight[::8] *= 30
         layer.mlp.gate_proj.weight[:, ::8] /= 30
         layer.mlp.up_proj.weight[:, ::8] /= 30
-    assert error_against_q4_0(model, tmp_path) < 0.75
+    return model
+
+
+def test_large_inputs_with_small_weights_cost_far_less_than_in_plain_rounding(tmp_path):
+    assert error_against_q4_0(with_large_inputs_and_small_weights(), tmp_path) < 0.75
+
+
+def test_they_cost_far_less_in_int8_too(tmp_path, monkeypatch):
+    model = with_large_inputs_and_small_weights()
+    source, exact = tiny.save(model, tmp_path / "model"), model(torch.tensor([TOKENS])).logits[0]
+
+    def error():
+        compile_bundle(source, tmp_path / "bundle")
+        return torch.from_numpy(logits_of(open_target(tmp_path / "bundle"), TOKENS)).dist(exact)
+
+    balanced = error()
+    monkeypatch.setattr(calibration, "_EXPONENT", 0)
+    assert balanced < 0.5 * error()
 
 
 def test_a_matrix_of_zeros_and_the_zeros_that_it_passes_on(tmp_path):

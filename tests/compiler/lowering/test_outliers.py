@@ -37,7 +37,7 @@ def divergence(model, target):
 def test_they_cost_next_to_nothing_where_they_would_ruin_the_head(tmp_path, monkeypatch, family):
     model = with_huge_channels(family)
     guarded = divergence(model, compiled(model, tmp_path / "guarded"))
-    monkeypatch.setattr(outliers, "_TOLERATED_DIVERGENCE", np.inf)
+    monkeypatch.setitem(outliers._TOLERATED_DIVERGENCE, "int8", np.inf)
     assert guarded < 0.001 < divergence(model, compiled(model, tmp_path / "plain")) / 10
 
 

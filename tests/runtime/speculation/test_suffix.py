@@ -13,7 +13,7 @@ from support.tables import steps_of, table_scheduler
 
 sequences = st.lists(st.integers(0, 2), min_size=1, max_size=60)
 VOCAB = 200
-ANSWER = np.random.default_rng(0).integers(VOCAB, size=300)
+ANSWER = np.random.default_rng(0).permutation(VOCAB)
 
 
 @given(st.lists(sequences, max_size=5), sequences, st.sampled_from([2, 40, 1000]))
