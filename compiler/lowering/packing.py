@@ -104,7 +104,8 @@ def _pack_int8(panels: Tensor, balance: Balance | None = None) -> list[Tensor]:
 
 def _pack_int4(panels: Tensor, balance: Balance | None = None) -> list[Tensor]:
     gains, importance = _padded(balance, panels.shape[2])
-    blocks, importance = (panels * gains).unflatten(2, (-1, BLOCK)), importance.view(-1, BLOCK)
+    blocks = (panels * gains).view(len(panels), PANEL, -1, BLOCK)
+    importance = importance.view(-1, BLOCK)
     # A scale has a sign, so that the block's extreme weight gets the longer side of -8..7.
     extreme = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
     scales, most_explained = torch.zeros_like(extreme), torch.zeros_like(extreme)
