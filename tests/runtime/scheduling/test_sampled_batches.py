@@ -26,7 +26,8 @@ DISTURBED = {"trees": ["3", "2,1", "auto"], "chance": 0.3, "tokens": 999, "prefi
 def sample(bundle, trees, chance=0, **cache):
     """Each prompt's p-value, and counts of events. `chance` is that of a forced preemption."""
     scheduler = open_service(bundle, **cache)[1]
-    scheduler.target.costs = FixedCosts(1, 0.01)  # so that `auto` does not go by the clock
+    # So that `auto` does not go by the clock, and drafts although prompts fill every pass.
+    scheduler.target.costs = FixedCosts(1, 0.003)
     for drafter in scheduler.drafters:
         drafter.costs = FixedCosts(0.02, 0.0002)
     requests = [
