@@ -29,7 +29,7 @@ def sample(bundle, trees, chance=0, **cache):
     # So that `auto` does not go by the clock, and drafts although prompts fill every pass.
     scheduler.target.costs = FixedCosts(1, 0.003)
     for drafter in scheduler.drafters:
-        drafter.costs = FixedCosts(0.02, 0.0002)
+        drafter.costs = FixedCosts(0.001, 0.00001)
     requests = [
         scheduler.request(
             PROMPTS[seed % 2],
