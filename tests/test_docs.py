@@ -45,7 +45,7 @@ def files(tmp_path_factory):
         export(source, folder / name)
         export(source, folder / Path(source).name / "onnx/model.onnx")
     compile_bundle(target, folder / "bundle", drafts=[draft])
-    for variant in ("with-int4-drafter", "tuned", "fp32", "int8"):
+    for variant in ("tuned", "fp32", "int8"):
         shutil.copytree(folder / "bundle", folder / f"bundle-{variant}")
     questions = [{"category": task, "turns": [f"A {task}?"]} for task in ("qa", "summarization")]
     (folder / "questions.jsonl").write_text("\n".join(map(json.dumps, questions)))
