@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from specc.compiler.graph.head import find_head
 from specc.compiler.sources.base import Source
 from specc.compiler.sources.files import read_json
 from specc.runtime.errors import SpeccError
@@ -32,11 +33,9 @@ def most_used(
 
 def cut_head(model: ir.Model, tokens: Sequence[int]) -> None:
     graph = model.graph
-    (logits,) = (value for value in graph.outputs if value.name == "logits")
-    product = logits.producer()
-    whole = product.inputs[1] if product else None
-    assert product and logits.shape and whole and whole.const_value
-    rows = whole.const_value.numpy()[list(tokens)]
+    logits, product, _, whole = find_head(graph)
+    assert logits.shape
+    rows = whole.numpy()[list(tokens)]
     head = ir.val("cut_head.weight", const_value=ir.tensor(rows))
     graph.register_initializer(head)
     product.replace_input_with(1, head)

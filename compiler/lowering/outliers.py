@@ -11,6 +11,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from specc.compiler.graph.head import find_head
 from specc.compiler.lowering.packing import GROUP
 
 # The rounding error of a product of two int8 values, against its size.
@@ -38,11 +39,8 @@ def split_head(graph: ir.Graph, outliers: Sequence[int]) -> tuple[ir.Value, list
 
     Returns the head's weight, whose outlying inputs the caller must zero, and the new matrices.
     """
-    (logits,) = (value for value in graph.outputs if value.name == "logits")
-    head = logits.producer()
-    weight = head.inputs[1] if head else None
-    assert head and weight and weight.const_value
-    whole = weight.const_value.numpy()
+    logits, head, weight, stored = find_head(graph)
+    whole = stored.numpy()
     picker = np.zeros((len(outliers), whole.shape[1]), np.float32)
     picker[range(len(outliers)), outliers] = 1
     matrices = [

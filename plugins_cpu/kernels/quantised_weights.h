@@ -1,6 +1,6 @@
-// Layout int8-p16-g64(-a64): values [panels, blocks, 8 quads, kLanes outputs, 4 inputs], stored
-// plus 128. Layout int4-p16-g32: the same, stored plus 8, with quads 4 to 7 in the high nibbles of
-// 0 to 3.
+// Layouts int8-p16-g64 and int8-p16-g64-a64: values [panels, blocks, 8 quads, kLanes outputs,
+// 4 inputs], stored plus 128.
+// Layout int4-p16-g32: the same, stored plus 8, with quads 4 to 7 in the high nibbles of 0 to 3.
 //
 // Both operands are scaled so that half a block's dot product fits in 16 bits. A "half" is the
 // first or the second pair of every quad, which is what one 16-bit lane of a register multiplies.

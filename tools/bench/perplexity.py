@@ -38,10 +38,15 @@ def perplexity(
     logits: Callable[[list[int]], Logits], texts: Iterable[list[int]]
 ) -> tuple[float, int]:
     """The perplexity, and how many tokens were predicted."""
+    return perplexity_of((logits(tokens)[:-1], tokens[1:]) for tokens in texts)
+
+
+def perplexity_of(predictions: Iterable[tuple[Logits, Sequence[int]]]) -> tuple[float, int]:
+    """Likewise, from rows of logits and the tokens that they predict."""
     losses = [
         -token_logprobs(row, token, 0).logprob
-        for tokens in texts
-        for row, token in zip(logits(tokens)[:-1], tokens[1:], strict=True)
+        for rows, tokens in predictions
+        for row, token in zip(rows, tokens, strict=True)
     ]
     return float(np.exp(np.mean(losses, dtype=np.float64))), len(losses)
 

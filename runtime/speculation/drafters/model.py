@@ -34,7 +34,7 @@ class ModelDrafter(Drafter):
         self._best: dict[int, Candidates] = {}  # after each node that it has scored
 
     def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
-        if unscored := [node for node in nodes if node not in self._best]:
+        if unscored := [node for node in nodes if not self.is_ready(node)]:
             yield from self.score(draft, unscored, children)
         added = []
         for node in filter(self.is_ready, nodes):

@@ -8,8 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from specc.runtime.engines.base import Logits
-from specc.runtime.speculation.sampling import token_logprobs
-from specc.tools.bench.perplexity import kl_divergence
+from specc.tools.bench.perplexity import kl_divergence, perplexity_of
 from specc.tools.prompts.files import PromptLine
 
 WINDOW = 256  # tokens
@@ -56,12 +55,8 @@ class Passage(NamedTuple):
 
     def perplexity(self, scored: Iterable[Logits]) -> float:
         """From each window's scored rows."""
-        losses = [
-            -token_logprobs(row, token, 0).logprob
-            for rows, window in zip(scored, self.windows, strict=True)
-            for row, token in zip(rows, window[self.first_row + 1 :], strict=True)
-        ]
-        return float(np.exp(np.mean(losses)))
+        predicted = (window[self.first_row + 1 :] for window in self.windows)
+        return perplexity_of(zip(scored, predicted, strict=True))[0]
 
     def divergence(self, scored: Iterable[Logits]) -> float | None:
         if self.reference is None:
