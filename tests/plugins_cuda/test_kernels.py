@@ -136,6 +136,15 @@ def test_a_window_counts_positions_on_each_node_s_own_path(machine, window):
     layer.compare(Batch.pack([texts[1].extend_chain([0] * 70, 0)]))
 
 
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_grouped_heads_fill_whole_blocks_in_a_batch(machine, head_size):
+    """On sm_90 these blocks multiply in warpgroups. The last sequence leaves one of them idle."""
+    layer = Layer(machine, heads=4, head_size=head_size, window=150)
+    texts = [layer.text(length) for length in (200, 65, 3)]
+    for _ in range(2):
+        layer.step(texts, (32, 37, 9))
+
+
 def test_a_tree_may_grow_a_level_a_call(machine):
     layer = Layer(machine)
     text = layer.text(50)

@@ -3,13 +3,17 @@
 The model's bundle takes 14 GB in the temporary folder, and twice that with TensorRT's plan.
 """
 
+import gc
 import importlib.util
 import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import click
 import torch
 
+from specc.runtime import SpeccError
 from specc.runtime.engines.cuda.build import kernel_library
 from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.loading import open_bundle
@@ -17,6 +21,7 @@ from specc.runtime.engines.memory import Needs
 from specc.runtime.engines.torch.backend import GpuBackend
 from specc.runtime.execution.runner import open_runner
 from specc.runtime.options import Hardware, Options
+from specc.tools.bench import concurrency
 from specc.tools.bench import decoding as bench
 from specc.tools.bench.gpu.attention import Case, time_attention
 from specc.tools.bench.gpu.random_models import random_prompts, write_random_bundle
@@ -35,7 +40,10 @@ CASES = {
     "the same, 16 sequences": Case(kv_heads=8, sequences=16),
     "Llama-68M, 4 nodes": Case(nodes=4, heads=12, kv_heads=12, head_size=64),
 }
+_GPU = Hardware(device="cuda")
 _LONG_PREFIX = 2048
+_CLIENTS, _LOAD_CACHE_TOKENS = (4, 16, 64), 28_000
+_BUDGET = "8GB"
 
 
 def attention_table(kernels: Kernels) -> str:
@@ -51,17 +59,41 @@ def attention_table(kernels: Kernels) -> str:
     return format_table(rows, labels=1)
 
 
-def model_report(path: Path) -> str:
-    lines = [PromptLine(prompt, task="random") for prompt in random_prompts(count=6, tokens=256)]
-    modes = bench.modes_for(Options(max_tokens=128), bench.DEFAULT_TREES, [Options.verify])
-    report = bench.run(
-        path, lines, modes, Hardware(device="cuda"), time_paths=False, announce=lambda _: None
-    )
-    bundle, backend = open_bundle(path, Hardware(device="cuda"))
+def _lines(count: int) -> list[PromptLine]:
+    return [PromptLine(prompt, task="random") for prompt in random_prompts(count, tokens=256)]
+
+
+def _modes(trees: Sequence[str], max_tokens: int = 128) -> dict[str, Options]:
+    return bench.modes_for(Options(max_tokens=max_tokens), trees, [Options.verify])
+
+
+def _quiet(message: str) -> None:
+    pass
+
+
+def decoding_report(path: Path) -> str:
+    modes = _modes(bench.DEFAULT_TREES)
+    return format_report(bench.run(path, _lines(6), modes, _GPU, time_paths=False, announce=_quiet))
+
+
+def load_report(path: Path) -> str:
+    lines, modes = _lines(2 * max(_CLIENTS)), _modes(concurrency.DEFAULT_TREES)
+    report = concurrency.run(path, lines, modes, _CLIENTS, _GPU, _LOAD_CACHE_TOKENS, _quiet)
+    return concurrency.format_report(report)
+
+
+def offload_report(path: Path) -> str:
+    hardware, modes = replace(_GPU, memory_budget=_BUDGET), _modes(["auto"], max_tokens=32)
+    report = bench.run(path, _lines(2), modes, hardware, time_paths=False, announce=_quiet)
+    return f"with a memory budget of {_BUDGET}: {format_report(report)}"
+
+
+def pass_report(path: Path) -> str:
+    bundle, backend = open_bundle(path, _GPU)
     target = open_runner(bundle, bundle.manifest.target, backend)
     one, tree = measure_passes(target, (1, 32), _LONG_PREFIX).values()
     return (
-        f"{format_report(report)}\nafter {_LONG_PREFIX:,} tokens, a pass takes {one * 1e3:.2f} ms "
+        f"after {_LONG_PREFIX:,} tokens, a pass takes {one * 1e3:.2f} ms "
         f"for one row and {tree * 1e3:.2f} ms for 32: {tree / one:.2f} times"
     )
 
@@ -78,4 +110,9 @@ def main(kernel_only: bool) -> None:
             continue
         with tempfile.TemporaryDirectory() as folder:
             write_random_bundle(Path(folder), backend, "fp16")
-            click.echo(f"\n{model_report(Path(folder))}")
+            for report in (decoding_report, pass_report, load_report, offload_report):
+                try:
+                    click.echo(f"\n{report(Path(folder))}")
+                except SpeccError as refusal:  # a smaller GPU cannot hold them all
+                    click.echo(f"\nskipped: {refusal}")
+                gc.collect()

@@ -1,5 +1,6 @@
 """A target in several processes, started by the real torchrun where the test allows."""
 
+import gc
 import json
 import os
 import signal
@@ -19,12 +20,13 @@ from specc.runtime.bundle.files import Bundle
 from specc.runtime.engines.backends import needs_of, open_backend
 from specc.runtime.engines.base import Batch
 from specc.runtime.execution.pages import PagePool
+from specc.runtime.execution.runner import open_runner
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.options import UNSHARED
 from specc.tools.bench.processes import SPECC, fetch, free_ports, start_server
 from specc.tools.inspect.describe import describe
 from support import cuda, late_workers, tiny
-from support.bundles import with_text
+from support.bundles import random_tree, tree_logits, with_text
 from support.frozen import FORMATS, thaw
 from support.host_gpu import HostGpuBackend
 from support.serving import PATIENCE
@@ -95,6 +97,27 @@ def test_two_gpus_pass_the_check(compiled, division):
         pytest.skip("optional: needs two GPUs")
     bundle = compiled("llama", "torch", "fp16", gpu_sizes=True, **division)
     subprocess.run(torchrun(2, "check", bundle, "--raw"), timeout=600, check=True)
+
+
+@pytest.mark.gpu
+def test_a_model_that_is_sharded_among_one_rank_of_nccl_gives_the_same_logits(compiled, tmp_path):
+    bundle = Bundle(compiled("llama", "torch", "fp16", gpu_sizes=True))
+    manifest, tree = bundle.manifest, random_tree(np.random.default_rng(0), 20, 256)
+    needs = needs_of(manifest, [manifest.target], UNSHARED)
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        backends = [
+            open_backend("torch", needs, device="cuda", shard_group=group)
+            for group in (None, torch.distributed.group.WORLD)
+        ]
+        runners = [open_runner(bundle, manifest.target, backend) for backend in backends]
+        logits = [tree_logits(runner, [1, 2, 3], tree) for runner in runners]
+        print("collectives", torch.distributed.group.WORLD._get_sequence_number_for_group())
+        np.testing.assert_allclose(*logits, atol=0.06)
+    finally:
+        backends = runners = None  # NCCL waits for the graphs that hold its work
+        gc.collect()
+        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize(
