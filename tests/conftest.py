@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from specc.compiler.compile import compile_bundle
+from specc.runtime import SpeccError
 from specc.runtime.engines.cpu.library import Cpu
 from support import tiny
 from support.bundles import with_text
@@ -115,6 +116,13 @@ def cpus(emulated_x86):
     return make
 
 
-@pytest.fixture(params=sorted({*X86_SETS, *Cpu().instruction_sets}))
+def native_sets():
+    try:
+        return Cpu().instruction_sets
+    except (ImportError, SpeccError):  # `make test-gpu` does not build the CPU's library
+        return []
+
+
+@pytest.fixture(params=sorted({*X86_SETS, *native_sets()}))
 def cpu(request, cpus):
     return cpus(request.param)

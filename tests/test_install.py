@@ -32,3 +32,14 @@ def test_the_base_install_generates_without_torch(bundle, bundles, tmp_path):
     program = "from specc.runtime.engines.cuda.build import *; print(sources(), sources_digest())"
     folder, digest = run("env/bin/python", "-c", program).stdout.split()
     assert Path(folder).is_relative_to(tmp_path) and digest == sources_digest()
+
+
+def test_the_gpu_tests_are_found_without_the_library_for_the_cpu():
+    program = (
+        "import sys, pytest; sys.modules['specc.plugins_cpu.libspecc_cpu'] = None; "
+        "sys.exit(pytest.main(['--collect-only', '-q', '-m', 'gpu']))"
+    )
+    root = Path(__file__).parents[1]
+    done = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr
+    assert "test_kernels.py" in done.stdout

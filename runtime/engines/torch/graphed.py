@@ -21,6 +21,7 @@ class TorchDevice:
         self.stream: int = self._stream.cuda_stream
         # Graphs can share their scratch memory: they run in turn, and leave nothing in it.
         self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # torch cannot reuse a pool that lost all
         self._memory: dict[int, Tensor] = {}
 
     def current(self) -> AbstractContextManager[object]:
@@ -52,6 +53,7 @@ class TorchDevice:
             work()
         finally:
             graph.capture_end()
+        self._graphs.append(graph)
         return graph.replay
 
     def wait(self) -> None:
