@@ -15,7 +15,10 @@ MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 MAX_CHARACTERS_PER_TOKEN = 256  # far above real text; a longer prompt is refused untokenized
 MAX_SALT_LENGTH = 1024
 MAX_AUTO_DEPTH = 20
+
+# A prompt file
 MAX_PROMPT_FILE_BYTES = 256 << 20
+MAX_TITLE_ROWS = 10  # above a table's header
 
 # A loaded model
 MAX_THREADS = 256

@@ -1,22 +1,50 @@
 """The `specc` program: runs a command, and turns every expected failure into one line."""
 
 import io
+import os
 import pkgutil
 import signal
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 _INTERRUPTED = 130
 
 
 def main(command: str = "specc.tools.cli.program:cli", program: str = "specc") -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
+    interruption = _Interruption()
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)
+        if number and signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interruption.handle)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model can write what the terminal cannot show
     try:
         _run(command, program)
     except KeyboardInterrupt:
-        _fail("interrupted", _INTERRUPTED)
+        interruption.report()
+        sys.exit(_INTERRUPTED)
+
+
+class _Interruption:
+    """The first signal unwinds the program, so that clean-up runs. Ctrl-C again ends it at once."""
+
+    def __init__(self) -> None:
+        self._begun = self._reported = False
+
+    def handle(self, number: int, frame: object) -> None:
+        if not self._begun:
+            self._begun = True
+            raise KeyboardInterrupt
+        if number == signal.SIGINT:  # a terminal that hangs up can send several signals
+            self.report()
+            os._exit(_INTERRUPTED)
+
+    def report(self) -> None:
+        if not self._reported:
+            self._reported = True
+            with suppress(OSError):  # the terminal may have gone
+                os.write(2, b"specc: interrupted\n")
 
 
 def _run(command: str, program: str) -> None:
@@ -25,10 +53,15 @@ def _run(command: str, program: str) -> None:
 
     from specc.runtime import SpeccError
 
+    stdout = sys.stdout
     try:
         pkgutil.resolve_name(command).main(prog_name=program, standalone_mode=False)
     except click.Abort:
         raise KeyboardInterrupt from None
+    except SystemExit:
+        if sys.stdout is not stdout:  # click's answer to a broken pipe is to wrap it, and exit
+            _fail("the reader of the output has closed the pipe")
+        raise
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(error.exit_code)
@@ -43,5 +76,6 @@ def _run(command: str, program: str) -> None:
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
-    print("specc:", *message.splitlines(), file=sys.stderr)
+    with suppress(OSError):  # it may be the same pipe
+        print("specc:", *message.splitlines(), file=sys.stderr)
     sys.exit(status)

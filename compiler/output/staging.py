@@ -1,13 +1,18 @@
 """Writes output under a temporary name, so that a failure leaves what was there before."""
 
+import re
+import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from specc.runtime.bundle.manifest import MANIFEST_NAME, PLANS_FOLDER, read_fields
 from specc.runtime.errors import SpeccError
+
+_OLD = ".replaced"
 
 
 @contextmanager
@@ -15,13 +20,43 @@ def scratch_beside(destination: Path) -> Iterator[Path]:
     """A temporary folder from which a rename reaches `destination`."""
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        prefix = f".{destination.name}.partial-"
-        with tempfile.TemporaryDirectory(prefix=prefix, dir=destination.parent) as folder:
-            yield Path(folder)
+        _remove_abandoned(destination.parent)
+        scratch = destination.parent / f".{destination.name}.partial-{secrets.token_hex(4)}"
+        with _claimed(scratch):
+            scratch.mkdir(0o700)
+            yield scratch
     except OSError as error:
         raise SpeccError(
             f"cannot write {destination}: {error.strerror or error}; make room or choose another -o"
         ) from error
+
+
+@contextmanager
+def _claimed(scratch: Path) -> Iterator[None]:
+    """Its lock comes before the folder and goes after it, so an unlocked folder has no owner."""
+    lock = Path(f"{scratch}.lock")
+    with FileLock(lock, timeout=0):
+        try:
+            yield
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            with suppress(OSError):  # Windows removes it on release instead
+                lock.unlink()
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """What a killed run left, for any destination in this folder."""
+    for path in parent.glob(".*.partial-*"):
+        if found := re.fullmatch(r"(\.(.+)\.partial-\w{8})(\.lock)?", path.name):
+            scratch, destination = parent / found[1], parent / found[2]
+            with suppress(OSError), _claimed(scratch):  # or its run is alive, or another user's
+                _restore(scratch / _OLD, destination)
+
+
+def _restore(old: Path, destination: Path) -> None:
+    """For a run that ended between moving the old bundle out and the new one in."""
+    if old.exists() and not destination.exists():
+        old.rename(destination)
 
 
 @contextmanager
@@ -46,7 +81,7 @@ def staged_bundle(destination: Path) -> Iterator[Path]:
     destination = destination.resolve()
     _require_replaceable(destination)
     with scratch_beside(destination) as scratch:
-        new, old = scratch / "new", scratch / "old"
+        new, old = scratch / "new", scratch / _OLD
         new.mkdir()
         yield new
         _require_replaceable(destination)  # minutes may have passed
@@ -55,8 +90,7 @@ def staged_bundle(destination: Path) -> Iterator[Path]:
                 destination.rename(old)
             new.rename(destination)
         finally:
-            if old.exists() and not destination.exists():
-                old.rename(destination)
+            _restore(old, destination)
 
 
 def _require_replaceable(destination: Path) -> None:

@@ -24,7 +24,7 @@ from specc.tools.bench.decoding import (
 )
 from specc.tools.bench.report import SAME_OUTPUT, format_table
 from specc.tools.prompts.answering import prepare
-from specc.tools.prompts.files import PromptLine
+from specc.tools.prompts.rows import PromptLine
 
 DEFAULT_TREES = ("auto",)
 _PROMPTS_PER_CLIENT = 2

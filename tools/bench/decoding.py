@@ -21,8 +21,8 @@ from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Service
 from specc.runtime.system import disk_bytes_read, peak_memory
 from specc.tools.bench.roofline import Roofline, measure_path_costs, measure_roofline
-from specc.tools.prompts.answering import check_all, prepare
-from specc.tools.prompts.files import PromptLine
+from specc.tools.prompts.answering import prepare
+from specc.tools.prompts.rows import PromptLine
 
 BASELINE = "off"
 DEFAULT_TREES = ("1,1,1,1", "auto")
@@ -109,7 +109,8 @@ def run(
     load_seconds = perf_counter() - start
 
     for mode, options in modes.items():
-        check_all(services[mode], lines, options)
+        for line in lines:  # so that a bad one is refused before any is timed
+            prepare(services[mode], line, options)
     results: dict[str, list[Result]] = {mode: [] for mode in modes}
     engine_seconds = {mode: np.zeros(len(runners)) for mode in modes}
     order, read_before = deque(modes), disk_bytes_read()

@@ -23,7 +23,7 @@ output = partial(flag, "-o --output", type=path_type)
 as_json = flag("--json as_json", "Print JSON instead of text.", is_flag=True)
 raw = flag("--raw", "Send each prompt as it is, without the chat template.", is_flag=True)
 prompts = partial(
-    flag, "--prompts", "Read prompts from this file: JSON Lines, or one per line.", type=path_type
+    flag, "--prompts", "Read prompts from this file: JSON, CSV, or one per line.", type=path_type
 )
 threads = flag("--threads", "Use this many CPU threads, instead of one per core.", type=int)
 device = partial(flag, "--device", metavar="cpu|cuda:N")

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from specc.runtime import Result, SpeccError
+from specc.runtime.limits import MAX_PROMPT_FILE_BYTES
 from specc.runtime.options import VERIFIERS, CacheOptions, Hardware, Options
 from specc.runtime.scheduling.service import Service
 from specc.tools.bench.decoding import decode_totals
@@ -16,7 +17,8 @@ from specc.tools.cli import flags
 from specc.tools.command import flag, max_tokens, note
 from specc.tools.inspect.trace_page import TracePage
 from specc.tools.prompts.answering import stream_all
-from specc.tools.prompts.files import PromptLine, read_prompts
+from specc.tools.prompts.files import read_prompts
+from specc.tools.prompts.rows import PromptLine
 
 
 @click.command()
@@ -53,12 +55,14 @@ def generate(
     lines = _given_prompts(prompt, prompts)
     service = Service.open(bundle, hardware, CacheOptions(cache_tokens, prefix_sharing))
     page = TracePage(service.tokenizer)
-    answers = stream_all(service, lines, options, keep_steps=bool(trace))
+    answers = stream_all(service, lines, options, keep_steps=bool(trace), own_options=True)
     for line, (stream, steps) in zip(lines, answers, strict=True):
         if as_json:
-            fields = asdict(stream.result()).items()
+            fields = {**line.ids, **asdict(stream.result())}.items()
             click.echo(json.dumps({name: value for name, value in fields if value is not None}))
         else:
+            for name, value in line.ids.items():
+                note(f"[{name}: {json.dumps(value, ensure_ascii=False)}]")
             for piece in stream:
                 print(piece, end="", flush=True)
             print(flush=True)
@@ -72,10 +76,13 @@ def generate(
 def _given_prompts(prompt: str | None, file: Path | None) -> list[PromptLine]:
     if file is not None and prompt is None:
         return read_prompts(file)
-    if file is not None or (prompt is None and sys.stdin.isatty()):
+    if file is not None or (prompt is None and (sys.stdin is None or sys.stdin.isatty())):
         raise SpeccError("give either a prompt or --prompts FILE")
-    if prompt is None:  # bad bytes are kept as they are in arguments, for the same refusal
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    if prompt is None:
+        if len(content := sys.stdin.buffer.read(MAX_PROMPT_FILE_BYTES + 1)) > MAX_PROMPT_FILE_BYTES:
+            raise SpeccError(f"standard input holds more than {MAX_PROMPT_FILE_BYTES >> 20} MiB")
+        # Bad bytes are kept as they are in arguments, for the same refusal.
+        prompt = content.decode("utf-8-sig", "surrogateescape")
     return [PromptLine(prompt)]
 
 

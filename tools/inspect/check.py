@@ -19,7 +19,7 @@ from specc.runtime.scheduling.service import Service
 from specc.runtime.speculation.sampling import token_logprobs
 from specc.runtime.speculation.tree import ROOT, TokenTree
 from specc.tools.prompts.answering import prepare, stream_all
-from specc.tools.prompts.files import PromptLine
+from specc.tools.prompts.rows import PromptLine
 
 # How far rounding may move a logit, as a share of the row's largest. Our CPU operators get none.
 TOLERANCES = {"fp32": 2**-13, "fp16": 2**-7, "bf16": 2**-4}

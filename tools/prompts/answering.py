@@ -1,13 +1,14 @@
 """Answers the lines of a prompt file, in order."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from specc.runtime import SpeccError, Stream
 from specc.runtime.options import Options
 from specc.runtime.scheduling.service import Job, Service
 from specc.runtime.speculation.decode import Step
 from specc.runtime.streams import start_ahead
-from specc.tools.prompts.files import PromptLine
+from specc.tools.prompts.rows import PromptLine
 
 
 def prepare(service: Service, line: PromptLine, options: Options) -> Job:
@@ -17,23 +18,24 @@ def prepare(service: Service, line: PromptLine, options: Options) -> Job:
         raise SpeccError(f"{line.origin}{error}") from error
 
 
-def check_all(service: Service, lines: Sequence[PromptLine], options: Options) -> None:
-    """Refuses a bad line before any is answered."""
-    for line in lines:
-        prepare(service, line, options)
-
-
 def stream_all(
-    service: Service, lines: Sequence[PromptLine], options: Options, keep_steps: bool = False
+    service: Service,
+    lines: Sequence[PromptLine],
+    options: Options,
+    keep_steps: bool = False,
+    own_options: bool = False,
 ) -> Iterator[tuple[Stream, list[Step]]]:
     """As one batch. With `keep_steps`, each stream's list fills up as it runs."""
 
-    def start(line: PromptLine) -> tuple[Stream, list[Step]]:
-        job = prepare(service, line, options)
+    def prepared(line: PromptLine) -> Job:
+        return prepare(service, line, replace(options, **line.options) if own_options else options)
+
+    def start(job: Job) -> tuple[Stream, list[Step]]:
         steps: list[Step] = []
         if keep_steps:
             job.observer = steps.append
         return Stream(service, job), steps
 
-    check_all(service, lines, options)
-    return start_ahead(map(start, lines))
+    for line in lines:  # so that a bad one is refused before any is answered
+        prepared(line)
+    return start_ahead(map(start, map(prepared, lines)))

@@ -1,37 +1,23 @@
-"""Reads a --prompts file: JSON Lines, or plain text with a prompt a line."""
+"""Reads a --prompts file: JSON, a table, or plain text with a prompt a line."""
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from specc.runtime import SpeccError
 from specc.runtime.limits import MAX_PROMPT_FILE_BYTES
-from specc.runtime.text.prompts import Prompt
+from specc.tools.prompts.rows import PromptLine, read_row
+from specc.tools.prompts.tables import find_header, table_rows
 
 BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 MORE_PROMPTS = Path(__file__).with_name("more_prompts.jsonl")  # for many clients at once
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_DEFAULT_TASK = "prompts"
-# Spec-Bench counts MT-Bench's eight categories as one task.
-_MT_BENCH = (
-    "writing",
-    "roleplay",
-    "reasoning",
-    "math",
-    "coding",
-    "extraction",
-    "stem",
-    "humanities",
-)
-
-
-@dataclass(frozen=True)
-class PromptLine:
-    prompt: Prompt
-    task: str = _DEFAULT_TASK
-    origin: str = ""  # the file and line, ready to go before an error
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+# An object, an array of objects, or an array of strings. "[INST] Hi" is a prompt.
+_JSON_START = re.compile(r"""\s*(\{\s*"|\[\s*\{\s*"|\[\s*"(?=.*"\s*\]\s*\Z))""", re.DOTALL)
 
 
 def read_prompts(path: Path) -> list[PromptLine]:
@@ -43,28 +29,49 @@ def read_prompts(path: Path) -> list[PromptLine]:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         raise SpeccError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    lines = {
-        f"{path}, line {number}: ": line.strip()
-        for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1)
-        if line.strip()
-    }
+    lines = [read_row(row, f"{path}, {place}: ") for place, row in _rows(path, text)]
     if not lines:
         raise SpeccError(f"{path} holds no prompts; write one on each line")
-    if path.suffix.lower() in _JSON_SUFFIXES or re.match(r'\s*\{\s*"', text):
-        return [_parse_json(line, origin) for origin, line in lines.items()]
-    return [PromptLine(line, origin=origin) for origin, line in lines.items()]
+    return lines
 
 
-def _parse_json(line: str, origin: str) -> PromptLine:
-    try:
-        fields = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        cause = error.msg if isinstance(error, json.JSONDecodeError) else "too deep or too long"
-        raise SpeccError(f"{origin}not valid JSON ({cause}); write one object a line") from error
-    match fields:
-        case {"prompt": str(prompt)} | {"messages": list(prompt)}:
-            return PromptLine(prompt, str(fields.get("category") or _DEFAULT_TASK), origin)
-        case {"turns": [str(prompt), *_]}:
-            category = str(fields.get("category") or _DEFAULT_TASK)
-            return PromptLine(prompt, "conversation" if category in _MT_BENCH else category, origin)
-    raise SpeccError(f'{origin}expected an object with "prompt", "messages" or "turns"')
+def _rows(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+    suffix = path.suffix.lower()
+    if suffix in _JSON_SUFFIXES or _JSON_START.match(text):
+        return _json_rows(path, text)
+    header = find_header(text)
+    # Under any other name, only a first row such as "id,prompt" makes a table.
+    is_plainly_table = header and header.row == 0 and header.names[1:] and "prompt" in header.names
+    if suffix in _TABLE_SUFFIXES or is_plainly_table:
+        return ((f"line {number}", row) for number, row in table_rows(text, header, path))
+    return ((f"line {number}", line) for number, line in _lines(text))
+
+
+def _json_rows(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+    """One array, or JSON Lines, whose objects may be spread over several lines."""
+    decoder, start, line = json.JSONDecoder(), 0, 1
+    text, visible = re.sub(r"\r\n?", "\n", text), re.compile(r"\S")
+    counted = 0
+    while found := visible.search(text, start):
+        line, counted = line + text.count("\n", counted, found.start()), found.start()
+        try:
+            value, start = decoder.raw_decode(text, counted)
+        except (ValueError, RecursionError) as error:
+            cause = "too deep or too long"
+            if isinstance(error, json.JSONDecodeError):
+                cause, line = error.msg, error.lineno if text[counted] == "[" else line
+            raise SpeccError(
+                f"{path}, line {line}: not valid JSON ({cause}); write an array, or one object a "
+                "line"
+            ) from error
+        if not isinstance(value, list):
+            yield f"line {line}", value
+        elif value and all(isinstance(item, dict) and "role" in item for item in value):
+            yield f"line {line}", {"messages": value}
+        else:
+            yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    lines = enumerate(map(str.strip, re.split(r"\r\n|\r|\n", text)), 1)
+    return ((number, line) for number, line in lines if line)

@@ -19,7 +19,7 @@ from specc.runtime.options import Hardware, Options
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Service
 from specc.tools.inspect.check import check_bundle
-from specc.tools.prompts.files import PromptLine
+from specc.tools.prompts.rows import PromptLine
 from support import cuda, tiny
 from support.bundles import path_to, random_tree, tree_logits
 from support.host_gpu import HostGpuBackend

@@ -15,7 +15,7 @@ from specc.tools.bench.gpu.random_models import (
     write_random_bundle,
 )
 from specc.tools.inspect.check import check_bundle
-from specc.tools.prompts.files import PromptLine
+from specc.tools.prompts.rows import PromptLine
 
 BACKENDS = [
     pytest.param("torch", marks=pytest.mark.gpu),

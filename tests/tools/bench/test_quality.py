@@ -10,7 +10,7 @@ from tokenizers.processors import TemplateProcessing
 
 from specc.tools.bench import perplexity
 from specc.tools.bench.compare.quality import WINDOW, Passage
-from specc.tools.prompts.files import PromptLine
+from specc.tools.prompts.rows import PromptLine
 from support import tiny
 from support.reports import printed
 

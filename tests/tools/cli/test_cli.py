@@ -1,15 +1,19 @@
 """The installed program, run as a user runs it."""
 
 import json
+import os
 import re
 import signal
 import subprocess
+import sys
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
 from click import Option
 from click.testing import CliRunner
 
+from specc.compiler.output.staging import scratch_beside
 from specc.runtime import SpeccError, load
 from specc.runtime.execution.sequence import KvSequence
 from specc.tools.bench import long_context, perplexity, race
@@ -89,14 +93,75 @@ def test_bad_input_gets_one_line(bundle, arguments, message):
     assert message in line
 
 
-@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM])
+def in_a_terminal(*command):
+    def listen():  # a background job passes on ignored signals, which a terminal's never has
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(list(map(str, command)), text=True, preexec_fn=listen, **pipes)
+
+
+@contextmanager
+def compiling(checkpoint, output):
+    with in_a_terminal(SPECC, "compile", checkpoint, "-o", output) as process:
+        assert process.stderr.readline().startswith("Compiling")
+        yield process
+
+
+def test_the_next_run_removes_what_a_killed_compile_left_but_not_a_live_ones(checkpoint, tmp_path):
+    with compiling(checkpoint, tmp_path / "bundle") as process:
+        process.send_signal(signal.SIGSTOP)
+        with scratch_beside(tmp_path / "other"):
+            pass
+        left = list(tmp_path.iterdir())
+        process.kill()
+    (scratch,) = (path for path in left if path.is_dir())
+    (scratch / ".replaced").mkdir()  # as if it had just moved the old bundle out
+    with scratch_beside(tmp_path / "other"):
+        pass
+    assert list(tmp_path.iterdir()) == [tmp_path / "bundle"]
+
+
+def test_a_second_ctrl_c_ends_a_slow_clean_up_with_one_line():
+    program = """
+import sys, time, click
+from specc.tools.main import main
+@click.command()
+def stubborn():
+    try:
+        print(flush=True), time.sleep(600)
+    finally:
+        print(flush=True), time.sleep(600)
+main("__main__:stubborn")
+"""
+    with in_a_terminal(sys.executable, "-c", program) as process:
+        for _ in range(2):
+            process.stdout.readline()
+            process.send_signal(signal.SIGINT)
+        assert process.stderr.read() == "specc: interrupted\n"
+    assert process.returncode == 130
+
+
+def test_a_closed_pipe_or_standard_input_gets_one_line(endless_bundle):
+    with in_a_terminal(SPECC, "generate", endless_bundle, "x", "--max-tokens", 7000) as process:
+        process.stdout.close()
+        assert process.stderr.read() == "specc: the reader of the output has closed the pipe\n"
+    done = specc("generate", endless_bundle, input=None, preexec_fn=partial(os.close, 0))
+    assert done.stderr == b"specc: give either a prompt or --prompts FILE\n"
+
+
+def test_a_rows_id_is_echoed_and_its_options_come_before_the_flags(bundle, tmp_path):
+    (tmp_path / "p.csv").write_text("id,prompt,max_tokens\n007,one,3\nb,two,\n")
+    done = specc("generate", bundle, "--prompts", tmp_path / "p.csv", "--json", "--max-tokens", 5)
+    results = map(json.loads, done.stdout.splitlines())
+    assert [(r["id"], len(r["token_ids"])) for r in results] == [("007", 3), ("b", 5)]
+
+
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_compile_says_so_and_cleans_up(checkpoint, bundle_copy, interruption):
     before = (bundle_copy / "manifest.json").read_bytes()
-    command = [SPECC, "compile", checkpoint, "-o", bundle_copy]
-    # A background job passes on an ignored SIGINT, which a terminal's command never has.
-    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
-        assert process.stderr.readline().startswith("Compiling")
+    with compiling(checkpoint, bundle_copy) as process:
         process.send_signal(interruption)
         assert process.stderr.read().strip() == "specc: interrupted"
     assert process.returncode == 130

@@ -25,7 +25,8 @@ from specc.tools.bench.compare.turns import Outcome, take_turns
 from specc.tools.bench.compare.with_llama_cpp import IK_LLAMA_CPP, LLAMA_CPP, LlamaCpp
 from specc.tools.bench.decoding import sample_tasks
 from specc.tools.command import flag, max_tokens, note, per_task
-from specc.tools.prompts.files import BUILT_IN_PROMPTS, PromptLine, read_prompts
+from specc.tools.prompts.files import BUILT_IN_PROMPTS, read_prompts
+from specc.tools.prompts.rows import PromptLine
 
 _USUAL_PEERS = (LLAMA_CPP.name, with_genai.NAME, with_transformers.NAME)
 _WARM_UP = PromptLine("Name one colour.")

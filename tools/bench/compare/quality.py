@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from specc.runtime.engines.base import Logits
 from specc.tools.bench.perplexity import kl_divergence, perplexity_of
-from specc.tools.prompts.files import PromptLine
+from specc.tools.prompts.rows import PromptLine
 
 WINDOW = 256  # tokens
 # llama.cpp's file keeps nothing further below a row's best logit, so every runtime is cut there.

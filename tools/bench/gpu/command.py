@@ -28,7 +28,7 @@ from specc.tools.bench.gpu.random_models import random_prompts, write_random_bun
 from specc.tools.bench.report import format_report, format_table
 from specc.tools.bench.roofline import measure_passes
 from specc.tools.command import flag
-from specc.tools.prompts.files import PromptLine
+from specc.tools.prompts.rows import PromptLine
 
 CASES = {
     "Llama-7B": Case(),

@@ -1,0 +1,110 @@
+"""Finds the prompt, the id and the options in one row of a prompt file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from specc.runtime import SpeccError
+from specc.runtime.options import Options
+from specc.runtime.text.prompts import Prompt
+
+ID_FIELDS = ("id", "custom_id", "question_id")
+OPTION_FIELDS = tuple(option.name for option in fields(Options))
+
+_DEFAULT_TASK = "prompts"
+# Spec-Bench counts MT-Bench's eight categories as one task.
+_MT_BENCH = (
+    *("writing", "roleplay", "reasoning", "math"),
+    *("coding", "extraction", "stem", "humanities"),
+)
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "developer": "system"}
+_LABELS = ("model", "user", "metadata", "store", "stream")  # in a batch, these ask for nothing
+
+
+@dataclass(frozen=True)
+class PromptLine:
+    prompt: Prompt
+    task: str = _DEFAULT_TASK
+    origin: str = ""  # the file and line, ready to go before an error
+    ids: Mapping[str, Any] = field(default_factory=dict)  # to echo, under their own names
+    options: Mapping[str, Any] = field(default_factory=dict)  # the row's own
+
+
+def read_row(row: Any, origin: str) -> PromptLine:
+    row = {"prompt": row} if isinstance(row, str) else row
+    try:
+        if not isinstance(row, dict):
+            raise _no_prompt()
+        row = {name: value for name, value in row.items() if value is not None}
+        if isinstance(row.get("body"), dict) and "custom_id" in row:
+            row = {"custom_id": row["custom_id"], **_batch_body(row["body"])}
+        prompt = _prompt(row)
+        options = {name: row[name] for name in OPTION_FIELDS if name in row}
+        if not isinstance(options.get("raw", False), bool):
+            raise SpeccError("raw must be true or false")
+        Options(**options)
+    except SpeccError as error:
+        raise SpeccError(f"{origin}{error}") from error
+    task = str(row.get("category") or _DEFAULT_TASK)
+    task = "conversation" if "turns" in row and task in _MT_BENCH else task
+    ids = {name: row[name] for name in ID_FIELDS if name in row}
+    return PromptLine(prompt, task, origin, ids, options)
+
+
+def _prompt(row: Mapping[str, Any]) -> Prompt:
+    match row:
+        case {"prompt": str(prompt), "system": str(system)} if system:
+            return [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+        case {"prompt": str(prompt)} | {"turns": [str(prompt), *_]}:
+            return prompt
+        case {"messages": list(messages)}:
+            return list(map(_message, messages))
+        case {"conversations": list(turns)}:  # ShareGPT's, which end with the answer
+            messages = list(map(_message, turns))
+            while messages and messages[-1]["role"] == "assistant":
+                messages.pop()
+            return messages
+    raise _no_prompt()
+
+
+def _message(message: Any) -> dict[str, Any]:
+    match message:
+        case {"from": str(role), "value": str(content)}:
+            return {"role": _ROLES.get(role.lower(), role.lower()), "content": content}
+        case {"role": str(), "content": list(parts)}:
+            return _message(message | {"content": "\n".join(map(_text_part, parts))})
+        case {"role": str(), "content": str()}:
+            return dict(message)
+    raise SpeccError("each message needs a role and a content, which are strings")
+
+
+def _text_part(part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise SpeccError("a message's content can only be text")
+
+
+def _batch_body(body: Mapping[str, Any]) -> dict[str, Any]:
+    """A request in OpenAI's batch format, under the names that other rows use."""
+    row = {name: value for name, value in body.items() if value is not None and name not in _LABELS}
+    if "max_completion_tokens" in row:
+        row["max_tokens"] = row.pop("max_completion_tokens")
+    if "messages" not in row:
+        row["raw"] = True
+    else:
+        alternatives = row.pop("top_logprobs", 0)
+        if row.pop("logprobs", False):
+            row["logprobs"] = alternatives
+        if isinstance(row["messages"], list):
+            messages = map(_message, row["messages"])
+            row["messages"] = [m | {"role": _ROLES.get(m["role"], m["role"])} for m in messages]
+    if row.get("n") == 1:
+        del row["n"]
+    if unknown := row.keys() - {"prompt", "messages", *OPTION_FIELDS}:
+        raise SpeccError(f"specc does not support {min(unknown)!r:.40} in a batch; leave it out")
+    return row
+
+
+def _no_prompt() -> SpeccError:
+    return SpeccError('expected an object with "prompt", "messages", "conversations" or "turns"')
