@@ -12,7 +12,7 @@ OPENVINO_CORE := openvino==2026.4.1 openvino-tokenizers==2026.4.1.0
 # The packages under their installed names, for the linters and the GPU targets.
 LINKS := $(PACKAGES:%=build/links/specc/%)
 
-.PHONY: install demo triton triton-demo bench bench-serving compare test test-gpu bench-gpu lint format
+.PHONY: install demo triton triton-demo bench bench-serving compare soak test test-gpu bench-gpu lint format
 
 install: $(INSTALLED)
 
@@ -50,9 +50,9 @@ bench-serving: triton $(DEMO_BUNDLE)
 bench: $(INSTALLED) $(DEMO_BUNDLE)
 	$(BIN)/specc bench $(DEMO_BUNDLE)
 
-# The peers stay out of .venv. llama.cpp's converter imports sentencepiece.
+# The peers stay out of .venv.
 $(PEERS): | $(INSTALLED)
-	$(BIN)/pip install --quiet --no-deps --target $@ onnxruntime-genai sentencepiece
+	$(BIN)/pip install --quiet --no-deps --target $@ onnxruntime-genai
 
 # OpenVINO's converter gets an older transformers in front of .venv's packages. It goes without
 # torchvision, which would bring another torch, and without telemetry.
@@ -76,6 +76,9 @@ compare: $(INSTALLED)
 # The tests start many processes, which must be able to keep their bytecode.
 test: lint triton
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-skips
+
+soak: $(INSTALLED)
+	SPECC_SOAK_REQUESTS=20000 $(BIN)/pytest --quiet -s tests/runtime/scheduling/test_failures.py -k soak
 
 # These install nothing: they use $(PYTHON) as it is, with its CUDA build of torch.
 test-gpu: | $(LINKS)

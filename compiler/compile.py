@@ -60,6 +60,7 @@ def compile_bundle(
     draft_vocab: int | None = None,
     kv: str | None = None,
     tokenizer: str | None = None,
+    revision: str | None = None,
     device: str | None = None,
     memory_budget: str | None = None,
     stages: int = 1,
@@ -77,7 +78,8 @@ def compile_bundle(
             raise SpeccError(f"the {backend} back end takes its {flag} when the bundle is loaded")
 
     with staged_bundle(output) as folder:
-        target, *drafters = (open_source(name, announce) for name in (source, *drafts))
+        target = open_source(source, announce, revision)
+        drafters = [open_source(name, announce) for name in drafts]
         text = open_text_assets(tokenizer) if tokenizer else target.read_text_assets()
         for drafter in drafters:
             try:
@@ -131,6 +133,7 @@ def plan_models(
         types = precision.types_for(weights, kv)
         entry = ModelEntry(
             name=source.name,
+            revision=source.revision,
             architecture=sizes,
             types=types,
             graph=f"{role}/model.onnx" if share.shards == 1 else "",
@@ -202,7 +205,9 @@ def write_bundle(
 
 
 def _require_embeddings(target: Source, text: TextAssets) -> None:
-    if (tokens := max(text.vocabulary(), default=0) + 1) > target.architecture.vocab_size:
+    """A tokenizer's class may add tokens that no model knows. A prompt that has one is refused."""
+    ordinary = text.vocabulary().keys() - text.tokenizer.get_added_tokens_decoder().keys()
+    if (tokens := max(ordinary, default=0) + 1) > target.architecture.vocab_size:
         raise SpeccError(
             f"the tokenizer has {tokens:,} tokens, but {target.name} embeds only "
             f"{target.architecture.vocab_size:,}; name its own tokenizer with --tokenizer"

@@ -47,7 +47,7 @@ def unturned_table(architecture: Architecture) -> Tensor:
 def read_rope(config: Config, head_size: int) -> Rope:
     """A scaling that changes with the text's length is pinned: the context ends where it would."""
     # transformers 4 writes rope_theta and rope_scaling; transformers 5 writes rope_parameters.
-    given = {**(config.get("rope_scaling") or {}), **(config.get("rope_parameters") or {})}
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     kind = given.get("rope_type", given.get("type", "default"))
     if kind not in _PARAMETERS:
         raise UnsupportedModelError(f"rope scaling {kind!r} is not implemented")

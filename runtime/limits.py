@@ -13,12 +13,19 @@ MAX_PENALTY = 100
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 MAX_CHARACTERS_PER_TOKEN = 256  # far above real text; a longer prompt is refused untokenized
+MAX_MESSAGES, MAX_MESSAGE_DEPTH = 10_000, 32
+SHORT_PROMPT_CHARACTERS = 1 << 16  # a longer prompt is tokenized in turn, and off an event loop
 MAX_SALT_LENGTH = 1024
+MAX_TREE_CHARACTERS = 4096
 MAX_AUTO_DEPTH = 20
 
 # A prompt file
 MAX_PROMPT_FILE_BYTES = 256 << 20
 MAX_TITLE_ROWS = 10  # above a table's header
+
+# One client's share of a step, while there are others
+LEAST_SHARE_ROWS = 16
+MAX_SHARED_TREE_DEPTH = 6  # of a fixed tree, each of whose levels takes a draft model's call
 
 # A loaded model
 MAX_THREADS = 256
@@ -55,5 +62,8 @@ MAX_TUNED_DRAFTERS, MAX_EPOCHS = 16, 1000
 DEFAULT_MAX_QUEUE = 256
 MAX_CHOICES = 64
 MAX_BODY_BYTES, BODY_SECONDS = 8 << 20, 60
+MAX_BODY_VALUES = 1 << 18  # strings, numbers, lists and objects
+SMALL_BODY_BYTES, MAX_LARGE_BODIES = 1 << 16, 8  # the most larger ones that are read at once
+MAX_CONNECTIONS, IDLE_SECONDS = 2048, 10
 MAX_PARAMETER_BYTES = 1 << 20  # of Triton's sampling parameters
 SHUTDOWN_SECONDS = 600  # for running requests; a client that never reads cannot hold it longer

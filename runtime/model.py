@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.results import Result
+from specc.runtime.scheduling.jobs import Job
 from specc.runtime.scheduling.service import Service
 from specc.runtime.streams import AsyncStream, Stream
 from specc.runtime.text.prompts import Prompt
@@ -19,15 +20,18 @@ def load(
     memory_budget: int | str | None = None,
     cache_tokens: int | None = None,
     prefix_sharing: bool = True,
+    generation_config: bool = False,
 ) -> "Model":
     """Opens a bundle made by `specc compile`.
 
     By default it uses the first GPU if the bundle can, and otherwise every core that it may. Its
     requests share a cache of `cache_tokens`, by default one full context. Layers that do not fit
     in `memory_budget` are streamed. With a distributed bundle, it returns only on rank 0.
+    With `generation_config`, the checkpoint's own sampling settings are the requests' defaults.
     """
     hardware = Hardware(threads, device, memory_budget)
-    return Model(Service.open(bundle, hardware, CacheOptions(cache_tokens, prefix_sharing)))
+    cache = CacheOptions(cache_tokens, prefix_sharing)
+    return Model(Service.open(bundle, hardware, cache, generation_config=generation_config))
 
 
 class Model:
@@ -49,16 +53,28 @@ class Model:
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Like `generate`, as the text is written. Bad input raises here, before any work."""
-        return Stream(self._service, self._service.prepare(prompt, Options(**options)))
+        return Stream(self._service, self._service.prepare(prompt, self._options(options)))
 
     async def generate_async(self, prompt: Prompt, **options: Any) -> Result:
         with closing(self.stream_async(prompt, **options)) as stream:
             return await stream.result()
 
     def stream_async(self, prompt: Prompt, **options: Any) -> AsyncStream:
-        """Call it inside the event loop that will read the stream."""
-        return AsyncStream(self._service, self._service.prepare(prompt, Options(**options)))
+        """Call it inside the event loop that will read the stream.
+
+        A long prompt is tokenized on another thread, so it may be refused only at the first read.
+        """
+        service, checked = self._service, self._options(options)
+        rendered = service.encoder.render(prompt, checked.raw)
+
+        def prepare() -> Job:
+            return service.job(service.encoder.tokenize(rendered), checked)
+
+        return AsyncStream(service, prepare if rendered.is_long else prepare())
 
     def close(self) -> None:
         """Frees the weights and the cache. Requests that have not finished get an error."""
         self._service.close()
+
+    def _options(self, given: dict[str, Any]) -> Options:
+        return Options.of({**self._service.defaults, **given})

@@ -1,15 +1,17 @@
 """The options of a request and of a loaded model, shared by the API, the CLI and the servers."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
 from functools import cached_property
 from itertools import accumulate
 from numbers import Integral, Real
 from operator import mul
-from typing import Any
+from reprlib import repr as brief
+from typing import Any, Self
 
-from specc.runtime.errors import SpeccError
+from specc.runtime.errors import SpeccError, UnknownOptionError
 from specc.runtime.limits import (
     MAX_CACHE_TOKENS,
     MAX_LOGPROBS,
@@ -18,6 +20,7 @@ from specc.runtime.limits import (
     MAX_STOP_LENGTH,
     MAX_STOPS,
     MAX_TEMPERATURE,
+    MAX_TREE_CHARACTERS,
     MAX_TREE_NODES,
     PAGE_SIZE,
 )
@@ -25,6 +28,7 @@ from specc.runtime.limits import (
 VERIFIERS = ("auto", "mss", "coupled", "naive")
 
 _Range = tuple[type, Callable[[Any], bool], str]  # a type, a test that NaN fails, and its wording
+_PLAIN_TYPES: dict[type, type] = {Integral: int, Real: float, str: str}
 
 
 def _between(low: float, high: float, kind: type = Real) -> _Range:
@@ -74,11 +78,24 @@ class Options:
             if value is None and getattr(Options, name) is None:
                 continue
             if isinstance(value, bool) or not isinstance(value, kind) or not in_range(value):
-                raise SpeccError(f"{name} must be {wording}, not {value!r:.40}")
-        if self.verify not in VERIFIERS:
-            raise SpeccError(f"verify must be one of {', '.join(VERIFIERS)}, not {self.verify!r}")
+                raise SpeccError(f"{name} must be {wording}, not {brief(value)}")
+            # NumPy's numbers wrap around, and have other methods.
+            object.__setattr__(self, name, _PLAIN_TYPES[kind](value))
+        if not isinstance(self.verify, str) or self.verify not in VERIFIERS:
+            choices = ", ".join(VERIFIERS)
+            raise SpeccError(f"verify must be one of {choices}, not {brief(self.verify)}")
         object.__setattr__(self, "stop", _parse_stops(self.stop))
         _ = self.widths
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        names = [option.name for option in fields(cls)]
+        if unknown := given.keys() - names:
+            hint = "".join(
+                f"; did you mean {n}?" for n in get_close_matches(min(unknown), names, 1)
+            )
+            raise UnknownOptionError(f"there is no option {brief(min(unknown))}{hint}")
+        return cls(**given)
 
     @cached_property
     def widths(self) -> tuple[int, ...] | None:
@@ -142,21 +159,25 @@ def tree_nodes(widths: Sequence[int]) -> int:
 
 def _parse_stops(stop: object) -> tuple[str, ...]:
     stops = (stop,) if isinstance(stop, str) else stop
-    if not isinstance(stops, list | tuple) or not all(isinstance(s, str) for s in stops):
+    if not isinstance(stops, list | tuple) or not all(
+        isinstance(s, str) for s in stops[: MAX_STOPS + 1]
+    ):
         raise SpeccError("stop must be a string or a list of strings")
-    if "" in stops:
-        raise SpeccError("a stop string is empty; give it some text, or leave it out")
     if len(stops) > MAX_STOPS or any(len(s) > MAX_STOP_LENGTH for s in stops):
         raise SpeccError(f"stop takes up to {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters")
+    if "" in stops:
+        raise SpeccError("a stop string is empty; give it some text, or leave it out")
     return tuple(stops)
 
 
 def _parse_tree(tree: object) -> tuple[int, ...] | None:
-    if tree == "auto":
-        return None
-    if tree == "off":
-        return ()
-    parts = tree.split(",") if isinstance(tree, str) else [""]
+    if not isinstance(tree, str):
+        raise SpeccError(f"tree {brief(tree)} is malformed; give a string, such as auto or 2,2,1")
+    if tree in ("auto", "off"):
+        return None if tree == "auto" else ()
+    if len(tree) > MAX_TREE_CHARACTERS:
+        raise SpeccError(f"tree has more than {MAX_TREE_CHARACTERS:,} characters")
+    parts = tree.split(",")
     if not all(re.fullmatch(r"\s*[1-9][0-9]{0,17}\s*", part) for part in parts):
         raise SpeccError(
             f"tree {tree!r:.40} is malformed; use auto, off, or each depth's children, like 2,2,1"

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import threading
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -13,7 +14,8 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_SEQUENCES
 from specc.runtime.results import Result
 from specc.runtime.scheduling.answer import Update
-from specc.runtime.scheduling.service import Job, Service
+from specc.runtime.scheduling.jobs import Job, Ticket
+from specc.runtime.scheduling.service import Service, as_failure
 
 _Event = tuple[int, Update | SpeccError] | None  # None wakes a reader when its feed is closed
 Started = TypeVar("Started")
@@ -25,13 +27,12 @@ class _Feed:
     Its queue has no bound, so a slow reader holds up nobody; `max_tokens` bounds what piles up.
     """
 
-    def __init__(
-        self, service: Service, jobs: Sequence[Job], post: Callable[[_Event], None]
-    ) -> None:
+    def __init__(self, jobs: int, post: Callable[[_Event], None]) -> None:
+        self.error: SpeccError | None = None
         self._post = post
-        self._unfinished = len(jobs)
-        cancelled = service.submit(jobs, lambda index, update: post((index, update)))
-        self._cancel = weakref.finalize(self, cancelled.set)
+        self._unfinished = jobs
+        self._ticket = Ticket(lambda index, update: post((index, update)))
+        self._cancel = weakref.finalize(self, self._ticket.cancel)
 
     def close(self) -> None:
         self._unfinished = 0
@@ -44,7 +45,8 @@ class _Feed:
         index, update = event
         if isinstance(update, SpeccError):
             self.close()
-            raise update
+            self.error = update
+            raise as_failure(update)
         if update.result is not None:
             self._unfinished -= 1
         return index, update
@@ -53,7 +55,8 @@ class _Feed:
 class Feed(_Feed, Iterator[tuple[int, Update]]):
     def __init__(self, service: Service, jobs: Sequence[Job]) -> None:
         self._queue: queue.SimpleQueue[_Event] = queue.SimpleQueue()
-        super().__init__(service, jobs, self._queue.put)
+        super().__init__(len(jobs), self._queue.put)
+        service.submit(jobs, self._ticket)
 
     def __next__(self) -> tuple[int, Update]:
         if self._unfinished > 0 and (opened := self._open(self._queue.get())):
@@ -62,7 +65,8 @@ class Feed(_Feed, Iterator[tuple[int, Update]]):
 
 
 class AsyncFeed(_Feed, AsyncIterator[tuple[int, Update]]):
-    def __init__(self, service: Service, jobs: Sequence[Job]) -> None:
+    def __init__(self, service: Service, jobs: Sequence[Job] | Callable[[], Job]) -> None:
+        """A function that makes a job is called on another thread."""
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[_Event] = asyncio.Queue()
 
@@ -71,12 +75,24 @@ class AsyncFeed(_Feed, AsyncIterator[tuple[int, Update]]):
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
         self._queue = events
-        super().__init__(service, jobs, post)
+        super().__init__(1 if callable(jobs) else len(jobs), post)
+        if callable(jobs):
+            loop.run_in_executor(None, _submit_later, service, jobs, self._ticket)
+        else:
+            service.submit(jobs, self._ticket)
 
     async def __anext__(self) -> tuple[int, Update]:
         if self._unfinished > 0 and (opened := self._open(await self._queue.get())):
             return opened
         raise StopAsyncIteration
+
+
+def _submit_later(service: Service, prepare: Callable[[], Job], ticket: Ticket) -> None:
+    try:
+        if not ticket.cancelled:
+            service.submit([prepare()], ticket)
+    except Exception as error:
+        ticket.listener(0, as_failure(error))
 
 
 class _Stream:
@@ -87,6 +103,8 @@ class _Stream:
         self._feed.close()
 
     def _whole(self) -> Result:
+        if self._feed.error is not None:
+            raise as_failure(self._feed.error)
         if self._result is None:
             raise SpeccError("this stream ended early, so it has no result")
         return self._result
@@ -97,12 +115,14 @@ class Stream(_Stream, Iterator[str]):
 
     def __init__(self, service: Service, job: Job) -> None:
         self._feed: Feed = Feed(service, [job])
+        self._reading = threading.Lock()  # or a second reader would wait for a taken update
 
     def __next__(self) -> str:
-        for _, update in self._feed:
-            self._result = update.result
-            if update.text:
-                return update.text
+        with self._reading:
+            for _, update in self._feed:
+                self._result = update.result
+                if update.text:
+                    return update.text
         raise StopIteration
 
     def result(self) -> Result:
@@ -115,14 +135,16 @@ class Stream(_Stream, Iterator[str]):
 class AsyncStream(_Stream, AsyncIterator[str]):
     """A `Stream` for `async for`."""
 
-    def __init__(self, service: Service, job: Job) -> None:
-        self._feed: AsyncFeed = AsyncFeed(service, [job])
+    def __init__(self, service: Service, job: Job | Callable[[], Job]) -> None:
+        self._feed: AsyncFeed = AsyncFeed(service, job if callable(job) else [job])
+        self._reading = asyncio.Lock()
 
     async def __anext__(self) -> str:
-        async for _, update in self._feed:
-            self._result = update.result
-            if update.text:
-                return update.text
+        async with self._reading:
+            async for _, update in self._feed:
+                self._result = update.result
+                if update.text:
+                    return update.text
         raise StopAsyncIteration
 
     async def result(self) -> Result:

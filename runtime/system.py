@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import resource
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -31,6 +32,32 @@ def cache_folder() -> Path:
 
 def after_fork(in_child: Callable[[], object]) -> None:
     os.register_at_fork(after_in_child=in_child)
+
+
+class ForkSafeLock:
+    """For a module's own lock. A child finds it free, since it lacks the thread that held it."""
+
+    def __init__(self) -> None:
+        self._renew()
+        after_fork(self._renew)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
+
+    def _renew(self) -> None:
+        self._lock = threading.Lock()
+
+
+def raise_descriptor_limit(wanted: int) -> int:
+    """Returns how many files the process may then have open, up to that."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < allowed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    return allowed
 
 
 def cpu_has_bf16() -> bool:

@@ -17,6 +17,7 @@ class Source(Hashable, Protocol):
     """Opening one is quick, so that every refusal can come before the slow parts."""
 
     name: str
+    revision: str | None  # the commit, for a model from the hub
     stored_as: str  # the type of its weights: fp16, bf16 or fp32
 
     @property

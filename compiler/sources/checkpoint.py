@@ -1,5 +1,7 @@
 """Reads a Hugging Face checkpoint: its config, and its safetensors as the decoder's weights."""
 
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,37 +17,60 @@ from specc.models.decoder import parameter_shapes
 from specc.models.families import FAMILIES, read_architecture, rotary_table
 from specc.runtime.errors import SpeccError
 
-_FLOAT_TYPES = ("F16", "BF16", "F32")
+_FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 
 
 class CheckpointSource:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, revision: str | None = None) -> None:
         self._source = source
-        self._folder = checkpoint_folder(source, with_weights=False)
-        self.name = self._folder.resolve().name if Path(source).is_dir() else source
+        self._folder = checkpoint_folder(source, with_weights=False, revision=revision)
+        is_local = Path(source).is_dir()
+        self.name = self._folder.resolve().name if is_local else source
+        self.revision = None if is_local else self._folder.name
+        if (self._folder / "adapter_config.json").is_file():
+            raise SpeccError(
+                f"{source} holds a LoRA adapter (adapter_config.json), which specc cannot apply; "
+                "merge it with peft's merge_and_unload, or move it out of the folder"
+            )
         if not (self._folder / "config.json").is_file():
             raise SpeccError(
                 f"{source} has no config.json; give a Hugging Face checkpoint, or an .onnx file"
             )
         config = read_json(self._folder / "config.json")
         try:
-            self.architecture = within_limits(read_architecture(config))
+            self._stated = within_limits(read_architecture(config))
         except UnsupportedModelError as error:
             raise SpeccError(f"cannot compile {source}: {error}") from error
         dtype = config.get("dtype") or config.get("torch_dtype")
         self.stored_as = {"float16": "fp16", "bfloat16": "bf16"}.get(str(dtype), "fp32")
 
+    @property
+    def architecture(self) -> Architecture:
+        """Only the weights can say whether a head is really tied."""
+        return self._weights.architecture if self._stated.tied_embeddings else self._stated
+
     def read_text_assets(self) -> TextAssets:
-        return read_text_assets(self._folder)
+        return read_text_assets(self._folder, self._source if self.revision else None)
 
     def open_weights(self) -> ReadWeight:
-        return Weights(checkpoint_folder(self._source, with_weights=True), self.architecture).read
+        return self._weights.read
+
+    @cached_property
+    def _weights(self) -> "Weights":
+        folder = checkpoint_folder(self._source, with_weights=True, revision=self.revision)
+        return Weights(folder, self._stated)
 
 
 class _Stored(NamedTuple):
     path: Path
     name: str
     shape: list[int]
+    dtype: str
+
+    def load(self) -> torch.Tensor:
+        with safe_open(self.path, "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(self.name)
+        return tensor
 
 
 class Weights:
@@ -53,12 +78,12 @@ class Weights:
 
     def __init__(self, folder: Path, architecture: Architecture) -> None:
         self._folder = folder
-        self._architecture = architecture
         self._family = FAMILIES[architecture.family]
         self._stored: dict[str, _Stored] = {}  # by name, without the family's prefix
         for path in _weight_files(folder):
             self._read_header(path)
-        parameters = parameter_shapes(architecture)
+        self.architecture = self._with_true_head(architecture)
+        parameters = parameter_shapes(self.architecture)
         for name, shape in parameters.items():
             self._check(name, shape)
         used = {source for name in parameters for source in self._family.sources_of(name)}
@@ -71,15 +96,20 @@ class Weights:
 
     def read(self, name: str) -> torch.Tensor:
         if name == "rotary_table":
-            return rotary_table(read_json(self._folder / "config.json"), self._architecture)
-        parts = []
-        for source in self._family.sources_of(name):
-            with safe_open(self._stored[source].path, "pt") as file:
-                parts.append(file.get_tensor(self._stored[source].name))
+            return rotary_table(read_json(self._folder / "config.json"), self.architecture)
+        parts = [self._stored[source].load() for source in self._family.sources_of(name)]
         return self._combine(name, parts)
 
+    def _with_true_head(self, stated: Architecture) -> Architecture:
+        """As in transformers, a stored head that is unlike the embedding overrides the config."""
+        (embedding,), (head,) = map(self._family.sources_of, ("embedding.weight", "head.weight"))
+        if not (stated.tied_embeddings and head in self._stored):
+            return stated
+        table = self._stored.setdefault(embedding, self._stored[head])
+        return replace(stated, tied_embeddings=table.load().equal(self._stored[head].load()))
+
     def _combine(self, name: str, parts: list[torch.Tensor]) -> torch.Tensor:
-        return self._family.adapt(name, torch.cat(parts).float(), self._architecture).contiguous()
+        return self._family.adapt(name, torch.cat(parts).float(), self.architecture).contiguous()
 
     def _read_header(self, path: Path) -> None:
         refuse_lfs_pointer(path)
@@ -87,16 +117,17 @@ class Weights:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
                     tensor = file.get_slice(name)
-                    if tensor.get_dtype() in _FLOAT_TYPES:
-                        stored = _Stored(path, name, tensor.get_shape())
-                        self._stored[name.removeprefix(self._family.prefix)] = stored
+                    stored = _Stored(path, name, tensor.get_shape(), tensor.get_dtype())
+                    key = name.removeprefix(self._family.prefix)
+                    if self._stored.setdefault(key, stored) is not stored:
+                        raise SpeccError(f"{self._folder} holds {name} twice; download it again")
         except (SafetensorError, OSError) as error:
             raise SpeccError(f"cannot read {path} ({error}); download it again") from error
 
     def _check(self, name: str, expected: torch.Size) -> None:
         sources = self._family.sources_of(name)
         for source in sources:
-            if source not in self._stored:
+            if source not in self._stored or self._stored[source].dtype not in _FLOAT_TYPES:
                 raise SpeccError(
                     f"{self._folder} has no floating-point tensor {source}; "
                     "give a whole, unquantised checkpoint"

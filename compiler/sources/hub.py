@@ -4,39 +4,64 @@ import re
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from specc.runtime.errors import SpeccError
 
+# Patterns for all that transformers may read for a tokenizer.
 TEXT_FILES = [
-    "generation_config.json",
-    "tokenizer.json",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja", "generation_config.json"),
 ]
-_SMALL_FILES = ["config.json", *TEXT_FILES]
+_SMALL_FILES = ["config.json", "adapter_config.json", *TEXT_FILES]
 _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
-def checkpoint_folder(source: str, with_weights: bool) -> Path:
-    """A hub model's weights are fetched only when asked for, so that a refusal comes first."""
-    if Path(source).is_dir():
-        return Path(source)
+def checkpoint_folder(source: str, with_weights: bool, revision: str | None = None) -> Path:
+    """A hub model's weights are fetched only when asked for, so that a refusal comes first.
+
+    The name of a hub model's folder is its commit.
+    """
     if Path(source).exists():
+        refuse_revision(source, revision)
+        if Path(source).is_dir():
+            return Path(source)
         raise SpeccError(f"{source} is a file; give its checkpoint folder, or an .onnx file")
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
         raise SpeccError(f"there is no folder {source}; give a checkpoint folder or a hub name")
     try:
         if with_weights:
-            return Path(snapshot_download(source, allow_patterns=_SMALL_FILES + _WEIGHT_FILES))
+            patterns = _SMALL_FILES + _WEIGHT_FILES
+            return Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
         with disable_progress_bars():
-            return Path(snapshot_download(source, allow_patterns=_SMALL_FILES))
+            return Path(snapshot_download(source, revision=revision, allow_patterns=_SMALL_FILES))
     except Exception as error:  # the hub's client raises its HTTP library's errors too
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise SpeccError(
-            f"{source} is not a folder, and fetching it from the hub failed ({cause}); "
-            "check the name, your access and the connection"
-        ) from error
+        raise _refusal(source, revision, error) from error
+
+
+def refuse_revision(path: str, revision: str | None) -> None:
+    if revision is not None:
+        raise SpeccError(f"--revision is for a model on the hub, and {path} is on the disk")
+
+
+def _refusal(source: str, revision: str | None, error: Exception) -> SpeccError:
+    reason = getattr(error, "server_message", None) or str(error) or type(error).__name__
+    reason = f"{' '.join(reason.split()):.500}"
+    if isinstance(error, GatedRepoError):
+        return SpeccError(
+            f"{source} is gated ({reason}); ask for access on its page on the hub, and {_LOG_IN}"
+        )
+    if isinstance(error, RevisionNotFoundError):
+        return SpeccError(f"{source} has no revision {revision!r} ({reason})")
+    if isinstance(error, RepositoryNotFoundError):
+        return SpeccError(
+            f"{source} is not a folder, and the hub does not show it ({reason}); check the name, "
+            f"and if it is private, {_LOG_IN}"
+        )
+    return SpeccError(
+        f"{source} is not a folder, and fetching it from the hub failed ({reason}); "
+        "check the name, your access and the connection"
+    )

@@ -4,16 +4,19 @@ from pathlib import Path
 
 from specc.compiler.sources.base import Announce, Source
 from specc.compiler.sources.checkpoint import CheckpointSource
-from specc.compiler.sources.hub import checkpoint_folder
+from specc.compiler.sources.hub import checkpoint_folder, refuse_revision
 from specc.compiler.sources.onnx.exported import METADATA_KEY, ExportedSource
 from specc.compiler.sources.onnx.file import read_model
 from specc.compiler.sources.onnx.imported import ImportedSource
 from specc.compiler.sources.text_assets import TextAssets, read_text_assets
 
 
-def open_source(source: str, announce: Announce = lambda message: None) -> Source:
+def open_source(
+    source: str, announce: Announce = lambda message: None, revision: str | None = None
+) -> Source:
     if not _is_onnx(source):
-        return CheckpointSource(source)
+        return CheckpointSource(source, revision)
+    refuse_revision(source, revision)
     model = read_model(Path(source))
     if any(entry.key == METADATA_KEY for entry in model.metadata_props):
         return ExportedSource(Path(source), model)
@@ -26,7 +29,8 @@ def open_text_assets(source: str) -> TextAssets:
         return open_source(source).read_text_assets()
     if Path(source).name == "tokenizer.json" and Path(source).is_file():
         return read_text_assets(Path(source).parent)
-    return read_text_assets(checkpoint_folder(source, with_weights=False))
+    folder = checkpoint_folder(source, with_weights=False)
+    return read_text_assets(folder, None if Path(source).is_dir() else source)
 
 
 def _is_onnx(source: str) -> bool:

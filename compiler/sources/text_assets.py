@@ -1,18 +1,27 @@
 """What a model needs besides weights to read and write text."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer
 
-from specc.compiler.sources.files import read_json, read_text
+from specc.compiler.sources.files import read_json
+from specc.compiler.sources.tokenizer import load_tokenizer, prove_text
 from specc.runtime.bundle.manifest import TextEntry
 from specc.runtime.errors import SpeccError
+from specc.runtime.text.generation_config import settings_in
 
-_TEMPLATE_VARIABLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+_VOCABULARIES = (
+    "tokenizer.json",
+    "vocab.json",
+    "vocab.txt",
+    "*.model",
+    "*.tiktoken",
+    "tekken.json",
+)
 
 
 class MissingTokenizerError(SpeccError):
@@ -25,14 +34,17 @@ class TextAssets:
     chat_template: str | None
     special_tokens: Mapping[str, str]
     stop_token_ids: Sequence[int]
+    split_special_tokens: bool = False
+    generation_config: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, tokenizer_json: str, entry: TextEntry) -> "TextAssets":
+        fields = {name: value for name, value in vars(entry).items() if name != "tokenizer"}
+        return cls(tokenizer_json=tokenizer_json, **fields)
 
     def entry(self, tokenizer_file: str = "") -> TextEntry:
-        return TextEntry(
-            tokenizer=tokenizer_file,
-            chat_template=self.chat_template,
-            special_tokens=self.special_tokens,
-            stop_token_ids=self.stop_token_ids,
-        )
+        fields = {name: value for name, value in asdict(self).items() if name != "tokenizer_json"}
+        return TextEntry(tokenizer=tokenizer_file, **fields)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -43,37 +55,35 @@ class TextAssets:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    pair = (folder / "vocab.json", folder / "merges.txt")
-    return (folder / "tokenizer.json").is_file() or all(path.is_file() for path in pair)
+    return any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)
 
 
-def read_text_assets(folder: Path) -> TextAssets:
+def read_text_assets(folder: Path, name: str | None = None) -> TextAssets:
+    """What transformers makes of the folder. It knows some models by their `name` on the hub."""
     if not has_tokenizer(folder):
         raise MissingTokenizerError(
             f"{folder / 'tokenizer.json'} is missing; add it, or name a tokenizer with --tokenizer"
         )
-    settings = read_json(folder / "special_tokens_map.json")
-    settings |= read_json(folder / "tokenizer_config.json")
-    special_tokens = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name in _TEMPLATE_VARIABLES
-        if (token := settings.get(name))
-    }
-    if (path := folder / "tokenizer.json").is_file():
-        tokenizer = _read_tokenizer(path)
-    else:
-        tokenizer = _read_byte_pairs(folder, special_tokens, bool(settings.get("add_bos_token")))
+    theirs = load_tokenizer(folder, name)
+    tokenizer = Tokenizer.from_str(theirs.backend_tokenizer.to_str())
+    # Left over from training, these would silently cut or pad a prompt.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
     configs = ("generation_config.json", "config.json", "genai_config.json")
-    stops = next(filter(None, (_end_tokens(folder / name) for name in configs)), set())
+    stops = next(filter(None, (_end_tokens(folder / config) for config in configs)), set())
     # A chat model's turn ends with the tokenizer's end token, which some configs leave out.
-    if (end_of_turn := tokenizer.token_to_id(special_tokens.get("eos_token", ""))) is not None:
-        stops.add(end_of_turn)
-    return TextAssets(
+    stops |= {theirs.eos_token_id} - {None}
+    template = theirs.chat_template
+    assets = TextAssets(
         tokenizer_json=tokenizer.to_str(),
-        chat_template=_chat_template(folder, settings),
-        special_tokens=special_tokens,
+        chat_template=(template.get("default") if isinstance(template, dict) else template) or None,
+        special_tokens=theirs.special_tokens_map,
         stop_token_ids=sorted(stops),
+        split_special_tokens=bool(theirs.split_special_tokens),
+        generation_config=settings_in(read_json(folder / "generation_config.json")),
     )
+    prove_text(theirs, assets.tokenizer, assets.entry(), name or folder)
+    return assets
 
 
 def require_same_tokens(target: TextAssets, drafter: TextAssets, drafter_name: str) -> None:
@@ -88,41 +98,6 @@ def require_same_tokens(target: TextAssets, drafter: TextAssets, drafter_name: s
             )
 
 
-def _read_tokenizer(path: Path) -> Tokenizer:
-    content = read_text(path)
-    try:
-        tokenizer = Tokenizer.from_str(content)
-    except Exception as error:  # the library raises nothing narrower
-        raise SpeccError(f"{path} is not a tokenizer ({error}); download it again") from error
-    # Left over from training, these would silently cut or pad a prompt.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
-def _read_byte_pairs(folder: Path, special_tokens: Mapping[str, str], add_bos: bool) -> Tokenizer:
-    """GPT-2's older pair of files, which is all that OPT ships."""
-    lines = read_text(folder / "merges.txt").split("\n")
-    merges = [line.partition(" ")[::2] for line in lines if line and line[:8] != "#version"]
-    vocabulary = read_json(folder / "vocab.json")
-    try:
-        tokenizer = Tokenizer(models.BPE(vocabulary, merges))
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        tokenizer.decoder = decoders.ByteLevel()
-        tokenizer.add_special_tokens(list(special_tokens.values()))
-        if add_bos:
-            first = special_tokens["bos_token"]
-            tokenizer.post_processor = processors.TemplateProcessing(
-                single=[first, "$A"], special_tokens=[(first, tokenizer.token_to_id(first))]
-            )
-    except Exception as error:  # the library raises nothing narrower
-        raise SpeccError(
-            f"vocab.json and merges.txt in {folder} are not a tokenizer ({error}); "
-            "add a tokenizer.json"
-        ) from error
-    return tokenizer
-
-
 def _end_tokens(path: Path) -> set[int]:
     config = read_json(path)
     if isinstance(config.get("model"), dict):  # onnxruntime-genai's
@@ -132,12 +107,3 @@ def _end_tokens(path: Path) -> set[int]:
     if not all(type(token) is int for token in ids):
         raise SpeccError(f"eos_token_id in {path} must be a number or a list of numbers")
     return set(ids)
-
-
-def _chat_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        return read_text(path)
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        template = {named["name"]: named["template"] for named in template}.get("default")
-    return template or None

@@ -93,9 +93,10 @@ class Student:
 
     def save(self, folder: Path) -> None:
         self.model.to(self._stored_as).save_pretrained(folder)
-        for name in TEXT_FILES:
-            if (self._folder / name).is_file():
-                shutil.copyfile(self._folder / name, folder / name)
+        for path in (path for pattern in TEXT_FILES for path in self._folder.glob(pattern)):
+            copy = folder / path.relative_to(self._folder)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
 
 
 def _pruned(model: Any, count: int) -> Any:

@@ -53,12 +53,8 @@ class Teacher:
                 raise SpeccError(f"{source} is distributed; tune with a bundle for one process")
             self.name, context = target.name, target.context_length
             self.weight_bytes = manifest.files[target.weights].size
-            self.text = TextAssets(
-                tokenizer_json=Bundle(source, only=[entry.tokenizer]).tokenizer.to_str(),
-                chat_template=entry.chat_template,
-                special_tokens=entry.special_tokens,
-                stop_token_ids=entry.stop_token_ids,
-            )
+            tokenizer = Bundle(source, only=[entry.tokenizer]).tokenizer
+            self.text = TextAssets.of(tokenizer.to_str(), entry)
         else:
             model = open_source(source, announce)
             self.name, context = source, model.architecture.context_length

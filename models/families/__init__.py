@@ -17,6 +17,7 @@ FAMILIES = {
     "gpt2": GPT2,
     "opt": OPT,
 }
+_FIXED = {"quantization_config": None, "is_causal": True, "transformers_weights": None}
 
 
 def read_architecture(config: Config) -> Architecture:
@@ -28,7 +29,7 @@ def read_architecture(config: Config) -> Architecture:
             found = ", ".join(classes) or config.get("model_type")
             known = ", ".join(family.model_class for family in FAMILIES.values())
             raise UnsupportedModelError(f"unknown architecture {found}; specc compiles {known}")
-        for field, implemented in {"quantization_config": None, **family.fixed}.items():
+        for field, implemented in {**_FIXED, **family.fixed}.items():
             if config.get(field) not in (None, implemented):
                 raise UnsupportedModelError(f"{field}={config[field]!r} is not implemented")
         return family.read({**family.defaults, **config})

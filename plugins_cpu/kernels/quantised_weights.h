@@ -42,6 +42,9 @@ struct QuantisedWeights {
     float scales[kBlocksPerGroup];
   };
 
+  // A NaN among the inputs must reach the scale, since their bytes cannot hold it.
+  static SPECC_INLINE float larger_or_nan(float a, float b) { return larger(a, b) + 0 * (a + b); }
+
   static SPECC_INLINE float smallest_scale(const float* block) {
     // Rounding adds up to 2 to a half's norm, and up to 1 to a pair's sum of magnitudes. A pair
     // within 128 cannot saturate a 16-bit multiply-add with weights of up to 255.
@@ -53,8 +56,9 @@ struct QuantisedWeights {
       squares += x * x;
       pairs = larger(pairs, size + __builtin_shufflevector(size, size, 1, 0, 3, 2));
     }
-    const float norm = __builtin_sqrtf(larger(squares[0] + squares[1], squares[2] + squares[3]));
-    return larger(larger(pairs[0], pairs[2]) * (1 / kPairLimit), norm * (1 / kNormLimit));
+    const float halves = larger_or_nan(squares[0] + squares[1], squares[2] + squares[3]);
+    return larger_or_nan(larger(pairs[0], pairs[2]) * (1 / kPairLimit),
+                         __builtin_sqrtf(halves) * (1 / kNormLimit));
   }
 
   // Returns the sums of the quads' bytes, place by place.
@@ -79,7 +83,7 @@ struct QuantisedWeights {
   static SPECC_INLINE void encode(const float* inputs, Group& group) {
     for (int first = 0; first < kBlocksPerGroup; first += kBlocksPerSpan) {
       float scale = smallest_scale(inputs + first * kBlock);
-      if (Span > kBlock) scale = larger(scale, smallest_scale(inputs + kBlock));
+      if (Span > kBlock) scale = larger_or_nan(scale, smallest_scale(inputs + kBlock));
       group.scales[first] = scale;
       // Under this scale the squares underflow and the norm cannot be trusted; the span is zero.
       const float inverse = scale > 1e-18f ? 1 / scale : 0;

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from specc.runtime.limits import MAX_MANIFEST_BYTES, PAGE_SIZE
 MANIFEST_NAME = "manifest.json"
 PLANS_FOLDER = "plans"  # a cache, so the manifest does not list it
 FORMAT = "specc-bundle"
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +50,7 @@ class ModelEntry:
     tensors: Mapping[str, TensorEntry]
     contract: Contract
     head_tokens: Sequence[int] = ()  # what a drafter's cut head scores, in rising order
+    revision: str | None = None  # the commit, for a model from the hub
 
     @property
     def vocab_size(self) -> int:
@@ -81,6 +82,8 @@ class TextEntry:
     chat_template: str | None
     special_tokens: Mapping[str, str]  # the template's variables, such as bos_token
     stop_token_ids: Sequence[int]
+    split_special_tokens: bool = False  # a setting that the tokenizer's file does not hold
+    generation_config: Mapping[str, Any] = field(default_factory=dict)  # as the checkpoint has it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """The one call that every model answers, on every back end. docs/design.md spells it out."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
+
+from specc.runtime.errors import non_finite_logits
 
 Indices = NDArray[np.int32]
 Logits = NDArray[np.float32]
@@ -77,13 +80,20 @@ class Scores(Protocol):
     """A call's R rows of logits. They stay with the engine, and last until its next call."""
 
     def argmax(self, index: int) -> int:
-        """One row's best token; the lowest wins a tie."""
+        """One row's best token; the lowest wins a tie. It raises if the row has no finite best."""
 
     def top_k(self, k: int, vocab_size: int) -> list[Candidates]:
         """Each row's best k tokens below `vocab_size`."""
 
     def row(self, index: int) -> Logits:
         """One row's logits."""
+
+
+def best_token(logits: Logits) -> int:
+    token = int(logits.argmax())  # the first NaN, if there is one
+    if not math.isfinite(logits[token]):
+        raise non_finite_logits()
+    return token
 
 
 class Engine(Protocol):

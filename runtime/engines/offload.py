@@ -1,5 +1,6 @@
 """Streams layers through two slots of memory: one is read into while the other computes."""
 
+import os
 import queue
 import threading
 import weakref
@@ -61,19 +62,32 @@ class DiskStream(LayerStream):
         super().__init__(model, layers)
         self.slots = [allocate(self._slot_bytes) for _ in range(SLOTS)]
         self._addresses = [range(s.ctypes.data, s.ctypes.data + s.size) for s in self.slots]
+        self._file = bundle.direct_files[model.weights]
+        self._layers: dict[int, int] = {}  # that each slot has, or is being given
         self._arrivals: dict[int, Future[None]] = {}
-        self._reads: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
-        # An executor would refuse work once the main thread has ended.
-        arguments = (bundle.direct_files[model.weights], self._reads)
-        threading.Thread(target=_read_all, args=arguments, name="specc-disk", daemon=True).start()
-        weakref.finalize(self, self._reads.put, None).atexit = False
+        self._start_reader()
         self._start()
+
+    def use(self, slot: int | None) -> None:
+        if self._process != os.getpid():  # a forked child has neither the thread nor its reads
+            self._start_reader()
+            for filled, layer in self._layers.items():
+                self._fill(filled, layer)
+        super().use(slot)
 
     def use_address(self, address: int) -> None:
         self.use(next((i for i, held in enumerate(self._addresses) if address in held), None))
 
+    def _start_reader(self) -> None:
+        self._process = os.getpid()
+        self._reads: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
+        # An executor would refuse work once the main thread has ended.
+        arguments = (self._file, self._reads)
+        threading.Thread(target=_read_all, args=arguments, name="specc-disk", daemon=True).start()
+        weakref.finalize(self, self._reads.put, None).atexit = False
+
     def _fill(self, slot: int, layer: int) -> None:
-        self._arrivals[slot] = Future()
+        self._layers[slot], self._arrivals[slot] = layer, Future()
         self._reads.put((self._extents[layer], self.slots[slot], self._arrivals[slot]))
 
     def _wait(self, slot: int) -> None:

@@ -31,8 +31,9 @@ Outcome = TypeVar("Outcome")
 Task = Generator[Call, Scores, Outcome]
 
 
-def run_together(tasks: Mapping[Key, Task[Outcome]]) -> dict[Key, Outcome]:
-    outcomes: dict[Key, Outcome] = {}
+def run_together(tasks: Mapping[Key, Task[Outcome]]) -> dict[Key, Outcome | Exception]:
+    """What a task raises is its outcome, and the others go on. Only an engine's fault is raised."""
+    outcomes: dict[Key, Outcome | Exception] = {}
     calls: dict[Key, Call] = {}
 
     def resume(key: Key, scores: Scores | None) -> None:
@@ -40,6 +41,8 @@ def run_together(tasks: Mapping[Key, Task[Outcome]]) -> dict[Key, Outcome]:
             calls[key] = next(tasks[key]) if scores is None else tasks[key].send(scores)
         except StopIteration as end:
             outcomes[key] = end.value
+        except Exception as error:
+            outcomes[key] = error
 
     def run(group: Mapping[Key, Call]) -> None:
         runner = next(iter(group.values())).runner

@@ -31,6 +31,10 @@ class KvSequence:
     def tail_len(self) -> int:
         return len(self._tail)
 
+    @property
+    def pages(self) -> int:
+        return len(self._block_table)
+
     def match_prefix(self, tokens: Sequence[int]) -> None:
         """Starts with the cached pages of the longest prefix, short of the last token."""
         while self.prefix_len + PAGE_SIZE < len(tokens):
@@ -54,6 +58,12 @@ class KvSequence:
             return False
         self._block_table += [self._pool.allocate() for _ in range(missing)]
         return True
+
+    def trim(self, entries: int) -> None:
+        """Gives back the pages past this many entries, but for those that a move still reads."""
+        sources = {source // PAGE_SIZE for source, _ in self._moves}
+        while self.pages > pages_for(entries) and self._block_table[-1] not in sources:
+            self._pool.release(self._block_table.pop())
 
     def extend(self, tokens: Sequence[int], parents: Sequence[int], scored: int) -> Segment:
         """Appends nodes to the tail, and returns the rows that the engine must run next.
@@ -88,7 +98,7 @@ class KvSequence:
     def commit(self, path: Sequence[int]) -> None:
         """Moves these tail entries down next to the prefix, and forgets the rest of the tail.
 
-        The moves ride on the next call, so the tail's pages are kept until `close`.
+        The moves ride on the next call, so the tail's pages are kept until `trim` or `close`.
         """
         for place, entry in enumerate(path):
             if entry != place:

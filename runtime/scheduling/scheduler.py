@@ -1,12 +1,25 @@
-"""Continuous batching: which requests run in each step, and which wait for pages."""
+"""Continuous batching: which requests take part in each step, and with how many rows.
 
-from collections import deque
-from collections.abc import Sequence
+While there are several clients, no one of them may much more than double the time of the others'
+step, whether with many choices, a large tree or a long prompt.
+"""
+
+import heapq
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from specc.runtime.execution.batching import run_together
 from specc.runtime.execution.runner import Runner
-from specc.runtime.limits import MAX_SEQUENCES, PREFILL_CHUNK
+from specc.runtime.limits import (
+    LEAST_SHARE_ROWS,
+    MAX_ROWS,
+    MAX_SEQUENCES,
+    MAX_SHARED_TREE_DEPTH,
+    PREFILL_CHUNK,
+)
 from specc.runtime.options import Options
+from specc.runtime.scheduling.admission import Admission, Client
 from specc.runtime.speculation.decode import Request, Step
 from specc.runtime.speculation.drafting import Drafting
 from specc.runtime.speculation.shapes.base import BatchLoad
@@ -14,75 +27,166 @@ from specc.runtime.speculation.verifiers import verifier_for
 
 
 class Scheduler:
-    """First come, first served. The oldest request always has room, so every request ends.
-
-    Any thread may call `request`. The rest belongs to one thread.
-    """
+    """Any thread may call `request`. The rest belongs to one thread."""
 
     def __init__(self, target: Runner, *drafters: Runner) -> None:
         self.target = target
         self.drafters = drafters
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []  # the oldest first
-        self.preemptions = 0
+        self.admission = Admission(target.pool)
         self._drafting = Drafting(target, drafters)
+        self._last_rows: Counter[Client] = Counter()  # of each client's trees
+
+    @property
+    def running(self) -> Collection[Request]:
+        return self.admission.running
+
+    @property
+    def waiting(self) -> int:
+        return len(self.admission.client_of) - len(self.running)
+
+    @property
+    def preemptions(self) -> int:
+        return self.admission.preemptions
 
     def request(self, prompt: Sequence[int], options: Options) -> Request:
-        """It runs once it is appended to `waiting`."""
+        """It runs once it is added."""
         verifier = verifier_for(options, len(prompt), self.target.model.vocab_size)
         shape, drafters = self._drafting.plan(options, verifier)
         return Request(self.target, prompt, options, verifier, shape, drafters)
 
+    def add(self, *requests: Request) -> None:
+        """They count as one client."""
+        self.admission.add(requests)
+
     def remove(self, request: Request) -> None:
-        (self.running if request in self.running else self.waiting).remove(request)
-        request.release()
+        self.admission.remove(request)
 
-    def step(self) -> dict[Request, Step | None]:
-        """One pass of the target, over every tree and one chunk of prompts.
+    def step(self) -> dict[Request, Step | Exception | None]:
+        """One pass of the target, over the trees and one chunk of prompts.
 
-        A request that is still in prefill gets None. Remove those that have finished.
+        A request that is still in prefill gets None. One that gets an exception has been removed.
+        Remove those that have finished.
         """
-        while not self._reserve_trees():
-            self._preempt()
-        decoding = [request for request in self.running if request.decoding]
+        self._reserve_roots()
         chunks = self._chunks()
-        load = self._load(prefill_rows=sum(chunks.values()))
-        tasks = {request: request.step(load) for request in decoding}
+        trees, load = self._trees(chunks)
+        tasks = {request: request.step(own_load) for request, own_load in trees.items()}
         tasks |= {request: request.prefill(rows, load) for request, rows in chunks.items()}
-        return run_together(tasks)
+        outcomes, self._last_rows = run_together(tasks), Counter()
+        for request, outcome in outcomes.items():
+            if isinstance(outcome, Exception):
+                self.admission.fail(request, outcome)
+            elif outcome:
+                self._last_rows[self.admission.client_of[request]] += len(outcome.scored)
+        failures, self.admission.failures = self.admission.failures, {}
+        return outcomes | failures
 
-    def _load(self, prefill_rows: int = 0) -> BatchLoad:
-        return BatchLoad(
-            trees=sum(request.decoding for request in self.running),
-            prefill_rows=prefill_rows,
-            requests=min(len(self.running) + len(self.waiting), MAX_SEQUENCES),
-        )
+    def _reserve_roots(self) -> None:
+        """Only a lack of room for one token preempts. A tree shrinks to the room that is left."""
+        for request in list(self.running):
+            with self.admission.alone(request):
+                while request.decoding and not request.reserve_root():
+                    if not self.admission.trim():
+                        self.admission.preempt()
 
-    def _reserve_trees(self) -> bool:
-        load = self._load()
-        return all(request.reserve_tree(load) for request in self.running if request.decoding)
+    def _trees(self, chunks: Mapping[Request, int]) -> tuple[dict[Request, BatchLoad], BatchLoad]:
+        """The requests that decode in this step, each with the limits of its own tree."""
+        decoding = self._decoding()
+        requests = min(len(self.admission.client_of), MAX_SEQUENCES)
+        load = BatchLoad(sum(map(len, decoding.values())), sum(chunks.values()), requests)
+        loads = {request: load for own in decoding.values() for request in own}
+        if loads and len({*map(self.admission.client_of.__getitem__, self.running)}) > 1:
+            loads = self._fair_loads(decoding, chunks, load)
+        pool, trees = self.target.pool, {}
+        for index, (request, own_load) in enumerate(loads.items()):
+            with self.admission.alone(request):
+                new_pages = -(-pool.available // (len(loads) - index))
+                trees[request] = request.reserve_tree(own_load, new_pages)
+        return trees, load
 
-    def _preempt(self) -> None:
-        """The youngest has the least work to lose, and may find its pages cached on its return."""
-        youngest = self.running[-1]
-        self.remove(youngest)
-        self.waiting.appendleft(youngest)
-        self.preemptions += 1
+    def _decoding(self) -> dict[Client, list[Request]]:
+        by_client: dict[Client, list[Request]] = {}
+        for request in self.running:
+            if request.decoding:
+                by_client.setdefault(self.admission.client_of[request], []).append(request)
+        return by_client
+
+    def _fair_loads(
+        self, decoding: dict[Client, list[Request]], chunks: Mapping[Request, int], load: BatchLoad
+    ) -> dict[Request, BatchLoad]:
+        """Clients that all ask for the same get it. Only one that asks for more is cut."""
+        demands = []
+        for first, *others in decoding.values() if len(decoding) > 1 else ():
+            with self.admission.alone(first):
+                demands.append((1 + len(others)) * (1 + first.wanted_nodes(load)))
+        shares = dict.fromkeys(decoding, max(self._share(len(decoding)), min(demands, default=0)))
+        for request, rows in chunks.items():
+            if (client := self.admission.client_of[request]) in shares:
+                shares[client] = max(shares[client] - rows, 1)
+        nodes = {}
+        for client, own in decoding.items():
+            # A client with more choices than rows runs those that are furthest behind.
+            turn = heapq.nsmallest(shares[client], own, lambda request: request.written)
+            nodes |= {r: shares[client] // len(turn) - 1 for r in turn if r in self.running}
+        load = load._replace(trees=len(nodes), max_levels=MAX_SHARED_TREE_DEPTH)
+        return {request: load._replace(max_nodes=most) for request, most in nodes.items()}
+
+    def _share(self, other_rows: int) -> int:
+        """The rows that would double the time of a pass of these."""
+        seconds = self.target.costs.seconds
+        rows = bisect_right(range(other_rows, MAX_ROWS), 2 * seconds(other_rows), key=seconds)
+        return max(rows, LEAST_SHARE_ROWS)
 
     def _chunks(self) -> dict[Request, int]:
-        """Shares out a chunk's rows. A request is admitted only when there are rows left for it."""
-        chunks, left = {}, PREFILL_CHUNK
-        prefilling = deque(request for request in self.running if not request.decoding)
-        while left and (request := prefilling.popleft() if prefilling else self._admit()):
-            chunks[request] = min(request.pending_tokens, left)
-            left -= chunks[request]
-        return chunks
+        """Prompts go in order, but a shorter one may have half of the rows.
 
-    def _admit(self) -> Request | None:
-        if not self.waiting or len(self.running) == MAX_SEQUENCES:
+        A request is admitted only when there are rows left for it.
+        """
+        prefilling = [request for request in self.running if not request.decoding]
+        if not (prefilling or self.admission.queue):
+            return {}
+        left, chunks = self._prefill_rows(prefilling), {}
+        for request in self._in_order(prefilling):
+            if request not in chunks:
+                if not chunks and (shorter := self._shorter_than(request)):
+                    chunks[shorter] = min(shorter.pending_tokens, left // 2)
+                    left -= chunks[shorter]
+                chunks[request] = min(request.pending_tokens, left)
+                left -= chunks[request]
+            if not left:
+                break
+        return {request: rows for request, rows in chunks.items() if request in self.running}
+
+    def _prefill_rows(self, prefilling: Sequence[Request]) -> int:
+        clients = {*map(self.admission.client_of.__getitem__, prefilling)}
+        clients.update(self.admission.candidates())
+        decoding = self._decoding().keys()
+        if not decoding or len(clients | decoding) == 1:
+            return PREFILL_CHUNK
+        others = sum(self._last_rows[client] for client in decoding - clients)
+        return min(len(clients) * self._share(max(others, 1)), PREFILL_CHUNK)
+
+    def _in_order(self, prefilling: Sequence[Request]) -> Iterator[Request]:
+        yield from filter(self.running.__contains__, prefilling)
+        clients = self.admission.candidates()
+        for client in clients:  # it grows, so that the clients take turns
+            if client.waiting and (request := self.admission.admit(client)):
+                yield request
+                clients.append(client)
+
+    def _shorter_than(self, first: Request) -> Request | None:
+        """Another client's prompt that would otherwise wait for longer than its own prefill."""
+        if first.pending_tokens <= PREFILL_CHUNK:
             return None
-        # Room for the others to grow, or the newcomer would soon be preempted.
-        if not self.waiting[0].admit(spare_pages=2 * len(self.running)):
-            return None
-        self.running.append(self.waiting.popleft())
-        return self.running[-1]
+        admission, own = self.admission, self.admission.client_of[first]
+        lengths = {r: r.pending_tokens for r in self.running if not r.decoding}
+        for client in admission.candidates():
+            with admission.alone(client.waiting[0]):
+                lengths[client.waiting[0]] = client.waiting[0].expected_prefill
+        for request in sorted(lengths, key=lengths.__getitem__):
+            if lengths[request] >= first.pending_tokens:
+                break
+            client = admission.client_of.get(request, own)
+            if client is not own and (request in self.running or admission.admit(client)):
+                return request
+        return None

@@ -5,65 +5,26 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Mapping, Sequence
 from time import perf_counter
+from typing import Any
 
 from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.loading import open_bundle
-from specc.runtime.errors import QueueFullError, SpeccError, UnavailableError
+from specc.runtime.errors import QueueFullError, RequestFailedError, SpeccError, UnavailableError
 from specc.runtime.execution.runner import open_runners
 from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.scheduling.answer import Answer, Update
+from specc.runtime.scheduling.jobs import Counts, Job, Ticket
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.speculation.decode import Request, Step
 from specc.runtime.system import after_fork
-from specc.runtime.text.prompts import Prompt, PromptEncoder
+from specc.runtime.text.generation_config import request_defaults
+from specc.runtime.text.prompts import Encoded, Prompt, PromptEncoder
 
-# Hears of a job by its place among those submitted together, on the service's thread: it must not
-# block. A job ends with an update that has a result, or with an error, unless it is cancelled.
-Listener = Callable[[int, Update | SpeccError], None]
-
-
-@dataclass
-class Job:
-    """A checked request, ready to be submitted once."""
-
-    request: Request
-    answer: Answer
-    observer: Callable[[Step], None] = lambda step: None  # called on the service's thread
-
-
-@dataclass
-class _Entry:
-    """A submitted job."""
-
-    job: Job
-    index: int
-    listener: Listener
-    cancelled: threading.Event
-
-
-@dataclass
-class Counts:
-    """How things stand, and running totals. A step here is one request's part in a pass."""
-
-    running: int = 0
-    waiting: int = 0
-    pages: int = 0
-    pages_in_use: int = 0
-    pages_cached: int = 0
-    preemptions: int = 0
-    steps: int = 0
-    tokens: int = 0
-    drafted_nodes: int = 0
-    accepted_nodes: int = 0
-
-    def add(self, step: Step) -> None:
-        self.steps += 1
-        self.tokens += len(step.tokens)
-        self.drafted_nodes += len(step.scored) - 1
-        self.accepted_nodes += len(step.path) - 1
+_log = logging.getLogger("specc")
 
 
 class Service:
@@ -71,17 +32,20 @@ class Service:
 
     def __init__(self, bundle: Bundle, scheduler: Scheduler, max_queue: int | None = None) -> None:
         text = bundle.manifest.text
-        self.tokenizer = bundle.tokenizer
         self.context_length = scheduler.target.context_length
+        self.encoder = PromptEncoder(bundle.tokenizer, text, self.context_length)
+        self.vocabulary = self.encoder.vocabulary
+        self.defaults: Mapping[str, Any] = {}  # the checkpoint's options, if they were asked for
         self.counts = Counts(pages=scheduler.target.pool.pages)
         self.failure: str | None = None  # why it takes no more jobs
-        self._encoder = PromptEncoder(self.tokenizer, text, self.context_length)
         self._stop_tokens = frozenset(text.stop_token_ids)
         self._max_queue = max_queue
-        self._active: dict[Request, _Entry] = {}  # the thread's own
+        self._active: dict[Request, Ticket] = {}  # the thread's own
+        self._cancelled: deque[Ticket] = deque()
         self._lock = threading.Lock()  # for `failure`, `counts.waiting` and all below
         self._scheduler: Scheduler | None = scheduler
-        self._inbox: list[_Entry] = []
+        self._inbox: list[Ticket] = []
+        self._waiting_tickets = 0
         self._thread: threading.Thread | None = None
         _services.add(self)
 
@@ -92,34 +56,49 @@ class Service:
         hardware: Hardware,
         cache: CacheOptions,
         max_queue: int | None = None,
+        generation_config: bool = False,
     ) -> "Service":
+        defaults = checkpoint_defaults(path) if generation_config else {}
         bundle, backend = open_bundle(path, hardware, cache)
-        return cls(bundle, Scheduler(*open_runners(bundle, backend)), max_queue)
+        service = cls(bundle, Scheduler(*open_runners(bundle, backend)), max_queue)
+        service.defaults = defaults
+        return service
 
     def prepare(self, prompt: Prompt, options: Options) -> Job:
         """All bad input raises here."""
-        with self._lock:
-            scheduler = self._live_scheduler()
-        tokens = self._encoder.encode(prompt, options.raw)
-        answer = Answer(self.tokenizer, self._stop_tokens, tokens, options)
-        return Job(scheduler.request(tokens, options), answer)
+        return self.job(self.encoder.tokenize(self.encoder.render(prompt, options.raw)), options)
 
-    def submit(self, jobs: Sequence[Job], listener: Listener) -> threading.Event:
-        """Queues all of them, or none. Setting the event cancels them within a step."""
-        cancelled = threading.Event()
+    def job(self, prompt: Encoded, options: Options) -> Job:
         with self._lock:
             scheduler = self._live_scheduler()
-            if self._max_queue is not None and self.counts.waiting >= self._max_queue:
-                raise QueueFullError(f"{self.counts.waiting} requests are waiting; try again later")
+        if (token := max(prompt.tokens)) >= scheduler.target.model.vocab_size:
+            name = self.vocabulary.text_of(token)
+            raise SpeccError(
+                f"the prompt holds {name!r}, a token that the model has no weights for"
+            )
+        answer = Answer(self.vocabulary, self._stop_tokens, prompt, options)
+        return Job(scheduler.request(prompt.tokens, options), answer)
+
+    def require_room(self) -> None:
+        """A server asks before it spends anything on a request."""
+        with self._lock:
+            self._scheduler_with_room()
+
+    def submit(self, jobs: Sequence[Job], ticket: Ticket) -> None:
+        """Queues all of them as one client, or none."""
+        with self._lock:
+            scheduler = self._scheduler_with_room()
             if self._thread is None:
                 thread = threading.Thread(
                     target=self._serve, args=[scheduler], name="specc", daemon=True
                 )
                 thread.start()
                 self._thread = thread
-            self._inbox += [_Entry(job, i, listener, cancelled) for i, job in enumerate(jobs)]
+            ticket.on_cancel = self._cancelled.append
+            ticket.jobs = {job.request: (index, job) for index, job in enumerate(jobs)}
+            self._inbox.append(ticket)
+            self._waiting_tickets += 1
             self.counts.waiting += len(jobs)
-        return cancelled
 
     def close(self) -> None:
         """Ends every job with an error, and lets go of the engines."""
@@ -141,6 +120,12 @@ class Service:
             raise UnavailableError(self.failure)
         return self._scheduler
 
+    def _scheduler_with_room(self) -> Scheduler:
+        scheduler, waiting = self._live_scheduler(), self._waiting_tickets
+        if self._max_queue is not None and waiting >= self._max_queue:
+            raise QueueFullError(f"{waiting} requests are waiting; try again later")
+        return scheduler
+
     def _serve(self, scheduler: Scheduler) -> None:
         try:
             while self._take_inbox(scheduler):
@@ -148,7 +133,7 @@ class Service:
         except BaseException as error:  # whatever it is, nobody may be left waiting
             failure = str(error)
             if not isinstance(error, SpeccError):
-                logging.getLogger("specc").exception("the engine failed")
+                _log.exception("the engine failed")
                 failure = f"the engine failed ({error!r:.300}); load the model again"
             with self._lock:
                 self.failure = failure
@@ -161,52 +146,92 @@ class Service:
             if self._scheduler is None:
                 self._fail_all()
                 return False
-            for entry in self._inbox:
-                self._active[entry.job.request] = entry
-                scheduler.waiting.append(entry.job.request)
+            for ticket in self._inbox:
+                if ticket.cancelled:
+                    ticket.jobs = {}
+                else:
+                    self._active |= dict.fromkeys(ticket.jobs, ticket)
+                    scheduler.add(*ticket.jobs)
             self._inbox = []
-            for request in [r for r, entry in self._active.items() if entry.cancelled.is_set()]:
-                self._remove(scheduler, request)
+            while self._cancelled:
+                for request in list(self._cancelled.popleft().jobs):
+                    self._remove(scheduler, request)
             self._count(scheduler)
             if not self._active:
                 self._thread = None
             return bool(self._active)
 
     def _step(self, scheduler: Scheduler) -> None:
-        start = perf_counter()
-        updates = []
-        for request, step in scheduler.step().items():
-            entry = self._active[request]
-            entry.job.answer.start(start)
-            if step is None:
-                continue
-            entry.job.observer(step)
-            self.counts.add(step)
-            updates.append((entry, entry.job.answer.add(step, request)))
+        start, updates = perf_counter(), []
+        for request, outcome in scheduler.step().items():
+            if ticket := self._active.get(request):  # or else it failed as it was being removed
+                index, job = ticket.jobs[request]
+                if update := self._update(job, outcome, start):
+                    updates.append((request, ticket, index, update))
         with self._lock:  # first, so that whoever gets a result finds its pages free
-            for entry, update in updates:
-                if update.result is not None:
-                    self._remove(scheduler, entry.job.request)
+            for request, _, _, update in updates:
+                if isinstance(update, SpeccError) or update.result is not None:
+                    self._remove(scheduler, request)
             self._count(scheduler)
-        for entry, update in updates:
-            entry.listener(entry.index, update)
+        for _, ticket, index, update in updates:
+            _tell(ticket, index, update)
+
+    def _update(
+        self, job: Job, outcome: Step | Exception | None, start: float
+    ) -> Update | SpeccError | None:
+        try:
+            if isinstance(outcome, Exception):
+                raise outcome
+            job.answer.start(start)
+            if outcome is None:
+                return None
+            job.observer(outcome)
+            self.counts.add(outcome)
+            return job.answer.add(outcome, job.request)
+        except Exception as error:
+            self.counts.failures += 1
+            return as_failure(error)
 
     def _remove(self, scheduler: Scheduler, request: Request) -> None:
         scheduler.remove(request)
-        del self._active[request]
+        del self._active.pop(request).jobs[request]
 
     def _count(self, scheduler: Scheduler) -> None:
         counts, pool = self.counts, scheduler.target.pool
         counts.running = len(scheduler.running)
-        counts.waiting = len(scheduler.waiting) + len(self._inbox)
+        counts.waiting = scheduler.waiting + sum(len(ticket.jobs) for ticket in self._inbox)
         counts.pages_in_use, counts.pages_cached = pool.in_use, pool.cached
         counts.preemptions = scheduler.preemptions
+        self._waiting_tickets = len(scheduler.admission.queue) + len(self._inbox)
 
     def _fail_all(self) -> None:
-        entries, self._active, self._inbox = [*self._active.values(), *self._inbox], {}, []
+        tickets = dict.fromkeys([*self._active.values(), *self._inbox])
+        self._active, self._inbox = {}, []
         self.counts.running = self.counts.waiting = 0
-        for entry in entries:
-            entry.listener(entry.index, UnavailableError(self.failure))
+        for ticket in tickets:
+            jobs, ticket.jobs = ticket.jobs, {}
+            for index, _ in jobs.values():
+                _tell(ticket, index, UnavailableError(self.failure))
+
+
+def checkpoint_defaults(bundle: str | os.PathLike[str]) -> dict[str, Any]:
+    return request_defaults(Manifest.read(bundle).text.generation_config)
+
+
+def as_failure(error: Exception) -> SpeccError:
+    """A new error, since the old one's traceback would keep the request's memory."""
+    if isinstance(error, SpeccError):
+        return type(error)(*error.args)
+    _log.error("a request failed", exc_info=error)
+    return RequestFailedError(f"the request failed ({error!r:.300}); please report it")
+
+
+def _tell(ticket: Ticket, index: int, update: Update | SpeccError) -> None:
+    try:
+        ticket.listener(index, update)
+    except Exception:
+        _log.exception("a request's listener failed")
+        ticket.cancel()
 
 
 _services: weakref.WeakSet[Service] = weakref.WeakSet()

@@ -1,12 +1,15 @@
 """The decode loop, as one request sees it: draft, score, verify, commit."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import cached_property
 
 from specc.runtime.engines.base import Scores, Segment
 from specc.runtime.execution.batching import TARGETS_TURN, Call, Task
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.sequence import NO_PARENT, KvSequence
+from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import Options
 from specc.runtime.results import TokenLogprobs
 from specc.runtime.speculation.draft import Draft
@@ -46,9 +49,10 @@ class Request:
         shape: TreeShape,
         drafters: Sequence[Drafter],
     ) -> None:
-        self.tokens = list(prompt)
+        self.tokens = prompt  # replaced as it grows, so that several requests can share a prompt
         self.decoding = False  # or else it is waiting, or in prefill
         self.cached_tokens = 0  # of the prompt, which it found in the cache
+        self.was_admitted = False
         self._prompt_len = len(prompt)
         # The last position of the context still predicts a token.
         self._end = min(len(prompt) + options.max_tokens, target.context_length + 1)
@@ -64,8 +68,23 @@ class Request:
         return len(self.tokens) >= self._end
 
     @property
+    def written(self) -> int:
+        return len(self.tokens) - self._prompt_len
+
+    @property
     def pending_tokens(self) -> int:
         return len(self.tokens) - self._sequence.prefix_len
+
+    @property
+    def pages(self) -> int:
+        return self._sequence.pages
+
+    @cached_property
+    def expected_prefill(self) -> int:
+        """While it waits: the tokens that the cache lacked when this was first asked."""
+        with closing(self._sequence):
+            self._sequence.match_prefix(self.tokens)
+            return self.pending_tokens
 
     def admit(self, spare_pages: int) -> bool:
         """Takes its pages, shared where they can be, if that leaves enough to spare."""
@@ -73,22 +92,37 @@ class Request:
         if not self._sequence.reserve(len(self.tokens), spare_pages):
             self._sequence.close()
             return False
-        if len(self.tokens) == self._prompt_len:
-            self.cached_tokens = self._sequence.prefix_len
+        if not self.was_admitted:  # after a preemption it finds its own pages
+            self.cached_tokens, self.was_admitted = self._sequence.prefix_len, True
         for drafter in self._drafters:
             drafter.admit(self.tokens)
         return True
 
-    def reserve_tree(self, load: BatchLoad) -> bool:
-        """Before it drafts: to drop a draft for lack of room would bias the sample."""
-        return self._sequence.reserve(len(self.tokens) + self._shape.max_nodes(load))
+    def reserve_root(self) -> bool:
+        return self._sequence.reserve(len(self.tokens))
+
+    def wanted_nodes(self, load: BatchLoad) -> int:
+        return self._shape.max_nodes(load)
+
+    def reserve_tree(self, load: BatchLoad, new_pages: int) -> BatchLoad:
+        """Returns the load, with a tree that fits. To cut it after drafting would bias a sample."""
+        room = (self.pages + new_pages) * PAGE_SIZE - len(self.tokens)
+        load = load._replace(max_nodes=min(load.max_nodes, room))
+        load = load._replace(max_nodes=self._shape.max_nodes(load))
+        self._sequence.reserve(len(self.tokens) + load.max_nodes)
+        return load
+
+    def trim(self) -> None:
+        """Gives back the pages that only its earlier trees needed."""
+        self._sequence.trim(len(self.tokens))
 
     def release(self) -> None:
         """Gives up its pages. It can be admitted again, and then goes on with the same tokens."""
         self.decoding = False
-        self._sequence.close()
-        for drafter in self._drafters:
-            drafter.release()
+        with ExitStack() as holders:  # each lets go, even if another raises
+            holders.callback(self._sequence.close)
+            for drafter in self._drafters:
+                holders.callback(drafter.release)
 
     def prefill(self, rows: int, load: BatchLoad) -> Task[Step | None]:
         """Runs the next chunk of pending tokens. The last chunk gives a new token."""

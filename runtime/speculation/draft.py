@@ -33,6 +33,7 @@ class Draft:
         self.asked: dict[int, list[str]] = defaultdict(list)  # the drafters that expanded a node
         # In the order drawn, and apart from the nodes: two trials may share a node, or have none.
         self.trials: dict[int, list[Trial]] = {}
+        self.seconds = 0.0  # what `auto` expects its drafting and scoring to take
 
     def add(self, parent: int, drafter: str, guesses: Sequence[Guess]) -> list[int]:
         """Merges one drafter's children of `parent` into the tree, and returns their nodes."""

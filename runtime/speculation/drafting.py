@@ -47,9 +47,9 @@ class Drafting:
             # The free ones go first: where they are sure, no model need be asked.
             return self._auto_shapes[options.method], free + models
         drafters = (models or free) if options.widths else []
-        if (nodes := len(drafters) * tree_nodes(options.widths)) > self._tree_nodes:
+        if len(drafters) * tree_nodes(options.widths) > self._tree_nodes:
             raise SpeccError(
                 f"tree {options.tree} from {len(drafters)} drafters has more than "
                 f"{self._tree_nodes} nodes; make it narrower or shallower"
             )
-        return Expansion(options.widths, nodes), drafters
+        return Expansion(options.widths, len(drafters)), drafters

@@ -75,12 +75,14 @@ class Rng:
         running = probabilities.cumsum()
         return int(np.searchsorted(running, (1 - self._generator.random()) * running[-1]))
 
-    def gumbel_factors(self, position: int, size: int) -> Probabilities:
+    def gumbel_factors(
+        self, position: int, size: int, tokens: Indices | slice = slice(None)
+    ) -> Probabilities:
         """exp of each token's Gumbel noise, which depends only on (seed, position, token).
 
         It comes from the generator's raw bits, which NumPy keeps the same in every version.
         """
         seeds = np.random.SeedSequence(self._seeds.entropy, spawn_key=(position,))
         bits = np.random.PCG64(seeds).random_raw((size + 1) // 2).view(np.uint32)[:size]
-        factors: Probabilities = -1 / np.log((bits + 0.5) * 2.0**-32)
+        factors: Probabilities = -1 / np.log((bits[tokens] + 0.5) * 2.0**-32)
         return factors

@@ -6,10 +6,11 @@ judging it as a certain proposal and finding the chosen token in it come to the 
 """
 
 from collections.abc import Mapping
+from functools import cache
 
 import numpy as np
 
-from specc.runtime.engines.base import Candidates, Indices, Logits, Scores
+from specc.runtime.engines.base import Candidates, Indices, Logits, Scores, best_token
 from specc.runtime.options import Options
 from specc.runtime.speculation.draft import Draft, Guess, Trial
 from specc.runtime.speculation.sampling import Probabilities, Rng, distribution, penalise
@@ -19,11 +20,16 @@ from specc.runtime.speculation.tree import ROOT
 _SAMPLED_CANDIDATES = 48
 
 
+@cache
+def _all_tokens(vocab_size: int) -> Indices:
+    return np.arange(vocab_size, dtype=np.int32)
+
+
 class Verifier:
     def __init__(self, options: Options, prompt_len: int, vocab_size: int) -> None:
         self._options = options
         self._prompt_len = prompt_len
-        self._vocabulary = np.arange(vocab_size, dtype=np.int32)
+        self._vocabulary = _all_tokens(vocab_size)
         self._rng = Rng(options.seed)
 
     def walk(self, draft: Draft, rows: Mapping[int, int], scores: Scores) -> list[int]:
@@ -52,6 +58,7 @@ class Verifier:
         return penalise(logits, tokens, draft.tokens_at(node), self._prompt_len, self._options)
 
     def _p(self, draft: Draft, node: int, logits: Logits) -> Probabilities:
+        best_token(logits)  # NaN would become token 0
         return distribution(self._penalised(draft, node, logits, self._vocabulary), self._options)
 
     def _q(self, draft: Draft, node: int, best: Candidates) -> Probabilities:
@@ -86,7 +93,7 @@ class Greedy(Verifier):
     def _choose(self, draft: Draft, node: int, scores: Scores, row: int) -> int:
         if not self._options.has_penalties:
             return scores.argmax(row)
-        return int(self._penalised(draft, node, scores.row(row), self._vocabulary).argmax())
+        return best_token(self._penalised(draft, node, scores.row(row), self._vocabulary))
 
 
 class Naive(Verifier):
@@ -103,29 +110,17 @@ class Naive(Verifier):
 class Coupled(Verifier):
     """Both models add the same Gumbel noise and take their best, so no tree changes the sample."""
 
-    def __init__(self, options: Options, prompt_len: int, vocab_size: int) -> None:
-        super().__init__(options, prompt_len, vocab_size)
-        # Drafting needs a position's noise some steps before the target does.
-        self._noises: dict[int, Probabilities] = {}
-
-    def walk(self, draft: Draft, rows: Mapping[int, int], scores: Scores) -> list[int]:
-        tokens = super().walk(draft, rows, scores)
-        written = len(draft.tokens) + len(tokens)
-        self._noises = {at: noise for at, noise in self._noises.items() if at >= written}
-        return tokens
-
     def guess(self, draft: Draft, node: int, best: Candidates, children: int) -> list[Guess]:
-        noisy = self._q(draft, node, best) * self._noise(draft.position_after(node))[best.tokens]
+        noisy = self._q(draft, node, best) * self._noise(draft, node, best.tokens)
         return top_guesses(*_likeliest(best.tokens, noisy / noisy.sum(), children))
 
     def _choose(self, draft: Draft, node: int, scores: Scores, row: int) -> int:
         p = self._p(draft, node, scores.row(row))
-        return int((p * self._noise(draft.position_after(node))).argmax())
+        return int((p * self._noise(draft, node, slice(None))).argmax())
 
-    def _noise(self, position: int) -> Probabilities:
-        if position not in self._noises:
-            self._noises[position] = self._rng.gumbel_factors(position, len(self._vocabulary))
-        return self._noises[position]
+    def _noise(self, draft: Draft, node: int, tokens: Indices | slice) -> Probabilities:
+        """It is drawn again each time: that is quick, and keeping it would take a row a node."""
+        return self._rng.gumbel_factors(draft.position_after(node), len(self._vocabulary), tokens)
 
 
 class MultiStep(Verifier):

@@ -1,39 +1,40 @@
 """Turns tokens into text as they arrive, never splitting a character."""
 
-from collections.abc import Sequence
+from codecs import utf_8_decode
 
-from tokenizers import Tokenizer
+from specc.runtime.text.vocabulary import REPLACEMENT, Vocabulary
 
-CONTEXT_TOKENS = 8  # enough to hold the last character of a prompt whole
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_ESCAPES = dict.fromkeys(range(0xDC80, 0xDD00), REPLACEMENT)
 
 
 class Detokenizer:
-    """A token's text can depend on those before it, so each is decoded after some context.
+    """It works on bytes, so a token costs the same whatever came before it."""
 
-    The library's DecodeStream does the same, but cannot give up what it holds back at the end.
-    """
+    def __init__(self, vocabulary: Vocabulary, continues: bool = False) -> None:
+        """A text that `continues` a raw prompt keeps its first space."""
+        self.started = continues
+        self._vocabulary = vocabulary
+        self._unfinished = b""  # the start of a character; at the end of a text it is dropped
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
-        self._tokenizer = tokenizer
-        self._context = list(context[-CONTEXT_TOKENS:])
-        self._held: list[int] = []
+    def push(self, token: int) -> tuple[str, str]:
+        """Replacements for an unfinished character that it does not go on with, and its text."""
+        if not self._vocabulary.is_text(token):
+            return "", ""
+        new = self._vocabulary.bytes_of(token, first=not self.started)
+        self.started, abandoned = True, ""
+        if self._unfinished:
+            try:
+                utf_8_decode(self._unfinished + new[:1], "strict", False)
+            except UnicodeDecodeError:
+                abandoned, self._unfinished = self._decode(self._unfinished, final=True)[0], b""
+        held = self._unfinished + new
+        text, used = self._decode(held, final=False)
+        self._unfinished = held[used:]
+        return abandoned, text
 
-    def push(self, token: int) -> str:
-        self._held.append(token)
-        text = self._held_text()
-        if not text or text.endswith(_UNFINISHED):
-            return ""
-        self._context, self._held = self._held, []
-        return text
-
-    def finish(self) -> str:
-        """The text still held back, less a last character that was cut short."""
-        return self._held_text().rstrip(_UNFINISHED)
-
-    def _held_text(self) -> str:
-        return decode_after(self._tokenizer, self._context, self._held)
-
-
-def decode_after(tokenizer: Tokenizer, context: Sequence[int], tokens: Sequence[int]) -> str:
-    return str(tokenizer.decode([*context, *tokens])[len(tokenizer.decode(context)) :])
+    def _decode(self, content: bytes, final: bool) -> tuple[str, int]:
+        if not self._vocabulary.has_byte_tokens:
+            return utf_8_decode(content, "replace", final)
+        # Their decoder gives a replacement for each bad byte, and not for each bad sequence.
+        text, used = utf_8_decode(content, "surrogateescape", final)
+        return text.translate(_ESCAPES), used

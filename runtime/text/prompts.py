@@ -1,66 +1,147 @@
-"""Turns a prompt or a conversation into tokens."""
+"""Turns a prompt or a conversation into tokens, and refuses a long one before that costs much."""
 
-import json
-import re
-import secrets
-from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import cached_property
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from specc.runtime.bundle.manifest import TextEntry
 from specc.runtime.errors import SpeccError
-from specc.runtime.limits import MAX_CHARACTERS_PER_TOKEN
+from specc.runtime.limits import (
+    MAX_CHARACTERS_PER_TOKEN,
+    MAX_MESSAGE_DEPTH,
+    MAX_MESSAGES,
+    SHORT_PROMPT_CHARACTERS,
+)
+from specc.runtime.system import ForkSafeLock
+from specc.runtime.text.controls import ControlGuard
+from specc.runtime.text.templates import ChatTemplate
+from specc.runtime.text.vocabulary import Vocabulary
 
 Message = Mapping[str, str]
 Prompt = str | Sequence[Message]
 
-_LONG_TEXT = 10_000  # characters
+_CHUNK = 8192  # characters, whose tokens are counted at a time
+_TOKENS_PER_CUT = 32  # far more than cutting a text there can add
+
+# Tokenizing takes a hundred times the text's memory, so long texts take turns.
+_long_text = ForkSafeLock()
+
+
+class Rendered(NamedTuple):
+    """A prompt as one text."""
+
+    text: str
+    is_chat: bool
+    is_disguised: bool = False
+
+    @property
+    def is_long(self) -> bool:
+        return len(self.text) > SHORT_PROMPT_CHARACTERS
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    is_continued: bool  # or else the answer is a text of its own
 
 
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, entry: TextEntry, context_length: int) -> None:
+        tokenizer.encode_special_tokens = entry.split_special_tokens
+        self.vocabulary = Vocabulary(tokenizer)
         self._tokenizer = tokenizer
-        self._entry = entry
+        self._guard = ControlGuard(self.vocabulary)
         self._context_length = context_length
-        added = tokenizer.get_added_tokens_decoder()
-        self._control_ids = {token.content: i for i, token in added.items() if token.special}
-        longest_first = sorted(self._control_ids, key=len, reverse=True)
-        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        source = entry.chat_template
+        self._template = None if source is None else ChatTemplate(source, entry.special_tokens)
 
     def encode(self, prompt: Prompt, raw: bool) -> list[int]:
+        return self.tokenize(self.render(prompt, raw)).tokens
+
+    def render(self, prompt: Prompt, raw: bool) -> Rendered:
+        """The quick half. Of a long prompt, it counts only the tokens at the start."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        self._check(messages, raw)
-        if isinstance(prompt, str) and (raw or self._entry.chat_template is None):
-            tokens = _token_ids(self._tokenizer, prompt, add_special_tokens=True)
+        text = self._text_in(messages)
+        if isinstance(prompt, str) and not (prompt if raw else prompt.strip()):
+            raise self._empty()
+        if isinstance(prompt, str) and (raw or self._template is None):
+            rendered = Rendered(prompt, is_chat=False)
         elif raw:
             raise SpeccError("messages need the chat template; leave out raw, or pass a string")
         else:
-            tokens = self._encode_chat(messages)
+            rendered = self._render_chat(messages, self._guard.spelled_in(text))
+        if rendered.is_long:
+            self._require_room(rendered, counted=SHORT_PROMPT_CHARACTERS)
+        return rendered
+
+    def tokenize(self, rendered: Rendered) -> Encoded:
+        if rendered.is_long:
+            with _long_text:
+                self._require_room(rendered, counted=len(rendered.text))
+                tokens = self._tokens(rendered)
+        else:
+            tokens = self._tokens(rendered)
         if not tokens:
             raise self._empty()
         if len(tokens) > self._context_length:
             raise self._too_long(f"{len(tokens):,} tokens")
-        return tokens
+        return Encoded(tokens, not rendered.is_chat and any(map(self.vocabulary.is_text, tokens)))
 
-    def _check(self, messages: object, raw: bool) -> None:
+    def _text_in(self, messages: object) -> str:
+        """All their strings, once they are known to be messages of a size that could fit."""
+        if isinstance(messages, list | tuple) and len(messages) > MAX_MESSAGES:
+            raise SpeccError(f"a chat has at most {MAX_MESSAGES:,} messages")
         if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
             raise SpeccError(
                 "a prompt is a string, or a list of messages whose role and content are strings"
             )
-        text = "".join(message["content"] for message in messages)
-        if not (text if raw else text.strip()):
+        if not messages:
             raise self._empty()
-        if len(text) > self._context_length * MAX_CHARACTERS_PER_TOKEN:
-            raise self._too_long(f"{len(text):,} characters")
+        length = sum(len(message["content"]) for message in messages)
+        if length > self._context_length * MAX_CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{length:,} characters")
+        strings: list[str] = []
+        _copy(messages, strings.append)
+        text = "\0".join(strings)
         try:
-            "".join([text, *(message["role"] for message in messages)]).encode()
+            text.encode()
         except UnicodeEncodeError as error:
             raise SpeccError("the prompt is not valid Unicode; save or type it as UTF-8") from error
+        return text
+
+    def _render_chat(self, messages: Sequence[Message], spelled: list[int]) -> Rendered:
+        if self._template is None:
+            raise SpeccError("this model has no chat template; pass the prompt as a string")
+        disguised = _copy(messages, lambda text: self._guard.disguise(text, spelled))
+        try:
+            return Rendered(self._template.render(disguised), True, bool(spelled))
+        except SpeccError as error:  # it may quote a message, and the disguise is a secret
+            raise SpeccError(self._guard.reveal(str(error))) from None
+
+    def _require_room(self, rendered: Rendered, counted: int) -> None:
+        """Counts the first characters' tokens in chunks, and gives up once there are too many."""
+        least = 0
+        for start in range(0, counted, _CHUNK):
+            chunk = rendered.text[start : start + _CHUNK]
+            chunk = self._guard.reveal(chunk) if rendered.is_disguised else chunk
+            least += len(self._token_ids(chunk, add_special_tokens=False)) - _TOKENS_PER_CUT
+            if least > self._context_length:
+                raise self._too_long(f"more than {least:,} tokens")
+
+    def _tokens(self, rendered: Rendered) -> list[int]:
+        text, is_chat, is_disguised = rendered
+        if not is_disguised:
+            tokens = self._token_ids(text, add_special_tokens=not is_chat)
+            if not (is_chat and self._guard.is_needed(text, tokens)):
+                return tokens
+        return self._guard.encode(text)
+
+    def _token_ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) < _CHUNK:
+            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        # Only this form lets go of the GIL, which the other requests need meanwhile.
+        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
 
     def _empty(self) -> SpeccError:
         return SpeccError(f"the prompt is empty; give from 1 to {self._context_length:,} tokens")
@@ -71,72 +152,6 @@ class PromptEncoder:
             "shorten it"
         )
 
-    def _encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """Only the template writes control tokens: one that a message spells out stays text."""
-        guard = secrets.token_hex(16)
-
-        def disguise(text: str) -> str:
-            return self._control.sub(lambda found: guard.join(found[0]), text)
-
-        chat = self._render(
-            [
-                {key: disguise(v) if isinstance(v, str) else v for key, v in m.items()}
-                for m in messages
-            ]
-        )
-        if guard not in chat:
-            return _token_ids(self._tokenizer, chat)
-        tokens = []
-        for piece in self._control.split(chat):
-            if piece in self._control_ids:
-                tokens.append(self._control_ids[piece])
-            else:
-                text = piece.replace(guard, "")
-                tokens += _token_ids(self._literal_tokenizer, text)
-        return tokens
-
-    @cached_property
-    def _literal_tokenizer(self) -> Tokenizer:
-        tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
-        tokenizer.encode_special_tokens = True
-        return tokenizer
-
-    @cached_property
-    def _template(self) -> jinja2.Template:
-        if self._entry.chat_template is None:
-            raise SpeccError("this model has no chat template; pass the prompt as a string")
-        return compile_template(self._entry.chat_template)
-
-    def _render(self, messages: Sequence[Message]) -> str:
-        template = self._template
-        try:
-            return template.render(
-                self._entry.special_tokens, messages=messages, add_generation_prompt=True
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise SpeccError(f"the chat template refused these messages: {error}") from error
-
-
-def compile_template(source: str) -> jinja2.Template:
-    """In a sandbox, with the settings and helpers that published templates rely on."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    try:
-        return environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise SpeccError(f"the chat template is broken ({error}); mend it, or use raw") from error
-
-
-def _token_ids(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
-    if len(text) < _LONG_TEXT:
-        return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
-    # Only this form lets go of the GIL, which the other requests need meanwhile.
-    return list(tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
-
 
 def _is_message(value: object) -> bool:
     return isinstance(value, Mapping) and all(
@@ -144,9 +159,16 @@ def _is_message(value: object) -> bool:
     )
 
 
-def _to_json(value: object, **options: Any) -> str:
-    return json.dumps(value, **{"ensure_ascii": False, **options})
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _copy(value: Any, change: Callable[[str], Any], depth: int = 0) -> Any:
+    """As plain data with each string changed, so that a template gets no object to call."""
+    if depth > MAX_MESSAGE_DEPTH:
+        raise SpeccError(f"a message is nested more than {MAX_MESSAGE_DEPTH} deep")
+    if isinstance(value, str):
+        return change(str.__str__(value))
+    if isinstance(value, Mapping):
+        items = value.items()
+        return {_copy(key, change): _copy(item, change, depth + 1) for key, item in items}
+    if isinstance(value, list | tuple):
+        return [_copy(item, change, depth + 1) for item in value]
+    plain = value is None or isinstance(value, int | float)
+    return value if plain else f"<{type(value).__name__}>"

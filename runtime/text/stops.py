@@ -1,13 +1,36 @@
 """Finds stop strings in text that is still growing."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+
+_MARKS = range(0xD800, 0xE000)  # surrogates, which no decoded text holds
+_UNMARKED = dict.fromkeys(_MARKS)
 
 
-def find_stop(text: str, stops: Sequence[str], start: int) -> int | None:
-    return min((at for stop in stops if (at := text.find(stop, start)) >= 0), default=None)
+class Stops:
+    """An answer's text leaves control tokens out. So one that a stop string spells is searched as a
+    mark of one character, which is taken out again afterwards."""
 
+    def __init__(self, stops: Sequence[str], controls: Mapping[int, str]) -> None:
+        joined = "\0".join(stops)
+        named = [token for token, name in controls.items() if name in joined] if stops else []
+        named.sort(key=lambda token: -len(controls[token]))
+        self.marks = dict(zip(named, map(chr, _MARKS), strict=False))
+        marked = list(stops)
+        for token, mark in self.marks.items():
+            marked = [stop.replace(controls[token], mark) for stop in marked]
+        self._stops = sorted({*stops, *marked})
 
-def partial_stop_length(text: str, stops: Sequence[str]) -> int:
-    """The longest end of the text that could still become a stop string."""
-    starts = (stop[:n] for stop in stops for n in range(1, min(len(stop), len(text) + 1)))
-    return max((len(start) for start in starts if text.endswith(start)), default=0)
+    def find(self, text: str) -> int | None:
+        return min((at for stop in self._stops if (at := text.find(stop)) >= 0), default=None)
+
+    def safe_length(self, text: str) -> int:
+        """How much of its start can never become a part of a stop string."""
+        for start in range(len(text) if self._stops else 0):
+            nearest = bisect_left(self._stops, text[start:])
+            if nearest < len(self._stops) and self._stops[nearest].startswith(text[start:]):
+                return start
+        return len(text)
+
+    def unmarked(self, text: str) -> str:
+        return text.translate(_UNMARKED) if self.marks else text

@@ -121,7 +121,7 @@ def poison(folder):
         (edit_config(num_hidden_layers=1), "model.layers.1.* does not use"),
         (edit_config(intermediate_size=90), r"shape \[88, 48\], but the config"),
         (edit_config(head_dim=20), "head size 20"),
-        (edit_config(vocab_size=200), "tokenizer has 258 tokens"),
+        (edit_config(vocab_size=200), "tokenizer has 256 tokens"),
         (lambda f: (f / "config.json").unlink(), "has no config.json"),
         (lambda f: (f / "config.json").write_text("{"), "config.json is not valid JSON"),
         (lambda f: (f / "tokenizer.json").unlink(), "tokenizer.json is missing"),

@@ -2,20 +2,24 @@
 
 import asyncio
 import gc
-import random
 import subprocess
 import sys
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from specc.runtime import Model, SpeccError, load
 from specc.runtime.options import Options
-from specc.runtime.streams import Feed
+from specc.runtime.speculation.decode import Request
+from specc.runtime.streams import Feed, Stream
+from specc.runtime.text.prompts import PromptEncoder
+from support import tiny
 from support.bundles import open_service, open_with_scheduler
-from support.serving import Gate, assert_every_page_is_free_or_cached, wait_until
+from support.serving import PATIENCE, Gate, assert_every_page_is_free_or_cached, wait_until
 
 LONG = {"raw": True, "tree": "off", "max_tokens": 150}
 
@@ -130,11 +134,14 @@ def test_a_program_may_end_with_requests_running(bundle):
     assert (done.returncode, done.stderr) == (0, b"")
 
 
-def test_a_child_that_is_forked_right_after_an_answer_can_use_the_model(bundle):
+@pytest.mark.parametrize("streamed", ["", "yes"], ids=["resident", "under a budget"])
+def test_a_child_that_is_forked_right_after_an_answer_can_use_the_model(bundles, streamed):
     program = """
 import os, signal, sys
 from specc.runtime import load
-model = load(sys.argv[1])
+from specc.runtime.engines.memory import MemoryPlan
+MemoryPlan.streamed_layers = lambda plan, model: range(5) if sys.argv[2] else ()
+model = load(sys.argv[1], memory_budget="20GB" if sys.argv[2] else None)
 for _ in range(20):
     expected = model.generate("Hello", max_tokens=3).token_ids
     if not os.fork():
@@ -142,7 +149,8 @@ for _ in range(20):
         os._exit(model.generate("Hello", max_tokens=3).token_ids != expected)
     assert os.wait()[1] == 0
 """
-    assert subprocess.run([sys.executable, "-c", program, bundle], timeout=120).returncode == 0
+    bundle = bundles("int8", head_dim=64, num_hidden_layers=5)
+    subprocess.run([sys.executable, "-c", program, bundle, streamed], timeout=120, check=True)
 
 
 def test_when_the_engine_fails_everyone_hears_of_it(gated):
@@ -169,34 +177,80 @@ def test_updates_join_to_the_result_when_a_stop_string_cuts_it(bundle, place):
     assert [entry for update in updates for entry in update.logprobs] == result.logprobs
 
 
-def test_no_page_is_lost_in_two_thousand_mixed_requests(bundle):
-    model, scheduler = open_with_scheduler(bundle)
-    expected = model.generate("y" * 70, raw=True, max_tokens=40).token_ids
+def test_two_threads_or_tasks_may_wait_for_one_result(gated):
+    model, _, gate = gated
+    stream = model.stream("Hello", max_tokens=9)
+    with ThreadPoolExecutor(2) as pool:
+        waiting = [pool.submit(stream.result) for _ in range(2)]
+        gate.wait_until_held()
+        gate.allow()
+        first, second = (each.result(PATIENCE) for each in waiting)
 
-    def one(seed):
-        rng = random.Random(seed)
-        prompt = "y" * rng.choice([0, 1, 40, 70, 70, 201]) + rng.choice(["", "", str(seed)])
-        options = {
-            "max_tokens": rng.choice([0, 1, 3, 8, 8, 40]),
-            "temperature": rng.choice([0, 0, 1]),
-            "tree": rng.choice(["auto", "off", "2,1"]),
-        }
-        try:
-            stream = model.stream(prompt, raw=True, **options)
-        except SpeccError:
-            return "refused"
-        if rng.random() < 0.3:
-            for _ in range(rng.randrange(3)):
-                next(stream, None)
-            return "dropped"
-        tokens = stream.result().token_ids
-        if prompt == "y" * 70 and not options["temperature"]:
-            assert tokens == expected[: options["max_tokens"]]
-        return "answered"
+    async def twice():
+        stream = model.stream_async("Hello", max_tokens=9)
+        return await asyncio.wait_for(asyncio.gather(stream.result(), stream.result()), PATIENCE)
 
-    with ThreadPoolExecutor(24) as clients:
-        outcomes = list(clients.map(one, range(2000)))
-    assert all(outcomes.count(kind) > 300 for kind in ("refused", "dropped", "answered"))
-    wait_until(lambda: not (scheduler.running or scheduler.waiting or scheduler.target.pool.in_use))
-    model.close()
+    assert first is second
+    assert [result.token_ids for result in asyncio.run(twice())] == [first.token_ids] * 2
+
+
+def test_a_long_prompt_is_tokenized_off_the_event_loop(endless_bundle, monkeypatch):
+    model, threads = load(endless_bundle), []
+    monkeypatch.setattr("specc.runtime.text.prompts.SHORT_PROMPT_CHARACTERS", 20)
+    tokenize = PromptEncoder.tokenize
+
+    def spy(*arguments):
+        threads.append(threading.current_thread())
+        return tokenize(*arguments)
+
+    async def main():
+        for prompt in ("short", "long" * 10):
+            assert (await model.generate_async(prompt, raw=True, max_tokens=2)).token_ids
+        with pytest.raises(SpeccError, match="has more than"):  # its start is enough to tell
+            model.stream_async("a" * 10**6)
+        late = model.stream_async("</s>" * 2048 + "a" * 9000, raw=True)
+        with pytest.raises(SpeccError, match="the context holds 8,000 tokens"):
+            await late.result()
+
+    monkeypatch.setattr(PromptEncoder, "tokenize", spy)
+    asyncio.run(main())
+    assert [thread is threading.current_thread() for thread in threads] == [True, False, False]
+
+
+def test_cancelling_a_long_queue_never_searches_it(gated, monkeypatch):
+    model, scheduler, gate = gated
+    streams, comparisons = [model.stream("x", **LONG) for _ in range(3000)], []
+    gate.wait_until_held()
+    gate.allow(1)
+    gate.wait_until_held()
+    monkeypatch.setattr(Request, "__eq__", lambda a, b: comparisons.append(1) or a is b, False)
+    while streams:
+        streams.pop()
+    gate.allow()
+    wait_until(lambda: model._service._thread is None)
+    assert len(comparisons) < 3000
     assert_every_page_is_free_or_cached(scheduler)
+
+
+def test_a_long_seeded_request_keeps_no_noise(bundles):
+    service = open_service(bundles("int8", "perfect"))[0]
+    job = service.prepare("x", Options(temperature=1, seed=0, tree=",".join("1" * 64)))
+    tracemalloc.start()
+    try:
+        Stream(service, job).result()
+        kept = tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.Filter(True, "*/sampling.py")]
+        )
+    finally:
+        tracemalloc.stop()
+    assert sum(trace.size for trace in kept.traces) < 2 * 8 * tiny.VOCAB_SIZE
+
+
+def test_numpys_numbers_are_options_and_an_unknown_name_is_not(bundle):
+    model, options = load(bundle), {"max_tokens": 120, "top_k": 100, "seed": 1, "logprobs": 2}
+    narrow = {name: np.int8(value) for name, value in options.items()}
+    ours = model.generate("x" * 20, temperature=np.float16(0.5), **narrow)
+    assert ours.logprobs == model.generate("x" * 20, temperature=0.5, **options).logprobs
+    with pytest.raises(SpeccError, match="no option 'max_token'; did you mean max_tokens") as error:
+        model.generate("x", max_token=1)
+    assert error.errisinstance(TypeError)

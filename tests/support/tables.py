@@ -53,9 +53,12 @@ def table_scheduler(
 
 def steps_of(scheduler, requests):
     """Runs them on this thread, and yields (request, step)."""
-    scheduler.waiting += requests
+    for request in requests:
+        scheduler.add(request)
     while scheduler.waiting or scheduler.running:
         for request, step in scheduler.step().items():
+            if isinstance(step, Exception):
+                raise step
             if request.finished:
                 scheduler.remove(request)
             if step:

@@ -11,8 +11,9 @@ from specc.runtime import Result, SpeccError
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import open_runners
 from specc.runtime.options import CacheOptions, Hardware, Options
+from specc.runtime.scheduling.jobs import Job
 from specc.runtime.scheduling.scheduler import Scheduler
-from specc.runtime.scheduling.service import Job, Service
+from specc.runtime.scheduling.service import Service
 from specc.runtime.speculation.decode import Request
 from specc.tools.bench.decoding import (
     BASELINE,
@@ -84,8 +85,12 @@ class _Run:
 
     def step(self) -> None:
         start = perf_counter()
-        steps = {request: step for request, step in self.scheduler.step().items() if step}
-        updates = {r: self._open[r].job.answer.add(step, r) for r, step in steps.items()}
+        updates = {}
+        for request, outcome in self.scheduler.step().items():
+            if isinstance(outcome, Exception):
+                raise outcome
+            if outcome:
+                updates[request] = self._open[request].job.answer.add(outcome, request)
         self.clock += perf_counter() - start
         for request, update in updates.items():
             timed = self._open[request]
@@ -101,7 +106,7 @@ class _Run:
             timed = self._unsent.popleft()
             timed.sent = self.clock
             self._open[timed.job.request] = timed
-            self.scheduler.waiting.append(timed.job.request)
+            self.scheduler.add(timed.job.request)
 
 
 def run(

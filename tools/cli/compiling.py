@@ -21,6 +21,11 @@ _types = partial(
 )
 
 
+_revision = flag(
+    "--revision", "Take SOURCE at this branch, tag or commit of the hub.", metavar="REV"
+)
+
+
 def _backend(names: list[str], sentence: str) -> Callable[[FC], FC]:
     return flag("--backend", sentence, type=click.Choice(names), default=names[0])
 
@@ -28,14 +33,15 @@ def _backend(names: list[str], sentence: str) -> Callable[[FC], FC]:
 @click.command()
 @click.argument("source")
 @flags.output("Write the graph to this file, and its weights beside it.", default="model.onnx")
-def export(source: str, output: Path) -> None:
+@_revision
+def export(source: str, output: Path, revision: str | None) -> None:
     """Export SOURCE to ONNX with a tree mask.
 
     SOURCE is a Hugging Face model's name, a checkpoint folder or an .onnx file.
     """
     with flags.extra("compile"):
         from specc.compiler.export import export as export_source
-    export_source(source, output, note)
+    export_source(source, output, note, revision)
     note(f"Wrote {output} and {output}.data")
 
 
@@ -57,6 +63,7 @@ def export(source: str, output: Path) -> None:
 @flag("--stages", "Split the layers into this many pipeline stages.", type=positive, default=1)
 @flag("--tensor-parallel", "Shard each stage over this many processes.", type=positive, default=1)
 @flag("--tokenizer", "Take the tokenizer from here, instead of from the target.", metavar="SOURCE")
+@_revision
 def compile_command(source: str, output: Path, backend: str, **settings: Any) -> None:
     """Compile a model and its draft models into a bundle.
 

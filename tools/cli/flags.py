@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from specc.runtime import SpeccError
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.distributed import launch
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.options import CacheOptions, Hardware, Options
+from specc.runtime.scheduling.service import checkpoint_defaults
 from specc.tools.command import flag
 
 path_type = click.Path(path_type=Path)
@@ -35,6 +37,11 @@ cache_tokens = flag(
 prefix_sharing = flag(
     "--prefix-sharing/--no-prefix-sharing", "Let requests reuse earlier ones' work.", default=True
 )
+generation_config = flag(
+    "--generation-config",
+    "Take the sampling defaults from the checkpoint's generation_config.json.",
+    is_flag=True,
+)
 TREE_HELP = "Shape the token tree: auto, off, or the children per node at each depth, as in 2,2,1."
 VERIFY_HELP = "Choose how sampled drafts are accepted. Each way keeps the model's distribution."
 _SAMPLING_HELP = {
@@ -49,10 +56,17 @@ _SAMPLING_HELP = {
 
 
 def sampling(command: Callable[..., None]) -> Callable[..., None]:
-    command = flag("--seed", "Seed the sampling, so that a run repeats.", type=int)(command)
+    @wraps(command)
+    def run(bundle: Path, generation_config: bool, **rest: Any) -> None:
+        source_of = click.get_current_context().get_parameter_source
+        defaults = checkpoint_defaults(bundle) if generation_config else {}
+        rest |= {n: v for n, v in defaults.items() if source_of(n) is ParameterSource.DEFAULT}
+        command(bundle=bundle, **rest)
+
+    flagged = flag("--seed", "Seed the sampling, so that a run repeats.", type=int)(run)
     for name, text in reversed(_SAMPLING_HELP.items()):
-        command = flag(f"--{name.replace('_', '-')}", text, default=getattr(Options, name))(command)
-    return command
+        flagged = flag(f"--{name.replace('_', '-')}", text, default=getattr(Options, name))(flagged)
+    return generation_config(flagged)
 
 
 def hardware(command: Callable[..., None]) -> Callable[..., None]:

@@ -54,7 +54,7 @@ def generate(
         raise SpeccError("--logprobs are printed only as JSON; add --json")
     lines = _given_prompts(prompt, prompts)
     service = Service.open(bundle, hardware, CacheOptions(cache_tokens, prefix_sharing))
-    page = TracePage(service.tokenizer)
+    page = TracePage(service.vocabulary)
     answers = stream_all(service, lines, options, keep_steps=bool(trace), own_options=True)
     for line, (stream, steps) in zip(lines, answers, strict=True):
         if as_json:

@@ -12,7 +12,7 @@ from specc.runtime.engines.cpu.library import checked_threads
 from specc.runtime.engines.memory import parse_budget
 from specc.runtime.limits import DEFAULT_MAX_QUEUE
 from specc.runtime.options import CacheOptions, Hardware
-from specc.runtime.scheduling.service import Service
+from specc.runtime.scheduling.service import Service, checkpoint_defaults
 from specc.tools.cli import flags
 from specc.tools.command import flag, note, positive
 from specc.tools.serving.choices import DEFAULT_NAME
@@ -34,6 +34,7 @@ _max_queue = flag(
 @flags.hardware
 @flags.cache_tokens
 @flags.prefix_sharing
+@flags.generation_config
 def serve(
     bundle: Path,
     host: str,
@@ -44,6 +45,7 @@ def serve(
     hardware: Hardware,
     cache_tokens: int | None,
     prefix_sharing: bool,
+    generation_config: bool,
 ) -> None:
     """Serve BUNDLE through OpenAI's chat and completion routes."""
     with flags.extra("serve"):
@@ -54,7 +56,7 @@ def serve(
     cache = CacheOptions(cache_tokens, prefix_sharing)
     with (
         openai_server.listen(host, port) as listener,
-        closing(Service.open(bundle, hardware, cache, max_queue)) as service,
+        closing(Service.open(bundle, hardware, cache, max_queue, generation_config)) as service,
     ):
         app = openai_app.create_app(service, name, api_key)
         note(f"Serving {name} at {openai_server.url_of(listener)}/v1")
@@ -71,10 +73,14 @@ def serve(
 @flags.streaming
 @flags.cache_tokens
 @flags.prefix_sharing
+@flags.generation_config
 def triton(bundle: Path, output: Path, name: str, device: str | None, **settings: Any) -> None:
     """Write BUNDLE as a Triton model. Its tensors are those of Triton's vLLM backend."""
     checked_threads(settings["threads"])
     CacheOptions(settings["cache_tokens"])
+    if settings.pop("generation_config"):
+        checkpoint_defaults(bundle)
+        settings["generation_config"] = 1
     settings["memory_budget"] = parse_budget(settings["memory_budget"])
     model = write_model(bundle, output, name, device, settings)
     note(f"Wrote {model}; serve it with tritonserver --model-repository {output}")

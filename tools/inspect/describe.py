@@ -1,5 +1,6 @@
 """`specc inspect`: what a bundle holds."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
     def model(architecture: Mapping[str, Any], *shares: ModelEntry) -> dict[str, Any]:
         return {
             "name": shares[0].name,
+            "revision": shares[0].revision,
             "architecture": architecture,
             "types": shares[0].types,
             "weight_bytes": sum(manifest.files[share.weights].size for share in shares),
@@ -28,6 +30,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "drafters": [model(entry.architecture, entry) for entry in manifest.drafters],
         "has_chat_template": manifest.text.chat_template is not None,
         "stop_token_ids": manifest.text.stop_token_ids,
+        "generation_config": manifest.text.generation_config,
     }
 
 
@@ -48,7 +51,7 @@ def format_description(description: dict[str, Any]) -> str:
     drafters = [("drafter", model) for model in description["drafters"]]
     for role, model in [("target", description["target"]), *drafters]:
         lines += [
-            f"{role}: {model['name']}",
+            f"{role}: {model['name']}" + (f" at {model['revision']}" if model["revision"] else ""),
             "  {family}: {layers} layers, hidden size {hidden_size}, {heads} heads ({kv_heads} "
             "key-value) of size {head_size}".format_map(model["architecture"]),
             "  vocabulary {vocab_size:,}, context {context_length:,}".format_map(
@@ -61,4 +64,7 @@ def format_description(description: dict[str, Any]) -> str:
         lines.append(f"for {ranks} ranks, in {description['stages']} stages")
     template = "yes" if description["has_chat_template"] else "no"
     lines.append(f"chat template: {template}; stop tokens: {description['stop_token_ids']}")
+    if settings := description["generation_config"]:
+        listed = ", ".join(f"{name} {json.dumps(value)}" for name, value in settings.items())
+        lines.append(f"with --generation-config: {listed}")
     return "\n".join(lines)

@@ -1,16 +1,16 @@
 """`specc generate --trace`: one self-contained page that shows how each answer was drafted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
-from tokenizers import Tokenizer
 
 from specc.runtime import Result
 from specc.runtime.speculation.decode import Step
 from specc.runtime.text.detokenizer import Detokenizer
 from specc.runtime.text.prompts import Prompt
+from specc.runtime.text.vocabulary import Vocabulary
 
 TARGET = "target"
 _HUES = (215, 140, 35, 290, 0, 180)
@@ -41,8 +41,8 @@ class _Answer:
 
 
 class TracePage:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
         self._answers: list[_Answer] = []
 
     def add_answer(self, prompt: Prompt, result: Result, steps: Sequence[Step]) -> None:
@@ -58,14 +58,19 @@ class TracePage:
 
     def _pieces(self, steps: Sequence[Step], text: str) -> list[_Piece]:
         """`text` cut at its tokens. It may end sooner than they do, at a stop."""
-        detokenizer = Detokenizer(self._tokenizer, steps[0].draft.tokens)
-        pieces, start = [], 0
-        for number, step in enumerate(steps, 1):
-            for token, winner in zip(step.tokens, step.winners, strict=True):
-                end = start + len(detokenizer.push(token))
-                pieces.append(_Piece(text[start:end], winner or TARGET, number))
-                start = end
-        pieces.append(_Piece(text[start:], TARGET, len(steps)))
+        detokenizer = Detokenizer(self._vocabulary, continues=True)
+        spelled = [
+            _Piece("".join(detokenizer.push(token)), winner or TARGET, number)
+            for number, step in enumerate(steps, 1)
+            for token, winner in zip(step.tokens, step.winners, strict=True)
+        ]
+        # A chat's answer may have lost its first space.
+        whole, pieces = "".join(piece.text for piece in spelled), []
+        start = 0 if whole.startswith(text) else -1
+        for piece in spelled:
+            end = start + len(piece.text)
+            pieces.append(replace(piece, text=text[max(start, 0) : max(end, 0)]))
+            start = end
         return [piece for piece in pieces if piece.text]
 
     def _nodes(self, step: Step) -> list[_Node]:
@@ -82,5 +87,5 @@ class TracePage:
         return nodes
 
     def _spell(self, token: int) -> str:
-        text = self._tokenizer.decode([token], skip_special_tokens=False)
+        text = self._vocabulary.text_of(token)
         return text.replace("\n", "↵").replace(" ", "·") or f"#{token}"

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from specc.runtime import SpeccError, Stream
 from specc.runtime.options import Options
-from specc.runtime.scheduling.service import Job, Service
+from specc.runtime.scheduling.jobs import Job
+from specc.runtime.scheduling.service import Service
 from specc.runtime.speculation.decode import Step
 from specc.runtime.streams import start_ahead
 from specc.tools.prompts.rows import PromptLine

@@ -1,17 +1,15 @@
-"""What both servers do with a request: several answers to a prompt, and their tokens as text."""
+"""What both servers do with a request: several answers to a prompt."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from specc.runtime import SpeccError
 from specc.runtime.limits import MAX_CHOICES
 from specc.runtime.options import Options
 from specc.runtime.scheduling.answer import Update
-from specc.runtime.scheduling.service import Job, Service
-from specc.runtime.text.detokenizer import decode_after
+from specc.runtime.scheduling.jobs import Job
+from specc.runtime.scheduling.service import Service
 from specc.runtime.text.prompts import Prompt
 
 DEFAULT_NAME = "specc"
@@ -35,9 +33,11 @@ def prepare_choices(
     if type(n) is not int or not 1 <= n * len(prompts) <= MAX_CHOICES:
         raise SpeccError(f"n times the number of prompts must be from 1 to {MAX_CHOICES}")
     seeds = [None if options.seed is None else (options.seed + i) % 2**64 for i in range(n)]
-    return [
-        service.prepare(prompt, replace(options, seed=seed)) for prompt in prompts for seed in seeds
-    ]
+    choices = [replace(options, seed=seed) for seed in seeds]
+    # The quick refusals of all the prompts come before the tokenizing of any.
+    rendered = [service.encoder.render(prompt, options.raw) for prompt in prompts]
+    encoded = map(service.encoder.tokenize, rendered)
+    return [service.job(prompt, choice) for prompt in encoded for choice in choices]
 
 
 def join_updates(updates: Sequence[Update]) -> Update:
@@ -45,19 +45,7 @@ def join_updates(updates: Sequence[Update]) -> Update:
     return Update(
         text="".join(update.text for update in updates),
         token_ids=[token for update in updates for token in update.token_ids],
+        offsets=[offset for update in updates for offset in update.offsets],
         logprobs=[entry for update in updates for entry in update.logprobs],
         result=updates[-1].result if updates else None,
     )
-
-
-class TokenText:
-    """A token's own text, as it reads in the middle of an answer."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._added = {i: t.content for i, t in tokenizer.get_added_tokens_decoder().items()}
-        # At the start of a text, some decoders strip a token's leading space.
-        self._before = tokenizer.encode("a", add_special_tokens=False).ids
-
-    def __call__(self, token: int) -> str:
-        return str(self._added.get(token) or decode_after(self._tokenizer, self._before, [token]))

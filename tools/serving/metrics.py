@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from specc.runtime.scheduling.service import Counts
+from specc.runtime.scheduling.jobs import Counts
 
 
 class Reading(NamedTuple):
@@ -27,6 +27,7 @@ def readings(counts: Counts) -> dict[str, Reading]:
         "drafted_tokens_total": ("Drafted tokens that the target scored.", counts.drafted_nodes),
         "accepted_tokens_total": ("Drafted tokens that it accepted.", counts.accepted_nodes),
         "preemptions_total": ("Times that a request gave up its pages.", counts.preemptions),
+        "request_failures_total": ("Requests that failed while they ran.", counts.failures),
     }
     return {f"specc_{name}": Reading("gauge", *row) for name, row in gauges.items()} | {
         f"specc_{name}": Reading("counter", *row) for name, row in counters.items()

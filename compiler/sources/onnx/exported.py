@@ -9,23 +9,24 @@ import torch
 from onnx import ModelProto
 from torch import Tensor
 
-from specc.compiler.sources.base import ReadWeight
+from specc.compiler.sources.base import ReadWeight, Source
 from specc.compiler.sources.onnx.file import check_external_data
 from specc.compiler.sources.text_assets import TextAssets
 from specc.models.architecture import Architecture
 from specc.runtime.errors import SpeccError
 
 METADATA_KEY = "specc.source"
-_METADATA_VERSION = 2
+_METADATA_VERSION = 3
 
 
-def describe(name: str, stored_as: str, architecture: Architecture, text: TextAssets) -> str:
+def describe(source: Source, text: TextAssets) -> str:
     return json.dumps(
         {
             "version": _METADATA_VERSION,
-            "name": name,
-            "architecture": asdict(architecture),
-            "stored_as": stored_as,
+            "name": source.name,
+            "revision": source.revision,
+            "architecture": asdict(source.architecture),
+            "stored_as": source.stored_as,
             "text": asdict(text),
         }
     )
@@ -41,6 +42,7 @@ class ExportedSource:
             if description["version"] > _METADATA_VERSION:
                 raise SpeccError(f"{path} was exported by a newer specc; upgrade specc")
             self.name: str = description["name"]
+            self.revision: str | None = description.get("revision")
             self.stored_as: str = description.get("stored_as", "fp32")
             self.architecture = Architecture(**description["architecture"])
             self._text = TextAssets(**description["text"])

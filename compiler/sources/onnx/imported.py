@@ -28,6 +28,7 @@ class ImportedSource:
     def __init__(self, path: Path, model: ModelProto, announce: Announce) -> None:
         self._path = path
         self._announce = announce
+        self.revision: str | None = None
         folder = path.absolute().parent  # not resolved: a hub cache's links lead among blobs
         self._folders = (folder, folder.parent)
         self.name = f"{folder.parent.name if folder.name == 'onnx' else folder.name}/{path.name}"

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from specc.runtime.bundle.contract import HIDDEN, LOGITS, Sizes, TensorSpec, state_sizes
 from specc.runtime.bundle.files import Bundle, view
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.base import Batch, Candidates, Engine, Logits, Scores
+from specc.runtime.engines.base import Batch, Candidates, Engine, Logits, Scores, best_token
 from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.engines.memory import MemoryPlan
 from specc.runtime.engines.offload import DiskStream
@@ -109,7 +109,7 @@ class HostScores:
         self._logits = logits
 
     def argmax(self, index: int) -> int:
-        return int(self._logits[index].argmax())
+        return best_token(self._logits[index])
 
     def top_k(self, k: int, vocab_size: int) -> list[Candidates]:
         size = min(vocab_size, self._logits.shape[1])

@@ -7,6 +7,7 @@ import numpy as np
 from specc.runtime.engines.base import Candidates, Logits
 from specc.runtime.engines.cuda.device import Device
 from specc.runtime.engines.cuda.kernels import CANDIDATE, HALF_TYPES, DeviceLogits, Kernels
+from specc.runtime.errors import non_finite_logits
 from specc.runtime.limits import MAX_ROWS
 
 _CANDIDATES_AT_ONCE = 64 * MAX_ROWS
@@ -59,7 +60,10 @@ class DeviceScores:
         self._rows = rows
 
     def argmax(self, index: int) -> int:
-        return self._best_tokens[index]
+        token, _, probability = self._best[index]
+        if not probability > 0:  # one NaN or infinity spoils the softmax
+            raise non_finite_logits()
+        return token
 
     def top_k(self, k: int, vocab_size: int) -> list[Candidates]:
         size = min(vocab_size, self._logits.vocab_size)
@@ -70,6 +74,5 @@ class DeviceScores:
         return self._logits.row(range(self._rows)[index])
 
     @cached_property
-    def _best_tokens(self) -> list[int]:
-        best = self._logits.top_k(self._rows, 1, self._logits.vocab_size)
-        return [int(token) for token in best["token"][:, 0]]
+    def _best(self) -> list[tuple[int, float, float]]:
+        return list(self._logits.top_k(self._rows, 1, self._logits.vocab_size)[:, 0].tolist())

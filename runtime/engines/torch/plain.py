@@ -21,6 +21,7 @@ from specc.runtime.bundle.contract import (
     state_sizes,
 )
 from specc.runtime.engines.base import Batch, Candidates, Logits, Scores
+from specc.runtime.errors import non_finite_logits
 from specc.runtime.limits import MAX_ROWS, PAGE_SIZE
 
 
@@ -136,7 +137,10 @@ class TensorScores:
         self._logits = logits
 
     def argmax(self, index: int) -> int:
-        return int(self._logits[index].argmax())
+        best, token = self._logits[index].max(dim=0)
+        if not best.isfinite():
+            raise non_finite_logits()
+        return int(token)
 
     def top_k(self, k: int, vocab_size: int) -> list[Candidates]:
         logits = self._logits[:, :vocab_size]

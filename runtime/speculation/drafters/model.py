@@ -64,7 +64,8 @@ class ModelDrafter(Drafter):
         return 0 if self._entries else len(tokens) - self._sequence.prefix_len
 
     def admit(self, tokens: Sequence[int]) -> None:
-        self._sequence.match_prefix(tokens)
+        if self.reaches(len(tokens) + 1):
+            self._sequence.match_prefix(tokens)
 
     def prefill(self, tokens: Sequence[int]) -> Task[None]:
         if self._sequence.reserve(len(tokens)):
@@ -75,7 +76,9 @@ class ModelDrafter(Drafter):
     def commit(
         self, draft: Draft, scored: Sequence[int], scores: Scores, tokens: Sequence[int]
     ) -> None:
-        if self._entries:
+        if not self.reaches(len(draft.tokens) + len(tokens)):
+            self.release()
+        elif self._entries:
             # The last token is the next root, so it stays out of the cache.
             path = [self._entries[n] for n in draft.tree.follow(tokens[:-1]) if n in self._entries]
             self._sequence.commit([*range(self._entries[ROOT]), *path])
@@ -83,6 +86,7 @@ class ModelDrafter(Drafter):
 
     def release(self) -> None:
         self._sequence.close()
+        self._entries, self._best = {}, {}
 
     def _segment(self, draft: Draft, nodes: Sequence[int]) -> Segment | None:
         """First the tokens and the ancestors that the cache lacks, then the nodes."""

@@ -37,4 +37,4 @@ class RecyclingDrafter(FreeDrafter):
         known = zip(
             self._successors[token].tolist(), self._probabilities[token].tolist(), strict=True
         )
-        return [Guess(t, rank, p, _CARRY_OVER * p) for rank, (t, p) in enumerate(known) if p]
+        return [Guess(t, rank, p, _CARRY_OVER * p) for rank, (t, p) in enumerate(known) if p > 0]

@@ -51,12 +51,12 @@ class AutoShape:
         self._probe_seconds = dict.fromkeys(models, 0.0)
         self._acceptance = Acceptance(self._probe_seconds.keys())
         self._paces: dict[int, _Pace] = defaultdict(_Pace)
-        self._seconds: dict[Draft, float] = {}  # of the trees that are being scored
 
     def max_nodes(self, load: BatchLoad) -> int:
         """Pages are reserved for them, and under load that could keep another request waiting."""
         nodes = max(_USUAL_NODES // load.requests, _LEAST_NODES)
-        costs, most = CostShare(self._target, load.requests), self._tree_nodes // load.trees
+        costs = CostShare(self._target, load.requests)
+        most = min(self._tree_nodes // load.trees, load.max_nodes)
         while nodes < most and costs.seconds(nodes) < 3 * costs.seconds(1):
             nodes *= 2
         return min(nodes, most)
@@ -76,7 +76,7 @@ class AutoShape:
         # An expanded node may have trials, and must then be kept: so they count against the budget.
         frontier, room = [ROOT], selection.max_nodes
         width = max(selection.max_nodes, _USUAL_NODES) // _NODES_PER_EXPANDED
-        levels = min(max_depth, MAX_AUTO_DEPTH)
+        levels = min(max_depth, MAX_AUTO_DEPTH, room)
         for depth in range(levels):
             for drafter in drafters:
                 if not drafter.reaches(draft.position_after(frontier[0])):
@@ -103,13 +103,13 @@ class AutoShape:
         keep = {ROOT, *(step for node in draft.trials for step in draft.tree.path_to(node))}
         others = [node for node in selection.worthwhile if node not in keep]
         keep.update(others[: selection.max_nodes + 1 - len(keep)])
-        self._seconds[draft] = seconds + CostShare(self._target, load.trees).seconds(len(keep))
+        draft.seconds = seconds + CostShare(self._target, load.trees).seconds(len(keep))
         return keep
 
     def learn(self, draft: Draft, tokens: Sequence[int], load: BatchLoad) -> None:
         for node, written in zip(draft.tree.follow(tokens), tokens, strict=False):
             self._acceptance.record(draft, node, written)
-        pace, seconds = self._pace(load.trees), self._seconds.pop(draft)
+        pace, seconds = self._pace(load.trees), draft.seconds
         pace.tokens = pace.tokens * _MEMORY + len(tokens)
         plain_seconds = CostShare(self._target, load.trees).seconds(1)
         pace.passes = pace.passes * _MEMORY + seconds / plain_seconds

@@ -1,21 +1,28 @@
 """How a step's tree is grown, and the fixed way to do it: `--tree 2,2,1`."""
 
+from bisect import bisect_right
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple, Protocol
 
 from specc.runtime.execution.batching import Task
+from specc.runtime.limits import MAX_TREE_NODES
+from specc.runtime.options import tree_nodes
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.tree import ROOT
 
 
 class BatchLoad(NamedTuple):
-    """What shares a step."""
+    """What shares a step, and how much of it one request's tree may take."""
 
     trees: int
     prefill_rows: int
     requests: int  # running or waiting: the trees that later steps are likely to hold
+    max_nodes: int = MAX_TREE_NODES
+    max_levels: int = MAX_TREE_NODES  # of a fixed tree; `auto` prices its own
 
 
 class TreeShape(Protocol):
@@ -43,10 +50,10 @@ class Expansion:
     """Each drafter grows the whole shape, and equal prefixes become one node."""
 
     widths: Sequence[int]
-    nodes: int  # of all the drafters
+    drafters: int
 
     def max_nodes(self, load: BatchLoad) -> int:
-        return self.nodes
+        return self.drafters * tree_nodes(self._widths(load))
 
     def wants(self, drafter: Drafter, load: BatchLoad) -> bool:
         return True
@@ -55,7 +62,7 @@ class Expansion:
         self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: BatchLoad
     ) -> Task[Container[int]]:
         frontiers = {drafter: [ROOT] for drafter in drafters}
-        for width in self.widths[:max_depth]:
+        for width in self._widths(load)[:max_depth]:
             for drafter, nodes in frontiers.items():
                 if nodes and drafter.reaches(draft.position_after(nodes[0])):
                     frontiers[drafter] = yield from drafter.expand(draft, nodes, width)
@@ -63,3 +70,9 @@ class Expansion:
 
     def learn(self, draft: Draft, tokens: Sequence[int], load: BatchLoad) -> None:
         pass
+
+    def _widths(self, load: BatchLoad) -> Sequence[int]:
+        """The first levels that fit, or else a part of the first."""
+        widths, room = self.widths[: load.max_levels], load.max_nodes // max(self.drafters, 1)
+        levels = bisect_right([*accumulate(accumulate(widths, mul))], room)
+        return widths[:levels] if levels or not (widths and room) else [room]

@@ -17,8 +17,8 @@ from support.tables import FixedCosts, steps_of
 # They share a page, and their trees cross into a third.
 PROMPTS = [[*range(40, 100), 7, 8], [*range(40, 100), 9]]
 COUNT = 1000  # of each
-# Requests are admitted, and then find no pages for such large trees.
-CROWDED = {"trees": ["3,4,4,3"], "tokens": 200, "tree_nodes": 256}
+# Such large trees find too few pages, and are cut.
+CROWDED = {"trees": ["3,4,4,3"], "chance": 0.5, "tokens": 200, "tree_nodes": 256}
 # These are preempted at any step, also with a commit's moves still to be made.
 DISTURBED = {"trees": ["3", "2,1", "auto"], "chance": 0.3, "tokens": 999, "prefix_sharing": False}
 
@@ -47,7 +47,7 @@ def sample(bundle, trees, chance=0, **cache):
         seen["batched trials"] += bool(step.draft.trials) and len(scheduler.running) > 1
         prefilled.add(request)
         if scheduler.running and rng.random() < chance:
-            scheduler._preempt()
+            scheduler.admission.preempt()
     seen["preemptions"] = scheduler.preemptions
     assert_every_page_is_free_or_cached(scheduler)
     answers = [[r.tokens[len(p) :] for r in requests[i::2]] for i, p in enumerate(PROMPTS)]

@@ -12,7 +12,7 @@ from specc.runtime.options import Options
 from support import tiny
 from support.bundles import open_service
 from support.serving import Gate, assert_every_page_is_free_or_cached
-from support.tables import steps_of
+from support.tables import FixedCosts, steps_of
 
 SIZES = {"max_position_embeddings": 400}
 
@@ -76,10 +76,12 @@ def test_a_step_is_one_drafter_call_a_level_and_one_target_call(bundles):
         bundles("fp32", "partly right", "always wrong", "another"), tokens=999
     )[1]
     trees = ["2,2", "1,1,1", "off", "3"]
-    scheduler.waiting += [scheduler.request([1, 2, 3], Options(tree=tree)) for tree in trees]
+    scheduler.target.costs = FixedCosts(1, 0.001)  # so that no client is over its share
+    for tree in trees:
+        scheduler.add(scheduler.request([1, 2, 3], Options(tree=tree)))
     scheduler.step()
     target, *drafters = map(Gate, (scheduler.target, *scheduler.drafters))
-    scheduler.waiting.append(scheduler.request([4] * 150, Options(tree="off")))
+    scheduler.add(scheduler.request([4] * 150, Options(tree="off")))
     steps = list(scheduler.step().values())
     for drafter in drafters:
         assert [len(batch.prefix_lens) for batch in drafter.batches] == [3, 2, 1]

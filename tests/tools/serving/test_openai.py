@@ -1,20 +1,25 @@
 """`specc serve` on a real socket, with the official client."""
 
 import json
+import resource
 import signal
 import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from http.client import HTTPConnection
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from http.client import HTTPConnection, HTTPResponse
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 from specc.runtime import load
-from specc.tools.bench.processes import SPECC, fetch, openai_server
+from specc.runtime.scheduling.answer import Answer
+from specc.runtime.system import raise_descriptor_limit
+from specc.tools.bench.processes import SPECC, fetch, openai_server, start_server
 from support import tiny
 from support.bundles import open_service, with_text
 from support.serving import PATIENCE, Gate, wait_until
@@ -22,6 +27,7 @@ from support.serving import PATIENCE, Gate, wait_until
 openai = pytest.importorskip("openai")
 app_module = pytest.importorskip("specc.tools.serving.openai.app")
 server_module = pytest.importorskip("specc.tools.serving.openai.server")
+ChatBody = pytest.importorskip("specc.tools.serving.openai.requests").ChatBody
 parser = pytest.importorskip("prometheus_client.parser")
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for /completions
@@ -145,7 +151,11 @@ def test_completions_have_their_own_form_of_logprobs(server, model):
     assert logprobs.top_logprobs == [{token: logprob} for token, logprob in pairs]
     chunks = server.client.completions.create(**request, stream=True)
     offsets = [at for chunk in chunks for at in chunk.choices[0].logprobs.text_offset]
-    assert offsets == logprobs.text_offset == list(range(16))
+    decode = (
+        tiny.byte_tokenizer().decode
+    )  # a token is a byte, and lies in the text's last character
+    last_characters = [len(decode(expected.token_ids[: n + 1])) - 1 for n in range(16)]
+    assert offsets == logprobs.text_offset == last_characters != list(range(16))
 
 
 def test_a_conversation_goes_on_from_the_cache_with_what_clients_really_send(server, model):
@@ -190,6 +200,13 @@ def chat(**fields):
         (chat(messages=[{"role": "tool", "content": "x"}]), 400, "messages.0.role"),
         (chat(messages=[{"role": "user", "content": [{"type": "image_url"}]}]), 400, "'text'"),
         (chat(messages=[{"role": "user", "content": "x" * 300}]), 400, "the context holds 200"),
+        (chat(messages=[0] * 2_000_000), 400, "more than 262,144 JSON values"),
+        (chat(messages=[0] * 200_000), 400, "messages"),
+        (chat(messages=HELLO * 10_001), 400, "at most 10000 items"),
+        (chat(stop=[""] * 600_000), 400, "more than 262,144 JSON values"),
+        (chat(user='\\",[{' * 300_000, n=0), 400, "from 1 to 64"),  # inside a string, none counts
+        (chat(tree="1," * 4_000_000), 400, "more than 4,096 characters"),
+        (chat(**dict.fromkeys(map(str, range(200_000)), 1)), 400, "does not support 0"),
         (chat(temperature="1"), 400, "temperature: Input should be a valid number"),
         (chat(temperature=float("nan")), 400, "temperature must be"),
         (chat(max_tokens=0), 400, "max_tokens must be"),
@@ -261,10 +278,10 @@ def test_a_client_that_disconnects_frees_its_pages_within_a_step(bundle, stream)
         server.gate.allow(2)
         connection = send(server.url, *chat(stream=stream, temperature=0, tree="off"))
         server.gate.wait_until_held()
-        (entry,) = server.service._active.values()
+        (ticket,) = server.service._active.values()
         assert server.service.counts.pages_in_use > 0
         connection.close()
-        assert entry.cancelled.wait(PATIENCE)
+        wait_until(lambda: ticket.cancelled)
         server.gate.allow()
         wait_until(lambda: server.service.counts.pages_in_use == 0)
         assert len(server.gate.batches) == 3
@@ -301,6 +318,88 @@ def test_when_the_engine_fails_every_request_gets_an_error_and_health_says_so(bu
         with pytest.raises(OSError, match="503") as refusal:
             fetch(f"{server.url}/health")
         assert "the device is lost" in json.load(refusal.value)["error"]
+
+
+def test_a_request_that_fails_gets_500_and_the_server_stays_healthy(server, monkeypatch):
+    monkeypatch.setattr(Answer, "add", lambda *_: 1 / 0)
+    with pytest.raises(openai.InternalServerError, match="ZeroDivisionError"):
+        server.client.completions.create(model="specc", prompt="x")
+    monkeypatch.undo()
+    assert server.client.completions.create(model="specc", prompt="x").choices
+    assert metrics(server.url)["specc_request_failures_total"] == 1
+
+
+def test_many_choices_take_one_place_in_the_queue(bundle):
+    with serving(bundle, max_queue=2) as server:
+        server.gate.shut()
+        crowd = send(server.url, *chat(n=64, max_tokens=2))
+        wait_until(lambda: server.service.counts.waiting == 64)
+        single = send(server.url, *chat(max_tokens=2))
+        wait_until(lambda: server.service.counts.waiting == 65)
+        server.gate.allow()
+        assert [each.getresponse().status for each in (single, crowd)] == [200, 200]
+
+
+def test_large_bodies_wait_for_each_other_and_a_small_one_does_not(server, monkeypatch):
+    parse, go_on, inside = ChatBody.parse, threading.Event(), []
+
+    def slow_parse(content):
+        if len(content) > 10**5:
+            inside.append(None)
+            assert go_on.wait(PATIENCE)
+        return parse(content)
+
+    monkeypatch.setattr(ChatBody, "parse", slow_parse)
+    large = [send(server.url, *chat(user="x" * 10**5, max_tokens=1)) for _ in range(40)]
+    wait_until(lambda: inside)
+    assert send(server.url, *chat(max_tokens=1)).getresponse().status == 200
+    assert len(inside) == 1
+    go_on.set()
+    assert {each.getresponse().status for each in large} == {200}
+
+
+def connect(url):
+    return socket.create_connection(("127.0.0.1", urlsplit(url).port), PATIENCE)
+
+
+def test_a_connection_that_sends_no_whole_request_is_closed(bundle, monkeypatch):
+    monkeypatch.setattr("specc.tools.serving.openai.connections.IDLE_SECONDS", 0.5)
+    with serving(bundle) as server:
+        server.gate.shut()
+        busy = send(server.url, *chat(max_tokens=1))
+        with connect(server.url) as silent, connect(server.url) as trickling:
+            trickling.sendall(b"GET /health HTTP/1.1\r\nhost: x\r\n\r\n")
+            HTTPResponse(trickling).begin()
+            trickling.sendall(b"GET /hea")
+            for connection in (silent, trickling):
+                while connection.recv(999):
+                    pass
+        server.gate.allow()
+        assert busy.getresponse().status == 200
+
+
+def test_more_silent_connections_than_descriptors_lock_nobody_out(bundle):
+    raise_descriptor_limit(4096)
+    limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (1024, 1024))
+    starting = start_server(lambda port: [SPECC, "serve", bundle, "--port", port], preexec_fn=limit)
+    with starting as server, ExitStack() as held:
+        for _ in range(1100):
+            held.enter_context(connect(server.url))
+        assert send(server.url, *chat(max_tokens=1)).getresponse().status == 200
+        assert psutil.Process(server.process.pid).num_fds() < 600
+
+
+def test_a_second_ctrl_c_ends_the_server_with_one_line(endless_bundle):
+    command = [SPECC, "serve", endless_bundle, "--port"]
+    with start_server(lambda port: [*command, port], stderr=subprocess.PIPE) as server:
+        running = send(server.url, *chat(n=64, stream=True, tree="off")).getresponse()
+        assert running.readline()
+        with connect(server.url) as idle:
+            server.process.send_signal(signal.SIGINT)
+            with suppress(ConnectionResetError):
+                assert not idle.recv(1)  # it has begun to shut down
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.stderr.read().splitlines()[1:] == [b"specc: interrupted"]
 
 
 def test_sigterm_lets_a_running_request_finish(endless_bundle):

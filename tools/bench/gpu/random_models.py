@@ -43,6 +43,7 @@ class _RandomSource:
     name: str
     stored_as: str
     architecture: Architecture
+    revision: str | None = None
 
     def read_text_assets(self) -> TextAssets:
         words = {str(token): token for token in range(VOCAB_SIZE)}

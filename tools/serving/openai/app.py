@@ -17,13 +17,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from specc.runtime import SpeccError
-from specc.runtime.errors import QueueFullError, UnavailableError
-from specc.runtime.limits import BODY_SECONDS, MAX_BODY_BYTES
+from specc.runtime.errors import QueueFullError, RequestFailedError, UnavailableError
 from specc.runtime.scheduling.answer import Update
+from specc.runtime.scheduling.jobs import Job
 from specc.runtime.scheduling.service import Service
 from specc.runtime.streams import AsyncFeed
-from specc.tools.serving.choices import TokenText, join_updates, prepare_choices
+from specc.tools.serving.choices import join_updates, prepare_choices
 from specc.tools.serving.metrics import readings
+from specc.tools.serving.openai.intake import Intake
 from specc.tools.serving.openai.replies import ChatReply, CompletionReply, Json, Reply
 from specc.tools.serving.openai.requests import ApiError, Body, ChatBody, CompletionBody
 
@@ -61,7 +62,7 @@ class _Routes:
         }
         self._name = name
         self._api_key = api_key
-        self._token_text = TokenText(service.tokenizer)
+        self._intake = Intake()
         self._registry = CollectorRegistry()
         self._registry.register(_Counts(service))
         self._first_token_seconds = Histogram(
@@ -108,13 +109,21 @@ class _Routes:
 
     async def _generate(self, request: Request, form: type[Body], style: type[Reply]) -> Response:
         arrival = time.perf_counter()
-        body = await asyncio.to_thread(form.parse, await _read_body(request))
-        self._require_model(body.model)
-        options = body.options(self._service.context_length)
-        jobs = await asyncio.to_thread(
-            prepare_choices, self._service, body.prompts(), body.n, options
-        )
-        reply = style(self._name, self._token_text, body.n, options.logprobs is not None)
+        service = self._service
+
+        def prepare(content: bytes) -> tuple[Body, list[Job], Reply]:
+            service.require_room()
+            body = form.parse(content)
+            self._require_model(body.model)
+            options = body.options(service)
+            jobs = prepare_choices(service, body.prompts(), body.n, options)
+            return (
+                body,
+                jobs,
+                style(self._name, service.vocabulary, body.n, options.logprobs is not None),
+            )
+
+        body, jobs, reply = await self._intake.take(request, prepare)
         feed = AsyncFeed(self._service, jobs)
         updates = self._timed(feed, arrival)
         if body.stream:
@@ -124,10 +133,11 @@ class _Routes:
         async with _ends_with_the_client(feed, request.receive):
             async for index, update in updates:
                 choices[index].append(update)
-        answers = list(map(join_updates, choices))
-        if not all(answer.result for answer in answers):
+        if not all(updates and updates[-1].result for updates in choices):
             raise ClientDisconnect
-        return await asyncio.to_thread(lambda: JSONResponse(reply.whole(answers)))
+        return await asyncio.to_thread(
+            lambda: JSONResponse(reply.whole([*map(join_updates, choices)]))
+        )
 
     async def _timed(self, updates: Updates, arrival: float) -> Updates:
         first = True
@@ -136,6 +146,7 @@ class _Routes:
                 self._first_token_seconds.observe(time.perf_counter() - arrival)
             first = False
             yield update
+            await asyncio.sleep(0)  # a backlog of updates would otherwise hold the loop
 
 
 class _Counts(Collector):
@@ -146,22 +157,6 @@ class _Counts(Collector):
         for name, (kind, description, value) in readings(self._service.counts).items():
             family = CounterMetricFamily if kind == "counter" else GaugeMetricFamily
             yield family(name, description, value)
-
-
-async def _read_body(request: Request) -> bytes:
-    # Without this, any web page could post a form to a server on loopback.
-    if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
-        raise ApiError(415, "send the body as Content-Type: application/json")
-    content = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in request.stream():
-                content += chunk
-                if len(content) > MAX_BODY_BYTES:
-                    raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-    except TimeoutError:
-        raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
-    return bytes(content)
 
 
 @asynccontextmanager
@@ -216,6 +211,8 @@ def _as_api_error(error: Exception) -> ApiError:
             return ApiError(429, str(error), "queue_full")
         case UnavailableError():
             return ApiError(503, str(error), "engine_unavailable")
+        case RequestFailedError():
+            return ApiError(500, str(error), "request_failed")
         case HTTPException():
             return ApiError(error.status_code, error.detail)
         case ClientDisconnect():
@@ -224,7 +221,8 @@ def _as_api_error(error: Exception) -> ApiError:
 
 
 def _error_body(error: ApiError) -> Json:
-    kind = {429: "rate_limit_error", 503: "server_error"}.get(error.status, "invalid_request_error")
+    kinds = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+    kind = kinds.get(error.status, "invalid_request_error")
     fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
     return {"error": fields}
 

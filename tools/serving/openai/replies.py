@@ -3,14 +3,15 @@
 import secrets
 import time
 from collections.abc import Sequence
-from itertools import accumulate
+from functools import partial
 from typing import Any
 
-from specc.runtime import Result
+from specc.runtime import Result, TokenLogprobs
 from specc.runtime.scheduling.answer import Update
-from specc.tools.serving.choices import TokenText
+from specc.runtime.text.vocabulary import Vocabulary
 
 Json = dict[str, Any]
+_LEAST_LOGPROB = -9999.0  # as at OpenAI, since JSON has no infinity
 
 
 class Reply:
@@ -18,14 +19,15 @@ class Reply:
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, model: str, token_text: TokenText, n: int, with_logprobs: bool) -> None:
+    def __init__(self, model: str, vocabulary: Vocabulary, n: int, with_logprobs: bool) -> None:
         identifier = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._head = {"id": identifier, "created": int(time.time()), "model": model}
-        self._token_text = token_text
+        self._vocabulary = vocabulary
         self._n = n
         self._with_logprobs = with_logprobs
         self._results: dict[int, Result] = {}
-        self._offsets: dict[int, int] = {}  # for each choice that has begun, its tokens' characters
+        self._begun: set[int] = set()  # the choices that have had a chunk
+        self._with_text: set[int] = set()  # and those that have had a token of text
 
     def whole(self, updates: Sequence[Update]) -> Json:
         choices = [self._choice(i, update, streamed=False) for i, update in enumerate(updates)]
@@ -39,8 +41,8 @@ class Reply:
         return self._head | {"object": self.chunk_kind, "choices": [], "usage": self._usage()}
 
     def _choice(self, index: int, update: Update, streamed: bool) -> Json:
-        text = self._text(update.text, streamed, first=index not in self._offsets)
-        self._offsets.setdefault(index, 0)
+        text = self._text(update.text, streamed, first=index not in self._begun)
+        self._begun.add(index)
         if update.result:
             self._results[index] = update.result
         return {
@@ -77,17 +79,19 @@ class ChatReply(Reply):
         return {"delta" if streamed else "message": {**role, "content": text}}
 
     def _logprobs(self, index: int, update: Update) -> Json:
-        content = [
-            self._token(entry.token_id, entry.logprob)
-            | {"top_logprobs": list(map(self._token, entry.top_token_ids, entry.top_logprobs))}
-            for entry in update.logprobs
-        ]
+        content = []
+        for entry in update.logprobs:
+            token = partial(self._token, first=index not in self._with_text)
+            top = list(map(token, entry.top_token_ids, entry.top_logprobs))
+            content.append(token(entry.token_id, entry.logprob) | {"top_logprobs": top})
+            if self._vocabulary.is_text(entry.token_id):
+                self._with_text.add(index)
         return {"content": content}
 
-    def _token(self, token: int, logprob: float) -> Json:
-        text = self._token_text(token)
-        whole = "\N{REPLACEMENT CHARACTER}" not in text
-        return {"token": text, "logprob": logprob, "bytes": list(text.encode()) if whole else None}
+    def _token(self, token: int, logprob: float, first: bool) -> Json:
+        spelling = self._vocabulary.bytes_of(token, first)
+        text = spelling.decode(errors="replace")
+        return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(spelling)}
 
 
 class CompletionReply(Reply):
@@ -97,18 +101,27 @@ class CompletionReply(Reply):
         return {"text": text}
 
     def _logprobs(self, index: int, update: Update) -> Json:
-        tokens = [self._token_text(entry.token_id) for entry in update.logprobs]
-        *offsets, self._offsets[index] = accumulate(map(len, tokens), initial=self._offsets[index])
         return {
-            "tokens": tokens,
+            "tokens": [self._name(entry.token_id) for entry in update.logprobs],
             "token_logprobs": [entry.logprob for entry in update.logprobs],
-            "text_offset": offsets,
-            # The chosen token is always among them.
-            "top_logprobs": [
-                dict(
-                    zip(map(self._token_text, entry.top_token_ids), entry.top_logprobs, strict=True)
-                )
-                | {token: entry.logprob}
-                for token, entry in zip(tokens, update.logprobs, strict=True)
-            ],
+            "text_offset": update.offsets,
+            "top_logprobs": list(map(self._top, update.logprobs)),
         }
+
+    def _top(self, entry: TokenLogprobs) -> dict[str, float]:
+        """The chosen token is always among them. Two tokens may have the same bytes."""
+        logprobs = dict(zip(entry.top_token_ids, entry.top_logprobs, strict=True))
+        logprobs[entry.token_id] = entry.logprob
+        owners = {self._name(token): token for token in (*reversed(logprobs), entry.token_id)}
+        names = {token: name for name, token in owners.items()}
+        return {
+            names.get(token, f"token_id:{token}"): max(logprob, _LEAST_LOGPROB)
+            for token, logprob in logprobs.items()
+        }
+
+    def _name(self, token: int) -> str:
+        spelling = self._vocabulary.bytes_of(token)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:  # OpenAI's form for a part of a character
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

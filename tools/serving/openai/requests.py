@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from specc.runtime import SpeccError
+from specc.runtime.limits import MAX_BODY_VALUES, MAX_MESSAGES
 from specc.runtime.options import Options
+from specc.runtime.scheduling.service import Service
 from specc.runtime.text.prompts import Prompt
 from specc.tools.serving.choices import without_defaults
 
@@ -20,6 +22,10 @@ class ApiError(SpeccError):
         self.status, self.code, self.param = status, code, param
 
 
+Item = TypeVar("Item")
+_List = Annotated[list[Item], Field(fail_fast=True)]
+
+
 class _Object(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
     idle: ClassVar[Mapping[str, Sequence[Any]]] = {}
@@ -27,7 +33,13 @@ class _Object(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_defaults(cls, given: Any) -> Any:
-        return without_defaults(given, cls.idle) if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        given = without_defaults(given, cls.idle)
+        # Only the first error is reported, and each of a flood of them would take its time.
+        known = cls.model_fields
+        unknown = next((name for name in given if name not in known), None)
+        return {name: value for name, value in given.items() if name in known or name == unknown}
 
 
 class _StreamOptions(_Object):
@@ -43,7 +55,7 @@ class _TextPart(_Object):
 class _Message(_Object):
     idle = {"tool_calls": [[]], "annotations": [[]]}
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[_TextPart]
+    content: _List[_TextPart]
     name: str | None = None
 
     @field_validator("content", mode="before")
@@ -71,7 +83,7 @@ class Body(_Object):
     presence_penalty: float = Options.presence_penalty
     frequency_penalty: float = Options.frequency_penalty
     seed: int | None = None
-    stop: list[str] = []
+    stop: _List[str] = Field(default_factory=list)
     cache_salt: str | None = None  # vLLM's
     # specc's own
     top_k: int = Options.top_k
@@ -87,6 +99,8 @@ class Body(_Object):
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
+        if _has_too_many_values(content):
+            raise ApiError(400, f"the body holds more than {MAX_BODY_VALUES:,} JSON values")
         try:
             return cls.model_validate_json(content.removeprefix(b"\xef\xbb\xbf"))
         except ValidationError as invalid:
@@ -100,12 +114,14 @@ class Body(_Object):
     def prompts(self) -> Sequence[Prompt]:
         raise NotImplementedError
 
-    def options(self, context_length: int) -> Options:
+    def options(self, service: Service) -> Options:
         raise NotImplementedError
 
-    def _options(self, **changes: Any) -> Options:
-        same_names = self.model_dump(include={field.name for field in fields(Options)})
-        return Options(**same_names | changes)
+    def _options(self, service: Service, **changes: Any) -> Options:
+        """The checkpoint's defaults come after the request's own values, and before OpenAI's."""
+        names = {field.name for field in fields(Options)}
+        own = self.model_dump(include=names, exclude_unset=True)
+        return Options(**{**self.model_dump(include=names), **service.defaults, **own, **changes})
 
 
 class ChatBody(Body):
@@ -118,7 +134,7 @@ class ChatBody(Body):
         "tool_choice": ["none", "auto"],
         "tools": [[]],
     }
-    messages: list[_Message]
+    messages: _List[_Message] = Field(max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
@@ -126,11 +142,13 @@ class ChatBody(Body):
     def prompts(self) -> Sequence[Prompt]:
         return [[message.for_template() for message in self.messages]]
 
-    def options(self, context_length: int) -> Options:
+    def options(self, service: Service) -> Options:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        limits = (self.max_completion_tokens, self.max_tokens, context_length)
+        default = service.defaults.get("max_tokens", service.context_length)
+        limits = (self.max_completion_tokens, self.max_tokens, default)
         return self._options(
+            service,
             max_tokens=next(limit for limit in limits if limit is not None),
             logprobs=self.top_logprobs if self.logprobs else None,
         )
@@ -138,12 +156,21 @@ class ChatBody(Body):
 
 class CompletionBody(Body):
     idle = {"best_of": [1], "echo": [False], "logit_bias": [{}], "suffix": [""]}
-    prompt: list[str]
+    prompt: _List[str]
     max_tokens: int | None = 16
     logprobs: int | None = None
 
     def prompts(self) -> Sequence[Prompt]:
         return self.prompt
 
-    def options(self, context_length: int) -> Options:
-        return self._options(raw=True)
+    def options(self, service: Service) -> Options:
+        return self._options(service, raw=True)
+
+
+def _has_too_many_values(content: bytes) -> bool:
+    """Without parsing, since a parsed value can take a hundred times its bytes."""
+    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 4 * MAX_BODY_VALUES:  # a value may be a string, and have a name
+        return True
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    return sum(map(outside_strings.count, b",[{")) > MAX_BODY_VALUES

@@ -1,13 +1,18 @@
 """Runs the OpenAI-compatible app on uvicorn."""
 
+import os
+import signal
 import socket
 from contextlib import suppress
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
 
 from specc.runtime import SpeccError
-from specc.runtime.limits import SHUTDOWN_SECONDS
+from specc.runtime.limits import MAX_CONNECTIONS, SHUTDOWN_SECONDS
+from specc.runtime.system import raise_descriptor_limit
+from specc.tools.serving.openai.connections import guarded_protocol
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -31,9 +36,26 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit and sig == signal.SIGINT:  # uvicorn would print a traceback a request
+            os.write(2, b"specc: interrupted\n")
+            os._exit(128 + sig)
+        super().handle_exit(sig, frame)
+
+
 def server_for(app: FastAPI) -> uvicorn.Server:
-    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS)
-    return uvicorn.Server(config)
+    # Half of the descriptors stay free, since a few backlogs are accepted before any is closed.
+    descriptors = raise_descriptor_limit(8 * MAX_CONNECTIONS)
+    config = uvicorn.Config(
+        app,
+        http=guarded_protocol(min(MAX_CONNECTIONS, descriptors // 2)),
+        ws="none",
+        backlog=descriptors // 10,
+        log_level="warning",
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )
+    return _Server(config)
 
 
 def run(app: FastAPI, listener: socket.socket) -> None:

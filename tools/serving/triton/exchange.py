@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specc.runtime import SpeccError, TokenLogprobs
-from specc.runtime.limits import MAX_PARAMETER_BYTES
+from specc.runtime.limits import MAX_CHARACTERS_PER_TOKEN, MAX_PARAMETER_BYTES
 from specc.runtime.options import Options
 from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.service import Service
-from specc.tools.serving.choices import TokenText, join_updates, prepare_choices, without_defaults
+from specc.tools.serving.choices import join_updates, prepare_choices, without_defaults
 
 # Each tensor's type and length. An output of -1 has an element for each of the `n` choices.
 OUTPUTS = {
@@ -50,22 +50,24 @@ _IDLE: dict[str, list[Any]] = {
 
 
 class Exchange:
-    def __init__(
-        self, service: Service, token_text: TokenText, inputs: Mapping[str, Any], parameters: str
-    ) -> None:
+    def __init__(self, service: Service, inputs: Mapping[str, Any], parameters: str) -> None:
         """`inputs` holds each given tensor's first element, and `parameters` the request's own."""
         if "image" in inputs:
             raise SpeccError("specc does not support images; leave out the image input")
-        self._prompt = _text(inputs["text_input"], "text_input")
+        service.require_room()
+        most_bytes = 4 * MAX_CHARACTERS_PER_TOKEN * service.context_length
+        self._prompt = _text(inputs.get("text_input", b""), "text_input", most_bytes)
         self._stream = bool(inputs.get("stream"))
         self._with_prompt = not inputs.get("exclude_input_in_output", self._stream)
         if self._with_prompt and self._stream:
             raise SpeccError("a stream never holds the input; set exclude_input_in_output to true")
         if "sampling_parameters" in inputs:
-            parameters = _text(inputs["sampling_parameters"], "sampling_parameters")
-        n, options = _parse_parameters(parameters)
+            parameters = _text(
+                inputs["sampling_parameters"], "sampling_parameters", MAX_PARAMETER_BYTES
+            )
+        n, options = _parse_parameters(parameters, service.defaults)
         self._outputs = ["text_output", *(name for name in OUTPUTS if inputs.get(f"return_{name}"))]
-        self._token_text = token_text
+        self._vocabulary = service.vocabulary
         self._with_logprobs = options.logprobs is not None
         if "cumulative_logprob" in self._outputs:
             options = replace(options, logprobs=options.logprobs or 0)
@@ -112,20 +114,22 @@ class Exchange:
             token: {
                 "logprob": logprob,
                 "rank": ranks.get(token),
-                "decoded_token": self._token_text(token),
+                "decoded_token": self._vocabulary.text_of(token),
             }
             for token, logprob in ({entry.token_id: entry.logprob} | top).items()
         }
 
 
-def _text(content: bytes, name: str) -> str:
+def _text(content: bytes, name: str, most_bytes: int) -> str:
+    if len(content) > most_bytes:
+        raise SpeccError(f"{name} exceeds {most_bytes:,} bytes")
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise SpeccError(f"{name} is not UTF-8") from error
 
 
-def _parse_parameters(text: str) -> tuple[Any, Options]:
+def _parse_parameters(text: str, defaults: Mapping[str, Any]) -> tuple[Any, Options]:
     if len(text) > MAX_PARAMETER_BYTES:
         raise SpeccError(f"the sampling parameters exceed {MAX_PARAMETER_BYTES >> 20} MiB")
     try:
@@ -134,10 +138,12 @@ def _parse_parameters(text: str) -> tuple[Any, Options]:
         raise SpeccError(f"the sampling parameters are not valid JSON ({error})") from error
     if not isinstance(given, dict):
         raise SpeccError("the sampling parameters must be a JSON object")
-    given = without_defaults({name: _unquoted(name, value) for name, value in given.items()}, _IDLE)
-    if unknown := given.keys() - {"n", *(field.name for field in fields(Options))}:
+    known = {"n", *(field.name for field in fields(Options))}
+    given |= {name: _unquoted(name, given[name]) for name in given.keys() & {*known, *_IDLE}}
+    given = without_defaults(given, _IDLE)
+    if unknown := given.keys() - known:
         raise SpeccError(f"specc does not support {min(unknown)!r:.80}; leave it out")
-    settings = _DEFAULTS | given
+    settings = {**_DEFAULTS, **defaults, **given}
     if not isinstance(settings["raw"], bool):
         raise SpeccError("raw must be true or false")
     return settings.pop("n"), Options(**settings)

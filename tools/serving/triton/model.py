@@ -5,7 +5,7 @@ import queue
 import threading
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -13,12 +13,12 @@ from typing import Any
 import triton_python_backend_utils as triton
 
 from specc.runtime import SpeccError
-from specc.runtime.errors import QueueFullError, UnavailableError
+from specc.runtime.errors import QueueFullError, RequestFailedError, UnavailableError
 from specc.runtime.limits import DEFAULT_MAX_QUEUE
 from specc.runtime.options import CacheOptions, Hardware
 from specc.runtime.scheduling.answer import Update
-from specc.runtime.scheduling.service import Service
-from specc.tools.serving.choices import TokenText
+from specc.runtime.scheduling.jobs import Ticket
+from specc.runtime.scheduling.service import Service, as_failure
 from specc.tools.serving.metrics import readings
 from specc.tools.serving.triton.exchange import Exchange
 from specc.tools.serving.triton.repository import BUNDLE_FOLDER
@@ -32,7 +32,7 @@ _POLL_SECONDS, _IDLE_SECONDS = 0.05, 1.0
 class _Client:
     sender: Any
     exchange: Exchange
-    cancel: threading.Event | None = None
+    ticket: Ticket = field(init=False)
 
 
 class TritonPythonModel:
@@ -51,8 +51,8 @@ class TritonPythonModel:
             Hardware(settings.get("threads"), device, settings.get("memory_budget")),
             CacheOptions(settings.get("cache_tokens"), bool(settings.get("prefix_sharing", 1))),
             settings.get("max_queue", DEFAULT_MAX_QUEUE),
+            bool(settings.get("generation_config")),
         )
-        self._token_text = TokenText(self._service.tokenizer)
         self._metrics = _Metrics(self._service, args)
         self._lock = threading.Lock()  # a client's first update must find it in `_clients`
         self._clients: set[_Client] = set()
@@ -67,8 +67,8 @@ class TritonPythonModel:
             sender = request.get_response_sender()
             try:
                 self._submit(request, sender)
-            except SpeccError as error:
-                _send_error(sender, error)
+            except Exception as error:  # or Triton would fail the other requests too
+                _send_error(sender, as_failure(error))
 
     def is_ready(self) -> bool:
         return self._service.failure is None
@@ -83,12 +83,10 @@ class TritonPythonModel:
     def _submit(self, request: Any, sender: Any) -> None:
         arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         inputs = {name: array[0] for name, array in arrays.items() if array.size}
-        exchange = Exchange(self._service, self._token_text, inputs, request.parameters())
-        client = _Client(sender, exchange)
+        client = _Client(sender, Exchange(self._service, inputs, request.parameters()))
+        client.ticket = Ticket(lambda index, update: self._events.put((client, index, update)))
         with self._lock:
-            client.cancel = self._service.submit(
-                exchange.jobs, lambda index, update: self._events.put((client, index, update))
-            )
+            self._service.submit(client.exchange.jobs, client.ticket)
             self._clients.add(client)
         self._events.put(None)  # to start polling
 
@@ -116,14 +114,19 @@ class TritonPythonModel:
         with self._lock:
             if client not in self._clients:
                 return
-        if isinstance(update, SpeccError):
+        try:
+            if isinstance(update, SpeccError):
+                raise update
+            outputs = client.exchange.add(index, update)
+            tensors = [triton.Tensor(*item) for item in (outputs or {}).items()]
+        except Exception as error:
             self._drop(client)
-            _send_error(client.sender, update)
-        elif outputs := client.exchange.add(index, update):
-            if client.exchange.finished:
-                self._drop(client)
-            response = triton.InferenceResponse([triton.Tensor(*item) for item in outputs.items()])
-            client.sender.send(response, flags=_FINAL if client.exchange.finished else 0)
+            _send_error(client.sender, as_failure(error))
+            return
+        if finished := client.exchange.finished:
+            self._drop(client)
+        if tensors:
+            client.sender.send(triton.InferenceResponse(tensors), flags=_FINAL if finished else 0)
 
     def _poll(self) -> None:
         with self._lock:
@@ -137,8 +140,8 @@ class TritonPythonModel:
     def _drop(self, client: _Client) -> None:
         with self._lock:
             self._clients.remove(client)
-        if client.cancel:
-            client.cancel.set()
+        client.ticket.cancel()
+        del client.ticket  # its listener holds the client
 
 
 def _send_error(sender: Any, error: SpeccError | None) -> None:
@@ -147,6 +150,8 @@ def _send_error(sender: Any, error: SpeccError | None) -> None:
         refusal = codes("the request was cancelled", codes.CANCELLED)
     elif isinstance(error, QueueFullError | UnavailableError):
         refusal = codes(str(error), codes.UNAVAILABLE)
+    elif isinstance(error, RequestFailedError):
+        refusal = codes(str(error), codes.INTERNAL)
     else:
         refusal = codes(str(error), codes.INVALID_ARG)
     sender.send(triton.InferenceResponse(error=refusal), flags=_FINAL)

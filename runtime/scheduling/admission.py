@@ -1,0 +1,130 @@
+"""Who has a place in the batch and pages in the cache, and who waits for them.
+
+A client is the requests that were submitted together, such as the `n` choices of one call. Clients
+stand in a line, and one goes to its back whenever a request of its ends. A client's oldest running
+request is never preempted for a client behind it. So the first in line always makes progress.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count, islice
+
+from specc.runtime.execution.pages import PagePool
+from specc.runtime.limits import MAX_SEQUENCES
+from specc.runtime.options import pages_for
+from specc.runtime.speculation.decode import Request
+
+_SPARE_PAGES = 2  # for each running request to grow into, or a newcomer would soon be preempted
+_LOOKAHEAD = 2 * MAX_SEQUENCES  # clients; so a step's work does not grow with the queue
+
+
+@dataclass(eq=False)
+class Client:
+    place: int  # in the line
+    waiting: deque[Request]
+    running: list[Request] = field(default_factory=list)  # the oldest first
+
+
+class Admission:
+    def __init__(self, pool: PagePool) -> None:
+        self.client_of: dict[Request, Client] = {}
+        self.running: dict[Request, None] = {}  # the oldest first
+        self.queue: OrderedDict[Client, None] = OrderedDict()  # those with a waiting request
+        self.failures: dict[Request, Exception] = {}  # removed, and yet to be reported
+        self.preemptions = 0
+        self._pool = pool
+        self._places = count()
+
+    def add(self, requests: Sequence[Request]) -> None:
+        client = Client(next(self._places), deque(requests))
+        self.client_of |= dict.fromkeys(requests, client)
+        self.queue[client] = None
+
+    def remove(self, request: Request) -> None:
+        if (client := self.client_of.pop(request, None)) is None:
+            return
+        (client.running if request in self.running else client.waiting).remove(request)
+        self.running.pop(request, None)
+        client.place = next(self._places)
+        self.queue.pop(client, None)
+        if client.waiting:
+            self.queue[client] = None
+        with self.alone(request):
+            request.release()
+
+    @contextmanager
+    def alone(self, request: Request) -> Iterator[None]:
+        """What raises inside it ends only this request."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(request, error)
+
+    def fail(self, request: Request, error: Exception) -> None:
+        self.failures.setdefault(request, error)
+        self.remove(request)
+
+    def candidates(self) -> list[Client]:
+        """Those with the fewest running requests come first, and then the line decides."""
+        return sorted(islice(self.queue, _LOOKAHEAD), key=lambda c: (len(c.running), c.place))
+
+    def admit(self, client: Client) -> Request | None:
+        """Its next request, if there is room. One that has none running can make room."""
+        request = client.waiting[0]
+        with self.alone(request):
+            while not self._has_entered(request):
+                if self.trim():
+                    continue
+                if client.running or not self._could_make_room(client):
+                    return None
+                self.preempt()
+            client.running.append(client.waiting.popleft())
+            self.running[request] = None
+            if not client.waiting:
+                del self.queue[client]
+            return request
+        return None
+
+    def trim(self) -> bool:
+        """Takes back the pages that only earlier trees needed, and says whether there were any."""
+        before = self._pool.available
+        for request in self.running:
+            request.trim()
+        return self._pool.available > before
+
+    def preempt(self) -> None:
+        """A client's extra request goes first, and then the last client in the line."""
+
+        def dispensability(client: Client) -> tuple[int, int]:
+            return len(client.running), client.place
+
+        client = max((self.client_of[request] for request in self.running), key=dispensability)
+        request = client.running.pop()
+        del self.running[request]
+        client.waiting.appendleft(request)
+        self.queue[client] = None
+        self.queue.move_to_end(client, last=False)  # so that it stays in sight
+        self.preemptions += 1
+        with self.alone(request):
+            request.release()
+
+    def _has_entered(self, request: Request) -> bool:
+        spare = _SPARE_PAGES * len(self.running)
+        # It spares a prompt that cannot fit from being hashed again in every step.
+        fits = pages_for(request.expected_prefill) - 1 <= self._pool.available - spare
+        return (
+            len(self.running) < MAX_SEQUENCES
+            and (fits or not self.running)
+            and request.admit(spare)
+        )
+
+    def _could_make_room(self, client: Client) -> bool:
+        clients = {self.client_of[request] for request in self.running}
+        kept = [other.running[0] for other in clients if other.place < client.place]
+        needed = pages_for(len(client.waiting[0].tokens))
+        pages = sum(request.pages + _SPARE_PAGES for request in kept)
+        return (
+            len(kept) < min(len(self.running), MAX_SEQUENCES) and pages + needed <= self._pool.pages
+        )

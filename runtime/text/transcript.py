@@ -1,0 +1,62 @@
+"""An answer's tokens and text as they grow, and how much of both is settled."""
+
+from collections import deque
+from typing import NamedTuple
+
+from specc.runtime.text.detokenizer import Detokenizer
+from specc.runtime.text.stops import Stops
+
+
+class Settled(NamedTuple):
+    text: str
+    tokens: slice
+
+
+class Transcript:
+    def __init__(self, detokenizer: Detokenizer, stops: Stops) -> None:
+        self.tokens: list[int] = []
+        self.offsets: list[int] = []  # where each token's first character lies in the text
+        self.stopped = False
+        self._detokenizer = detokenizer
+        self._stops = stops
+        self._length = 0  # of the text, without marks
+        self._parts: list[str] = []  # the settled text
+        self._held = ""  # the rest, with marks
+        self._searched = 0  # characters before `_held`, with marks
+        self._settled = (0, 0)  # where text with marks and tokens last ended together
+        self._borders: deque[tuple[int, int]] = deque()  # later such places
+
+    @property
+    def text(self) -> str:
+        return "".join(self._parts)
+
+    def push(self, token: int) -> None:
+        abandoned, text = self._detokenizer.push(token)
+        self._append(abandoned)
+        if not self.stopped:
+            self.tokens.append(token)
+            self.offsets.append(self._length)
+            self._append(self._stops.marks.get(token, text))
+
+    def settle(self, final: bool) -> Settled:
+        """What has become certain since the last call. No part of a stop string is among it."""
+        length = len(self._held) if final else self._stops.safe_length(self._held)
+        self._parts.append(self._stops.unmarked(self._held[:length]))
+        self._held, self._searched = self._held[length:], self._searched + length
+        first = self._settled[1]
+        while self._borders and self._borders[0][0] <= self._searched:
+            self._settled = self._borders.popleft()
+        end = len(self.tokens) if final else self._settled[1]
+        return Settled(self._parts[-1], slice(first, end))
+
+    def _append(self, text: str) -> None:
+        if not text:
+            return
+        self._held += text
+        self._length += len(self._stops.unmarked(text))
+        self._borders.append((self._searched + len(self._held), len(self.tokens)))
+        if (cut := self._stops.find(self._held)) is not None:
+            self.stopped, self._held = True, self._held[:cut]
+            borders = (self._settled, *self._borders)
+            fewest = next(tokens for end, tokens in borders if end >= self._searched + cut)
+            del self.tokens[fewest:], self.offsets[fewest:]

@@ -1,0 +1,52 @@
+"""Each token's bytes, which need not be whole characters."""
+
+import re
+from functools import cache
+
+from tokenizers import Tokenizer
+
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+# A byte-level tokenizer spells a visible byte as itself, and the others from U+0100 on, in order.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(0x100)} - {*_VISIBLE}))
+}
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        # The special tokens, which an answer's text leaves out.
+        self.controls: dict[int, str] = {i: t.content for i, t in added.items() if t.special}
+        self.has_byte_tokens = tokenizer.token_to_id("<0xFF>") is not None
+        # At the start of a text, some decoders strip a token's leading space.
+        anchor = tokenizer.encode("a", add_special_tokens=False).ids
+        anchor = [token for token in anchor if self.is_text(token)]
+        anchor = anchor or [*filter(self.is_text, range(tokenizer.get_vocab_size()))][:1]
+        self._bytes = cache(lambda token, first: _bytes(tokenizer, [] if first else anchor, token))
+
+    def is_text(self, token: int) -> bool:
+        """A model may have more tokens than its tokenizer, for padding."""
+        return token not in self.controls and self.tokenizer.id_to_token(token) is not None
+
+    def bytes_of(self, token: int, first: bool = False) -> bytes:
+        """What it adds to a text, or starts one with. A control token gives its own spelling."""
+        if token in self.controls:
+            return self.controls[token].encode()
+        return self._bytes(token, first)
+
+    def text_of(self, token: int) -> str:
+        return self.bytes_of(token).decode(errors="replace")
+
+
+def _bytes(tokenizer: Tokenizer, before: list[int], token: int) -> bytes:
+    """The tokenizer's own decoder has the say, except where it can only give a replacement."""
+    text: str = tokenizer.decode([*before, token])[len(tokenizer.decode(before)) :]
+    if REPLACEMENT not in text:
+        return text.encode()
+    piece = tokenizer.id_to_token(token)
+    if found := _BYTE_TOKEN.fullmatch(piece):
+        return bytes.fromhex(found[1])
+    return bytes(map(_BYTE_OF.__getitem__, piece)) if {*piece} <= _BYTE_OF.keys() else text.encode()

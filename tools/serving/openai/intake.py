@@ -1,0 +1,45 @@
+"""Reads a request's body and makes its jobs, so that large bodies delay only each other."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from typing import TypeVar
+
+from fastapi import Request
+
+from specc.runtime.limits import BODY_SECONDS, MAX_BODY_BYTES, MAX_LARGE_BODIES, SMALL_BODY_BYTES
+from specc.tools.serving.openai.requests import ApiError
+
+Prepared = TypeVar("Prepared")
+
+
+class Intake:
+    def __init__(self) -> None:
+        self._large_bodies = asyncio.Semaphore(MAX_LARGE_BODIES)
+        self._large_thread = ThreadPoolExecutor(1, "specc-large")
+
+    async def take(self, request: Request, prepare: Callable[[bytes], Prepared]) -> Prepared:
+        """`prepare` runs on another thread."""
+        # Without this, any web page could post a form to a server on loopback.
+        kind = request.headers.get("content-type", "").split(";")[0]
+        if kind.strip().lower() != "application/json":
+            raise ApiError(415, "send the body as Content-Type: application/json")
+        async with AsyncExitStack() as held:
+            content = await self._read(request, held)
+            thread = self._large_thread if len(content) > SMALL_BODY_BYTES else None
+            return await asyncio.get_running_loop().run_in_executor(thread, prepare, content)
+
+    async def _read(self, request: Request, held: AsyncExitStack) -> bytes:
+        chunks, size = [], 0
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for chunk in request.stream():
+                    if size <= SMALL_BODY_BYTES < size + len(chunk):
+                        await held.enter_async_context(self._large_bodies)
+                    chunks.append(chunk)
+                    if (size := size + len(chunk)) > MAX_BODY_BYTES:
+                        raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+        except TimeoutError:
+            raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
+        return b"".join(chunks)
