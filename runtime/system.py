@@ -124,6 +124,10 @@ def peak_memory(process: int | None = None) -> int:
     return 0 if process else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
+def reset_peak_memory(process: int) -> None:
+    Path(f"/proc/{process}/clear_refs").write_text("5")
+
+
 def disk_bytes_read() -> int:
     return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 

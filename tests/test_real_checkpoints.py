@@ -1,6 +1,7 @@
 """Against transformers, on a published model. SPECC_TEST_MODEL names another one."""
 
 import os
+import re
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -10,7 +11,9 @@ from torch.nn.functional import kl_div
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specc.compiler.compile import compile_bundle
-from specc.runtime import load
+from specc.compiler.sources.opening import open_source
+from specc.runtime import SpeccError, load
+from specc.runtime.bundle.manifest import Manifest
 from specc.tools.bench.perplexity import bundle_perplexity, logits_of
 from support.bundles import open_target, path_to, random_tree, tree_logits
 from support.q4_0 import logits_in_q4_0
@@ -108,3 +111,13 @@ def test_gpt2_with_distilgpt2_writes_the_tokens_of_transformers(tmp_path):
     result = load(tmp_path).generate(prompt, max_tokens=48, tree="2,2,1")
     assert result.token_ids == written[0, -48:].tolist()
     assert result.stats.target_steps < 24
+
+
+def test_the_manifest_records_the_commit_and_a_revision_pins_it(compiled):
+    manifest = Manifest.read(compiled / "fp32")
+    assert re.fullmatch("[0-9a-f]{40}", manifest.target.revision)
+    assert (
+        open_source(MODEL, revision=manifest.target.revision).revision == manifest.target.revision
+    )
+    with pytest.raises(SpeccError, match=r"no-such-branch|fetching it|does not show it"):
+        open_source(MODEL, revision="no-such-branch")

@@ -17,13 +17,14 @@ from urllib.error import HTTPError
 import click
 
 from specc.runtime import Result, load
-from specc.runtime.system import resident_memory
+from specc.runtime.system import peak_memory, resident_memory
 from specc.tools.bench.decoding import decode_totals, ratio, same_tokens
 from specc.tools.bench.processes import LOOPBACK, Server, fetch, openai_server, triton_server
 from specc.tools.bench.report import SAME_OUTPUT
 from specc.tools.command import flag
 from specc.tools.main import main as run
 from specc.tools.prompts.files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_prompts
+from specc.tools.serving.neighbours import refusals_table, sharing_table
 from specc.tools.serving.triton.repository import write_model
 
 _TASK = "Write a Python function that reads every row of the SQLite table {} and saves them as CSV."
@@ -130,6 +131,18 @@ def similar(bundle: Path) -> None:
             f"{ratio(tokens, steps):.2f} tokens per step, {ratio(tokens, seconds):.1f} tokens/s"
         )
     click.echo(f"same output: {SAME_OUTPUT[same_tokens(*results.values())]}")
+
+
+@main.command()
+@_bundle
+@flag("--memory-budget", "Give the server this much memory.", default="4GB", metavar="SIZE")
+def neighbours(bundle: Path, memory_budget: str) -> None:
+    """Time a small request beside requests that are too large, and beside greedy ones."""
+    with openai_server(bundle, "--memory-budget", memory_budget) as server:
+        click.echo(refusals_table(server))
+        click.echo(f"{peak_memory(server.process.pid) / 1e6:,.0f} MB in use, of {memory_budget}\n")
+    with openai_server(bundle) as server:  # a budget has no room for so large a tree
+        click.echo(sharing_table(server))
 
 
 @main.command()

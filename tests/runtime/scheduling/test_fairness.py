@@ -123,10 +123,10 @@ def test_a_next_turn_counts_as_short_when_its_history_is_cached():
     assert long.pending_tokens > 2000
 
 
-@pytest.mark.parametrize("tree", ["auto", "4,4,4"])
+@pytest.mark.parametrize("tree", ["auto", "4,4,4", "off"])
 def test_a_cache_that_barely_holds_two_requests_does_not_thrash(tree):
     machine = Machine(tokens=256, tree_nodes=96)
-    requests = [machine.add(length=120, start=n, tree=tree, max_tokens=100) for n in range(2)]
+    requests = [machine.add(length=120, start=n, tree=tree, max_tokens=135) for n in range(2)]
     machine.step()
     machine.step()
     assert len(machine.scheduler.running) == 2
