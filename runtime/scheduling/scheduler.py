@@ -13,6 +13,7 @@ from specc.runtime.execution.batching import run_together
 from specc.runtime.execution.runner import Runner
 from specc.runtime.limits import (
     LEAST_SHARE_ROWS,
+    MAX_AUTO_DEPTH,
     MAX_ROWS,
     MAX_SEQUENCES,
     MAX_SHARED_TREE_DEPTH,
@@ -33,6 +34,7 @@ class Scheduler:
         self.target = target
         self.drafters = drafters
         self.admission = Admission(target.pool)
+        self.expects_company = False  # a server's does, and a newcomer must wait out a step
         self._drafting = Drafting(target, drafters)
         self._last_rows: Counter[Client] = Counter()  # of each client's trees
 
@@ -97,6 +99,9 @@ class Scheduler:
         loads = {request: load for own in decoding.values() for request in own}
         if loads and len({*map(self.admission.client_of.__getitem__, self.running)}) > 1:
             loads = self._fair_loads(decoding, chunks, load)
+        elif loads and self.expects_company:
+            nodes = max(self._share(1), PREFILL_CHUNK) // len(loads)
+            loads = dict.fromkeys(loads, load._replace(max_nodes=nodes, max_levels=MAX_AUTO_DEPTH))
         pool, trees = self.target.pool, {}
         for index, (request, own_load) in enumerate(loads.items()):
             with self.admission.alone(request):
@@ -138,7 +143,7 @@ class Scheduler:
         return max(rows, LEAST_SHARE_ROWS)
 
     def _chunks(self) -> dict[Request, int]:
-        """Prompts go in order, but a shorter one may have half of the rows.
+        """Prompts go in order, but a shorter one may have half of the rows, and a quick step.
 
         A request is admitted only when there are rows left for it.
         """
@@ -150,7 +155,7 @@ class Scheduler:
             if request not in chunks:
                 if not chunks and (shorter := self._shorter_than(request)):
                     chunks[shorter] = min(shorter.pending_tokens, left // 2)
-                    left -= chunks[shorter]
+                    left = min(left - chunks[shorter], self._share(chunks[shorter]))
                 chunks[request] = min(request.pending_tokens, left)
                 left -= chunks[request]
             if not left:

@@ -40,6 +40,7 @@ class Service:
         self.failure: str | None = None  # why it takes no more jobs
         self._stop_tokens = frozenset(text.stop_token_ids)
         self._max_queue = max_queue
+        scheduler.expects_company = max_queue is not None
         self._active: dict[Request, Ticket] = {}  # the thread's own
         self._cancelled: deque[Ticket] = deque()
         self._lock = threading.Lock()  # for `failure`, `counts.waiting` and all below

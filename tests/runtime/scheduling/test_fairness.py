@@ -92,6 +92,9 @@ def test_a_deep_tree_is_cut_only_while_it_has_company():
     assert len(machine.drafter.batches) == MAX_SHARED_TREE_DEPTH
     machine.step()
     assert len(machine.drafter.batches) == 512
+    machine.scheduler.expects_company = True
+    machine.step()
+    assert len(machine.drafter.batches) == 20
 
 
 def test_clients_that_ask_for_the_same_large_tree_all_get_it():
