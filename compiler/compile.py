@@ -61,6 +61,7 @@ def compile_bundle(
     kv: str | None = None,
     tokenizer: str | None = None,
     revision: str | None = None,
+    adapter: str | None = None,
     device: str | None = None,
     memory_budget: str | None = None,
     stages: int = 1,
@@ -78,7 +79,7 @@ def compile_bundle(
             raise SpeccError(f"the {backend} back end takes its {flag} when the bundle is loaded")
 
     with staged_bundle(output) as folder:
-        target = open_source(source, announce, revision)
+        target = open_source(source, announce, revision, adapter)
         drafters = [open_source(name, announce) for name in drafts]
         text = open_text_assets(tokenizer) if tokenizer else target.read_text_assets()
         for drafter in drafters:
@@ -171,6 +172,8 @@ def write_bundle(
         # A drafter cannot change the output, and in int8 it is near enough as it is.
         guarded = is_target and entry.types["activations"] == "int8"
         found = calibrated(source, kind) if guarded or kind == "int4" else Calibration()
+        if kind == source.stored_as == "int4":  # scaling its columns would take them off the grid
+            found = replace(found, balances={})
         model, weights = graph_of(source), folder / entry.weights
         balances = {model.graph.initializers[name]: b for name, b in found.balances.items()}
         share.cut(model, entry.contract)

@@ -18,13 +18,14 @@ def export(
     output: Path,
     announce: Announce = lambda message: None,
     revision: str | None = None,
+    adapter: str | None = None,
 ) -> None:
     """Writes `output`, and the weights beside it under the same name plus `.data`."""
     if output.suffix.lower() != ".onnx" or output.is_dir():
         raise SpeccError(f"cannot export to {output}; name a file that ends in .onnx")
     if output.exists() and Path(source).exists() and output.samefile(source):
         raise SpeccError(f"exporting would overwrite {source} itself; choose another -o")
-    opened = open_source(source, announce, revision)
+    opened = open_source(source, announce, revision, adapter)
     description = describe(opened, opened.read_text_assets())
     data_name = f"{output.name}.data"
     with scratch_beside(output) as scratch:

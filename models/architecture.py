@@ -1,7 +1,10 @@
 """The sizes and choices that define a decoder, whichever family or file it came from."""
 
-from dataclasses import dataclass, fields
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, Self
+
+BY_LAYER = ("windows", "ropes", "sparse")
 
 
 class UnsupportedModelError(ValueError):
@@ -34,13 +37,43 @@ class Architecture:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
+    ropes: tuple[int, ...] = ()  # by layer: which of the rotary table's parts it uses
+    rope_count: int = 1
+    attention_scale: float | None = None  # if not 1 / sqrt(head_size)
+    attention_softcap: float = 0.0  # scores become cap * tanh(score / cap), unless it is 0
+    logit_softcap: float = 0.0
+    pre_norms: bool = True  # before attention and the MLP
+    post_norms: bool = False  # after each, before it joins the residual
+    joint_head_norms: bool = False  # the head norms span all queries, and all keys
+    experts: int = 0
+    experts_per_token: int = 0
+    expert_size: int = 0
+    normalize_experts: bool = True  # whether the chosen experts' weights add up to 1
+    sparse: tuple[bool, ...] = ()  # by layer: whether it has experts, in place of the MLP
+    shared_expert: bool = False  # or beside it
+    # These are folded into the weights as a checkpoint is read, and cost nothing afterwards.
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    norm_offset: float = 0.0  # is added to each norm's weight
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "windows", tuple(self.windows))  # JSON gives a list
+        for name in BY_LAYER:
+            object.__setattr__(self, name, tuple(getattr(self, name)))  # JSON gives a list
+            if name != "windows" and len(getattr(self, name)) not in (0, self.layers):
+                raise UnsupportedModelError(f"{name} must have an entry for each layer")
         for field in fields(self):
             value = getattr(self, field.name)
-            if field.type in (int, float) and not (type(value) in (int, field.type) and value > 0):
+            if field.type in (int, float) and not (
+                type(value) in (int, field.type) and (value > 0 or value == field.default)
+            ):
                 raise UnsupportedModelError(f"{field.name} must be positive, not {value!r}")
+        if not self.scale > 0:
+            raise UnsupportedModelError(f"the attention's scale must be positive, not {self.scale}")
+        if any(self.sparse) and not 0 < self.experts_per_token <= self.experts:
+            raise UnsupportedModelError(
+                f"a token cannot use {self.experts_per_token} of {self.experts} experts"
+            )
         if self.heads % self.kv_heads:
             raise UnsupportedModelError(
                 f"{self.heads} attention heads cannot share {self.kv_heads} key-value heads evenly"
@@ -58,3 +91,20 @@ class Architecture:
 
     def window(self, layer: int) -> int:
         return self.windows[layer] if self.windows else 0
+
+    def rope(self, layer: int) -> int:
+        return self.ropes[layer] if self.ropes else 0
+
+    def is_sparse(self, layer: int) -> bool:
+        return bool(self.sparse) and self.sparse[layer]
+
+    @property
+    def scale(self) -> float:
+        return float(self.head_size**-0.5 if self.attention_scale is None else self.attention_scale)
+
+    def with_layers(self, kept: Sequence[int]) -> Self:
+        entries = {name: getattr(self, name) for name in BY_LAYER}
+        cut: dict[str, Any] = {
+            name: own and [own[n] for n in kept] for name, own in entries.items()
+        }
+        return replace(self, layers=len(kept), **cut)

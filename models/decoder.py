@@ -26,24 +26,70 @@ class Attend(Protocol):
         """qkv [T, (H + 2 H_kv) D] and rotary [T, R] -> [T, H D], for H heads of size D."""
 
 
-def _norm(architecture: Architecture) -> nn.Module:
-    kind = {"rms": nn.RMSNorm, "layer": nn.LayerNorm}[architecture.norm]
+def _norm(architecture: Architecture, present: bool = True) -> nn.Module:
+    kind = {"rms": nn.RMSNorm, "layer": nn.LayerNorm}[architecture.norm] if present else nn.Identity
     norm: nn.Module = kind(architecture.hidden_size, architecture.norm_epsilon)
     return norm
+
+
+class Softcap(nn.Module):
+    def __init__(self, cap: float) -> None:
+        super().__init__()
+        self.cap = float(cap)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return torch.tanh(values / self.cap) * self.cap
 
 
 class HeadNorms(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.counts = [architecture.heads, architecture.kv_heads, architecture.kv_heads]
-        self.size = architecture.head_size
-        self.query = nn.RMSNorm(self.size, architecture.norm_epsilon)
-        self.key = nn.RMSNorm(self.size, architecture.norm_epsilon)
+        self.widths = [count * architecture.head_size for count in self.counts]
+        sizes = self.widths if architecture.joint_head_norms else [architecture.head_size] * 2
+        self.query = nn.RMSNorm(sizes[0], architecture.norm_epsilon)
+        self.key = nn.RMSNorm(sizes[1], architecture.norm_epsilon)
 
     def forward(self, qkv: Tensor) -> Tensor:
-        heads = qkv.view(-1, sum(self.counts), self.size)
-        queries, keys, values = heads.split_with_sizes(self.counts, dim=1)
-        return torch.cat([self.query(queries), self.key(keys), values], 1).view(-1, qkv.shape[1])
+        *parts, values = qkv.split_with_sizes(self.widths, dim=1)
+        pairs = zip((self.query, self.key), parts, strict=True)
+        normed = [
+            norm(part.unflatten(1, (-1, len(norm.weight)))).flatten(1) for norm, part in pairs
+        ]
+        return torch.cat([*normed, values], dim=1)
+
+
+class _Matrices(nn.Module):
+    """One for each expert."""
+
+    def __init__(self, experts: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(experts, outputs, inputs))
+
+
+class Experts(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        count, hidden, size = (
+            architecture.experts,
+            architecture.hidden_size,
+            architecture.expert_size,
+        )
+        self.architecture = architecture
+        self.gate, self.up = _Matrices(count, hidden, size), _Matrices(count, hidden, size)
+        self.down = _Matrices(count, size, hidden)
+
+    def forward(self, normed: Tensor, router_logits: Tensor) -> Tensor:
+        sizes, output = self.architecture, torch.zeros_like(normed)
+        shares, chosen = router_logits.float().softmax(1).topk(sizes.experts_per_token)  # [T, k]
+        if sizes.normalize_experts:
+            shares /= shares.sum(1, keepdim=True)
+        for expert in sorted({*chosen.flatten().tolist()}):
+            rows, ranks = torch.where(chosen == expert)
+            gate, up, down = (part.weight[expert] for part in (self.gate, self.up, self.down))
+            inner = ACTIVATIONS[sizes.activation](normed[rows] @ gate.T) * (normed[rows] @ up.T)
+            output[rows] += inner @ down.T * shares[rows, ranks, None].to(output.dtype)
+        return output
 
 
 class Layer(nn.Module):
@@ -51,25 +97,40 @@ class Layer(nn.Module):
         super().__init__()
         hidden, head_size = architecture.hidden_size, architecture.head_size
         qkv_heads = architecture.heads + 2 * architecture.kv_heads
-        widen = partial(nn.Linear, hidden, architecture.mlp_size, architecture.mlp_bias)
         self.index = index
-        self.attention_norm = _norm(architecture)
+        self.attention_norm = _norm(architecture, architecture.pre_norms)
         self.qkv = nn.Linear(hidden, qkv_heads * head_size, architecture.qkv_bias)
         self.head_norms = HeadNorms(architecture) if architecture.head_norms else nn.Identity()
         self.out = nn.Linear(architecture.heads * head_size, hidden, architecture.out_bias)
-        self.mlp_norm = _norm(architecture)
-        self.activate = ACTIVATIONS[architecture.activation]
-        self.gate = widen() if architecture.gated else None
-        self.up = widen()
-        self.down = nn.Linear(architecture.mlp_size, hidden, architecture.mlp_bias)
+        self.attention_post_norm = _norm(architecture, architecture.post_norms)
+        self.mlp_norm = _norm(architecture, architecture.pre_norms)
+        self.is_sparse = architecture.is_sparse(index)
+        self.is_dense = architecture.shared_expert or not self.is_sparse
+        if self.is_dense:
+            widen = partial(nn.Linear, hidden, architecture.mlp_size, architecture.mlp_bias)
+            self.activate = ACTIVATIONS[architecture.activation]
+            self.gate = widen() if architecture.gated else None
+            self.up = widen()
+            self.down = nn.Linear(architecture.mlp_size, hidden, architecture.mlp_bias)
+            self.mlp_post_norm = _norm(architecture, architecture.post_norms)
+        if self.is_sparse:
+            self.router = nn.Linear(hidden, architecture.experts, bias=False)
+            self.experts = Experts(architecture)
 
     def forward(self, hidden: Tensor, rotary: Tensor, attend: Attend) -> Tensor:
         qkv = self.head_norms(self.qkv(self.attention_norm(hidden)))
-        hidden = hidden + self.out(attend(self.index, qkv, rotary))
+        hidden = hidden + self.attention_post_norm(self.out(attend(self.index, qkv, rotary)))
         normed = self.mlp_norm(hidden)
+        if self.is_dense:
+            hidden = hidden + self.mlp_post_norm(self.down(self._widen(normed)))
+        if self.is_sparse:
+            hidden = hidden + self.experts(normed, self.router(normed))
+        return hidden
+
+    def _widen(self, normed: Tensor) -> Tensor:
         if self.gate is None:
-            return torch.add(hidden, self.down(self.activate(self.up(normed))))
-        return torch.add(hidden, self.down(self.activate(self.gate(normed)) * self.up(normed)))
+            return self.activate(self.up(normed))
+        return torch.mul(self.activate(self.gate(normed)), self.up(normed))
 
 
 class Decoder(nn.Module):
@@ -87,7 +148,10 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(Layer(architecture, i) for i in range(architecture.layers))
         self.norm = _norm(architecture)
         self.head = None if architecture.tied_embeddings else nn.Linear(hidden, vocab_size, False)
-        self.register_buffer("rotary_table", torch.empty(context, architecture.rotary_width))
+        cap = architecture.logit_softcap
+        self.softcap = Softcap(cap) if cap else nn.Identity()
+        table = torch.empty(architecture.rope_count * context, architecture.rotary_width)
+        self.register_buffer("rotary_table", table)
 
     def forward(self, inputs: Mapping[str, Tensor], attend: Attend) -> dict[str, Tensor]:
         """Inputs and outputs have the engine contract's names."""
@@ -96,13 +160,19 @@ class Decoder(nn.Module):
             hidden = self.embedding(inputs["input_ids"])  # [T, hidden]
             if self.positions is not None:
                 hidden = torch.add(hidden, self.positions(positions))
-        rotary = functional.embedding(positions, self.rotary_table)
-        for layer in self.layers:
-            hidden = layer(hidden, rotary, attend)
+        sizes = self.architecture
+        rows = [
+            positions + n * sizes.context_length if n else positions
+            for n in range(sizes.rope_count)
+        ]
+        rotaries = [functional.embedding(own, self.rotary_table) for own in rows]
+        for index, layer in enumerate(self.layers):
+            hidden = layer(hidden, rotaries[sizes.rope(index)], attend)
         if not self.has_head:
             return {"hidden_out": hidden}
         scored = self.norm(functional.embedding(inputs["logit_rows"], hidden))  # [R, hidden]
-        return {"logits": functional.linear(scored, (self.head or self.embedding).weight)}
+        logits = functional.linear(scored, (self.head or self.embedding).weight)
+        return {"logits": self.softcap(logits)}
 
 
 def parameter_shapes(architecture: Architecture) -> dict[str, torch.Size]:

@@ -23,6 +23,11 @@ _PARAMETERS: dict[str, set[str]] = {
     "linear": set(),
     "llama3": {"low_freq_factor", "high_freq_factor"},
     "longrope": {"short_factor", "long_factor", "attention_factor"},
+    "yarn": {
+        *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+        *("llama_4_scaling_beta", "max_position_embeddings"),
+    },
+    "divided": {"divisors"},  # how a GGUF file stores llama3's
 }
 
 
@@ -33,15 +38,20 @@ class Rope:
     context_length: int
     gain: float = 1.0
 
-    def table(self) -> Tensor:
-        angles = torch.outer(torch.arange(self.context_length).float(), self.frequencies)
+    def table(self, positions: int | None = None) -> Tensor:
+        angles = torch.outer(
+            torch.arange(positions or self.context_length).float(), self.frequencies
+        )
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.gain
 
 
+def no_rope(rotary_width: int, context_length: int) -> Rope:
+    """Every angle is 0."""
+    return Rope(0, torch.zeros(rotary_width // 2), context_length)
+
+
 def unturned_table(architecture: Architecture) -> Tensor:
-    """For a model without rope: every angle is 0."""
-    still = torch.zeros(architecture.rotary_width // 2)
-    return Rope(0, still, architecture.context_length).table()
+    return no_rope(architecture.rotary_width, architecture.context_length).table()
 
 
 def read_rope(config: Config, head_size: int) -> Rope:
@@ -71,6 +81,15 @@ def read_rope(config: Config, head_size: int) -> Rope:
         low, high = given["low_freq_factor"], given["high_freq_factor"]
         kept = ((trained * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
         frequencies = (1 - kept) * frequencies / given["factor"] + kept * frequencies
+    elif kind == "divided":
+        frequencies /= torch.tensor(given["divisors"])
+    elif kind == "yarn":
+        frequencies, gain = _yarn(
+            given, frequencies, theta, trained, given["factor"] or context / trained
+        )
+        # From there on, such a model scales its queries by their position.
+        context = min(trained, context) if given.get("llama_4_scaling_beta") else context
+        return Rope(theta, frequencies, context, gain)
     elif kind == "longrope":
         stretch = max(given.get("factor") or context / trained, 1)
         gain = given.get("attention_factor") or math.sqrt(1 + math.log(stretch, trained))
@@ -79,3 +98,27 @@ def read_rope(config: Config, head_size: int) -> Rope:
         frequencies = 1.0 / (torch.tensor(given["short_factor"]) * periods)
         return Rope(theta, frequencies, min(trained, context), gain)
     return Rope(theta, frequencies, context)
+
+
+def _yarn(
+    given: Config, frequencies: Tensor, theta: float, trained: int, stretch: float
+) -> tuple[Tensor, float]:
+    """Waves that turned often in training are kept, slow ones stretched, and the rest blended."""
+    size = 2 * len(frequencies)
+
+    def wave_that_turns(times: float) -> float:
+        return size / 2 * math.log(trained / times / math.tau, theta)
+
+    def sharpening(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(stretch, 1))
+
+    fast = wave_that_turns(given.get("beta_fast") or 32)
+    slow = wave_that_turns(given.get("beta_slow") or 1)
+    if given.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, size - 1)
+    stretched = ((torch.arange(size // 2) - fast) / (slow - fast or 0.001)).clamp(0, 1)
+    over, under = given.get("mscale"), given.get("mscale_all_dim")
+    gain = sharpening(over) / sharpening(under) if over and under else sharpening(1)
+    blended = frequencies / stretch * stretched + frequencies * (1 - stretched)
+    return blended, given.get("attention_factor") or gain

@@ -5,6 +5,7 @@
 
 #include "require.h"
 #include "thread_pool.h"
+#include "weights_hook.h"
 
 namespace specc {
 namespace {
@@ -102,7 +103,85 @@ std::vector<AttentionTask> group_queries(const Attention& op, const Sequences& s
   return tasks;
 }
 
+PackedMatrix expert_matrix(const WeightKernels& format, PackedMatrix first, int64_t expert) {
+  const int64_t blocks = expert * first.panels * first.blocks;
+  const int bits = format.block_bytes * 8 / (kBlock * kLanes);
+  first.values = static_cast<const char*>(first.values) + blocks * format.block_bytes;
+  if (first.scales) first.scales += blocks * kBlock / weights_per_scale(bits) * kLanes;
+  return first;
+}
+
+// Products of one shape, as one job, since an expert's alone is too little to share out.
+void launch_together(const WeightKernels& format, const std::vector<Linear>& ops, int64_t rows,
+                     int threads) {
+  const size_t row_bytes = ops[0].weights.blocks / kBlocksPerGroup * format.prepared_group_bytes;
+  std::vector<char*> prepared{static_cast<char*>(scratch<Linear>(rows * row_bytes))};
+  for (const Linear& op : ops) {
+    prepared.push_back(prepared.back() + op.rows * row_bytes);
+    require(!weights_hook || weights_hook(op.weights.values), "the weights could not be read");
+  }
+  parallel_for(threads, ops.size(), [&](int64_t i, int) {
+    for (int64_t row = 0; row < ops[i].rows; ++row) format.prepare(ops[i], row, prepared[i]);
+  });
+  const int64_t tasks = ops[0].weights.panels / kPanelsPerTask;
+  parallel_for(threads, ops.size() * tasks, [&](int64_t task, int) {
+    format.multiply(ops[task / tasks], prepared[task / tasks], task % tasks);
+  });
+}
+
 }  // namespace
+
+void launch_experts(const Kernels& kernels, const WeightKernels& format, const Experts& op,
+                    int threads) {
+  // A pair is a row and one of its experts. They are numbered by row, and then by rank.
+  const int64_t rows = op.up.rows, pairs = rows * op.chosen;
+  const int64_t hidden = op.up.inputs, inner = op.up.outputs;
+  if (rows == 0) return;
+  std::vector<int32_t> experts(pairs), places(pairs), sorted_rows(pairs), starts(op.count + 1);
+  std::vector<float> shares(pairs);
+  for (int64_t row = 0; row < rows; ++row) {
+    kernels.top_k(op.router_logits + row * op.count, op.count, op.chosen, &experts[row * op.chosen],
+                  &shares[row * op.chosen]);
+  }
+  for (const int32_t expert : experts) ++starts[expert + 1];
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  std::vector<int32_t> next = starts;
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    places[pair] = next[experts[pair]]++;
+    sorted_rows[places[pair]] = pair / op.chosen;
+  }
+
+  auto* inners = static_cast<float*>(scratch<Experts>(pairs * (inner + hidden) * sizeof(float)));
+  float* results = inners + pairs * inner;
+  std::vector<Linear> ups, downs;
+  for (int64_t expert = 0; expert < op.count; ++expert) {
+    if (starts[expert] == starts[expert + 1]) continue;
+    Linear &up = ups.emplace_back(op.up), &down = downs.emplace_back();
+    up.rows = down.rows = starts[expert + 1] - starts[expert];
+    up.input_rows = &sorted_rows[starts[expert]];
+    up.weights = expert_matrix(format, op.up.weights, expert);
+    down.input = up.output = inners + starts[expert] * inner;
+    down.weights = expert_matrix(format, op.down, expert);
+    down.output = results + starts[expert] * hidden;
+    down.inputs = inner;
+    down.outputs = hidden;
+  }
+  launch_together(format, ups, pairs, threads);
+  launch_together(format, downs, pairs, threads);
+
+  // In the order of a row's own ranks, so that the sum does not depend on the other rows.
+  parallel_for(rows < 4 ? 1 : threads, rows, [&](int64_t row, int) {
+    const float* own = &shares[row * op.chosen];
+    const float total = op.normalize ? std::accumulate(own, own + op.chosen, 0.f) : 1;
+    float* output = op.output + row * hidden;
+    std::copy_n(op.residual + row * hidden, hidden, output);
+    for (int64_t rank = 0; rank < op.chosen; ++rank) {
+      const float* result = results + places[row * op.chosen + rank] * hidden;
+      const float share = own[rank] / total;
+      for (int64_t i = 0; i < hidden; ++i) output[i] += share * result[i];
+    }
+  });
+}
 
 void launch_linear(const WeightKernels& kernels, const Linear& op, int threads) {
   if (op.rows == 0) return;

@@ -9,6 +9,20 @@ namespace specc {
 
 void launch_linear(const WeightKernels& kernels, const Linear& op, int threads);
 
+struct Experts {
+  Linear up;                   // of the first expert and all rows, but without an output
+  PackedMatrix down;           // the first expert's. In both, the others' weights follow
+  const float* router_logits;  // [rows, count]
+  const float* residual;       // [rows, up.inputs]
+  float* output;               // likewise
+  int64_t count, chosen;
+  bool normalize;  // whether the chosen experts' probabilities are scaled to add up to 1
+};
+
+// Sorts the rows by expert, and reads each chosen expert's weights once.
+void launch_experts(const Kernels& kernels, const WeightKernels& format, const Experts& op,
+                    int threads);
+
 // Which rows belong to which sequence, and where each sequence's entries lie.
 struct Sequences {
   const int32_t* row_starts;   // [count + 1]

@@ -39,6 +39,7 @@ def cut_head(model: ir.Model, tokens: Sequence[int]) -> None:
     head = ir.val("cut_head.weight", const_value=ir.tensor(rows))
     graph.register_initializer(head)
     product.replace_input_with(1, head)
-    logits.shape = ir.Shape([logits.shape[0], len(tokens)])
+    for value in (logits, *(softcap.outputs[0] for softcap in logits.consumers())):
+        value.shape = ir.Shape([logits.shape[0], len(tokens)])
     passes.RemoveUnusedNodesPass()(model)
     head.name = "head.weight"

@@ -36,9 +36,7 @@ class Share:
     @property
     def architecture(self) -> Architecture:
         return replace(
-            self.whole,
-            layers=len(self.layers),
-            windows=self.whole.windows[self.layers.start : self.layers.stop],
+            self.whole.with_layers(self.layers),
             heads=self.whole.heads // self.shards,
             kv_heads=self.whole.kv_heads // self.shards,
             mlp_size=self.whole.mlp_size // self.shards,
@@ -60,6 +58,9 @@ def divide(name: str, whole: Architecture, backend: str, stages: int, shards: in
         raise SpeccError(f"--stages times --tensor-parallel must be from 1 to {MAX_RANKS}")
     if shards > 1 and backend != "torch":
         raise SpeccError("--tensor-parallel needs --backend torch; --stages works on any")
+    if shards > 1 and (any(whole.sparse) or whole.joint_head_norms):
+        obstacle = "experts" if any(whole.sparse) else "norms that span all heads"
+        raise SpeccError(f"--tensor-parallel cannot divide the {obstacle} of {name}; use --stages")
     if stages > whole.layers:
         raise SpeccError(f"{name} has {whole.layers} layers, too few for --stages {stages}")
     counts = {
@@ -112,8 +113,9 @@ def _keep_layers(model: ir.Model, share: Share, own: Contract) -> None:
 
 def _hidden_before(graph: ir.Graph, layer: int, layers: int) -> ir.Value:
     name = f"layers.{layer}.attention_norm.weight" if layer < layers else "norm.weight"
-    (norm,) = graph.initializers[name].consumers()
-    source = norm.inputs[0]
+    weights = graph.initializers
+    (first,) = (weights.get(name) or weights[f"layers.{layer}.qkv.weight"]).consumers()
+    source = first.inputs[0]
     if layer == layers and source and (scored_rows := source.producer()):
         source = scored_rows.inputs[0]
     assert source is not None

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Container
 from dataclasses import asdict, replace
 from functools import lru_cache, partial
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from specc.compiler.sources.base import Source
 from specc.compiler.sources.onnx.exported import ExportedSource
 from specc.models.architecture import Architecture
-from specc.models.decoder import Decoder, HeadNorms
+from specc.models.decoder import Decoder, Experts, HeadNorms, Softcap
 from specc.runtime.bundle.contract import (
     ATTENTION_INDICES,
     KV_PAGES,
@@ -31,14 +32,36 @@ _EXAMPLE_SIZE = 3  # torch.export would take a size of 0 or 1 for a constant
 
 class _HeadNormsNode(HeadNorms):
     def forward(self, qkv: Tensor) -> Tensor:
-        return torch.onnx.ops.symbolic(
-            f"{DOMAIN}::HeadNorms",
-            [qkv, self.query.weight, self.key.weight],
-            {"heads": self.counts[0], "kv_heads": self.counts[1], "epsilon": self.query.eps or 0.0},
-            dtype=qkv.dtype,
-            shape=qkv.shape,
-            version=1,
-        )
+        sizes = {
+            "heads": self.counts[0],
+            "kv_heads": self.counts[1],
+            "epsilon": self.query.eps or 0.0,
+        }
+        return _node("HeadNorms", [qkv, self.query.weight, self.key.weight], sizes)
+
+
+class _SoftcapNode(Softcap):
+    def forward(self, values: Tensor) -> Tensor:
+        return _node("Softcap", [values], {"cap": self.cap})
+
+
+class _ExpertsNode(Experts):
+    def forward(self, normed: Tensor, router_logits: Tensor) -> Tensor:
+        sizes, weights = self.architecture, [self.gate.weight, self.up.weight, self.down.weight]
+        attributes = {
+            "chosen": sizes.experts_per_token,
+            "normalize": 1 if sizes.normalize_experts else 0,
+            "activation": sizes.activation,
+        }
+        return _node("Experts", [normed, router_logits, *weights], attributes)
+
+
+def _node(op_type: str, inputs: list[Tensor], attributes: dict[str, Any]) -> Tensor:
+    """One of our operators, whose output is like its first input."""
+    name, like = f"{DOMAIN}::{op_type}", inputs[0]
+    return torch.onnx.ops.symbolic(
+        name, inputs, attributes, dtype=like.dtype, shape=like.shape, version=1
+    )
 
 
 class _Traced(torch.nn.Module):
@@ -46,8 +69,13 @@ class _Traced(torch.nn.Module):
         super().__init__()
         self.contract = contract
         self.decoder = Decoder(architecture)
-        for layer in self.decoder.layers if architecture.head_norms else ():
-            layer.head_norms = _HeadNormsNode(architecture)
+        for index, layer in enumerate(self.decoder.layers):
+            if architecture.head_norms:
+                layer.head_norms = _HeadNormsNode(architecture)
+            if architecture.is_sparse(index):
+                layer.experts = _ExpertsNode(architecture)
+        if architecture.logit_softcap:
+            self.decoder.softcap = _SoftcapNode(architecture.logit_softcap)
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         sizes, contract = self.decoder.architecture, self.contract
@@ -62,8 +90,9 @@ class _Traced(torch.nn.Module):
                     "heads": sizes.heads,
                     "kv_heads": sizes.kv_heads,
                     "head_size": sizes.head_size,
-                    "scale": sizes.head_size**-0.5,
+                    "scale": sizes.scale,
                     "window": sizes.window(layer),
+                    **({"softcap": float(cap)} if (cap := sizes.attention_softcap) else {}),
                 },
                 dtypes=[qkv.dtype, tensors[name].dtype],
                 shapes=[[qkv.shape[0], sizes.heads * sizes.head_size], tensors[name].shape],

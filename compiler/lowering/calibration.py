@@ -18,6 +18,7 @@ from specc.compiler.lowering.packing import Balance
 from specc.compiler.sources.base import Source
 from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.compiler.sources.text_assets import TextAssets
+from specc.models.decoder import Experts
 
 # Model-written: news, an explanation, sums, code, JSON and five languages.
 _TEXT = Path(__file__).with_name("calibration.txt")
@@ -42,18 +43,23 @@ def calibrate(source: Source, weights_type: str, text: TextAssets) -> Calibratio
     model = LayerwiseModel(architecture, source.open_weights())
     decoder, balances, head_inputs = model.decoder, {}, list[Tensor]()
 
-    def observe(name: str, layer: nn.Module, product: nn.Linear, inputs: tuple[Tensor]) -> None:
-        sharers = [product, layer.get_submodule("up")] if name.endswith("gate") else [product]
-        weights = sum(_mean_squares(sharer.get_parameter("weight")) for sharer in sharers)
-        importance = _mean_squares(inputs[0])
+    def observe(name: str, sharers: list[nn.Module], _: object, inputs: tuple[Tensor, ...]) -> None:
+        matrices = (sharer.get_parameter("weight").flatten(end_dim=-2) for sharer in sharers)
+        weights, importance = sum(map(_mean_squares, matrices)), _mean_squares(inputs[0])
         gains = (importance / weights) ** _EXPONENT
         gains /= gains.log().mean().exp()
         balances[f"{name}.weight"] = Balance(gains, importance / gains**2)
 
     for index, layer in enumerate(decoder.layers):
         for name, module in layer.named_children():
-            if isinstance(module, nn.Linear):
-                module.register_forward_pre_hook(partial(observe, f"layers.{index}.{name}", layer))
+            sharers: list[nn.Module]
+            if isinstance(module, Experts):  # all of them read the same inputs
+                name, sharers = "experts.gate", [module.gate, module.up]
+            elif isinstance(module, nn.Linear) and name != "router":
+                sharers = [module, layer.get_submodule("up")] if name == "gate" else [module]
+            else:
+                continue
+            module.register_forward_pre_hook(partial(observe, f"layers.{index}.{name}", sharers))
     decoder.norm.register_forward_hook(lambda _, __, output: head_inputs.append(output))
     model.run(known, scored=min(len(known), _HEAD_TOKENS))
     head = decoder.head or decoder.embedding

@@ -1,6 +1,6 @@
 """Rewrites an exported graph into the fused CPU operators, with packed weights.
 
-A layer becomes five nodes, or six. No sum is left to ONNX Runtime's own kernels, whose rounding can
+A plain layer becomes five nodes. No sum is left to ONNX Runtime's own kernels, whose rounding can
 depend on the other rows of a call.
 """
 
@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import takewhile
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,12 +21,14 @@ from specc.compiler.lowering.outliers import split_head
 from specc.compiler.lowering.packing import LAYOUTS, Balance, Layout, balanced, padded_shape
 from specc.runtime.errors import SpeccError
 
-# Only Gather and Add are standard afterwards, so older runtimes can open the result.
+# Only a few simple operators are standard afterwards, so older runtimes can open the result.
 _IR_VERSION, _OPSET = 10, 21
 _RUNNABLE = {
-    *(("", op_type) for op_type in ("Add", "Gather")),
+    *(("", op_type) for op_type in ("Add", "Cast", "Constant", "Gather")),
     *((DOMAIN, op_type) for op_type in ("Embedding", "HeadNorms", "Linear", "TreeAttention")),
+    *((DOMAIN, op_type) for op_type in ("PackedExperts", "PostNorm", "Softcap")),
 }
+_BY_ROW = ("Linear", "PackedExperts", "PostNorm")
 _GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
 
 
@@ -46,7 +49,11 @@ def lower_for_cpu(
     graph = model.graph
     # The embedding and the head have no balance, and lose too much in int4.
     layout = LAYOUTS["int8" if weights == "int4" else weights]
-    layouts = {weight: balanced(weights, balance) for weight, balance in balances.items()}
+    in_layers = [value for name, value in graph.initializers.items() if name.startswith("layers.")]
+    layouts = dict.fromkeys(in_layers, LAYOUTS[weights])
+    layouts |= {weight: balanced(weights, balance) for weight, balance in balances.items()}
+    # A router is tiny, and its rounding would choose other experts.
+    layouts |= {v: LAYOUTS["fp32"] for v in in_layers if str(v.name).endswith(".router.weight")}
     input_scales = {weight: 1 / balance.gains.numpy() for weight, balance in balances.items()}
     if head_outliers:
         head, precise = split_head(graph, head_outliers)
@@ -55,7 +62,8 @@ def lower_for_cpu(
         input_scales[head][head_outliers] = 0
     matrices = _PackedMatrices(graph, defaultdict(lambda: layout, layouts), input_scales)
     # Outermost patterns first: a sum or a gate takes in the products under it.
-    for fuse in (_fuse_residual, _fuse_gate, _fuse_activation, _fuse_product, _fuse_embedding):
+    sums = (_fuse_experts, _fuse_post_norm, _fuse_residual)
+    for fuse in (*sums, _fuse_gate, _fuse_activation, _fuse_product, _fuse_embedding):
         for node in list(graph):
             if fused := fuse(node, matrices):
                 ir.convenience.replace_nodes_and_values(
@@ -72,7 +80,7 @@ def _pick_scored_rows_early(graph: ir.Graph) -> None:
     rows = next((value for value in graph.inputs if value.name == "logit_rows"), None)
     for picking in rows.consumers() if rows else ():
         before = reversed(graph[: list(graph).index(picking)])
-        tail = list(takewhile(lambda node: node.op_type == "Linear", before))
+        tail = list(takewhile(lambda node: node.op_type in _BY_ROW, before))
         for node in tail:
             node.outputs[0].shape = None
             for index, value in enumerate(node.inputs):
@@ -105,10 +113,12 @@ class _PackedMatrices:
         extras: Sequence[ir.Value | None] = (),
         **attributes: str | float,
     ) -> ir.Node:
-        outputs, inputs = _shape(halves[0])
-        parts = [self._part(tuple(halves), part) for part in ("values", "scales")]
+        *_, outputs, inputs = _shape(halves[0])
         attributes |= {"layout": self._layouts[halves[0]].tag, "inputs": inputs, "outputs": outputs}
-        return ir.node(op_type, [source, *parts, *extras], attributes, domain=DOMAIN)
+        return ir.node(op_type, [source, *self.parts(halves), *extras], attributes, domain=DOMAIN)
+
+    def parts(self, halves: Sequence[ir.Value]) -> list[ir.Value | None]:
+        return [self._part(tuple(halves), part) for part in ("values", "scales")]
 
     def bias(self, halves: Sequence[_Product]) -> ir.Value | None:
         """A gate's, followed by that of the product which it gates."""
@@ -133,8 +143,9 @@ class _PackedMatrices:
             return None
         name = f"{str(halves[0].name).removesuffix('.weight')}.{part_name}"
         if name not in self._graph.initializers:  # a tied embedding is asked for twice
-            outputs, inputs = _shape(halves[0])
-            shape = ir.Shape(part.shape(*padded_shape(outputs, inputs, len(halves))))
+            *experts, outputs, inputs = _shape(halves[0])
+            outputs, inputs = padded_shape(outputs, inputs, len(halves))
+            shape = ir.Shape(part.shape(prod(experts) * outputs, inputs))
             dtype = ir.DataType.from_numpy(np.dtype(part.dtype))
             tensor = ir.LazyTensor(partial(self._read, halves, part_name), dtype, shape, name=name)
             self._graph.register_initializer(ir.val(name, dtype, shape, const_value=tensor))
@@ -146,13 +157,45 @@ class _PackedMatrices:
     def _pack_uncached(self, halves: tuple[ir.Value, ...]) -> dict[str, NDArray[Any]]:
         tensors = [half.const_value for half in halves if half.const_value is not None]
         try:
-            return self._layouts[halves[0]].pack([tensor.numpy() for tensor in tensors])
+            layout, arrays = self._layouts[halves[0]], [tensor.numpy() for tensor in tensors]
+            if arrays[0].ndim == 2:
+                return layout.pack(arrays)
+            experts = [layout.pack(own) for own in zip(*arrays, strict=True)]
+            return {name: np.concatenate([own[name] for own in experts]) for name in layout.parts}
         except ValueError as error:
             raise SpeccError(f"cannot pack {halves[0].name}: {error}; check the source") from error
         finally:
             for tensor in tensors:
                 if isinstance(tensor, ir.ExternalTensor):
                     tensor.release()
+
+
+def _fuse_experts(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
+    """residual + experts(norm(source), router's logits)"""
+    if node.op_type != "Add" or not (experts := _producer(node.inputs[1], "Experts")):
+        return None
+    normed, router_logits, gate, up, down = experts.inputs
+    if not ((norm := _producer(normed, "RMSNormalization")) and gate and up and down):
+        return None
+    source, norm_weight = norm.inputs
+    extras = [*matrices.parts([down]), router_logits, norm_weight, node.inputs[0]]
+    return matrices.node(
+        "PackedExperts",
+        source,
+        [gate, up],
+        [*extras, matrices.input_scales(gate)],
+        epsilon=norm.attributes.get_float("epsilon", 1e-5),
+        activation=_GATED[experts.attributes.get_string("activation", "silu")],
+        **{name: experts.attributes.get_int(name, 0) for name in ("chosen", "normalize")},
+    )
+
+
+def _fuse_post_norm(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
+    """residual + norm(source)"""
+    if node.op_type != "Add" or not (norm := _producer(node.inputs[1], "RMSNormalization")):
+        return None
+    attributes = {"epsilon": norm.attributes.get_float("epsilon", 1e-5)}
+    return ir.node("PostNorm", [*norm.inputs, node.inputs[0]], attributes, domain=DOMAIN)
 
 
 def _fuse_residual(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:

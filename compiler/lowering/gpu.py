@@ -15,8 +15,9 @@ _IR_VERSION, _OPSET = 9, 20
 _NORMS = ("LayerNormalization", "RMSNormalization")
 _RUNNABLE = {
     *(("", op_type) for op_type in ("Add", "Gather", "Gelu", "Gemm", "Mul", "Relu", "Sigmoid")),
+    *(("", op_type) for op_type in ("Cast", "Constant")),
     *(("", op_type) for op_type in _NORMS),
-    *((DOMAIN, op_type) for op_type in ("HeadNorms", "TreeAttention")),
+    *((DOMAIN, op_type) for op_type in ("Experts", "HeadNorms", "Softcap", "TreeAttention")),
 }
 _TORCH_TYPES = {
     ir.DataType.FLOAT: torch.float32,
@@ -30,9 +31,9 @@ def lower_for_gpu(model: ir.Model, dtype: ir.DataType) -> None:
     require_runnable(graph, _RUNNABLE, "the GPU back ends")
     _narrow(graph, dtype)
     for node in list(graph):
-        if node.op_type in (*_NORMS, "HeadNorms"):
+        if node.op_type in (*_NORMS, "HeadNorms", "Softcap"):
             builder = _NormBuilder(dtype, node.attributes.get_float("epsilon", 1e-5))
-            result = builder.norm(*node.inputs) if node.op_type in _NORMS else builder.heads(node)
+            result = builder.expand(node)
             ir.convenience.replace_nodes_and_values(
                 graph, node, [node], builder.nodes, node.outputs, [result]
             )
@@ -77,6 +78,11 @@ class _NormBuilder(ir.tape.Tape):
         self._dtype = dtype
         self._epsilon = epsilon
 
+    def expand(self, node: ir.Node) -> ir.Value:
+        if node.op_type == "Softcap":
+            return self._softcap(node.inputs[0], node.attributes.get_float("cap", 1.0))
+        return self._heads(node) if node.op_type == "HeadNorms" else self.norm(*node.inputs)
+
     def norm(
         self, source: ir.Value | None, weight: ir.Value | None, bias: ir.Value | None = None
     ) -> ir.Value:
@@ -90,16 +96,27 @@ class _NormBuilder(ir.tape.Tape):
         scaled = self.op("Mul", [self.op("Cast", [normed], {"to": self._dtype}), weight])
         return scaled if bias is None else self.op("Add", [scaled, bias])
 
-    def heads(self, node: ir.Node) -> ir.Value:
-        qkv, query_weight, key_weight = node.inputs
-        assert key_weight is not None and key_weight.shape is not None
-        counts = [node.attributes.get_int(name, 0) for name in ("heads", "kv_heads", "kv_heads")]
-        heads = self.op("Reshape", [qkv, self._constant([0, sum(counts), key_weight.shape[0]])])
-        queries, keys, values = self.op_multi_out(
-            "Split", [heads, self._constant(counts)], {"axis": 1}, num_outputs=3
+    def _heads(self, node: ir.Node) -> ir.Value:
+        qkv, *weights = node.inputs
+        sizes = [int(str(weight.shape[0])) for weight in weights if weight and weight.shape]
+        heads, kv_heads = (node.attributes.get_int(name, 0) for name in ("heads", "kv_heads"))
+        assert qkv is not None and qkv.shape is not None
+        head_size = int(str(qkv.shape[1])) // (heads + 2 * kv_heads)
+        widths = self._constant([count * head_size for count in (heads, kv_heads, kv_heads)])
+        *parts, values = self.op_multi_out("Split", [qkv, widths], {"axis": 1}, num_outputs=3)
+        normed = []
+        for part, weight, size in zip(parts, weights, sizes, strict=True):
+            spans = self.op("Reshape", [part, self._constant([0, -1, size])])
+            normed.append(self.op("Flatten", [self.norm(spans, weight)]))
+        return self.op("Concat", [*normed, values], {"axis": 1})
+
+    def _softcap(self, source: ir.Value | None, cap: float) -> ir.Value:
+        wide, limit = (
+            self.op("Cast", [source], {"to": ir.DataType.FLOAT}),
+            self._constant(np.float32(cap)),
         )
-        parts = [self.norm(queries, query_weight), self.norm(keys, key_weight), values]
-        return self.op("Flatten", [self.op("Concat", parts, {"axis": 1})])
+        capped = self.op("Mul", [self.op("Tanh", [self.op("Div", [wide, limit])]), limit])
+        return self.op("Cast", [capped], {"to": self._dtype})
 
     def _mean(self, value: ir.Value) -> ir.Value:
         return self.op("ReduceMean", [value, self._constant([-1])])

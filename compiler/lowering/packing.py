@@ -117,10 +117,21 @@ def _pack_int4(panels: Tensor, balance: Balance | None = None) -> list[Tensor]:
         better = overlap * fitted > most_explained
         scales = torch.where(better, fitted, scales)
         most_explained = torch.where(better, overlap * fitted, most_explained)
+    if balance is None:
+        scales = _with_exact_scales(blocks, extreme, scales)
     scales = _finite(scales.half())
     nibbles = _int4_levels(blocks, scales.float()).add_(8).to(torch.uint8)
     values = nibbles[..., : BLOCK // 2] | nibbles[..., BLOCK // 2 :] << 4
     return [_by_quads(values), scales.squeeze(-1).transpose(1, 2)]
+
+
+def _with_exact_scales(blocks: Tensor, extreme: Tensor, scales: Tensor) -> Tensor:
+    """A block that was quantised to 16 levels before gets the scale that gives them back."""
+    for level in range(-1, -9, -1):
+        tried = extreme / level
+        errors = (_int4_levels(blocks, tried) * tried - blocks).abs().amax(-1, keepdim=True)
+        scales = torch.where(errors <= extreme.abs() * 1e-6, tried, scales)
+    return scales
 
 
 def _int4_levels(blocks: Tensor, scales: Tensor) -> Tensor:

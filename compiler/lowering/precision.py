@@ -32,9 +32,11 @@ def require_weights(backend: str, role: str, weights: str | None) -> None:
 
 
 def default_weights(backend: str, stored_as: str) -> str:
-    """int8 on the CPU, and otherwise the checkpoint's own type, if the back end has it."""
+    """The source's own type if the back end has it, but on the CPU never floats."""
     choices = _CHOICES[backend]
-    return stored_as if backend != "onnxruntime" and stored_as in choices else choices[0]
+    if backend == "onnxruntime":
+        return "int4" if stored_as == "int4" else "int8"
+    return stored_as if stored_as in choices else choices[0]
 
 
 def require_kv(backend: str, kv: str | None) -> None:

@@ -18,7 +18,7 @@ class Source(Hashable, Protocol):
 
     name: str
     revision: str | None  # the commit, for a model from the hub
-    stored_as: str  # the type of its weights: fp16, bf16 or fp32
+    stored_as: str  # its weights' type: fp16, bf16, fp32, or int4 if our layout holds them exactly
 
     @property
     def architecture(self) -> Architecture: ...

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, model_info, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -17,6 +17,8 @@ TEXT_FILES = [
 ]
 _SMALL_FILES = ["config.json", "adapter_config.json", *TEXT_FILES]
 _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+_WEIGHT_FILES += ["adapter_model.safetensors"]
+GGUF_ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*):([\w.-]+)")
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
@@ -40,6 +42,27 @@ def checkpoint_folder(source: str, with_weights: bool, revision: str | None = No
             return Path(snapshot_download(source, revision=revision, allow_patterns=_SMALL_FILES))
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         raise _refusal(source, revision, error) from error
+
+
+def gguf_path(source: str, revision: str | None) -> tuple[Path, str | None]:
+    """Of a file, or of `org/model:Q4_K_M`; and the commit, for one from the hub."""
+    if Path(source).exists() or not (found := GGUF_ON_HUB.fullmatch(source)):
+        refuse_revision(source, revision)
+        if not Path(source).is_file():
+            raise SpeccError(f"there is no file {source}")
+        return Path(source), None
+    repository, kind = found.groups()
+    try:
+        info = model_info(repository, revision=revision)
+        files = [file.rfilename for file in info.siblings or ()]
+        names = [name for name in files if name.lower().endswith(".gguf") and "mmproj" not in name]
+        ending = re.compile(rf"(^|[-._/]){re.escape(kind)}(\.gguf)?$", re.IGNORECASE)
+        if len(fitting := [*filter(ending.search, names)]) == 1:
+            return Path(hf_hub_download(repository, fitting[0], revision=info.sha)), info.sha
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        raise _refusal(repository, revision, error) from error
+    listed = ", ".join(fitting or names) or "none"
+    raise SpeccError(f"{repository} has no single GGUF file for {kind}; it has {listed:.400}")
 
 
 def refuse_revision(path: str, revision: str | None) -> None:

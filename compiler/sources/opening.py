@@ -1,21 +1,30 @@
-"""A SOURCE of the command line: a hub name, a checkpoint folder or an .onnx file."""
+"""A SOURCE of the command line: a hub name, a checkpoint folder, or a .gguf or .onnx file."""
 
 from pathlib import Path
 
 from specc.compiler.sources.base import Announce, Source
 from specc.compiler.sources.checkpoint import CheckpointSource
-from specc.compiler.sources.hub import checkpoint_folder, refuse_revision
+from specc.compiler.sources.gguf_file import GgufSource
+from specc.compiler.sources.hub import GGUF_ON_HUB, checkpoint_folder, refuse_revision
 from specc.compiler.sources.onnx.exported import METADATA_KEY, ExportedSource
 from specc.compiler.sources.onnx.file import read_model
 from specc.compiler.sources.onnx.imported import ImportedSource
 from specc.compiler.sources.text_assets import TextAssets, read_text_assets
+from specc.runtime.errors import SpeccError
 
 
 def open_source(
-    source: str, announce: Announce = lambda message: None, revision: str | None = None
+    source: str,
+    announce: Announce = lambda message: None,
+    revision: str | None = None,
+    adapter: str | None = None,
 ) -> Source:
-    if not _is_onnx(source):
-        return CheckpointSource(source, revision)
+    if not (_is_onnx(source) or _is_gguf(source)):
+        return CheckpointSource(source, revision, adapter)
+    if adapter:
+        raise SpeccError(f"--adapter needs a Hugging Face checkpoint, and {source} is not one")
+    if _is_gguf(source):
+        return GgufSource(source, revision)
     refuse_revision(source, revision)
     model = read_model(Path(source))
     if any(entry.key == METADATA_KEY for entry in model.metadata_props):
@@ -25,7 +34,7 @@ def open_source(
 
 def open_text_assets(source: str) -> TextAssets:
     """For --tokenizer, which needs no model in its folder."""
-    if _is_onnx(source):
+    if _is_onnx(source) or _is_gguf(source):
         return open_source(source).read_text_assets()
     if Path(source).name == "tokenizer.json" and Path(source).is_file():
         return read_text_assets(Path(source).parent)
@@ -35,3 +44,8 @@ def open_text_assets(source: str) -> TextAssets:
 
 def _is_onnx(source: str) -> bool:
     return source.lower().endswith(".onnx") and not Path(source).is_dir()
+
+
+def _is_gguf(source: str) -> bool:
+    named = source.lower().endswith(".gguf") or GGUF_ON_HUB.fullmatch(source)
+    return bool(named) and not Path(source).is_dir()

@@ -65,14 +65,21 @@ def read_text_assets(folder: Path, name: str | None = None) -> TextAssets:
             f"{folder / 'tokenizer.json'} is missing; add it, or name a tokenizer with --tokenizer"
         )
     theirs = load_tokenizer(folder, name)
+    configs = ("generation_config.json", "config.json", "genai_config.json")
+    stops = next(filter(None, (_end_tokens(folder / config) for config in configs)), set())
+    return proved_assets(theirs, stops, read_json(folder / configs[0]), name or folder)
+
+
+def proved_assets(
+    theirs: Any, stops: set[int], generation_config: Mapping[str, Any], name: object
+) -> TextAssets:
+    """`theirs` is a tokenizer of transformers."""
     tokenizer = Tokenizer.from_str(theirs.backend_tokenizer.to_str())
     # Left over from training, these would silently cut or pad a prompt.
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    configs = ("generation_config.json", "config.json", "genai_config.json")
-    stops = next(filter(None, (_end_tokens(folder / config) for config in configs)), set())
     # A chat model's turn ends with the tokenizer's end token, which some configs leave out.
-    stops |= {theirs.eos_token_id} - {None}
+    stops = stops | {theirs.eos_token_id} - {None}
     template = theirs.chat_template
     assets = TextAssets(
         tokenizer_json=tokenizer.to_str(),
@@ -80,9 +87,9 @@ def read_text_assets(folder: Path, name: str | None = None) -> TextAssets:
         special_tokens=theirs.special_tokens_map,
         stop_token_ids=sorted(stops),
         split_special_tokens=bool(theirs.split_special_tokens),
-        generation_config=settings_in(read_json(folder / "generation_config.json")),
+        generation_config=settings_in(generation_config),
     )
-    prove_text(theirs, assets.tokenizer, assets.entry(), name or folder)
+    prove_text(theirs, assets.tokenizer, assets.entry(), name)
     return assets
 
 

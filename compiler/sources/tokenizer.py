@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, pre_tokenizers
 
 from specc.compiler.sources.files import read_json, read_text, refuse_lfs_pointer
 from specc.compiler.sources.hub import TEXT_FILES
@@ -24,6 +24,7 @@ _TEXTS = (
     "naïve cafe\u0301 ﬁ Ａ² İß ǅ \u00a0\u200b\ufffd\0",
     "鹿鹿鹿☃ 日本語 한국어 Привет مرحبا नमस्ते 👩‍👩‍👧 𝔘",  # noqa: RUF001
 )
+_SPLIT_AS_GPT2 = (None, "default", "gpt-2", "olmo", "refact", "smollm", "starcoder")
 _MOST_ADDED = 16  # tokens that are tried, from each end of the list
 _ROLES = (("user",), ("system", "user"), ("user", "assistant", "user"))
 
@@ -59,6 +60,25 @@ def load_tokenizer(folder: Path, name: str | None) -> Any:
             f"{name or folder} has a {type(tokenizer).__name__}, which the tokenizers library "
             "cannot run; name another with --tokenizer"
         )
+    return tokenizer
+
+
+def load_gguf_tokenizer(path: Path, splitting: str | None) -> Any:
+    """`splitting` is the file's name for the way in which a text is cut into words."""
+    remedy = "name the original model with --tokenizer"
+    with _quiet_transformers() as transformers:
+        try:
+            tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(
+                path.parent, gguf_file=path.name
+            )
+        except Exception as error:  # each of its readers has its own
+            raise SpeccError(
+                f"transformers cannot read the tokenizer in {path} ({error!r:.300}); {remedy}"
+            ) from error
+    # It takes GPT-2's way for every one that it does not know.
+    is_gpt2s = isinstance(tokenizer.backend_tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel)
+    if is_gpt2s and splitting not in _SPLIT_AS_GPT2:
+        raise SpeccError(f"transformers does not know {path}'s pre-tokenizer {splitting}; {remedy}")
     return tokenizer
 
 

@@ -103,8 +103,9 @@ def _pruned(model: Any, count: int) -> Any:
     """Keeps evenly spaced layers, the first and the last among them."""
     config = model.config
     kept = np.linspace(0, config.num_hidden_layers - 1, count).round().astype(int).tolist()
-    if getattr(config, "layer_types", None):
-        config.layer_types = [config.layer_types[layer] for layer in kept]
+    for name in ("layer_types", "no_rope_layers"):
+        if by_layer := getattr(config, name, None):
+            setattr(config, name, [by_layer[layer] for layer in kept])
     config.num_hidden_layers = count
     weights = {}
     for name, weight in model.state_dict().items():

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -118,7 +118,7 @@ def _uses_adapters(drafter: Architecture, longest_text: int, keep_layers: int | 
             raise SpeccError(
                 f"the drafter has {drafter.layers} layers; --keep-layers must be fewer"
             )
-        drafter = replace(drafter, layers=keep_layers, windows=())
+        drafter = drafter.with_layers(range(keep_layers))
         if memory.training_bytes(drafter, longest_text, adapters=False) <= memory.available_bytes():
             return False
     needed = memory.training_bytes(drafter, longest_text, adapters=True)

@@ -1,23 +1,46 @@
 """The table of model families, by `model_type`. docs/models.md shows how to add one."""
 
+import torch
 from torch import Tensor
 
 from specc.models.architecture import Architecture, UnsupportedModelError
-from specc.models.families.gpt2 import GPT2, OPT
-from specc.models.families.llama import GEMMA, LLAMA, MISTRAL, PHI3, QWEN2, QWEN3
-from specc.models.rope import Config, read_rope, unturned_table
+from specc.models.families import gemma, gpt2, granite, llama, mixtures
+from specc.models.rope import Config, unturned_table
 
 FAMILIES = {
-    "llama": LLAMA,
-    "mistral": MISTRAL,
-    "qwen2": QWEN2,
-    "qwen3": QWEN3,
-    "phi3": PHI3,
-    "gemma": GEMMA,
-    "gpt2": GPT2,
-    "opt": OPT,
+    "llama": llama.LLAMA,
+    "mistral": llama.MISTRAL,
+    "ministral": llama.MINISTRAL,
+    "ministral3": llama.MINISTRAL3,
+    "qwen2": llama.QWEN2,
+    "qwen3": llama.QWEN3,
+    "phi3": llama.PHI3,
+    "smollm3": llama.SMOLLM3,
+    "olmo2": llama.OLMO2,
+    "gemma": gemma.GEMMA,
+    "gemma2": gemma.GEMMA2,
+    "gemma3_text": gemma.GEMMA3,
+    "granite": granite.GRANITE,
+    "granitemoe": granite.GRANITE_MOE,
+    "granitemoehybrid": granite.GRANITE_HYBRID,
+    "mixtral": mixtures.MIXTRAL,
+    "qwen3_moe": mixtures.QWEN3_MOE,
+    "gpt2": gpt2.GPT2,
+    "opt": gpt2.OPT,
 }
+# Multimodal checkpoints, and the type of their text model where its config names none.
+_MULTIMODAL = {"gemma3": "gemma3_text", "mistral3": "mistral"}
 _FIXED = {"quantization_config": None, "is_causal": True, "transformers_weights": None}
+
+
+def text_config(config: Config) -> Config:
+    """A multimodal checkpoint's text model. The outer config says whether its head is tied."""
+    kind, inner = str(config.get("model_type")), config.get("text_config")
+    if kind not in _MULTIMODAL or not isinstance(inner, dict):
+        return config
+    outer = {name: config[name] for name in ("dtype", "torch_dtype", *_FIXED) if name in config}
+    outer |= {"architectures": None, "tie_word_embeddings": config.get("tie_word_embeddings", True)}
+    return {"model_type": _MULTIMODAL[kind], **inner, **outer}
 
 
 def read_architecture(config: Config) -> Architecture:
@@ -37,12 +60,20 @@ def read_architecture(config: Config) -> Architecture:
         raise
     except KeyError as error:
         raise UnsupportedModelError(f"the field {error} is missing") from error
-    except (TypeError, ValueError, ZeroDivisionError, RuntimeError) as error:
+    except (
+        TypeError,
+        ValueError,
+        IndexError,
+        AttributeError,
+        ZeroDivisionError,
+        RuntimeError,
+    ) as error:
         raise UnsupportedModelError(f"a field has an impossible value ({error})") from error
 
 
 def rotary_table(config: Config, architecture: Architecture) -> Tensor:
     if architecture.learned_positions:
         return unturned_table(architecture)
-    defaults = FAMILIES[architecture.family].defaults
-    return read_rope({**defaults, **config}, architecture.head_size).table()
+    family = FAMILIES[architecture.family]
+    ropes = family.ropes({**family.defaults, **config}, architecture.head_size)
+    return torch.cat([rope.table(architecture.context_length) for rope in ropes])

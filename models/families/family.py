@@ -1,12 +1,13 @@
 """What a family must say: how its Hugging Face config and tensors map on to the decoder."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from specc.models.architecture import Architecture, UnsupportedModelError
-from specc.models.rope import Config
+from specc.models.rope import Config, Rope, read_rope
 
 _ACTIVATIONS = {
     **{name: name for name in ("silu", "gelu", "relu")},
@@ -19,6 +20,10 @@ def _unchanged(name: str, tensor: Tensor, architecture: Architecture) -> Tensor:
     return tensor
 
 
+def one_rope(config: Config, head_size: int) -> list[Rope]:
+    return [read_rope(config, head_size)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     model_class: str
@@ -27,7 +32,10 @@ class Family:
     read: Callable[[Config], Architecture]
     # The only value that is implemented, for config fields that would change the arithmetic.
     fixed: Config = field(default_factory=dict)
-    # Each decoder module, and the checkpoint's that are stacked to make it; {} is a layer's number.
+    # The parts of the rotary table, from the config and the head size.
+    ropes: Callable[[Config, int], list[Rope]] = one_rope
+    # Each decoder module, and the checkpoint's that are stacked to make it. {} is a layer's number,
+    # and {expert} stands for each expert's in turn. A gate and its product may share one tensor.
     modules: Mapping[str, tuple[str, ...]]
     # Applied to the stack; it is given the decoder's name for the weight.
     adapt: Callable[[str, Tensor, Architecture], Tensor] = _unchanged
@@ -35,11 +43,40 @@ class Family:
     prefix: str = "model."
     redundant: tuple[str, ...] = ("rotary_emb.inv_freq", "lm_head.weight")
 
-    def sources_of(self, weight: str) -> list[str]:
+    def sources_of(self, weight: str, experts: int = 0) -> list[str]:
         module, _, kind = weight.rpartition(".")
         layer = module.split(".")[1] if module.startswith("layers.") else ""
         pattern = module.replace(layer, "{}", 1) if layer else module
-        return [f"{name.format(layer)}.{kind}" for name in self.modules[pattern]]
+        return [
+            f"{name.format(layer, expert=expert)}.{kind}"
+            for name in self.modules[pattern]
+            for expert in range(experts if "{expert}" in name else 1)
+        ]
+
+    def combine(self, weight: str, parts: Sequence[Tensor], architecture: Architecture) -> Tensor:
+        """The decoder's weight, in fp32, from the tensors that `sources_of` names."""
+        tensor = torch.cat([*parts]).float()
+        module = weight.rpartition(".")[0].rpartition(".")[2]
+        if ".experts." in weight and tensor.ndim == 2:
+            tensor = tensor.unflatten(0, (architecture.experts, -1))
+        if module in ("gate", "up") and architecture.gated:
+            gate, up = (weight.replace(f".{module}.", half) for half in (".gate.", ".up."))
+            if self.sources_of(gate, 1) == self.sources_of(up, 1):
+                tensor = tensor.tensor_split(2, dim=-2)[module == "up"]
+        return _folded(weight, module, self.adapt(weight, tensor, architecture), architecture)
+
+
+def _folded(weight: str, module: str, tensor: Tensor, sizes: Architecture) -> Tensor:
+    """Scaling the embedding's table scales a tied head too, so the last norm undoes that."""
+    if "norm" in weight and sizes.norm_offset:
+        tensor = tensor + sizes.norm_offset
+    if module == "norm":
+        return tensor * sizes.logit_scale / (sizes.embedding_scale if sizes.tied_embeddings else 1)
+    scales = {"embedding": sizes.embedding_scale} | dict.fromkeys(
+        ("out", "down"), sizes.residual_scale
+    )
+    scale = scales.get(module, 1)
+    return (tensor if scale == 1 else tensor * scale).contiguous()
 
 
 def read_activation(config: Config, name: str) -> str:

@@ -1,20 +1,19 @@
 """Llama, and the families that differ from it in a few fields."""
 
+from collections.abc import Callable
 from dataclasses import replace
-
-from torch import Tensor
 
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.families.family import Family, read_activation
-from specc.models.rope import Config, read_rope
+from specc.models.rope import Config, Rope, no_rope, read_rope
 
 
-def _read_llama(config: Config) -> Architecture:
+def read_llama(config: Config, partly_turned: bool = False) -> Architecture:
     heads = config["num_attention_heads"]
     head_size = config.get("head_dim") or config["hidden_size"] // heads
     rope = read_rope(config, head_size)
     rotary_size = 2 * len(rope.frequencies)
-    if rotary_size != head_size and config["model_type"] != "phi3":
+    if rotary_size != head_size and not partly_turned:
         raise UnsupportedModelError("partial_rotary_factor is implemented only for phi3")
     return Architecture(
         family=config["model_type"],
@@ -37,23 +36,17 @@ def _read_llama(config: Config) -> Architecture:
     )
 
 
-def _read_mistral(config: Config) -> Architecture:
-    return _with_windows(_read_llama(config), config, first_layer=0)
-
-
-def _read_qwen(config: Config) -> Architecture:
-    if not config.get("use_sliding_window"):
-        return _read_llama(config)
-    return _with_windows(_read_llama(config), config, config["max_window_layers"])
-
-
-def _with_windows(architecture: Architecture, config: Config, first_layer: int) -> Architecture:
+def with_windows(
+    architecture: Architecture,
+    config: Config,
+    is_windowed: Callable[[int], object] = lambda _: True,
+) -> Architecture:
+    """`is_windowed` says of a layer what a config without layer_types means."""
     if not (window := config.get("sliding_window")):
         return architecture
     names = ("full_attention", "sliding_attention")
-    kinds = config.get("layer_types") or [
-        names[i >= first_layer] for i in range(architecture.layers)
-    ]
+    layers = range(architecture.layers)
+    kinds = config.get("layer_types") or [names[bool(is_windowed(layer))] for layer in layers]
     if unknown := set(kinds) - set(names):
         raise UnsupportedModelError(
             f"layer_types holds {unknown.pop()!r}, which is not implemented"
@@ -61,32 +54,41 @@ def _with_windows(architecture: Architecture, config: Config, first_layer: int) 
     return replace(architecture, windows=tuple(window * names.index(kind) for kind in kinds))
 
 
-def _read_gemma(config: Config) -> Architecture:
-    # The first checkpoints say gelu, but were trained with its approximation.
-    mended = {"hidden_act": "gelu_pytorch_tanh"} if config["hidden_act"] == "gelu" else {}
-    return _read_llama({**config, **mended})
+def read_mistral(config: Config) -> Architecture:
+    return with_windows(read_llama(config), config)
 
 
-def _adapt_gemma(name: str, tensor: Tensor, architecture: Architecture) -> Tensor:
-    """Gemma scales its embeddings. Scaling the table does that, if a tied head's norm undoes it."""
-    scale: float = architecture.hidden_size**0.5
-    if name == "embedding.weight":
-        return tensor * scale
-    if name == "norm.weight" and architecture.tied_embeddings:
-        return (1 + tensor) / scale
-    return 1 + tensor if name.endswith("norm.weight") else tensor
+def _read_qwen(config: Config) -> Architecture:
+    if not config.get("use_sliding_window"):
+        return read_llama(config)
+    return with_windows(read_llama(config), config, lambda n: n >= config["max_window_layers"])
 
 
-def _adapt_phi3(name: str, tensor: Tensor, architecture: Architecture) -> Tensor:
-    if name.endswith((".gate.weight", ".up.weight")):
-        return tensor.tensor_split(2)[name.endswith(".up.weight")]
-    return tensor
+def _read_smollm3(config: Config) -> Architecture:
+    layers, interval = range(config["num_hidden_layers"]), config["no_rope_layer_interval"]
+    turned = config.get("no_rope_layers") or [(layer + 1) % interval for layer in layers]
+    ropes = tuple(0 if turned[layer] else 1 for layer in layers)
+    architecture = replace(read_llama(config), ropes=ropes, rope_count=2)
+    return with_windows(
+        architecture, config, lambda n: config.get("use_sliding_window") and ropes[n]
+    )
+
+
+def _rope_and_none(config: Config, head_size: int) -> list[Rope]:
+    rope = read_rope(config, head_size)
+    return [rope, no_rope(head_size, rope.context_length)]
+
+
+def _read_olmo2(config: Config) -> Architecture:
+    return replace(
+        read_llama(config), pre_norms=False, post_norms=True, head_norms=True, joint_head_norms=True
+    )
 
 
 LLAMA = Family(
     model_class="LlamaForCausalLM",
     defaults={"hidden_act": "silu", "rms_norm_eps": 1e-6, "max_position_embeddings": 2048},
-    read=_read_llama,
+    read=read_llama,
     fixed={"rope_interleaved": False, "sliding_window": None, "auto_map": None},
     modules={
         "embedding": ("embed_tokens",),
@@ -112,7 +114,7 @@ MISTRAL = replace(
         "num_key_value_heads": 8,
         "sliding_window": 4096,
     },
-    read=_read_mistral,
+    read=read_mistral,
     fixed={"layer_types": None, "auto_map": None},
 )
 QWEN2 = replace(
@@ -142,26 +144,53 @@ PHI3 = replace(
         "max_position_embeddings": 4096,
         "original_max_position_embeddings": 4096,
     },
+    read=lambda config: with_windows(read_llama(config, partly_turned=True), config),
     fixed={"layer_types": None},  # its auto_map names the code that transformers has taken in
     modules={
         **LLAMA.modules,
         "layers.{}.qkv": ("layers.{}.self_attn.qkv_proj",),
         **dict.fromkeys(("layers.{}.gate", "layers.{}.up"), ("layers.{}.mlp.gate_up_proj",)),
     },
-    adapt=_adapt_phi3,
 )
-GEMMA = replace(
+MINISTRAL = replace(MISTRAL, model_class="MinistralForCausalLM", fixed={"auto_map": None})
+MINISTRAL3 = replace(
+    MISTRAL,
+    model_class="Ministral3ForCausalLM",
+    defaults={
+        **MISTRAL.defaults,
+        "head_dim": 128,
+        "max_position_embeddings": 262_144,
+        "rms_norm_eps": 1e-5,
+        "sliding_window": None,
+        "rope_parameters": {
+            **{"type": "yarn", "rope_theta": 1e6, "factor": 16, "mscale": 1, "mscale_all_dim": 1},
+            **{"original_max_position_embeddings": 16_384, "llama_4_scaling_beta": 0.1},
+        },
+    },
+)
+SMOLLM3 = replace(
     LLAMA,
-    model_class="GemmaForCausalLM",
+    model_class="SmolLM3ForCausalLM",
     defaults={
         **LLAMA.defaults,
-        "hidden_act": "gelu_pytorch_tanh",
-        "max_position_embeddings": 8192,
-        "num_key_value_heads": 16,
-        "head_dim": 256,
+        "max_position_embeddings": 32_768,
+        "num_key_value_heads": 4,
+        "no_rope_layer_interval": 4,
+        "rope_theta": 2e6,
         "tie_word_embeddings": True,
     },
-    read=_read_gemma,
-    fixed={**LLAMA.fixed, "use_bidirectional_attention": False},
-    adapt=_adapt_gemma,
+    read=_read_smollm3,
+    ropes=_rope_and_none,
+    fixed={"auto_map": None},
+)
+OLMO2 = replace(
+    LLAMA,
+    model_class="Olmo2ForCausalLM",
+    defaults={**LLAMA.defaults, "rms_norm_eps": 1e-5},
+    read=_read_olmo2,
+    modules={
+        **LLAMA.modules,
+        "layers.{}.attention_post_norm": ("layers.{}.post_attention_layernorm",),
+        "layers.{}.mlp_post_norm": ("layers.{}.post_feedforward_layernorm",),
+    },
 )

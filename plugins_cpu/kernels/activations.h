@@ -23,6 +23,19 @@ L gelu(const L& x) {
   return max(L::all(0), x) - L::all(0.5f) * size * erfc;
 }
 
+// cap * tanh(x / cap)
+template <class L>
+SPECC_INLINE L softcap(const L& x, float cap) {
+  return gated_by(L::all(2 * cap), x * L::all(2 / cap)) - L::all(cap);
+}
+
+template <class Isa>
+void softcap_all(const float* values, int64_t size, float cap, float* capped) {
+  for (int64_t i = 0; i < size; i += kLanes) {
+    softcap(Lanes<Isa>::load(values + i, size - i, 0), cap).store(capped + i, size - i);
+  }
+}
+
 template <class L>
 SPECC_INLINE L activate(Activation activation, const L& x) {
   switch (activation) {

@@ -5,6 +5,7 @@
 // tail occupies, or on the other queries.
 #pragma once
 
+#include "kernels/activations.h"
 #include "kernels/kv_cache.h"
 
 namespace specc {
@@ -159,6 +160,9 @@ class QueryGroup {
     float* scores = scores_ + q * stride_;
     const int64_t seen = for_each_own_entry(
         q, [&](int64_t entry, int64_t position) { scores[position] = scores[entry]; });
+    if (op_.softcap > 0) {
+      softcap_all<Isa>(scores + first_, seen - first_, op_.softcap / op_.scale, scores + first_);
+    }
     L::all(kMinusInfinity).store(scores + seen);
     for (int64_t i = first_; i < outside_window(seen); ++i) scores[i] = kMinusInfinity;
     const int64_t padded = (seen + kLanes - 1) / kLanes * kLanes;

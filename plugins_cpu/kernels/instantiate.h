@@ -34,6 +34,7 @@ constexpr Kernels instantiate() {
       cache_kernels<Isa, Half>(),
       cache_kernels<Isa, float>(),
       top_k<Isa>,
+      softcap_all<Isa>,
       read_memory<Isa>,
       spin_multiplies<Isa>,
   };

@@ -46,6 +46,8 @@ struct Linear {
   float epsilon;
   Activation activation;
   bool gated;  // the first half of the panels, once activated, multiplies the second
+  const int32_t* input_rows =
+      nullptr;  // [rows]: the row of `input` that each reads, if not its own
 };
 
 struct WeightKernels {
@@ -70,6 +72,7 @@ struct Attention {
   int64_t rows, heads, kv_heads, head_size, rotary_size, page_size, mask_words, move_count;
   int64_t window;  // the most positions that a row sees, or 0 for all
   float scale;
+  float softcap = 0;  // a scaled score becomes softcap * tanh(score / softcap), unless it is 0
 };
 
 constexpr int kKvScaleBytes = sizeof(float);  // which widen each head_size of an int8 cache
@@ -107,6 +110,7 @@ struct Kernels {
   CacheKernels int8_cache, fp16_cache, fp32_cache;
   // The k largest of `size` logits, best first; the lower index wins a tie.
   void (*top_k)(const float* logits, int64_t size, int k, int32_t* tokens, float* probabilities);
+  void (*softcap)(const float* values, int64_t size, float cap, float* capped);
   // Yardsticks for benchmarks. `spin_multiplies` returns how many int8 products it computed.
   void (*read_memory)(const uint8_t* data, size_t bytes, int streams);
   int64_t (*spin_multiplies)(int64_t rounds);

@@ -43,7 +43,7 @@ void prepare_row(const Linear& op, int64_t row, void* prepared) {
   using L = Lanes<Isa>;
   // Several groups at a time, so that the reads, often from another core's cache, overlap.
   constexpr int kRun = 8 * kGroup;
-  const float* input = op.input + row * op.inputs;
+  const float* input = op.input + (op.input_rows ? op.input_rows[row] : row) * op.inputs;
   const float centre = op.norm_bias ? mean_of<Isa>(input, op.inputs) : 0;
   const float gain = op.norm_weight ? inverse_rms<Isa>(input, op.inputs, centre, op.epsilon) : 1;
   auto* group = static_cast<typename Format::Group*>(prepared) + row;

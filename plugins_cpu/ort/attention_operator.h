@@ -21,7 +21,8 @@ class TreeAttentionOperator {
         kv_heads_(attributes.integer("kv_heads")),
         head_size_(attributes.integer("head_size")),
         window_(attributes.integer("window", 0)),
-        scale_(attributes.real("scale")) {
+        scale_(attributes.real("scale")),
+        softcap_(attributes.real("softcap", 0)) {
     require(kv_heads_ > 0 && heads_ > 0 && heads_ <= INT16_MAX && heads_ % kv_heads_ == 0,
             "heads must be a multiple of kv_heads");
     require(head_size_ > 0 && head_size_ <= kMaxHeadSize && head_size_ % kLanes == 0,
@@ -69,6 +70,7 @@ class TreeAttentionOperator {
     op.move_count = moves.shape[0];
     op.window = window_;
     op.scale = scale_;
+    op.softcap = softcap_;
     const Sequences sequences{call.input(5, {count + 1}).as<int32_t>(),
                               prefix_lens.as<int32_t>(),
                               page_table.as<int32_t>(),
@@ -85,7 +87,7 @@ class TreeAttentionOperator {
  private:
   Settings settings_;
   int64_t heads_, kv_heads_, head_size_, window_;
-  float scale_;
+  float scale_, softcap_;
 };
 
 }  // namespace specc::ort

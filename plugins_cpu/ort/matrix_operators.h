@@ -1,4 +1,4 @@
-// The operators that read packed weights: Linear and Embedding.
+// The operators that read packed weights: Linear, PackedExperts and Embedding.
 #pragma once
 
 #include <algorithm>
@@ -12,11 +12,13 @@ namespace specc::ort {
 
 constexpr int64_t round_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
 
-// A matrix of `outputs` x `inputs` weights, given as inputs 1 (values) and 2 (scales).
+// A matrix of `outputs` x `inputs` weights, given as two of a node's inputs: values, then scales.
 class PackedInput {
  public:
-  PackedInput(const Attributes& attributes, const Settings& settings)
-      : inputs(attributes.integer("inputs")), outputs(attributes.integer("outputs")) {
+  // An expert's second matrix has the sizes of its first the other way round.
+  PackedInput(const Attributes& attributes, const Settings& settings, bool transposed = false)
+      : inputs(attributes.integer(transposed ? "outputs" : "inputs")),
+        outputs(attributes.integer(transposed ? "inputs" : "outputs")) {
     const std::string layout = attributes.text("layout");
     if (layout == "int4-p16-g32") {
       bits_ = 4, kernels = &settings.kernels->int4_weights;
@@ -32,13 +34,16 @@ class PackedInput {
             "inputs and outputs must be positive 32-bit sizes");
   }
 
-  // A gated matrix has two halves of `outputs` each, padded one by one.
-  PackedMatrix read(const Call& call, int halves) const {
+  // A gated matrix has two halves of `outputs` each, padded one by one. Experts' matrices lie
+  // end to end, and this gives the first.
+  PackedMatrix read(const Call& call, int halves, int port = 1, int64_t experts = 1) const {
     const int64_t panels = halves * round_up(outputs, kPanelsPerTask * kLanes / halves) / kLanes;
     const int64_t padded = round_up(inputs, kGroup), blocks = padded / kBlock;
     const bool quantised = bits_ < 32;
-    const Tensor values = call.input(1, {panels, blocks, kBlock * kLanes / (bits_ == 4 ? 2 : 1)});
-    const Tensor scales = call.input(2, {panels, padded / weights_per_scale(bits_), kLanes});
+    const Tensor values =
+        call.input(port, {experts * panels, blocks, kBlock * kLanes / (bits_ == 4 ? 2 : 1)});
+    const Tensor scales =
+        call.input(port + 1, {experts * panels, padded / weights_per_scale(bits_), kLanes});
     require(values.type == (quantised ? kUint8 : kFloat), "weights do not match their layout");
     require(scales.present == quantised, "scales go with integer weights, and only with them");
     return {values.data, scales.as<Half>(), panels, blocks};
@@ -51,17 +56,27 @@ class PackedInput {
   int bits_;
 };
 
-constexpr struct {
+struct NamedActivation {
   const char* name;
   Activation function;
   bool gated;
-} kActivations[] = {
+};
+
+constexpr NamedActivation kActivations[] = {
     {"none", Activation::kNone, false}, {"silu", Activation::kSilu, false},
     {"gelu", Activation::kGelu, false}, {"gelu_tanh", Activation::kGeluTanh, false},
     {"relu", Activation::kRelu, false}, {"swiglu", Activation::kSilu, true},
     {"geglu", Activation::kGelu, true}, {"geglu_tanh", Activation::kGeluTanh, true},
     {"reglu", Activation::kRelu, true},
 };
+
+inline NamedActivation activation_of(const Attributes& attributes) {
+  const std::string name = attributes.text("activation");
+  const auto* found = std::find_if(std::begin(kActivations), std::end(kActivations),
+                                   [&](const auto& known) { return name == known.name; });
+  require(found != std::end(kActivations), "unknown activation ", name);
+  return *found;
+}
 
 class LinearOperator {
  public:
@@ -79,14 +94,8 @@ class LinearOperator {
   LinearOperator(const Attributes& attributes, const Settings& settings)
       : matrix_(attributes, settings),
         threads_(settings.threads),
-        epsilon_(attributes.real("epsilon")) {
-    const std::string name = attributes.text("activation");
-    const auto* found = std::find_if(std::begin(kActivations), std::end(kActivations),
-                                     [&](const auto& known) { return name == known.name; });
-    require(found != std::end(kActivations), "unknown activation ", name);
-    activation_ = found->function;
-    gated_ = found->gated;
-  }
+        epsilon_(attributes.real("epsilon")),
+        activation_(activation_of(attributes)) {}
 
   void compute(const Call& call) const {
     const Tensor input = call.input(0, {kAnySize, matrix_.inputs});
@@ -95,14 +104,14 @@ class LinearOperator {
     op.inputs = matrix_.inputs;
     op.outputs = matrix_.outputs;
     op.epsilon = epsilon_;
-    op.activation = activation_;
-    op.gated = gated_;
+    op.activation = activation_.function;
+    op.gated = activation_.gated;
     op.input = input.as<float>();
-    op.weights = matrix_.read(call, gated_ ? 2 : 1);
+    op.weights = matrix_.read(call, op.gated ? 2 : 1);
     op.norm_weight = call.input(3, {op.inputs}).as<float>();
     op.residual = call.input(4, {op.rows, op.outputs}).as<float>();
     op.norm_bias = call.input(5, {op.inputs}).as<float>();
-    op.bias = call.input(6, {op.outputs * (gated_ ? 2 : 1)}).as<float>();
+    op.bias = call.input(6, {op.outputs * (op.gated ? 2 : 1)}).as<float>();
     op.input_scales = call.input(7, {op.inputs}).as<float>();
     require(op.norm_weight || !op.norm_bias, "norm_bias needs norm_weight");
     op.output = static_cast<float*>(call.output(0, {op.rows, op.outputs}));
@@ -114,8 +123,69 @@ class LinearOperator {
   PackedInput matrix_;
   int threads_;
   float epsilon_;
-  Activation activation_;
-  bool gated_;
+  NamedActivation activation_;
+};
+
+// residual + the weighted sum of each row's chosen experts, which are gated MLPs of norm(input).
+class ExpertsOperator {
+ public:
+  static constexpr const char* kName = "PackedExperts";
+  static constexpr Port kInputs[] = {{"input", kFloat},
+                                     {"weights", kAny},
+                                     {"scales", kFloat16, kOptional},
+                                     {"down_weights", kAny},
+                                     {"down_scales", kFloat16, kOptional},
+                                     {"router_logits", kFloat},
+                                     {"norm_weight", kFloat},
+                                     {"residual", kFloat},
+                                     {"input_scales", kFloat, kOptional}};
+  static constexpr Type kOutputs[] = {kFloat};
+
+  ExpertsOperator(const Attributes& attributes, const Settings& settings)
+      : up_(attributes, settings),
+        down_(attributes, settings, /*transposed=*/true),
+        settings_(settings),
+        chosen_(attributes.integer("chosen")),
+        normalize_(attributes.integer("normalize")),
+        epsilon_(attributes.real("epsilon")),
+        activation_(activation_of(attributes)) {
+    require(activation_.gated, "an expert's activation must be gated");
+  }
+
+  void compute(const Call& call) const {
+    const Tensor input = call.input(0, {kAnySize, up_.inputs});
+    const int64_t rows = input.shape[0];
+    const Tensor router_logits = call.input(5, {rows, kAnySize});
+    Experts op{};
+    op.count = router_logits.shape[1];
+    require(chosen_ >= 1 && chosen_ <= op.count, "cannot choose ", chosen_, " of ", op.count,
+            " experts");
+    op.chosen = chosen_;
+    op.normalize = normalize_;
+    op.router_logits = router_logits.as<float>();
+    op.up.input = input.as<float>();
+    op.up.norm_weight = call.input(6, {up_.inputs}).as<float>();
+    op.up.input_scales = call.input(8, {up_.inputs}).as<float>();
+    op.up.weights = up_.read(call, 2, 1, op.count);
+    op.up.rows = rows;
+    op.up.inputs = up_.inputs;
+    op.up.outputs = up_.outputs;
+    op.up.epsilon = epsilon_;
+    op.up.activation = activation_.function;
+    op.up.gated = true;
+    op.down = down_.read(call, 1, 3, op.count);
+    op.residual = call.input(7, {rows, up_.inputs}).as<float>();
+    op.output = static_cast<float*>(call.output(0, {rows, up_.inputs}));
+    launch_experts(*settings_.kernels, *up_.kernels, op, settings_.threads);
+  }
+
+ private:
+  PackedInput up_, down_;
+  Settings settings_;
+  int64_t chosen_;
+  bool normalize_;
+  float epsilon_;
+  NamedActivation activation_;
 };
 
 // Reads rows of a packed matrix, so that a tied output head and its embedding are stored once.

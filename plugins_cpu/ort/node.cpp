@@ -35,6 +35,14 @@ float Attributes::real(const char* name) const {
   return value;
 }
 
+float Attributes::real(const char* name, float if_absent) const {
+  float value;
+  Status* status = api.KernelInfoGetAttribute_float(info_, name, &value);
+  if (!status) return value;
+  api.ReleaseStatus(status);
+  return if_absent;
+}
+
 std::string Attributes::text(const char* name) const {
   char value[64];
   size_t size = sizeof value;

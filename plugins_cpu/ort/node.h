@@ -32,6 +32,7 @@ class Attributes {
   int64_t integer(const char* name) const;
   int64_t integer(const char* name, int64_t if_absent) const;
   float real(const char* name) const;
+  float real(const char* name, float if_absent) const;
   std::string text(const char* name) const;
 
  private:

@@ -5,8 +5,8 @@
 #include <mutex>
 
 #include "ort/attention_operator.h"
-#include "ort/head_norms_operator.h"
 #include "ort/matrix_operators.h"
+#include "ort/row_operators.h"
 #include "processor.h"
 #include "thread_pool.h"
 
@@ -79,6 +79,9 @@ Domain* domain_for(const Settings& settings) {
     check(api.CustomOpDomain_Add(domain, new Registration<EmbeddingOperator>(settings)));
     check(api.CustomOpDomain_Add(domain, new Registration<HeadNormsOperator>(settings)));
     check(api.CustomOpDomain_Add(domain, new Registration<LinearOperator>(settings)));
+    check(api.CustomOpDomain_Add(domain, new Registration<ExpertsOperator>(settings)));
+    check(api.CustomOpDomain_Add(domain, new Registration<PostNormOperator>(settings)));
+    check(api.CustomOpDomain_Add(domain, new Registration<SoftcapOperator>(settings)));
     check(api.CustomOpDomain_Add(domain, new Registration<TreeAttentionOperator>(settings)));
   }
   return domain;

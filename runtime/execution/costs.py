@@ -1,13 +1,18 @@
 """What a pass costs on this machine, learnt from the passes that run anyway."""
 
+from collections.abc import Callable
+from functools import cache
 from math import cbrt, exp, log
 from typing import NamedTuple
+
+from specc.runtime.bundle.manifest import ModelEntry
 
 # In log space, so each is a ratio: how far one timing strays, how far the whole machine's speed
 # drifts between two passes, and how far the two costs drift apart.
 _TIMING_NOISE = 0.15
 _COMMON_DRIFT, _OWN_DRIFT = 0.03, 0.01
 _FIRST_GUESS_OF_FREE_ROWS = 8
+_EXPERT_SPREAD = 0.7  # n nearby tokens choose as many experts as n to this power would at random
 
 
 class PassCosts:
@@ -15,16 +20,19 @@ class PassCosts:
 
     The floor is the time to read the weights, and per_row is the arithmetic. A Kalman filter tracks
     their logarithms, so they follow the context length and the load, and nothing is calibrated.
+
+    With experts, more rows read more weights. `reading` says how many times one row's they read.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, reading: Callable[[int], float] = lambda rows: 1.0) -> None:
+        self._reading = cache(reading)
         # A model that has not run counts as nearly free, or it would never get to.
         self._floor, self._per_row = 1e-9, 1e-9 / _FIRST_GUESS_OF_FREE_ROWS
         # The variance of each, and their covariance. NumPy would take 0.1 ms to update them.
         self._doubt: tuple[float, float, float] | None = None
 
     def seconds(self, rows: int) -> float:
-        return cbrt(self._floor**3 + (rows * self._per_row) ** 3)
+        return cbrt((self._floor * self._reading(rows)) ** 3 + (rows * self._per_row) ** 3)
 
     def record(self, rows: int, seconds: float) -> None:
         expected = self.seconds(rows)
@@ -33,7 +41,7 @@ class PassCosts:
             self._doubt, floor_gain, row_gain = (0.5**2, 0.5**2, 0), 1.0, 1.0
         else:
             of_floor, of_row, of_both = self._doubt
-            share = (self._floor / expected) ** 3
+            share = (self._floor * self._reading(rows) / expected) ** 3
             floor_spread = of_floor * share + of_both * (1 - share)
             row_spread = of_both * share + of_row * (1 - share)
             variance = floor_spread * share + row_spread * (1 - share) + _TIMING_NOISE**2
@@ -46,6 +54,19 @@ class PassCosts:
             surprise = min(surprise, 3 * _TIMING_NOISE)  # a stall says little about the next
         self._floor *= exp(floor_gain * surprise)
         self._per_row *= exp(row_gain * surprise)
+
+
+def costs_of(model: ModelEntry) -> PassCosts:
+    experts = sum(len(t.extent) for name, t in model.tensors.items() if ".experts." in name)
+    if not experts:
+        return PassCosts()
+    others = sum(len(t.extent) for name, t in model.tensors.items() if name != "rotary_table")
+    missed = 1 - model.architecture["experts_per_token"] / model.architecture["experts"]
+
+    def bytes_read(rows: int) -> float:
+        return float(others - experts * missed ** (rows**_EXPERT_SPREAD))
+
+    return PassCosts(lambda rows: bytes_read(rows) / bytes_read(1))
 
 
 class CostShare(NamedTuple):

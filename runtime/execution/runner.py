@@ -9,7 +9,7 @@ from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import Backend
 from specc.runtime.engines.base import Batch, Engine, Scores, Segment
-from specc.runtime.execution.costs import PassCosts
+from specc.runtime.execution.costs import costs_of
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PREFILL_CHUNK, PREFIX_CACHE_TOKENS
@@ -26,7 +26,7 @@ class Runner:
         self.prefix_sharing = cache.prefix_sharing
         self.tree_nodes = cache.tree_nodes
         self.head_tokens = np.array(model.head_tokens, np.int32) if model.head_tokens else None
-        self.costs = PassCosts()
+        self.costs = costs_of(model)
         self.passes = 0
 
     def run(self, *segments: Segment) -> Scores:

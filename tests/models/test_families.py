@@ -18,6 +18,8 @@ CONFIG = {
 def test_absent_fields_take_the_defaults_of_transformers(family):
     sizes = {"n_embd": 64, "n_layer": 2, "n_head": 4, "ffn_dim": 96, "num_attention_heads": 32}
     config = CONFIG | sizes | {"model_type": family, "hidden_size": 512}
+    if family == "granitemoehybrid":
+        config["layer_types"] = ["attention"] * 2
     if family == "gpt2":
         config = {
             key: config[key] for key in ("model_type", "vocab_size", "n_embd", "n_layer", "n_head")
@@ -45,7 +47,11 @@ def test_both_spellings_of_rope_theta_are_read(rope):
     [
         ({"model_type": "bert"}, "unknown architecture bert"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"model_type": "gemma2"}, "unknown architecture gemma2"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["mamba"] * 2}, "holds 'mamba'"),
+        (
+            {"model_type": "mixtral", "num_key_value_heads": 4, "num_local_experts": 1},
+            "2 of 1 experts",
+        ),
         ({"rope_scaling": {"type": "linear", "factor": 2, "mscale": 1}}, "mscale in rope scaling"),
         ({"rope_scaling": {"type": "llama3", "factor": 2}}, "'low_freq_factor' is missing"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -53,7 +59,7 @@ def test_both_spellings_of_rope_theta_are_read(rope):
         ({"model_type": "opt", "word_embed_proj_dim": 32}, "word_embed_proj_dim"),
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
         ({"model_type": "mistral", "num_key_value_heads": 4, "sliding_window": -1}, "windows"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope scaling 'yarn'"),
+        ({"rope_parameters": {"rope_type": "axial"}}, "rope scaling 'axial'"),
         ({"sliding_window": 128}, "sliding_window=128"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

@@ -43,7 +43,9 @@ def table_scheduler(
     target, drafters, target_costs=(1, 0.03), drafter_costs=(0.02, 0.002), cache=UNSHARED
 ):
     def runner(table, costs):
-        model = SimpleNamespace(vocab_size=len(table(0, 0)), context_length=4096, head_tokens=())
+        model = SimpleNamespace(
+            vocab_size=len(table(0, 0)), context_length=4096, head_tokens=(), tensors={}
+        )
         result = Runner(model, TableEngine(table), cache)
         result.costs = FixedCosts(*costs)
         return result

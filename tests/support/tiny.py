@@ -23,6 +23,10 @@ _LONGROPE = {
     "short_factor": [1.0, 1.5, 2, 3] * 2,
     "long_factor": [2.0, 4, 6, 9] * 2,
 }
+_YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 100}
+_GEMMA = {"sliding_window": WINDOW, "query_pre_attn_scalar": 9}
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 1.5}
+_GRANITE |= {"attention_multiplier": 0.3, "hidden_size": 96}
 # The changes that make a model of each family, with all that is special to it switched on.
 FAMILIES = {
     "llama": {
@@ -45,7 +49,33 @@ FAMILIES = {
         "original_max_position_embeddings": 100,
         "rope_scaling": _LONGROPE,
     },
+    "qwen3 yarn": {"rope_scaling": _YARN},
+    "ministral": {"sliding_window": WINDOW, "layer_types": ["full_attention", "sliding_attention"]},
+    "ministral3": {
+        "rope_parameters": _YARN
+        | {"mscale": 2.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1, "beta_fast": 8.0}
+    },
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": WINDOW},
+    "olmo2": {"hidden_size": 50},
     "gemma": {},
+    "gemma2": {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
+    "gemma3_text": {
+        **_GEMMA,
+        "sliding_window_pattern": 2,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "granite": {**_GRANITE, "tie_word_embeddings": True},
+    "granitemoe": {**_GRANITE, "num_local_experts": 5},
+    "granitemoehybrid": {
+        **_GRANITE,
+        **{"num_local_experts": 3, "shared_intermediate_size": 40, "mamba_n_heads": 4},
+        **{"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
+    },
+    "mixtral": {"sliding_window": WINDOW, "num_local_experts": 4},
+    "qwen3_moe": {
+        **{"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 24},
+        "mlp_only_layers": [0],
+    },
     "gpt2": {},
     "opt": {},
 }

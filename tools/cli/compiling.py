@@ -17,13 +17,18 @@ from specc.tools.command import flag, max_tokens, note, positive
 from specc.tools.prompts.files import read_prompts
 
 _types = partial(
-    flag, metavar="int8|int4|fp32|fp16|bf16", show_default="int8 for onnxruntime, else as stored"
+    flag,
+    metavar="int8|int4|fp32|fp16|bf16",
+    show_default="as stored, but int8 for floats on the CPU",
 )
 
 
 _revision = flag(
     "--revision", "Take SOURCE at this branch, tag or commit of the hub.", metavar="REV"
 )
+
+
+_adapter = flag("--adapter", "Merge this LoRA adapter into SOURCE.", metavar="ADAPTER")
 
 
 def _backend(names: list[str], sentence: str) -> Callable[[FC], FC]:
@@ -34,14 +39,15 @@ def _backend(names: list[str], sentence: str) -> Callable[[FC], FC]:
 @click.argument("source")
 @flags.output("Write the graph to this file, and its weights beside it.", default="model.onnx")
 @_revision
-def export(source: str, output: Path, revision: str | None) -> None:
+@_adapter
+def export(source: str, output: Path, revision: str | None, adapter: str | None) -> None:
     """Export SOURCE to ONNX with a tree mask.
 
-    SOURCE is a Hugging Face model's name, a checkpoint folder or an .onnx file.
+    SOURCE is a Hugging Face model's name, a checkpoint folder, or a .gguf or .onnx file.
     """
     with flags.extra("compile"):
         from specc.compiler.export import export as export_source
-    export_source(source, output, note, revision)
+    export_source(source, output, note, revision, adapter)
     note(f"Wrote {output} and {output}.data")
 
 
@@ -64,10 +70,11 @@ def export(source: str, output: Path, revision: str | None) -> None:
 @flag("--tensor-parallel", "Shard each stage over this many processes.", type=positive, default=1)
 @flag("--tokenizer", "Take the tokenizer from here, instead of from the target.", metavar="SOURCE")
 @_revision
+@_adapter
 def compile_command(source: str, output: Path, backend: str, **settings: Any) -> None:
     """Compile a model and its draft models into a bundle.
 
-    SOURCE is the target model: a Hugging Face name, a checkpoint folder or an .onnx file.
+    SOURCE is the target model: a Hugging Face name, a checkpoint folder, or a .gguf or .onnx file.
     """
     with flags.extra("compile"):
         from specc.compiler.compile import compile_bundle

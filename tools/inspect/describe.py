@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from specc.models.architecture import BY_LAYER
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import Manifest, ModelEntry
 
@@ -41,8 +42,8 @@ def _whole_architecture(manifest: Manifest) -> dict[str, Any]:
     for size in ("heads", "kv_heads", "mlp_size"):
         whole[size] *= shards
     whole["layers"] = sum(stage.layers for stage in stages)
-    if whole.get("windows"):
-        whole["windows"] = [window for stage in stages for window in stage.architecture["windows"]]
+    for name in filter(whole.get, BY_LAYER):
+        whole[name] = [entry for stage in stages for entry in stage.architecture[name]]
     return whole
 
 

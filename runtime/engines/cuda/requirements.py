@@ -36,6 +36,10 @@ def require_kernels_fit(
     models: Sequence[ModelEntry], gpu: str, capability: tuple[int, int]
 ) -> None:
     for model in models:
+        if any(model.architecture.get("sparse", ())):
+            raise refuse(f"{model.name} has experts, which the CUDA engine cannot route")
+        if model.architecture.get("attention_softcap"):
+            raise refuse(f"{model.name} caps its attention scores, and the CUDA kernel does not")
         if (size := model.architecture["head_size"]) not in CUDA_HEAD_SIZES:
             sizes = " or ".join(map(str, CUDA_HEAD_SIZES))
             raise refuse(f"{model.name} has head size {size}, and the CUDA kernel takes {sizes}")

@@ -87,7 +87,7 @@ class DecoderForward:
             kv_heads=sizes.kv_heads,
             head_size=sizes.head_size,
             pages=shapes[kv_pages[0]][0],
-            scale=sizes.head_size**-0.5,
+            scale=sizes.scale,
         )
 
         def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
-from specc.models.decoder import Decoder
+from specc.models.architecture import Architecture
+from specc.models.decoder import Decoder, Softcap
 from specc.runtime.bundle.contract import (
     HIDDEN,
     KV_PAGES,
@@ -117,13 +118,22 @@ class PlainEngine:
             sees = (ages > 0) & (ages <= window) if window else ages > 0
             cache[written] = entries[rows]
             seen_keys, seen_values = cache[read].float().permute(1, 2, 0, 3)[:, None]
+            own = queries[rows].transpose(0, 1)[None]
+            bias = _softcap_bias(own, seen_keys, sees, sizes) if sizes.attention_softcap else sees
             output[rows] = functional.scaled_dot_product_attention(
-                queries[rows].transpose(0, 1)[None], seen_keys, seen_values, sees, enable_gqa=True
+                own, seen_keys, seen_values, bias, scale=sizes.scale, enable_gqa=True
             )[0].transpose(0, 1)
         return output.flatten(1).to(qkv.dtype)
 
     def _tensor(self, array: ArrayLike) -> Tensor:
         return torch.tensor(array, device=self._device)
+
+
+def _softcap_bias(queries: Tensor, keys: Tensor, sees: Tensor, sizes: Architecture) -> Tensor:
+    """What capping adds to each score, since torch's attention takes a bias but no cap."""
+    scores = queries @ keys.repeat_interleave(sizes.heads // sizes.kv_heads, dim=1).mT * sizes.scale
+    capped: Tensor = Softcap(sizes.attention_softcap)(scores)
+    return (capped - scores).masked_fill(~sees, -torch.inf)
 
 
 def _rotate(heads: Tensor, rotary: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from math import inf
 
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.costs import CostShare, PassCosts
@@ -222,10 +223,14 @@ class _Selection:
         return self.price * (self._target.seconds(rows + 1) - self._target.seconds(rows))
 
     def _best(self, ranked: Sequence[float]) -> tuple[int, float]:
-        size, tokens, cost = 0, 0.0, self.price * self._target.seconds(1)
-        for chance in ranked[: self.max_nodes]:
-            next_cost = self.price * self._target.seconds(size + 2)
-            if chance <= next_cost - cost:
+        """Where rows bring in more experts, the first cost the most, so a loss may be made up."""
+        tokens, seconds = 0.0, self._target.seconds(1)
+        best, marginal = (0, -self.price * seconds), inf
+        for size, chance in enumerate(ranked[: self.max_nodes], 1):
+            before, marginal = marginal, self._target.seconds(size + 1) - seconds
+            if chance <= self.price * marginal and marginal >= before:
                 break
-            size, tokens, cost = size + 1, tokens + chance, next_cost
-        return size, tokens - cost
+            tokens, seconds = tokens + chance, seconds + marginal
+            if tokens - self.price * seconds > best[1]:
+                best = size, tokens - self.price * seconds
+        return best

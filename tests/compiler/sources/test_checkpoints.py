@@ -74,10 +74,10 @@ def test_a_tied_config_takes_the_files_head(source, change, tied):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda f: (f / "adapter_config.json").write_text("{}"), "holds a LoRA adapter"),
+        (lambda f: (f / "adapter_config.json").write_text("{}"), "whose peft_type is LORA"),
         (
             lambda f: edit_weights(f, lambda w: w | {"model.order": torch.arange(3)}),
-            "holds model.order, which its config.json does not use",
+            "holds model.order, which its config does not use",
         ),
         (
             lambda f: edit_weights(f, lambda w: w | {"norm.weight": torch.ones(48)}),

@@ -1,0 +1,157 @@
+"""Unpacks AWQ, GPTQ, FP8 and compressed-tensors checkpoints, a matrix at a time.
+
+Only the weights are taken. Such a checkpoint's scales for activations and for the KV cache describe
+a rounding that specc does not need to make.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specc.compiler.sources.weights import Stored
+from specc.models.architecture import UnsupportedModelError
+from specc.runtime.errors import SpeccError
+
+Parts = Mapping[str, Tensor]  # of one matrix, by the last word of their names
+
+_METHODS = ("awq", "gptq", "fp8", "compressed-tensors")
+_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_SCALES = ("scales", "weight_scale", "weight_scale_inv")
+_PARTS = (
+    *(*_SCALES, "weight", "qweight", "qzeros", "g_idx"),
+    *("weight_packed", "weight_zero_point", "weight_shape", "weight_g_idx"),
+)
+_UNUSED = ("input_scale", "input_zero_point", "output_scale", "k_scale", "v_scale", "kv_scale")
+_INT4_BLOCK = 32
+
+
+class Quantisation:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        """From `quantization_config`, which is empty for a plain checkpoint."""
+        self._config = config
+        self._method = method = config.get("quant_method")
+        groups = (config.get("config_groups") or {}).values()
+        schemes = [group.get("weights") or {} for group in groups] or [config]
+        self._bits = {scheme.get("num_bits", scheme.get("bits")) for scheme in schemes}
+        layout = str(config.get("checkpoint_format") or config.get("version") or "").lower()
+        obstacles = {
+            "quant_method": config and method not in _METHODS,
+            "format": method == "compressed-tensors" and config.get("format") not in _FORMATS,
+            "config_groups": len(self._bits) > 1,
+            "version": method == "awq" and layout not in ("", "gemm"),
+            "checkpoint_format": method == "gptq" and layout not in ("", "gptq", "gptq_v2"),
+            "bits": method in ("awq", "gptq")
+            and not self._bits <= {4, 4 if method == "awq" else 8},
+            **{name: config.get(name) for name in ("transform_config", "dynamic")},
+            "sparsity_config": (config.get("sparsity_config") or {}).get("format", "dense")
+            != "dense",
+        }
+        for name in filter(obstacles.get, obstacles):
+            raise UnsupportedModelError(
+                f"{name}={config.get(name)!r:.80} in quantization_config is not implemented"
+            )
+        self._first_gptq = method == "gptq" and layout != "gptq_v2"
+        self.fits_int4 = self._bits == {4} and all(map(_is_int4_grid, schemes))
+
+    def unpacked(self, stored: Mapping[str, Stored]) -> dict[str, Stored]:
+        if not self._method:
+            return dict(stored)
+        plain = {name: t for name, t in stored.items() if name.rpartition(".")[2] not in _UNUSED}
+        for module, _, kind in (name.rpartition(".") for name in stored):
+            if kind in _SCALES:
+                names = {part: f"{module}.{part}" for part in _PARTS}
+                parts = {part: plain.pop(name) for part, name in names.items() if name in plain}
+                load = partial(self._load, module, parts)
+                plain[f"{module}.weight"] = Stored(module, self._shape(module, parts), True, load)
+        return plain
+
+    def _shape(self, module: str, parts: Mapping[str, Stored]) -> list[int]:
+        match parts:
+            case {"weight_shape": shape}:
+                return list(shape.load().tolist())
+            case {"weight": weight}:
+                return weight.shape
+            case {"qweight": Stored(shape=[rows, _]), "scales": Stored(shape=[_, outputs])}:
+                return [outputs, rows if self._method == "awq" else rows * 32 // min(self._bits)]
+        raise SpeccError(f"{module} has scales, but no weights that fit them; download it again")
+
+    def _load(self, module: str, stored: Mapping[str, Stored]) -> Tensor:
+        parts = {name: tensor.load() for name, tensor in stored.items()}
+        try:
+            if "qweight" in parts:
+                return self._from_words(parts)
+            return self._from_scaled(parts)
+        except (KeyError, RuntimeError, ValueError, IndexError) as error:
+            raise SpeccError(
+                f"the parts of {module} do not fit its quantization_config ({error!r:.200})"
+            ) from error
+
+    def _from_words(self, parts: Parts) -> Tensor:
+        """AWQ and GPTQ store [inputs, outputs], and pack along the outputs and along the inputs."""
+        bits, scales = min(self._bits), parts["scales"].float()
+        zeros = _unpack(parts["qzeros"], bits, dim=1)
+        if self._method == "awq":
+            from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
+
+            levels = _unpack(parts["qweight"], bits, dim=1)
+            levels, zeros = AutoAWQConverter.reverse_awq_order(levels, zeros, bits)
+        else:
+            levels = _unpack(parts["qweight"], bits, dim=0)
+        if self._first_gptq:  # which stores each zero less one
+            zeros = (zeros + 1 + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
+        size = self._config.get("group_size", -1)
+        groups = parts.get(
+            "g_idx", torch.arange(len(levels)) // (size if size > 0 else len(levels))
+        )
+        return ((levels - zeros[groups.long()]) * scales[groups.long()]).T
+
+    def _from_scaled(self, parts: Parts) -> Tensor:
+        """A scale serves the whole matrix, a row, a group in a row, or a block."""
+        scales = parts.get("weight_scale", parts.get("weight_scale_inv", torch.ones(0))).float()
+        scales = scales.reshape(-1, 1) if scales.ndim < 2 else scales
+        zeros = parts.get("weight_zero_point", torch.zeros_like(scales))
+        if "weight_packed" in parts:
+            bits, (outputs, inputs) = min(self._bits), parts["weight_shape"].tolist()
+            levels = _unpack(parts["weight_packed"], bits, dim=1)[:, :inputs].float()
+            if zeros.dtype == torch.int32:
+                zeros = _unpack(zeros, bits, dim=0)[:outputs]
+        else:
+            levels = parts["weight"].float()
+        sizes = self._block_size() or [
+            -(-n // k) for n, k in zip(levels.shape, scales.shape, strict=True)
+        ]
+        rows, columns = (torch.arange(n) // k for n, k in zip(levels.shape, sizes, strict=True))
+        columns = parts.get("weight_g_idx", columns).long()
+        zeros = zeros.float().reshape(scales.shape)
+        return (levels - zeros[rows][:, columns]) * scales[rows][:, columns]
+
+    def _block_size(self) -> list[int] | None:
+        """It matters where a matrix is no whole number of blocks."""
+        groups = (self._config.get("config_groups") or {}).values()
+        sizes = [(group.get("weights") or {}).get("block_structure") for group in groups]
+        return next(filter(None, [self._config.get("weight_block_size"), *sizes]), None)
+
+
+def _is_int4_grid(scheme: Mapping[str, Any]) -> bool:
+    """Sixteen levels around zero, with one scale for each run of 32 inputs or more."""
+    size = scheme.get("group_size") or -1
+    in_order = not scheme.get("desc_act") and scheme.get("actorder") not in (
+        "group",
+        "dynamic",
+        True,
+    )
+    symmetric = scheme.get("symmetric", scheme.get("sym", False))
+    is_integer = scheme.get("type", "int") == "int"
+    return bool(is_integer and symmetric and in_order and (size < 0 or size % _INT4_BLOCK == 0))
+
+
+def _unpack(words: Tensor, bits: int, dim: int) -> Tensor:
+    """The levels, less half of their range."""
+    from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+
+    shape = [size * 32 // bits if axis == dim else size for axis, size in enumerate(words.shape)]
+    levels: Tensor = unpack_from_int32(words, bits, torch.Size(shape), dim)
+    return levels.short()

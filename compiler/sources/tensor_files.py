@@ -1,0 +1,48 @@
+"""Lists the tensors in safetensors files, without reading them."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from specc.compiler.sources.files import read_json, refuse_lfs_pointer
+from specc.compiler.sources.weights import Stored
+from specc.runtime.errors import SpeccError
+
+_PLAIN_TYPES = ("F16", "BF16", "F32", "F64")
+
+
+def tensors_in(path: Path) -> Iterator[Stored]:
+    refuse_lfs_pointer(path)
+    try:
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                tensor = file.get_slice(name)
+                is_plain = tensor.get_dtype() in _PLAIN_TYPES
+                yield Stored(name, tensor.get_shape(), is_plain, partial(_load, path, name))
+    except (SafetensorError, OSError) as error:
+        raise SpeccError(f"cannot read {path} ({error}); download it again") from error
+
+
+def _load(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+    return tensor
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (single := folder / "model.safetensors").is_file():
+        return [single]
+    shards = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
+    if not shards and (graphs := sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])):
+        raise SpeccError(f"{folder} has no model.safetensors; name an ONNX file, as in {graphs[0]}")
+    if not shards:
+        raise SpeccError(
+            f"{folder} has no model.safetensors; specc never unpickles weights, so save them as "
+            "safetensors"
+        )
+    if stray := [shard for shard in shards if Path(shard).name != shard]:
+        raise SpeccError(f"the index in {folder} names {stray[0]}, which is outside that folder")
+    return [folder / shard for shard in sorted(shards)]

@@ -1,0 +1,72 @@
+"""Granite: Llama with four multipliers, with or without experts."""
+
+from dataclasses import replace
+
+from specc.models.architecture import Architecture, UnsupportedModelError
+from specc.models.families.llama import LLAMA, read_llama
+from specc.models.families.mixtures import with_experts
+from specc.models.rope import Config, Rope, no_rope, read_rope
+
+_MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier")
+_MOE = "layers.{}.block_sparse_moe"
+
+
+def _read_granite(config: Config) -> Architecture:
+    return replace(
+        read_llama(config),
+        embedding_scale=config["embedding_multiplier"],
+        residual_scale=config["residual_multiplier"],
+        attention_scale=config["attention_multiplier"],
+        logit_scale=1 / config["logits_scaling"],
+    )
+
+
+def _read_moe(config: Config) -> Architecture:
+    return with_experts(_read_granite(config), config, config["intermediate_size"])
+
+
+def _read_hybrid(config: Config) -> Architecture:
+    if others := {*(config.get("layer_types") or ["mamba"])} - {"attention", "full_attention"}:
+        raise UnsupportedModelError(f"layer_types holds {others.pop()!r}, which is not implemented")
+    return replace(
+        _read_moe(config), mlp_size=config["shared_intermediate_size"], shared_expert=True
+    )
+
+
+def _hybrid_ropes(config: Config, head_size: int) -> list[Rope]:
+    rope, turns = read_rope(config, head_size), config.get("position_embedding_type") == "rope"
+    return [rope if turns else no_rope(head_size, rope.context_length)]
+
+
+GRANITE = replace(
+    LLAMA,
+    model_class="GraniteForCausalLM",
+    defaults={**LLAMA.defaults, **dict.fromkeys((*_MULTIPLIERS, "logits_scaling"), 1.0)},
+    read=_read_granite,
+)
+GRANITE_MOE = replace(
+    GRANITE,
+    model_class="GraniteMoeForCausalLM",
+    defaults={**GRANITE.defaults, "num_local_experts": 8, "num_experts_per_tok": 2},
+    read=_read_moe,
+    modules={
+        **LLAMA.modules,
+        "layers.{}.router": (f"{_MOE}.router.layer",),
+        "layers.{}.experts.gate": (f"{_MOE}.input_linear",),
+        "layers.{}.experts.up": (f"{_MOE}.input_linear",),
+        "layers.{}.experts.down": (f"{_MOE}.output_linear",),
+    },
+)
+GRANITE_HYBRID = replace(
+    GRANITE_MOE,
+    model_class="GraniteMoeHybridForCausalLM",
+    defaults={**GRANITE_MOE.defaults, "shared_intermediate_size": 1024},
+    read=_read_hybrid,
+    ropes=_hybrid_ropes,
+    modules={
+        **GRANITE_MOE.modules,
+        "layers.{}.gate": ("layers.{}.shared_mlp.input_linear",),
+        "layers.{}.up": ("layers.{}.shared_mlp.input_linear",),
+        "layers.{}.down": ("layers.{}.shared_mlp.output_linear",),
+    },
+)

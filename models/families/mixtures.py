@@ -1,0 +1,60 @@
+"""Mixtures of experts: a router sends each token to a few of many small MLPs."""
+
+from dataclasses import replace
+
+from specc.models.architecture import Architecture
+from specc.models.families.llama import LLAMA, MISTRAL, QWEN3, read_llama, read_mistral
+from specc.models.rope import Config
+
+
+def with_experts(architecture: Architecture, config: Config, size: int) -> Architecture:
+    count = config.get("num_experts", config["num_local_experts"])
+    return replace(
+        architecture,
+        experts=count,
+        experts_per_token=config["num_experts_per_tok"],
+        expert_size=size,
+        sparse=(count > 0,) * architecture.layers,
+    )
+
+
+def _read_qwen3_moe(config: Config) -> Architecture:
+    dense = (read_mistral if config.get("use_sliding_window") else read_llama)(config)
+    mixed = with_experts(dense, config, config["moe_intermediate_size"])
+    step, exempt = config["decoder_sparse_step"], config.get("mlp_only_layers") or ()
+    sparse = [own and (n + 1) % step == 0 and n not in exempt for n, own in enumerate(mixed.sparse)]
+    normalize = bool(config.get("norm_topk_prob"))
+    return replace(mixed, head_norms=True, sparse=tuple(sparse), normalize_experts=normalize)
+
+
+def _modules(block: str, gate: str, up: str, down: str) -> dict[str, tuple[str, ...]]:
+    names = {"gate": gate, "up": up, "down": down}
+    return {**LLAMA.modules, "layers.{}.router": (f"layers.{{}}.{block}.gate",)} | {
+        f"layers.{{}}.experts.{ours}": (f"layers.{{}}.{block}.experts.{{expert}}.{theirs}",)
+        for ours, theirs in names.items()
+    }
+
+
+MIXTRAL = replace(
+    MISTRAL,
+    model_class="MixtralForCausalLM",
+    defaults={
+        **MISTRAL.defaults,
+        **{"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
+        **{"num_local_experts": 8, "num_experts_per_tok": 2},
+    },
+    read=lambda config: with_experts(read_mistral(config), config, config["intermediate_size"]),
+    modules=_modules("block_sparse_moe", "w1", "w3", "w2"),
+)
+QWEN3_MOE = replace(
+    QWEN3,
+    model_class="Qwen3MoeForCausalLM",
+    defaults={
+        **QWEN3.defaults,
+        **{"head_dim": None, "num_key_value_heads": 4, "decoder_sparse_step": 1},
+        **{"num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    },
+    read=_read_qwen3_moe,
+    fixed={**QWEN3.fixed, "layer_types": None},
+    modules=_modules("mlp", "gate_proj", "up_proj", "down_proj"),
+)
