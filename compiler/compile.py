@@ -33,7 +33,7 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.execution.runner import open_runners
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import CacheOptions, Hardware
-from specc.runtime.system import map_file
+from specc.runtime.system import DirectFile
 
 _TOKENIZER_NAME = "tokenizer.json"
 
@@ -220,7 +220,7 @@ def _require_embeddings(target: Source, text: TextAssets) -> None:
 def _list_files(folder: Path) -> Mapping[str, FileEntry]:
     return {
         path.relative_to(folder).as_posix(): FileEntry(
-            size=path.stat().st_size, xxh3=checksum([map_file(path)])
+            size=path.stat().st_size, xxh3=checksum(DirectFile(path).chunks())
         )
         for path in sorted(filter(Path.is_file, folder.rglob("*")))
     }

@@ -30,6 +30,8 @@ class Architecture:
     rotary_size: int | None = None  # how much of a head turns, if not all
     learned_positions: bool = False
     windows: tuple[int, ...] = ()  # by layer: the most positions that a row sees, or 0 for all
+    # The widest window, if the windowed layers have pages of their own, which are freed behind it.
+    pooled_window: int = 0
     norm: Literal["rms", "layer"] = "rms"
     head_norms: bool = False  # on each query and key
     activation: str = "silu"

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from math import ceil
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import platformdirs
@@ -21,7 +22,7 @@ from specc.runtime.errors import damaged
 
 Bytes = NDArray[np.uint8]
 CUDA_DRIVER = "libcuda.so.1"
-_BLOCK = 4096  # direct reads need offsets, sizes and addresses in multiples of it
+BLOCK = 4096  # direct reads need offsets, sizes and addresses in multiples of it
 _CHUNK = 8 << 20
 
 
@@ -134,8 +135,19 @@ def disk_bytes_read() -> int:
 
 def allocate(size: int, huge_pages: bool = True) -> Bytes:
     """Zeros in whole blocks, which take memory only where they have been written."""
-    memory = mmap.mmap(-1, size + -size % _BLOCK or _BLOCK, flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, size + -size % BLOCK or BLOCK, flags=mmap.MAP_PRIVATE)
     return _as_bytes(memory, huge_pages)
+
+
+def release(memory: Bytes, extent: range) -> None:
+    """Gives back the whole pages within this part of what `allocate` returned."""
+    start, stop = (
+        extent.start + -extent.start % mmap.PAGESIZE,
+        extent.stop - extent.stop % mmap.PAGESIZE,
+    )
+    if start < stop:
+        mapping = cast(mmap.mmap, cast(memoryview, memory.base).obj)
+        mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
 def map_file(path: Path) -> Bytes:
@@ -170,7 +182,7 @@ class DirectFile:
         """Into the start of a buffer from `allocate`, which it may fill up to a whole block."""
         size = len(extent)
         buffer = allocate(size) if buffer is None else buffer
-        blocks, done = buffer.data[: size + -size % _BLOCK], 0
+        blocks, done = buffer.data[: size + -size % BLOCK], 0
         while done < size:
             if not (count := os.preadv(self._descriptor, [blocks[done:]], extent.start + done)):
                 raise damaged(self._path, "was cut short while in use")

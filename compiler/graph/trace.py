@@ -83,9 +83,11 @@ class _Traced(torch.nn.Module):
 
         def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
             name = contract.by_layer(KV_PAGES)[layer]
-            output, tensors[contract.states[name].output] = torch.onnx.ops.symbolic_multi_out(
+            state = contract.states[name]
+            indices = [tensors[state.index(index)] for index in ATTENTION_INDICES]
+            output, tensors[state.output] = torch.onnx.ops.symbolic_multi_out(
                 f"{DOMAIN}::TreeAttention",
-                [qkv, rotary, tensors[name], *(tensors[index] for index in ATTENTION_INDICES)],
+                [qkv, rotary, tensors[name], *indices],
                 {
                     "heads": sizes.heads,
                     "kv_heads": sizes.kv_heads,

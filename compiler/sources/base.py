@@ -1,13 +1,14 @@
 """What the compiler asks of a model, whichever kind of file it comes from."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Protocol
 
 from torch import Tensor
 
 from specc.compiler.sources.text_assets import TextAssets
 from specc.models.architecture import Architecture, UnsupportedModelError
-from specc.runtime.limits import HEAD_SIZE_STEP, MAX_HEAD_SIZE
+from specc.runtime.limits import HEAD_SIZE_STEP, MAX_HEAD_SIZE, PREFILL_CHUNK
 
 ReadWeight = Callable[[str], Tensor]  # in fp32, by the decoder's name for it
 Announce = Callable[[str], None]
@@ -34,3 +35,10 @@ def within_limits(architecture: Architecture) -> Architecture:
             f"head size {size} is not a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}"
         )
     return architecture
+
+
+def with_window_pool(architecture: Architecture) -> Architecture:
+    """Unless the window spans so much of the context that no page would be freed."""
+    window = max(architecture.windows, default=0)
+    frees = window + PREFILL_CHUNK < architecture.context_length
+    return replace(architecture, pooled_window=window if frees else 0)

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from specc.compiler.sources.adapter import ADAPTER_CONFIG, Adapter
-from specc.compiler.sources.base import ReadWeight, within_limits
+from specc.compiler.sources.base import ReadWeight, with_window_pool, within_limits
 from specc.compiler.sources.files import read_json
 from specc.compiler.sources.hub import checkpoint_folder
 from specc.compiler.sources.quantised import Quantisation
@@ -43,7 +43,7 @@ class CheckpointSource:
         self._config = config = dict(text_config(read_json(folder / "config.json")))
         try:
             self._quantisation = Quantisation(config.pop("quantization_config", None) or {})
-            self._stated = within_limits(read_architecture(config))
+            self._stated = with_window_pool(within_limits(read_architecture(config)))
         except UnsupportedModelError as error:
             raise SpeccError(f"cannot compile {source}: {error}") from error
         dtype = config.get("dtype") or config.get("torch_dtype")

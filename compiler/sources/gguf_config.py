@@ -55,6 +55,8 @@ def config_of(metadata: Mapping[str, Any], tensors: Container[str]) -> dict[str,
     own = {k.removeprefix(f"{kind}."): v for k, v in metadata.items() if k.startswith(f"{kind}.")}
     config = {_FIELDS[key]: _shared(key, own.pop(key)) for key in [*own] if key in _FIELDS}
     scaling = {_SCALING[key]: own.pop(key) for key in [*own] if key in _SCALING}
+    if kind == "smollm3":
+        config["no_rope_layers"] = own.pop("attention.rope_pattern", None)
     heads = config["num_attention_heads"]
     head_size = config.setdefault("head_dim", config["hidden_size"] // heads)
     config.setdefault("num_key_value_heads", heads)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specc.compiler.sources.base import ReadWeight, within_limits
+from specc.compiler.sources.base import ReadWeight, with_window_pool, within_limits
 from specc.compiler.sources.files import refuse_lfs_pointer
 from specc.compiler.sources.gguf_config import config_of
 from specc.compiler.sources.hub import gguf_path
@@ -90,6 +90,7 @@ class GgufSource:
             config["rope_scaling"] = {"rope_type": "divided", "divisors": divisors.load().tolist()}
         # Its converter has added Gemma's 1 to the norms already.
         stated = replace(within_limits(read_architecture(config)), norm_offset=0.0)
+        stated = with_window_pool(stated)
         family = replace(FAMILIES[stated.family], modules=_MODULES, redundant=())
         if self._metadata["general.architecture"] in _INTERLEAVED:
             family = replace(family, adapt=_in_halves)

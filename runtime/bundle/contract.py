@@ -18,6 +18,8 @@ Sizes = Mapping[str, int]  # the value of each named dimension
 
 # An index comes from the batch. Hidden states pass from one pipeline stage to the next.
 INDEX, HIDDEN, LOGITS, KV_PAGES = "index", "hidden", "logits", "kv_pages"
+# Windowed layers have a pool of pages apart, and so their own copy of the indices that name pages.
+WINDOW, POOL_INDICES = "window_", ("slots", "page_table", "moves")
 FLOAT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -55,6 +57,11 @@ class StateSpec(TensorSpec):
 
     layer: int
     output: str  # the graph's name for it once updated; both are bound to one buffer
+    pool: str = ""  # WINDOW, if its pages are those of the sliding windows
+
+    def index(self, name: str) -> str:
+        """The input that holds this index for its pages."""
+        return self.pool + name if name in POOL_INDICES else name
 
 
 @dataclass(frozen=True)
@@ -128,11 +135,18 @@ def decoder_contract(
     width = architecture["head_size"] + (4 if types["kv"] == "int8" else 0)
     pages = ["pages", architecture["kv_heads"], 2, "page_size", width]
     kv = FLOAT_TYPES.get(types["kv"], types["kv"])
+    layers, inputs = range(architecture["layers"]), dict(INDICES)
+    pools = [""] * len(layers)
+    if architecture.get("pooled_window"):
+        inputs |= {WINDOW + name: INDICES[name] for name in POOL_INDICES}
+        pools = [WINDOW if window else "" for window in architecture["windows"]]
     return Contract(
-        inputs=INDICES if has_embedding else INDICES | {"hidden_in": hidden},
+        inputs=inputs if has_embedding else inputs | {"hidden_in": hidden},
         outputs={"logits": logits} if has_head else {"hidden_out": hidden},
         states={
-            f"kv_pages.{n}": StateSpec(KV_PAGES, kv, pages, layer=n, output=f"kv_pages_out.{n}")
-            for n in range(architecture["layers"])
+            f"kv_pages.{n}": StateSpec(
+                KV_PAGES, kv, pages, layer=n, output=f"kv_pages_out.{n}", pool=pools[n]
+            )
+            for n in layers
         },
     )

@@ -67,6 +67,11 @@ class ModelEntry:
     def layer_tensors(self, layer: int) -> dict[str, TensorEntry]:
         return {name: t for name, t in self.tensors.items() if name.startswith(f"layers.{layer}.")}
 
+    @property
+    def expert_tensors(self) -> dict[str, TensorEntry]:
+        """The CPU's packed matrices of experts, without their scales."""
+        return {n: t for n, t in self.tensors.items() if ".experts." in n and n.endswith(".values")}
+
     def layer_extent(self, layer: int) -> range:
         extents = [tensor.extent for tensor in self.layer_tensors(layer).values()]
         return range(min(e.start for e in extents), max(e.stop for e in extents))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from specc.runtime.bundle.contract import WINDOW
 from specc.runtime.errors import non_finite_logits
 
 Indices = NDArray[np.int32]
@@ -27,6 +28,7 @@ class Segment:
     pages: Sequence[int]
     moves: Sequence[tuple[int, int]]
     scored: int  # how many rows, from the last one back, get logits
+    window: "Segment | None" = None  # the same rows, in the sliding windows' own pages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,14 @@ class Batch:
     page_table: Indices
     logit_rows: Indices
     moves: Indices
+    window_slots: Indices | None = None
+    window_page_table: Indices | None = None
+    window_moves: Indices | None = None
+
+    def index(self, name: str) -> Indices:
+        """Without pages of their own, windowed layers use the same ones as the others."""
+        own: Indices | None = getattr(self, name)
+        return self.index(name.removeprefix(WINDOW)) if own is None else own
 
     @classmethod
     def pack(cls, segments: Sequence[Segment]) -> "Batch":
@@ -49,19 +59,28 @@ class Batch:
         words = -(-max(masks).bit_length() // 32)
         mask_bytes = b"".join(mask.to_bytes(4 * words, "little") for mask in masks)
         ends = list(accumulate(len(s.tokens) for s in segments))
-        width = max(len(s.pages) for s in segments)
+        windows = [s.window for s in segments if s.window]
         scored = [range(end - s.scored, end) for s, end in zip(segments, ends, strict=True)]
         return cls(
             input_ids=_indices([token for s in segments for token in s.tokens]),
             positions=_indices([position for s in segments for position in s.positions]),
-            slots=_indices([slot for s in segments for slot in s.slots]),
             tree_mask=np.frombuffer(mask_bytes, np.int32).reshape(-1, words),
             row_starts=_indices([0, *ends]),
             prefix_lens=_indices([s.prefix_len for s in segments]),
-            page_table=_indices([[*s.pages, *[-1] * (width - len(s.pages))] for s in segments]),
             logit_rows=_indices([row for rows in scored for row in rows]),
-            moves=_indices([move for s in segments for move in s.moves]).reshape(-1, 2),
+            **_pool_indices(segments, ""),
+            **(_pool_indices(windows, WINDOW) if windows else {}),
         )
+
+
+def _pool_indices(segments: Sequence[Segment], pool: str) -> dict[str, Indices]:
+    width = max(len(s.pages) for s in segments)
+    table = [[*s.pages, *[-1] * (width - len(s.pages))] for s in segments]
+    return {
+        f"{pool}slots": _indices([slot for s in segments for slot in s.slots]),
+        f"{pool}page_table": _indices(table),
+        f"{pool}moves": _indices([move for s in segments for move in s.moves]).reshape(-1, 2),
+    }
 
 
 def _indices(values: Sequence[object]) -> Indices:

@@ -50,6 +50,7 @@ class Needs:
 class MemoryPlan:
     cache: CacheOptions = UNSHARED
     streamed: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by the weights file
+    expert_bytes: Mapping[str, int] = field(default_factory=dict)  # likewise: of cached experts
 
     def streamed_layers(self, model: ModelEntry) -> Sequence[int]:
         return self.streamed.get(model.weights, ())
@@ -86,18 +87,24 @@ def fit(needs: Needs, other_bytes: int) -> MemoryPlan:
 
     slots = min(SLOTS, target.layers)
     tokens = most_tokens(min(context, _USEFUL_TOKENS), slots)
-    if (shortfall := -spare(tokens, slots)) > 0:
+    if spare(tokens, target.layers) >= 0:
+        return MemoryPlan(replace(needs.cache, tokens=most_tokens(context, target.layers)))
+    cache, shortfall = replace(needs.cache, tokens=tokens), -spare(tokens, slots)
+    if experts := [len(tensor.extent) for tensor in target.expert_tensors.values()]:
+        room = spare(tokens, target.layers) + sum(experts)
+        if room >= max(experts):  # a long prompt needs all of a layer's at once
+            return MemoryPlan(cache, expert_bytes={target.weights: room})
+        shortfall = min(shortfall, max(experts) - room)
+    if shortfall > 0:
         least_megabytes = (needs.budget + shortfall) // 10**6 + 3  # the process's size varies
         raise SpeccError(
             f"a memory budget of {needs.budget / 1e6:,.0f} MB is too small; with a cache of "
             f"{tokens:,} tokens, the least that will do is {least_megabytes}MB"
         )
-    if spare(tokens, target.layers) >= 0:
-        return MemoryPlan(replace(needs.cache, tokens=most_tokens(context, target.layers)))
     count = target.layers - spare(tokens, slots) // layer_bytes
     # Spread out, so that the reading goes on while the resident ones compute.
     layers = [index * target.layers // count for index in range(count)]
-    return MemoryPlan(replace(needs.cache, tokens=tokens), {target.weights: layers})
+    return MemoryPlan(cache, {target.weights: layers})
 
 
 def _row_width(model: ModelEntry) -> int:

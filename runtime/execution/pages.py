@@ -7,9 +7,11 @@ from collections import Counter, OrderedDict
 class PagePool:
     """A page is free, in use by one sequence or more, or cached: hashed, and kept for reuse."""
 
-    def __init__(self, pages: int, max_cached: int = 0) -> None:
-        """With `max_cached` 0, no page is ever shared."""
+    def __init__(self, pages: int, max_cached: int = 0, window: int = 0) -> None:
+        """With `max_cached` 0, no page is ever shared. A `window` adds a pool for its layers."""
         self.pages = pages
+        self.window = window
+        self.window_pool = PagePool(pages, max_cached) if window else None
         self.peak = 0  # the most that were ever in use or cached
         self._max_cached = max_cached
         self._free = list(range(pages))
@@ -42,6 +44,9 @@ class PagePool:
         self._ref_counts[page] = 1
         self.peak = max(self.peak, self.pages - self.free)
         return page
+
+    def holds(self, page_hash: bytes) -> bool:
+        return page_hash in self._by_hash
 
     def acquire(self, page_hash: bytes) -> int | None:
         """The page with this hash, if there is one. It must not be written to."""

@@ -21,7 +21,8 @@ class Runner:
         self.model = model
         self.engine = engine
         kept = pages_for(cache.tokens or PREFIX_CACHE_TOKENS) if cache.prefix_sharing else 0
-        self.pool = PagePool(cache.pages(model.context_length), kept)
+        window = model.architecture.get("pooled_window", 0)
+        self.pool = PagePool(cache.pages(model.context_length), kept, window)
         self.context_length = min(model.context_length, cache.tokens or model.context_length)
         self.prefix_sharing = cache.prefix_sharing
         self.tree_nodes = cache.tree_nodes

@@ -3,9 +3,11 @@
 import hashlib
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 
 from specc.runtime.engines.base import Segment
 from specc.runtime.execution.pages import PagePool
+from specc.runtime.execution.windows import WindowTable
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import pages_for
 
@@ -26,6 +28,7 @@ class KvSequence:
         self._hashes: list[bytes] = []  # of the first pages, which are full and will not change
         self._tail: list[int] = []  # for each tail entry, the entries that it sees, as bits
         self._moves: list[tuple[int, int]] = []
+        self._window = pool.window_pool and WindowTable(pool.window_pool, pool.window)
 
     @property
     def tail_len(self) -> int:
@@ -40,16 +43,24 @@ class KvSequence:
         while self.prefix_len + PAGE_SIZE < len(tokens):
             page_hash = self._next_hash(tokens)
             if (page := self._pool.acquire(page_hash)) is None:
-                return
+                break
             self._block_table.append(page)
             self._hashes.append(page_hash)
             self.prefix_len += PAGE_SIZE
+        if self._window:
+            matched = self._window.match(self._block_table, self._hashes)
+            self.prefix_len, self._hashes = matched * PAGE_SIZE, self._hashes[:matched]
+            self.trim(self.prefix_len)
 
     def cache_full_pages(self, tokens: Sequence[int]) -> None:
         """Offers the prefix's full pages to others. Call it right after the engine has run it."""
         for page in self._block_table[len(self._hashes) : self.prefix_len // PAGE_SIZE]:
             self._hashes.append(self._next_hash(tokens))
             self._pool.register(page, self._hashes[-1])
+            if self._window:
+                self._window.register(len(self._hashes) - 1, page, self._hashes[-1])
+        if self._window:
+            self._window.slide(self.prefix_len)
 
     def reserve(self, entries: int, spare_pages: int = 0) -> bool:
         """Takes the pages for this many entries in all, if the pool can spare them."""
@@ -64,6 +75,8 @@ class KvSequence:
         sources = {source // PAGE_SIZE for source, _ in self._moves}
         while self.pages > pages_for(entries) and self._block_table[-1] not in sources:
             self._pool.release(self._block_table.pop())
+        if self._window:
+            self._window.trim(self.pages)
 
     def extend(self, tokens: Sequence[int], parents: Sequence[int], scored: int) -> Segment:
         """Appends nodes to the tail, and returns the rows that the engine must run next.
@@ -78,7 +91,7 @@ class KvSequence:
         for entry, parent in enumerate(parents, first):
             self._tail.append(1 << entry | (0 if parent == NO_PARENT else self._tail[parent]))
         masks, moves, self._moves = self._tail[first:], self._moves, []
-        return Segment(
+        segment = Segment(
             tokens=tokens,
             positions=[self.prefix_len + mask.bit_count() - 1 for mask in masks],
             slots=[self._slot(entry) for entry in range(start, end)],
@@ -87,6 +100,11 @@ class KvSequence:
             pages=tuple(self._block_table),
             moves=moves,
             scored=scored,
+        )
+        return (
+            replace(segment, window=self._window.shadow(segment, start))
+            if self._window
+            else segment
         )
 
     def extend_chain(self, tokens: Sequence[int], scored: int) -> Segment:
@@ -108,9 +126,8 @@ class KvSequence:
         self._tail = []
 
     def close(self) -> None:
-        while self._block_table:  # the last first, so that a prefix is evicted from its end
-            self._pool.release(self._block_table.pop())
         self.prefix_len, self._hashes, self._tail, self._moves = 0, [], [], []
+        self.trim(0)  # the last page first, so that a prefix is evicted from its end
 
     def _next_hash(self, tokens: Sequence[int]) -> bytes:
         """It covers all tokens up to the page's end, and no prompt can forge another's."""

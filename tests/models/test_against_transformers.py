@@ -4,7 +4,21 @@ import numpy as np
 import pytest
 import torch
 
-from specc.runtime import load
+from specc.compiler.compile import compile_bundle
+from specc.runtime import SpeccError, load
+from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.manifest import Manifest
+from specc.runtime.engines.base import Batch
+from specc.runtime.engines.cpu.engine import OnnxRuntimeBackend
+from specc.runtime.engines.cpu.library import Cpu
+from specc.runtime.engines.cuda.requirements import require_kernels_fit
+from specc.runtime.engines.loading import open_bundle
+from specc.runtime.engines.memory import MemoryPlan
+from specc.runtime.execution.pages import PagePool
+from specc.runtime.execution.runner import open_runners
+from specc.runtime.execution.sequence import KvSequence
+from specc.runtime.options import Hardware
+from specc.runtime.speculation.tree import TokenTree
 from support import tiny
 from support.bundles import open_target, path_to, random_tree, tree_logits
 
@@ -26,7 +40,9 @@ def test_each_node_matches_on_its_own_path(family_bundles, family, backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3", "gemma", "gpt2", "opt"])
+@pytest.mark.parametrize(
+    "family", ["mistral", "qwen2", "qwen3", "gemma3_text", "olmo2", "gpt2", "opt"]
+)
 def test_so_it_does_through_the_cuda_kernel(family_bundles, family):
     sizes = tiny.gpu_sizes(family)
     runner = open_target(family_bundles(family, "torch", "fp16", **sizes), device="cuda")
@@ -42,10 +58,53 @@ def test_trees_write_its_greedy_tokens(family_bundles, family):
     assert result.stats.target_steps < 30
 
 
-@pytest.mark.parametrize("family", ["mistral", "qwen3", "gemma", "gpt2"])
+@pytest.mark.parametrize("family", ["mistral", "qwen3", "gemma2", "gpt2", "granitemoehybrid"])
 def test_int8_output_does_not_depend_on_the_tree_or_the_threads(family_bundles, family):
     def answer(threads, tree):
         model = load(family_bundles(family, weights="int8"), threads=threads)
         return model.generate("Hello", max_tokens=60, tree=tree, logprobs=0).logprobs
 
     assert answer(1, "off") == answer(3, "2,2,1") == answer(2, ",".join("1" * 20))
+
+
+@pytest.mark.parametrize(
+    "family", ["olmo2", "gemma2", "gemma3_text", "qwen3_moe", "granitemoehybrid"]
+)
+def test_new_arithmetic_works_in_stages_streamed_and_with_a_cut_head(tmp_path, family):
+    model = tiny.family_model(family)
+    source, settings = tiny.save(model, tmp_path / "source"), {"weights": "fp32", "draft_vocab": 99}
+    compile_bundle(source, tmp_path / "whole", drafts=[source], **settings)
+    bundle, backend = open_bundle(tmp_path / "whole", Hardware(memory_budget="20GB"))
+    backend.plan = MemoryPlan(streamed={bundle.manifest.target.weights: [0, 1]})
+    target, drafter = open_runners(bundle, backend)
+    assert_nodes_match(target, model, 5e-5)
+    assert len(tree_logits(drafter, PREFIX, TokenTree(1))[0]) == 99
+
+    compile_bundle(source, tmp_path / "staged", weights="fp32", stages=2)
+    bundle = Bundle(tmp_path / "staged")
+    stages = (*bundle.manifest.other_ranks, bundle.manifest.target)
+    first, last = (
+        OnnxRuntimeBackend(Cpu(), MemoryPlan()).open(bundle, stage, 2) for stage in stages
+    )
+    batch = Batch.pack([KvSequence(PagePool(2)).extend_chain(PREFIX, 1)])
+    first.run(batch)
+    last.hidden["hidden_in"][:] = first.hidden["hidden_out"]
+    expected = model(torch.tensor([PREFIX])).logits[0, -1]
+    np.testing.assert_allclose(last.run(batch).row(0), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"), [("mixtral", "has experts"), ("gemma2", "caps its attention scores")]
+)
+def test_what_the_cuda_engine_lacks_is_refused_with_the_reason(family_bundles, family, reason):
+    with pytest.raises(SpeccError, match=reason):
+        require_kernels_fit(Manifest.read(family_bundles(family, "torch")).models, "GPU", (9, 0))
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"), [("mixtral", "experts"), ("olmo2", "norms that span")]
+)
+def test_so_is_what_tensor_parallelism_lacks(tmp_path, family, reason):
+    source = tiny.save(tiny.family_model(family), tmp_path / "source")
+    with pytest.raises(SpeccError, match=f"cannot divide the {reason}"):
+        compile_bundle(source, tmp_path / "out", backend="torch", tensor_parallel=2)

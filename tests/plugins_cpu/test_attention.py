@@ -16,13 +16,14 @@ INDICES = ("slots", "tree_mask", "row_starts", "prefix_lens", "page_table", "mov
 
 
 class Layer:
-    def __init__(self, cpu, heads=2, kv_heads=1, head_size=16, dtype=np.float32, window=0):
+    def __init__(self, cpu, heads=2, kv_heads=1, head_size=16, dtype=np.float32, window=0, cap=0):
         self.cpu = cpu
         self.sizes = {
             "heads": heads,
             "kv_heads": kv_heads,
             "head_size": head_size,
             "window": window,
+            "softcap": float(cap),
         }
         self.width = (heads + 2 * kv_heads) * head_size
         # Nothing that was never written may reach an output. Four bytes of -1 are a NaN too.
@@ -41,15 +42,21 @@ class Layer:
     ("dtype", "tolerance"), [(np.float32, 2e-5), (np.float16, 3e-3), (np.int8, 3e-3)]
 )
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "rotary_size", "window"),
-    [(2, 2, 64, 64, 0), (9, 3, 16, 16, 0), (4, 1, 80, 32, 37), (1, 1, 128, 0, 3)],
+    ("heads", "kv_heads", "head_size", "rotary_size", "window", "cap"),
+    [
+        (2, 2, 64, 64, 0, 0),
+        (9, 3, 16, 16, 0, 0),
+        (4, 1, 80, 32, 37, 0),
+        (1, 1, 128, 0, 3, 0),
+        (2, 1, 32, 32, 0, 1.5),
+    ],
 )
 def test_matches_the_reference_over_several_steps(
-    cpu, dtype, tolerance, heads, kv_heads, head_size, rotary_size, window
+    cpu, dtype, tolerance, heads, kv_heads, head_size, rotary_size, window, cap
 ):
     rng = np.random.default_rng(heads)
-    layer = Layer(cpu, heads, kv_heads, head_size, dtype, window)
-    expected = reference.TreeAttention(heads, kv_heads, head_size, PAGE_SIZE, dtype, window)
+    layer = Layer(cpu, heads, kv_heads, head_size, dtype, window, cap)
+    expected = reference.TreeAttention(heads, kv_heads, head_size, PAGE_SIZE, dtype, window, cap)
 
     def compare(segments):
         batch = Batch.pack(segments)

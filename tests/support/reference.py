@@ -40,6 +40,21 @@ def linear(
     return y if residual is None else y + residual
 
 
+def experts(x, gate, up, down, router_logits, chosen, normalize):
+    """`x` is normed already. The matrices have the experts as their first axis."""
+    shares = np.exp(router_logits.astype(np.float64))
+    shares /= shares.sum(axis=1, keepdims=True)
+    shares[shares < np.sort(shares)[:, -chosen, None]] = 0
+    if normalize:
+        shares /= shares.sum(axis=1, keepdims=True)
+    outputs = [linear(x, [g, u]) @ d.T for g, u, d in zip(gate, up, down, strict=True)]
+    return np.einsum("re,erh->rh", shares, outputs)
+
+
+def softcap(x, cap):
+    return cap * np.tanh(x / cap) if cap else x
+
+
 def unpack_integers(values, scales):
     """The int8 or int4 integers [outputs, inputs] and their scales, by docs/bundle.md."""
     panels, zero_point, group = len(values), 128, 64
@@ -59,9 +74,9 @@ def rotate(vectors, rotary):
 class TreeAttention:
     """Keeps its cache as a dict of slots, so it shares no layout with the operators."""
 
-    def __init__(self, heads, kv_heads, head_size, page_size, dtype, window=0):
+    def __init__(self, heads, kv_heads, head_size, page_size, dtype, window=0, cap=0):
         self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
-        self.page_size, self.dtype, self.window = page_size, dtype, window
+        self.page_size, self.dtype, self.window, self.cap = page_size, dtype, window, cap
         self.cache = {}
 
     def __call__(self, qkv, rotary, batch):
@@ -79,7 +94,8 @@ class TreeAttention:
             seen = np.stack([self.cache[slot] for slot in self._slots_seen_by(row, batch)])
             seen = seen.repeat(self.heads // self.kv_heads, axis=2)  # [entries, 2, heads, size]
             scores = np.einsum("hd,nhd->hn", rotate(queries[row], rotary[row]), seen[:, 0])
-            weights = np.exp((scores - scores.max(axis=1, keepdims=True)) / self.head_size**0.5)
+            scores = softcap(scores / self.head_size**0.5, self.cap)
+            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
             weights /= weights.sum(axis=1, keepdims=True)
             output[row] = np.einsum("hn,nhd->hd", weights, seen[:, 1])
         return output.reshape(len(qkv), -1)

@@ -61,5 +61,5 @@ def wait_until(condition):
 
 def assert_every_page_is_free_or_cached(scheduler):
     for runner in (scheduler.target, *scheduler.drafters):
-        pool = runner.pool
-        assert (pool.in_use, pool.free + pool.cached) == (0, pool.pages)
+        for pool in filter(None, (runner.pool, runner.pool.window_pool)):
+            assert (pool.in_use, pool.free + pool.cached) == (0, pool.pages)

@@ -44,7 +44,11 @@ def table_scheduler(
 ):
     def runner(table, costs):
         model = SimpleNamespace(
-            vocab_size=len(table(0, 0)), context_length=4096, head_tokens=(), tensors={}
+            vocab_size=len(table(0, 0)),
+            context_length=4096,
+            head_tokens=(),
+            tensors={},
+            architecture={},
         )
         result = Runner(model, TableEngine(table), cache)
         result.costs = FixedCosts(*costs)

@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 from onnx import ModelProto
 
-from specc.compiler.sources.base import Announce, ReadWeight, within_limits
+from specc.compiler.sources.base import Announce, ReadWeight, with_window_pool, within_limits
 from specc.compiler.sources.files import read_json
 from specc.compiler.sources.onnx import proof
 from specc.compiler.sources.onnx.decoder import ImportedDecoder
@@ -42,7 +42,7 @@ class ImportedSource:
 
     @property
     def architecture(self) -> Architecture:
-        return self._probed[0].architecture
+        return with_window_pool(self._probed[0].architecture)
 
     def open_weights(self) -> ReadWeight:
         return self._proved.read

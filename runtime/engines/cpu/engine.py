@@ -1,6 +1,5 @@
 """The CPU engine: ONNX Runtime, with the operators of plugins_cpu."""
 
-from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
@@ -12,6 +11,7 @@ from specc.runtime.bundle.contract import HIDDEN, LOGITS, Sizes, TensorSpec, sta
 from specc.runtime.bundle.files import Bundle, view
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import Batch, Candidates, Engine, Logits, Scores, best_token
+from specc.runtime.engines.cpu.experts import ExpertCache
 from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.engines.memory import MemoryPlan
 from specc.runtime.engines.offload import DiskStream
@@ -44,12 +44,12 @@ class OnnxRuntimeBackend:
         self.description = f"{cpu.instruction_set}, {cpu.threads} threads"
 
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine:
-        return OnnxRuntimeEngine(bundle, model, pages, self.cpu, self.plan.streamed_layers(model))
+        return OnnxRuntimeEngine(bundle, model, pages, self.cpu, self.plan)
 
 
 class OnnxRuntimeEngine:
     def __init__(
-        self, bundle: Bundle, model: ModelEntry, pages: int, cpu: Cpu, streamed: Sequence[int]
+        self, bundle: Bundle, model: ModelEntry, pages: int, cpu: Cpu, plan: MemoryPlan
     ) -> None:
         self.busy_seconds = 0.0
         self._cpu = cpu
@@ -57,11 +57,15 @@ class OnnxRuntimeEngine:
         sizes = {"rows": MAX_ROWS, **state_sizes(pages)}
         self.hidden = {name: _zeros(spec, sizes) for name, spec in contract.of_kind(HIDDEN).items()}
 
-        self._stream = DiskStream(bundle, model, streamed) if streamed else None
+        self._stream: DiskStream | ExpertCache | None = None
         arrays = {}
-        if self._stream:
-            for name, (slot, offset) in self._stream.places.items():
-                arrays[name] = view(self._stream.slots[slot][offset:], model.tensors[name])
+        if streamed := plan.streamed_layers(model):
+            self._stream = stream = DiskStream(bundle, model, streamed)
+            for name, (slot, offset) in stream.places.items():
+                arrays[name] = view(stream.slots[slot][offset:], model.tensors[name])
+        elif capacity := plan.expert_bytes.get(model.weights):
+            self._stream = cache = ExpertCache(bundle, model, capacity)
+            arrays = {name: view(held, model.tensors[name]) for name, held in cache.buffers.items()}
         arrays |= bundle.tensors(model, but_for=arrays)
         # The session borrows these, so it makes no copy of the weights.
         wrap = onnxruntime.OrtValue.ortvalue_from_numpy
@@ -84,9 +88,11 @@ class OnnxRuntimeEngine:
 
     def run(self, batch: Batch) -> Scores:
         sizes = {"rows": len(batch.slots), "logit_rows": len(batch.logit_rows)}
-        arrays = vars(batch) | {name: rows[: sizes["rows"]] for name, rows in self.hidden.items()}
+        arrays = {name: rows[: sizes["rows"]] for name, rows in self.hidden.items()}
         for name in self._contract.inputs:
-            self._binding.bind_cpu_input(name, arrays[name])
+            self._binding.bind_cpu_input(
+                name, arrays[name] if name in arrays else batch.index(name)
+            )
         for name, spec in self._contract.outputs.items():
             output = arrays.setdefault(name, np.empty(spec.resolve(sizes), spec.dtype))
             self._binding.bind_output(

@@ -72,7 +72,7 @@ class StagedInputs:
         self.buffer[:] = self._dead
         self.views["row_starts"][:] = batch.row_starts[-1]  # spare sequences have no rows
         for name, view in self.views.items():
-            indices = getattr(batch, name)
+            indices = batch.index(name)
             view[tuple(map(slice, indices.shape))] = indices
 
 

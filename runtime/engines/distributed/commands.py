@@ -37,7 +37,7 @@ class Channel:
         if isinstance(command, Open):
             self._broadcast(np.pad([_OPEN, command.pages], (0, self._header_length - 2)))
             return
-        arrays = [getattr(command.batch, name) for name in self._indices]
+        arrays = [command.batch.index(name) for name in self._indices]
         self._broadcast([_RUN, command.engine, *(size for a in arrays for size in a.shape)])
         self._broadcast(np.concatenate(arrays, axis=None))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specc.models.decoder import Decoder
-from specc.runtime.bundle.contract import KV_PAGES
+from specc.runtime.bundle.contract import KV_PAGES, POOL_INDICES
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.cuda.device import Work
 from specc.runtime.engines.cuda.engine import Bindings
@@ -95,6 +95,8 @@ class DecoderForward:
             call.qkv, call.output = qkv.data_ptr(), output.data_ptr()
             call.rotary, call.rotary_size = rotary.data_ptr(), rotary.shape[1]
             call.kv_pages, call.window = addresses[kv_pages[layer]], sizes.window(layer)
+            for index in POOL_INDICES:
+                setattr(call, index, addresses[contract.states[kv_pages[layer]].index(index)])
             self._kernels.tree_attention(call, self._device.stream)
             return output
 

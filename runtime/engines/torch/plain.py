@@ -58,15 +58,16 @@ class PlainEngine:
 
     def run(self, batch: Batch) -> Scores:
         start = perf_counter()
-        self._move(batch)
+        pools = {state.pool for state in self._contract.states.values()}
+        for pool in pools:
+            self._move(batch, pool)
+        sequences = {pool: self._sequences(batch, pool) for pool in pools}
         hidden = {name: rows[: len(batch.slots)] for name, rows in self.hidden.items()}
         inputs = {
-            name: hidden[name] if name in hidden else self._tensor(getattr(batch, name))
+            name: hidden[name] if name in hidden else self._tensor(batch.index(name))
             for name in self._contract.inputs
         }
-        outputs = self._decoder(
-            inputs | self._states, partial(self._attend, self._sequences(batch))
-        )
+        outputs = self._decoder(inputs | self._states, partial(self._attend, sequences))
         for name in hidden.keys() & outputs.keys():
             hidden[name].copy_(outputs[name])
         logits = outputs.get(LOGITS, torch.empty(0, 1, device=self._device)).float()
@@ -75,20 +76,22 @@ class PlainEngine:
         self.busy_seconds += perf_counter() - start
         return TensorScores(logits)
 
-    def _move(self, batch: Batch) -> None:
+    def _move(self, batch: Batch, pool: str) -> None:
         origins: dict[int, int] = {}
-        for source, destination in batch.moves.tolist():
+        for source, destination in batch.index(f"{pool}moves").tolist():
             origins[destination] = origins.get(source, source)
         origins.pop(-1, None)  # padding
         if origins:
             destinations, sources = self._tensor([list(origins), list(origins.values())])
-            for rows in self._by_slot.values():
-                rows[destinations] = rows[sources]
+            for name, rows in self._by_slot.items():
+                if self._contract.states[name].pool == pool:
+                    rows[destinations] = rows[sources]
 
-    def _sequences(self, batch: Batch) -> list[_Sequence]:
+    def _sequences(self, batch: Batch, pool: str) -> list[_Sequence]:
+        slots, page_table = batch.index(f"{pool}slots"), batch.index(f"{pool}page_table")
         sequences = []
         for index, (start, end) in enumerate(pairwise(batch.row_starts)):
-            rows = start + np.flatnonzero(batch.slots[start:end] >= 0)
+            rows = start + np.flatnonzero(slots[start:end] >= 0)
             if not len(rows):
                 continue
             tail = np.unpackbits(batch.tree_mask[rows].view(np.uint8), axis=1, bitorder="little")
@@ -96,15 +99,15 @@ class PlainEngine:
             sees = np.hstack([prefix, tail.astype(bool)])
             entries = np.flatnonzero(sees.any(axis=0))
             pages, offsets = np.divmod(entries, PAGE_SIZE)
-            read = batch.page_table[index, pages] * PAGE_SIZE + offsets
+            read = page_table[index, pages] * PAGE_SIZE + offsets
             sees = sees[:, entries]
             ages = sees * (sees.sum(axis=1, keepdims=True) + 1 - sees.cumsum(axis=1))
-            parts = (rows, batch.slots[rows], read, ages)
+            parts = (rows, slots[rows], read, ages)
             sequences.append(_Sequence(*map(self._tensor, parts)))
         return sequences
 
     def _attend(
-        self, sequences: list[_Sequence], layer: int, qkv: Tensor, rotary: Tensor
+        self, sequences: dict[str, list[_Sequence]], layer: int, qkv: Tensor, rotary: Tensor
     ) -> Tensor:
         sizes = self._decoder.architecture
         heads, kv_heads, window = sizes.heads, sizes.kv_heads, sizes.window(layer)
@@ -114,7 +117,9 @@ class PlainEngine:
         queries = _rotate(queries, rotary)
         entries = torch.stack([_rotate(keys, rotary), values], dim=1).to(cache.dtype)
         output = torch.zeros_like(queries)
-        for rows, written, read, ages in sequences:
+        for rows, written, read, ages in sequences[
+            self._contract.states[self._kv_pages[layer]].pool
+        ]:
             sees = (ages > 0) & (ages <= window) if window else ages > 0
             cache[written] = entries[rows]
             seen_keys, seen_values = cache[read].float().permute(1, 2, 0, 3)[:, None]

@@ -61,6 +61,35 @@ def test_streamed_layers_give_the_same_bits(bundles, backend, weights, device, l
         assert actual.tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_only_the_experts_that_a_pass_needs_are_read_and_the_hot_ones_stay(
+    family_bundles, weights, monkeypatch
+):
+    path = family_bundles("granitemoe", weights=weights, num_local_experts=16, **DEEP)
+    bundle, backend = open_bundle(path, Hardware(memory_budget="20GB"))
+    model, reads, read = bundle.manifest.target, [], DirectFile.read
+    total = sum(len(tensor.extent) for tensor in model.expert_tensors.values())
+    needs = needs_of(bundle.manifest, [model], CacheOptions(64))
+    budget = needs.weight_bytes + needs.cache_bytes(needs.cache) - total * 3 // 4
+    backend.plan = fit(replace(needs, budget=budget), other_bytes=0)
+    assert (backend.plan.streamed, backend.plan.expert_bytes) == ({}, {model.weights: total // 4})
+    resident, streaming = open_target(path), open_runners(bundle, backend)[0]
+
+    def both(prefix, tree):
+        reads.clear()
+        expected, actual = (np.array(tree_logits(r, prefix, tree)) for r in (resident, streaming))
+        assert actual.tobytes() == expected.tobytes()
+        return sum(map(len, reads))
+
+    monkeypatch.setattr(DirectFile, "read", lambda *call: reads.append(call[1]) or read(*call))
+    rng = np.random.default_rng(0)
+    one = random_tree(rng, 1, 256)
+    assert 0 < both([1], one) <= total * 0.3  # two tokens, of two experts each
+    assert both([1], one) == both([1], one) == 0
+    assert both(list(range(40)), random_tree(rng, 20, 256)) > total / 2
+    assert both([1], one) < total * 0.15
+
+
 @pytest.mark.gpu("tensorrt", "pycuda")
 def test_tensorrt_streams_its_weights(bundles):
     path = bundles("fp16", backend="tensorrt", head_dim=64, **DEEP)

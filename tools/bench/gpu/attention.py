@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import attention, functional
 
+from specc.runtime.bundle.contract import INDICES
 from specc.runtime.engines.base import Batch
 from specc.runtime.engines.cuda.buckets import padded
 from specc.runtime.engines.cuda.kernels import HALF_TYPES, Kernels, attention_call
@@ -90,7 +91,7 @@ def _batch(case: Case) -> Batch:
 def _ours(case: Case, batch: Batch, layers: int, kernels: Kernels, device: TorchDevice) -> Job:
     rows, pages = len(batch.slots), batch.page_table.size
     cache = _noise(layers, pages, case.kv_heads, 2, PAGE_SIZE, case.head_size)
-    tensors = {name: torch.tensor(array, device="cuda") for name, array in vars(batch).items()}
+    tensors = {name: torch.tensor(batch.index(name), device="cuda") for name in INDICES}
     tensors["qkv"] = _noise(rows, case.heads + 2 * case.kv_heads, case.head_size)
     tensors["rotary"] = _noise(rows, case.head_size).float()
     tensors["output"] = _noise(rows, case.heads, case.head_size)

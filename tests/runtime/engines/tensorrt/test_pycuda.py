@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from specc.runtime import SpeccError
+from specc.runtime.bundle.contract import INDICES
 from specc.runtime.engines.base import Batch
 from specc.runtime.engines.cuda.build import kernel_library
 from specc.runtime.engines.cuda.kernels import Kernels, attention_call
@@ -45,8 +46,8 @@ def test_a_graph_replays_on_new_inputs_from_another_thread(pycuda):
     with device.current():
         output = LogitBuffer(device, kernels, "fp16", 128)  # two heads of 64, read as logits
         call = attention_call(
-            {name: put(array) for name, array in vars(batch).items()},
-            {name: array.shape for name, array in vars(batch).items()},
+            {name: put(batch.index(name)) for name in INDICES},
+            {name: batch.index(name).shape for name in INDICES},
             qkv=device.zeros(2 * 4 * 256),
             rotary=put(rotary),
             kv_pages=device.zeros(2 * 2 * PAGE_SIZE * 64),

@@ -1,0 +1,96 @@
+"""A sliding window frees its pages, and nothing else changes."""
+
+from collections import defaultdict
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from specc.runtime.engines.loading import open_bundle
+from specc.runtime.execution.runner import open_runners
+from specc.runtime.options import CacheOptions, Hardware, Options
+from specc.runtime.scheduling.scheduler import Scheduler
+from support import cuda, tiny
+from support.host_gpu import HostGpuBackend
+from support.serving import assert_every_page_is_free_or_cached
+from support.tables import steps_of
+
+SIZES = {"max_position_embeddings": 1000}
+TEXT = np.random.default_rng(0).integers(256, size=800).tolist()
+
+
+def open_scheduler(path, backend=None, **cache):
+    bundle, own = open_bundle(path, Hardware(device="cpu"), CacheOptions(**cache))
+    return Scheduler(*open_runners(bundle, backend or own))
+
+
+def answer(scheduler, prompts, max_tokens, tree="2,2,1"):
+    options = Options(max_tokens=max_tokens, tree=tree, logprobs=0)
+    requests, entries = (
+        [scheduler.request(prompt, options) for prompt in prompts],
+        defaultdict(list),
+    )
+    for request, step in steps_of(scheduler, requests):
+        entries[request] += step.logprobs
+    assert_every_page_is_free_or_cached(scheduler)
+    return requests, [entries[request] for request in requests]
+
+
+def assert_theirs(model, request, entries, tolerance):
+    rows = model(torch.tensor([request.tokens[:-1]])).logits[0, -len(entries) :].log_softmax(1)
+    expected = rows[range(len(entries)), [entry.token_id for entry in entries]]
+    np.testing.assert_allclose([entry.logprob for entry in entries], expected, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [("gemma3_text", "onnxruntime"), ("mistral", "onnxruntime"), ("gemma3_text", "torch")],
+)
+def test_a_windowed_layers_pages_stop_growing_with_the_text(family_bundles, family, backend):
+    scheduler = open_scheduler(family_bundles(family, backend, **SIZES), prefix_sharing=False)
+    (request,), (entries,) = answer(scheduler, [TEXT[:600]], 300)
+    assert_theirs(tiny.family_model(family, **SIZES), request, entries, 2e-3)
+    for runner in (scheduler.target, *scheduler.drafters):
+        assert runner.pool.peak >= 28 and runner.pool.window_pool.peak <= 8
+
+
+def test_so_they_do_through_the_cuda_kernel(family_bundles, tmp_path):
+    sizes = SIZES | tiny.gpu_sizes("qwen2")
+    stand_in = HostGpuBackend(cuda.build_on_stand_in(tmp_path, "-O2"))
+    scheduler = open_scheduler(family_bundles("qwen2", "torch", "fp16", **sizes), stand_in)
+    (request,), (entries,) = answer(scheduler, [TEXT[:290]], 24)
+    assert_theirs(tiny.family_model("qwen2", **sizes), request, entries, 0.1)
+    assert scheduler.target.pool.window_pool.peak < scheduler.target.pool.peak
+
+
+@pytest.fixture(scope="module")
+def path(family_bundles):
+    return family_bundles("gemma3_text", "onnxruntime", **SIZES)
+
+
+@cache
+def alone(path, prompt, max_tokens):
+    return answer(open_scheduler(path, prefix_sharing=False), [prompt], max_tokens, "off")[1][0]
+
+
+def test_shared_prefixes_and_preemption_change_no_bit(path):
+    rng, scheduler = np.random.default_rng(1), open_scheduler(path, tokens=500, tree_nodes=32)
+    prompts = [(*TEXT[: rng.integers(300)], number) for number in range(12)]
+    requests, entries = answer(scheduler, prompts, 150)
+    assert entries == [alone(path, prompt, 150) for prompt in prompts]
+    assert scheduler.preemptions and any(request.cached_tokens for request in requests)
+
+
+def test_a_prefix_is_used_only_as_far_as_its_window_is_still_cached(path):
+    scheduler, prompt = open_scheduler(path), (*TEXT[:400], 1)
+    answer(scheduler, [TEXT[:400]], 1)
+    (request,), _ = answer(scheduler, [prompt], 5)
+    assert request.cached_tokens == 384
+
+    pool = scheduler.target.pool.window_pool
+    taken = [pool.allocate() for _ in range(pool.pages)]
+    for page in taken:
+        pool.release(page)
+    (request,), (entries,) = answer(scheduler, [prompt], 5)
+    assert (request.cached_tokens, entries) == (0, alone(path, prompt, 5))
