@@ -4,7 +4,12 @@ import re
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, model_info, snapshot_download
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from specc.runtime.errors import SpeccError
@@ -35,11 +40,12 @@ def checkpoint_folder(source: str, with_weights: bool, revision: str | None = No
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
         raise SpeccError(f"there is no folder {source}; give a checkpoint folder or a hub name")
     try:
-        if with_weights:
-            patterns = _SMALL_FILES + _WEIGHT_FILES
-            return Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
         with disable_progress_bars():
-            return Path(snapshot_download(source, revision=revision, allow_patterns=_SMALL_FILES))
+            commit = _commit(source, revision)
+            folder = snapshot_download(source, revision=commit, allow_patterns=_SMALL_FILES)
+        if with_weights:
+            snapshot_download(source, revision=Path(folder).name, allow_patterns=_WEIGHT_FILES)
+        return Path(folder)
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         raise _refusal(source, revision, error) from error
 
@@ -68,6 +74,14 @@ def gguf_path(source: str, revision: str | None) -> tuple[Path, str | None]:
 def refuse_revision(path: str, revision: str | None) -> None:
     if revision is not None:
         raise SpeccError(f"--revision is for a model on the hub, and {path} is on the disk")
+
+
+def _commit(source: str, revision: str | None) -> str | None:
+    """That of the config, as in transformers: a mirror's index may be ahead of its files."""
+    try:
+        return Path(hf_hub_download(source, "config.json", revision=revision)).parent.name
+    except EntryNotFoundError:  # as with an adapter
+        return revision
 
 
 def _refusal(source: str, revision: str | None, error: Exception) -> SpeccError:

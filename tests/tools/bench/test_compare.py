@@ -55,6 +55,14 @@ def test_peers_run_or_are_reported_as_missing(tmp_path):
     assert (row["bits"], row["over `off`"] + "x") == ("8", off[-5])
 
 
+def test_a_target_may_have_no_draft_model(tmp_path):
+    model = tiny.save(tiny.tiny_model(max_position_embeddings=1000), tmp_path / "tiny")
+    (tmp_path / "p.txt").write_text("Hello")
+    flags = ["--target", model, "--no-draft", "--prompts", "p.txt", "--peer", "transformers"]
+    output = run_module("specc.tools.compare", *flags, "--max-tokens", 4, "--bits", 8, cwd=tmp_path)
+    assert [row[2] for row in cells(output.split("\n\n")[1])[2:]] == ["auto", "off", "plain"]
+
+
 def outcome(name, speed):
     peer, weights, setting = name.split(", ")
     return Outcome(peer=peer, weights=weights, setting=setting, timings=[Timing(1, 1, speed, 1)])

@@ -44,6 +44,7 @@ class Peer(Protocol):
 @click.command()
 @flag("--target", "Run this target model.", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
 @flag("--draft", "Draft with this model.", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@flag("--no-draft", "Leave out every setting that needs a draft model.", is_flag=True)
 @flag("--prompts", "Read the prompts from this file.", type=Path, default=BUILT_IN_PROMPTS)
 @per_task(default=2)
 @max_tokens(default=96)
@@ -71,6 +72,7 @@ class Peer(Protocol):
 def compare(
     target: str,
     draft: str,
+    no_draft: bool,
     prompts: Path,
     per_task: int,
     max_tokens: int,
@@ -97,7 +99,7 @@ def compare(
     setups = [
         Setup(
             target=target,
-            draft=draft,
+            draft=None if no_draft else draft,
             bits=width,
             threads=threads,
             max_tokens=max_tokens,

@@ -36,7 +36,7 @@ class Timing(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     target: str
-    draft: str
+    draft: str | None
     bits: int
     threads: int
     max_tokens: int

@@ -31,9 +31,11 @@ def describe() -> str:
 
 def entries(setup: Setup) -> list[Entry]:
     target = _built(setup, setup.target, setup.bits)
-    drafts = {"draft": _built(setup, setup.draft, 8)}
+    drafts = {"draft": _built(setup, setup.draft, 8)} if setup.draft else {}
     found = []
     for setting, speculative in _SETTINGS.items():
+        if setting == "draft" and not drafts:
+            continue
         load = partial(_Genai, setup, target, drafts.get(setting), speculative)
         found.append(Entry(NAME, f"int{setup.bits}", setting, load, scored=not speculative))
     return found

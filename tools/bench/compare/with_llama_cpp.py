@@ -115,6 +115,8 @@ class LlamaCpp:
             # The user's own flags go with the type that speculates.
             for setting in (*settings, *(self._more_flags if len(settings) > 1 else ())):
                 words = shlex.split(self._fork.flags.get(setting, setting))
+                if not (setup.draft or _DRAFT_FLAGS.isdisjoint(words)):
+                    continue
                 flags = [self._filled(setup, word) for word in words]
                 late = self._fork.drafter_prefills_late and not _DRAFT_FLAGS.isdisjoint(flags)
                 load = partial(
@@ -125,7 +127,7 @@ class LlamaCpp:
 
     def _filled(self, setup: Setup, word: str) -> str:
         kind = {"{draft}": f"Q{setup.bits}_0", "{Q8_0}": "Q8_0", "{Q4_0}": "Q4_0"}.get(word)
-        return str(self._quantised(setup, setup.draft, kind)) if kind else word
+        return str(self._quantised(setup, setup.draft, kind)) if kind and setup.draft else word
 
     def _quantised(self, setup: Setup, source: str, kind: str) -> Path:
         def convert(checkpoint: Path, output: Path) -> None:

@@ -32,9 +32,10 @@ class OpenVino:
 
     def entries(self, setup: Setup) -> list[Entry]:
         target = self._exported(setup, setup.target, setup.bits)
-        drafts = {"draft": self._exported(setup, setup.draft, 8)}
+        drafts = {"draft": self._exported(setup, setup.draft, 8)} if setup.draft else {}
         found = []
-        for setting, speculative in _SETTINGS.items():
+        for setting in (PLAIN, *drafts):
+            speculative = _SETTINGS[setting]
             load = partial(_Pipeline, setup, target, drafts.get(setting), speculative)
             found.append(Entry(NAME, f"int{setup.bits}", setting, load, scored=not speculative))
         return found

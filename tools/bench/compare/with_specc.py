@@ -28,9 +28,8 @@ def entries(setup: Setup) -> list[Entry]:
 
     weights = f"int{setup.bits}"
     bundle = _bundle(setup)
-    compile_bundle(
-        setup.target, bundle, drafts=[setup.draft], weights=weights, draft_weights="int4"
-    )
+    drafts = [setup.draft] if setup.draft else []
+    compile_bundle(setup.target, bundle, drafts=drafts, weights=weights, draft_weights="int4")
     return [
         Entry(NAME, weights, tree, partial(_Specc, setup, bundle, tree), scored=tree == "off")
         for tree in ("auto", "off")

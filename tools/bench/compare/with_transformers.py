@@ -12,7 +12,7 @@ import xxhash
 from specc.compiler.sources.hub import checkpoint_folder
 from specc.runtime.engines.base import Logits
 from specc.runtime.system import cpu_has_bf16
-from specc.tools.bench.compare.peer import Entry, Question, Runtime, Setup, Timing
+from specc.tools.bench.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing
 from specc.tools.bench.compare.programs import installed_version
 from specc.tools.bench.compare.quality import Passage, Quality
 
@@ -28,7 +28,7 @@ def entries(setup: Setup) -> list[Entry]:
     """bf16 is the faster type only where the processor has instructions for it."""
     kind = "bf16" if cpu_has_bf16() else "fp32"
     load = partial(_Transformers, setup, _TYPES[kind])
-    return [Entry(NAME, kind, "assisted", load, scored=True)]
+    return [Entry(NAME, kind, "assisted" if setup.draft else PLAIN, load, scored=True)]
 
 
 def reference(setup: Setup, passage: Passage) -> Path:
@@ -59,7 +59,8 @@ class _Transformers(Runtime):
     def __init__(self, setup: Setup, dtype: torch.dtype) -> None:
         torch.set_num_threads(setup.threads)
         self._setup = setup
-        self._target, self._draft = _load(setup.target, dtype), _load(setup.draft, dtype)
+        self._target = _load(setup.target, dtype)
+        self._draft = _load(setup.draft, dtype) if setup.draft else None
 
     def answer(self, question: Question) -> Timing:
         prompt, clock = torch.tensor([question.tokens]), _Clock()

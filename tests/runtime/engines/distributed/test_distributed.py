@@ -112,7 +112,6 @@ def test_a_model_that_is_sharded_among_one_rank_of_nccl_gives_the_same_logits(co
         ]
         runners = [open_runner(bundle, manifest.target, backend) for backend in backends]
         logits = [tree_logits(runner, [1, 2, 3], tree) for runner in runners]
-        print("collectives", torch.distributed.group.WORLD._get_sequence_number_for_group())
         np.testing.assert_allclose(*logits, atol=0.06)
     finally:
         backends = runners = None  # NCCL waits for the graphs that hold its work
