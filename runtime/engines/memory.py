@@ -111,4 +111,6 @@ def _row_width(model: ModelEntry) -> int:
     """The floats of a layer's results, twice over for the allocator's slack."""
     sizes = model.architecture
     qkv = (sizes["heads"] + 2 * sizes["kv_heads"]) * sizes["head_size"]
-    return int(2 * (4 * sizes["hidden_size"] + qkv + sizes["mlp_size"]))
+    expert = sizes["hidden_size"] + sizes.get("expert_size", 0)
+    mlp = sizes["mlp_size"] + sizes.get("experts_per_token", 0) * expert
+    return int(2 * (4 * sizes["hidden_size"] + qkv + mlp))
