@@ -19,35 +19,6 @@ namespace specc {
                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])             \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr bool kHasWarpgroups = true;
-#else
-constexpr bool kHasWarpgroups = false;
-#endif
-
-// Starts d[64 x 64] += a[64 x 16] * b[16 x 64] for a warpgroup, which is four warps. Each holds 16
-// rows of a, and of d as eight fragments. A row of `panel` is a column of b, or a row if kByRows.
-#define SPECC_FRAGMENT(n) "+f"(d[n][0]), "+f"(d[n][1]), "+f"(d[n][2]), "+f"(d[n][3])
-#define SPECC_PANEL_PRODUCT(type)                                                                \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                       \
-               " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,"    \
-               "%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, " \
-               "%37;"                                                                            \
-               : SPECC_FRAGMENT(0), SPECC_FRAGMENT(1), SPECC_FRAGMENT(2), SPECC_FRAGMENT(3),     \
-                 SPECC_FRAGMENT(4), SPECC_FRAGMENT(5), SPECC_FRAGMENT(6), SPECC_FRAGMENT(7)      \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe_panel(panel)),         \
-                 "n"(int{kByRows}))
-
-__device__ inline uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
-// PTX's matrix descriptor, for rows of 128 swizzled bytes. Eight rows take an aligned kilobyte.
-__device__ inline uint64_t describe_panel(const uint4* start) {
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kStride = uint64_t{1024 / 16} << 32;
-  return kSwizzle128 | kStride | 1 << 16 | (shared_address(start) / 16 & 0x3FFF);
-}
-
 // A uint32_t holds two 16-bit numbers, the first in its low half.
 struct Fp16 {
   static __device__ uint32_t pack(float first, float second) {
@@ -57,10 +28,6 @@ struct Fp16 {
   static __device__ float widen(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
   static __device__ void multiply(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     SPECC_TILE_PRODUCT("f16");
-  }
-  template <bool kByRows>
-  static __device__ void start_product(float (*d)[4], const uint32_t (&a)[4], const uint4* panel) {
-    SPECC_PANEL_PRODUCT("f16");
   }
 };
 
@@ -73,36 +40,18 @@ struct Bf16 {
   static __device__ void multiply(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     SPECC_TILE_PRODUCT("bf16");
   }
-  template <bool kByRows>
-  static __device__ void start_product(float (*d)[4], const uint32_t (&a)[4], const uint4* panel) {
-    SPECC_PANEL_PRODUCT("bf16");
-  }
 };
 
 #undef SPECC_TILE_PRODUCT
-#undef SPECC_PANEL_PRODUCT
-
-// Runs `start`, which starts a warpgroup's products into d, and waits for them.
-template <int kFragments, class Start>
-__device__ void warpgroup_products(float (&d)[kFragments][4], Start start) {
-  auto pin = [&] {  // the compiler must not move a use of d into the products' time
-    SPECC_UNROLL
-    for (int n = 0; n < kFragments; ++n) asm volatile("" : SPECC_FRAGMENT(n) : : "memory");
-  };
-  pin();
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  start();
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  pin();
-}
-
-#undef SPECC_FRAGMENT
 
 template <class T>
 __device__ T& shared_memory() {
-  extern __shared__ __align__(1024) char bytes[];
+  extern __shared__ __align__(128) char bytes[];
   return *reinterpret_cast<T*>(bytes);
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
 // Four 8 x 8 matrices from shared memory. Lane 8 m + r names row r of matrix m.
@@ -132,8 +81,6 @@ __device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" 
 template <int kGroupsLeft>
 __device__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
-  // A warpgroup's product reads shared memory by another path than the one that wrote it.
-  if constexpr (kHasWarpgroups) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 __device__ inline float power_of_two(float exponent) {

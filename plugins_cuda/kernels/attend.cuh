@@ -141,14 +141,13 @@ __global__ void __launch_bounds__(Grid::kThreads) attend(TreeAttention call) {
     warp.load_query(side, call.output + queries.index(call, query) * kHeadSize, mask,
                     call.window ? window_start(call, mask, entries.prefix_len) : 0);
   }
-  const bool has_queries = (warp_row - warp_row % warp.kWarpsInStep) * kWarpQueries < queries.count;
 
   for (int tile = first_tile; tile < end_tile; ++tile) {
     wait_for_copies<kStages - 2>();
     __syncthreads();  // this tile has arrived, and every warp has left the one before
     start_loading(tile + kStages - 1);
     const int first = tile * kTileEntries + warp_column * Grid::kWarpEntries;
-    if (has_queries && first < entries.end) {
+    if (warp_row * kWarpQueries < queries.count && first < entries.end) {
       warp.attend(memory.stages[tile % kStages], first, entries, call.scale);
     }
   }

@@ -17,14 +17,6 @@ int splits_for(const TreeAttention& call, int blocks) {
   return std::max(1, std::min({multiprocessors() / blocks, tiles, fit, kMaxSplits}));
 }
 
-// Enough that a thread has only a row or two to write, but no slice is under a 32-byte sector.
-int write_slices_for(const TreeAttention& call) {
-  const int chunks = call.head_size / kChunk;
-  int slices = 1;
-  while (slices < chunks / 2 && call.rows * chunks > slices * kWriteThreads) slices *= 2;
-  return slices;
-}
-
 template <class Half, int kHeadSize, class Grid>
 const char* launch_attend(const TreeAttention& call, void* stream) {
   const int queries = call.rows * (call.heads / call.kv_heads);
@@ -45,8 +37,7 @@ const char* launch_attend(const TreeAttention& call, void* stream) {
 
 template <class Half, int kHeadSize>
 const char* launch(const TreeAttention& call, void* stream) {
-  const Launch write{dim3(call.heads + 2 * call.kv_heads, write_slices_for(call)), kWriteThreads, 0,
-                     stream};
+  const Launch write{dim3(call.heads + 2 * call.kv_heads), kWriteThreads, 0, stream};
   if (const char* error = write(write_rows<Half, kHeadSize>, call)) return error;
   if (call.rows == 0) return nullptr;
 

@@ -6,7 +6,6 @@
 namespace specc {
 
 constexpr int kTileEntries = 2 * kPageSize;
-constexpr int kPanelChunks = 8;
 
 // The cache entries that a block's queries may see: a prefix, then a tail up to `end`.
 struct Entries {
@@ -19,10 +18,9 @@ class KvTile {
  public:
   enum Part { kKeys, kValues };
 
-  // A head is cut into panels of 128 bytes. The chunks of a panel's row are shuffled, so that those
-  // of eight rows lie in different banks. It is the layout that a warpgroup's product reads.
+  // The chunks of a row are shuffled, so that those of eight rows lie in different banks.
   __device__ uint4* at(int part, int entry, int chunk) {
-    return &chunks_[part][chunk / kPanelChunks][entry][chunk % kPanelChunks ^ entry % 8];
+    return &chunks_[part][entry][chunk ^ entry % 8];
   }
 
   // Entries past the end become zeros: their memory may hold NaN, which no mask would remove.
@@ -47,7 +45,7 @@ class KvTile {
 
  private:
   static constexpr int kChunks = kHeadSize / kChunk;
-  uint4 chunks_[2][kChunks / kPanelChunks][kTileEntries][kPanelChunks];
+  uint4 chunks_[2][kTileEntries][kChunks];
 };
 
 }  // namespace specc

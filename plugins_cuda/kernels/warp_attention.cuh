@@ -18,10 +18,6 @@ class WarpAttention {
   using Scores = float[kEntries / 8][4];
 
  public:
-  // Four warps that take the same entries multiply together, and so read them only once.
-  static constexpr bool kInWarpgroup = kHasWarpgroups && kEntries == kTileEntries;
-  static constexpr int kWarpsInStep = kInWarpgroup ? 4 : 1;
-
   static __device__ int own_query(int side) { return lane() / 4 + 8 * side; }
 
   __device__ void load_query(int side, const uint16_t* query, const uint32_t* mask, int oldest) {
@@ -38,9 +34,7 @@ class WarpAttention {
   // Takes in the entries from `first` on, which lie in `tile`.
   __device__ void attend(Tile& tile, int first, Entries entries, float scale) {
     Scores scores = {};
-    score(scores, tile, first % kTileEntries);
-    SPECC_UNROLL
-    for (int i = 0; i < kEntries / 2; ++i) scores[i / 4][i % 4] *= scale * kLog2E;
+    score(scores, tile, first % kTileEntries, scale * kLog2E);
     if (first + kEntries > entries.prefix_len || first < max(oldest_[0], oldest_[1])) {
       hide_unseen(scores, first, entries);
     }
@@ -65,28 +59,20 @@ class WarpAttention {
  private:
   static __device__ int lane() { return threadIdx.x % kWarp; }
 
-  __device__ void score(Scores& scores, Tile& tile, int first) const {
-    if constexpr (kInWarpgroup) {
-      warpgroup_products(scores, [&] {
-        SPECC_UNROLL
-        for (int step = 0; step < kHeadSize / 16; ++step) {
-          const uint4* keys = tile.at(Tile::kKeys, 0, 2 * step);
-          Half::template start_product</*kByRows=*/false>(scores, queries_[step], keys);
-        }
-      });
-    } else {
-      const int entry = first + lane() % 8 + lane() / 16 * 8, chunk = lane() / 8 % 2;
+  __device__ void score(Scores& scores, Tile& tile, int first, float scale) const {
+    const int entry = first + lane() % 8 + lane() / 16 * 8, chunk = lane() / 8 % 2;
+    SPECC_UNROLL
+    for (int step = 0; step < kHeadSize / 16; ++step) {
       SPECC_UNROLL
-      for (int step = 0; step < kHeadSize / 16; ++step) {
-        SPECC_UNROLL
-        for (int n = 0; n < kEntries / 8; n += 2) {
-          uint32_t keys[4];
-          load_matrices(keys, tile.at(Tile::kKeys, entry + 8 * n, 2 * step + chunk));
-          Half::multiply(scores[n], queries_[step], keys[0], keys[1]);
-          Half::multiply(scores[n + 1], queries_[step], keys[2], keys[3]);
-        }
+      for (int n = 0; n < kEntries / 8; n += 2) {
+        uint32_t keys[4];
+        load_matrices(keys, tile.at(Tile::kKeys, entry + 8 * n, 2 * step + chunk));
+        Half::multiply(scores[n], queries_[step], keys[0], keys[1]);
+        Half::multiply(scores[n + 1], queries_[step], keys[2], keys[3]);
       }
     }
+    SPECC_UNROLL
+    for (int i = 0; i < kEntries / 2; ++i) scores[i / 4][i % 4] *= scale;
   }
 
   __device__ void hide_unseen(Scores& scores, int first, Entries entries) const {
@@ -124,35 +110,18 @@ class WarpAttention {
   }
 
   __device__ void add_values(const Scores& weights, Tile& tile, int first) {
-    uint32_t halves[kEntries / 16][4];
+    const int entry = first + lane() % 16, chunk = lane() / 16;
     SPECC_UNROLL
-    for (int i = 0; i < kEntries / 4; ++i) {
-      const float* pair = &weights[i / 2][i % 2 * 2];
-      halves[i / 4][i % 4] = Half::pack(pair[0], pair[1]);
-    }
-    if constexpr (kInWarpgroup) {
-      warpgroup_products(weighted_values_, [&] {
-        SPECC_UNROLL
-        for (int step = 0; step < kEntries / 16; ++step) {
-          SPECC_UNROLL
-          for (int n = 0; n < kHeadSize / 8; n += kPanelChunks) {
-            const uint4* values = tile.at(Tile::kValues, 16 * step, n);
-            Half::template start_product</*kByRows=*/true>(weighted_values_ + n, halves[step],
-                                                           values);
-          }
-        }
-      });
-    } else {
-      const int entry = first + lane() % 16, chunk = lane() / 16;
+    for (int step = 0; step < kEntries / 16; ++step) {
+      const float *low = weights[2 * step], *high = weights[2 * step + 1];
+      const uint32_t halves[4] = {Half::pack(low[0], low[1]), Half::pack(low[2], low[3]),
+                                  Half::pack(high[0], high[1]), Half::pack(high[2], high[3])};
       SPECC_UNROLL
-      for (int step = 0; step < kEntries / 16; ++step) {
-        SPECC_UNROLL
-        for (int n = 0; n < kHeadSize / 8; n += 2) {
-          uint32_t values[4];
-          load_matrices_transposed(values, tile.at(Tile::kValues, entry + 16 * step, n + chunk));
-          Half::multiply(weighted_values_[n], halves[step], values[0], values[1]);
-          Half::multiply(weighted_values_[n + 1], halves[step], values[2], values[3]);
-        }
+      for (int n = 0; n < kHeadSize / 8; n += 2) {
+        uint32_t values[4];
+        load_matrices_transposed(values, tile.at(Tile::kValues, entry + 16 * step, n + chunk));
+        Half::multiply(weighted_values_[n], halves, values[0], values[1]);
+        Half::multiply(weighted_values_[n + 1], halves, values[2], values[3]);
       }
     }
   }

@@ -6,7 +6,6 @@
 namespace specc {
 
 constexpr int kWriteThreads = 512;
-constexpr int kMovesAtOnce = 64;  // each looks at all the others
 
 // One head's keys, or its values, by slot.
 template <int kHeadSize>
@@ -21,27 +20,15 @@ struct CacheColumn {
   }
 };
 
-// A thread's place in its block, which has a slice of one head's chunks in all the rows.
-struct WriteLane {
-  int chunk, row, rows_at_once;
-
-  __device__ explicit WriteLane(int head_chunks) {
-    const int chunks = head_chunks / gridDim.y;
-    chunk = blockIdx.y * chunks + threadIdx.x % chunks;
-    row = threadIdx.x / chunks;
-    rows_at_once = kWriteThreads / chunks;
-  }
-};
-
 // Makes many moves at once, with the effect of making them in order.
 template <int kHeadSize>
-__device__ void apply_moves(const TreeAttention& call, CacheColumn<kHeadSize> cache,
-                            WriteLane lane) {
+__device__ void apply_moves(const TreeAttention& call, CacheColumn<kHeadSize> cache) {
+  constexpr int kChunks = kHeadSize / kChunk, kAtOnce = kWriteThreads / kChunks;
   const auto* moves = reinterpret_cast<const int2*>(call.moves);
-  const int chunk = lane.chunk, at_once = min(lane.rows_at_once, kMovesAtOnce);
+  const int chunk = threadIdx.x % kChunks;
 
-  for (int first = 0; first < call.move_count && moves[first].x >= 0; first += at_once) {
-    const int mine = first + lane.row, end = min(first + at_once, call.move_count);
+  for (int first = 0; first < call.move_count && moves[first].x >= 0; first += kAtOnce) {
+    const int mine = first + threadIdx.x / kChunks, end = min(first + kAtOnce, call.move_count);
     auto [source, destination] = mine < end ? moves[mine] : int2{-1, -1};
     bool lands = is_slot(call, destination);
     if (lands) {
@@ -78,20 +65,18 @@ __device__ uint4 rotate(const uint4* head, int chunk, const float* rotary, int r
           turn(own.w, partner.w, 3)};
 }
 
-// The grid is [heads of qkv, slices]. No other block touches a block's part of the cache, so a
-// barrier puts the moves before the writes. The rotated queries wait in `output` for the block that
-// replaces them; a dead row's become its zeros.
+// A block for each head of qkv, so a barrier puts the moves before the writes. The rotated queries
+// wait in `output` for the block that replaces them; a dead row's become its zeros.
 template <class Half, int kHeadSize>
 __global__ void __launch_bounds__(kWriteThreads) write_rows(TreeAttention call) {
   constexpr int kChunks = kHeadSize / kChunk;
   allow_next_kernel();
-  const WriteLane lane(kChunks);
-  const int head = blockIdx.x, chunk = lane.chunk;
+  const int head = blockIdx.x, chunk = threadIdx.x % kChunks;
   const bool is_query = head < call.heads, is_value = head >= call.heads + call.kv_heads;
   const CacheColumn<kHeadSize> cache{call, (head - call.heads) % call.kv_heads, is_value};
-  if (!is_query) apply_moves(call, cache, lane);
+  if (!is_query) apply_moves(call, cache);
 
-  for (int row = lane.row; row < call.rows; row += lane.rows_at_once) {
+  for (int row = threadIdx.x / kChunks; row < call.rows; row += kWriteThreads / kChunks) {
     const size_t index = row;
     const auto* source = reinterpret_cast<const uint4*>(call.qkv);
     const int slot = call.slots[row];

@@ -138,7 +138,7 @@ def test_a_window_counts_positions_on_each_node_s_own_path(machine, window):
 
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_grouped_heads_fill_whole_blocks_in_a_batch(machine, head_size):
-    """On sm_90 these blocks multiply in warpgroups. The last sequence leaves one of them idle."""
+    """The last sequence fills only a part of its block."""
     layer = Layer(machine, heads=4, head_size=head_size, window=150)
     texts = [layer.text(length) for length in (200, 65, 3)]
     for _ in range(2):

@@ -16,13 +16,12 @@ import xxhash
 from specc.runtime.engines.cuda.requirements import refuse
 from specc.runtime.system import cache_folder
 
-# sm_80 also runs on sm_86 and sm_89, and 90a has the warpgroups. Later GPUs take the PTX.
-ARCHITECTURES = ("80", "87", "90a")
+ARCHITECTURES = (80, 87, 90)  # sm_80 also runs on sm_86 and sm_89; later GPUs take the PTX
 
 _FLAGS = (
     *("-std=c++17", "-O3", "-shared", "--threads=0", "--resource-usage"),
     "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra",
-    *(f"-gencode=arch=compute_{name},code=sm_{name}" for name in ARCHITECTURES),
+    *(f"-gencode=arch=compute_{number},code=sm_{number}" for number in ARCHITECTURES),
     "-gencode=arch=compute_90,code=compute_90",
 )
 _log = logging.getLogger("specc")

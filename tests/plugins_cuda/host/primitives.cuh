@@ -120,8 +120,6 @@ extern "C" {
 
 namespace specc {
 
-constexpr bool kHasWarpgroups = false;  // only a GPU tests that path
-
 struct Fp16 : host::TileProduct<Fp16> {
   static uint16_t narrow(float value) { return host::bit_cast<uint16_t>(_Float16(value)); }
   static float widen(uint16_t bits) { return host::bit_cast<_Float16>(bits); }
