@@ -54,7 +54,7 @@ class HeadNorms(nn.Module):
         *parts, values = qkv.split_with_sizes(self.widths, dim=1)
         pairs = zip((self.query, self.key), parts, strict=True)
         normed = [
-            norm(part.unflatten(1, (-1, len(norm.weight)))).flatten(1) for norm, part in pairs
+            norm(torch.unflatten(part, 1, (-1, len(norm.weight)))).flatten(1) for norm, part in pairs
         ]
         return torch.cat([*normed, values], dim=1)
 
@@ -119,7 +119,8 @@ class Layer(nn.Module):
 
     def forward(self, hidden: Tensor, rotary: Tensor, attend: Attend) -> Tensor:
         qkv = self.head_norms(self.qkv(self.attention_norm(hidden)))
-        hidden = hidden + self.attention_post_norm(self.out(attend(self.index, qkv, rotary)))
+        attended = self.out(attend(self.index, qkv, rotary))
+        hidden = torch.add(hidden, self.attention_post_norm(attended))
         normed = self.mlp_norm(hidden)
         if self.is_dense:
             hidden = hidden + self.mlp_post_norm(self.down(self._widen(normed)))

@@ -116,5 +116,5 @@ def _in_halves(name: str, tensor: Tensor, sizes: Architecture) -> Tensor:
     if ".qkv." not in name:
         return tensor
     turned, values = tensor.tensor_split([(sizes.heads + sizes.kv_heads) * sizes.head_size])
-    pairs = turned.unflatten(0, (-1, sizes.head_size // 2, 2))
+    pairs = torch.unflatten(turned, 0, (-1, sizes.head_size // 2, 2))
     return torch.cat([pairs.transpose(1, 2).flatten(end_dim=2), values])

@@ -34,7 +34,7 @@ class Quantisation:
         self._config = config
         self._method = method = config.get("quant_method")
         groups = (config.get("config_groups") or {}).values()
-        schemes = [group.get("weights") or {} for group in groups] or [config]
+        schemes: list[Any] = [group.get("weights") or {} for group in groups] or [config]
         self._bits = {scheme.get("num_bits", scheme.get("bits")) for scheme in schemes}
         layout = str(config.get("checkpoint_format") or config.get("version") or "").lower()
         obstacles = {

@@ -79,7 +79,7 @@ class Teacher:
             ):
                 entries = stream.result().logprobs or []
                 yield Answer(
-                    prompt=prompt,
+                    prompt=list(prompt),
                     tokens=[entry.token_id for entry in entries],
                     top_tokens=[entry.top_token_ids for entry in entries],
                     top_probabilities=[

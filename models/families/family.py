@@ -58,7 +58,7 @@ class Family:
         tensor = torch.cat([*parts]).float()
         module = weight.rpartition(".")[0].rpartition(".")[2]
         if ".experts." in weight and tensor.ndim == 2:
-            tensor = tensor.unflatten(0, (architecture.experts, -1))
+            tensor = torch.unflatten(tensor, 0, (architecture.experts, -1))
         if module in ("gate", "up") and architecture.gated:
             gate, up = (weight.replace(f".{module}.", half) for half in (".gate.", ".up."))
             if self.sources_of(gate, 1) == self.sources_of(up, 1):

@@ -128,7 +128,7 @@ class Scheduler:
         for request, rows in chunks.items():
             if (client := self.admission.client_of[request]) in shares:
                 shares[client] = max(shares[client] - rows, 1)
-        nodes = {}
+        nodes: dict[Request, int] = {}
         for client, own in decoding.items():
             # A client with more choices than rows runs those that are furthest behind.
             turn = heapq.nsmallest(shares[client], own, lambda request: request.written)
@@ -150,7 +150,8 @@ class Scheduler:
         prefilling = [request for request in self.running if not request.decoding]
         if not (prefilling or self.admission.queue):
             return {}
-        left, chunks = self._prefill_rows(prefilling), {}
+        left = self._prefill_rows(prefilling)
+        chunks: dict[Request, int] = {}
         for request in self._in_order(prefilling):
             if request not in chunks:
                 if not chunks and (shorter := self._shorter_than(request)):

@@ -82,5 +82,6 @@ class ControlGuard:
             settings = {trait: getattr(originals[token], trait) for trait in traits}
             added.append(AddedToken(f"{self._alias}{token:08}", special=False, **settings))
         tokenizer.add_tokens(added)
-        aliases = (tokenizer.token_to_id(alias.content) for alias in added)
+        ids = {alias.content: id_ for id_, alias in tokenizer.get_added_tokens_decoder().items()}
+        aliases = (ids[alias.content] for alias in added)
         return tokenizer, dict(zip(aliases, self._controls, strict=True))

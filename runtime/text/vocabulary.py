@@ -46,7 +46,7 @@ def _bytes(tokenizer: Tokenizer, before: list[int], token: int) -> bytes:
     text: str = tokenizer.decode([*before, token])[len(tokenizer.decode(before)) :]
     if REPLACEMENT not in text:
         return text.encode()
-    piece = tokenizer.id_to_token(token)
+    piece = tokenizer.id_to_token(token) or ""
     if found := _BYTE_TOKEN.fullmatch(piece):
         return bytes.fromhex(found[1])
     return bytes(map(_BYTE_OF.__getitem__, piece)) if {*piece} <= _BYTE_OF.keys() else text.encode()

@@ -33,7 +33,8 @@ def refusals_table(server: Server) -> str:
     rows = [["at once", "refused in", "memory added", "a neighbour's delay"]]
     for name, requests in _REFUSED.items():
         bodies = [(route, json.dumps(body).encode()) for route, body in requests]
-        seconds, added, delays = [], [], []
+        seconds: list[float] = []
+        added, delays = [], []
         for _ in range(_ROUNDS):
             alone = _neighbour_seconds(server)
             reset_peak_memory(server.process.pid)
