@@ -1,7 +1,5 @@
 """What a pass costs on this machine, learnt from the passes that run anyway."""
 
-from collections.abc import Callable
-from functools import cache
 from math import cbrt, exp, log
 from typing import NamedTuple
 
@@ -12,7 +10,8 @@ from specc.runtime.bundle.manifest import ModelEntry
 _TIMING_NOISE = 0.15
 _COMMON_DRIFT, _OWN_DRIFT = 0.03, 0.01
 _FIRST_GUESS_OF_FREE_ROWS = 8
-_EXPERT_SPREAD = 0.7  # n nearby tokens choose as many experts as n to this power would at random
+_FIRST_SPREAD, _LEAST_SPREAD, _SPREAD_RATE = 0.85, 0.2, 0.1
+_NUDGE = 0.01  # to the spread, for its slope
 
 
 class PassCosts:
@@ -20,12 +19,9 @@ class PassCosts:
 
     The floor is the time to read the weights, and per_row is the arithmetic. A Kalman filter tracks
     their logarithms, so they follow the context length and the load, and nothing is calibrated.
-
-    With experts, more rows read more weights. `reading` says how many times one row's they read.
     """
 
-    def __init__(self, reading: Callable[[int], float] = lambda rows: 1.0) -> None:
-        self._reading = cache(reading)
+    def __init__(self) -> None:
         # A model that has not run counts as nearly free, or it would never get to.
         self._floor, self._per_row = 1e-9, 1e-9 / _FIRST_GUESS_OF_FREE_ROWS
         # The variance of each, and their covariance. NumPy would take 0.1 ms to update them.
@@ -33,6 +29,10 @@ class PassCosts:
 
     def seconds(self, rows: int) -> float:
         return cbrt((self._floor * self._reading(rows)) ** 3 + (rows * self._per_row) ** 3)
+
+    def _reading(self, rows: int) -> float:
+        """How many times one row's weights these rows read."""
+        return 1.0
 
     def record(self, rows: int, seconds: float) -> None:
         expected = self.seconds(rows)
@@ -56,17 +56,41 @@ class PassCosts:
         self._per_row *= exp(row_gain * surprise)
 
 
+class ExpertCosts(PassCosts):
+    """More rows read more experts. Nearby tokens choose alike, so n rows reach as many as n to the
+    power of `spread` would at random. That power is learnt too, by descending the error."""
+
+    def __init__(self, expert_share: float, chosen_share: float) -> None:
+        """The experts' share of the weights, and one row's share of the experts."""
+        super().__init__()
+        self._spread = _FIRST_SPREAD
+        self._expert_share, self._missed = expert_share, 1 - chosen_share
+
+    def record(self, rows: int, seconds: float) -> None:
+        if self._doubt is not None:
+            expected = self.seconds(rows)
+            self._spread += _NUDGE
+            slope = log(self.seconds(rows) / expected) / _NUDGE
+            surprise = min(log(seconds / expected), 3 * _TIMING_NOISE)
+            spread = self._spread - _NUDGE + _SPREAD_RATE * slope * surprise
+            self._spread = min(max(spread, _LEAST_SPREAD), 1.0)
+        super().record(rows, seconds)
+
+    def _reading(self, rows: int) -> float:
+        unread = self._expert_share * self._missed ** (rows**self._spread)
+        return float((1 - unread) / (1 - self._expert_share * self._missed))
+
+
 def costs_of(model: ModelEntry) -> PassCosts:
     experts = sum(len(t.extent) for name, t in model.tensors.items() if ".experts." in name)
     if not experts:
         return PassCosts()
-    others = sum(len(t.extent) for name, t in model.tensors.items() if name != "rotary_table")
-    missed = 1 - model.architecture["experts_per_token"] / model.architecture["experts"]
+    weights = sum(len(t.extent) for name, t in model.tensors.items() if name != "rotary_table")
+    return ExpertCosts(experts / weights, chosen_share(model))
 
-    def bytes_read(rows: int) -> float:
-        return float(others - experts * missed ** (rows**_EXPERT_SPREAD))
 
-    return PassCosts(lambda rows: bytes_read(rows) / bytes_read(1))
+def chosen_share(model: ModelEntry) -> float:
+    return float(model.architecture["experts_per_token"] / model.architecture["experts"])
 
 
 class CostShare(NamedTuple):

@@ -13,6 +13,7 @@ import numpy as np
 
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.cpu.library import Cpu
+from specc.runtime.execution.costs import chosen_share
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.sequence import NO_PARENT, KvSequence
 from specc.runtime.speculation.tree import ROOT
@@ -97,11 +98,14 @@ def _pass_jobs(score: Scorer, sizes: Sequence[int]) -> Jobs:
 @contextmanager
 def _scorer(target: Runner, prefix: int = _PREFIX) -> Iterator[Scorer]:
     """Gives a function that scores the tree with these parents, after a prefix."""
+    rng = np.random.default_rng(0)
     with closing(KvSequence(target.pool)) as sequence:
         target.prefill(sequence, [0] * min(prefix, target.model.context_length // 2))
 
         def score(parents: Sequence[int]) -> None:
-            target.run(sequence.extend([0] * len(parents), parents, len(parents)))
+            # Equal tokens would all choose the same experts.
+            tokens = rng.integers(target.model.vocab_size, size=len(parents)).tolist()
+            target.run(sequence.extend(tokens, parents, len(parents)))
             sequence.commit([])
 
         yield score
@@ -117,13 +121,17 @@ def _interleaved_medians(jobs: Jobs, rounds: int) -> dict[tuple[str, int], float
     return {name: median(samples) for name, samples in timings.items()}
 
 
-def _streamed_weights(entry: ModelEntry) -> tuple[int, int]:
-    """The weights that every pass multiplies, and their bytes. Look-up tables are left out."""
+def _streamed_weights(entry: ModelEntry) -> tuple[float, float]:
+    """The weights that one row multiplies, and their bytes. Look-up tables are left out."""
     tables = ("rotary_table", "positions.") + (
         () if entry.architecture["tied_embeddings"] else ("embedding.",)
     )
-    streamed = {name: t for name, t in entry.tensors.items() if not name.startswith(tables)}
+    streamed = [
+        (name, tensor, chosen_share(entry) if ".experts." in name else 1.0)
+        for name, tensor in entry.tensors.items()
+        if not name.startswith(tables)
+    ]
     return (
-        sum(prod(t.shape) for name, t in streamed.items() if name.endswith(".values")),
-        sum(len(t.extent) for t in streamed.values()),
+        sum(share * prod(t.shape) for name, t, share in streamed if name.endswith(".values")),
+        sum(share * len(t.extent) for _, t, share in streamed),
     )

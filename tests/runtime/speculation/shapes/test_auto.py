@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specc.runtime.execution.costs import PassCosts
+from specc.runtime.execution.costs import ExpertCosts, PassCosts
 from specc.runtime.options import CacheOptions, Options
 from specc.runtime.scheduling.answer import Answer
 from specc.runtime.speculation.draft import Draft
@@ -177,3 +177,16 @@ def test_costs_are_learnt_from_noisy_passes_and_follow_a_slowdown(per_row):
             costs.record(rows, load * machine.seconds(rows) * rng.lognormal(0, 0.08))
         for rows in (1, 8, 16):
             assert costs.seconds(rows) == pytest.approx(load * machine.seconds(rows), rel=0.2)
+
+
+@pytest.mark.parametrize("spread", [0.4, 0.7, 1.0])
+def test_the_cost_of_more_experts_is_learnt(spread):
+    def seconds(rows):
+        return 0.01 * (1 - 0.9 * 0.75 ** (rows**spread))
+
+    rng, costs = np.random.default_rng(0), ExpertCosts(expert_share=0.9, chosen_share=0.25)
+    for rows in rng.choice([1, 1, 1, 2, 2, 3, 4, 6], 1500).tolist():
+        costs.record(rows, seconds(rows) * rng.lognormal(0, 0.05))
+    for rows in (2, 4):
+        learnt = costs.seconds(rows) / costs.seconds(1)
+        assert learnt == pytest.approx(seconds(rows) / seconds(1), rel=0.05)
