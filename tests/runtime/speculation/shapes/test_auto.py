@@ -11,6 +11,8 @@ from specc.runtime.scheduling.answer import Answer
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.lookup import LookupDrafter
 from specc.runtime.speculation.shapes import staging
+from specc.runtime.text.prompts import Encoded
+from specc.runtime.text.vocabulary import Vocabulary
 from support import tiny
 from support.tables import FixedCosts, steps_of, table_scheduler
 
@@ -48,7 +50,7 @@ def run(scheduler, tree="auto", count=600, prompt=(0,)):
     """The statistics, and the speed-up in simulated time."""
     spent = simulated_clock(scheduler)
     options = Options(max_tokens=count, tree=tree)
-    answer = Answer(tiny.byte_tokenizer(), (), prompt, options)
+    answer = Answer(Vocabulary(tiny.byte_tokenizer()), (), Encoded(list(prompt), True), options)
     request = scheduler.request(prompt, options)
     *_, last = (answer.add(step, request) for _, step in steps_of(scheduler, [request]))
     stats = last.result.stats
