@@ -54,8 +54,7 @@ class HeadNorms(nn.Module):
         *parts, values = qkv.split_with_sizes(self.widths, dim=1)
         pairs = zip((self.query, self.key), parts, strict=True)
         normed = [
-            norm(torch.unflatten(part, 1, (-1, len(norm.weight)))).flatten(1)
-            for norm, part in pairs
+            norm(torch.unflatten(x, 1, (-1, len(norm.weight)))).flatten(1) for norm, x in pairs
         ]
         return torch.cat([*normed, values], dim=1)
 
