@@ -71,8 +71,9 @@ def family_bundles(tmp_path_factory):
     def build(family, backend="onnxruntime", weights="fp32", **sizes):
         folder = tmp_path_factory.mktemp("family")
         target = tiny.save(tiny.family_model(family, **sizes), folder / "target")
+        noise = 0.05 if "moe" in family else 0.1  # it also sends tokens to other experts
         drafter = tiny.save(
-            tiny.perturbed(tiny.family_model(family, **sizes), 0.1), folder / "draft"
+            tiny.perturbed(tiny.family_model(family, **sizes), noise), folder / "draft"
         )
         types = {"weights": weights, "draft_weights": weights}
         compile_bundle(target, folder / "bundle", drafts=[drafter], backend=backend, **types)

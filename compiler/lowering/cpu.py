@@ -157,17 +157,22 @@ class _PackedMatrices:
     def _pack_uncached(self, halves: tuple[ir.Value, ...]) -> dict[str, NDArray[Any]]:
         tensors = [half.const_value for half in halves if half.const_value is not None]
         try:
-            layout, arrays = self._layouts[halves[0]], [tensor.numpy() for tensor in tensors]
+            layout, arrays = self._layouts[halves[0]], [*map(_in_memory, tensors)]
             if arrays[0].ndim == 2:
                 return layout.pack(arrays)
             experts = [layout.pack(own) for own in zip(*arrays, strict=True)]
             return {name: np.concatenate([own[name] for own in experts]) for name in layout.parts}
         except ValueError as error:
             raise SpeccError(f"cannot pack {halves[0].name}: {error}; check the source") from error
-        finally:
-            for tensor in tensors:
-                if isinstance(tensor, ir.ExternalTensor):
-                    tensor.release()
+
+
+def _in_memory(tensor: ir.TensorProtocol) -> NDArray[Any]:
+    """A mapped file is let go, or its pages would add up to the whole model."""
+    if not isinstance(tensor, ir.ExternalTensor):
+        return tensor.numpy()
+    array = tensor.numpy().copy()
+    tensor.release()
+    return array
 
 
 def _fuse_experts(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
