@@ -2,11 +2,12 @@
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.model import Model, load
-from specc.runtime.results import DrafterStats, Result, Stats, TokenLogprobs
+from specc.runtime.results import Delta, DrafterStats, Result, Stats, TokenLogprobs, ToolCall
 from specc.runtime.streams import AsyncStream, Stream
 
 __all__ = [
     "AsyncStream",
+    "Delta",
     "DrafterStats",
     "Model",
     "Result",
@@ -14,5 +15,6 @@ __all__ = [
     "Stats",
     "Stream",
     "TokenLogprobs",
+    "ToolCall",
     "load",
 ]

@@ -18,6 +18,12 @@ SHORT_PROMPT_CHARACTERS = 1 << 16  # a longer prompt is tokenized in turn, and o
 MAX_SALT_LENGTH = 1024
 MAX_TREE_CHARACTERS = 4096
 MAX_AUTO_DEPTH = 20
+MAX_LOGIT_BIAS, MAX_LISTED_TOKENS = 100, 1024
+MAX_JSON_CHARACTERS = 1 << 18  # of a schema, a grammar, the tools, or a template's variables
+MAX_TOOLS = 128
+MAX_GRAMMARS = 32  # that stay compiled
+GRAMMAR_SECONDS = 5  # to compile one
+MASK_SECONDS = 0.05  # in one step; then a request's tree grows no further
 
 # A prompt file
 MAX_PROMPT_FILE_BYTES = 256 << 20

@@ -47,7 +47,7 @@ class Model:
         self.close()
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
-        """Answers a string or a list of messages. docs/usage.md lists the options."""
+        """Answers a string, a list of messages, or token ids. docs/usage.md lists the options."""
         with closing(self.stream(prompt, **options)) as stream:
             return stream.result()
 
@@ -62,15 +62,21 @@ class Model:
     def stream_async(self, prompt: Prompt, **options: Any) -> AsyncStream:
         """Call it inside the event loop that will read the stream.
 
-        A long prompt is tokenized on another thread, so it may be refused only at the first read.
+        Another thread prepares a long prompt or a grammar, so the first read may refuse those.
         """
         service, checked = self._service, self._options(options)
-        rendered = service.encoder.render(prompt, checked.raw)
+        rendered = service.encoder.render(prompt, checked)
 
         def prepare() -> Job:
             return service.job(service.encoder.tokenize(rendered), checked)
 
-        return AsyncStream(service, prepare if rendered.is_long else prepare())
+        is_slow = rendered.is_long or checked.is_constrained
+        return AsyncStream(service, prepare if is_slow else prepare())
+
+    def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
+        """The tokens that `generate` would give the model, with the same options."""
+        encoder = self._service.encoder
+        return encoder.tokenize(encoder.render(prompt, self._options(options))).tokens
 
     def close(self) -> None:
         """Frees the weights and the cache. Requests that have not finished get an error."""

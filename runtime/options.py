@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from functools import cached_property
@@ -11,14 +12,13 @@ from operator import mul
 from reprlib import repr as brief
 from typing import Any, Self
 
+from specc.runtime import values
 from specc.runtime.errors import SpeccError, UnknownOptionError
 from specc.runtime.limits import (
     MAX_CACHE_TOKENS,
     MAX_LOGPROBS,
     MAX_PENALTY,
     MAX_SALT_LENGTH,
-    MAX_STOP_LENGTH,
-    MAX_STOPS,
     MAX_TEMPERATURE,
     MAX_TREE_CHARACTERS,
     MAX_TREE_NODES,
@@ -36,7 +36,8 @@ def _between(low: float, high: float, kind: type = Real) -> _Range:
 
 
 _RANGES: dict[str, _Range] = {
-    "max_tokens": (Integral, lambda n: n >= 1, "a whole number from 1 up"),
+    "max_tokens": (Integral, lambda n: n >= 0, "a whole number from 0 up"),
+    "min_tokens": (Integral, lambda n: n >= 0, "a whole number from 0 up"),
     "temperature": _between(0, MAX_TEMPERATURE),
     "top_k": (Integral, lambda n: n >= 0, "a whole number from 0 (no limit) up"),
     "top_p": (Real, lambda x: 0 < x <= 1, "above 0 and at most 1"),
@@ -51,7 +52,25 @@ _RANGES: dict[str, _Range] = {
         f"a string of 1 to {MAX_SALT_LENGTH:,} characters",
     ),
     "logprobs": _between(0, MAX_LOGPROBS, Integral),
+    "prompt_logprobs": _between(0, MAX_LOGPROBS, Integral),
 }
+_FORMS: dict[str, Callable[[str, object], object]] = {
+    "stop": values.stops,
+    "stop_token_ids": values.token_ids,
+    "logit_bias": values.logit_bias,
+    "choice": values.choices,
+    "tools": values.tools,
+    "tool_choice": values.tool_choice,
+    **dict.fromkeys(("json_schema", "chat_template_kwargs"), values.json_object),
+    **dict.fromkeys(("regex", "grammar", "tool_format", "reasoning_effort"), values.text),
+}
+SWITCHES = (
+    *("ignore_eos", "parallel_tool_calls", "split_reasoning"),
+    *("add_generation_prompt", "continue_final_message"),
+)
+# Where all values come as text, these stay so even if they look like a number.
+TEXT_OPTIONS = ("stop", "tree", "verify", "cache_salt", "regex", "grammar", "tool_choice")
+STRUCTURES = ("json_schema", "regex", "choice", "grammar")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +90,24 @@ class Options:
     tree: str = "auto"
     verify: str = "auto"
     cache_salt: str | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop_token_ids: Sequence[int] = ()
+    logit_bias: Mapping[int, float] | None = None
+    prompt_logprobs: int | None = None
+    json_schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    tool_format: str | None = None
+    split_reasoning: bool = False
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
     def __post_init__(self) -> None:
         for name, (kind, in_range, wording) in _RANGES.items():
@@ -84,8 +121,31 @@ class Options:
         if not isinstance(self.verify, str) or self.verify not in VERIFIERS:
             choices = ", ".join(VERIFIERS)
             raise SpeccError(f"verify must be one of {choices}, not {brief(self.verify)}")
-        object.__setattr__(self, "stop", _parse_stops(self.stop))
+        for name, form in _FORMS.items():
+            if (value := getattr(self, name)) is not getattr(Options, name):
+                object.__setattr__(self, name, form(name, value))
+        for name in SWITCHES:
+            if getattr(self, name) not in (True, False):
+                raise SpeccError(f"{name} must be true or false")
         _ = self.widths
+        self._require_agreement()
+
+    def _require_agreement(self) -> None:
+        given = [name for name in STRUCTURES if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise SpeccError(f"give only one of {given[0]} and {given[1]}")
+        if self.requires_call and not self.functions:
+            raise SpeccError(f"tool_choice {brief(self.tool_choice)} matches none of the tools")
+        if self.ignore_eos and self.is_constrained:
+            raise SpeccError("a structured answer has an end; leave out ignore_eos")
+        if self.min_tokens > self.max_tokens:
+            raise SpeccError(f"min_tokens is above max_tokens, which is {self.max_tokens:,}")
+
+    def with_seed(self, seed: int | None) -> Self:
+        """Unlike `replace`, it does not check a large schema again."""
+        seeded = copy(self)
+        object.__setattr__(seeded, "seed", seed)
+        return seeded
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
@@ -114,6 +174,34 @@ class Options:
     @property
     def has_penalties(self) -> bool:
         return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+    @cached_property
+    def functions(self) -> list[values.Function]:
+        """The tools that the answer may call."""
+        offered = [*map(values.Function.of, self.tools)]
+        if isinstance(self.tool_choice, str):
+            return [] if self.tool_choice == "none" else offered
+        return [function for function in offered if function.name == self.tool_choice["name"]]
+
+    @property
+    def requires_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def has_structure(self) -> bool:
+        return any(getattr(self, name) is not None for name in STRUCTURES)
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether a grammar must bind the answer."""
+        binds_calls = self.requires_call or not self.parallel_tool_calls
+        return self.has_structure or any(binds_calls or f.strict for f in self.functions)
+
+    @property
+    def splits_reasoning(self) -> bool:
+        """Not by itself: a program may count on finding the thinking in a plain answer's text."""
+        knows_of_it = self.tools or self.reasoning_effort or self.chat_template_kwargs
+        return self.split_reasoning or self.has_structure or bool(knows_of_it)
 
 
 @dataclass(frozen=True)
@@ -155,19 +243,6 @@ UNSHARED = CacheOptions(prefix_sharing=False)
 
 def tree_nodes(widths: Sequence[int]) -> int:
     return sum(accumulate(widths, mul))
-
-
-def _parse_stops(stop: object) -> tuple[str, ...]:
-    stops = (stop,) if isinstance(stop, str) else stop
-    if not isinstance(stops, list | tuple) or not all(
-        isinstance(s, str) for s in stops[: MAX_STOPS + 1]
-    ):
-        raise SpeccError("stop must be a string or a list of strings")
-    if len(stops) > MAX_STOPS or any(len(s) > MAX_STOP_LENGTH for s in stops):
-        raise SpeccError(f"stop takes up to {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters")
-    if "" in stops:
-        raise SpeccError("a stop string is empty; give it some text, or leave it out")
-    return tuple(stops)
 
 
 def _parse_tree(tree: object) -> tuple[int, ...] | None:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_SEQUENCES
-from specc.runtime.results import Result
+from specc.runtime.results import Delta, Result
 from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.jobs import Job, Ticket
 from specc.runtime.scheduling.service import Service, as_failure
@@ -102,6 +102,10 @@ class _Stream:
     def close(self) -> None:
         self._feed.close()
 
+    def _note(self, update: Update) -> Delta:
+        self._result = update.result
+        return Delta(text=update.text, reasoning=update.reasoning, tool_calls=update.tool_calls)
+
     def _whole(self) -> Result:
         if self._feed.error is not None:
             raise as_failure(self._feed.error)
@@ -118,12 +122,17 @@ class Stream(_Stream, Iterator[str]):
         self._reading = threading.Lock()  # or a second reader would wait for a taken update
 
     def __next__(self) -> str:
-        with self._reading:
-            for _, update in self._feed:
-                self._result = update.result
-                if update.text:
-                    return update.text
-        raise StopIteration
+        return next(delta.text for delta in self.deltas() if delta.text)
+
+    def deltas(self) -> Iterator[Delta]:
+        """Read it in place of the text, to get the thinking and the tool calls too."""
+        while True:
+            with self._reading:
+                if (event := next(self._feed, None)) is None:
+                    return
+                delta = self._note(event[1])
+            if not delta.is_empty:
+                yield delta
 
     def result(self) -> Result:
         """Finishes the answer, if it is not finished yet, and returns all of it."""
@@ -140,12 +149,21 @@ class AsyncStream(_Stream, AsyncIterator[str]):
         self._reading = asyncio.Lock()
 
     async def __anext__(self) -> str:
+        while delta := await self._next_delta():
+            if delta.text:
+                return delta.text
+        raise StopAsyncIteration
+
+    async def deltas(self) -> AsyncIterator[Delta]:
+        while delta := await self._next_delta():
+            yield delta
+
+    async def _next_delta(self) -> Delta | None:
         async with self._reading:
             async for _, update in self._feed:
-                self._result = update.result
-                if update.text:
-                    return update.text
-        raise StopAsyncIteration
+                if not (delta := self._note(update)).is_empty:
+                    return delta
+        return None
 
     async def result(self) -> Result:
         async for _ in self:

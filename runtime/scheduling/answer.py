@@ -1,43 +1,52 @@
 """Builds a request's result from the decode loop's steps, and finds where it ends."""
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass
 from time import perf_counter
 
 from specc.runtime.options import Options
-from specc.runtime.results import DrafterStats, Result, Stats, TokenLogprobs
+from specc.runtime.results import Delta, DrafterStats, FinishReason, Result, Stats, TokenLogprobs
 from specc.runtime.speculation.decode import Request, Step
 from specc.runtime.speculation.tree import ROOT
 from specc.runtime.text.detokenizer import Detokenizer
+from specc.runtime.text.parser import AnswerParser
 from specc.runtime.text.prompts import Encoded
 from specc.runtime.text.stops import Stops
 from specc.runtime.text.transcript import Transcript
 from specc.runtime.text.vocabulary import Vocabulary
 
 
-@dataclass(frozen=True)
-class Update:
+@dataclass(frozen=True, kw_only=True)
+class Update(Delta):
     """What a step adds to an answer for good: no part of a stop string is ever among it."""
 
-    text: str
     token_ids: list[int]
     offsets: list[int]  # where each token begins in the answer's text
     logprobs: list[TokenLogprobs]  # empty unless asked for
+    prompt_logprobs: list[TokenLogprobs]  # likewise, and only in the first update
     result: Result | None  # in the last update
 
 
 class Answer:
     def __init__(
-        self, vocabulary: Vocabulary, end_tokens: Container[int], prompt: Encoded, options: Options
+        self,
+        vocabulary: Vocabulary,
+        end_tokens: Container[int],
+        prompt: Encoded,
+        options: Options,
+        parser: AnswerParser | None = None,
     ) -> None:
-        self.prompt_tokens = len(prompt.tokens)
-        self.continues = prompt.is_continued
-        stops = Stops(options.stop, vocabulary.controls)
-        self._transcript = Transcript(Detokenizer(vocabulary, self.continues), stops)
+        self.prompt = prompt.tokens
+        # A grammar has allowed the first token with its space.
+        continues = prompt.is_continued or options.is_constrained
+        detokenizer = Detokenizer(vocabulary, continues, parsed=parser is not None)
+        self._transcript = Transcript(detokenizer, Stops(options.stop, vocabulary.controls))
+        self._parser = parser
         self._end_tokens = end_tokens
-        self._with_logprobs = options.logprobs is not None
+        self._options = options
         # For each token: who drafted it, and its log-probabilities.
         self._winners: list[str | None] = []
         self._logprobs: list[TokenLogprobs] = []
@@ -56,7 +65,7 @@ class Answer:
         self._first_token_at = min(self._first_token_at, now)
         self._count(step)
         transcript = self._transcript
-        for token in step.tokens:
+        for token in step.tokens if self._options.max_tokens else ():
             if token in self._end_tokens:
                 transcript.stopped = True
             else:
@@ -65,16 +74,24 @@ class Answer:
                 break
         ended = transcript.stopped or request.finished
         text, new = transcript.settle(final=ended)
-        result = self._result(request, now) if ended else None
+        delta = Delta(text=text)
+        if self._parser:
+            delta = self._parser.push(text, final=ended, was_cut=not transcript.stopped)
         return Update(
-            text, transcript.tokens[new], transcript.offsets[new], self._logprobs[new], result
+            **vars(delta),
+            token_ids=transcript.tokens[new],
+            offsets=transcript.offsets[new],
+            logprobs=self._logprobs[new],
+            prompt_logprobs=request.prompt_logprobs if self._steps == 1 else [],
+            result=self._result(request, now) if ended else None,
         )
 
     def _result(self, request: Request, now: float) -> Result:
-        count = len(self._transcript.tokens)
+        count, parser, options = len(self._transcript.tokens), self._parser, self._options
+        thinking_length = parser.thinking_length if parser else 0
         won = Counter(self._winners[:count])
         stats = Stats(
-            prompt_tokens=self.prompt_tokens,
+            prompt_tokens=len(self.prompt),
             new_tokens=count,
             target_steps=self._steps,
             prefill_seconds=self._first_token_at - self._started_at,
@@ -88,14 +105,24 @@ class Answer:
             },
             cached_tokens=request.cached_tokens,
             queued_seconds=max(self._started_at - self._queued_at, 0.0),
+            mask_seconds=request.guide.seconds if request.guide else 0.0,
+            reasoning_tokens=bisect_left(self._transcript.offsets, thinking_length),
         )
         return Result(
-            text=self._transcript.text,
+            text=(parser or self._transcript).text,
             token_ids=self._transcript.tokens,
-            finish_reason="stop" if self._transcript.stopped else "length",
+            finish_reason=self._finish_reason(),
             stats=stats,
-            logprobs=self._logprobs[:count] if self._with_logprobs else None,
+            logprobs=None if options.logprobs is None else self._logprobs[:count],
+            prompt_logprobs=None if options.prompt_logprobs is None else request.prompt_logprobs,
+            reasoning=(parser.reasoning or None) if parser else None,
+            tool_calls=parser.calls if parser and options.tools else None,
         )
+
+    def _finish_reason(self) -> FinishReason:
+        if not self._transcript.stopped:
+            return "length"
+        return "tool_calls" if self._parser and self._parser.calls else "stop"
 
     def _count(self, step: Step) -> None:
         draft, drafted = step.draft, step.scored[1:]

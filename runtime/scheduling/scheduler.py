@@ -23,6 +23,7 @@ from specc.runtime.options import Options
 from specc.runtime.scheduling.admission import Admission, Client
 from specc.runtime.speculation.decode import Request, Step
 from specc.runtime.speculation.drafting import Drafting
+from specc.runtime.speculation.guide import Guide
 from specc.runtime.speculation.shapes.base import BatchLoad
 from specc.runtime.speculation.verifiers import verifier_for
 
@@ -50,11 +51,13 @@ class Scheduler:
     def preemptions(self) -> int:
         return self.admission.preemptions
 
-    def request(self, prompt: Sequence[int], options: Options) -> Request:
+    def request(
+        self, prompt: Sequence[int], options: Options, guide: Guide | None = None
+    ) -> Request:
         """It runs once it is added."""
         verifier = verifier_for(options, len(prompt), self.target.model.vocab_size)
         shape, drafters = self._drafting.plan(options, verifier)
-        return Request(self.target, prompt, options, verifier, shape, drafters)
+        return Request(self.target, prompt, options, verifier, shape, drafters, guide)
 
     def add(self, *requests: Request) -> None:
         """They count as one client."""

@@ -16,8 +16,9 @@ from specc.runtime.engines.loading import open_bundle
 from specc.runtime.errors import QueueFullError, RequestFailedError, SpeccError, UnavailableError
 from specc.runtime.execution.runner import open_runners
 from specc.runtime.options import CacheOptions, Hardware, Options
-from specc.runtime.scheduling.answer import Answer, Update
+from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.jobs import Counts, Job, Ticket
+from specc.runtime.scheduling.planner import Planner
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.speculation.decode import Request, Step
 from specc.runtime.system import after_fork
@@ -35,10 +36,11 @@ class Service:
         self.context_length = scheduler.target.context_length
         self.encoder = PromptEncoder(bundle.tokenizer, text, self.context_length)
         self.vocabulary = self.encoder.vocabulary
-        self.defaults: Mapping[str, Any] = {}  # the checkpoint's options, if they were asked for
+        self.defaults: Mapping[str, Any] = {}  # for requests' options, such as the checkpoint's
         self.counts = Counts(pages=scheduler.target.pool.pages)
         self.failure: str | None = None  # why it takes no more jobs
-        self._stop_tokens = frozenset(text.stop_token_ids)
+        vocab_size = scheduler.target.model.vocab_size
+        self._planner = Planner(self.encoder, vocab_size, text.stop_token_ids)
         self._max_queue = max_queue
         scheduler.expects_company = max_queue is not None
         self._active: dict[Request, Ticket] = {}  # the thread's own
@@ -67,18 +69,13 @@ class Service:
 
     def prepare(self, prompt: Prompt, options: Options) -> Job:
         """All bad input raises here."""
-        return self.job(self.encoder.tokenize(self.encoder.render(prompt, options.raw)), options)
+        return self.job(self.encoder.tokenize(self.encoder.render(prompt, options)), options)
 
     def job(self, prompt: Encoded, options: Options) -> Job:
         with self._lock:
             scheduler = self._live_scheduler()
-        if (token := max(prompt.tokens)) >= scheduler.target.model.vocab_size:
-            name = self.vocabulary.text_of(token)
-            raise SpeccError(
-                f"the prompt holds {name!r}, a token that the model has no weights for"
-            )
-        answer = Answer(self.vocabulary, self._stop_tokens, prompt, options)
-        return Job(scheduler.request(prompt.tokens, options), answer)
+        answer, guide = self._planner.plan(prompt, options)
+        return Job(scheduler.request(prompt.tokens, options, guide), answer)
 
     def require_room(self) -> None:
         """A server asks before it spends anything on a request."""

@@ -14,6 +14,7 @@ from specc.runtime.options import Options
 from specc.runtime.results import TokenLogprobs
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
+from specc.runtime.speculation.guide import Guide
 from specc.runtime.speculation.sampling import token_logprobs
 from specc.runtime.speculation.shapes.base import BatchLoad, TreeShape
 from specc.runtime.speculation.tree import ROOT
@@ -48,17 +49,21 @@ class Request:
         verifier: Verifier,
         shape: TreeShape,
         drafters: Sequence[Drafter],
+        guide: Guide | None = None,
     ) -> None:
         self.tokens = prompt  # replaced as it grows, so that several requests can share a prompt
         self.decoding = False  # or else it is waiting, or in prefill
         self.cached_tokens = 0  # of the prompt, which it found in the cache
         self.was_admitted = False
+        self.prompt_logprobs: list[TokenLogprobs] = []  # from its second token on, if asked for
         self._prompt_len = len(prompt)
         # The last position of the context still predicts a token.
-        self._end = min(len(prompt) + options.max_tokens, target.context_length + 1)
+        self._end = min(len(prompt) + max(options.max_tokens, 1), target.context_length + 1)
         self._target = target
         self._sequence = KvSequence(target.pool, options.cache_salt)
         self._logprobs = options.logprobs
+        self._prompt_alternatives = options.prompt_logprobs
+        self.guide = guide
         self._verifier = verifier
         self._shape = shape
         self._drafters = drafters
@@ -83,12 +88,12 @@ class Request:
     def expected_prefill(self) -> int:
         """While it waits: the tokens that the cache lacked when this was first asked."""
         with closing(self._sequence):
-            self._sequence.match_prefix(self.tokens)
+            self._match_prefix()
             return self.pending_tokens
 
     def admit(self, spare_pages: int) -> bool:
         """Takes its pages, shared where they can be, if that leaves enough to spare."""
-        self._sequence.match_prefix(self.tokens)
+        self._match_prefix()
         if not self._sequence.reserve(len(self.tokens), spare_pages):
             self._sequence.close()
             return False
@@ -128,16 +133,21 @@ class Request:
         """Runs the next chunk of pending tokens. The last chunk gives a new token."""
         tokens, start = self.tokens, self._sequence.prefix_len
         self.decoding = rows == self.pending_tokens
-        chunk = self._sequence.extend_chain(tokens[start : start + rows], 1 if self.decoding else 0)
+        scored = rows if self._scores_prompt else 1 if self.decoding else 0
+        chunk = self._sequence.extend_chain(tokens[start : start + rows], scored)
         scores = yield from self._score(chunk)
-        step = self._verify(Draft(tokens), {ROOT: 0}, scores) if self.decoding else None
+        if self._scores_prompt:
+            self.prompt_logprobs += self._logprobs_in_prompt(scores, start, rows)
+        step = None
+        if self.decoding:
+            step = self._verify(Draft(tokens, self.guide), {ROOT: scored - 1}, scores)
         for drafter in self._drafters:
             if drafter.reaches(len(tokens) + 1) and self._shape.wants(drafter, load):
                 yield from drafter.prefill(tokens[: start + rows])
         return step
 
     def step(self, load: BatchLoad) -> Task[Step | None]:
-        draft = Draft(self.tokens)
+        draft = Draft(self.tokens, self.guide)
         max_depth = self._end - len(self.tokens) - 1
         kept = yield from self._shape.grow(draft, self._drafters, max_depth, load)
 
@@ -155,6 +165,23 @@ class Request:
             drafter.commit(draft, nodes, scores, step.tokens)
         return step
 
+    @property
+    def _scores_prompt(self) -> bool:
+        is_asked = self._prompt_alternatives is not None
+        return is_asked and len(self.prompt_logprobs) < self._prompt_len - 1
+
+    def _match_prefix(self) -> None:
+        """The cache holds no logits, so rows that are still to be scored must run."""
+        scored = len(self.prompt_logprobs) + 1
+        self._sequence.match_prefix(self.tokens[:scored] if self._scores_prompt else self.tokens)
+
+    def _logprobs_in_prompt(self, scores: Scores, start: int, rows: int) -> list[TokenLogprobs]:
+        count = self._prompt_alternatives or 0
+        places = range(len(self.prompt_logprobs), min(start + rows, self._prompt_len - 1))
+        for place in places:
+            scores.argmax(place - start)  # it refuses NaN
+        return [token_logprobs(scores.row(p - start), self.tokens[p + 1], count) for p in places]
+
     def _score(self, segment: Segment) -> Task[Scores]:
         scores = yield Call(TARGETS_TURN, self._target, segment)
         self._sequence.cache_full_pages(self.tokens)
@@ -163,6 +190,8 @@ class Request:
     def _verify(self, draft: Draft, rows: dict[int, int], scores: Scores) -> Step:
         new = self._verifier.walk(draft, rows, scores)
         self.tokens = [*self.tokens, *new]  # a new list: the draft keeps the old one
+        if self.guide:
+            self.guide.commit(new)
         path = draft.tree.follow(new[:-1])
         logprobs = [
             token_logprobs(scores.row(rows[node]), token, self._logprobs)

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from specc.runtime.engines.base import Indices
+from specc.runtime.speculation.guide import Guide
 from specc.runtime.speculation.sampling import Probabilities
 from specc.runtime.speculation.tree import TokenTree
+from specc.runtime.text.matcher import Mask
 
 
 class Trial(NamedTuple):
@@ -26,7 +28,8 @@ class Guess(NamedTuple):
 
 
 class Draft:
-    def __init__(self, tokens: Sequence[int]) -> None:
+    def __init__(self, tokens: Sequence[int], guide: Guide | None = None) -> None:
+        self._guide = guide
         self.tokens = tokens  # the prompt and the answer so far; the last is the root's
         self.tree = TokenTree(tokens[-1])
         self.guesses: dict[int, dict[str, Guess]] = defaultdict(dict)  # by node, then drafter
@@ -46,7 +49,18 @@ class Draft:
         return nodes
 
     def tokens_at(self, node: int) -> list[int]:
-        return [*self.tokens, *(self.tree.tokens[step] for step in self.tree.path_to(node)[1:])]
+        return [*self.tokens, *self.tokens_below_root(node)]
+
+    def tokens_below_root(self, node: int) -> tuple[int, ...]:
+        return tuple(self.tree.tokens[step] for step in self.tree.path_to(node)[1:])
+
+    def allowed(self, node: int) -> Mask | None:
+        """The tokens that the target may write after a node, or None for all."""
+        return self._guide.for_target(self.tokens_below_root(node)) if self._guide else None
+
+    def draftable(self, node: int) -> Mask | None:
+        """Those of them that its children may hold."""
+        return self._guide.for_drafters(self.tokens_below_root(node)) if self._guide else None
 
     def position_after(self, node: int) -> int:
         return len(self.tokens) + self.tree.depths[node]

@@ -9,6 +9,7 @@ from specc.runtime.execution.runner import Runner
 from specc.runtime.limits import MAX_TENANTS
 from specc.runtime.options import Options, tree_nodes
 from specc.runtime.speculation.drafters.base import Drafter
+from specc.runtime.speculation.drafters.grammar import GrammarDrafter
 from specc.runtime.speculation.drafters.lookup import LookupDrafter
 from specc.runtime.speculation.drafters.model import ModelDrafter
 from specc.runtime.speculation.drafters.recycling import RecyclingDrafter
@@ -28,8 +29,8 @@ class Drafting:
         self._history = lru_cache(MAX_TENANTS)(
             lambda _: (RecyclingDrafter(vocab_size), SuffixIndex())
         )
-        # One for each verifier, since each accepts at its own rate.
-        self._auto_shapes: dict[str, AutoShape] = defaultdict(
+        # For each verifier, with a grammar and without, since each accepts at its own rate.
+        self._auto_shapes: dict[tuple[str, bool], AutoShape] = defaultdict(
             lambda: AutoShape(target.costs, models, target.tree_nodes)
         )
 
@@ -44,8 +45,10 @@ class Drafting:
         if options.widths is None:
             if index is not None:  # within one request, `lookup` does its work
                 free.append(SuffixDrafter(index))
+            if options.is_constrained:
+                free.insert(0, GrammarDrafter())
             # The free ones go first: where they are sure, no model need be asked.
-            return self._auto_shapes[options.method], free + models
+            return self._auto_shapes[options.method, options.is_constrained], free + models
         drafters = (models or free) if options.widths else []
         if len(drafters) * tree_nodes(options.widths) > self._tree_nodes:
             raise SpeccError(

@@ -18,6 +18,7 @@ from specc.runtime.speculation.tree import ROOT
 
 # A drafter samples among its best few tokens only. That is then its q, so nothing is inexact.
 _SAMPLED_CANDIDATES = 48
+_UNSHAPED = Options(temperature=1)
 
 
 @cache
@@ -31,6 +32,17 @@ class Verifier:
         self._prompt_len = prompt_len
         self._vocabulary = _all_tokens(vocab_size)
         self._rng = Rng(options.seed)
+        self._bias: Logits | None = None
+        if options.logit_bias:
+            self._bias = np.zeros(vocab_size, np.float32)
+            self._bias[[*options.logit_bias]] = [*options.logit_bias.values()]
+        # Whether the best token is simply the one with the highest logit.
+        self._is_plain = not (
+            options.has_penalties
+            or options.logit_bias
+            or options.min_tokens
+            or options.is_constrained
+        )
 
     def walk(self, draft: Draft, rows: Mapping[int, int], scores: Scores) -> list[int]:
         """The tokens that this pass yields. `rows` has each scored node's row of `scores`."""
@@ -53,13 +65,22 @@ class Verifier:
         raise NotImplementedError
 
     def _penalised(self, draft: Draft, node: int, logits: Logits, tokens: Indices) -> Logits:
+        if self._bias is not None:
+            logits = logits + self._bias[tokens]
         if not self._options.has_penalties:
             return logits
         return penalise(logits, tokens, draft.tokens_at(node), self._prompt_len, self._options)
 
+    def _target_logits(self, draft: Draft, node: int, logits: Logits) -> Logits:
+        logits = self._penalised(draft, node, logits, self._vocabulary)
+        if (mask := draft.allowed(node)) is None:
+            return logits
+        return np.where(mask, logits, np.float32(-np.inf))
+
     def _p(self, draft: Draft, node: int, logits: Logits) -> Probabilities:
+        logits = self._target_logits(draft, node, logits)
         best_token(logits)  # NaN would become token 0
-        return distribution(self._penalised(draft, node, logits, self._vocabulary), self._options)
+        return distribution(logits, self._options)
 
     def _q(self, draft: Draft, node: int, best: Candidates) -> Probabilities:
         logits = np.nan_to_num(best.logits, neginf=-1e9, posinf=1e9)  # a broken drafter is no fault
@@ -81,19 +102,19 @@ def _likeliest(tokens: Indices, q: Probabilities, count: int) -> tuple[list[int]
 
 class Greedy(Verifier):
     def candidates(self, children: int) -> int:
-        return super().candidates(children) if self._options.has_penalties else children
+        return children if self._is_plain else super().candidates(children)
 
     def guess(self, draft: Draft, node: int, best: Candidates, children: int) -> list[Guess]:
-        if not self._options.has_penalties:
+        if self._is_plain:
             return top_guesses(best.tokens.tolist(), best.probabilities.tolist())
         logits = self._penalised(draft, node, best.logits, best.tokens)
-        q = distribution(logits, Options(temperature=1))
+        q = distribution(logits, _UNSHAPED)
         return top_guesses(*_likeliest(best.tokens, q, children))
 
     def _choose(self, draft: Draft, node: int, scores: Scores, row: int) -> int:
-        if not self._options.has_penalties:
+        if self._is_plain:
             return scores.argmax(row)
-        return best_token(self._penalised(draft, node, scores.row(row), self._vocabulary))
+        return best_token(self._target_logits(draft, node, scores.row(row)))
 
 
 class Naive(Verifier):

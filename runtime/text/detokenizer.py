@@ -10,15 +10,21 @@ _ESCAPES = dict.fromkeys(range(0xDC80, 0xDD00), REPLACEMENT)
 class Detokenizer:
     """It works on bytes, so a token costs the same whatever came before it."""
 
-    def __init__(self, vocabulary: Vocabulary, continues: bool = False) -> None:
-        """A text that `continues` a raw prompt keeps its first space."""
+    def __init__(
+        self, vocabulary: Vocabulary, continues: bool = False, parsed: bool = False
+    ) -> None:
+        """A text that `continues` a raw prompt keeps its first space.
+
+        One that will be `parsed` keeps the control tokens that mark thinking and tool calls.
+        """
+        self._shown = vocabulary.markers if parsed else frozenset()
         self.started = continues
         self._vocabulary = vocabulary
         self._unfinished = b""  # the start of a character; at the end of a text it is dropped
 
     def push(self, token: int) -> tuple[str, str]:
         """Replacements for an unfinished character that it does not go on with, and its text."""
-        if not self._vocabulary.is_text(token):
+        if not (self._vocabulary.is_text(token) or token in self._shown):
             return "", ""
         new = self._vocabulary.bytes_of(token, first=not self.started)
         self.started, abandoned = True, ""

@@ -1,6 +1,7 @@
 """Turns a prompt or a conversation into tokens, and refuses a long one before that costs much."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
@@ -13,13 +14,18 @@ from specc.runtime.limits import (
     MAX_MESSAGES,
     SHORT_PROMPT_CHARACTERS,
 )
+from specc.runtime.options import Options
+from specc.runtime.results import ToolCall
 from specc.runtime.system import ForkSafeLock
 from specc.runtime.text.controls import ControlGuard
+from specc.runtime.text.formats import call_format
 from specc.runtime.text.templates import ChatTemplate
+from specc.runtime.text.tool_chats import calls_as_text, tools_as_text, with_calls
 from specc.runtime.text.vocabulary import Vocabulary
+from specc.runtime.values import Json, is_token
 
-Message = Mapping[str, str]
-Prompt = str | Sequence[Message]
+Message = Mapping[str, Any]
+Prompt = str | Sequence[Message] | Sequence[int]
 
 _CHUNK = 8192  # characters, whose tokens are counted at a time
 _TOKENS_PER_CUT = 32  # far more than cutting a text there can add
@@ -34,6 +40,9 @@ class Rendered(NamedTuple):
     text: str
     is_chat: bool
     is_disguised: bool = False
+    is_unfinished: bool = False  # a chat whose last message the answer goes on with
+    is_bare: bool = False  # a raw text that gets no start token
+    tokens: list[int] | None = None  # in place of the text
 
     @property
     def is_long(self) -> bool:
@@ -43,6 +52,7 @@ class Rendered(NamedTuple):
 class Encoded(NamedTuple):
     tokens: list[int]
     is_continued: bool  # or else the answer is a text of its own
+    is_chat: bool = False
 
 
 class PromptEncoder:
@@ -53,15 +63,19 @@ class PromptEncoder:
         self._guard = ControlGuard(self.vocabulary)
         self._context_length = context_length
         source = entry.chat_template
+        self.template_source = source or ""
         self._template = None if source is None else ChatTemplate(source, entry.special_tokens)
 
     def encode(self, prompt: Prompt, raw: bool) -> list[int]:
-        return self.tokenize(self.render(prompt, raw)).tokens
+        return self.tokenize(self.render(prompt, Options(raw=raw))).tokens
 
-    def render(self, prompt: Prompt, raw: bool) -> Rendered:
+    def render(self, prompt: Prompt, options: Options) -> Rendered:
         """The quick half. Of a long prompt, it counts only the tokens at the start."""
+        if isinstance(prompt, list | tuple) and prompt and is_token(prompt[0]):
+            return Rendered("", is_chat=False, tokens=self._given_tokens(prompt))
+        raw, variables = options.raw, _template_variables(options)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        text = self._text_in(messages)
+        chat, text = self._chat_in(messages, variables)
         if isinstance(prompt, str) and not (prompt if raw else prompt.strip()):
             raise self._empty()
         if isinstance(prompt, str) and (raw or self._template is None):
@@ -69,7 +83,7 @@ class PromptEncoder:
         elif raw:
             raise SpeccError("messages need the chat template; leave out raw, or pass a string")
         else:
-            rendered = self._render_chat(messages, self._guard.spelled_in(text))
+            rendered = self._render_chat(chat, variables, self._guard.spelled_in(text), options)
         if rendered.is_long:
             self._require_room(rendered, counted=SHORT_PROMPT_CHARACTERS)
         return rendered
@@ -80,43 +94,66 @@ class PromptEncoder:
                 self._require_room(rendered, counted=len(rendered.text))
                 tokens = self._tokens(rendered)
         else:
-            tokens = self._tokens(rendered)
+            tokens = rendered.tokens or self._tokens(rendered)
         if not tokens:
             raise self._empty()
         if len(tokens) > self._context_length:
             raise self._too_long(f"{len(tokens):,} tokens")
-        return Encoded(tokens, not rendered.is_chat and any(map(self.vocabulary.is_text, tokens)))
+        goes_on = rendered.is_unfinished or not rendered.is_chat
+        has_text = any(map(self.vocabulary.is_text, tokens))
+        return Encoded(tokens, goes_on and has_text, rendered.is_chat)
 
-    def _text_in(self, messages: object) -> str:
-        """All their strings, once they are known to be messages of a size that could fit."""
+    def _given_tokens(self, tokens: Sequence[Any]) -> list[int]:
+        if len(tokens) > self._context_length:
+            raise self._too_long(f"{len(tokens):,} tokens")
+        if not all(is_token(token) and token < 2**31 for token in tokens):
+            raise SpeccError("a prompt of token ids takes only whole numbers from the vocabulary")
+        return [*map(int, tokens)]
+
+    def _chat_in(self, messages: object, variables: Json) -> tuple[list[Json], str]:
+        """The messages as plain data and all their strings, if their size is one that could fit."""
         if isinstance(messages, list | tuple) and len(messages) > MAX_MESSAGES:
             raise SpeccError(f"a chat has at most {MAX_MESSAGES:,} messages")
         if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
             raise SpeccError(
-                "a prompt is a string, or a list of messages whose role and content are strings"
+                "a prompt is a string, token ids, or a list of messages whose role and content "
+                "are strings"
             )
         if not messages:
             raise self._empty()
-        length = sum(len(message["content"]) for message in messages)
+        length = sum(len(message.get("content") or "") for message in messages)
         if length > self._context_length * MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{length:,} characters")
+        chat = [*map(with_calls, _copy(messages, str))]
         strings: list[str] = []
-        _copy(messages, strings.append)
+        _copy([*chat, variables], strings.append)
         text = "\0".join(strings)
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise SpeccError("the prompt is not valid Unicode; save or type it as UTF-8") from error
-        return text
+        return chat, text
 
-    def _render_chat(self, messages: Sequence[Message], spelled: list[int]) -> Rendered:
-        if self._template is None:
+    def _render_chat(
+        self, messages: list[Json], variables: Json, spelled: list[int], options: Options
+    ) -> Rendered:
+        if (template := self._template) is None:
             raise SpeccError("this model has no chat template; pass the prompt as a string")
-        disguised = _copy(messages, lambda text: self._guard.disguise(text, spelled))
+        *chat, variables = _copy([*messages, variables], lambda t: self._guard.disguise(t, spelled))
+        if options.tools or any(message.get("tool_calls") for message in chat):
+            form = call_format(template.source, options.tool_format)
+            if not template.knows_calls:
+                chat = [calls_as_text(message, form) for message in chat]
+            if not template.knows_tools:
+                chat = tools_as_text(chat, variables.pop("tools", ()), form)
+        is_unfinished = options.continue_final_message
         try:
-            return Rendered(self._template.render(disguised), True, bool(spelled))
+            text = (template.render_unfinished if is_unfinished else template.render)(
+                chat, variables
+            )
         except SpeccError as error:  # it may quote a message, and the disguise is a secret
             raise SpeccError(self._guard.reveal(str(error))) from None
+        return Rendered(text, True, bool(spelled), is_unfinished)
 
     def _require_room(self, rendered: Rendered, counted: int) -> None:
         """Counts the first characters' tokens in chunks, and gives up once there are too many."""
@@ -129,9 +166,9 @@ class PromptEncoder:
                 raise self._too_long(f"more than {least:,} tokens")
 
     def _tokens(self, rendered: Rendered) -> list[int]:
-        text, is_chat, is_disguised = rendered
-        if not is_disguised:
-            tokens = self._token_ids(text, add_special_tokens=not is_chat)
+        text, is_chat = rendered.text, rendered.is_chat
+        if not rendered.is_disguised:
+            tokens = self._token_ids(text, add_special_tokens=not (is_chat or rendered.is_bare))
             if not (is_chat and self._guard.is_needed(text, tokens)):
                 return tokens
         return self._guard.encode(text)
@@ -153,18 +190,33 @@ class PromptEncoder:
         )
 
 
+def _template_variables(options: Options) -> Json:
+    variables: Json = {"add_generation_prompt": options.add_generation_prompt}
+    if effort := options.reasoning_effort:
+        variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    variables |= options.chat_template_kwargs or {}
+    if taken := variables.keys() & {"messages", "tools"}:
+        raise SpeccError(f"chat_template_kwargs cannot set {min(taken)}; give them by themselves")
+    return variables | ({"tools": options.tools} if options.functions else {})
+
+
 def _is_message(value: object) -> bool:
-    return isinstance(value, Mapping) and all(
-        isinstance(value.get(key), str) for key in ("role", "content")
-    )
+    match value:
+        case {"role": str(), "content": str()}:
+            return True
+        case {"role": str(), "tool_calls": [_, *_], **others}:
+            return others.get("content") is None
+    return False
 
 
 def _copy(value: Any, change: Callable[[str], Any], depth: int = 0) -> Any:
     """As plain data with each string changed, so that a template gets no object to call."""
     if depth > MAX_MESSAGE_DEPTH:
-        raise SpeccError(f"a message is nested more than {MAX_MESSAGE_DEPTH} deep")
+        raise SpeccError(f"a message or a tool is nested more than {MAX_MESSAGE_DEPTH} deep")
     if isinstance(value, str):
         return change(str.__str__(value))
+    if isinstance(value, ToolCall):
+        value = asdict(value)
     if isinstance(value, Mapping):
         items = value.items()
         return {_copy(key, change): _copy(item, change, depth + 1) for key, item in items}

@@ -12,23 +12,40 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from specc.runtime.errors import SpeccError
+from specc.runtime.values import Json
 
 _REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")
+_CUT = "7346019285512"  # digits, which no filter changes
 
 
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        self._source = source
-        self._variables = {"tools": None, "documents": None, **variables}
+        self.source = source
+        self.knows_calls = "tool_calls" in source
+        usual = {"tools": None, "documents": None, "add_generation_prompt": True}
+        self._variables = {**usual, **variables}
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render_unfinished(self, messages: Sequence[Json], variables: Json) -> str:
+        """Up to the end of the last message's content, so that the model goes on with it."""
+        *before, last = messages
+        marked = [*before, {**last, "content": f"{last['content']}{_CUT} "}]
+        chat = self.render(marked, variables | {"add_generation_prompt": False})
+        text, found, rest = chat.rpartition(_CUT)
+        if not found:
+            raise SpeccError("the chat template leaves the last message out, so it cannot go on")
+        return text if rest.startswith(" ") else text.rstrip()  # as the template trims
+
+    def render(self, messages: Sequence[Json], variables: Json) -> str:
         template = self._template
         try:
-            return template.render(
-                self._variables, messages=[*map(_usual, messages)], add_generation_prompt=True
-            )
+            return template.render(self._variables | variables, messages=[*map(_usual, messages)])
         except Exception as error:  # a template is a program, and can fail in any way
             raise SpeccError(f"the chat template refused these messages: {error!s:.300}") from error
+
+    @cached_property
+    def knows_tools(self) -> bool:
+        parsed = self._template.environment.parse(self.source)
+        return any(name.name == "tools" for name in parsed.find_all(jinja2.nodes.Name))
 
     @cached_property
     def _template(self) -> jinja2.Template:
@@ -41,7 +58,7 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _refuse
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
-            return environment.from_string(self._source)
+            return environment.from_string(self.source)
         except jinja2.TemplateSyntaxError as error:
             raise SpeccError(
                 f"the chat template is broken ({error}); mend it, or use raw"

@@ -217,7 +217,7 @@ def test_threads_may_share_a_model(bundle):
         ("x", {"tree": "1," * (4 << 20)}, "tree has more than 4,096 characters"),
         ("x", {"tree": [2, 2]}, "is malformed"),
         ("x", {"stop": ["a"] * 10**6}, "up to 64 strings"),
-        ("x", {"max_tokens": 0}, "max_tokens must be"),
+        ("x", {"max_tokens": -1}, "max_tokens must be"),
         ("x", {"max_tokens": 2.5}, "max_tokens must be"),
     ],
     ids=lambda value: str(value).encode("ascii", "replace").decode()[:20],

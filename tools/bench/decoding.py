@@ -48,6 +48,7 @@ class StepTime:
     target: float
     drafter: float
     python: float
+    masks: float  # a part of Python's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +111,7 @@ def run(
 
     for mode, options in modes.items():
         for line in lines:  # so that a bad one is refused before any is timed
-            prepare(services[mode], line, options)
+            prepare(services[mode], line, replace(options, **line.structure))
     results: dict[str, list[Result]] = {mode: [] for mode in modes}
     engine_seconds = {mode: np.zeros(len(runners)) for mode in modes}
     order, read_before = deque(modes), disk_bytes_read()
@@ -158,7 +159,7 @@ def _answer(
     service: Service, runners: Sequence[Runner], line: PromptLine, options: Options
 ) -> tuple[Result, NDArray[np.float64]]:
     """With each engine's time after the first token."""
-    job, busy = prepare(service, line, options), []
+    job, busy = prepare(service, line, replace(options, **line.structure)), []
     job.observer = lambda step: busy.append([runner.engine.busy_seconds for runner in runners])
     return Stream(service, job).result(), np.subtract(busy[-1], busy[0])
 
@@ -174,7 +175,7 @@ def same_tokens(results: Sequence[Result], others: Sequence[Result]) -> bool:
 
 def generated_tokens(result: Result) -> int:
     """An end token counts as one."""
-    return result.stats.new_tokens + (1 if result.finish_reason == "stop" else 0)
+    return result.stats.new_tokens + (0 if result.finish_reason == "length" else 1)
 
 
 def _figures(results: Sequence[Result], baseline: Sequence[Result], comparable: bool) -> Figures:
@@ -203,6 +204,7 @@ def _step_time(results: Sequence[Result], engines: NDArray[np.float64]) -> StepT
         target=ratio(target, steps),
         drafter=ratio(drafter, steps),
         python=ratio(seconds - target - drafter, steps),
+        masks=ratio(sum(result.stats.mask_seconds for result in results), steps),
     )
 
 

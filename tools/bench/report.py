@@ -56,10 +56,12 @@ def _speeds(report: Report) -> str:
 
 
 def _step_times(report: Report) -> str:
-    rows = [["a step", "target", "drafter", "python"]]
+    with_masks = any(step.masks for step in report.step_seconds.values())
+    rows = [["a step", "target", "drafter", "python", *(["of that, masks"] if with_masks else [])]]
     for mode, step in report.step_seconds.items():
-        parts = (step.target, step.drafter, step.python)
-        rows.append([mode, *(f"{s * 1e3:.1f} ms ({ratio(s, sum(parts)):.1%})" for s in parts)])
+        parts = [step.target, step.drafter, step.python]
+        shown = [*parts, step.masks] if with_masks else parts
+        rows.append([mode, *(f"{s * 1e3:.1f} ms ({ratio(s, sum(parts)):.1%})" for s in shown)])
     return format_table(rows, labels=1)
 
 

@@ -17,6 +17,7 @@ from specc.runtime.engines.distributed import launch
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.scheduling.service import checkpoint_defaults
+from specc.runtime.text.formats import CALL_FORMATS
 from specc.tools.command import flag
 
 path_type = click.Path(path_type=Path)
@@ -41,6 +42,14 @@ generation_config = flag(
     "--generation-config",
     "Take the sampling defaults from the checkpoint's generation_config.json.",
     is_flag=True,
+)
+tool_format = flag(
+    "--tool-format",
+    "Read tool calls in this format, instead of the one that the chat template shows.",
+    type=click.Choice(CALL_FORMATS),
+)
+split_reasoning = flag(
+    "--split-reasoning", "Keep the model's thinking apart from every answer's text.", is_flag=True
 )
 TREE_HELP = "Shape the token tree: auto, off, or the children per node at each depth, as in 2,2,1."
 VERIFY_HELP = "Choose how sampled drafts are accepted. Each way keeps the model's distribution."

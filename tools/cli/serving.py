@@ -1,6 +1,7 @@
 """The commands of the two servers."""
 
 import re
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -28,9 +29,26 @@ _max_queue = flag(
 @flags.bundle
 @flag("--host", "Listen on this address; 0.0.0.0 lets other machines in.", default="127.0.0.1")
 @flag("--port", "Listen on this port; 0 picks one.", type=click.IntRange(0, 65535), default=8000)
-@flag("--api-key", "Require this key on the /v1 routes.", envvar="SPECC_API_KEY", show_envvar=True)
+@flag(
+    "--api-key",
+    "Require this key on all routes but /health and /metrics.",
+    envvar="SPECC_API_KEY",
+    show_envvar=True,
+)
+@flag(
+    "--allow-origin origins",
+    "Let web pages from this origin, such as http://localhost:3000, call the server. "
+    "You can give several.",
+    multiple=True,
+    metavar="URL",
+)
+@flag(
+    "--access-log/--no-access-log", "Log a line for each request, without its text.", default=True
+)
 @_name
 @_max_queue
+@flags.tool_format
+@flags.split_reasoning
 @flags.hardware
 @flags.cache_tokens
 @flags.prefix_sharing
@@ -40,25 +58,35 @@ def serve(
     host: str,
     port: int,
     api_key: str | None,
+    origins: Sequence[str],
+    access_log: bool,
     name: str,
     max_queue: int,
     hardware: Hardware,
     cache_tokens: int | None,
     prefix_sharing: bool,
     generation_config: bool,
+    **defaults: Any,
 ) -> None:
-    """Serve BUNDLE through OpenAI's chat and completion routes."""
+    """Serve BUNDLE through OpenAI's routes for chats, completions and responses."""
     with flags.extra("serve"):
         from specc.tools.serving.openai import app as openai_app
         from specc.tools.serving.openai import server as openai_server
+        from specc.tools.serving.openai.access_log import AccessLog
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):
         raise SpeccError("an API key takes one or more visible ASCII characters")
+    origins = [origin.removesuffix("/").lower() for origin in origins]
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", origin) for origin in origins):
+        raise SpeccError("an origin is a scheme and a host, such as http://localhost:3000, or *")
     cache = CacheOptions(cache_tokens, prefix_sharing)
     with (
         openai_server.listen(host, port) as listener,
         closing(Service.open(bundle, hardware, cache, max_queue, generation_config)) as service,
     ):
-        app = openai_app.create_app(service, name, api_key)
+        service.defaults = {**service.defaults, **defaults}
+        app = openai_app.create_app(service, name, api_key, origins)
+        if access_log:
+            app.add_middleware(AccessLog)
         note(f"Serving {name} at {openai_server.url_of(listener)}/v1")
         openai_server.run(app, listener)
 

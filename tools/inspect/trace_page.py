@@ -47,7 +47,7 @@ class TracePage:
 
     def add_answer(self, prompt: Prompt, result: Result, steps: Sequence[Step]) -> None:
         trees = [self._nodes(step) for step in steps]
-        self._answers.append(_Answer(prompt, result, self._pieces(steps, result.text), trees))
+        self._answers.append(_Answer(prompt, result, self._pieces(steps, result), trees))
 
     def render(self) -> str:
         source = Path(__file__).with_name("trace_page.html").read_text(encoding="utf-8")
@@ -56,14 +56,18 @@ class TracePage:
         hues = {name: _HUES[index % len(_HUES)] for index, name in enumerate(names)}
         return environment.from_string(source).render(answers=self._answers, hues=hues)
 
-    def _pieces(self, steps: Sequence[Step], text: str) -> list[_Piece]:
-        """`text` cut at its tokens. It may end sooner than they do, at a stop."""
-        detokenizer = Detokenizer(self._vocabulary, continues=True)
+    def _pieces(self, steps: Sequence[Step], result: Result) -> list[_Piece]:
+        """Its text, cut at its tokens. It may end sooner than they do, at a stop."""
+        is_split = bool(result.stats.reasoning_tokens or result.tool_calls)
+        detokenizer = Detokenizer(self._vocabulary, continues=True, parsed=is_split)
         spelled = [
             _Piece("".join(detokenizer.push(token)), winner or TARGET, number)
             for number, step in enumerate(steps, 1)
             for token, winner in zip(step.tokens, step.winners, strict=True)
         ]
+        if is_split:  # the page shows all that the model wrote
+            return spelled[: result.stats.new_tokens]
+        text = result.text
         # A chat's answer may have lost its first space.
         whole, pieces = "".join(piece.text for piece in spelled), []
         start = 0 if whole.startswith(text) else -1

@@ -20,16 +20,20 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _JSON_START = re.compile(r"""\s*(\{\s*"|\[\s*\{\s*"|\[\s*"(?=.*"\s*\]\s*\Z))""", re.DOTALL)
 
 
-def read_prompts(path: Path) -> list[PromptLine]:
+def read_text(path: Path) -> str:
     with path.open("rb") as file:
         content = file.read(MAX_PROMPT_FILE_BYTES + 1)
     if len(content) > MAX_PROMPT_FILE_BYTES:
         raise SpeccError(f"{path} is larger than {MAX_PROMPT_FILE_BYTES >> 20} MiB; split it")
     try:
-        text = content.decode(json.detect_encoding(content))
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         raise SpeccError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    lines = [read_row(row, f"{path}, {place}: ") for place, row in _rows(path, text)]
+
+
+def read_prompts(path: Path) -> list[PromptLine]:
+    rows = _rows(path, read_text(path))
+    lines = [read_row(row, f"{path}, {place}: ") for place, row in rows]
     if not lines:
         raise SpeccError(f"{path} holds no prompts; write one on each line")
     return lines

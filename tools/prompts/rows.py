@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from specc.runtime import SpeccError
-from specc.runtime.options import Options
+from specc.runtime.options import STRUCTURES, Options
 from specc.runtime.text.prompts import Prompt
+from specc.tools.prompts.structure import with_structure
 
 ID_FIELDS = ("id", "custom_id", "question_id")
 OPTION_FIELDS = tuple(option.name for option in fields(Options))
@@ -28,6 +29,11 @@ class PromptLine:
     origin: str = ""  # the file and line, ready to go before an error
     ids: Mapping[str, Any] = field(default_factory=dict)  # to echo, under their own names
     options: Mapping[str, Any] = field(default_factory=dict)  # the row's own
+
+    @property
+    def structure(self) -> dict[str, Any]:
+        """Its schema or grammar, which benchmarks take as a part of the prompt."""
+        return {name: self.options[name] for name in STRUCTURES if name in self.options}
 
 
 def read_row(row: Any, origin: str) -> PromptLine:
@@ -73,7 +79,7 @@ def _message(message: Any) -> dict[str, Any]:
             return {"role": _ROLES.get(role.lower(), role.lower()), "content": content}
         case {"role": str(), "content": list(parts)}:
             return _message(message | {"content": "\n".join(map(_text_part, parts))})
-        case {"role": str(), "content": str()}:
+        case {"role": str(), "content": str()} | {"role": str(), "tool_calls": [_, *_]}:
             return dict(message)
     raise SpeccError("each message needs a role and a content, which are strings")
 
@@ -88,6 +94,7 @@ def _text_part(part: Any) -> str:
 def _batch_body(body: Mapping[str, Any]) -> dict[str, Any]:
     """A request in OpenAI's batch format, under the names that other rows use."""
     row = {name: value for name, value in body.items() if value is not None and name not in _LABELS}
+    row = with_structure(row)
     if "max_completion_tokens" in row:
         row["max_tokens"] = row.pop("max_completion_tokens")
     if "messages" not in row:

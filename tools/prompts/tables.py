@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 from specc.runtime import SpeccError
 from specc.runtime.limits import MAX_PROMPT_FILE_BYTES, MAX_TITLE_ROWS
-from specc.runtime.options import Options
+from specc.runtime.options import SWITCHES, TEXT_OPTIONS, Options
 from specc.tools.prompts.rows import ID_FIELDS, OPTION_FIELDS
 
 _SEPARATORS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # a separator that no text holds, so that a prompt keeps its commas
 _OTHER_NAMES = ("prompts", "question", "questions", "instruction", "input", "query", "text")
-_TEXT_OPTIONS = ("stop", "tree", "verify", "cache_salt")
-_TEXT_FIELDS = ("prompt", "system", "category", *ID_FIELDS, *_TEXT_OPTIONS)
+_TEXT_FIELDS = ("prompt", "system", "category", *ID_FIELDS, *TEXT_OPTIONS)
 
 
 class Header(NamedTuple):
@@ -97,9 +96,9 @@ def _with_prompt(names: Sequence[str], path: object) -> list[str]:
 def _value(name: str, cell: str) -> Any:
     """What is neither text nor a number stays as it is, for `Options` to refuse."""
     if name in _TEXT_FIELDS or name not in OPTION_FIELDS:
-        return cell if name == "stop" else cell.strip()
+        return cell if name in ("stop", "regex") else cell.strip()
     word = cell.strip().lower()
-    if name == "raw":
+    if name in ("raw", *SWITCHES):
         return {"true": True, "1": True, "false": False, "0": False}.get(word, cell)
     with suppress(ValueError):
         if isinstance(getattr(Options, name), float):

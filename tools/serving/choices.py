@@ -1,7 +1,7 @@
 """What both servers do with a request: several answers to a prompt."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from specc.runtime import SpeccError
@@ -13,6 +13,12 @@ from specc.runtime.scheduling.service import Service
 from specc.runtime.text.prompts import Prompt
 
 DEFAULT_NAME = "specc"
+_GRAMMAR_THREADS = 16
+
+
+def grammar_threads() -> ThreadPoolExecutor:
+    """Requests with a grammar are prepared on these, so that no other waits for a slow compile."""
+    return ThreadPoolExecutor(_GRAMMAR_THREADS, "specc-grammar")
 
 
 def without_defaults(
@@ -33,9 +39,9 @@ def prepare_choices(
     if type(n) is not int or not 1 <= n * len(prompts) <= MAX_CHOICES:
         raise SpeccError(f"n times the number of prompts must be from 1 to {MAX_CHOICES}")
     seeds = [None if options.seed is None else (options.seed + i) % 2**64 for i in range(n)]
-    choices = [replace(options, seed=seed) for seed in seeds]
+    choices = [*map(options.with_seed, seeds)]
     # The quick refusals of all the prompts come before the tokenizing of any.
-    rendered = [service.encoder.render(prompt, options.raw) for prompt in prompts]
+    rendered = [service.encoder.render(prompt, options) for prompt in prompts]
     encoded = map(service.encoder.tokenize, rendered)
     return [service.job(prompt, choice) for prompt in encoded for choice in choices]
 
@@ -44,6 +50,9 @@ def join_updates(updates: Sequence[Update]) -> Update:
     """One job's updates as one."""
     return Update(
         text="".join(update.text for update in updates),
+        reasoning="".join(update.reasoning for update in updates),
+        tool_calls=[call for update in updates for call in update.tool_calls],
+        prompt_logprobs=[entry for update in updates for entry in update.prompt_logprobs],
         token_ids=[token for update in updates for token in update.token_ids],
         offsets=[offset for update in updates for offset in update.offsets],
         logprobs=[entry for update in updates for entry in update.logprobs],

@@ -58,7 +58,16 @@ class FreeDrafter(Drafter):
         """Each node's guesses, best first."""
         raise NotImplementedError
 
+    def allowed_guesses(
+        self, draft: Draft, nodes: Sequence[int], children: int
+    ) -> list[list[Guess]]:
+        found = self.guess(draft, nodes, children)
+        for node, guesses in zip(nodes, found, strict=True):
+            if guesses and (mask := draft.draftable(node)) is not None:
+                guesses[:] = [guess for guess in guesses if mask[guess.token]]
+        return found
+
     def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
         yield from ()
-        guessed = zip(nodes, self.guess(draft, nodes, children), strict=True)
+        guessed = zip(nodes, self.allowed_guesses(draft, nodes, children), strict=True)
         return [child for node, guesses in guessed for child in draft.add(node, self.name, guesses)]

@@ -17,7 +17,7 @@ class LookupDrafter(FreeDrafter):
 
     def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
         self._haystack += "".join(map(chr, draft.tokens[len(self._haystack) :]))
-        paths = ([draft.tree.tokens[step] for step in draft.tree.path_to(n)[1:]] for n in nodes)
+        paths = map(draft.tokens_below_root, nodes)
         return [_continuation(self._haystack + "".join(map(chr, path))) for path in paths]
 
 

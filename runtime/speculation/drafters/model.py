@@ -38,7 +38,11 @@ class ModelDrafter(Drafter):
             yield from self.score(draft, unscored, children)
         added = []
         for node in filter(self.is_ready, nodes):
-            guesses = self._verifier.guess(draft, node, self._best[node], children)
+            best = self._best[node]
+            if (mask := draft.draftable(node)) is not None:  # it must shape q before a draw
+                kept = mask[best.tokens]
+                best = Candidates(best.tokens[kept], best.logits[kept], best.probabilities[kept])
+            guesses = self._verifier.guess(draft, node, best, children) if len(best.tokens) else []
             added += draft.add(node, self.name, guesses)
         return added
 

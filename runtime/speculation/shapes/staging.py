@@ -32,7 +32,8 @@ def nodes_ahead(
         row_cost = (costs.seconds(rows + 1) - costs.seconds(rows)) / costs.seconds(1)
         below: dict[int, float] = {}
         for drafter in free:
-            for node, guesses in zip(level, drafter.guess(draft, [*level], _GUESSES), strict=True):
+            found = drafter.allowed_guesses(draft, [*level], _GUESSES)
+            for node, guesses in zip(level, found, strict=True):
                 for guess in guesses:
                     if (chance := level[node] * guess.chance) > max(row_cost, _LEAST_CHANCE):
                         child = draft.tree.add(node, guess.token)

@@ -87,5 +87,5 @@ def test_a_tree_option_is_read_or_refused_by_its_size(widths):
     "tree", ["", "2,,1", "2,", "0", "-1", "1.5", "2x2", "²", "9" * 5000, 3, None]
 )
 def test_a_malformed_tree_option_is_refused(tree):
-    with pytest.raises(SpeccError, match="is malformed|more than 4,096 characters"):
+    with pytest.raises(SpeccError, match=r"is malformed|more than 4,096 characters"):
         Options(tree=tree)

@@ -22,6 +22,8 @@ from specc.tools.bench.gpu import command as gpu
 from specc.tools.bench.processes import SPECC
 from specc.tools.cli.program import cli
 from specc.tools.serving import bench as serving
+from support.bundles import with_text
+from support.reports import printed
 
 
 def specc(*arguments, **options):
@@ -277,3 +279,16 @@ def test_every_flag_has_a_sentence_of_help_that_stands_alone():
     for text in [command.help for command in commands] + [flag.help for flag in flags]:
         assert re.fullmatch(r"[A-Z]\S*( \S+){3,}\.", " ".join(text.split())), text
         assert not re.search(r"likewise|^The same", text), text
+
+
+def test_structure_and_tools_come_from_files_and_rows(endless_bundle, tmp_path):
+    bundle = with_text(endless_bundle, tmp_path / "bundle", stop_token_ids=[257])
+    (schema := tmp_path / "schema.json").write_text('{"const": "é"}\r\n', encoding="utf-16")
+    assert printed(cli, "generate", bundle, "Go", "--json-schema", schema) == '"é"\n'
+    (tools := tmp_path / "tools.json").write_text('[{"name": "ping"}]', encoding="utf-8-sig")
+    flags = ["--tools", tools, "--tool-choice", "ping", "--trace", tmp_path / "trace.html"]
+    assert json.loads(printed(cli, "generate", bundle, "Go", *flags))["name"] == "ping"
+    assert "&lt;" in (tmp_path / "trace.html").read_text()
+    (rows := tmp_path / "rows.csv").write_text('prompt,regex,choice\nGo,007,\nGo,,"[""a""]"\n')
+    assert printed(cli, "generate", bundle, "--prompts", rows) == "007\na\n"
+    assert "masks" in printed(cli, "bench", bundle, "--prompts", rows, "--max-tokens", 4)

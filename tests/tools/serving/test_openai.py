@@ -19,6 +19,7 @@ import pytest
 from specc.runtime import load
 from specc.runtime.scheduling.answer import Answer
 from specc.runtime.system import raise_descriptor_limit
+from specc.runtime.text import matcher
 from specc.tools.bench.processes import SPECC, fetch, openai_server, start_server
 from support import tiny
 from support.bundles import open_service, with_text
@@ -197,7 +198,7 @@ def chat(**fields):
         (("/v1/embeddings", {}), 404, "Not Found"),
         (("/v1/models", {}), 405, "Method Not Allowed"),
         (chat(messages=[]), 400, "the prompt is empty"),
-        (chat(messages=[{"role": "tool", "content": "x"}]), 400, "messages.0.role"),
+        (chat(messages=[{"role": "robot", "content": "x"}]), 400, "messages.0.role"),
         (chat(messages=[{"role": "user", "content": [{"type": "image_url"}]}]), 400, "'text'"),
         (chat(messages=[{"role": "user", "content": "x" * 300}]), 400, "the context holds 200"),
         (chat(messages=[0] * 2_000_000), 400, "more than 262,144 JSON values"),
@@ -209,17 +210,26 @@ def chat(**fields):
         (chat(**dict.fromkeys(map(str, range(200_000)), 1)), 400, "does not support 0"),
         (chat(temperature="1"), 400, "temperature: Input should be a valid number"),
         (chat(temperature=float("nan")), 400, "temperature must be"),
-        (chat(max_tokens=0), 400, "max_tokens must be"),
+        (chat(max_tokens=-1), 400, "max_tokens must be"),
         (chat(max_tokens=True), 400, "max_tokens: Input should be a valid integer"),
         (chat(seed=2**70), 400, "seed must be"),
         (chat(n=0), 400, "from 1 to 64"),
         (chat(n=10**9), 400, "from 1 to 64"),
         (chat(top_logprobs=2), 400, "needs logprobs"),
         (chat(tree="2x", stream=True), 400, "is malformed"),
-        (chat(tools=[{"type": "function"}]), 400, "does not support tools"),
-        (chat(response_format={"type": "json_object"}), 400, "does not support response_format"),
-        ((COMPLETIONS, {"prompt": "x", "echo": True}), 400, "does not support echo"),
-        ((COMPLETIONS, {"prompt": [1, 2]}), 400, "prompt.0: Input should be a valid string"),
+        (chat(tools=[{"type": "function"}]), 400, "a tool's name"),
+        (chat(response_format={"type": "json_schema"}), 400, "with a schema"),
+        (chat(structured_outputs={"structural_tag": "{}"}), 400, "structured_outputs.structural"),
+        (chat(guided_regex="a", response_format={"type": "json_object"}), 400, "two structures"),
+        (chat(messages=[{"role": "user"}]), 400, "needs a content"),
+        (chat(messages=[{"role": "assistant", "tool_calls": [{}]}]), 400, "needs a name"),
+        (chat(audio={"voice": "a"}), 400, "does not support audio"),
+        ((COMPLETIONS, {"prompt": [1, 2000]}), 400, "no weights for"),
+        ((COMPLETIONS, {"prompt": [1, "a"]}), 400, "prompt"),
+        (("/v1/responses", {"input": "x", "previous_response_id": "a"}), 400, "previous_response"),
+        (("/v1/responses", {"input": [{"type": "item_reference"}]}), 400, "item_reference"),
+        (("/tokenize", {}), 400, "either a prompt or messages"),
+        (("/detokenize", {"tokens": [-1]}), 400, "tokens must be from 0 to 257"),
         ((COMPLETIONS, {"prompt": [], "n": -1}), 400, "from 1 to 64"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -390,7 +400,7 @@ def test_more_silent_connections_than_descriptors_lock_nobody_out(bundle):
 
 
 def test_a_second_ctrl_c_ends_the_server_with_one_line(endless_bundle):
-    command = [SPECC, "serve", endless_bundle, "--port"]
+    command = [SPECC, "serve", endless_bundle, "--no-access-log", "--port"]
     with start_server(lambda port: [*command, port], stderr=subprocess.PIPE) as server:
         running = send(server.url, *chat(n=64, stream=True, tree="off")).getresponse()
         assert running.readline()
@@ -419,3 +429,105 @@ def test_a_busy_port_is_refused_in_one_line(bundle):
         done = subprocess.run([*command, str(taken.getsockname()[1])], capture_output=True)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and b"Address already in use" in line
+
+
+def test_an_echo_gives_what_a_harness_scores(server, model):
+    prompts = [model.tokenize(text, raw=True) for text in ("<s>héllo", "ab")]
+    request = {"model": "specc", "echo": True, "logprobs": 1, "temperature": 0}
+    reply = server.client.completions.create(prompt=prompts, max_tokens=0, **request)
+    assert [choice.text for choice in reply.choices] == ["<s>héllo", "ab"]
+    assert reply.choices[0].logprobs.text_offset == [0, 3, 4, 4, 5, 6, 7]
+    for prompt, choice in zip(prompts, reply.choices, strict=True):
+        expected = model.generate(prompt, max_tokens=0, prompt_logprobs=0).prompt_logprobs
+        assert choice.logprobs.token_logprobs == [None, *(entry.logprob for entry in expected)]
+
+    (whole,) = server.client.completions.create(prompt="ab", max_tokens=9, **request).choices
+    chunks = server.client.completions.create(prompt="ab", max_tokens=9, stream=True, **request)
+    pieces = [chunk.choices[0] for chunk in chunks]
+    assert "".join(piece.text for piece in pieces) == whole.text
+    assert [t for piece in pieces for t in piece.logprobs.tokens] == whole.logprobs.tokens
+    assert whole.text == "ab" + model.generate("ab", raw=True, max_tokens=9).text
+
+
+def test_tokenize_and_detokenize(server, model):
+    def post(route, **body):
+        return json.load(fetch(server.url + route, body))
+
+    assert post("/tokenize", prompt="")["tokens"] == []
+    tokens = post("/tokenize", messages=HELLO)["tokens"]
+    assert tokens == model.tokenize(HELLO)
+    text = post("/detokenize", tokens=tokens)["prompt"]
+    assert text == "<s>user: Hello</s><s>assistant:"
+    expected = {"count": len(tokens), "max_model_len": 200, "tokens": tokens, "token_strs": None}
+    assert post("/tokenize", prompt=text) == expected
+
+
+@pytest.fixture(scope="module")
+def ending_bundle(bundle, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ending") / "bundle"
+    template = tiny.TEMPLATE + "{% if ponder %}<think>{% endif %}"
+    return with_text(bundle, folder, stop_token_ids=[tiny.END_TOKEN], chat_template=template)
+
+
+def test_vllms_fields_bind_an_answer_and_labels_do_nothing(ending_bundle):
+    labels = {"metadata": {"a": "b"}, "store": True, "service_tier": "auto", "top_k": -1}
+    with serving(ending_bundle) as server:
+        for fields in (
+            {"structured_outputs": {"choice": ["7"]}},
+            {"structured_outputs": {"json": '{"const": 7}', "regex": None, "json_object": False}},
+            {"guided_regex": "7", "min_tokens": 1, "logit_bias": {"5": 100}},
+            {"guided_grammar": 'root ::= "7"'},
+        ):
+            reply = json.load(fetch(server.url + CHAT, {"messages": HELLO, **labels, **fields}))
+            assert reply["choices"][0]["message"] == {"role": "assistant", "content": "7"}
+
+
+def test_thinking_comes_under_both_names_and_as_an_item_of_a_response(ending_bundle):
+    fields = {"chat_template_kwargs": {"ponder": True}, "temperature": 0, "ignore_eos": True}
+    thought = load(ending_bundle).generate(HELLO, max_tokens=20, **fields).reasoning
+    with serving(ending_bundle) as server:
+        request = {"model": "specc", "messages": HELLO, "max_tokens": 20, "extra_body": fields}
+        message = server.client.chat.completions.create(**request).choices[0].message
+        assert (message.reasoning, message.reasoning_content) == (thought, thought)
+        chunks = server.client.chat.completions.create(stream=True, **request)
+        deltas = [chunk.choices[0].delta.to_dict() for chunk in chunks]
+        assert "".join(delta.get("reasoning", "") for delta in deltas) == thought
+        response = server.client.responses.create(
+            model="specc", input="Hello", max_output_tokens=20, extra_body=fields
+        )
+        (item,) = type(response).model_validate(response.to_dict()).output
+        assert (item.type, item.content[0].text) == ("reasoning", thought)
+        assert response.incomplete_details.reason == "max_output_tokens"
+        assert response.usage.output_tokens_details.reasoning_tokens == 20
+
+
+def test_slow_compiles_hold_up_no_other_request(ending_bundle, monkeypatch):
+    trial, go = matcher._after_trial, threading.Event()
+    monkeypatch.setattr(matcher, "_after_trial", lambda text: go.wait(PATIENCE) and trial(text))
+    with serving(ending_bundle) as server:
+        body = {"messages": HELLO, "max_tokens": 3}
+        slow = [send(server.url, CHAT, body | {"regex": f"{n % 2}"}) for n in range(40)]
+        assert json.load(fetch(server.url + CHAT, body, timeout=PATIENCE / 2))["choices"]
+        go.set()
+        assert {connection.getresponse().status for connection in slow} == {200}
+
+
+def test_named_origins_may_call_and_the_log_holds_no_text(bundle, tmp_path):
+    def allowed(origin):
+        connection = HTTPConnection(urlsplit(server.url).netloc, timeout=PATIENCE)
+        asked = {"method": "POST", "headers": "authorization,content-type"}
+        headers = {f"access-control-request-{name}": value for name, value in asked.items()}
+        connection.request("OPTIONS", CHAT, headers=headers | {"origin": origin})
+        return connection.getresponse().getheader("access-control-allow-origin")
+
+    command, log = [SPECC, "serve", bundle, "--allow-origin", "http://a.test/"], tmp_path / "log"
+    with (
+        log.open("w") as stderr,
+        start_server(lambda port: [*command, "--port", port], stderr=stderr) as server,
+    ):
+        assert (allowed("http://a.test"), allowed("http://b.test")) == ("http://a.test", None)
+        send(server.url, "/a%0Ab?key=secret", {}).getresponse()
+        fetch(server.url + COMPLETIONS, {"prompt": "secret", "max_tokens": 3}).read()
+        wait_until(lambda: COMPLETIONS in log.read_text())
+    assert "POST /a%0Ab 404" in log.read_text() and "secret" not in log.read_text()
+    assert "prompt_tokens=6 completion_tokens=3 cached_tokens=0\n" in log.read_text()

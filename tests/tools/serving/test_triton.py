@@ -12,6 +12,8 @@ import pytest
 from specc.runtime import SpeccError, load
 from specc.tools.bench.processes import fetch
 from specc.tools.cli.program import cli
+from support import tiny
+from support.bundles import with_text
 from support.reports import printed
 from support.serving import PATIENCE, in_triton, wait_until
 
@@ -31,6 +33,8 @@ def server(bundle, endless_bundle, tmp_path_factory):
     specc_triton(bundle, folder / "written", "--threads", 1)
     flags = ["--name", "endless", "--max-queue", 1, "--no-prefix-sharing", "--threads", 1]
     specc_triton(endless_bundle, folder / "written", *flags)
+    ending = with_text(endless_bundle, folder / "ending", stop_token_ids=[tiny.END_TOKEN])
+    specc_triton(ending, folder / "written", "--name", "ending", "--threads", 1)
     with in_triton((folder / "written").rename(folder / "moved")) as running:
         yield running
 
@@ -261,3 +265,23 @@ def test_nothing_in_a_repository_is_overwritten_and_nothing_is_left_half_done(
     shutil.rmtree(bundle_copy)
     assert [path.name for path in repository.iterdir()] == ["specc"]
     assert load(repository / "specc" / "1" / "bundle").generate("x", max_tokens=1).token_ids
+
+
+def test_structure_and_tool_calls(server):
+    def ask(parameters, **inputs):
+        inputs |= {"sampling_parameters": parameters, "exclude_input_in_output": True}
+        return channel.ask(name="ending", text_input="Go", **inputs)[0]
+
+    tools = [{"name": "ping"}]
+    calling = {"tools": tools, "tool_choice": "ping", "raw": False, "max_tokens": 99}
+    with channel_to(server) as channel:
+        for parameters in ({"regex": "42"}, {"structured_outputs": '{"json": {"const": 42}}'}):
+            assert ask(parameters).as_numpy("text_output").tolist() == [b"42"]
+        (call,) = json.loads(ask(calling, return_tool_calls=True).as_numpy("tool_calls")[0])
+        assert (call["name"], call["arguments"]) == ("ping", {})
+        for parameters, message in (
+            (calling, "return_tool_calls"),
+            ({"regex": "("}, "invalid regex"),
+        ):
+            with pytest.raises(grpc.InferenceServerException, match=message):
+                ask(parameters)

@@ -9,9 +9,12 @@ import numpy as np
 from click.core import ParameterSource
 
 from specc.compiler.sources.opening import open_source
+from specc.runtime import SpeccError
 from specc.runtime.engines.cpu.library import Cpu, checked_threads
+from specc.runtime.options import Options
 from specc.runtime.system import processor_name
 from specc.runtime.text.prompts import PromptEncoder
+from specc.runtime.values import Json
 from specc.tools.bench.compare import with_genai, with_openvino, with_specc, with_transformers
 from specc.tools.bench.compare.peer import Entry, Question, Setup
 from specc.tools.bench.compare.programs import MissingPeerError
@@ -29,6 +32,7 @@ from specc.tools.prompts.files import BUILT_IN_PROMPTS, read_prompts
 from specc.tools.prompts.rows import PromptLine
 
 _USUAL_PEERS = (LLAMA_CPP.name, with_genai.NAME, with_transformers.NAME)
+_WITH_SCHEMAS = {LLAMA_CPP.name, IK_LLAMA_CPP.name}
 _WARM_UP = PromptLine("Name one colour.")
 _MOST_RIVALS = 4  # loaded at once
 
@@ -92,7 +96,7 @@ def compare(
     text = source.read_text_assets()
     encoder = PromptEncoder(text.tokenizer, text.entry(), source.architecture.context_length)
     warm_up, *questions = (
-        Question(line.task, line.prompt, encoder.encode(line.prompt, raw=False))
+        Question(line.task, line.prompt, encoder.encode(line.prompt, raw=False), _schema(line))
         for line in (_WARM_UP, *sample_tasks(lines, per_task))
     )
     context = max(len(question.tokens) for question in (warm_up, *questions)) + max_tokens + 1
@@ -119,6 +123,8 @@ def compare(
     if click.get_current_context().get_parameter_source("chosen") is ParameterSource.DEFAULT:
         folders = {IK_LLAMA_CPP.name: ik_llama_cpp, with_openvino.NAME: openvino}
         chosen = [name for name in known if name in chosen or folders[name]]
+    if any(q.json_schema is not None for q in questions) and {*chosen} - _WITH_SCHEMAS:
+        raise SpeccError("only the llama.cpp peers are given a row's schema; name them with --peer")
     click.echo(f"{with_specc.NAME}: {with_specc.describe()}")
     peers = _present({name: known[name] for name in chosen})
     passage = _with_reference(Passage.of(lines, text.tokenizer, windows), setups[0])
@@ -130,6 +136,11 @@ def compare(
         rows.append(format_processor_row(labels, rounds, with_specc.roofline(setup)))
         peers.pop(with_transformers.NAME, None)  # it is the same at every width
     click.echo("\n".join(["", PROCESSORS_HEADER, *rows]))
+
+
+def _schema(line: PromptLine) -> Json | None:
+    schema = Options(**line.structure).json_schema
+    return None if schema is None else dict(schema)
 
 
 def _run_rounds(

@@ -9,6 +9,7 @@ from specc.compiler.output.staging import staged
 from specc.compiler.sources.hub import checkpoint_folder
 from specc.runtime.system import peak_memory
 from specc.runtime.text.prompts import Prompt
+from specc.runtime.values import Json
 from specc.tools.bench.compare.quality import Passage, Quality
 
 PLAIN = "plain"  # a peer's setting without speculation
@@ -18,6 +19,7 @@ class Question(NamedTuple):
     task: str
     prompt: Prompt
     tokens: list[int]  # after the chat template
+    json_schema: Json | None = None
 
 
 class Timing(NamedTuple):

@@ -183,8 +183,10 @@ class _Server(Runtime):
         return self._complete(question, self._setup.max_tokens, cached=False)
 
     def _complete(self, question: Question, tokens: int, cached: bool) -> Timing:
-        request = {"prompt": question.tokens, "n_predict": tokens}
+        request: dict[str, Any] = {"prompt": question.tokens, "n_predict": tokens}
         request |= {"temperature": 0, "top_k": 1, "cache_prompt": cached}
+        if question.json_schema is not None:
+            request["json_schema"] = question.json_schema
         timings = self._post("/completion", request)["timings"]
         return Timing(
             timings["prompt_n"],

@@ -55,7 +55,10 @@ class _Specc(Runtime):
 
     def answer(self, question: Question) -> Timing:
         result = self._model.generate(
-            question.prompt, tree=self._tree, max_tokens=self._setup.max_tokens
+            question.prompt,
+            tree=self._tree,
+            max_tokens=self._setup.max_tokens,
+            json_schema=question.json_schema,
         )
         tokens, _, seconds = decode_totals([result])
         return Timing(result.stats.prompt_tokens, result.stats.prefill_seconds, tokens, seconds)

@@ -1,13 +1,14 @@
 """The routes of `specc serve`."""
 
 import asyncio
-import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -18,32 +19,56 @@ from starlette.types import Receive, Scope, Send
 
 from specc.runtime import SpeccError
 from specc.runtime.errors import QueueFullError, RequestFailedError, UnavailableError
+from specc.runtime.options import Options
 from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.jobs import Job
 from specc.runtime.scheduling.service import Service
 from specc.runtime.streams import AsyncFeed
+from specc.runtime.values import Json
 from specc.tools.serving.choices import join_updates, prepare_choices
 from specc.tools.serving.metrics import readings
+from specc.tools.serving.openai.access_log import USAGE
+from specc.tools.serving.openai.bodies import ApiError
 from specc.tools.serving.openai.intake import Intake
-from specc.tools.serving.openai.replies import ChatReply, CompletionReply, Json, Reply
-from specc.tools.serving.openai.requests import ApiError, Body, ChatBody, CompletionBody
+from specc.tools.serving.openai.replies import ChatReply, CompletionReply, Reply
+from specc.tools.serving.openai.requests import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    Generating,
+    TokenizeBody,
+)
+from specc.tools.serving.openai.responses import ResponsesBody, ResponsesReply
 
 _CLIENT_GONE = 499  # for the log; nobody receives it
 _FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
 
+_Prepared = tuple[Generating, list[Job], Reply]
 Updates = AsyncIterator[tuple[int, Update]]
 
 
-def create_app(service: Service, name: str, api_key: str | None) -> FastAPI:
+def create_app(
+    service: Service, name: str, api_key: str | None, origins: Sequence[str] = ()
+) -> FastAPI:
     routes = _Routes(service, name, api_key)
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(routes.authorise)])
-    v1.post("/chat/completions")(routes.chat)
-    v1.post("/completions")(routes.complete)
-    v1.get("/models")(routes.models)
-    v1.get("/models/{name:path}")(routes.model)
+    guarded = APIRouter(dependencies=[Depends(routes.authorise)])
+    guarded.post("/v1/chat/completions")(routes.chat)
+    guarded.post("/v1/completions")(routes.complete)
+    guarded.post("/v1/responses")(routes.respond)
+    guarded.get("/v1/models")(routes.models)
+    guarded.get("/v1/models/{name:path}")(routes.model)
+    guarded.post("/tokenize")(routes.tokenize)
+    guarded.post("/detokenize")(routes.detokenize)
 
     app = FastAPI(openapi_url=None)
-    app.include_router(v1)
+    app.include_router(guarded)
+    if origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+        )
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
     for kind in (SpeccError, HTTPException, ClientDisconnect):
@@ -59,6 +84,7 @@ class _Routes:
             "object": "model",
             "created": int(time.time()),
             "owned_by": "specc",
+            "max_model_len": service.context_length,
         }
         self._name = name
         self._api_key = api_key
@@ -87,6 +113,15 @@ class _Routes:
     async def complete(self, request: Request) -> Response:
         return await self._generate(request, CompletionBody, CompletionReply)
 
+    async def respond(self, request: Request) -> Response:
+        return await self._generate(request, ResponsesBody, ResponsesReply)
+
+    async def tokenize(self, request: Request) -> Response:
+        return await self._convert(request, TokenizeBody)
+
+    async def detokenize(self, request: Request) -> Response:
+        return await self._convert(request, DetokenizeBody)
+
     async def models(self) -> Json:
         return {"object": "list", "data": [self._card]}
 
@@ -107,27 +142,40 @@ class _Routes:
             message = f"there is no model {name!r:.80}; this server has {self._name!r}"
             raise ApiError(404, message, "model_not_found", "model")
 
-    async def _generate(self, request: Request, form: type[Body], style: type[Reply]) -> Response:
+    async def _convert(
+        self, request: Request, form: type[TokenizeBody | DetokenizeBody]
+    ) -> Response:
+        def answer(content: bytes) -> Response:
+            body = form.parse(content)
+            self._require_model(body.model)
+            return JSONResponse(body.answer(self._service))
+
+        return await self._intake.take(request, answer)
+
+    async def _generate(
+        self, request: Request, form: type[Generating], style: type[Reply]
+    ) -> Response:
         arrival = time.perf_counter()
         service = self._service
 
-        def prepare(content: bytes) -> tuple[Body, list[Job], Reply]:
+        def prepare(body: Generating, options: Options) -> _Prepared:
+            jobs = prepare_choices(service, body.prompts(), body.n, options)
+            return body, jobs, style(self._name, service.vocabulary, body, options, jobs)
+
+        def read(content: bytes) -> _Prepared | Callable[[], _Prepared]:
             service.require_room()
             body = form.parse(content)
             self._require_model(body.model)
-            options = body.options(service)
-            jobs = prepare_choices(service, body.prompts(), body.n, options)
-            return (
-                body,
-                jobs,
-                style(self._name, service.vocabulary, body.n, options.logprobs is not None),
-            )
+            rest = partial(prepare, body, options := body.options(service))
+            return rest if options.is_constrained else rest()
 
-        body, jobs, reply = await self._intake.take(request, prepare)
+        taken = await self._intake.take(request, read)
+        body, jobs, reply = await self._intake.compile(taken) if callable(taken) else taken
+        request.scope[USAGE] = reply.usage
         feed = AsyncFeed(self._service, jobs)
         updates = self._timed(feed, arrival)
         if body.stream:
-            return _EventStream(feed, _events(reply, updates, body.stream_options.include_usage))
+            return _EventStream(feed, _events(reply, updates))
 
         choices: list[list[Update]] = [[] for _ in jobs]
         async with _ends_with_the_client(feed, request.receive):
@@ -187,20 +235,15 @@ class _EventStream(StreamingResponse):
                 await self.stream_response(send)
 
 
-async def _events(reply: Reply, updates: Updates, with_usage: bool) -> AsyncIterator[str]:
-    def event(content: Json) -> str:
-        return f"data: {json.dumps(content)}\n\n"
-
+async def _events(reply: Reply, updates: Updates) -> AsyncIterator[str]:
+    yield "".join(reply.opening())
     try:
         async for index, update in updates:
-            if update.text or update.token_ids or update.result:
-                yield event(reply.chunk(index, update) | ({"usage": None} if with_usage else {}))
+            yield "".join(reply.events(index, update))
     except SpeccError as error:
-        yield event(_error_body(_as_api_error(error)))
-        return
-    if with_usage:
-        yield event(reply.usage_chunk())
-    yield "data: [DONE]\n\n"
+        yield "".join(reply.failure(_error_fields(_as_api_error(error))))
+    else:
+        yield "".join(reply.closing())
 
 
 def _as_api_error(error: Exception) -> ApiError:
@@ -220,11 +263,10 @@ def _as_api_error(error: Exception) -> ApiError:
     return ApiError(400, str(error))
 
 
-def _error_body(error: ApiError) -> Json:
+def _error_fields(error: ApiError) -> Json:
     kinds = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
     kind = kinds.get(error.status, "invalid_request_error")
-    fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-    return {"error": fields}
+    return {"message": str(error), "type": kind, "param": error.param, "code": error.code}
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -233,4 +275,4 @@ async def _refuse(request: Request, error: Exception) -> Response:
         401: {"www-authenticate": "Bearer"},
         429: {"retry-after": "1"},
     }.get(refusal.status, getattr(error, "headers", None))
-    return JSONResponse(_error_body(refusal), refusal.status, headers)
+    return JSONResponse({"error": _error_fields(refusal)}, refusal.status, headers)

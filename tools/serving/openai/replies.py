@@ -1,82 +1,142 @@
 """A request's updates in OpenAI's forms: whole, or as chunks."""
 
+import json
 import secrets
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
-from specc.runtime import Result, TokenLogprobs
+from specc.runtime import Result, TokenLogprobs, ToolCall
+from specc.runtime.options import Options
 from specc.runtime.scheduling.answer import Update
+from specc.runtime.scheduling.jobs import Job
+from specc.runtime.text.detokenizer import Detokenizer
 from specc.runtime.text.vocabulary import Vocabulary
+from specc.runtime.values import Json
+from specc.tools.serving.openai.requests import CompletionBody, Generating
 
-Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # as at OpenAI, since JSON has no infinity
 
 
 class Reply:
-    id_prefix: str
-    whole_kind: str
-    chunk_kind: str
+    """A stream is `opening`, then `events` for each update, and then `closing` or `failure`."""
 
-    def __init__(self, model: str, vocabulary: Vocabulary, n: int, with_logprobs: bool) -> None:
-        identifier = f"{self.id_prefix}-{secrets.token_hex(12)}"
-        self._head = {"id": identifier, "created": int(time.time()), "model": model}
+    id_prefix: str
+
+    def __init__(
+        self,
+        model: str,
+        vocabulary: Vocabulary,
+        body: Generating,
+        options: Options,
+        jobs: Sequence[Job],
+    ) -> None:
+        self.results: dict[int, Result] = {}
+        self._id, self._created = f"{self.id_prefix}{secrets.token_hex(12)}", int(time.time())
+        self._model = model
         self._vocabulary = vocabulary
-        self._n = n
-        self._with_logprobs = with_logprobs
-        self._results: dict[int, Result] = {}
-        self._begun: set[int] = set()  # the choices that have had a chunk
-        self._with_text: set[int] = set()  # and those that have had a token of text
+        self._body = body
+        self._options = options
+        self._prompts = [job.answer.prompt for job in jobs]
+        self._counts: Counter[int] = Counter()  # each choice's tokens so far, once it has begun
+        self._calls: Counter[int] = Counter()
+        self._with_text: set[int] = set()  # the choices that have had a token of text
 
     def whole(self, updates: Sequence[Update]) -> Json:
-        choices = [self._choice(i, update, streamed=False) for i, update in enumerate(updates)]
-        return self._head | {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
+        raise NotImplementedError
 
-    def chunk(self, index: int, update: Update) -> Json:
-        choice = self._choice(index, update, streamed=True)
-        return self._head | {"object": self.chunk_kind, "choices": [choice]}
+    def opening(self) -> Iterator[str]:
+        yield from ()
 
-    def usage_chunk(self) -> Json:
-        return self._head | {"object": self.chunk_kind, "choices": [], "usage": self._usage()}
+    def events(self, index: int, update: Update) -> Iterator[str]:
+        raise NotImplementedError
 
-    def _choice(self, index: int, update: Update, streamed: bool) -> Json:
-        text = self._text(update.text, streamed, first=index not in self._begun)
-        self._begun.add(index)
-        if update.result:
-            self._results[index] = update.result
-        return {
-            "index": index,
-            **text,
-            "logprobs": self._logprobs(index, update) if self._with_logprobs else None,
-            "finish_reason": update.result.finish_reason if update.result else None,
-        }
+    def closing(self) -> Iterator[str]:
+        yield from ()
 
-    def _usage(self) -> Json:
+    def failure(self, error: Json) -> Iterator[str]:
+        yield _event({"error": error})
+
+    def usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
-        firsts = [result.stats for index, result in self._results.items() if index % self._n == 0]
-        prompt = sum(stats.prompt_tokens for stats in firsts)
-        completion = sum(result.stats.new_tokens for result in self._results.values())
+        n, results = self._body.n, self.results
+        prompt, completion = sum(map(len, self._prompts[::n])), self._counts.total()
+        cached = sum(result.stats.cached_tokens for i, result in results.items() if i % n == 0)
+        reasoning = sum(result.stats.reasoning_tokens for result in results.values())
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(s.cached_tokens for s in firsts)},
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 
-    def _text(self, text: str, streamed: bool, first: bool) -> Json:
+    def _count(self, index: int, update: Update) -> None:
+        self._counts[index] += len(update.token_ids)
+        self._calls[index] += len(update.tool_calls)
+        if update.result:
+            self.results[index] = update.result
+
+
+class _ChoicesReply(Reply):
+    whole_kind: str
+    chunk_kind: str
+
+    def whole(self, updates: Sequence[Update]) -> Json:
+        choices = [self._choice(i, update, streamed=False) for i, update in enumerate(updates)]
+        return self._head(self.whole_kind) | {"choices": choices, "usage": self.usage()}
+
+    def events(self, index: int, update: Update) -> Iterator[str]:
+        if update.token_ids or update.result or update.prompt_logprobs or not update.is_empty:
+            choice, asked = self._choice(index, update, streamed=True), self._body.stream_options
+            chunk = self._head(self.chunk_kind) | {"choices": [choice]}
+            if asked.include_usage:
+                chunk["usage"] = self.usage() if asked.continuous_usage_stats else None
+            yield _event(chunk)
+
+    def closing(self) -> Iterator[str]:
+        if self._body.stream_options.include_usage:
+            yield _event(self._head(self.chunk_kind) | {"choices": [], "usage": self.usage()})
+        yield "data: [DONE]\n\n"
+
+    def _head(self, kind: str) -> Json:
+        return {"id": self._id, "created": self._created, "model": self._model, "object": kind}
+
+    def _choice(self, index: int, update: Update, streamed: bool) -> Json:
+        choice = {
+            "index": index,
+            **self._text(index, update, streamed),
+            "logprobs": None if self._options.logprobs is None else self._logprobs(index, update),
+            "finish_reason": update.result.finish_reason if update.result else None,
+        }
+        self._count(index, update)
+        return choice
+
+    def _text(self, index: int, update: Update, streamed: bool) -> Json:
         raise NotImplementedError
 
     def _logprobs(self, index: int, update: Update) -> Json:
         raise NotImplementedError
 
 
-class ChatReply(Reply):
-    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatReply(_ChoicesReply):
+    id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def _text(self, text: str, streamed: bool, first: bool) -> Json:
-        role = {"role": "assistant"} if first else {}
-        return {"delta" if streamed else "message": {**role, "content": text}}
+    def _text(self, index: int, update: Update, streamed: bool) -> Json:
+        message: Json = {} if index in self._counts else {"role": "assistant"}
+        message["content"] = update.text or (None if update.tool_calls else "")
+        if update.reasoning:  # clients differ in the name that they read
+            message |= dict.fromkeys(("reasoning_content", "reasoning"), update.reasoning)
+        if update.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": function_of(call)}
+                | ({"index": place} if streamed else {})
+                for place, call in enumerate(update.tool_calls, self._calls[index])
+            ]
+        return {"delta" if streamed else "message": message}
 
     def _logprobs(self, index: int, update: Update) -> Json:
         content = []
@@ -94,19 +154,42 @@ class ChatReply(Reply):
         return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(spelling)}
 
 
-class CompletionReply(Reply):
-    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+class CompletionReply(_ChoicesReply):
+    id_prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
-    def _text(self, text: str, streamed: bool, first: bool) -> Json:
-        return {"text": text}
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        echoes = isinstance(self._body, CompletionBody) and self._body.echo
+        prompts = zip(self._prompts[:: self._body.n], self._body.prompts(), strict=True)
+        self._echoes = [self._spelled(*prompt) if echoes else [] for prompt in prompts]
+
+    def _text(self, index: int, update: Update, streamed: bool) -> Json:
+        echo = "" if index in self._counts else "".join(self._echoes[index // self._body.n])
+        return {"text": echo + update.text}
 
     def _logprobs(self, index: int, update: Update) -> Json:
+        """Nothing predicts the first token of a prompt, so it has nulls."""
+        echo, entries = self._echoes[index // self._body.n], update.logprobs
+        *starts, end = accumulate(map(len, echo), initial=0)
+        first, offsets = [], [end + offset for offset in update.offsets]
+        if echo and index not in self._counts:
+            first, offsets = self._prompts[index][:1], [*starts, *offsets]
+            entries = [*update.prompt_logprobs, *entries]
+        nulls: list[Any] = [None for _ in first]
         return {
-            "tokens": [self._name(entry.token_id) for entry in update.logprobs],
-            "token_logprobs": [entry.logprob for entry in update.logprobs],
-            "text_offset": update.offsets,
-            "top_logprobs": list(map(self._top, update.logprobs)),
+            "tokens": [*map(self._name, [*first, *(entry.token_id for entry in entries)])],
+            "token_logprobs": nulls + [max(entry.logprob, _LEAST_LOGPROB) for entry in entries],
+            "text_offset": offsets,
+            "top_logprobs": [*nulls, *map(self._top, entries)],
         }
+
+    def _spelled(self, tokens: Sequence[int], given: object) -> list[str]:
+        """Each token's text. Control tokens show, but for a start token that a text was given."""
+        detokenizer, controls = Detokenizer(self._vocabulary), self._vocabulary.controls
+        pieces = ["".join(detokenizer.push(token)) + controls.get(token, "") for token in tokens]
+        if isinstance(given, str) and tokens[0] in controls and not given.startswith(pieces[0]):
+            pieces[0] = ""
+        return pieces
 
     def _top(self, entry: TokenLogprobs) -> dict[str, float]:
         """The chosen token is always among them. Two tokens may have the same bytes."""
@@ -125,3 +208,11 @@ class CompletionReply(Reply):
             return spelling.decode()
         except UnicodeDecodeError:  # OpenAI's form for a part of a character
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+def function_of(call: ToolCall) -> Json:
+    return {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+
+
+def _event(content: Json) -> str:
+    return f"data: {json.dumps(content)}\n\n"

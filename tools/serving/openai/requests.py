@@ -1,115 +1,112 @@
-"""The bodies of OpenAI's two generating routes. A field that is not listed here is refused."""
+"""The bodies of the routes for chats, completions and tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from specc.runtime import SpeccError
-from specc.runtime.limits import MAX_BODY_VALUES, MAX_MESSAGES
+from specc.runtime.limits import MAX_MESSAGES
 from specc.runtime.options import Options
 from specc.runtime.scheduling.service import Service
 from specc.runtime.text.prompts import Prompt
-from specc.tools.serving.choices import without_defaults
+from specc.runtime.values import Json
+from specc.tools.prompts.structure import with_structure
+from specc.tools.serving.openai.bodies import ApiError, Body, Echoed, ListOf, Object
+
+_OPTIONS = frozenset(field.name for field in fields(Options))
+_VLLM_IDLE: dict[str, list[Any]] = {
+    "top_k": [-1],
+    "priority": [0],
+    "skip_special_tokens": [True],
+    "include_stop_str_in_output": [False],
+}
 
 
-class ApiError(SpeccError):
-    def __init__(
-        self, status: int, message: str, code: str | None = None, param: str | None = None
-    ) -> None:
-        super().__init__(message)
-        self.status, self.code, self.param = status, code, param
-
-
-Item = TypeVar("Item")
-_List = Annotated[list[Item], Field(fail_fast=True)]
-
-
-class _Object(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-    idle: ClassVar[Mapping[str, Sequence[Any]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_defaults(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        given = without_defaults(given, cls.idle)
-        # Only the first error is reported, and each of a flood of them would take its time.
-        known = cls.model_fields
-        unknown = next((name for name in given if name not in known), None)
-        return {name: value for name, value in given.items() if name in known or name == unknown}
-
-
-class _StreamOptions(_Object):
-    idle = {"include_obfuscation": [False]}
+class _StreamOptions(Object):
+    labels = ("include_obfuscation",)
     include_usage: bool = False
+    continuous_usage_stats: bool = False  # vLLM's
 
 
-class _TextPart(_Object):
-    type: Literal["text"]
+class TextPart(Echoed):
+    type: Literal["text", "input_text", "output_text", "reasoning_text"]
     text: str
 
 
-class _Message(_Object):
-    idle = {"tool_calls": [[]], "annotations": [[]]}
-    role: Literal["system", "developer", "user", "assistant"]
-    content: _List[_TextPart]
+def as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def joined(parts: Sequence[TextPart]) -> str:
+    return "\n".join(part.text for part in parts)
+
+
+class _Message(Echoed):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: ListOf[TextPart] | None = None
     name: str | None = None
+    tool_calls: ListOf[Json] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    # They would be lost, unlike the other fields that are not listed.
+    audio: None = None
+    function_call: None = None
 
-    @field_validator("content", mode="before")
-    @classmethod
-    def _as_parts(cls, content: Any) -> Any:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    _as_parts = field_validator("content", mode="before")(as_parts)
 
-    def for_template(self) -> dict[str, str]:
+    def for_template(self) -> Json:
+        if self.content is None and self.role != "assistant":
+            raise ApiError(400, f"a {self.role} message needs a content", param="messages")
+        given = {name: value for name, value in self if value}
         role = "system" if self.role == "developer" else self.role
-        content = "\n".join(part.text for part in self.content)
-        return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
+        return given | {"role": role, "content": joined(self.content or [])}
 
 
-class Body(_Object):
+class Generating(Body):
     """`Options` checks the ranges."""
 
-    model: str | None = None
+    labels = (
+        *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
+        *("prompt_cache_key", "prompt_cache_retention", "prediction"),
+    )
     n: int = 1
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    user: str | None = None  # a label, which asks for nothing
     max_tokens: int | None = None
     temperature: float = 1.0
     top_p: float = Options.top_p
     presence_penalty: float = Options.presence_penalty
     frequency_penalty: float = Options.frequency_penalty
     seed: int | None = None
-    stop: _List[str] = Field(default_factory=list)
-    cache_salt: str | None = None  # vLLM's
-    # specc's own
+    stop: ListOf[str] = Field(default_factory=list)
+    logit_bias: Any = None
+    # vLLM's
+    cache_salt: str | None = None
+    min_tokens: int = Options.min_tokens
+    ignore_eos: bool = Options.ignore_eos
+    stop_token_ids: Any = Options.stop_token_ids
     top_k: int = Options.top_k
     min_p: float = Options.min_p
     repetition_penalty: float = Options.repetition_penalty
+    # specc's own. OpenAI's and vLLM's fields for a structure become these four.
+    json_schema: Any = None
+    regex: Any = None
+    choice: Any = None
+    grammar: Any = None
     tree: str = Options.tree
     verify: str = Options.verify
 
-    @field_validator("stop", "prompt", mode="before", check_fields=False)
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_structure(cls, given: Any, validate: Any) -> Any:
+        return validate(with_structure(given) if isinstance(given, dict) else given)
+
+    @field_validator("stop", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
-
-    @classmethod
-    def parse(cls, content: bytes) -> Self:
-        if _has_too_many_values(content):
-            raise ApiError(400, f"the body holds more than {MAX_BODY_VALUES:,} JSON values")
-        try:
-            return cls.model_validate_json(content.removeprefix(b"\xef\xbb\xbf"))
-        except ValidationError as invalid:
-            error = invalid.errors()[0]
-        param = ".".join(map(str, error["loc"]))[:80] or None
-        if error["type"] == "extra_forbidden":
-            message = f"specc does not support {param}; leave it out"
-            raise ApiError(400, message, "unsupported_parameter", param)
-        raise ApiError(400, f"{param or 'the body'}: {error['msg']}", error["type"], param)
 
     def prompts(self) -> Sequence[Prompt]:
         raise NotImplementedError
@@ -118,23 +115,37 @@ class Body(_Object):
         raise NotImplementedError
 
     def _options(self, service: Service, **changes: Any) -> Options:
-        """The checkpoint's defaults come after the request's own values, and before OpenAI's."""
-        names = {field.name for field in fields(Options)}
-        own = self.model_dump(include=names, exclude_unset=True)
-        return Options(**{**self.model_dump(include=names), **service.defaults, **own, **changes})
+        """The server's defaults come after the request's own values, and before OpenAI's."""
+        given = {name: value for name, value in self if name in _OPTIONS}
+        own = {name: given[name] for name in self.model_fields_set & _OPTIONS}
+        return Options(**{**given, **service.defaults, **own, **changes})
+
+    def _most_tokens(self, service: Service, asked: int | None) -> int:
+        default = service.defaults.get("max_tokens", service.context_length)
+        return next(limit for limit in (asked, self.max_tokens, default) if limit is not None)
 
 
-class ChatBody(Body):
-    idle = {
-        "logit_bias": [{}],
+class Templated(Object):
+    """What reaches the chat template."""
+
+    tools: Any = Options.tools
+    tool_choice: Any = Options.tool_choice
+    parallel_tool_calls: bool = Options.parallel_tool_calls
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json | None = None
+    add_generation_prompt: bool = Options.add_generation_prompt
+    continue_final_message: bool = Options.continue_final_message
+    split_reasoning: bool = Options.split_reasoning
+
+
+class ChatBody(Generating, Templated):
+    idle = _VLLM_IDLE | {
         "modalities": [["text"]],
-        "parallel_tool_calls": [True, False],
-        "response_format": [{"type": "text"}],
-        "store": [False],
-        "tool_choice": ["none", "auto"],
-        "tools": [[]],
+        "verbosity": ["medium"],
+        "include_reasoning": [True],
+        **{name: [False] for name in ("echo", "add_special_tokens")},
     }
-    messages: _List[_Message] = Field(max_length=MAX_MESSAGES)
+    messages: ListOf[_Message] = Field(max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
@@ -145,32 +156,68 @@ class ChatBody(Body):
     def options(self, service: Service) -> Options:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        default = service.defaults.get("max_tokens", service.context_length)
-        limits = (self.max_completion_tokens, self.max_tokens, default)
         return self._options(
             service,
-            max_tokens=next(limit for limit in limits if limit is not None),
+            max_tokens=self._most_tokens(service, self.max_completion_tokens),
             logprobs=self.top_logprobs if self.logprobs else None,
         )
 
 
-class CompletionBody(Body):
-    idle = {"best_of": [1], "echo": [False], "logit_bias": [{}], "suffix": [""]}
-    prompt: _List[str]
+class CompletionBody(Generating):
+    idle = _VLLM_IDLE | {"best_of": [1], "suffix": [""], "add_special_tokens": [True]}
+    prompt: ListOf[str] | ListOf[ListOf[int]]
     max_tokens: int | None = 16
     logprobs: int | None = None
+    echo: bool = False
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _as_prompts(cls, value: Any) -> Any:
+        match value:
+            case str() | [int(), *_]:
+                return [value]
+        return value
 
     def prompts(self) -> Sequence[Prompt]:
         return self.prompt
 
     def options(self, service: Service) -> Options:
-        return self._options(service, raw=True)
+        in_prompt = self.logprobs if self.echo else None
+        return self._options(service, raw=True, split_reasoning=False, prompt_logprobs=in_prompt)
 
 
-def _has_too_many_values(content: bytes) -> bool:
-    """Without parsing, since a parsed value can take a hundred times its bytes."""
-    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
-    if unescaped.count(b'"') > 4 * MAX_BODY_VALUES:  # a value may be a string, and have a name
-        return True
-    outside_strings = b"".join(unescaped.split(b'"')[::2])
-    return sum(map(outside_strings.count, b",[{")) > MAX_BODY_VALUES
+class TokenizeBody(Body, Templated):
+    prompt: str | None = None
+    messages: ListOf[_Message] | None = Field(None, max_length=MAX_MESSAGES)
+    add_special_tokens: bool = True  # to a prompt; a chat has its template's
+    return_token_strs: bool = False
+
+    def answer(self, service: Service) -> Json:
+        if (self.prompt is None) == (self.messages is None):
+            raise ApiError(400, "give either a prompt or messages")
+        encoder, chat = service.encoder, [m.for_template() for m in self.messages or ()]
+        own = {name: value for name, value in self if name in self.model_fields_set & _OPTIONS}
+        options = Options(**{**service.defaults, **own, "raw": self.messages is None})
+        tokens = []
+        if self.prompt != "":
+            rendered = encoder.render(self.prompt or chat, options)
+            tokens = encoder.tokenize(rendered._replace(is_bare=not self.add_special_tokens)).tokens
+        names = [*map(service.vocabulary.tokenizer.id_to_token, tokens)]
+        return {
+            "count": len(tokens),
+            "max_model_len": service.context_length,
+            "tokens": tokens,
+            "token_strs": names if self.return_token_strs else None,
+        }
+
+
+class DetokenizeBody(Body):
+    tokens: ListOf[int]
+
+    def answer(self, service: Service) -> Json:
+        tokenizer = service.vocabulary.tokenizer
+        size = tokenizer.get_vocab_size()
+        if not all(0 <= token < size for token in self.tokens):
+            raise ApiError(400, f"tokens must be from 0 to {size - 1}", param="tokens")
+        (text,) = tokenizer.decode_batch([self.tokens], skip_special_tokens=False)
+        return {"prompt": text}

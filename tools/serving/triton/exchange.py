@@ -3,7 +3,8 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from numpy.typing import NDArray
 
 from specc.runtime import SpeccError, TokenLogprobs
 from specc.runtime.limits import MAX_CHARACTERS_PER_TOKEN, MAX_PARAMETER_BYTES
-from specc.runtime.options import Options
+from specc.runtime.options import TEXT_OPTIONS, Options
 from specc.runtime.scheduling.answer import Update
+from specc.runtime.scheduling.jobs import Job
 from specc.runtime.scheduling.service import Service
+from specc.tools.prompts.structure import with_structure
 from specc.tools.serving.choices import join_updates, prepare_choices, without_defaults
 
 # Each tensor's type and length. An output of -1 has an element for each of the `n` choices.
@@ -24,6 +27,8 @@ OUTPUTS = {
     "logprobs": ("STRING", -1),
     "num_input_tokens": ("UINT32", 1),
     "num_output_tokens": ("UINT32", -1),
+    "reasoning": ("STRING", -1),
+    "tool_calls": ("STRING", -1),
 }
 INPUTS = {
     "text_input": ("STRING", 1),
@@ -37,14 +42,10 @@ INPUTS = {
 _DTYPES = {"STRING": np.object_, "FP32": np.float32, "UINT32": np.uint32}
 # As in vLLM.
 _DEFAULTS: dict[str, Any] = {"max_tokens": 16, "temperature": 1.0, "raw": True, "n": 1}
-_TEXT_PARAMETERS = ("stop", "tree", "verify", "cache_salt")
 _IDLE: dict[str, list[Any]] = {
     "best_of": [1],
-    "ignore_eos": [False],
     "include_stop_str_in_output": [False],
-    "min_tokens": [0],
     "skip_special_tokens": [True],
-    "stop_token_ids": [[]],
     "top_k": [-1],
 }
 
@@ -67,14 +68,23 @@ class Exchange:
             )
         n, options = _parse_parameters(parameters, service.defaults)
         self._outputs = ["text_output", *(name for name in OUTPUTS if inputs.get(f"return_{name}"))]
+        if options.functions and "tool_calls" not in self._outputs:
+            raise SpeccError("with tools, set return_tool_calls to true")
         self._vocabulary = service.vocabulary
         self._with_logprobs = options.logprobs is not None
         if "cumulative_logprob" in self._outputs:
             options = replace(options, logprobs=options.logprobs or 0)
-        self.jobs = prepare_choices(service, [self._prompt], n, options)
-        self._unsent: list[list[Update]] = [[] for _ in range(n)]
-        self._reasons: list[str | None] = [None] * n
-        self._sums = [0.0] * n
+        self.has_grammar = options.is_constrained
+        self._make_jobs = partial(prepare_choices, service, [self._prompt], n, options)
+
+    def prepare(self) -> list[Job]:
+        """The slow half, and only once."""
+        jobs = self._make_jobs()
+        self._prompt_tokens = len(jobs[0].answer.prompt)
+        self._unsent: list[list[Update]] = [[] for _ in jobs]
+        self._reasons: list[str | None] = [None] * len(jobs)
+        self._sums = [0.0] * len(jobs)
+        return jobs
 
     @property
     def finished(self) -> bool:
@@ -86,7 +96,7 @@ class Exchange:
         self._sums[index] += sum(entry.logprob for entry in update.logprobs)
         if update.result:
             self._reasons[index] = update.result.finish_reason
-        if not (self.finished or (self._stream and update.text)):
+        if not (self.finished or (self._stream and not update.is_empty)):
             return None
         updates, self._unsent = list(map(join_updates, self._unsent)), [[] for _ in self._unsent]
         before = self._prompt if self._with_prompt else ""
@@ -95,8 +105,10 @@ class Exchange:
             "finish_reason": map(str, self._reasons),
             "cumulative_logprob": self._sums,
             "logprobs": map(self._logprobs, updates),
-            "num_input_tokens": [self.jobs[0].answer.prompt_tokens],
+            "num_input_tokens": [self._prompt_tokens],
             "num_output_tokens": (len(update.token_ids) for update in updates),
+            "reasoning": (update.reasoning.encode() for update in updates),
+            "tool_calls": (json.dumps([*map(asdict, update.tool_calls)]) for update in updates),
         }
         return {
             name: np.array(list(values[name]), _DTYPES[OUTPUTS[name][0]]) for name in self._outputs
@@ -138,9 +150,9 @@ def _parse_parameters(text: str, defaults: Mapping[str, Any]) -> tuple[Any, Opti
         raise SpeccError(f"the sampling parameters are not valid JSON ({error})") from error
     if not isinstance(given, dict):
         raise SpeccError("the sampling parameters must be a JSON object")
-    known = {"n", *(field.name for field in fields(Options))}
+    known = {"n", *(field.name for field in fields(Options))} - {"prompt_logprobs"}
     given |= {name: _unquoted(name, given[name]) for name in given.keys() & {*known, *_IDLE}}
-    given = without_defaults(given, _IDLE)
+    given = with_structure(without_defaults(given, _IDLE))
     if unknown := given.keys() - known:
         raise SpeccError(f"specc does not support {min(unknown)!r:.80}; leave it out")
     settings = {**_DEFAULTS, **defaults, **given}
@@ -151,7 +163,7 @@ def _parse_parameters(text: str, defaults: Mapping[str, Any]) -> tuple[Any, Opti
 
 def _unquoted(name: str, value: Any) -> Any:
     """vLLM's clients send numbers as strings."""
-    if isinstance(value, str) and name not in _TEXT_PARAMETERS:
+    if isinstance(value, str) and name not in TEXT_OPTIONS:
         for number in (int, float):
             with suppress(ValueError):
                 return number(value)

@@ -4,7 +4,8 @@ import json
 import queue
 import threading
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
@@ -19,6 +20,7 @@ from specc.runtime.options import CacheOptions, Hardware
 from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.jobs import Ticket
 from specc.runtime.scheduling.service import Service, as_failure
+from specc.tools.serving.choices import grammar_threads
 from specc.tools.serving.metrics import readings
 from specc.tools.serving.triton.exchange import Exchange
 from specc.tools.serving.triton.repository import BUNDLE_FOLDER
@@ -58,6 +60,7 @@ class TritonPythonModel:
         self._clients: set[_Client] = set()
         self._events: queue.SimpleQueue[tuple[_Client, int, Update | SpeccError] | None]
         self._events = queue.SimpleQueue()
+        self._grammar_threads = grammar_threads()
         self._stopping = False
         self._sending = threading.Thread(target=self._send_all, name="specc-triton", daemon=True)
         self._sending.start()
@@ -65,30 +68,35 @@ class TritonPythonModel:
     def execute(self, requests: Sequence[Any]) -> None:
         for request in requests:
             sender = request.get_response_sender()
-            try:
-                self._submit(request, sender)
-            except Exception as error:  # or Triton would fail the other requests too
-                _send_error(sender, as_failure(error))
+            with _failing_alone(sender):
+                arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+                inputs = {name: array[0] for name, array in arrays.items() if array.size}
+                client = _Client(sender, Exchange(self._service, inputs, request.parameters()))
+                if client.exchange.has_grammar:
+                    self._grammar_threads.submit(self._submit, client)
+                else:
+                    self._submit(client)
 
     def is_ready(self) -> bool:
         return self._service.failure is None
 
     def finalize(self) -> None:
         self._service.close()
+        self._grammar_threads.shutdown()
         self._stopping = True
         self._events.put(None)
         self._sending.join()
         del self._metrics
 
-    def _submit(self, request: Any, sender: Any) -> None:
-        arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-        inputs = {name: array[0] for name, array in arrays.items() if array.size}
-        client = _Client(sender, Exchange(self._service, inputs, request.parameters()))
-        client.ticket = Ticket(lambda index, update: self._events.put((client, index, update)))
-        with self._lock:
-            self._service.submit(client.exchange.jobs, client.ticket)
-            self._clients.add(client)
-        self._events.put(None)  # to start polling
+    def _submit(self, client: _Client) -> None:
+        with _failing_alone(client.sender):
+            jobs = client.exchange.prepare()
+            ticket = Ticket(lambda index, update: self._events.put((client, index, update)))
+            with self._lock:
+                self._service.submit(jobs, ticket)
+                client.ticket = ticket
+                self._clients.add(client)
+            self._events.put(None)  # to start polling
 
     def _send_all(self) -> None:
         polled = 0.0
@@ -142,6 +150,14 @@ class TritonPythonModel:
             self._clients.remove(client)
         client.ticket.cancel()
         del client.ticket  # its listener holds the client
+
+
+@contextmanager
+def _failing_alone(sender: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # or Triton would fail the other requests too
+        _send_error(sender, as_failure(error))
 
 
 def _send_error(sender: Any, error: SpeccError | None) -> None:

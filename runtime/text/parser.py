@@ -1,0 +1,132 @@
+"""Splits an answer into thinking, text and tool calls as it arrives, in any family's format."""
+
+from collections.abc import Sequence
+
+from specc.runtime.results import Delta, ToolCall
+from specc.runtime.text import formats
+from specc.runtime.text.calls import NoCallError, read_calls
+from specc.runtime.text.cursor import Cursor, Wait
+from specc.runtime.text.formats import THINKING, CallFormat, Thinking
+from specc.runtime.values import Function
+
+
+class AnswerParser:
+    """White space next to thinking or a call is left out. All else is kept, in one of the three."""
+
+    def __init__(
+        self,
+        thinking: Thinking | None,
+        call_format: CallFormat,
+        functions: Sequence[Function],
+        has_structure: bool = False,
+    ) -> None:
+        """An answer that `has_structure` is either calls or that structure, whatever it holds."""
+        self.calls: list[ToolCall] = []
+        self.thinking_length = 0  # in characters, with its markers
+        self._thinking = thinking
+        self._format = call_format
+        self._functions = {function.name: function for function in functions}
+        self._has_structure = has_structure
+        self._openers = [call_format.opener] if functions else []
+        if functions and call_format.is_tagged:  # such models often forget the outer tag
+            self._openers.append(formats.FUNCTION)
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._flowing: list[str] | None = None  # where the text that the cursor passes belongs
+        self._was_cut = False
+        self._cursor = Cursor()
+        self._reader = self._read()
+
+    @property
+    def text(self) -> str:
+        return "".join(self._text)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(self._reasoning)
+
+    def push(self, text: str, final: bool = False, was_cut: bool = False) -> Delta:
+        """An answer `was_cut` if it ran out of tokens."""
+        texts, thoughts, calls = len(self._text), len(self._reasoning), len(self.calls)
+        self._cursor.text += text
+        self._cursor.ended, self._was_cut = final, was_cut
+        next(self._reader, None)
+        if self._flowing is not None:
+            self._give(self._flowing)
+        return Delta(
+            text="".join(self._text[texts:]),
+            reasoning="".join(self._reasoning[thoughts:]),
+            tool_calls=self.calls[calls:],
+        )
+
+    def _read(self) -> Wait[None]:
+        cursor, openers = self._cursor, self._openers
+        yield from self._read_thinking()
+        yield from cursor.skip()
+        while openers and self._format.is_bare and (yield from cursor.peek("{")):
+            if not (yield from self._read_calls(opener="")):
+                break
+        if self._has_structure and not (yield from cursor.peek(*openers)):
+            openers = []
+        while opener := (yield from self._flow(self._text, *openers)):
+            yield from self._read_calls(opener)
+        self._give(self._text)
+        if not self.calls:
+            self._text.append(cursor.drop(cursor.at))
+
+    def _read_thinking(self) -> Wait[None]:
+        cursor, thinking = self._cursor, self._thinking
+        if thinking is None and self._has_structure:
+            return
+        yield from cursor.skip()
+        if opener := (yield from cursor.take(*THINKING)):
+            thinking = Thinking(opener, is_open=True)
+        if not (thinking and thinking.is_open):
+            return
+        yield from cursor.skip()
+        cursor.drop(cursor.at)
+        yield from self._flow(self._reasoning, thinking.closer, *self._openers)
+        # A call may only be thought about. But if the thinking never closes, it is the answer.
+        call = cursor.at
+        if not ((yield from cursor.seek(thinking.closer)) or self._was_cut):
+            cursor.at = call
+        self._give(self._reasoning)
+        yield from cursor.take(thinking.closer)
+        self.thinking_length = cursor.dropped + cursor.at
+        yield from cursor.skip()
+        cursor.drop(cursor.at)
+
+    def _read_calls(self, opener: str) -> Wait[bool]:
+        """What turns out to be no call stays behind the cursor, and so becomes text."""
+        cursor = self._cursor
+        start = cursor.at
+        cursor.at += len(opener) if opener == self._format.opener else 0
+        try:
+            calls = yield from read_calls(cursor, self._functions)
+        except NoCallError:
+            rest = cursor.text[start : cursor.at].strip()
+            if cursor.is_spent and (rest == opener or (self._was_cut and self.calls)):
+                cursor.drop(cursor.at)
+            return False
+        if not opener and calls[0].name not in self._functions:  # it is an answer in JSON
+            return False
+        self.calls += calls
+        cursor.drop(cursor.at)
+        yield from cursor.skip()
+        if (yield from cursor.take(";" if self._format.is_bare else self._format.end.strip())):
+            cursor.drop(cursor.at)
+            yield from cursor.skip()
+        return True
+
+    def _flow(self, parts: list[str], *markers: str) -> Wait[str]:
+        self._flowing = parts
+        marker = yield from self._cursor.seek(*markers)
+        self._flowing = None
+        self._give(parts)
+        return marker
+
+    def _give(self, parts: list[str]) -> None:
+        """All that the cursor has passed, but for white space that a marker may yet follow."""
+        cursor = self._cursor
+        if piece := cursor.drop(len(cursor.text[: cursor.at].rstrip())):
+            parts.append(piece.lstrip() if self.calls and not parts else piece)

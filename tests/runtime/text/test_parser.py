@@ -1,0 +1,148 @@
+"""Thinking and tool calls, against canitoolcall's fixtures and however the text is cut."""
+
+import json
+import random
+from importlib.resources import files
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from specc.runtime.text.formats import CALL_FORMATS, MARKERS, Thinking
+from specc.runtime.text.parser import AnswerParser
+from specc.runtime.values import Function
+
+FAMILIES = {
+    "llama": "llama3_json",
+    "mistral": "mistral",
+    "qwen3-hermes": "hermes",
+    "qwen3-xml": "qwen3_xml",
+}
+KINDS = {"text": "string", "count": "integer", "flag": "boolean", "more": "object"}
+WRITE = Function("write", {"properties": {k: {"type": t} for k, t in KINDS.items()}}, False)
+
+
+def fixtures():
+    for family in FAMILIES:
+        for path in sorted((files("canitoolcall") / "_data/fixtures" / family).glob("*.jsonl")):
+            for fixture in map(json.loads, path.read_text(encoding="utf-8").splitlines()):
+                if "/l4-" not in fixture["id"]:  # specc does not run Llama 4
+                    yield fixture
+
+
+def parse(pieces, name="hermes", functions=(WRITE,), prompt="", was_cut=False, **settings):
+    """The text, the thinking and the calls, which the stream must have given too."""
+    parser = AnswerParser(Thinking.after(prompt, ""), CALL_FORMATS[name], functions, **settings)
+    deltas = [*map(parser.push, pieces), parser.push("", final=True, was_cut=was_cut)]
+    assert "".join(delta.text for delta in deltas) == parser.text
+    assert "".join(delta.reasoning for delta in deltas) == parser.reasoning
+    assert [call for delta in deltas for call in delta.tool_calls] == parser.calls
+    calls = [{"name": call.name, "arguments": call.arguments} for call in parser.calls]
+    return parser.text, parser.reasoning, calls
+
+
+def cuts_of(text):
+    rng = random.Random(0)
+    yield [text]
+    yield list(text)
+    for _ in range(8):
+        ends = [0, *sorted(rng.choices(range(len(text) + 1), k=len(text) // 4)), len(text)]
+        yield [text[start:end] for start, end in pairwise(ends)]
+
+
+@pytest.mark.parametrize("fixture", [*fixtures()], ids=lambda fixture: fixture["id"])
+def test_a_fixture_of_canitoolcall(fixture):
+    settings = {
+        "name": FAMILIES[fixture["family"]],
+        "functions": [*map(Function.of, fixture["tools"])],
+        "prompt": fixture.get("generation_prompt", ""),
+        "was_cut": "truncated" in fixture["tags"],
+    }
+    (text, reasoning, calls), *others = (
+        parse(pieces, **settings) for pieces in cuts_of(fixture["raw_output"])
+    )
+    assert all(other == (text, reasoning, calls) for other in others)
+    if expected := fixture.get("expected"):
+        assert json.dumps(calls) == json.dumps(
+            [{key: call[key] for key in ("name", "arguments")} for call in expected["tool_calls"]]
+        )
+        assert text.strip() == (expected["content"] or "").strip()
+        assert reasoning == (expected["reasoning_content"] or "").strip()
+    else:
+        assert not calls and "no_tool_calls" in fixture["expected_error"]["accept"]
+
+
+hard = st.sampled_from(
+    [*sorted(MARKERS), *'{}[]",:\\ \n', "name", "<function=", "<parameter=", ">"]
+)
+soup = st.lists(hard | st.text(max_size=2), max_size=14).map("".join)
+arguments = st.fixed_dictionaries(
+    {},
+    optional={
+        "text": soup.filter(lambda text: "\n<" not in f"\n{text}"),
+        "count": st.integers(),
+        "flag": st.booleans(),
+        "more": st.dictionaries(soup, soup, max_size=2),
+    },
+)
+
+
+@pytest.mark.parametrize("name", CALL_FORMATS)
+@given(st.lists(arguments, min_size=1, max_size=3))
+def test_what_a_format_writes_is_read_back(name, each):
+    calls = [{"name": "write", "arguments": one} for one in each]
+    for pieces in cuts_of(CALL_FORMATS[name].write(calls)):
+        assert parse(pieces, name) == ("", "", calls)
+
+
+@pytest.mark.parametrize("name", CALL_FORMATS)
+@given(soup)
+def test_what_is_no_call_is_kept_as_text(name, text):
+    text = f"{{{text}."
+    for pieces in cuts_of(text):
+        found = parse(pieces, name)
+        assert found == (text, "", []) or found[2]
+
+
+CALL = '<tool_call>{"name": "write", "arguments": {}}</tool_call>'
+PARSED = [{"name": "write", "arguments": {}}]
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        CALL.replace("}}", "}"),
+        CALL.replace("{}", '{"count": NaN}'),
+        CALL.replace("{}", '{"count": 1e999}'),
+        CALL.replace("{}", '{"text": "\\ud800"}'),
+        CALL.replace("{}", "[" * 5000 + "]" * 5000),
+        CALL.replace("{}", "[]"),
+        CALL.replace('"write"', "7"),
+    ],
+    ids=lambda text: text[40:60],
+)
+def test_a_broken_call_is_text_and_the_next_one_is_read(broken):
+    assert parse([broken, "\n", CALL]) == (broken, "", PARSED)
+
+
+def test_a_call_that_is_cut_off_is_text():
+    assert parse(["Well. ", CALL[:30]], was_cut=True) == (f"Well. {CALL[:30]}", "", [])
+
+
+def test_a_call_in_the_thinking_counts_only_if_the_answer_ends_there():
+    assert parse([f"<think>Or {CALL}?</think>No."]) == ("No.", f"Or {CALL}?", [])
+    assert parse([f"<think>Or {CALL}"], was_cut=True) == ("", f"Or {CALL}", [])
+    assert parse([f"<think>So {CALL}"]) == ("", "So", PARSED)
+
+
+def test_a_structure_may_hold_any_marker():
+    for text in (json.dumps([CALL]), "<think>x</think>"):
+        assert parse([text], has_structure=True) == (text, "", [])
+
+
+def test_text_flows_until_a_marker_could_begin():
+    parser = AnswerParser(None, CALL_FORMATS["hermes"], [WRITE])
+    pieces = ["<thi", "nk>a b", " </th", "ink>\n\nc <", "b>", " <tool"]
+    deltas = [(delta.reasoning, delta.text) for delta in map(parser.push, pieces)]
+    assert deltas == [("", ""), ("a b", ""), ("", ""), ("", "c"), ("", " <b>"), ("", "")]
