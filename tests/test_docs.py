@@ -18,6 +18,7 @@ from specc.tools.bench.compare.command import compare
 from specc.tools.bench.processes import SPECC, free_ports, start_server
 from specc.tools.cli.program import cli
 from support import tiny
+from support.bundles import with_text
 from support.reports import printed
 from support.serving import in_triton
 
@@ -44,7 +45,8 @@ def files(tmp_path_factory):
     for source, name in ((target, "model.onnx"), (draft, "draft.onnx")):
         export(source, folder / name)
         export(source, folder / Path(source).name / "onnx/model.onnx")
-    compile_bundle(target, folder / "bundle", drafts=[draft])
+    compile_bundle(target, folder / "endless", drafts=[draft])
+    with_text(folder / "endless", folder / "bundle", stop_token_ids=[tiny.END_TOKEN])
     for variant in ("tuned", "fp32", "int8"):
         shutil.copytree(folder / "bundle", folder / f"bundle-{variant}")
     questions = [{"category": task, "turns": [f"A {task}?"]} for task in ("qa", "summarization")]

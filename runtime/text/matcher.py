@@ -59,7 +59,7 @@ class Grammars:
 
 def _after_trial(grammar: str) -> str:
     """llguidance bounds most of its work, but a long chain of rules overflows its stack."""
-    command = [sys.executable, "-P", Path(__file__).with_name("grammar_trial.py")]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     try:
         trial = subprocess.run(
