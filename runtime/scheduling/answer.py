@@ -27,6 +27,7 @@ class Update(Delta):
     offsets: list[int]  # where each token begins in the answer's text
     logprobs: list[TokenLogprobs]  # empty unless asked for
     prompt_logprobs: list[TokenLogprobs]  # likewise, and only in the first update
+    end_logprobs: list[TokenLogprobs]  # likewise: the end token's, which is no part of the answer
     result: Result | None  # in the last update
 
 
@@ -64,10 +65,11 @@ class Answer:
         now = perf_counter()
         self._first_token_at = min(self._first_token_at, now)
         self._count(step)
-        transcript = self._transcript
+        transcript, end_logprobs = self._transcript, []
         for token in step.tokens if self._options.max_tokens else ():
             if token in self._end_tokens:
                 transcript.stopped = True
+                end_logprobs = self._logprobs[len(transcript.tokens) :][:1]
             else:
                 transcript.push(token)
             if transcript.stopped:
@@ -83,6 +85,7 @@ class Answer:
             offsets=transcript.offsets[new],
             logprobs=self._logprobs[new],
             prompt_logprobs=request.prompt_logprobs if self._steps == 1 else [],
+            end_logprobs=end_logprobs,
             result=self._result(request, now) if ended else None,
         )
 

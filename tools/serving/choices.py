@@ -53,6 +53,7 @@ def join_updates(updates: Sequence[Update]) -> Update:
         reasoning="".join(update.reasoning for update in updates),
         tool_calls=[call for update in updates for call in update.tool_calls],
         prompt_logprobs=[entry for update in updates for entry in update.prompt_logprobs],
+        end_logprobs=updates[-1].end_logprobs if updates else [],
         token_ids=[token for update in updates for token in update.token_ids],
         offsets=[offset for update in updates for offset in update.offsets],
         logprobs=[entry for update in updates for entry in update.logprobs],

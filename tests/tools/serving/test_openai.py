@@ -441,6 +441,14 @@ def test_an_echo_gives_what_a_harness_scores(server, model):
         expected = model.generate(prompt, max_tokens=0, prompt_logprobs=0).prompt_logprobs
         assert choice.logprobs.token_logprobs == [None, *(entry.logprob for entry in expected)]
 
+    ending = {"stop_token_ids": model.generate("ab", raw=True, max_tokens=1).token_ids}
+    (ended,) = server.client.completions.create(prompt="ab", extra_body=ending, **request).choices
+    assert (ended.text, ended.logprobs.text_offset, len(ended.logprobs.tokens)) == (
+        "ab",
+        [0, 1, 2],
+        3,
+    )
+
     (whole,) = server.client.completions.create(prompt="ab", max_tokens=9, **request).choices
     chunks = server.client.completions.create(prompt="ab", max_tokens=9, stream=True, **request)
     pieces = [chunk.choices[0] for chunk in chunks]

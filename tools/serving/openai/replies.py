@@ -175,6 +175,9 @@ class CompletionReply(_ChoicesReply):
         if echo and index not in self._counts:
             first, offsets = self._prompts[index][:1], [*starts, *offsets]
             entries = [*update.prompt_logprobs, *entries]
+        if echo and update.result:  # a harness asks for one token, and drops the last entry
+            entries = [*entries, *update.end_logprobs]
+            offsets += [end + len(update.result.text) for _ in update.end_logprobs]
         nulls: list[Any] = [None for _ in first]
         return {
             "tokens": [*map(self._name, [*first, *(entry.token_id for entry in entries)])],
