@@ -122,8 +122,8 @@ class Options:
             choices = ", ".join(VERIFIERS)
             raise SpeccError(f"verify must be one of {choices}, not {brief(self.verify)}")
         for name, form in _FORMS.items():
-            if (value := getattr(self, name)) is not getattr(Options, name):
-                object.__setattr__(self, name, form(name, value))
+            if (value := getattr(self, name)) is not (default := getattr(Options, name)):
+                object.__setattr__(self, name, default if value is None else form(name, value))
         for name in SWITCHES:
             if getattr(self, name) not in (True, False):
                 raise SpeccError(f"{name} must be true or false")

@@ -19,6 +19,7 @@ class CallFormat:
 
     sign: str  # what only this format's chat templates hold, of those below it
     opener: str
+    other_openers: tuple[str, ...] = ()  # that its models also write
     start: str = ""
     head: str = '{"name": "%s", "arguments": '
     tail: str = "}"
@@ -61,7 +62,7 @@ CALL_FORMATS = {
         _HERMES, sign=FUNCTION, head=f"{FUNCTION}%s>\n", tail=END_FUNCTION, is_tagged=True
     ),
     "hermes": _HERMES,
-    "granite": _GRANITE,
+    "granite": replace(_GRANITE, other_openers=(_HERMES.opener,)),
     "mistral": CallFormat(
         sign=ARGUMENTS,
         opener="[TOOL_CALLS]",

@@ -8,12 +8,13 @@ import sys
 import threading
 
 import llguidance
+import psutil
 
 _STACK_BYTES = 1 << 20  # less than the real compile has
 
 
 def _try(grammar: str) -> None:
-    """Prints the grammar with its GBNF as Lark, or else the reason that it cannot be read."""
+    """Prints the grammar with its GBNF as Lark, and its size; or else what is wrong with it."""
     parts = json.loads(grammar)["grammars"]
     try:
         for part in parts:
@@ -22,9 +23,11 @@ def _try(grammar: str) -> None:
     except ValueError as error:
         print(json.dumps({"error": str(error)}))
         return
-    grammar = json.dumps({"grammars": parts})
-    llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
-    print(grammar)
+    grammar, before = json.dumps({"grammars": parts}), psutil.Process().memory_info().rss
+    matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0)
+    matcher.compute_bitmask()
+    size = 0 if matcher.is_error() else psutil.Process().memory_info().rss - before
+    print(json.dumps({"grammar": grammar, "bytes": size}))
 
 
 if __name__ == "__main__":

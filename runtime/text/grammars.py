@@ -61,7 +61,8 @@ class _Writer:
         if options.requires_call or options.has_structure:
             return [*answers, f"{_literal(form.opener)} {calls}"]
         text = r"/\s*([^{\s](?s:.*))?/" if form.is_bare else "TEXT"
-        return [*answers, text, f"{self.up_to(form.opener, text)} {calls}"]
+        openers = (form.opener, *form.other_openers)
+        return [*answers, text, *(f"{self.up_to(opener, text)} {calls}" for opener in openers)]
 
     def up_to(self, marker: str, text: str = "TEXT") -> str:
         return self._rule(f"{text} {_literal(marker)}", "[lazy]")

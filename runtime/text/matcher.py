@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specc.runtime.errors import SpeccError
-from specc.runtime.limits import GRAMMAR_SECONDS, MAX_GRAMMARS
+from specc.runtime.limits import GRAMMAR_SECONDS, MAX_GRAMMAR_BYTES, MAX_GRAMMARS
 from specc.runtime.system import ForkSafeLock
 from specc.runtime.text.vocabulary import Vocabulary
 
@@ -30,23 +30,28 @@ class Grammars:
         self._vocabulary = vocabulary
         self._size = size
         self._end_tokens = [token for token in end_tokens if token < size]
-        self._compiled = lru_cache(MAX_GRAMMARS)(self._compile)
+        # The inner cache serves those who waited for their turn with the same grammar.
+        self._compiled = lru_cache(MAX_GRAMMARS)(self._compile_in_turn)
+        self._compile_once = lru_cache(MAX_GRAMMARS // 4)(self._compile)
 
     def matcher(self, grammar: str, salt: str | None) -> "Matcher":
         """Requests with different salts share no grammar, since its timing would tell of it."""
         return Matcher(self._compiled(grammar, salt), self._size, self._end_tokens)
 
+    def _compile_in_turn(self, grammar: str, salt: str | None) -> llguidance.LLMatcher:
+        with _compiling:
+            return self._compile_once(grammar, salt)
+
     def _compile(self, grammar: str, salt: str | None) -> llguidance.LLMatcher:
         if not self._end_tokens:
             raise SpeccError("a structured answer needs an end token, and this model has none")
-        with _compiling:
-            grammar = _after_trial(grammar)
-            compiled = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-            # A tree needs to step back, which a few features of Lark cannot.
-            probe = Matcher(compiled, self._size, self._end_tokens)
-            if (first := probe.mask([], [])).any():
-                probe.mask([], [int(first.argmax())])
-                probe.mask([], [])
+        grammar = _after_trial(grammar)
+        compiled = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        # A tree needs to step back, which a few features of Lark cannot.
+        probe = Matcher(compiled, self._size, self._end_tokens)
+        if (first := probe.mask([], [])).any():
+            probe.mask([], [int(first.argmax())])
+            probe.mask([], [])
         if probe.failure:
             raise _refusal(probe.failure)
         return compiled
@@ -74,9 +79,12 @@ def _after_trial(grammar: str) -> str:
     if not trial.stdout:
         cause = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise _refusal(cause or "its rules or references nest too deeply")
-    if error := json.loads(trial.stdout).get("error"):
-        raise _refusal(error)
-    return trial.stdout.decode()
+    outcome = json.loads(trial.stdout)
+    if "error" in outcome:
+        raise _refusal(outcome["error"])
+    if outcome["bytes"] > MAX_GRAMMAR_BYTES:
+        raise _refusal(f"it takes more than {MAX_GRAMMAR_BYTES >> 20} MiB of memory")
+    return str(outcome["grammar"])
 
 
 def _refusal(reason: str) -> SpeccError:

@@ -27,8 +27,9 @@ class AnswerParser:
         self._format = call_format
         self._functions = {function.name: function for function in functions}
         self._has_structure = has_structure
-        self._openers = [call_format.opener] if functions else []
-        if functions and call_format.is_tagged:  # such models often forget the outer tag
+        self._openers = [call_format.opener, *call_format.other_openers] if functions else []
+        # Such models often forget the outer tag. But a strict tool's grammar starts at that tag.
+        if functions and call_format.is_tagged and not any(each.strict for each in functions):
             self._openers.append(formats.FUNCTION)
         self._text: list[str] = []
         self._reasoning: list[str] = []
@@ -100,7 +101,7 @@ class AnswerParser:
         """What turns out to be no call stays behind the cursor, and so becomes text."""
         cursor = self._cursor
         start = cursor.at
-        cursor.at += len(opener) if opener == self._format.opener else 0
+        cursor.at += 0 if opener == formats.FUNCTION else len(opener)
         try:
             calls = yield from read_calls(cursor, self._functions)
         except NoCallError:

@@ -124,7 +124,7 @@ class PromptEncoder:
         length = sum(len(message.get("content") or "") for message in messages)
         if length > self._context_length * MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{length:,} characters")
-        chat = [*map(with_calls, _copy(messages, str))]
+        chat = with_calls(_copy(messages, str))
         strings: list[str] = []
         _copy([*chat, variables], strings.append)
         text = "\0".join(strings)
@@ -147,10 +147,9 @@ class PromptEncoder:
             if not template.knows_tools:
                 chat = tools_as_text(chat, variables.pop("tools", ()), form)
         is_unfinished = options.continue_final_message
+        render = template.render_unfinished if is_unfinished else template.render
         try:
-            text = (template.render_unfinished if is_unfinished else template.render)(
-                chat, variables
-            )
+            text = render(chat, variables)
         except SpeccError as error:  # it may quote a message, and the disguise is a secret
             raise SpeccError(self._guard.reveal(str(error))) from None
         return Rendered(text, True, bool(spelled), is_unfinished)

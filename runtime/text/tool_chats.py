@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from specc.runtime.errors import SpeccError
+from specc.runtime.limits import MAX_BODY_VALUES
 from specc.runtime.text.formats import CallFormat
 from specc.runtime.values import Json
 
@@ -18,13 +19,22 @@ If no tool is needed, answer in plain text."""
 _EXAMPLE = {"name": "tool_name", "arguments": {"argument_name": "value"}}
 
 
-def with_calls(message: Json) -> Json:
+def with_calls(chat: list[Json]) -> list[Json]:
     """Calls in OpenAI's form, with the arguments as an object, which is what templates expect."""
-    if not (calls := message.get("tool_calls")):
-        return message
-    if not isinstance(calls, list):
+    calling = [message for message in chat if message.get("tool_calls")]
+    if not all(isinstance(message["tool_calls"], list) for message in calling):
         raise SpeccError("a message's tool_calls must be a list")
-    return message | {"content": message.get("content") or "", "tool_calls": [*map(_call, calls)]}
+    for message in calling:
+        message["content"] = message.get("content") or ""
+        message["tool_calls"] = [*map(_call, message["tool_calls"])]
+    functions = [call["function"] for message in calling for call in message["tool_calls"]]
+    unparsed = [function for function in functions if isinstance(function["arguments"], str)]
+    if sum(f["arguments"].count(mark) for f in unparsed for mark in ",[{") > MAX_BODY_VALUES:
+        raise SpeccError(f"the chat's tool calls hold more than {MAX_BODY_VALUES:,} JSON values")
+    for function in unparsed:
+        with suppress(ValueError, RecursionError):  # a model may have written them badly
+            function["arguments"] = json.loads(function["arguments"])
+    return chat
 
 
 def calls_as_text(message: Json, call_format: CallFormat) -> Json:
@@ -57,9 +67,5 @@ def _call(call: Any) -> Json:
     fields = call.get("function", call) if isinstance(call, dict) else None
     if not (isinstance(fields, dict) and isinstance(fields.get("name"), str)):
         raise SpeccError("each of a message's tool_calls needs a name")
-    arguments = fields.get("arguments") or {}
-    if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):  # a model may have written it badly
-            arguments = json.loads(arguments)
-    function = {"name": fields["name"], "arguments": arguments}
+    function = {"name": fields["name"], "arguments": fields.get("arguments") or {}}
     return {"id": call.get("id", ""), "type": "function", "function": function}

@@ -201,7 +201,7 @@ def test_threads_may_share_a_model(bundle):
         ("x" * 201, {"raw": True}, "has 201 tokens, and the context holds 200"),
         ("x" * 10**6, {}, "has 1,000,000 characters"),
         ("\udcff", {}, "not valid Unicode"),
-        (b"bytes", {}, "a prompt is a string, or a list of messages"),
+        (b"bytes", {}, "a prompt is a string, token ids, or a list of messages"),
         ([{"role": "user"}], {}, "role and content are strings"),
         ([{"role": "user", "content": "x"}], {"raw": True}, "messages need the chat template"),
         ("x", {"temperature": float("nan")}, "temperature must be"),

@@ -144,6 +144,7 @@ CHAIN = "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(15000)) + 'r1
         ({"choice": []}, "one or more strings"),
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": CHAIN}, "nest too deeply"),
+        ({"choice": ["ab " * 80_000]}, "MiB of memory"),
         ({"regex": "a", "choice": ["a"]}, "only one of regex and choice"),
         ({"regex": "a", "ignore_eos": True}, "leave out ignore_eos"),
         ({"tools": [tool("a b", {})]}, "a tool's name"),
@@ -217,6 +218,13 @@ def test_a_strict_tool_binds_its_call_and_leaves_text_free(path, name):
     assert outcome(written(42), tool_choice="none") == (written(42), [])
     assert outcome("true", json_schema={"type": "boolean"}) == ("true", [])
     assert outcome(written(42), json_schema={"type": "boolean"}) == ("", [{"n": 42}])
+
+
+def test_granite_may_spell_its_opener_as_hermes_does(path):
+    text = '<tool_call>[{"name": "Node_count", "arguments": {"n": 420}}]'
+    for tools, n in ((TOOLS, 42), ([tool("Node_count", COUNTED, strict=False)], 420)):
+        with wanting(path, text, tools=tools, tool_format="granite") as (_, result):
+            assert (result.text, result.tool_calls[0].arguments) == ("", {"n": n})
 
 
 def test_parallel_calls_can_be_turned_off(path):

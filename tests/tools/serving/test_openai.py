@@ -34,6 +34,7 @@ parser = pytest.importorskip("prometheus_client.parser")
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for /completions
 
 HELLO = [{"role": "user", "content": "Hello"}]
+FLOOD = {"function": {"name": "f", "arguments": json.dumps([0] * 1_000_000)}}
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 
@@ -223,6 +224,7 @@ def chat(**fields):
         (chat(guided_regex="a", response_format={"type": "json_object"}), 400, "two structures"),
         (chat(messages=[{"role": "user"}]), 400, "needs a content"),
         (chat(messages=[{"role": "assistant", "tool_calls": [{}]}]), 400, "needs a name"),
+        (chat(messages=[{"role": "assistant", "tool_calls": [FLOOD]}]), 400, "calls hold more"),
         (chat(audio={"voice": "a"}), 400, "does not support audio"),
         ((COMPLETIONS, {"prompt": [1, 2000]}), 400, "no weights for"),
         ((COMPLETIONS, {"prompt": [1, "a"]}), 400, "prompt"),
