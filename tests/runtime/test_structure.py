@@ -67,7 +67,7 @@ def wanting(path, text, prompt="Hi", **options):
 def test_sampled_answers_validate(model, name):
     schema = SCHEMAS[name]
     streams = [
-        model.stream("Go", json_schema=schema, **SAMPLED, seed=n, verify="mss") for n in range(12)
+        model.stream("Go", json_schema=schema, **SAMPLED, seed=n, verify="mss") for n in range(30)
     ]
     answers = {stream.result().text for stream in streams}
     for answer in answers:
