@@ -22,7 +22,7 @@ MAX_LOGIT_BIAS, MAX_LISTED_TOKENS = 100, 1024
 MAX_JSON_CHARACTERS = 1 << 18  # of a schema, a grammar, the tools, or a template's variables
 MAX_TOOLS = 128
 MAX_GRAMMARS = 32  # that stay compiled
-GRAMMAR_SECONDS, MAX_GRAMMAR_BYTES = 5, 64 << 20  # to compile one
+GRAMMAR_SECONDS, MAX_GRAMMAR_BYTES = 5, 96 << 20  # for the process that tries one
 MASK_SECONDS = 0.05  # in one step; then a request's tree grows no further
 
 # A prompt file

@@ -2,11 +2,14 @@
 
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
+from threading import Timer
+from time import monotonic
 
 import llguidance
 import numpy as np
@@ -14,7 +17,7 @@ from numpy.typing import NDArray
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import GRAMMAR_SECONDS, MAX_GRAMMAR_BYTES, MAX_GRAMMARS
-from specc.runtime.system import ForkSafeLock
+from specc.runtime.system import ForkSafeLock, peak_memory
 from specc.runtime.text.vocabulary import Vocabulary
 
 Mask = NDArray[np.bool_]  # by token: whether it may come next
@@ -66,25 +69,27 @@ def _after_trial(grammar: str) -> str:
     """llguidance bounds most of its work, but a long chain of rules overflows its stack."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    try:
-        trial = subprocess.run(
-            command,
-            input=grammar.encode(),
-            env=variables,
-            capture_output=True,
-            timeout=GRAMMAR_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise _refusal(f"it takes more than {GRAMMAR_SECONDS} seconds to compile") from None
-    if not trial.stdout:
-        cause = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise _refusal(cause or "its rules or references nest too deeply")
-    outcome = json.loads(trial.stdout)
-    if "error" in outcome:
-        raise _refusal(outcome["error"])
-    if outcome["bytes"] > MAX_GRAMMAR_BYTES:
+    start, line, size = monotonic(), b"", 0
+    with Popen(command, env=variables, stdin=PIPE, stdout=PIPE, stderr=DEVNULL) as trial:
+        assert trial.stdin and trial.stdout
+        (deadline := Timer(GRAMMAR_SECONDS, trial.kill)).start()
+        with suppress(OSError):  # it has died
+            trial.stdin.write(f"{grammar}\n".encode())
+            trial.stdin.flush()
+            if line := trial.stdout.readline().strip():
+                size = peak_memory(trial.pid)
+        deadline.cancel()
+        trial.kill()
+        trial.communicate()
+    if monotonic() - start >= GRAMMAR_SECONDS:
+        raise _refusal(f"it takes more than {GRAMMAR_SECONDS} seconds to compile")
+    if not line:
+        raise _refusal("compiling it crashed; its rules or references may nest too deeply")
+    if error := json.loads(line).get("error"):
+        raise _refusal(error)
+    if size > MAX_GRAMMAR_BYTES:
         raise _refusal(f"it takes more than {MAX_GRAMMAR_BYTES >> 20} MiB of memory")
-    return str(outcome["grammar"])
+    return line.decode()
 
 
 def _refusal(reason: str) -> SpeccError:

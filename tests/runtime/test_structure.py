@@ -66,9 +66,7 @@ def wanting(path, text, prompt="Hi", **options):
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_sampled_answers_validate(model, name):
     schema = SCHEMAS[name]
-    streams = [
-        model.stream("Go", json_schema=schema, **SAMPLED, seed=n, verify="mss") for n in range(30)
-    ]
+    streams = [model.stream("Go", json_schema=schema, **SAMPLED, seed=n) for n in range(30)]
     answers = {stream.result().text for stream in streams}
     for answer in answers:
         jsonschema.validate(json.loads(answer), schema, format_checker=jsonschema.FormatChecker())
