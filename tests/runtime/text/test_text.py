@@ -95,7 +95,7 @@ def test_a_control_token_inside_any_field_stays_text():
 
 def test_too_many_messages_or_too_deep_a_one_is_refused():
     with pytest.raises(SpeccError, match="at most 10,000 messages"):
-        encoder().encode([0] * 2_000_000, raw=False)
+        encoder().encode([None] * 2_000_000, raw=False)
     message = {"role": "user", "content": "x"}
     message["self"] = message
     with pytest.raises(SpeccError, match="nested more than 32 deep"):
