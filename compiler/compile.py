@@ -14,16 +14,17 @@ from specc.compiler.graph.trace import graph_of
 from specc.compiler.lowering import precision
 from specc.compiler.lowering.calibration import Calibration, calibrate
 from specc.compiler.output.staging import staged_bundle
-from specc.compiler.output.weights_file import write_weights
+from specc.compiler.output.weights_file import append_tensors, write_weights
 from specc.compiler.sources.base import Announce, Source
-from specc.compiler.sources.opening import open_source, open_text_assets
+from specc.compiler.sources.head import HeadSource
+from specc.compiler.sources.opening import open_drafter, open_source, open_text_assets
 from specc.compiler.sources.text_assets import (
     MissingTokenizerError,
     TextAssets,
     require_same_tokens,
 )
 from specc.models.decoder import parameter_count
-from specc.runtime.bundle.contract import decoder_contract
+from specc.runtime.bundle.contract import as_draft_head
 from specc.runtime.bundle.files import checksum
 from specc.runtime.bundle.manifest import FileEntry, Manifest, ModelEntry
 from specc.runtime.engines.backends import open_backend
@@ -80,7 +81,7 @@ def compile_bundle(
 
     with staged_bundle(output) as folder:
         target = open_source(source, announce, revision, adapter)
-        drafters = [open_source(name, announce) for name in drafts]
+        drafters = [open_drafter(name, target, announce) for name in drafts]
         text = open_text_assets(tokenizer) if tokenizer else target.read_text_assets()
         for drafter in drafters:
             try:
@@ -124,25 +125,39 @@ def plan_models(
     kv: str | None = None,
 ) -> Plan:
     """`heads` holds the tokens of each drafter's cut head. By default every model is whole."""
+    designs = [drafter.design for drafter in drafters if isinstance(drafter, HeadSource)]
+    features = sorted({layer for design in designs for layer in design.feature_layers})
 
     def plan(
         source: Source, share: Share | None, role: str, weights: str | None, head: Sequence[int]
     ) -> Planned:
         share = share or Share(source.architecture, range(source.architecture.layers))
-        sizes = asdict(share.architecture)
+        if source is target:
+            share = replace(share, all_feature_layers=features)
+        if isinstance(source, HeadSource):
+            head = source.head_tokens or head
         weights = weights or precision.default_weights(backend, source.stored_as)
         types = precision.types_for(weights, kv)
         entry = ModelEntry(
             name=source.name,
             revision=source.revision,
-            architecture=sizes,
+            architecture=asdict(share.architecture),
             types=types,
             graph=f"{role}/model.onnx" if share.shards == 1 else "",
             weights=f"{role}/weights.bin",
             tensors={},
-            contract=decoder_contract(sizes, types, share.has_embedding, share.has_head, head),
+            contract=share.contract(types, head),
             head_tokens=head,
+            feature_layers=share.feature_layers,
         )
+        if isinstance(source, HeadSource):
+            design, hidden_size = source.design, source.architecture.hidden_size
+            entry = replace(
+                entry,
+                contract=as_draft_head(entry.contract, hidden_size, design),
+                draft_head=design,
+                feature_places=[*map(features.index, design.feature_layers)],
+            )
         return Planned(source, share, entry)
 
     return Plan(
@@ -171,13 +186,15 @@ def write_bundle(
         announce(f"Compiling {source.name} with {kind} weights")
         # A drafter cannot change the output, and in int8 it is near enough as it is.
         guarded = is_target and entry.types["activations"] == "int8"
-        found = calibrated(source, kind) if guarded or kind == "int4" else Calibration()
+        head = source if isinstance(source, HeadSource) else None  # it cannot run by itself
+        is_calibrated = guarded or (kind == "int4" and not head)
+        found = calibrated(source, kind) if is_calibrated else Calibration()
         if kind == source.stored_as == "int4":  # scaling its columns would take them off the grid
             found = replace(found, balances={})
         model, weights = graph_of(source), folder / entry.weights
         balances = {model.graph.initializers[name]: b for name, b in found.balances.items()}
         share.cut(model, entry.contract)
-        if entry.head_tokens:
+        if entry.head_tokens and not (head and head.head_tokens):
             cut_head(model, entry.head_tokens)
         precision.lower(
             model,
@@ -190,7 +207,8 @@ def write_bundle(
         tensors = write_weights(model, weights, weights.parent.name)
         if entry.graph:
             ir.save(model, folder / entry.graph)
-        return replace(entry, tensors=tensors)
+        host_tensors = append_tensors(weights, head.host_tensors()) if head else {}
+        return replace(entry, tensors=tensors, host_tensors=host_tensors)
 
     # Drafters first: they are small, so a fault in one shows early.
     drafters = [write(*drafter, is_target=False) for drafter in plan.drafters]

@@ -1,6 +1,6 @@
 """A decoder-only transformer over packed rows. Attention, and so the cache, is the caller's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 from typing import Protocol
 
@@ -118,9 +118,14 @@ class Layer(nn.Module):
             self.experts = Experts(architecture)
 
     def forward(self, hidden: Tensor, rotary: Tensor, attend: Attend) -> Tensor:
-        qkv = self.head_norms(self.qkv(self.attention_norm(hidden)))
-        attended = self.out(attend(self.index, qkv, rotary))
-        hidden = torch.add(hidden, self.attention_post_norm(attended))
+        return self.finish(hidden, self.attend(self.attention_norm(hidden), rotary, attend))
+
+    def attend(self, normed: Tensor, rotary: Tensor, attend: Attend) -> Tensor:
+        return attend(self.index, self.head_norms(self.qkv(normed)), rotary)
+
+    def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
+        """From here on, each row is on its own."""
+        hidden = torch.add(hidden, self.attention_post_norm(self.out(attended)))
         normed = self.mlp_norm(hidden)
         if self.is_dense:
             hidden = hidden + self.mlp_post_norm(self.down(self._widen(normed)))
@@ -137,13 +142,16 @@ class Layer(nn.Module):
 class Decoder(nn.Module):
     rotary_table: Tensor
 
-    def __init__(self, architecture: Architecture, has_head: bool = True) -> None:
+    def __init__(
+        self, architecture: Architecture, has_head: bool = True, feature_layers: Container[int] = ()
+    ) -> None:
         """Without a head it is a pipeline stage, and gives hidden states in place of logits."""
         super().__init__()
         hidden, vocab_size = architecture.hidden_size, architecture.vocab_size
         context = architecture.context_length
         self.architecture = architecture
         self.has_head = has_head
+        self.feature_layers = feature_layers  # whose inputs it gives to draft heads
         self.embedding = nn.Embedding(vocab_size, hidden)
         self.positions = nn.Embedding(context, hidden) if architecture.learned_positions else None
         self.layers = nn.ModuleList(Layer(architecture, i) for i in range(architecture.layers))
@@ -167,13 +175,22 @@ class Decoder(nn.Module):
             for n in range(sizes.rope_count)
         ]
         rotaries = [functional.embedding(own, self.rotary_table) for own in rows]
+        features = [inputs["features_in"]] if "features_in" in inputs else []
         for index, layer in enumerate(self.layers):
+            if index in self.feature_layers:
+                features.append(hidden)
             hidden = layer(hidden, rotaries[sizes.rope(index)], attend)
+        outputs = {"features_out": torch.cat(features, dim=1)} if features else {}
         if not self.has_head:
-            return {"hidden_out": hidden}
+            return outputs | {"hidden_out": hidden}
         scored = self.norm(functional.embedding(inputs["logit_rows"], hidden))  # [R, hidden]
-        logits = functional.linear(scored, (self.head or self.embedding).weight)
-        return {"logits": self.softcap(logits)}
+        return outputs | {"logits": self.logits(scored)}
+
+    def logits(self, normed: Tensor) -> Tensor:
+        logits: Tensor = self.softcap(
+            functional.linear(normed, (self.head or self.embedding).weight)
+        )
+        return logits
 
 
 def parameter_shapes(architecture: Architecture) -> dict[str, torch.Size]:

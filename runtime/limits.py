@@ -25,6 +25,10 @@ MAX_GRAMMARS = 32  # that stay compiled
 GRAMMAR_SECONDS, MAX_GRAMMAR_BYTES = 5, 96 << 20  # for the process that tries one
 MASK_SECONDS = 0.05  # in one step; then a request's tree grows no further
 
+# A draft head
+MAX_BLOCK_SIZE = 64
+MARKOV_CANDIDATES = 256  # the best tokens of a position, among which DSpark's bias chooses
+
 # A prompt file
 MAX_PROMPT_FILE_BYTES = 256 << 20
 MAX_TITLE_ROWS = 10  # above a table's header

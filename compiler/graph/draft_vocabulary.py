@@ -10,6 +10,7 @@ from onnx_ir.passes import common as passes
 from specc.compiler.graph.head import find_head
 from specc.compiler.sources.base import Source
 from specc.compiler.sources.files import read_json
+from specc.compiler.sources.head import HeadSource
 from specc.runtime.errors import SpeccError
 
 USAGE_NAME = "token_usage.json"  # `specc tune` leaves it in a drafter's folder
@@ -20,6 +21,8 @@ def most_used(
 ) -> list[int]:
     """In rising order, or none if the head stays whole. Past those that the target was seen to
     use, a tokenizer's first are taken, since it learnt its commonest pieces first."""
+    if isinstance(drafter, HeadSource) and drafter.head_tokens:
+        return []  # it has a cut of its own
     vocab_size = min(drafter.architecture.vocab_size, target.architecture.vocab_size)
     if count is None or count >= vocab_size:
         return []

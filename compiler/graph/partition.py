@@ -4,6 +4,7 @@ Each rank's share is written as a small model of its own, with its layers counte
 """
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
@@ -13,7 +14,13 @@ from onnx_ir.passes import common as passes
 from specc.compiler.sources.onnx.exported import read_tensor
 from specc.models.architecture import Architecture
 from specc.models.decoder import SHARDED_BY_INPUTS, SHARDED_BY_OUTPUTS
-from specc.runtime.bundle.contract import Contract, decoder_contract
+from specc.runtime.bundle.contract import (
+    FEATURES_IN,
+    FEATURES_OUT,
+    Contract,
+    decoder_contract,
+    with_features,
+)
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_RANKS
 
@@ -24,6 +31,11 @@ class Share:
     layers: range
     shard: int = 0
     shards: int = 1
+    all_feature_layers: Sequence[int] = ()  # of the whole target, in rising order
+
+    @property
+    def feature_layers(self) -> list[int]:
+        return [n - self.layers.start for n in self.all_feature_layers if n in self.layers]
 
     @property
     def has_embedding(self) -> bool:
@@ -42,11 +54,18 @@ class Share:
             mlp_size=self.whole.mlp_size // self.shards,
         )
 
+    def contract(self, types: Mapping[str, str], head_tokens: Sequence[int]) -> Contract:
+        sizes, ends = asdict(self.architecture), (self.has_embedding, self.has_head)
+        earlier = sum(layer < self.layers.start for layer in self.all_feature_layers)
+        plain = decoder_contract(sizes, types, *ends, head_tokens)
+        return with_features(plain, self.whole.hidden_size, earlier, len(self.feature_layers))
+
     def cut(self, model: ir.Model, contract: Contract) -> None:
         """Leaves this share of an exported graph. With shards, only the weights mean anything."""
-        if self.architecture == self.whole:
-            return
-        _keep_layers(model, self, contract)
+        if self.architecture != self.whole:
+            _keep_layers(model, self, contract)
+        if any(layer < self.layers.stop for layer in self.all_feature_layers):
+            _give_features(model.graph, self, contract)
         if self.shards > 1:
             for value in model.graph.initializers.values():
                 _keep_shard(value, self)
@@ -109,6 +128,16 @@ def _keep_layers(model: ir.Model, share: Share, own: Contract) -> None:
     for layer in layers:  # in rising order, so that no name is taken twice
         for name in [name for name in graph.initializers if name.startswith(f"layers.{layer}.")]:
             graph.initializers[name].name = f"layers.{layer - layers.start}.{name.split('.', 2)[2]}"
+
+
+def _give_features(graph: ir.Graph, share: Share, own: Contract) -> None:
+    parts = [_hidden_before(graph, layer, len(share.layers)) for layer in share.feature_layers]
+    if earlier := own.inputs.get(FEATURES_IN):
+        graph.inputs.append(ir.val(FEATURES_IN, ir.DataType.FLOAT, earlier.shape))
+        parts.insert(0, graph.inputs[-1])
+    features = ir.val(FEATURES_OUT, ir.DataType.FLOAT, own.outputs[FEATURES_OUT].shape)
+    graph.append(ir.node("Concat", parts, {"axis": 1}, outputs=[features]))
+    graph.outputs.insert(1, features)
 
 
 def _hidden_before(graph: ir.Graph, layer: int, layers: int) -> ir.Value:

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import asdict, replace
 from functools import lru_cache, partial
 from typing import Any
@@ -13,13 +13,17 @@ from onnx_ir.passes import common as passes
 from torch import Tensor
 
 from specc.compiler.sources.base import Source
+from specc.compiler.sources.head import HeadSource
 from specc.compiler.sources.onnx.exported import ExportedSource
 from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder, Experts, HeadNorms, Softcap
+from specc.models.draft_head import DraftHead
+from specc.models.heads import Head, make_head
 from specc.runtime.bundle.contract import (
     ATTENTION_INDICES,
     KV_PAGES,
     Contract,
+    as_draft_head,
     decoder_contract,
 )
 from specc.runtime.errors import SpeccError
@@ -64,16 +68,28 @@ def _node(op_type: str, inputs: list[Tensor], attributes: dict[str, Any]) -> Ten
     )
 
 
+def _split(rows: Tensor, count: int) -> Sequence[Tensor]:
+    """The exporter would make a sequence of it, which TensorRT lacks."""
+    shapes = [[rows.shape[0], rows.shape[1] // count]] * count
+    attributes: dict[str, Any] = {"axis": 1, "num_outputs": count}
+    return torch.onnx.ops.symbolic_multi_out(
+        "Split", [rows], attributes, dtypes=[rows.dtype] * count, shapes=shapes
+    )
+
+
 class _Traced(torch.nn.Module):
-    def __init__(self, architecture: Architecture, contract: Contract) -> None:
+    def __init__(self, decoder: Decoder, contract: Contract) -> None:
         super().__init__()
         self.contract = contract
-        self.decoder = Decoder(architecture)
+        self.decoder = decoder
+        architecture = decoder.architecture
         for index, layer in enumerate(self.decoder.layers):
             if architecture.head_norms:
                 layer.head_norms = _HeadNormsNode(architecture)
             if architecture.is_sparse(index):
                 layer.experts = _ExpertsNode(architecture)
+        if isinstance(decoder, Head):
+            decoder.split = _split
         if architecture.logit_softcap:
             self.decoder.softcap = _SoftcapNode(architecture.logit_softcap)
 
@@ -112,7 +128,9 @@ def graph_of(source: Source) -> ir.Model:
         return source.model.clone()
     architecture, read_weight = source.architecture, source.open_weights()
     # Neither the family's name nor its rope shapes the graph, so these models can share a trace.
-    model = _export_without_weights(replace(architecture, family="", rope_theta=None)).clone()
+    architecture = replace(architecture, family="", rope_theta=None)
+    head = (source.design, len(source.head_tokens)) if isinstance(source, HeadSource) else (None, 0)
+    model = _export_without_weights(architecture, *head).clone()
     for value in list(model.graph.initializers.values()):
         assert value.name is not None and value.shape is not None
         value.name = value.name.removeprefix("decoder.")
@@ -131,15 +149,20 @@ def require_runnable(graph: ir.Graph, operators: Container[tuple[str, str]], bac
 
 
 @lru_cache(maxsize=16)
-def _export_without_weights(architecture: Architecture) -> ir.Model:
-    contract = decoder_contract(asdict(architecture))
+def _export_without_weights(
+    architecture: Architecture, head: DraftHead | None, scored_tokens: int
+) -> ir.Model:
+    contract = decoder_contract(asdict(architecture), head_tokens=range(scored_tokens))
+    if head:
+        contract = as_draft_head(contract, architecture.hidden_size, head)
     specs = contract.graph_inputs.values()
     dims = {n: torch.export.Dim(n) for spec in specs for n in spec.shape if isinstance(n, str)}
     sizes = dict.fromkeys(dims, _EXAMPLE_SIZE)
     examples = [torch.empty(s.resolve(sizes), dtype=getattr(torch, s.dtype)) for s in specs]
     dynamic = [{i: dims[n] for i, n in enumerate(s.shape) if isinstance(n, str)} for s in specs]
     with torch.device("meta"):
-        module = _Traced(architecture, contract).eval()
+        decoder = make_head(architecture, head, scored_tokens) if head else Decoder(architecture)
+        module = _Traced(decoder, contract).eval()
     module.to_empty(device="cpu")  # never read or written, so it takes no memory
     # The exporter's notices are about its own internals and optional packages.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

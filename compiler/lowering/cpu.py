@@ -24,7 +24,7 @@ from specc.runtime.errors import SpeccError
 # Only a few simple operators are standard afterwards, so older runtimes can open the result.
 _IR_VERSION, _OPSET = 10, 21
 _RUNNABLE = {
-    *(("", op_type) for op_type in ("Add", "Cast", "Constant", "Gather")),
+    *(("", op_type) for op_type in ("Add", "Cast", "Concat", "Constant", "Gather", "Split")),
     *((DOMAIN, op_type) for op_type in ("Embedding", "HeadNorms", "Linear", "TreeAttention")),
     *((DOMAIN, op_type) for op_type in ("PackedExperts", "PostNorm", "Softcap")),
 }
@@ -45,6 +45,7 @@ def lower_for_cpu(
     weights: str,
     balances: Mapping[ir.Value, Balance],
     head_outliers: Sequence[int],
+    is_draft_head: bool = False,
 ) -> None:
     graph = model.graph
     # The embedding and the head have no balance, and lose too much in int4.
@@ -63,14 +64,15 @@ def lower_for_cpu(
     matrices = _PackedMatrices(graph, defaultdict(lambda: layout, layouts), input_scales)
     # Outermost patterns first: a sum or a gate takes in the products under it.
     sums = (_fuse_experts, _fuse_post_norm, _fuse_residual)
-    for fuse in (*sums, _fuse_gate, _fuse_activation, _fuse_product, _fuse_embedding):
+    for fuse in (*sums, _fuse_gate, _fuse_activation, _fuse_product, _fuse_embedding, _lone_norm):
         for node in list(graph):
             if fused := fuse(node, matrices):
                 ir.convenience.replace_nodes_and_values(
                     graph, node, [node], [fused], node.outputs, fused.outputs
                 )
         passes.RemoveUnusedNodesPass()(model)
-    _pick_scored_rows_early(graph)
+    if not is_draft_head:  # which picks them itself
+        _pick_scored_rows_early(graph)
     require_runnable(graph, _RUNNABLE, "the CPU back end")
     model.ir_version, model.opset_imports[""] = _IR_VERSION, _OPSET
 
@@ -201,6 +203,13 @@ def _fuse_post_norm(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
         return None
     attributes = {"epsilon": norm.attributes.get_float("epsilon", 1e-5)}
     return ir.node("PostNorm", [*norm.inputs, node.inputs[0]], attributes, domain=DOMAIN)
+
+
+def _lone_norm(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
+    if node.op_type != "RMSNormalization" or not _is_over_rows(node):
+        return None
+    attributes = {"epsilon": node.attributes.get_float("epsilon", 1e-5)}
+    return ir.node("PostNorm", node.inputs, attributes, domain=DOMAIN)
 
 
 def _fuse_residual(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:

@@ -1,5 +1,6 @@
 """Rewrites an exported graph for TensorRT and torch, with plain weights and explicit types."""
 
+from collections.abc import Container
 from functools import partial
 
 import numpy as np
@@ -15,7 +16,7 @@ _IR_VERSION, _OPSET = 9, 20
 _NORMS = ("LayerNormalization", "RMSNormalization")
 _RUNNABLE = {
     *(("", op_type) for op_type in ("Add", "Gather", "Gelu", "Gemm", "Mul", "Relu", "Sigmoid")),
-    *(("", op_type) for op_type in ("Cast", "Constant")),
+    *(("", op_type) for op_type in ("Cast", "Concat", "Constant", "Split")),
     *(("", op_type) for op_type in _NORMS),
     *((DOMAIN, op_type) for op_type in ("Experts", "HeadNorms", "Softcap", "TreeAttention")),
 }
@@ -26,7 +27,8 @@ _TORCH_TYPES = {
 }
 
 
-def lower_for_gpu(model: ir.Model, dtype: ir.DataType) -> None:
+def lower_for_gpu(model: ir.Model, dtype: ir.DataType, wide: Container[str] = ()) -> None:
+    """The inputs and outputs that are named in `wide` stay in fp32."""
     graph = model.graph
     require_runnable(graph, _RUNNABLE, "the GPU back ends")
     _narrow(graph, dtype)
@@ -41,6 +43,7 @@ def lower_for_gpu(model: ir.Model, dtype: ir.DataType) -> None:
             node.attributes.add(ir.AttrString("plugin_namespace", DOMAIN))
             node.attributes.add(ir.AttrString("plugin_version", "1"))
             node.attributes.add(ir.AttrInt64("window", node.attributes.get_int("window", 0)))
+    _widen_ends(graph, dtype, wide)
     model.ir_version, model.opset_imports[""] = _IR_VERSION, _OPSET
 
 
@@ -58,6 +61,19 @@ def _narrow(graph: ir.Graph, dtype: ir.DataType) -> None:
             value.const_value = ir.LazyTensor(
                 read, dtype, ir.Shape(weights.shape.numpy()), name=value.name
             )
+
+
+def _widen_ends(graph: ir.Graph, dtype: ir.DataType, names: Container[str]) -> None:
+    for value in (value for value in graph.inputs if value.name in names):
+        narrow = ir.val(f"{value.name}.narrow", dtype, value.shape)
+        value.replace_all_uses_with(narrow)
+        value.type = ir.TensorType(ir.DataType.FLOAT)
+        graph.insert_before(graph[0], ir.node("Cast", [value], {"to": dtype}, outputs=[narrow]))
+    for index, value in enumerate(graph.outputs):
+        if (name := str(value.name)) in names:
+            value.name, wide = f"{name}.narrow", ir.val(name, ir.DataType.FLOAT, value.shape)
+            graph.append(ir.node("Cast", [value], {"to": ir.DataType.FLOAT}, outputs=[wide]))
+            graph.outputs[index] = wide
 
 
 def _narrowed(weights: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:

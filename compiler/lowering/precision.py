@@ -8,7 +8,7 @@ import onnx_ir as ir
 from specc.compiler.lowering.cpu import lower_for_cpu
 from specc.compiler.lowering.gpu import lower_for_gpu
 from specc.compiler.lowering.packing import Balance
-from specc.runtime.bundle.contract import StateSpec
+from specc.runtime.bundle.contract import FEATURES, StateSpec
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import PAGE_SIZE
@@ -61,9 +61,9 @@ def lower(
 ) -> None:
     weights = entry.types["weights"]
     if backend == "onnxruntime":
-        lower_for_cpu(model, weights, balances, head_outliers)
+        lower_for_cpu(model, weights, balances, head_outliers, bool(entry.draft_head))
     else:
-        lower_for_gpu(model, _FLOATS[weights])
+        lower_for_gpu(model, _FLOATS[weights], entry.contract.of_kind(FEATURES))
     for value in (*model.graph.inputs, *model.graph.outputs):
         if isinstance(state := entry.contract.tensors.get(str(value.name)), StateSpec):
             # A new type, since clones of one trace share theirs.

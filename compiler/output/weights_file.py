@@ -1,10 +1,13 @@
 """Writes a graph's initializers as one file of page-aligned external data."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from specc.compiler.output.staging import require_space
@@ -24,21 +27,32 @@ def write_weights(model: ir.Model, path: Path, label: str) -> dict[str, TensorEn
     with path.open("wb") as file, bar:
         for value, tensor in tensors.items():
             assert value.name is not None
-            file.write(bytes(-file.tell() % ALIGNMENT))
-            offset, array = file.tell(), np.ascontiguousarray(tensor.numpy())
-            file.write(array.reshape(-1).view(np.uint8).data)  # bfloat16 has no buffer format
-            entries[value.name] = TensorEntry(
-                dtype=array.dtype.name, shape=array.shape, offset=offset
-            )
+            array = tensor.numpy()
+            entries[value.name] = entry = _write(file, array)
             value.const_value = ir.ExternalTensor(
                 path.name,
-                offset,
+                entry.offset,
                 array.nbytes,
                 tensor.dtype,
-                shape=ir.Shape(array.shape),
+                shape=ir.Shape(entry.shape),
                 name=value.name,
             )
             bar.update(array.nbytes)
         file.flush()
         os.fsync(file.fileno())
     return entries
+
+
+def append_tensors(path: Path, arrays: Mapping[str, NDArray[Any]]) -> dict[str, TensorEntry]:
+    with path.open("ab") as file:
+        entries = {name: _write(file, array) for name, array in arrays.items()}
+        file.flush()
+        os.fsync(file.fileno())
+    return entries
+
+
+def _write(file: BinaryIO, array: NDArray[Any]) -> TensorEntry:
+    file.write(bytes(-file.tell() % ALIGNMENT))
+    offset, array = file.tell(), np.ascontiguousarray(array)
+    file.write(array.reshape(-1).view(np.uint8).data)  # bfloat16 has no buffer format
+    return TensorEntry(dtype=array.dtype.name, shape=array.shape, offset=offset)

@@ -12,6 +12,7 @@ from specc.runtime.limits import HEAD_SIZE_STEP, MAX_HEAD_SIZE, PREFILL_CHUNK
 
 ReadWeight = Callable[[str], Tensor]  # in fp32, by the decoder's name for it
 Announce = Callable[[str], None]
+STORED_AS = {"float16": "fp16", "bfloat16": "bf16"}  # by a config's dtype
 
 
 class Source(Hashable, Protocol):

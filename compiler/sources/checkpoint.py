@@ -2,18 +2,18 @@
 
 import re
 from functools import cached_property
-from pathlib import Path
 
 from specc.compiler.sources.adapter import ADAPTER_CONFIG, Adapter
-from specc.compiler.sources.base import ReadWeight, with_window_pool, within_limits
+from specc.compiler.sources.base import STORED_AS, ReadWeight, with_window_pool, within_limits
 from specc.compiler.sources.files import read_json
-from specc.compiler.sources.hub import checkpoint_folder
+from specc.compiler.sources.hub import checkpoint_folder, name_and_revision
 from specc.compiler.sources.quantised import Quantisation
 from specc.compiler.sources.tensor_files import tensors_in, weight_files
 from specc.compiler.sources.text_assets import TextAssets, read_text_assets
 from specc.compiler.sources.weights import Stored, Weights
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.families import FAMILIES, read_architecture, text_config
+from specc.models.head_formats import is_head
 from specc.runtime.errors import SpeccError
 
 # In a multimodal checkpoint. No text ever reaches its other models.
@@ -27,9 +27,7 @@ class CheckpointSource:
     ) -> None:
         self._source = source
         self._folder = folder = checkpoint_folder(source, with_weights=False, revision=revision)
-        is_local = Path(source).is_dir()
-        self.name = folder.resolve().name if is_local else source
-        self.revision = None if is_local else folder.name
+        self.name, self.revision = name_and_revision(source, folder)
         has_adapter = (folder / ADAPTER_CONFIG).is_file()
         if not (folder / "config.json").is_file():
             raise SpeccError(
@@ -41,13 +39,18 @@ class CheckpointSource:
         self._adapters = [Adapter(source, self.revision)] if has_adapter else []
         self._adapters += [Adapter(adapter)] if adapter else []
         self._config = config = dict(text_config(read_json(folder / "config.json")))
+        if is_head(config):
+            raise SpeccError(
+                f"{source} is a draft head; give it as the --draft of its target, "
+                f"and to tune it add --head"
+            )
         try:
             self._quantisation = Quantisation(config.pop("quantization_config", None) or {})
             self._stated = with_window_pool(within_limits(read_architecture(config)))
         except UnsupportedModelError as error:
             raise SpeccError(f"cannot compile {source}: {error}") from error
         dtype = config.get("dtype") or config.get("torch_dtype")
-        self.stored_as = {"float16": "fp16", "bfloat16": "bf16"}.get(str(dtype), "fp32")
+        self.stored_as = STORED_AS.get(str(dtype), "fp32")
         if self._quantisation.fits_int4 and not self._adapters:
             self.stored_as = "int4"
 

@@ -50,6 +50,10 @@ def checkpoint_folder(source: str, with_weights: bool, revision: str | None = No
         raise _refusal(source, revision, error) from error
 
 
+def name_and_revision(source: str, folder: Path) -> tuple[str, str | None]:
+    return (folder.resolve().name, None) if Path(source).is_dir() else (source, folder.name)
+
+
 def gguf_path(source: str, revision: str | None) -> tuple[Path, str | None]:
     """Of a file, or of `org/model:Q4_K_M`; and the commit, for one from the hub."""
     if Path(source).exists() or not (found := GGUF_ON_HUB.fullmatch(source)):

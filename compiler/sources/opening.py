@@ -4,12 +4,15 @@ from pathlib import Path
 
 from specc.compiler.sources.base import Announce, Source
 from specc.compiler.sources.checkpoint import CheckpointSource
+from specc.compiler.sources.files import read_json
 from specc.compiler.sources.gguf_file import GgufSource
+from specc.compiler.sources.head import HeadSource
 from specc.compiler.sources.hub import GGUF_ON_HUB, checkpoint_folder, refuse_revision
 from specc.compiler.sources.onnx.exported import METADATA_KEY, ExportedSource
 from specc.compiler.sources.onnx.file import read_model
 from specc.compiler.sources.onnx.imported import ImportedSource
 from specc.compiler.sources.text_assets import TextAssets, read_text_assets
+from specc.models.head_formats import is_head
 from specc.runtime.errors import SpeccError
 
 
@@ -30,6 +33,15 @@ def open_source(
     if any(entry.key == METADATA_KEY for entry in model.metadata_props):
         return ExportedSource(Path(source), model)
     return ImportedSource(Path(source), model, announce)
+
+
+def open_drafter(source: str, target: Source, announce: Announce) -> Source:
+    """A draft model, or a draft head for this target."""
+    if not (_is_onnx(source) or _is_gguf(source)):
+        config = read_json(checkpoint_folder(source, with_weights=False) / "config.json")
+        if is_head(config):
+            return HeadSource(source, target)
+    return open_source(source, announce)
 
 
 def open_text_assets(source: str) -> TextAssets:

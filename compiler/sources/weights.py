@@ -32,13 +32,14 @@ class Weights:
         config: Config,
         stated: Architecture,
         origin: object,
+        shapes: Callable[[Architecture], Mapping[str, torch.Size]] = parameter_shapes,
     ) -> None:
         self._stored = dict(stored)
         self._family = family
         self._config = config
         self._origin = origin
         self.architecture = self._with_true_head(stated)
-        parameters = parameter_shapes(self.architecture)
+        parameters = shapes(self.architecture)
         for name, shape in parameters.items():
             self._check(name, shape)
         used = {source for name in parameters for source in self._sources(name)}

@@ -4,7 +4,7 @@ import json
 import random
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,13 +41,28 @@ class Training:
 def distil(
     student: Student, answers: Sequence[Answer], samples: Sequence[Samples], training: Training
 ) -> None:
-    """It goes on from the checkpoint, if there is one, as if it had never stopped."""
+    def loss(batch: Sequence[int], _: int) -> Tensor:
+        return _loss(student, [answers[i] for i in batch], [samples[i] for i in batch])
+
     torch.manual_seed(training.seed)
     adapted = _with_adapters(student) if training.adapters else None
-    learning = {name: p for name, p in student.model.named_parameters() if p.requires_grad}
-    optimiser = torch.optim.AdamW(learning.values(), betas=(0.9, 0.98), weight_decay=0, fused=True)
-
     batches = list(student.batches(answers, [i for i, own in enumerate(samples) if own.any()]))
+    train(student.model, batches, loss, _ADAPTER_RATE if adapted else _FULL_RATE, training)
+    if adapted:
+        adapted.merge_and_unload()
+
+
+def train(
+    model: torch.nn.Module,
+    batches: Sequence[list[int]],
+    loss_of: Callable[[list[int], int], Tensor],
+    peak_rate: float,
+    training: Training,
+) -> None:
+    """`loss_of` is given a batch and the step's number. The run goes on from its checkpoint, if
+    there is one, as if it had never stopped."""
+    learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    optimiser = torch.optim.AdamW(learning.values(), betas=(0.9, 0.98), weight_decay=0, fused=True)
     shuffler = random.Random(training.seed)
     order = [
         batch for _ in range(training.epochs) for batch in shuffler.sample(batches, len(batches))
@@ -61,9 +76,8 @@ def distil(
             progress = max((step + 0.5) / len(order), first_progress + (1 - first_progress) * spent)
             if progress >= 1:
                 break
-            peak = _ADAPTER_RATE if adapted else _FULL_RATE
-            optimiser.param_groups[0]["lr"] = peak * min(progress / _WARM_UP, 1 - progress)
-            loss = _loss(student, [answers[i] for i in batch], [samples[i] for i in batch])
+            optimiser.param_groups[0]["lr"] = peak_rate * min(progress / _WARM_UP, 1 - progress)
+            loss = loss_of(batch, step)
             torch.autograd.backward(loss)
             torch.nn.utils.clip_grad_norm_(learning.values(), 1.0)
             optimiser.step()
@@ -73,8 +87,6 @@ def distil(
             if time.monotonic() - saved >= SAVE_SECONDS:
                 _save(training.checkpoint, learning, optimiser, step + 1, progress)
                 saved = time.monotonic()
-    if adapted:
-        adapted.merge_and_unload()
 
 
 def _with_adapters(student: Student) -> peft.LoraModel:
@@ -84,7 +96,7 @@ def _with_adapters(student: Student) -> peft.LoraModel:
 
 
 def _loss(student: Student, answers: Sequence[Answer], samples: Sequence[Samples]) -> Tensor:
-    """Cross-entropy against the target's top probabilities, over every token of every sample."""
+    """Over every token of every sample."""
 
     def joined(parts: Sequence[object], dtype: DTypeLike) -> Tensor:
         pairs = zip(answers, parts, strict=True)
@@ -94,15 +106,18 @@ def _loss(student: Student, answers: Sequence[Answer], samples: Sequence[Samples
     weights = joined(list(map(token_weights, samples)), np.float32)
     wanted = weights > 0
     tokens = joined([answer.top_tokens for answer in answers], np.int64)[wanted]
-    aim = joined([answer.top_probabilities for answer in answers], np.float32)[wanted]
-    aim *= (1 - _CHOSEN_SHARE) / aim.sum(dim=1, keepdim=True).clamp(min=1e-9)
-    aim[:, 0] += _CHOSEN_SHARE
-    aim *= tokens < student.vocab_size
-
-    logits = student.logits(answers, wanted)
-    own = logits.gather(1, tokens.clamp(max=student.vocab_size - 1))
-    losses = (aim * (logits.logsumexp(dim=1, keepdim=True) - own)).sum(dim=1)
+    probabilities = joined([answer.top_probabilities for answer in answers], np.float32)[wanted]
+    losses = cross_entropy(student.logits(answers, wanted), tokens, probabilities)
     return losses @ weights[wanted] / weights.sum().clamp(min=1)
+
+
+def cross_entropy(logits: Tensor, tokens: Tensor, probabilities: Tensor) -> Tensor:
+    """Of each row, against the target's top tokens. Those past the logits' end do not count."""
+    aim = probabilities * ((1 - _CHOSEN_SHARE) / probabilities.sum(1, keepdim=True).clamp(min=1e-9))
+    aim[:, 0] += _CHOSEN_SHARE
+    aim *= tokens < logits.shape[1]
+    own = logits.gather(1, tokens.clamp(max=logits.shape[1] - 1))
+    return (aim * (logits.logsumexp(dim=1, keepdim=True) - own)).sum(dim=1)
 
 
 def _save(

@@ -22,8 +22,8 @@ class Report:
     command: str
 
 
-def judge(target: str, stock: str, ranks: Mapping[str, Sequence[Ranks]]) -> Report:
-    """`ranks` is by each drafter's source."""
+def judge(target: str, stock: str | None, ranks: Mapping[str, Sequence[Ranks]]) -> Report:
+    """`ranks` is by each drafter's source. A new head has no stock one to beat."""
     tuned = [name for name in ranks if name != stock]
     chain_widths = [1] * SAMPLE_TOKENS
     tree_widths = [len(tuned), *chain_widths[1:]]
@@ -32,33 +32,33 @@ def judge(target: str, stock: str, ranks: Mapping[str, Sequence[Ranks]]) -> Repo
     pool = tokens_per_step([ranks[name] for name in tuned], chain_widths)
 
     best = max(tuned, key=chain.__getitem__)
-    if pool > _POOL_GAIN * max(tree.values()):
+    if stock is None or pool > _POOL_GAIN * max(tree.values()):
         chosen = tuned
     else:
         chosen = [best if chain[best] > _REAL_GAIN * chain[stock] else stock]
     drafts = [word for name in chosen for word in ("--draft", name)]
     return Report(
-        held_out_prompts=len(ranks[stock]),
+        held_out_prompts=len(ranks[best]),
         chain=chain,
         tree=tree,
         tree_widths=tree_widths,
         pool=pool,
-        helped=chosen != [stock],
+        helped=chosen != [stock] and pool > 1,
         command=shlex.join(["specc", "compile", target, *drafts]),
     )
 
 
 def format_report(report: Report, pruned: bool) -> str:
     width = max(map(len, [*report.chain, "the merged pool"]))
-    stock = next(iter(report.chain.values()))
+    stock = next(iter(report.chain.values())) if len(report.chain) > 1 else 0
     tree = ",".join(map(str, report.tree_widths))
     lines = [
         f"Tokens a step on {report.held_out_prompts} held-out prompts:",
         f"{'':{width}}  a chain of {SAMPLE_TOKENS}   against stock  {tree:>9}",
     ]
     for name, chain in report.chain.items():
-        change = chain / stock - 1 if stock else 0
-        lines.append(f"{name:{width}}  {chain:12.2f}  {change:+14.1%}  {report.tree[name]:9.2f}")
+        change = f"{chain / stock - 1:+.1%}" if stock else "-"
+        lines.append(f"{name:{width}}  {chain:12.2f}  {change:>14}  {report.tree[name]:9.2f}")
     lines.append(f"{'the merged pool':{width}}  {'a chain each':>28}  {report.pool:9.2f}")
     if not report.helped:
         lines.append(

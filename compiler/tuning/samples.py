@@ -1,6 +1,7 @@
 """A sample is a context and the target's next four tokens. Each token of an answer starts one.
 
 A drafter is judged by its *ranks*: where it puts each token of an answer, after the true text.
+A draft head has a row of ranks for each token: for it and the next ones, from the root before it.
 """
 
 from collections.abc import Sequence
@@ -34,12 +35,13 @@ def tokens_per_step(pool: Sequence[Sequence[Ranks]], widths: Sequence[int]) -> f
     for answer in zip(*pool, strict=True):
         position, length = 1, len(answer[0])
         while position < length:
-            position += 1 + max(_accepted(ranks[position:], widths) for ranks in answer)
+            position += 1 + max(_accepted(ranks, position, widths) for ranks in answer)
             steps += 1
         tokens += max(length - 1, 0)
     return tokens / max(steps, 1)
 
 
-def _accepted(ranks: Ranks, widths: Sequence[int]) -> int:
-    fits = [rank < width for rank, width in zip(ranks, widths, strict=False)]
+def _accepted(ranks: Ranks, position: int, widths: Sequence[int]) -> int:
+    ahead = ranks[position:] if ranks.ndim == 1 else ranks[position]
+    fits = [rank < width for rank, width in zip(ahead, widths, strict=False)]
     return [*fits, False].index(False)

@@ -25,15 +25,18 @@ def training_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def in_bf16(device: torch.device) -> torch.autocast:
+    """Only for training: bf16 would flip close ranks, and those are reported."""
+    on_gpu = device.type == "cuda"
+    has_it = torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else cpu_has_bf16()
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_it and torch.is_grad_enabled())
+
+
 class Student:
     def __init__(self, folder: Path, keep_layers: int | None = None) -> None:
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         self.device = training_device()
         self._folder = folder
-        on_gpu = self.device.type == "cuda"
-        self._bf16 = (
-            torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else cpu_has_bf16()
-        )
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype="auto", use_safetensors=True, trust_remote_code=False
         )
@@ -68,9 +71,7 @@ class Student:
         texts = [torch.tensor(a.prompt + a.tokens[: self.reached(a) - 1]) for a in answers]
         # Padding comes last, where a causal model never looks.
         ids = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True).to(self.device)
-        # Only for training: bf16 would flip close ranks, and those are reported.
-        narrow = self._bf16 and torch.is_grad_enabled()
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=narrow):
+        with in_bf16(self.device):
             known = ids.where(ids < self.vocab_size, 0)
             hidden = self.model.base_model(input_ids=known, use_cache=False).last_hidden_state
             spans = zip(hidden, answers, texts, strict=True)

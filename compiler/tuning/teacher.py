@@ -5,11 +5,12 @@ import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from specc.compiler.compile import compile_bundle
-from specc.compiler.sources.base import Announce
+from specc.compiler.sources.base import Announce, Source
 from specc.compiler.sources.opening import open_source
 from specc.compiler.sources.text_assets import TextAssets
 from specc.compiler.tuning.folder import Answer
@@ -52,24 +53,40 @@ class Teacher:
             if manifest.world_size > 1:
                 raise SpeccError(f"{source} is distributed; tune with a bundle for one process")
             self.name, context = target.name, target.context_length
+            self.revision = target.revision
             self.weight_bytes = manifest.files[target.weights].size
             tokenizer = Bundle(source, only=[entry.tokenizer]).tokenizer
             self.text = TextAssets.of(tokenizer.to_str(), entry)
         else:
             model = open_source(source, announce)
             self.name, context = source, model.architecture.context_length
+            self.revision = None
             weights = parameter_count(model.architecture)
             self.weight_bytes = weights * (2 if torch.cuda.is_available() else 1)
             self.text = model.read_text_assets()
         self.encoder = PromptEncoder(self.text.tokenizer, self.text.entry(), context)
 
+    def open_checkpoint(self) -> Source:
+        """A bundle's weights are packed, so it leads back to the hub."""
+        if self._is_bundle and self.revision is None:
+            raise SpeccError(
+                f"a head needs the target's own weights, and {self._source} was not compiled from "
+                f"the hub; name the checkpoint {self.name} in its place"
+            )
+        return open_source(self.name, self._announce, self.revision)
+
+    def compile(self, scratch: Path, drafts: Sequence[str] = ()) -> None:
+        if not scratch.exists():
+            backend = "torch" if torch.cuda.is_available() else "onnxruntime"
+            given: dict[str, Any] = {"revision": self.revision, "announce": self._announce}
+            compile_bundle(self.name, scratch, drafts=drafts, backend=backend, **given)
+
     def answer(
         self, prompts: Sequence[Prompt], raw: bool, max_tokens: int, scratch: Path
     ) -> Generator[Answer, None, None]:
         """Greedily, and in order. A bundle that it makes stays at `scratch`."""
-        if not (self._is_bundle or scratch.exists()):
-            backend = "torch" if torch.cuda.is_available() else "onnxruntime"
-            compile_bundle(self._source, scratch, backend=backend, announce=self._announce)
+        if not self._is_bundle:
+            self.compile(scratch)
         options = Options(raw=raw, max_tokens=max_tokens, logprobs=TOP_TOKENS)
         path = self._source if self._is_bundle else scratch
         with closing(Service.open(path, Hardware(), CacheOptions())) as service:

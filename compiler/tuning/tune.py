@@ -6,7 +6,7 @@ import random
 import shutil
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -61,18 +61,12 @@ def tune(
     deadline = time.monotonic() + 60 * (settings.minutes or math.inf)
     teacher, stock = Teacher(target, announce), CheckpointSource(draft)
     require_same_tokens(teacher.text, stock.read_text_assets(), stock.name)
-    distinct = _distinct_prompts(teacher, prompts, settings)
+    distinct = distinct_prompts(teacher, prompts, settings)
     longest = max(map(len, distinct)) + settings.max_tokens
     adapters = _uses_adapters(stock.architecture, longest, settings.keep_layers)
     memory.require_memory("the target", teacher.weight_bytes, "use a smaller one, or int8")
     stock_folder = checkpoint_folder(draft, with_weights=True)
 
-    asked = {
-        "target": fingerprint(target),
-        "set of prompts": xxhash.xxh3_64_hexdigest(json.dumps(sorted(distinct)).encode()),
-        "--max-tokens": settings.max_tokens,
-        "--seed": settings.seed,
-    }
     trained = {
         "--draft": fingerprint(draft),
         "--epochs": settings.epochs,
@@ -80,10 +74,8 @@ def tune(
         "choice of adapters": adapters,
     }
     with locked(output):
-        folder = RunFolder(output, asked, trained)
-        answers = _answers(teacher, list(distinct.values()), folder, settings, deadline)
-        held_out = answers[::HELD_OUT_EVERY]
-        training = [answer for i, answer in enumerate(answers) if i % HELD_OUT_EVERY]
+        folder = RunFolder(output, asked(target, distinct, settings), trained)
+        training, held_out = answer_all(teacher, [*distinct.values()], folder, settings, deadline)
         tuned = _boost(stock_folder, training, output, settings, adapters, deadline, announce)
         sources = {draft: stock_folder} | {str(path): path for path in tuned}
         ranks = {name: Student(path).ranks(held_out, name) for name, path in sources.items()}
@@ -92,7 +84,7 @@ def tune(
     return report
 
 
-def _distinct_prompts(
+def distinct_prompts(
     teacher: Teacher, prompts: Sequence[tuple[str, Prompt]], settings: Settings
 ) -> dict[tuple[int, ...], Prompt]:
     """By their tokens, and shuffled. A repeated one could be both held out and trained on."""
@@ -111,6 +103,18 @@ def _distinct_prompts(
     return {tokens: distinct[tokens] for tokens in order}
 
 
+def asked(target: str, prompts: Iterable[Sequence[int]], settings: Settings) -> dict[str, object]:
+    """All that the answers depend on."""
+    return {
+        "target": fingerprint(target),
+        "set of prompts": xxhash.xxh3_64_hexdigest(
+            json.dumps(sorted(map(tuple, prompts))).encode()
+        ),
+        "--max-tokens": settings.max_tokens,
+        "--seed": settings.seed,
+    }
+
+
 def _uses_adapters(drafter: Architecture, longest_text: int, keep_layers: int | None) -> bool:
     """Adapters are quicker, but a pruned model mends better if all its weights learn."""
     if keep_layers is not None:
@@ -126,13 +130,14 @@ def _uses_adapters(drafter: Architecture, longest_text: int, keep_layers: int | 
     return True
 
 
-def _answers(
+def answer_all(
     teacher: Teacher,
     prompts: Sequence[Prompt],
     folder: RunFolder,
     settings: Settings,
     deadline: float,
-) -> list[Answer]:
+) -> tuple[list[Answer], list[Answer]]:
+    """Those to train on, and those that are held out."""
     answers, scratch = folder.read_answers(), folder.path / ".target"
     if not folder.has_all_answers and len(answers) < len(prompts):
         end = time.monotonic() + _ANSWERING_SHARE * (deadline - time.monotonic())
@@ -149,7 +154,9 @@ def _answers(
                     break
     folder.close_answers(len(answers))
     shutil.rmtree(scratch, ignore_errors=True)
-    return answers
+    if not any(answer.tokens for answer in answers):
+        raise SpeccError("the target's answers are all empty; check the prompts, and --raw")
+    return [own for i, own in enumerate(answers) if i % HELD_OUT_EVERY], answers[::HELD_OUT_EVERY]
 
 
 def _boost(
@@ -164,8 +171,6 @@ def _boost(
     """Each drafter starts from the stock one."""
     paths = [output / f"draft-{index}" for index in range(settings.count)]
     samples = [np.ones(len(answer.tokens), bool) for answer in answers]
-    if not any(map(len, samples)):
-        raise SpeccError("the target's answers are all empty; check the prompts, and --raw")
     for index, path in enumerate(paths):
         if all(later.exists() for later in paths[index:]):
             break
@@ -195,11 +200,15 @@ def _boost(
 
 
 def _publish(student: Student, answers: Sequence[Answer], path: Path) -> None:
+    with staged(path) as folder:
+        student.save(folder)
+        (folder / USAGE_NAME).write_text(json.dumps({"most_used": most_used(answers)}))
+
+
+def most_used(answers: Sequence[Answer]) -> list[int]:
+    """By the probability that the target gave them."""
     usage: Counter[int] = Counter()
     for answer in answers:
         for tokens, probabilities in zip(answer.top_tokens, answer.top_probabilities, strict=True):
             usage.update(dict(zip(tokens, probabilities, strict=True)))
-    with staged(path) as folder:
-        student.save(folder)
-        most_used = [token for token, _ in usage.most_common()]
-        (folder / USAGE_NAME).write_text(json.dumps({"most_used": most_used}))
+    return [token for token, _ in usage.most_common()]

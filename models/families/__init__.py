@@ -1,5 +1,8 @@
 """The table of model families, by `model_type`. docs/models.md shows how to add one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -45,7 +48,7 @@ def text_config(config: Config) -> Config:
 
 def read_architecture(config: Config) -> Architecture:
     """Raises UnsupportedModelError, naming the field, rather than ignore a part of the config."""
-    try:
+    with reading_config():
         family = FAMILIES.get(config.get("model_type", ""))
         classes = config.get("architectures") or []
         if family is None or (classes and family.model_class not in classes):
@@ -56,6 +59,12 @@ def read_architecture(config: Config) -> Architecture:
             if config.get(field) not in (None, implemented):
                 raise UnsupportedModelError(f"{field}={config[field]!r} is not implemented")
         return family.read({**family.defaults, **config})
+
+
+@contextmanager
+def reading_config() -> Iterator[None]:
+    try:
+        yield
     except UnsupportedModelError:
         raise
     except KeyError as error:

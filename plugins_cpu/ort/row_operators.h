@@ -68,11 +68,12 @@ class HeadNormsOperator {
   float epsilon_;
 };
 
-// residual + rms_norm(input)
+// rms_norm(input), plus the residual if there is one
 class PostNormOperator {
  public:
   static constexpr const char* kName = "PostNorm";
-  static constexpr Port kInputs[] = {{"input", kFloat}, {"weight", kFloat}, {"residual", kFloat}};
+  static constexpr Port kInputs[] = {
+      {"input", kFloat}, {"weight", kFloat}, {"residual", kFloat, kOptional}};
   static constexpr Type kOutputs[] = {kFloat};
 
   PostNormOperator(const Attributes& attributes, const Settings& settings)
@@ -86,6 +87,7 @@ class PostNormOperator {
     auto* output = static_cast<float*>(call.output(0, {rows, size}));
     parallel_for(rows < 4 ? 1 : threads_, rows, [&](int64_t row, int) {
       rms_norm(input.as<float>() + row * size, weight, size, epsilon_, output + row * size);
+      if (!residual) return;
       for (int64_t i = row * size; i < (row + 1) * size; ++i) output[i] += residual[i];
     });
   }

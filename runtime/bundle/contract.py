@@ -5,19 +5,23 @@ the memory plan counts, whatever it lists. docs/design.md explains each entry.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import Any, Self
 
 import numpy as np
 
+from specc.models.draft_head import DraftHead
 from specc.runtime.limits import MAX_SEQUENCES, PAGE_SIZE
 
 Sizes = Mapping[str, int]  # the value of each named dimension
 
 # An index comes from the batch. Hidden states pass from one pipeline stage to the next.
 INDEX, HIDDEN, LOGITS, KV_PAGES = "index", "hidden", "logits", "kv_pages"
+# Features pass through the host, in float32, on their way from the target to a draft head.
+FEATURES = "features"
+FEATURES_IN, FEATURES_OUT, FEATURE_PAGES = "features_in", "features_out", "feature_pages"
 # Windowed layers have a pool of pages apart, and so their own copy of the indices that name pages.
 WINDOW, POOL_INDICES = "window_", ("slots", "page_table", "moves")
 FLOAT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -69,6 +73,7 @@ class Contract:
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
     states: Mapping[str, StateSpec]
+    host_states: Mapping[str, TensorSpec] = field(default_factory=dict)  # which the runtime keeps
 
     @classmethod
     def from_json(cls, table: Mapping[str, Mapping[str, Any]]) -> Self:
@@ -76,6 +81,7 @@ class Contract:
             {name: TensorSpec(**spec) for name, spec in table["inputs"].items()},
             {name: TensorSpec(**spec) for name, spec in table["outputs"].items()},
             {name: StateSpec(**spec) for name, spec in table["states"].items()},
+            {name: TensorSpec(**spec) for name, spec in table.get("host_states", {}).items()},
         )
 
     @cached_property
@@ -90,6 +96,16 @@ class Contract:
     def tensors(self) -> dict[str, TensorSpec]:
         return self.graph_inputs | self.graph_outputs
 
+    @cached_property
+    def batch_inputs(self) -> dict[str, TensorSpec]:
+        return {name: spec for name, spec in self.inputs.items() if spec.kind != HIDDEN}
+
+    @cached_property
+    def host_features(self) -> TensorSpec | None:
+        """The output that the runtime reads back, if there is one."""
+        spec = self.outputs.get(FEATURES_OUT)
+        return spec if spec and spec.kind == FEATURES else None
+
     def of_kind(self, kind: str) -> dict[str, TensorSpec]:
         named = {**self.graph_inputs, **self.outputs}
         return {name: spec for name, spec in named.items() if spec.kind == kind}
@@ -98,8 +114,9 @@ class Contract:
         """The name of each layer's state of this kind."""
         return {state.layer: name for name, state in self.states.items() if state.kind == kind}
 
-    def state_bytes(self, pages: int) -> int:
-        return sum(state.nbytes(state_sizes(pages)) for state in self.states.values())
+    def state_bytes(self, pages: int, with_host: bool = True) -> int:
+        states = {**self.states, **(self.host_states if with_host else {})}
+        return sum(state.nbytes(state_sizes(pages)) for state in states.values())
 
 
 INDICES = {
@@ -150,3 +167,36 @@ def decoder_contract(
             for n in layers
         },
     )
+
+
+def with_features(contract: Contract, hidden_size: int, earlier: int, own: int) -> Contract:
+    """For a target that gives `own` features, after those that earlier stages gave it."""
+    if not earlier + own:
+        return contract
+    width = (earlier + own) * hidden_size
+    inputs, outputs, host_states = dict(contract.inputs), dict(contract.outputs), {}
+    if earlier:
+        inputs[FEATURES_IN] = replace(inputs["hidden_in"], shape=["rows", earlier * hidden_size])
+    if LOGITS in outputs:
+        outputs[FEATURES_OUT] = _features("rows", width)
+        host_states[FEATURE_PAGES] = _features("pages", "page_size", width)
+    else:
+        outputs[FEATURES_OUT] = replace(outputs["hidden_out"], shape=["rows", width])
+    return Contract(inputs, outputs, contract.states, host_states)
+
+
+def as_draft_head(contract: Contract, hidden_size: int, head: DraftHead) -> Contract:
+    """From the table of a decoder with the head's sizes."""
+    ids = TensorSpec(INDEX, "int32", ["rows"])
+    inputs, outputs = dict(contract.inputs), dict(contract.outputs)
+    inputs |= {FEATURES_IN: _features("feature_rows", head.feature_width), "feature_ids": ids}
+    if head.kind == "block":
+        inputs["scored_ids"] = ids
+    else:
+        inputs["parent_hidden"] = _features("rows", hidden_size)
+        outputs[FEATURES_OUT] = _features("logit_rows", hidden_size)
+    return Contract(inputs, outputs, contract.states)
+
+
+def _features(*shape: int | str) -> TensorSpec:
+    return TensorSpec(FEATURES, "float32", [*shape])

@@ -55,7 +55,10 @@ class Bundle:
     def tensors(self, model: ModelEntry, but_for: Collection[str] = ()) -> dict[str, NDArray[Any]]:
         """If the file is mapped, read-only views that keep it open."""
         wanted = {name: tensor for name, tensor in model.tensors.items() if name not in but_for}
-        return {name: view(self.read(model.weights, t.extent), t) for name, t in wanted.items()}
+        return {name: self.tensor(model, tensor) for name, tensor in wanted.items()}
+
+    def tensor(self, model: ModelEntry, tensor: TensorEntry) -> NDArray[Any]:
+        return view(self.read(model.weights, tensor.extent), tensor)
 
     def read(self, name: str, extent: range) -> Bytes:
         if name in self.direct_files:

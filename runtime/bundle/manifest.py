@@ -10,6 +10,7 @@ from typing import Any
 
 import xxhash
 
+from specc.models.draft_head import DraftHead
 from specc.runtime.bundle.contract import Contract, decoder_contract, storage_type
 from specc.runtime.errors import SpeccError, damaged
 from specc.runtime.limits import MAX_MANIFEST_BYTES, PAGE_SIZE
@@ -51,6 +52,11 @@ class ModelEntry:
     contract: Contract
     head_tokens: Sequence[int] = ()  # what a drafter's cut head scores, in rising order
     revision: str | None = None  # the commit, for a model from the hub
+    feature_layers: Sequence[int] = ()  # of a target's own layers: those whose inputs it gives
+    draft_head: DraftHead | None = None
+    feature_places: Sequence[int] = ()  # where a draft head's features lie among the target's
+    # In the weights file too, but for the runtime and not the graph.
+    host_tensors: Mapping[str, TensorEntry] = field(default_factory=dict)
 
     @property
     def vocab_size(self) -> int:
@@ -148,7 +154,7 @@ class Manifest:
                 other_ranks=[_model_entry(share) for share in fields.get("other_ranks", ())],
                 tensor_parallel=fields.get("tensor_parallel", 1),
             )
-        except (KeyError, TypeError, AttributeError) as error:
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise damaged(folder / MANIFEST_NAME, f"is malformed ({error})") from error
 
 
@@ -176,8 +182,11 @@ def _model_entry(fields: dict[str, Any]) -> ModelEntry:
         ends = fields.pop("has_embedding", True), fields.pop("has_head", True)
         head_tokens = fields.get("head_tokens", ())
         contract = decoder_contract(fields["architecture"], fields["types"], *ends, head_tokens)
-    tensors = {name: TensorEntry(**entry) for name, entry in fields["tensors"].items()}
-    return ModelEntry(**{**fields, "tensors": tensors, "contract": contract})
+    for key in fields.keys() & {"tensors", "host_tensors"}:
+        fields[key] = {name: TensorEntry(**entry) for name, entry in fields[key].items()}
+    if fields.get("draft_head"):
+        fields["draft_head"] = DraftHead(**fields["draft_head"])
+    return ModelEntry(**{**fields, "contract": contract})
 
 
 def _checksum(fields: Mapping[str, Any]) -> str:

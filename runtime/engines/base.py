@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -14,6 +14,15 @@ from specc.runtime.errors import non_finite_logits
 
 Indices = NDArray[np.int32]
 Logits = NDArray[np.float32]
+Features = NDArray[np.float32]
+NO_FEATURES: Features = np.empty((0, 0), np.float32)
+
+
+class HeadRows(NamedTuple):
+    """What a draft head takes besides tokens."""
+
+    features: Features  # for the segment's first rows
+    parent_hidden: Features  # for all of its rows; a block drafter's has no columns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +38,12 @@ class Segment:
     moves: Sequence[tuple[int, int]]
     scored: int  # how many rows, from the last one back, get logits
     window: "Segment | None" = None  # the same rows, in the sliding windows' own pages
+    head: HeadRows | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """One call's values for the contract's index inputs, by their names."""
+    """One call's values for the contract's inputs, by their names."""
 
     input_ids: Indices
     positions: Indices
@@ -47,6 +57,11 @@ class Batch:
     window_slots: Indices | None = None
     window_page_table: Indices | None = None
     window_moves: Indices | None = None
+    # For a draft head. An id is a row's place in `features_in` or `logit_rows`, from 1, or else 0.
+    features_in: Features | None = None
+    parent_hidden: Features | None = None
+    feature_ids: Indices | None = None
+    scored_ids: Indices | None = None
 
     def index(self, name: str) -> Indices:
         """Without pages of their own, windowed layers use the same ones as the others."""
@@ -70,10 +85,29 @@ class Batch:
             logit_rows=_indices([row for rows in scored for row in rows]),
             **_pool_indices(segments, ""),
             **(_pool_indices(windows, WINDOW) if windows else {}),
+            **(_head_inputs(segments, scored) if segments[0].head else {}),
         )
 
 
-def _pool_indices(segments: Sequence[Segment], pool: str) -> dict[str, Indices]:
+def _head_inputs(segments: Sequence[Segment], scored: Sequence[range]) -> dict[str, Any]:
+    heads = [s.head for s in segments if s.head]
+    starts = [0, *(rows.stop for rows in scored)]
+    fed = [range(at, at + len(head.features)) for at, head in zip(starts, heads, strict=False)]
+
+    def ids(chosen: Sequence[range]) -> Indices:
+        rows, numbered = [*chain(*chosen)], np.zeros(starts[-1], np.int32)
+        numbered[rows] = range(1, len(rows) + 1)
+        return numbered
+
+    return {
+        "features_in": np.concatenate([head.features for head in heads]),
+        "parent_hidden": np.concatenate([head.parent_hidden for head in heads]),
+        "feature_ids": ids(fed),
+        "scored_ids": ids(scored),
+    }
+
+
+def _pool_indices(segments: Sequence[Segment], pool: str) -> dict[str, Any]:
     width = max(len(s.pages) for s in segments)
     table = [[*s.pages, *[-1] * (width - len(s.pages))] for s in segments]
     return {
@@ -106,6 +140,9 @@ class Scores(Protocol):
 
     def row(self, index: int) -> Logits:
         """One row's logits."""
+
+    def features(self) -> Features:
+        """The call's `features_out`, if its contract has that."""
 
 
 def best_token(logits: Logits) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
+from specc.runtime.bundle.contract import FEATURES
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_BUDGET_TREE_NODES, PAGE_SIZE, PREFILL_CHUNK
@@ -41,9 +42,13 @@ class Needs:
     cache: CacheOptions = UNSHARED
     budget: int | None = None
     tokenizer_bytes: int = 0
+    on_gpu: bool = False
 
     def cache_bytes(self, cache: CacheOptions) -> int:
-        return sum(m.contract.state_bytes(cache.pages(m.context_length)) for m in self.models)
+        return sum(
+            model.contract.state_bytes(cache.pages(model.context_length), not self.on_gpu)
+            for model in self.models
+        )
 
 
 @dataclass(frozen=True)
@@ -113,4 +118,5 @@ def _row_width(model: ModelEntry) -> int:
     qkv = (sizes["heads"] + 2 * sizes["kv_heads"]) * sizes["head_size"]
     expert = sizes["hidden_size"] + sizes.get("expert_size", 0)
     mlp = sizes["mlp_size"] + sizes.get("experts_per_token", 0) * expert
-    return int(2 * (4 * sizes["hidden_size"] + qkv + mlp))
+    features = sum(int(spec.shape[-1]) for spec in model.contract.of_kind(FEATURES).values())
+    return int(2 * (4 * sizes["hidden_size"] + qkv + mlp + 2 * features))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import cache
 from typing import NamedTuple, TypeVar
 
-from specc.runtime.engines.base import Candidates, Logits, Scores, Segment
+from specc.runtime.engines.base import Candidates, Features, Logits, Scores, Segment
 from specc.runtime.execution.runner import Runner
 from specc.runtime.limits import MAX_SEQUENCES, PREFILL_CHUNK
 
@@ -90,3 +90,7 @@ class _OwnScores:
 
     def row(self, index: int) -> Logits:
         return self._scores.row(self._rows[index])
+
+    def features(self) -> Features:
+        """A draft head's, which has them for its scored rows."""
+        return self._scores.features()[self._rows.start : self._rows.stop]

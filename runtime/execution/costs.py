@@ -99,6 +99,8 @@ class CostShare(NamedTuple):
     whole: PassCosts
     requests: int
     other_rows: int = 0
+    least_rows: int = 1
 
     def seconds(self, rows: int) -> float:
+        rows = max(rows, self.least_rows)
         return self.whole.seconds(self.other_rows + self.requests * rows) / self.requests

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from time import perf_counter
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import Backend
 from specc.runtime.engines.base import Batch, Engine, Scores, Segment
 from specc.runtime.execution.costs import costs_of
+from specc.runtime.execution.features import FeaturePages
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PREFILL_CHUNK, PREFIX_CACHE_TOKENS
@@ -29,11 +32,15 @@ class Runner:
         self.head_tokens = np.array(model.head_tokens, np.int32) if model.head_tokens else None
         self.costs = costs_of(model)
         self.passes = 0
+        self.features: FeaturePages | None = None  # of a target that has draft heads
+        self.host_tensors: dict[str, NDArray[Any]] = {}
 
     def run(self, *segments: Segment) -> Scores:
         start = perf_counter()
         batch = Batch.pack(segments)
         scores = self.engine.run(batch)
+        if self.features:
+            self.features.write(batch, scores.features())
         self.costs.record(len(batch.slots), perf_counter() - start)
         self.passes += 1
         return scores
@@ -54,4 +61,9 @@ def open_runners(bundle: Bundle, backend: Backend) -> list[Runner]:
 
 def open_runner(bundle: Bundle, model: ModelEntry, backend: Backend) -> Runner:
     cache = backend.plan.cache
-    return Runner(model, backend.open(bundle, model, cache.pages(model.context_length)), cache)
+    pages = cache.pages(model.context_length)
+    runner = Runner(model, backend.open(bundle, model, pages), cache)
+    if model.contract.host_states:
+        runner.features = FeaturePages(model, pages)
+    runner.host_tensors = {name: bundle.tensor(model, t) for name, t in model.host_tensors.items()}
+    return runner

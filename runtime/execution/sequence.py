@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from specc.runtime.engines.base import Segment
@@ -124,6 +124,11 @@ class KvSequence:
                 self._moves.append((self._slot(source), self._slot(destination)))
         self.prefix_len += len(path)
         self._tail = []
+
+    def slots(self, entries: Iterable[int]) -> list[int]:
+        """Where these entries of the prefix lie until the next call, which moves some of them."""
+        sources = {destination: source for source, destination in self._moves}
+        return [sources.get(slot, slot) for slot in map(self._slot, entries)]
 
     def close(self) -> None:
         self.prefix_len, self._hashes, self._tail, self._moves = 0, [], [], []

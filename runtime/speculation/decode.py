@@ -100,7 +100,7 @@ class Request:
         if not self.was_admitted:  # after a preemption it finds its own pages
             self.cached_tokens, self.was_admitted = self._sequence.prefix_len, True
         for drafter in self._drafters:
-            drafter.admit(self.tokens)
+            drafter.admit(self.tokens, self._sequence)
         return True
 
     def reserve_root(self) -> bool:

@@ -9,6 +9,8 @@ from specc.runtime.execution.runner import Runner
 from specc.runtime.limits import MAX_TENANTS
 from specc.runtime.options import Options, tree_nodes
 from specc.runtime.speculation.drafters.base import Drafter
+from specc.runtime.speculation.drafters.block import BlockDrafter
+from specc.runtime.speculation.drafters.eagle import EagleDrafter
 from specc.runtime.speculation.drafters.grammar import GrammarDrafter
 from specc.runtime.speculation.drafters.lookup import LookupDrafter
 from specc.runtime.speculation.drafters.model import ModelDrafter
@@ -21,6 +23,7 @@ from specc.runtime.speculation.verifiers import Verifier
 
 class Drafting:
     def __init__(self, target: Runner, drafters: Sequence[Runner]) -> None:
+        self._target = target
         self._vocab_size = vocab_size = target.model.vocab_size
         self._tree_nodes = target.tree_nodes
         self._models = models = {f"draft-{index}": runner for index, runner in enumerate(drafters)}
@@ -39,7 +42,7 @@ class Drafting:
         recycling, index = self._history(salt) if self._sharing else (None, None)
         free: list[Drafter] = [LookupDrafter(), recycling or RecyclingDrafter(self._vocab_size)]
         models: list[Drafter] = [
-            ModelDrafter(name, runner, verifier, self._vocab_size, salt)
+            _drafter_class(runner)(name, runner, self._target, verifier, salt)
             for name, runner in self._models.items()
         ]
         if options.widths is None:
@@ -56,3 +59,8 @@ class Drafting:
                 f"{self._tree_nodes} nodes; make it narrower or shallower"
             )
         return Expansion(options.widths, len(drafters)), drafters
+
+
+def _drafter_class(runner: Runner) -> type[ModelDrafter]:
+    head = runner.model.draft_head
+    return {"eagle3": EagleDrafter, "block": BlockDrafter}[head.kind] if head else ModelDrafter

@@ -39,6 +39,9 @@ def test_a_post_norm_matches_the_reference(cpus, rows):
     inputs = {"input": x, "weight": weight, "residual": residual}
     actual = run_operator(cpus("portable"), "PostNorm", inputs, {"epsilon": 0.01})
     np.testing.assert_allclose(actual, residual + reference.rms_norm(x, weight, 0.01), atol=1e-5)
+    del inputs["residual"]
+    alone = run_operator(cpus("portable"), "PostNorm", inputs, {"epsilon": 0.01})
+    np.testing.assert_allclose(alone, reference.rms_norm(x, weight, 0.01), atol=1e-5)
 
 
 def test_a_softcap_matches_the_reference(cpu):

@@ -31,6 +31,9 @@ class HostDevice:
     def upload(self, address, pinned):
         ctypes.memmove(address, pinned.ctypes.data, pinned.size)
 
+    def download(self, pinned, address):
+        ctypes.memmove(pinned.ctypes.data, address, pinned.size)
+
     def view(self, address, shape, dtype):
         memory = (ctypes.c_char * (prod(shape) * dtype.itemsize)).from_address(address)
         return torch.frombuffer(memory, dtype=dtype).view(shape)

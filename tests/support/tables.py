@@ -47,6 +47,7 @@ def table_scheduler(
             vocab_size=len(table(0, 0)),
             context_length=4096,
             head_tokens=(),
+            draft_head=None,
             tensors={},
             architecture={},
         )

@@ -53,7 +53,12 @@ def export(source: str, output: Path, revision: str | None, adapter: str | None)
 
 @click.command("compile")
 @click.argument("source")
-@flag("--draft drafts", "Add a draft model. You can add several.", multiple=True, metavar="SOURCE")
+@flag(
+    "--draft drafts",
+    "Add a draft model or a draft head. You can add several.",
+    multiple=True,
+    metavar="SOURCE",
+)
 @flags.output("Write the bundle to this folder.", default="bundle")
 @_backend(["onnxruntime", "tensorrt", "torch"], "Compile for this back end.")
 @_types("--weights", "Store the target model's weights in this type.")
@@ -90,7 +95,12 @@ def _minutes(text: str) -> float:
 
 @click.command()
 @click.argument("target")
-@flag("--draft", "Start from this draft model's checkpoint.", required=True, metavar="SOURCE")
+@flag("--draft", "Start from this draft model's or draft head's checkpoint.", metavar="SOURCE")
+@flag(
+    "--head",
+    "Train a draft head of this kind. Without --draft, it starts from random weights.",
+    type=click.Choice(["eagle3", "dflash"]),
+)
 @flags.prompts(required=True)
 @flags.output("Write the tuned models to this folder, or resume the run in it.", required=True)
 @flag("--count", "Tune this many drafters.", type=click.IntRange(1, MAX_TUNED_DRAFTERS), default=1)
@@ -101,13 +111,28 @@ def _minutes(text: str) -> float:
 @flags.raw
 @max_tokens(default=128)
 @flags.as_json
-def tune(target: str, draft: str, prompts: Path, output: Path, as_json: bool, **given: Any) -> None:
-    """Train a draft model on your own prompts. TARGET is a bundle or any SOURCE."""
+def tune(
+    target: str,
+    draft: str | None,
+    head: str | None,
+    prompts: Path,
+    output: Path,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Train a draft model or head on your own prompts. TARGET is a bundle or any SOURCE."""
     lines = [(line.origin, line.prompt) for line in read_prompts(prompts)]
     with flags.extra("tune"):
         from specc.compiler.tuning import report
         from specc.compiler.tuning import tune as tuning
-    found = tuning.tune(target, draft, lines, output, tuning.Settings(**given), note)
+        from specc.compiler.tuning.heads.tune import tune_head
+    settings = tuning.Settings(**given)
+    if head:
+        found = tune_head(target, head, draft, lines, output, settings, note)
+    elif draft:
+        found = tuning.tune(target, draft, lines, output, settings, note)
+    else:
+        raise click.UsageError("Give --draft to tune a draft model, or --head to train a head.")
     pruned = given["keep_layers"] is not None
     click.echo(json.dumps(asdict(found)) if as_json else report.format_report(found, pruned))
 

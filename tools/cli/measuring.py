@@ -11,11 +11,13 @@ import click
 from specc.runtime import SpeccError
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.engines.loading import open_bundle
+from specc.runtime.execution.runner import open_runners
 from specc.runtime.options import VERIFIERS, Hardware, Options
 from specc.tools.bench import concurrency, decoding
 from specc.tools.bench.report import format_report
 from specc.tools.cli import flags
 from specc.tools.command import flag, max_tokens, note, per_task
+from specc.tools.inspect.agreement import measure_agreement
 from specc.tools.inspect.check import check_bundle
 from specc.tools.inspect.describe import describe, format_description
 from specc.tools.prompts.files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_prompts
@@ -110,12 +112,23 @@ def bench(
 @max_tokens(default=24)
 @flags.hardware
 def check(bundle: Path, prompts: Path | None, hardware: Hardware, **request: Any) -> None:
-    """Check that speculation leaves BUNDLE's output unchanged. It exits with 1 if not."""
+    """Check that speculation leaves BUNDLE's output unchanged. It exits with 1 if not.
+
+    It also says how often each drafter guesses right.
+    """
     lines = read_prompts(prompts) if prompts else read_prompts(BUILT_IN_PROMPTS)[:3]
-    failed = []
-    for name, same in check_bundle(*open_bundle(bundle, hardware), lines, Options(**request)):
+    options, (opened, backend) = Options(**request), open_bundle(bundle, hardware)
+    runners, failed = open_runners(opened, backend), []
+    for name, same in check_bundle(opened, backend, lines, options, runners):
         click.echo(f"{'same     ' if same else 'DIFFERENT'}  {name}")
         failed += [] if same else [name]
+    for found in measure_agreement(opened, runners, lines, options):
+        click.echo(f"{found.share:<9.0%}  of first guesses are right for {found.drafter}")
+        if found.is_near_chance:
+            note(
+                f"Warning: {found.drafter} is near chance, which is {found.chance:.0%}, so it "
+                "will save no time; check that it was made for this target"
+            )
     if failed:
         raise SpeccError(
             f"tree decoding differs from incremental decoding ({failed[0]}); use --tree off on "

@@ -27,10 +27,14 @@ _TREES = ("auto", "1,1,1,1", "2,2,1")
 
 
 def check_bundle(
-    bundle: Bundle, backend: Backend, lines: Sequence[PromptLine], options: Options
+    bundle: Bundle,
+    backend: Backend,
+    lines: Sequence[PromptLine],
+    options: Options,
+    runners: Sequence[Runner] = (),
 ) -> Iterator[tuple[str, bool]]:
-    """Each comparison's name, and whether both sides were the same."""
-    scheduler = Scheduler(*open_runners(bundle, backend))
+    """Each comparison's name, and whether both sides were the same. Give `runners` if open."""
+    scheduler = Scheduler(*(runners or open_runners(bundle, backend)))
     service, target = Service(bundle, scheduler), scheduler.target
     cases = {f"tokens with --tree {tree}": replace(options, tree=tree) for tree in _TREES}
     cases["seeded samples with --tree auto"] = replace(

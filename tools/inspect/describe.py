@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from specc.models.architecture import BY_LAYER
@@ -17,6 +18,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
             "name": shares[0].name,
             "revision": shares[0].revision,
             "architecture": architecture,
+            "draft_head": shares[0].draft_head and asdict(shares[0].draft_head),
             "types": shares[0].types,
             "weight_bytes": sum(manifest.files[share.weights].size for share in shares),
             "kv_bytes_per_token": sum(share.kv_bytes_per_token for share in shares),
@@ -61,6 +63,10 @@ def format_description(description: dict[str, Any]) -> str:
             f"  {model['types']['weights']} weights: {model['weight_bytes'] / 1e6:,.1f} MB; "
             f"{model['types']['kv']} cache: {model['kv_bytes_per_token'] / 1e3:,.1f} kB a token",
         ]
+        if head := model["draft_head"]:
+            kind = f"a block of {head['block_size']}" if head["kind"] == "block" else "EAGLE-3"
+            layers = ", ".join(map(str, head["feature_layers"]))
+            lines.append(f"  draft head: {kind}, on the inputs of the target's layers {layers}")
     if (ranks := description["stages"] * description["tensor_parallel"]) > 1:
         lines.append(f"for {ranks} ranks, in {description['stages']} stages")
     template = "yes" if description["has_chat_template"] else "no"

@@ -7,10 +7,26 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from specc.runtime.bundle.contract import HIDDEN, LOGITS, Sizes, TensorSpec, state_sizes
+from specc.runtime.bundle.contract import (
+    FEATURES_OUT,
+    HIDDEN,
+    LOGITS,
+    Sizes,
+    TensorSpec,
+    state_sizes,
+)
 from specc.runtime.bundle.files import Bundle, view
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.base import Batch, Candidates, Engine, Logits, Scores, best_token
+from specc.runtime.engines.base import (
+    NO_FEATURES,
+    Batch,
+    Candidates,
+    Engine,
+    Features,
+    Logits,
+    Scores,
+    best_token,
+)
 from specc.runtime.engines.cpu.experts import ExpertCache
 from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.engines.memory import MemoryPlan
@@ -106,13 +122,15 @@ class OnnxRuntimeEngine:
         else:
             self._session.run_with_iobinding(self._binding)
         self.busy_seconds += perf_counter() - start
-        return HostScores(self._cpu, arrays.get(LOGITS, np.empty((0, 1), np.float32)))
+        logits = arrays.get(LOGITS, np.empty((0, 1), np.float32))
+        return HostScores(self._cpu, logits, arrays.get(FEATURES_OUT, NO_FEATURES))
 
 
 class HostScores:
-    def __init__(self, cpu: Cpu, logits: Logits) -> None:
+    def __init__(self, cpu: Cpu, logits: Logits, features: Features = NO_FEATURES) -> None:
         self._cpu = cpu
         self._logits = logits
+        self._features = features
 
     def argmax(self, index: int) -> int:
         return best_token(self._logits[index])
@@ -125,3 +143,6 @@ class HostScores:
     def row(self, index: int) -> Logits:
         logits: Logits = self._logits[index]
         return logits
+
+    def features(self) -> Features:
+        return self._features

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from specc.runtime.bundle.contract import INDICES, Sizes, TensorSpec, state_sizes
-from specc.runtime.engines.base import Batch, Indices
+from specc.runtime.engines.base import Batch
 from specc.runtime.limits import MAX_ROWS, MAX_SEQUENCES
 from specc.runtime.system import Bytes, allocate
 
@@ -31,6 +31,7 @@ class Bucket(NamedTuple):
         return {
             "rows": self.rows,
             "logit_rows": self.scored,
+            "feature_rows": self.rows,
             "mask_words": MAX_ROWS // 32,
             "sequences": self.sequences,
             "sequences_plus_one": self.sequences + 1,
@@ -55,12 +56,12 @@ def input_offsets(indices: Mapping[str, TensorSpec], sizes: Sizes) -> tuple[dict
 
 
 class StagedInputs:
-    """A bucket's indices, as views of a host buffer. It starts with nothing but dead rows."""
+    """A bucket's inputs, as views of a host buffer. It starts with nothing but dead rows."""
 
     def __init__(self, indices: Mapping[str, TensorSpec], sizes: Sizes, buffer: Bytes) -> None:
         self.offsets, size = input_offsets(indices, sizes)
         self.buffer = buffer[:size]
-        self.views: dict[str, Indices] = {}
+        self.views: dict[str, Any] = {}
         for name, spec in indices.items():
             self.views[name] = np.ndarray(
                 spec.resolve(sizes), spec.dtype, buffer, self.offsets[name]

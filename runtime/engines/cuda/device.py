@@ -25,6 +25,8 @@ class Device(Protocol):
 
     def upload(self, address: int, pinned: Bytes) -> None: ...
 
+    def download(self, pinned: Bytes, address: int) -> None: ...
+
     def array(self, address: int, shape: tuple[int, ...]) -> object:
         """Its bytes, in a form that `torch.as_tensor` takes without a copy."""
 

@@ -1,12 +1,15 @@
 """The engine of both GPU back ends: buffers allocated once, and a CUDA graph for each bucket."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from time import perf_counter
 from typing import NamedTuple
 
-from specc.runtime.bundle.contract import HIDDEN, INDEX, LOGITS
+import numpy as np
+
+from specc.runtime.bundle.contract import FEATURES_OUT, HIDDEN, LOGITS
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.base import Batch, Scores
+from specc.runtime.engines.base import NO_FEATURES, Batch, Features, Scores
 from specc.runtime.engines.cuda.buckets import LARGEST, Bucket, StagedInputs, input_offsets
 from specc.runtime.engines.cuda.device import Device, Work
 from specc.runtime.engines.cuda.kernels import Kernels
@@ -31,6 +34,7 @@ Forward = Callable[[Bindings], Work]
 
 def plan_on_gpu(needs: Needs, gpu: str, free_bytes: int) -> MemoryPlan:
     """The budget is for the GPU's memory, besides the driver's own."""
+    needs = replace(needs, on_gpu=True)
     buffers = sum(2 * LogitBuffer.bytes_for(m.vocab_size) + _ALLOWANCE for m in needs.models)
     if needs.budget is None:
         others = buffers + needs.cache_bytes(needs.cache)
@@ -53,7 +57,7 @@ class GraphEngine:
         self._contract = contract = model.contract
 
         largest = LARGEST.sizes(pages)
-        _, input_bytes = input_offsets(contract.of_kind(INDEX), largest)
+        _, input_bytes = input_offsets(contract.batch_inputs, largest)
         logit_count = len(model.head_tokens) or model.vocab_size
         with device.current():
             self._staging, self._inputs = device.pinned(input_bytes), device.zeros(input_bytes)
@@ -62,6 +66,9 @@ class GraphEngine:
             for name, state in contract.states.items():
                 address = device.zeros(state.nbytes(largest))
                 self._addresses |= {name: address, state.output: address}
+            if spec := contract.host_features:
+                self._addresses[FEATURES_OUT] = device.zeros(spec.nbytes(largest))
+                self._features = device.pinned(spec.nbytes(largest))
             self.hidden = {}
             for name, spec in contract.of_kind(HIDDEN).items():
                 self._addresses[name] = address = device.zeros(spec.nbytes(largest))
@@ -80,12 +87,22 @@ class GraphEngine:
             staged.fill(batch)
             start = perf_counter()
             self._launch(staged, replay)
+            features = self._download_features(batch)
             self.busy_seconds += perf_counter() - start
-        return DeviceScores(self._logits, len(batch.logit_rows))
+        return DeviceScores(self._logits, len(batch.logit_rows), features)
+
+    def _download_features(self, batch: Batch) -> Features:
+        if not (spec := self._contract.host_features):
+            return NO_FEATURES
+        sizes = {"rows": len(batch.slots), "logit_rows": len(batch.logit_rows)}
+        if size := spec.nbytes(sizes):
+            self._device.download(self._features[:size], self._addresses[FEATURES_OUT])
+            self._device.wait()
+        return np.ndarray(spec.resolve(sizes), np.float32, self._features)
 
     def _capture(self, bucket: Bucket) -> None:
         sizes = bucket.sizes(self._pages)
-        staged = StagedInputs(self._contract.of_kind(INDEX), sizes, self._staging)
+        staged = StagedInputs(self._contract.batch_inputs, sizes, self._staging)
         shapes = {name: spec.resolve(sizes) for name, spec in self._contract.tensors.items()}
         indices = {name: self._inputs + offset for name, offset in staged.offsets.items()}
         work = self._forward(Bindings(bucket, shapes, indices | self._addresses))

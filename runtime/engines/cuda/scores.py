@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from specc.runtime.engines.base import Candidates, Logits
+from specc.runtime.engines.base import NO_FEATURES, Candidates, Features, Logits
 from specc.runtime.engines.cuda.device import Device
 from specc.runtime.engines.cuda.kernels import CANDIDATE, HALF_TYPES, DeviceLogits, Kernels
 from specc.runtime.errors import non_finite_logits
@@ -55,9 +55,10 @@ class LogitBuffer:
 
 
 class DeviceScores:
-    def __init__(self, logits: LogitBuffer, rows: int) -> None:
+    def __init__(self, logits: LogitBuffer, rows: int, features: Features = NO_FEATURES) -> None:
         self._logits = logits
         self._rows = rows
+        self._features = features
 
     def argmax(self, index: int) -> int:
         token, _, probability = self._best[index]
@@ -72,6 +73,9 @@ class DeviceScores:
 
     def row(self, index: int) -> Logits:
         return self._logits.row(range(self._rows)[index])
+
+    def features(self) -> Features:
+        return self._features
 
     @cached_property
     def _best(self) -> list[tuple[int, float, float]]:

@@ -49,7 +49,8 @@ class Channel:
         shapes = [tuple(islice(sizes, len(spec.shape))) for spec in self._indices.values()]
         *ends, length = accumulate(map(prod, shapes))
         parts = map(np.reshape, np.split(self._broadcast(np.zeros(length)), ends), shapes)
-        return Run(number, Batch(**dict(zip(self._indices, parts, strict=True))))
+        indices: dict[str, Any] = dict(zip(self._indices, parts, strict=True))
+        return Run(number, Batch(**indices))
 
     def _broadcast(self, values: ArrayLike) -> Indices:
         """Returns rank 0's values."""

@@ -81,6 +81,9 @@ class PycudaDevice:
     def upload(self, address: int, pinned: Bytes) -> None:
         driver.memcpy_htod_async(address, pinned, self._stream)
 
+    def download(self, pinned: Bytes, address: int) -> None:
+        driver.memcpy_dtoh_async(pinned, address, self._stream)
+
     def array(self, address: int, shape: tuple[int, ...]) -> object:
         interface = {"version": 2, "data": (address, False), "shape": shape, "typestr": "|u1"}
         return SimpleNamespace(__cuda_array_interface__=interface)

@@ -38,6 +38,9 @@ class TorchDevice:
     def upload(self, address: int, pinned: Bytes) -> None:
         self._memory[address][: pinned.size].copy_(torch.from_numpy(pinned), non_blocking=True)
 
+    def download(self, pinned: Bytes, address: int) -> None:
+        torch.from_numpy(pinned).copy_(self._memory[address][: pinned.size], non_blocking=True)
+
     def view(self, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Of any part of the memory that `zeros` gave."""
         start = max(start for start in self._memory if start <= address)

@@ -14,6 +14,7 @@ from torch.nn import functional
 from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder, Softcap
 from specc.runtime.bundle.contract import (
+    FEATURES_OUT,
     HIDDEN,
     KV_PAGES,
     LOGITS,
@@ -21,7 +22,7 @@ from specc.runtime.bundle.contract import (
     TensorSpec,
     state_sizes,
 )
-from specc.runtime.engines.base import Batch, Candidates, Logits, Scores
+from specc.runtime.engines.base import Batch, Candidates, Features, Logits, Scores
 from specc.runtime.errors import non_finite_logits
 from specc.runtime.limits import MAX_ROWS, PAGE_SIZE
 
@@ -74,7 +75,7 @@ class PlainEngine:
         if logits.is_cuda:
             torch.cuda.current_stream(logits.device).synchronize()
         self.busy_seconds += perf_counter() - start
-        return TensorScores(logits)
+        return TensorScores(logits, outputs.get(FEATURES_OUT, logits[:0]))
 
     def _move(self, batch: Batch, pool: str) -> None:
         origins: dict[int, int] = {}
@@ -114,8 +115,8 @@ class PlainEngine:
         cache = self._by_slot[self._kv_pages[layer]].view(-1, 2, kv_heads, sizes.head_size)
         split = qkv.float().view(len(qkv), -1, sizes.head_size)
         queries, keys, values = split.split_with_sizes([heads, kv_heads, kv_heads], dim=1)
-        queries = _rotate(queries, rotary)
-        entries = torch.stack([_rotate(keys, rotary), values], dim=1).to(cache.dtype)
+        queries = rotate(queries, rotary)
+        entries = torch.stack([rotate(keys, rotary), values], dim=1).to(cache.dtype)
         output = torch.zeros_like(queries)
         for rows, written, read, ages in sequences[
             self._contract.states[self._kv_pages[layer]].pool
@@ -141,15 +142,16 @@ def _softcap_bias(queries: Tensor, keys: Tensor, sees: Tensor, sizes: Architectu
     return (capped - scores).masked_fill(~sees, -torch.inf)
 
 
-def _rotate(heads: Tensor, rotary: Tensor) -> Tensor:
+def rotate(heads: Tensor, rotary: Tensor) -> Tensor:
     cos, sin = rotary[:, None].tensor_split(2, dim=2)
     first, second, rest = heads.tensor_split([cos.shape[2], rotary.shape[1]], dim=2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
 
 
 class TensorScores:
-    def __init__(self, logits: Tensor) -> None:
+    def __init__(self, logits: Tensor, features: Tensor) -> None:
         self._logits = logits
+        self._features = features
 
     def argmax(self, index: int) -> int:
         best, token = self._logits[index].max(dim=0)
@@ -166,3 +168,6 @@ class TensorScores:
 
     def row(self, index: int) -> Logits:
         return self._logits[index].cpu().numpy()
+
+    def features(self) -> Features:
+        return self._features.float().cpu().numpy()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder
+from specc.models.heads import make_head
 from specc.runtime.bundle.contract import HIDDEN, LOGITS
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
@@ -37,7 +38,11 @@ def load_decoder(
     }
     sizes = Architecture(**model.architecture)
     with torch.device("meta"):
-        decoder = Decoder(sizes, has_head=LOGITS in model.contract.outputs)
+        decoder = (
+            make_head(sizes, model.draft_head)
+            if model.draft_head
+            else Decoder(sizes, LOGITS in model.contract.outputs, model.feature_layers)
+        )
         if model.head_tokens:
             decoder.head = nn.Linear(sizes.hidden_size, len(model.head_tokens), bias=False)
     is_stage = bool(model.contract.of_kind(HIDDEN))  # which lacks the embedding or the head

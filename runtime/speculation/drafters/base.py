@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from specc.runtime.engines.base import Scores
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.costs import PassCosts
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.speculation.draft import Draft, Guess
 
 
 class Drafter:
     name: str
     costs: PassCosts | None = None  # None if asking it costs next to nothing
+    least_rows = 1  # of a call
+    levels = 1  # of the tree, that a call gives it guesses for
+    scores_ahead = False  # whether a node can share a call with its parent
 
     def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
         """Adds up to `children` guesses under each of `nodes`, which share one depth.
@@ -27,6 +31,10 @@ class Drafter:
         """Whether it can expand this node without a call."""
         return True
 
+    def extra_calls(self, draft: Draft, node: int) -> int:
+        """How many calls must come before the one that scores this node."""
+        return 0
+
     def reaches(self, position: int) -> bool:
         """Whether it can guess the token at this position."""
         return True
@@ -35,8 +43,8 @@ class Drafter:
         """How many tokens it must prefill before it can guess."""
         return 0
 
-    def admit(self, tokens: Sequence[int]) -> None:
-        """The request starts, or resumes, with these tokens."""
+    def admit(self, tokens: Sequence[int], in_target: KvSequence) -> None:
+        """The request starts, or resumes, with these tokens and that place in the cache."""
 
     def prefill(self, tokens: Sequence[int]) -> Task[None]:
         """A chance to prefill these first tokens ahead of the first step."""

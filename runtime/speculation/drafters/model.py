@@ -21,14 +21,17 @@ class ModelDrafter(Drafter):
     While that cache is full, it has no guesses.
     """
 
+    scores_ahead = True
+
     def __init__(
-        self, name: str, runner: Runner, verifier: Verifier, vocab_size: int, salt: str | None
+        self, name: str, runner: Runner, target: Runner, verifier: Verifier, salt: str | None
     ) -> None:
         self.name = name
         self.costs = runner.costs
         self._runner = runner
         self._verifier = verifier
-        self._target_vocab_size = vocab_size
+        self._target = target
+        self._salt = salt
         self._sequence = KvSequence(runner.pool, salt)
         self._entries: dict[int, int] = {}  # where this step's nodes lie in the cache's tail
         self._best: dict[int, Candidates] = {}  # after each node that it has scored
@@ -38,7 +41,8 @@ class ModelDrafter(Drafter):
             yield from self.score(draft, unscored, children)
         added = []
         for node in filter(self.is_ready, nodes):
-            best = self._best[node]
+            if (best := self._candidates(draft, node, children)) is None:
+                continue
             if (mask := draft.draftable(node)) is not None:  # it must shape q before a draw
                 kept = mask[best.tokens]
                 best = Candidates(best.tokens[kept], best.logits[kept], best.probabilities[kept])
@@ -52,11 +56,7 @@ class ModelDrafter(Drafter):
         if (segment := self._segment(draft, nodes)) is None:
             return
         scores = yield from self._run(draft.tree.depths[nodes[0]], segment, draft.tokens)
-        best = scores.top_k(self._verifier.candidates(children), self._target_vocab_size)
-        for node, candidates in zip(nodes, best, strict=True):
-            if self._runner.head_tokens is not None:
-                candidates = candidates._replace(tokens=self._runner.head_tokens[candidates.tokens])
-            self._best[node] = candidates
+        self._keep(nodes, scores, self._verifier.candidates(children))
 
     def is_ready(self, node: int) -> bool:
         return node in self._best
@@ -65,16 +65,17 @@ class ModelDrafter(Drafter):
         return position <= self._runner.context_length
 
     def pending_tokens(self, tokens: Sequence[int]) -> int:
-        return 0 if self._entries else len(tokens) - self._sequence.prefix_len
+        return 0 if self._entries else len(self._cached(tokens)) - self._sequence.prefix_len
 
-    def admit(self, tokens: Sequence[int]) -> None:
+    def admit(self, tokens: Sequence[int], in_target: KvSequence) -> None:
         if self.reaches(len(tokens) + 1):
-            self._sequence.match_prefix(tokens)
+            self._sequence.match_prefix(self._cached(tokens))
 
     def prefill(self, tokens: Sequence[int]) -> Task[None]:
-        if self._sequence.reserve(len(tokens)):
-            for start in range(self._sequence.prefix_len, len(tokens), PREFILL_CHUNK):
-                chunk = self._known(tokens[start : start + PREFILL_CHUNK])
+        cached = self._cached(tokens)
+        if self._sequence.reserve(len(cached)):
+            for start in range(self._sequence.prefix_len, len(cached), PREFILL_CHUNK):
+                chunk = self._known(cached[start : start + PREFILL_CHUNK])
                 yield from self._run(_PREFILL, self._sequence.extend_chain(chunk, 0), tokens)
 
     def commit(
@@ -92,10 +93,26 @@ class ModelDrafter(Drafter):
         self._sequence.close()
         self._entries, self._best = {}, {}
 
+    def _cached(self, tokens: Sequence[int]) -> Sequence[int]:
+        """Those of a text's tokens that have an entry in its cache."""
+        return tokens
+
+    def _candidates(self, draft: Draft, node: int, children: int) -> Candidates | None:
+        return self._best[node]
+
+    def _keep(self, nodes: Sequence[int], scores: Scores, count: int) -> None:
+        self._best.update(zip(nodes, self._top_k(scores, count), strict=True))
+
+    def _top_k(self, scores: Scores, count: int) -> list[Candidates]:
+        best = scores.top_k(count, self._target.model.vocab_size)
+        if (head_tokens := self._runner.head_tokens) is None:
+            return best
+        return [row._replace(tokens=head_tokens[row.tokens]) for row in best]
+
     def _segment(self, draft: Draft, nodes: Sequence[int]) -> Segment | None:
         """First the tokens and the ancestors that the cache lacks, then the nodes."""
         tree, sequence = draft.tree, self._sequence
-        tokens = [] if self._entries else list(draft.tokens[sequence.prefix_len :])
+        tokens = [] if self._entries else list(self._cached(draft.tokens)[sequence.prefix_len :])
         if len(tokens) > PREFILL_CHUNK:  # it had no room to catch up
             return None
         entries = self._entries.copy() or {ROOT: len(tokens) - 1}
@@ -113,7 +130,7 @@ class ModelDrafter(Drafter):
 
     def _run(self, level: int, segment: Segment, tokens: Sequence[int]) -> Task[Scores]:
         scores = yield Call((level, self.name), self._runner, segment)
-        self._sequence.cache_full_pages(tokens)
+        self._sequence.cache_full_pages(self._cached(tokens))
         return scores
 
     def _known(self, tokens: Iterable[int]) -> list[int]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from specc.runtime.engines.base import Scores
+from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import SUFFIX_INDEX_TOKENS
 from specc.runtime.speculation.draft import Draft, Guess
 from specc.runtime.speculation.drafters.base import FreeDrafter
@@ -69,7 +70,7 @@ class SuffixDrafter(FreeDrafter):
             self._matches[ROOT] = self._index.matches(draft.tokens)
         return [self._vote(self._matches_at(draft, node))[:children] for node in nodes]
 
-    def admit(self, tokens: Sequence[int]) -> None:
+    def admit(self, tokens: Sequence[int], in_target: KvSequence) -> None:
         self._tokens, self._new = tokens, ()
 
     def commit(

@@ -66,8 +66,8 @@ class AutoShape:
         if drafter.costs is None:
             return True
         selection = self._selection(BatchLoad(load.requests, 0, load.requests))
-        costs = CostShare(drafter.costs, load.requests)
-        return selection.repays(self._acceptance.first_choice(drafter.name), costs)
+        costs = CostShare(drafter.costs, load.requests, least_rows=drafter.least_rows)
+        return selection.repays(drafter, self._acceptance.first_choice(drafter.name), costs)
 
     def grow(
         self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: BatchLoad
@@ -87,12 +87,14 @@ class AutoShape:
                 if drafter.costs is None or ready == frontier:
                     continue
                 # The deeper the level, the fewer trees reach it to share the call.
-                costs = CostShare(drafter.costs, max(load.trees // (depth + 1), 1))
+                sharers = max(load.trees // (depth + 1), 1)
+                costs = CostShare(drafter.costs, sharers, least_rows=drafter.least_rows)
                 if asked := self._worth_asking(drafter, costs, draft, frontier, selection):
                     chances = {node: selection.chances[node] for node in asked}
                     stages = nodes_ahead(draft, drafter, drafters, chances, costs, levels)
                     ahead = [*islice(stages, room // _ROOM_PER_NODE_AHEAD)]
                     seconds += costs.seconds(len(asked) + len(ahead))
+                    seconds += drafter.extra_calls(draft, asked[0]) * costs.seconds(1)
                     room -= len(ahead)
                     yield from drafter.score(draft, asked + ahead, _CHILDREN)
                     yield from drafter.expand(draft, [*filter(drafter.is_ready, asked)], _CHILDREN)
@@ -129,21 +131,23 @@ class AutoShape:
         unscored = [node for node in frontier if not model.is_ready(node)]
         pending = model.pending_tokens(draft.tokens)
         catching_up = costs.whole.seconds(max(pending, 1)) - costs.whole.seconds(1)
-        if selection.repays(self._acceptance.first_choice(model.name), costs):
+        if selection.repays(model, self._acceptance.first_choice(model.name), costs):
             catching_up /= _CATCH_UP_STEPS
+        catching_up += model.extra_calls(draft, unscored[0]) * costs.seconds(1)
         count = self._worth_expanding(
-            model.name, costs, catching_up, draft, frontier, unscored, selection
+            model, costs, catching_up, draft, frontier, unscored, selection
         )
         if frontier[0] != ROOT:
             return unscored[:count]
         probe = costs.whole.seconds(pending + _PROBE_SURCHARGE)
-        if count or (self._probe_seconds[model.name] >= probe and selection.repays(_GOOD, costs)):
+        is_due = self._probe_seconds[model.name] >= probe
+        if count or (is_due and selection.repays(model, _GOOD, costs)):
             count, self._probe_seconds[model.name] = 1, 0.0
         return unscored[:count]
 
     def _worth_expanding(
         self,
-        name: str,
+        model: Drafter,
         costs: CostShare,
         catching_up: float,
         draft: Draft,
@@ -152,7 +156,7 @@ class AutoShape:
         selection: "_Selection",
     ) -> int:
         """How many of the unscored nodes, likeliest first, repay this model's call."""
-        first_choice = self._acceptance.first_choice(name)
+        first_choice = self._acceptance.first_choice(model.name)
         hoped = {node: list(self._children(draft, [node], selection).values()) for node in frontier}
         count, best, onward = 0, selection.profit(chain(*hoped.values())), 0.0
         for tried, node in enumerate(unscored, 1):
@@ -160,6 +164,7 @@ class AutoShape:
             chance, found = selection.chances[node], max(hoped[node], default=0.0)
             gain = (chance - found) * first_choice
             hoped[node] = [found + gain, gain * _SECOND_CHOICE]
+            hoped[node] += [gain * first_choice**level for level in range(1, model.levels)]
             # Where rows are cheap enough to go deeper, a better child lifts the next levels too.
             onward += gain * _LEVELS_AHEAD * max(chance * first_choice - selection.row_cost(), 0)
             cost = selection.price * (costs.seconds(tried) + catching_up)
@@ -212,10 +217,10 @@ class _Selection:
         chances = [*(self.chances[node] for node in self.worthwhile), *hoped]
         return self._best(sorted(chances, reverse=True))[1]
 
-    def repays(self, first_choice: float, drafter: CostShare) -> bool:
+    def repays(self, model: Drafter, first_choice: float, costs: CostShare) -> bool:
         """Whether a model that is right so often pays in every step, for its prefill too."""
-        gain = self.profit([first_choice]) - self.profit([])
-        return gain > self.price * drafter.seconds(2)
+        hoped = [first_choice**level for level in range(1, model.levels + 1)]
+        return self.profit(hoped) - self.profit([]) > self.price * costs.seconds(2)
 
     def row_cost(self) -> float:
         """What a node of the level after next would cost, in tokens."""

@@ -28,7 +28,9 @@ def nodes_ahead(
     """
     free = [drafter for drafter in drafters if isinstance(drafter, FreeDrafter)]
     rows, depth = len(level), draft.tree.depths[next(iter(level))] + 1
-    while level and depth < levels and model.reaches(len(draft.tokens) + depth):
+    while (
+        model.scores_ahead and level and depth < levels and model.reaches(len(draft.tokens) + depth)
+    ):
         row_cost = (costs.seconds(rows + 1) - costs.seconds(rows)) / costs.seconds(1)
         below: dict[int, float] = {}
         for drafter in free:

@@ -1,5 +1,7 @@
 """The graph that TensorRT is given, run by ONNX's own evaluator."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -11,17 +13,20 @@ from specc.compiler.compile import compile_bundle
 from specc.compiler.export import export
 from specc.runtime import SpeccError
 from specc.runtime.bundle.manifest import Manifest
-from specc.runtime.engines.base import Batch
+from specc.runtime.engines.base import Batch, HeadRows
+from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.pages import PagePool
+from specc.runtime.execution.runner import open_runners
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
-from support import reference, tiny
+from specc.runtime.options import Hardware
+from support import heads, reference, tiny
 
 TEXT = list(range(40, 60))
 
 
-def evaluate(path):
-    batch = Batch.pack([KvSequence(PagePool(1)).extend_chain(TEXT, len(TEXT))])
+def evaluate(path, batch=None, output="logits"):
+    batch = batch or Batch.pack([KvSequence(PagePool(1)).extend_chain(TEXT, len(TEXT))])
 
     class TreeAttention(OpRun):
         op_domain = "specc"
@@ -38,7 +43,7 @@ def evaluate(path):
     onnx.checker.check_model(path, full_check=True)  # which infers every type
     evaluator = ReferenceEvaluator(onnx.load(path), new_ops=[TreeAttention])
     caches = {name: np.zeros(0) for name in evaluator.input_names if name.startswith("kv_pages")}
-    return evaluator.run(["logits"], vars(batch) | caches)[0]
+    return evaluator.run([output], vars(batch) | caches)[0]
 
 
 @pytest.mark.parametrize(
@@ -56,6 +61,28 @@ def test_so_do_other_families(family_bundles, family):
     logits = evaluate(family_bundles(family, "torch") / "target/model.onnx")
     expected = tiny.family_model(family)(torch.tensor([TEXT])).logits[0]
     np.testing.assert_allclose(logits, expected, atol=2e-4)
+
+
+def test_features_and_draft_heads_match_the_torch_back_end(tmp_path):
+    model, folder = heads.target_model(), tmp_path / "bundle"
+    names = ("eagle3.1 speculators", "dflash windowed")
+    drafts = [heads.save_head(name, tmp_path / name, model) for name in names]
+    types = {"weights": "fp16", "draft_weights": "fp16"}
+    compile_bundle(
+        tiny.save(model, tmp_path / "m"), folder, drafts=drafts, backend="torch", **types
+    )
+    for runner in open_runners(*open_bundle(folder, Hardware(device="cpu"))):
+        segment, entry = KvSequence(runner.pool).extend_chain(TEXT, 4), runner.model
+        if head := entry.draft_head:
+            features = heads.seeded("features", 16, head.feature_width).numpy()
+            segment = replace(segment, head=HeadRows(features, heads.seeded("x", 20, 48).numpy()))
+        scores, batch = runner.run(segment), Batch.pack([segment])
+        logits = evaluate(folder / entry.graph, batch)
+        np.testing.assert_allclose(logits, [*map(scores.row, range(4))], atol=0.1)
+        if entry.contract.host_features:
+            features = evaluate(folder / entry.graph, batch, "features_out")
+            assert features.dtype == np.float32
+            np.testing.assert_allclose(features, scores.features(), atol=0.3)  # they reach 20
 
 
 def test_norms_survive_activations_whose_squares_overflow_fp16(tmp_path):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from functools import cache
 
 import numpy as np
@@ -25,7 +26,7 @@ from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.options import UNSHARED
 from specc.tools.bench.processes import SPECC, fetch, free_ports, start_server
 from specc.tools.inspect.describe import describe
-from support import cuda, late_workers, tiny
+from support import cuda, heads, late_workers, tiny
 from support.bundles import random_tree, tree_logits, with_text
 from support.frozen import FORMATS, thaw
 from support.host_gpu import HostGpuBackend
@@ -64,9 +65,11 @@ def on_loopback(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
 
-def answers(ranks, bundle, tmp_path):
-    (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
-    command = torchrun(ranks, "generate", bundle, "--prompts", tmp_path / "prompts.txt", *GENERATE)
+def answers(ranks, bundle, tmp_path, *flags, prompts=PROMPTS):
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    command = torchrun(
+        ranks, "generate", bundle, "--prompts", tmp_path / "prompts.txt", *GENERATE, *flags
+    )
     done = subprocess.run(command, stdout=subprocess.PIPE, timeout=300, check=True)
     return [json.loads(line) for line in done.stdout.splitlines()]
 
@@ -78,6 +81,24 @@ def test_a_pipeline_gives_the_bits_of_one_process(compiled, tmp_path):
     ):
         expected = model.generate(prompt, raw=True, max_tokens=30, logprobs=2, tree="off")
         assert answer["logprobs"] == [vars(entry) for entry in expected.logprobs]
+
+
+@pytest.mark.parametrize(("backend", "stages", "shards"), [("onnxruntime", 4, 1), ("torch", 2, 2)])
+def test_draft_heads_get_their_features_from_every_stage(tmp_path, backend, stages, shards):
+    model = heads.target_model()
+    source = tiny.save(model, tmp_path / "source")
+    drafts = [heads.save_head(name, tmp_path / name, model) for name in ("eagle3", "dflash")]
+    settings = {"drafts": drafts, "backend": backend, "weights": "fp32", "draft_weights": "fp32"}
+    compile_bundle(source, tmp_path / "whole", **settings)
+    compile_bundle(source, tmp_path / "ranks", stages=stages, tensor_parallel=shards, **settings)
+    whole = load(tmp_path / "whole", device="cpu")
+    expected = whole.generate(PROMPTS[0], raw=True, max_tokens=30, tree="48")
+    (found,) = answers(
+        stages * shards, tmp_path / "ranks", tmp_path, "--tree", 48, prompts=PROMPTS[:1]
+    )
+    assert found["token_ids"] == expected.token_ids
+    assert found["stats"]["drafters"] == asdict(expected.stats)["drafters"]
+    assert all(own.won for own in expected.stats.drafters.values())
 
 
 @pytest.mark.parametrize(("family", "stages"), [("qwen3", 1), ("llama", 2)])

@@ -1,0 +1,163 @@
+"""Reads a draft head's checkpoint, and holds it against its target."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from specc.compiler.sources.base import STORED_AS, ReadWeight, Source, within_limits
+from specc.compiler.sources.files import read_json
+from specc.compiler.sources.hub import checkpoint_folder, name_and_revision
+from specc.compiler.sources.tensor_files import tensors_in, weight_files
+from specc.compiler.sources.text_assets import TextAssets
+from specc.compiler.sources.weights import Stored, Weights
+from specc.models.architecture import Architecture, UnsupportedModelError
+from specc.models.families import reading_config
+from specc.models.head_formats import HEAD_FAMILY, flat_config, read_head, usual_name
+from specc.models.heads import make_head
+from specc.runtime.errors import SpeccError
+from specc.runtime.limits import MAX_BLOCK_SIZE
+
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+_MARKOV = ("markov_head.markov_w1.weight", "markov_head.markov_w2.weight")
+_LEAST_LIKENESS = 0.5  # a cosine; fine-tuning and quantising leave an embedding far above it
+
+
+def borrow(target: Source, name: str, rows: Sequence[int] = ()) -> Tensor:
+    """The target's embedding or head as its checkpoint has it, before a scale was folded in."""
+    sizes, read = target.architecture, target.open_weights()
+    if name == "head.weight" and not sizes.tied_embeddings:
+        table = read(name)
+    else:
+        table = read("embedding.weight") / sizes.embedding_scale
+    return table[[*rows]] if rows else table
+
+
+class HeadSource:
+    def __init__(self, source: str, target: Source) -> None:
+        self._target = target
+        self.folder = folder = checkpoint_folder(source, with_weights=False)
+        self._source = source
+        self.name, self.revision = name_and_revision(source, folder)
+        try:
+            with reading_config():
+                self._config = config = flat_config(read_json(folder / "config.json"))
+                self._stated, self.design = read_head(config, target.architecture)
+                self._require_fit()
+            within_limits(self._stated)
+        except UnsupportedModelError as error:
+            raise SpeccError(f"cannot compile {source}: {error}") from error
+        dtype = config.get("dtype") or config.get("torch_dtype")
+        self.stored_as = STORED_AS.get(str(dtype), "fp32")
+
+    @property
+    def architecture(self) -> Architecture:
+        """One table serves both ends, if it borrows both from a target that ties them."""
+        borrows_both = not {_EMBEDDING, _HEAD} & self.stored.keys() and not self.head_tokens
+        is_tied = borrows_both and self._target.architecture.tied_embeddings
+        return replace(self._stated, tied_embeddings=is_tied)
+
+    @cached_property
+    def stored(self) -> dict[str, Stored]:
+        folder = checkpoint_folder(self._source, with_weights=True, revision=self.revision)
+        found = [tensor for path in weight_files(folder) for tensor in tensors_in(path)]
+        return {usual_name(tensor.name): tensor for tensor in found}
+
+    @cached_property
+    def head_tokens(self) -> list[int]:
+        """What its cut vocabulary scores, or none if it is whole. `d2t` holds offsets."""
+        vocab_size = self._stated.vocab_size
+        if "d2t" not in self.stored or self.stored["d2t"].shape == [vocab_size]:
+            return []
+        offsets = self.stored["d2t"].load().flatten().long()
+        tokens: list[int] = (offsets + torch.arange(len(offsets))).tolist()
+        if (
+            not tokens
+            or min(tokens) < 0
+            or max(tokens) >= vocab_size
+            or len({*tokens}) < len(tokens)
+        ):
+            raise SpeccError(f"d2t in {self.name} does not give different tokens of the vocabulary")
+        return tokens
+
+    def read_text_assets(self) -> TextAssets:
+        return self._target.read_text_assets()
+
+    def open_weights(self) -> ReadWeight:
+        read, zeros = self._weights.read, torch.zeros(1, self._stated.hidden_size)
+        return lambda name: zeros if name == "no_row" else read(name)
+
+    def host_tensors(self) -> dict[str, NDArray[np.float16]]:
+        """DSpark's two tables, both by the target's ids."""
+        if not (rank := self.design.markov_rank):
+            return {}
+        tables = torch.zeros(2, self._stated.vocab_size, rank, dtype=torch.float16)
+        everything = range(self._stated.vocab_size)
+        for table, name, tokens in zip(
+            tables, _MARKOV, (everything, self.head_tokens or everything), strict=True
+        ):
+            if name not in self.stored or self.stored[name].shape != [len(tokens), rank]:
+                raise SpeccError(f"{self.name} has no {name} of shape {[len(tokens), rank]}")
+            table[[*tokens]] = self.stored[name].load().half()
+        return {"markov": tables.numpy()}
+
+    @cached_property
+    def _weights(self) -> Weights:
+        sizes, apart = self.architecture, ("d2t", *(_MARKOV if self.design.markov_rank else ()))
+        stored = {name: tensor for name, tensor in self.stored.items() if name not in apart}
+        width = self._target.architecture.hidden_size
+        if _EMBEDDING in stored and stored[_EMBEDDING].shape == [sizes.vocab_size, width]:
+            self._require_like_embedding(stored[_EMBEDDING].load())
+        borrowed: dict[str, tuple[str, list[int]]] = {_EMBEDDING: ("embedding.weight", [])}
+        if not sizes.tied_embeddings:
+            borrowed[_HEAD] = ("head.weight", self.head_tokens)
+        for name, (own, rows) in borrowed.items():
+            shape = [len(rows) or sizes.vocab_size, width]
+            load = partial(borrow, self._target, own, rows)
+            stored.setdefault(name, Stored(name, shape, True, load))
+        return Weights(stored, HEAD_FAMILY, self._config, sizes, self.name, self._shapes)
+
+    def _shapes(self, architecture: Architecture) -> Mapping[str, torch.Size]:
+        with torch.device("meta"):
+            head = make_head(architecture, self.design, len(self.head_tokens))
+        return {name: weight.shape for name, weight in head.named_parameters()}
+
+    def _require_fit(self) -> None:
+        target, design = self._target.architecture, self.design
+        sizes = {
+            "hidden size": (design.feature_size, target.hidden_size),
+            "vocabulary": (self._stated.vocab_size, target.vocab_size),
+            "number of layers": (
+                self._config.get("num_target_layers", target.layers),
+                target.layers,
+            ),
+        }
+        for what, (expected, found) in sizes.items():
+            if expected != found:
+                raise self._for_another(f"it expects a {what} of {expected}, not {found}")
+        if (deepest := max(design.feature_layers)) >= target.layers:
+            raise self._for_another(
+                f"it reads the input of layer {deepest}, and the last is {target.layers - 1}"
+            )
+        if not (design.levels > 0 and design.block_size <= MAX_BLOCK_SIZE):
+            raise SpeccError(f"the block_size of {self.name} must be from 2 to {MAX_BLOCK_SIZE}")
+        if design.mask_token >= target.vocab_size:
+            raise SpeccError(f"the mask_token_id of {self.name} is outside the vocabulary")
+
+    def _require_like_embedding(self, own: Tensor) -> None:
+        sample = slice(None, None, max(len(own) // 256, 1))
+        pair = own[sample].float(), borrow(self._target, "embedding.weight")[sample]
+        if torch.cosine_similarity(*pair).mean() < _LEAST_LIKENESS:
+            raise self._for_another("its copy of the embedding is unlike this one's")
+
+    def _for_another(self, reason: str) -> SpeccError:
+        verifier = self._config.get("speculators_config", {}).get("verifier", {})
+        maker = verifier.get("name_or_path") or self._config.get("target_model_name_or_path")
+        return SpeccError(
+            f"{self.name} is a head for {maker or 'another target'}, and does not fit "
+            f"{self._target.name}: {reason}"
+        )

@@ -1,0 +1,1 @@
+"""`specc tune --head`: trains a draft head on the target's features."""

@@ -1,0 +1,155 @@
+"""The makers' formats of draft heads: how their configs and tensors map on to ours.
+
+A wrong reading here leaves the output right and the head useless, so each format is tested against
+logits from its makers' code.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from specc.models.architecture import Architecture, UnsupportedModelError
+from specc.models.draft_head import DraftHead
+from specc.models.families import FAMILIES, llama
+from specc.models.rope import Config
+
+HEAD_FAMILY = replace(
+    llama.LLAMA,
+    modules={
+        **llama.LLAMA.modules,
+        "projection": ("fc",),
+        "hidden_norm": ("hidden_norm",),
+        **{f"feature_norms.{n}": (f"fc_norm.{n}",) for n in range(64)},
+    },
+    # `auto` learns the chances that a confidence head would estimate.
+    redundant=(
+        *("rotary_emb.inv_freq", "t2d", "verifier_norm.weight", "verifier_lm_head.weight"),
+        *("confidence_head.proj.weight", "confidence_head.proj.bias"),
+    ),
+)
+_OTHER_NAMES = {
+    "midlayer.": "layers.0.",
+    "layers.0.hidden_norm.": "hidden_norm.",
+    "input_norm.": "fc_norm.0.",
+}
+_MARKS = ("speculators_model_type", "draft_vocab_size", "eagle_config", "dflash_config")
+_CLASS_MARKS = ("eagle", "dflash", "dspark")
+
+
+def is_head(config: Config) -> bool:
+    classes = str(config.get("architectures")).lower()
+    return any(map(config.get, _MARKS)) or any(mark in classes for mark in _CLASS_MARKS)
+
+
+def usual_name(tensor: str) -> str:
+    tensor = tensor.removeprefix("model.")
+    for other, usual in _OTHER_NAMES.items():
+        if tensor.startswith(other):
+            tensor = usual + tensor.removeprefix(other)
+    return tensor
+
+
+def flat_config(config: Config) -> dict[str, Any]:
+    """With the nested fields at the top, and the defaults of its layers' family."""
+    flat = {
+        **config,
+        **config.get("transformer_layer_config", {}),
+        **config.get("dflash_config", {}),
+    }
+    flat.setdefault("model_type", "qwen3" if "speculators_model_type" in config else "llama")
+    if flat["model_type"] not in ("llama", "qwen3"):
+        raise UnsupportedModelError(f"a head with {flat['model_type']} layers is not implemented")
+    return {**FAMILIES[flat["model_type"]].defaults, **flat}
+
+
+def eagle_layers(target_layers: int) -> list[int]:
+    return [2, target_layers // 2, target_layers - 3]
+
+
+def read_head(config: Config, target: Architecture) -> tuple[Architecture, DraftHead]:
+    """From a flat config. The target's context is the head's too, as it is in vLLM."""
+    sizes = llama.with_windows(llama.read_llama(config), config, lambda _: False)
+    kind = config.get("speculators_model_type") or _kind_by_class(config)
+    if kind == "eagle3":
+        design = _eagle3(config, target)
+    elif kind in ("dflash", "dspark"):
+        design = _block(config, target, kind, sizes)
+    else:
+        raise UnsupportedModelError(
+            f"{kind} heads are not implemented; EAGLE-3, DFlash and DSpark are"
+        )
+    return replace(
+        sizes,
+        context_length=target.context_length + design.block_size,
+        tied_embeddings=False,
+        head_norms=design.kind == "block" or sizes.family == "qwen3",
+        mlp_bias=sizes.mlp_bias and design.kind != "block",
+        embedding_scale=config.get("input_embedding_scale", 1.0),
+        logit_scale=config.get("output_multiplier", 1.0),
+        logit_softcap=config.get("final_logit_softcapping") or 0.0,
+    ), design
+
+
+def _kind_by_class(config: Config) -> str:
+    name = " ".join(config.get("architectures") or ()).lower()
+    if "dflash2" in name:
+        return "dflash2"
+    if "dspark" in name:  # DeepSpec's DFlash too, which has a markov_rank of 0
+        return "dspark"
+    if "dflash" in name or "dflash_config" in config:
+        return "dflash"
+    return "eagle3" if "eagle3" in name or "draft_vocab_size" in config else name
+
+
+def _after(layer_ids: list[int]) -> list[int]:
+    """All but `speculators` name the layer whose output is read."""
+    return [layer + 1 for layer in layer_ids]
+
+
+def _eagle3(config: Config, target: Architecture) -> DraftHead:
+    key = "eagle_aux_hidden_state_layer_ids"
+    named = config.get("eagle_config", {}).get(key) or config.get("target_layer_ids") or []
+    norms = {"joint": config.get("norm_before_fc"), "each": config.get("fc_norm"), "none": True}
+    norm: Any = next(filter(norms.get, norms))
+    return DraftHead(
+        kind="eagle3",
+        feature_layers=tuple(config.get(key) or _after(named) or eagle_layers(target.layers)),
+        feature_size=config.get("target_hidden_size") or config["hidden_size"],
+        feature_norm=norm,
+        norm_before_residual=bool(config.get("norm_before_residual")),
+        norm_output=bool(config.get("norm_output")),
+    )
+
+
+def _block(config: Config, target: Architecture, kind: str, sizes: Architecture) -> DraftHead:
+    from_speculators = "speculators_model_type" in config
+    if from_speculators:
+        layers = config.get("aux_hidden_state_layer_ids") or eagle_layers(target.layers)
+    else:
+        layers = _after(config.get("target_layer_ids") or _spread_out(target.layers, sizes.layers))
+    if (causal := config.get("is_causal")) is None:
+        windowed = {bool(sizes.window(layer)) for layer in range(sizes.layers)}
+        causal = any(windowed) and not config.get("sliding_window_non_causal")
+        if causal and not all(windowed):
+            raise UnsupportedModelError(
+                "a block that is causal in only some layers is not implemented"
+            )
+    rank = config.get("markov_rank", 256) if kind == "dspark" else 0
+    if rank and (variant := config.get("markov_head_type", "vanilla")) != "vanilla":
+        raise UnsupportedModelError(f"markov_head_type={variant!r} is not implemented")
+    return DraftHead(
+        kind="block",
+        feature_layers=tuple(layers),
+        feature_size=config["hidden_size"],
+        block_size=config.get("block_size", 8 if from_speculators else 16),
+        mask_token=config["mask_token_id"],
+        predicts_next=bool(config.get("sample_from_anchor", kind == "dspark")),
+        causal=bool(causal),
+        markov_rank=rank,
+    )
+
+
+def _spread_out(target_layers: int, count: int) -> list[int]:
+    """z-lab's default: evenly, from layer 1 to the third from last."""
+    if count == 1:
+        return [target_layers // 2]
+    return [round(1 + n * (target_layers - 4) / (count - 1)) for n in range(count)]

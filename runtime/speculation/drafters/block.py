@@ -1,0 +1,79 @@
+"""DFlash and DSpark: one pass gives a distribution for each of the next positions.
+
+A node's children come from its depth's distribution, so the likeliest paths make the tree, as in
+DDTree. DSpark then adds a bias that depends on the node's own token.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from specc.runtime.engines.base import Candidates, Scores
+from specc.runtime.execution.batching import Task
+from specc.runtime.execution.runner import Runner
+from specc.runtime.execution.sequence import NO_PARENT
+from specc.runtime.limits import MARKOV_CANDIDATES, PREFILL_CHUNK
+from specc.runtime.speculation.draft import Draft
+from specc.runtime.speculation.drafters.head import HeadDrafter
+from specc.runtime.speculation.verifiers import Verifier
+
+_CANDIDATES = 48  # for each depth, since a later level may ask for more children than the root
+
+
+class BlockDrafter(HeadDrafter):
+    def __init__(
+        self, name: str, runner: Runner, target: Runner, verifier: Verifier, salt: str | None
+    ) -> None:
+        super().__init__(name, runner, target, verifier, salt)
+        assert runner.model.draft_head
+        self._design = design = runner.model.draft_head
+        self.least_rows, self.levels = design.block_size, design.levels
+        self._markov = runner.host_tensors.get("markov")  # [before or after, token, rank]
+        self._by_depth: list[Candidates] = []
+
+    def score(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[None]:
+        if self.pending_tokens(draft.tokens) > PREFILL_CHUNK:
+            yield from self.prefill(draft.tokens[:-1])
+        design, sequence = self._design, self._sequence
+        tokens = [
+            *draft.tokens[sequence.prefix_len :],
+            *[design.mask_token] * (design.block_size - 1),
+        ]
+        context = len(tokens) - design.block_size
+        if context >= PREFILL_CHUNK or not sequence.reserve(sequence.prefix_len + len(tokens)):
+            return
+        segment = sequence.extend(tokens, range(NO_PARENT, len(tokens) - 1), design.block_size)
+        sequence.commit(range(context))
+        if not design.causal:
+            masks = [*segment.masks[:context], *[segment.masks[-1]] * design.block_size]
+            segment = replace(segment, masks=masks)
+        scores = yield from self._run(0, self._fed(segment, context), draft.tokens)
+        count = _CANDIDATES if self._markov is None else MARKOV_CANDIDATES
+        self._by_depth = self._top_k(scores, max(count, children))[-design.levels :]
+
+    def is_ready(self, node: int) -> bool:
+        return bool(self._by_depth)
+
+    def commit(
+        self, draft: Draft, scored: Sequence[int], scores: Scores, tokens: Sequence[int]
+    ) -> None:
+        self._by_depth = []
+
+    def release(self) -> None:
+        super().release()
+        self._by_depth = []
+
+    def _candidates(self, draft: Draft, node: int, children: int) -> Candidates | None:
+        if (depth := draft.tree.depths[node]) >= self.levels:
+            return None
+        tokens, logits, probabilities = self._by_depth[depth]
+        count = self._verifier.candidates(children)
+        if self._markov is None:
+            return Candidates(tokens[:count], logits[:count], probabilities[:count])
+        before, after = self._markov
+        bias = after[tokens].astype(np.float32) @ before[draft.tree.tokens[node]].astype(np.float32)
+        logits = np.nan_to_num(logits + bias, neginf=-1e9, posinf=1e9)  # a broken head is no fault
+        weights = np.exp(logits - logits.max())
+        best = np.argsort(-logits, kind="stable")[:count]
+        return Candidates(tokens[best], logits[best], weights[best] / weights.sum())

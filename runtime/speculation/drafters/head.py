@@ -1,0 +1,34 @@
+"""What draft heads share: their rows for certain tokens come with the target's features."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from specc.runtime.engines.base import Features, HeadRows, Scores, Segment
+from specc.runtime.execution.batching import Task
+from specc.runtime.execution.sequence import KvSequence
+from specc.runtime.speculation.drafters.model import ModelDrafter
+
+
+class HeadDrafter(ModelDrafter):
+    scores_ahead = False
+    _in_target: KvSequence
+
+    def admit(self, tokens: Sequence[int], in_target: KvSequence) -> None:
+        self._in_target = in_target
+        super().admit(tokens, in_target)
+
+    def _fed(self, segment: Segment, rows: int, parent_hidden: Features | None = None) -> Segment:
+        """The first `rows` get the features at their own positions."""
+        assert self._target.features
+        model, slots = self._runner.model, self._in_target.slots(segment.positions[:rows])
+        if parent_hidden is None:
+            width = model.architecture["hidden_size"] if model.contract.host_features else 0
+            parent_hidden = np.zeros((len(segment.tokens), width), np.float32)
+        features = self._target.features.read(slots, model.feature_places)
+        return replace(segment, head=HeadRows(features, parent_hidden))
+
+    def _run(self, level: int, segment: Segment, tokens: Sequence[int]) -> Task[Scores]:
+        fed = segment if segment.head else self._fed(segment, len(segment.tokens))
+        return super()._run(level, fed, tokens)

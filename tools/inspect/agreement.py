@@ -1,0 +1,45 @@
+"""How often each drafter guesses the target's next token. A wrong head shows in nothing else."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from specc.runtime.bundle.files import Bundle
+from specc.runtime.execution.runner import Runner
+from specc.runtime.options import Options
+from specc.runtime.scheduling.scheduler import Scheduler
+from specc.runtime.scheduling.service import Service
+from specc.tools.prompts.answering import stream_all
+from specc.tools.prompts.rows import PromptLine
+
+_LEAST_SKILL = 0.1  # of the way from chance to always right
+
+
+class Agreement(NamedTuple):
+    drafter: str
+    share: float
+    chance: float  # that of always guessing the answers' commonest token
+
+    @property
+    def is_near_chance(self) -> bool:
+        return self.share < self.chance + _LEAST_SKILL * (1 - self.chance)
+
+
+def measure_agreement(
+    bundle: Bundle, runners: Sequence[Runner], lines: Sequence[PromptLine], options: Options
+) -> Iterator[Agreement]:
+    """Of each drafter that made any guess, with greedy decoding."""
+    target, *drafters = runners
+    options = replace(options, tree="1", temperature=0)
+    for index, drafter in enumerate(drafters):
+        service = Service(bundle, Scheduler(target, drafter))
+        results = [stream.result() for stream, _ in stream_all(service, lines, options)]
+        stats = [own for result in results for own in result.stats.drafters.values()]
+        if proposed := sum(own.proposed for own in stats):
+            tokens = Counter(token for result in results for token in result.token_ids)
+            yield Agreement(
+                f"draft-{index} ({drafter.model.name})",
+                share=sum(own.won for own in stats) / proposed,
+                chance=max(tokens.values()) / tokens.total(),
+            )
