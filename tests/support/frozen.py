@@ -37,7 +37,7 @@ def write_patterned_weights(folder, model):
     """
     (folder / model["weights"]).parent.mkdir(exist_ok=True)
     with (folder / model["weights"]).open("wb") as file:
-        for tensor in model["tensors"].values():
+        for tensor in (model["tensors"] | model.get("host_tensors", {})).values():
             index = np.arange(np.prod(tensor["shape"]), dtype=np.uint64) + np.uint64(
                 tensor["offset"]
             )

@@ -7,7 +7,7 @@ from ast import literal_eval
 
 import pytest
 
-from specc.tools.bench import long_context, race
+from specc.tools.bench import heads, long_context, race
 from specc.tools.bench.report import SAME_OUTPUT
 from specc.tools.serving import bench as serving_bench
 from support.reports import cells, printed
@@ -17,6 +17,12 @@ def test_long_context_reports_each_length_and_the_slope_between(endless_bundle):
     table = cells(printed(long_context.main, endless_bundle, "--tokens", 50, "--tokens", 10))
     labels = [row[0] for row in table]
     assert labels == ["tokens", "40", "200", "each 1,000, up to 200"]  # a token is a byte here
+
+
+def test_the_heads_benchmark_drafts_whole_trees(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _, *rows = cells(printed(heads.main, checkpoint, "--rounds", 2))
+    assert len(rows) == 4 and rows[0][-1] == "100.0%" and not any(tmp_path.iterdir())
 
 
 def test_a_race_tells_another_drafter_from_another_target(

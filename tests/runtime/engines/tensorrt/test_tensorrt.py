@@ -15,7 +15,7 @@ from specc.runtime.engines.cuda import build
 from specc.runtime.engines.cuda.buckets import LARGEST, Bucket
 from specc.runtime.engines.tensorrt.plans import PlanStore
 from specc.runtime.options import CacheOptions
-from support import tiny
+from support import heads, tiny
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +55,18 @@ def test_stages_and_streamed_weights_make_plans_too(builder, tmp_path):
         assert (b"hidden_in" in bytes(plan)) != first
         assert (b"hidden_out" in bytes(plan)) != last
         assert b"input_ids" in bytes(plan) and b"logit_rows" in bytes(plan)  # even if unused
+
+
+@pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
+def test_draft_heads_and_stages_with_features_make_plans_too(builder, tmp_path):
+    target, names = heads.target_model(head_dim=64), ("eagle3.1 speculators", "dflash")
+    drafts = [heads.save_head(name, tmp_path / name, target, head_size=64) for name in names]
+    source = tiny.save(target, tmp_path / "source")
+    compile_bundle(source, tmp_path / "out", drafts=drafts, backend="tensorrt", stages=2)
+    manifest = Manifest.read(tmp_path / "out")
+    for model in (*manifest.models, *manifest.other_ranks):
+        plan, _ = builder.build_plan(tmp_path / "out" / model.graph, model, 8, b"")
+        assert all(name.encode() in bytes(plan) for name in model.contract.tensors)
 
 
 def test_the_parser_s_reason_reaches_the_user(builder, bundles):

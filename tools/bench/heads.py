@@ -1,0 +1,113 @@
+"""Time draft heads of the published sizes for the target SOURCE, with random weights."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import count
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import click
+
+from specc.compiler.compile import compile_bundle
+from specc.compiler.sources.opening import open_source
+from specc.compiler.tuning.heads.blank import blank_config, write_blank
+from specc.runtime.engines.loading import open_bundle
+from specc.runtime.execution.batching import run_together
+from specc.runtime.execution.runner import Runner, open_runners
+from specc.runtime.execution.sequence import NO_PARENT, KvSequence
+from specc.runtime.options import Options
+from specc.runtime.speculation.draft import Draft
+from specc.runtime.speculation.drafting import Drafting
+from specc.runtime.speculation.shapes.base import BatchLoad
+from specc.runtime.speculation.verifiers import verifier_for
+from specc.tools.bench.report import format_table
+from specc.tools.command import flag, note, positive
+from specc.tools.main import main as run
+
+_TREE, _NODES = "4,1,1,1", 16
+_PROMPT_TOKENS, _ACCEPTED = 128, 4  # a head catches up on the accepted tokens in every step
+
+
+@click.command(help=__doc__)
+@click.argument("source")
+@flag("--draft-weights", "Store the heads' weights in this type.", default="int8")
+@flag("--rounds", "Take the median of this many turns.", type=positive, default=60)
+def main(source: str, draft_weights: str, rounds: int) -> None:
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+        plain, fed = Path(scratch) / "plain", Path(scratch) / "heads"
+        heads = [*_write_heads(source, Path(scratch))]
+        compile_bundle(source, plain, announce=note)
+        compile_bundle(source, fed, drafts=heads, draft_weights=draft_weights, announce=note)
+        (alone,), (target, eagle, block) = (open_runners(*open_bundle(p)) for p in (plain, fed))
+        timers = {
+            f"the target's pass over {_NODES} nodes": _pass_timer(alone),
+            "the same, giving both heads' features": _pass_timer(target),
+            f"drafting {_NODES} nodes with EAGLE-3": _draft_timer(target, eagle),
+            f"drafting {_NODES} nodes with DFlash": _draft_timer(target, block),
+        }
+        seconds = defaultdict(list)
+        for turn in range(rounds):
+            for name, timer in [*timers.items()][:: 1 if turn % 2 else -1]:
+                seconds[name].append(timer())
+    rows, first = [["", "ms", "of the pass"]], seconds[next(iter(timers))]
+    for name in timers:
+        share = median(own / base for own, base in zip(seconds[name], first, strict=True))
+        rows.append([name, f"{median(seconds[name]) * 1e3:.1f}", f"{share:.1%}"])
+    click.echo(format_table(rows, labels=1))
+
+
+def _write_heads(source: str, scratch: Path) -> Iterator[str]:
+    """Llama 3's EAGLE-3 scores a quarter of the vocabulary. Qwen3's DFlash scores all of it, has 5
+    layers for the target's 36, reads 5 features, and has a block of 16."""
+    target = open_source(source)
+    sizes = target.architecture
+    for kind, tokens, layers in (
+        ("eagle3", sizes.vocab_size // 4, 1),
+        ("dflash", sizes.vocab_size, max(round(sizes.layers * 5 / 36), 1)),
+    ):
+        config = blank_config(kind, source, sizes, tokens, layers, block_size=16)
+        if kind == "dflash":
+            config["aux_hidden_state_layer_ids"] = [sizes.layers * n // 6 for n in range(1, 6)]
+        write_blank(scratch / kind, config, target, range(tokens), seed=0)
+        yield str(scratch / kind)
+
+
+def _pass_timer(target: Runner) -> Callable[[], float]:
+    sequence, rows = KvSequence(target.pool), range(_NODES + 1)
+    target.prefill(sequence, range(_PROMPT_TOKENS))
+
+    def timer() -> float:
+        start = perf_counter()
+        target.run(sequence.extend(rows, [NO_PARENT, *rows[:-1]], len(rows)))
+        sequence.commit([])
+        return perf_counter() - start
+
+    return timer
+
+
+def _draft_timer(target: Runner, head: Runner) -> Callable[[], float]:
+    """All that a step spends on drafting, in Python too."""
+    options, vocab_size = Options(tree=_TREE), target.model.vocab_size
+    shape, drafters = Drafting(target, [head]).plan(options, verifier_for(options, 1, vocab_size))
+    sequence, ends = KvSequence(target.pool), count(_PROMPT_TOKENS, _ACCEPTED)
+    drafters[0].admit([0], sequence)
+
+    def timer() -> float:
+        draft = Draft([token % vocab_size for token in range(next(ends))])
+        scores = target.prefill(sequence, draft.tokens[sequence.prefix_len : -1])
+        start = perf_counter()
+        run_together({0: shape.grow(draft, drafters, _NODES, BatchLoad(1, 0, 1))})
+        drafters[0].commit(draft, [], scores, [0])
+        seconds = perf_counter() - start
+        if len(draft.tree) != _NODES + 1:
+            raise click.ClickException("the head did not draft the whole tree; use fewer --rounds")
+        return seconds
+
+    timer()  # its prefill
+    return timer
+
+
+if __name__ == "__main__":
+    run("__main__:main", f"python -m {__spec__.name}")
