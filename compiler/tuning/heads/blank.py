@@ -86,6 +86,8 @@ def write_blank(
         tensors.update(zip(HEAD_FAMILY.sources_of(name), parts, strict=True))
     if design.kind == "eagle3":
         tensors["layers.0.hidden_norm.weight"] = tensors.pop("hidden_norm.weight")
+        # Without it, `speculators` loads this kind with an embedding of zeros.
+        tensors["embed_tokens.weight"] = borrow(target, "embedding.weight")
     folded = target.architecture.embedding_scale if target.architecture.tied_embeddings else 1
     tensors["norm.weight"] = target.open_weights()("norm.weight") * folded
     tensors["lm_head.weight"] = borrow(target, "head.weight", tokens)

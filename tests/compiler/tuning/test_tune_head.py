@@ -54,6 +54,7 @@ def test_a_new_head_learns_as_much_as_the_runtime_then_gets(kind, target, tmp_pa
     assert report.chain == {str(head): pytest.approx(found, rel=0.02)}
     assert report.command.endswith(f"--draft {head}")
     assert json.loads((head / "config.json").read_text())["speculators_model_type"] == kind
+    assert ("embed_tokens.weight" in load_file(head / "model.safetensors")) == (kind == "eagle3")
     assert not (tmp_path / "run/.head").exists()
 
     checked = CliRunner().invoke(cli, ["check", str(tmp_path / "bundle"), "--raw"])
