@@ -46,9 +46,10 @@ def measured(target, head, run_folder, bundle):
     return 19 * len(results) / sum(result.stats.target_steps - 1 for result in results)
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
-def test_a_new_head_learns_as_much_as_the_runtime_then_gets(kind, target, tmp_path):
-    report, head = run(target, kind, None, tmp_path / "run", epochs=12), tmp_path / "run/draft-0"
+@pytest.mark.parametrize(("kind", "epochs"), [("eagle3", 10), ("dflash", 24)])
+def test_a_new_head_learns_as_much_as_the_runtime_then_gets(kind, epochs, target, tmp_path):
+    head = tmp_path / "run/draft-0"
+    report = run(target, kind, None, tmp_path / "run", epochs=epochs)
     found = measured(target, str(head), tmp_path / "run", tmp_path / "bundle")
     assert report.helped and found > 1.4
     assert report.chain == {str(head): pytest.approx(found, rel=0.02)}
@@ -106,3 +107,10 @@ def test_what_cannot_be_trained_is_refused_before_any_work(target, bundle, tmp_p
         with pytest.raises(SpeccError, match=message):
             run(*arguments, tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_command_needs_a_draft_model_or_a_head(target, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("red cat\n")
+    words = ["tune", target, "--prompts", str(prompts), "-o", str(tmp_path / "run")]
+    refused = CliRunner().invoke(cli, words)
+    assert refused.exit_code == 2 and "Give --draft" in refused.output
