@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from dataclasses import replace
+from unittest import TestCase
 
 import pytest
 
@@ -106,16 +107,17 @@ def plans(bundle_copy, tmp_path, monkeypatch):
     return Plans(bundle_copy)
 
 
-def test_a_plan_is_rebuilt_with_a_message_when_anything_that_it_is_tied_to_changes(plans, caplog):
-    assert plans.load() == plans.load() == b"plan for GPU A"
-    assert plans.load("GPU B") == b"plan for GPU B"
-    plans.load(settings=2)
-    files = {**plans.manifest.files, "target/weights.bin": FileEntry(size=1, xxh3="other")}
-    plans.manifest = replace(plans.manifest, files=files)
-    plans.load()
+def test_a_plan_is_rebuilt_with_a_message_when_anything_that_it_is_tied_to_changes(plans):
+    with TestCase().assertLogs("specc") as logged:
+        assert plans.load() == plans.load() == b"plan for GPU A"
+        assert plans.load("GPU B") == b"plan for GPU B"
+        plans.load(settings=2)
+        files = {**plans.manifest.files, "target/weights.bin": FileEntry(size=1, xxh3="other")}
+        plans.manifest = replace(plans.manifest, files=files)
+        plans.load()
     assert plans.timings_given == [b"", b"", b"+", b"++"]
-    assert [record.levelno for record in caplog.records] == [logging.WARNING] * 4
-    assert "no plan for GPU B; building one" in caplog.messages[1]
+    assert [record.levelno for record in logged.records] == [logging.WARNING] * 4
+    assert "no plan for GPU B; building one" in logged.output[1]
 
 
 @pytest.mark.parametrize("content", [b"", b"damaged"])
