@@ -1,3 +1,4 @@
+import gc
 import shutil
 from functools import cache, partial
 
@@ -32,6 +33,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         shared = sorted({"emulated_x86", "foreign"}.intersection(item.fixturenames))
         item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
+
+
+def pytest_collection_finish():
+    """Otherwise the collector keeps walking all that torch and transformers made on import."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")
