@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from math import ceil
 from pathlib import Path
 from typing import cast
@@ -61,6 +62,7 @@ def raise_descriptor_limit(wanted: int) -> int:
     return allowed
 
 
+@cache
 def cpu_has_bf16() -> bool:
     flags = Path("/proc/cpuinfo").read_text().split()
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
