@@ -134,8 +134,6 @@ def plan_models(
         share = share or Share(source.architecture, range(source.architecture.layers))
         if source is target:
             share = replace(share, all_feature_layers=features)
-        if isinstance(source, HeadSource):
-            head = source.head_tokens or head
         weights = weights or precision.default_weights(backend, source.stored_as)
         types = precision.types_for(weights, kv)
         entry = ModelEntry(

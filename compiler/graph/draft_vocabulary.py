@@ -19,10 +19,9 @@ USAGE_NAME = "token_usage.json"  # `specc tune` leaves it in a drafter's folder
 def most_used(
     source: str, count: int | None, drafter: Source, target: Source, stop_tokens: Sequence[int]
 ) -> list[int]:
-    """In rising order, or none if the head stays whole. Past those that the target was seen to
-    use, a tokenizer's first are taken, since it learnt its commonest pieces first."""
+    """In rising order, or none if the head stays whole. A draft head's own cut stays as it is."""
     if isinstance(drafter, HeadSource) and drafter.head_tokens:
-        return []  # it has a cut of its own
+        return drafter.head_tokens
     vocab_size = min(drafter.architecture.vocab_size, target.architecture.vocab_size)
     if count is None or count >= vocab_size:
         return []
@@ -30,7 +29,13 @@ def most_used(
     seen = read_json(path).get("most_used", [])
     if not (isinstance(seen, list) and all(type(token) is int for token in seen)):
         raise SpeccError(f"most_used in {path} must be a list of token ids; mend or remove it")
-    ranked = dict.fromkeys(chain(stop_tokens, seen, range(vocab_size)))
+    return choose_tokens([*stop_tokens, *seen], count, vocab_size)
+
+
+def choose_tokens(preferred: Sequence[int], count: int, vocab_size: int) -> list[int]:
+    """In rising order. Past the preferred ones, a tokenizer's first are taken, since it learnt its
+    commonest pieces first."""
+    ranked = dict.fromkeys(chain(preferred, range(vocab_size)))
     return sorted([token for token in ranked if 0 <= token < vocab_size][:count])
 
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from specc.compiler.sources.text_assets import TextAssets
 from specc.models.architecture import Architecture, UnsupportedModelError
+from specc.models.rope import Config
 from specc.runtime.limits import HEAD_SIZE_STEP, MAX_HEAD_SIZE, PREFILL_CHUNK
 
 ReadWeight = Callable[[str], Tensor]  # in fp32, by the decoder's name for it
 Announce = Callable[[str], None]
-STORED_AS = {"float16": "fp16", "bfloat16": "bf16"}  # by a config's dtype
 
 
 class Source(Hashable, Protocol):
@@ -28,6 +28,11 @@ class Source(Hashable, Protocol):
     def read_text_assets(self) -> TextAssets: ...
 
     def open_weights(self) -> ReadWeight: ...
+
+
+def stored_type(config: Config) -> str:
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    return {"float16": "fp16", "bfloat16": "bf16"}.get(str(dtype), "fp32")
 
 
 def within_limits(architecture: Architecture) -> Architecture:

@@ -4,7 +4,7 @@ import re
 from functools import cached_property
 
 from specc.compiler.sources.adapter import ADAPTER_CONFIG, Adapter
-from specc.compiler.sources.base import STORED_AS, ReadWeight, with_window_pool, within_limits
+from specc.compiler.sources.base import ReadWeight, stored_type, with_window_pool, within_limits
 from specc.compiler.sources.files import read_json
 from specc.compiler.sources.hub import checkpoint_folder, name_and_revision
 from specc.compiler.sources.quantised import Quantisation
@@ -49,8 +49,7 @@ class CheckpointSource:
             self._stated = with_window_pool(within_limits(read_architecture(config)))
         except UnsupportedModelError as error:
             raise SpeccError(f"cannot compile {source}: {error}") from error
-        dtype = config.get("dtype") or config.get("torch_dtype")
-        self.stored_as = STORED_AS.get(str(dtype), "fp32")
+        self.stored_as = stored_type(config)
         if self._quantisation.fits_int4 and not self._adapters:
             self.stored_as = "int4"
 

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from specc.compiler.sources.base import STORED_AS, ReadWeight, Source, within_limits
+from specc.compiler.sources.base import ReadWeight, Source, stored_type, within_limits
 from specc.compiler.sources.files import read_json
 from specc.compiler.sources.hub import checkpoint_folder, name_and_revision
 from specc.compiler.sources.tensor_files import tensors_in, weight_files
@@ -51,8 +51,7 @@ class HeadSource:
             within_limits(self._stated)
         except UnsupportedModelError as error:
             raise SpeccError(f"cannot compile {source}: {error}") from error
-        dtype = config.get("dtype") or config.get("torch_dtype")
-        self.stored_as = STORED_AS.get(str(dtype), "fp32")
+        self.stored_as = stored_type(config)
 
     @property
     def architecture(self) -> Architecture:

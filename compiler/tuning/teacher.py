@@ -5,7 +5,6 @@ import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -78,8 +77,14 @@ class Teacher:
     def compile(self, scratch: Path, drafts: Sequence[str] = ()) -> None:
         if not scratch.exists():
             backend = "torch" if torch.cuda.is_available() else "onnxruntime"
-            given: dict[str, Any] = {"revision": self.revision, "announce": self._announce}
-            compile_bundle(self.name, scratch, drafts=drafts, backend=backend, **given)
+            compile_bundle(
+                self.name,
+                scratch,
+                drafts=drafts,
+                backend=backend,
+                revision=self.revision,
+                announce=self._announce,
+            )
 
     def answer(
         self, prompts: Sequence[Prompt], raw: bool, max_tokens: int, scratch: Path

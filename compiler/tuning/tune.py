@@ -6,7 +6,7 @@ import random
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -103,13 +103,11 @@ def distinct_prompts(
     return {tokens: distinct[tokens] for tokens in order}
 
 
-def asked(target: str, prompts: Iterable[Sequence[int]], settings: Settings) -> dict[str, object]:
+def asked(target: str, prompts: Iterable[tuple[int, ...]], settings: Settings) -> dict[str, object]:
     """All that the answers depend on."""
     return {
         "target": fingerprint(target),
-        "set of prompts": xxhash.xxh3_64_hexdigest(
-            json.dumps(sorted(map(tuple, prompts))).encode()
-        ),
+        "set of prompts": xxhash.xxh3_64_hexdigest(json.dumps(sorted(prompts)).encode()),
         "--max-tokens": settings.max_tokens,
         "--seed": settings.seed,
     }
@@ -190,7 +188,7 @@ def _boost(
             )
             student = Student(stock, settings.keep_layers)
             distil(student, answers, samples, plan)
-            _publish(student, answers, path)
+            publish(student.save, answers, path)
             plan.checkpoint.unlink(missing_ok=True)
             del student
         if path != paths[-1]:
@@ -199,13 +197,13 @@ def _boost(
     return paths
 
 
-def _publish(student: Student, answers: Sequence[Answer], path: Path) -> None:
+def publish(save: Callable[[Path], None], answers: Sequence[Answer], path: Path) -> None:
     with staged(path) as folder:
-        student.save(folder)
-        (folder / USAGE_NAME).write_text(json.dumps({"most_used": most_used(answers)}))
+        save(folder)
+        (folder / USAGE_NAME).write_text(json.dumps({"most_used": tokens_by_usage(answers)}))
 
 
-def most_used(answers: Sequence[Answer]) -> list[int]:
+def tokens_by_usage(answers: Sequence[Answer]) -> list[int]:
     """By the probability that the target gave them."""
     usage: Counter[int] = Counter()
     for answer in answers:

@@ -1,15 +1,13 @@
 """The run: answer the prompts, find their features, and train one head."""
 
-import json
 import math
 import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import chain
 from pathlib import Path
 
-from specc.compiler.graph.draft_vocabulary import USAGE_NAME
+from specc.compiler.graph.draft_vocabulary import choose_tokens
 from specc.compiler.output.staging import staged
 from specc.compiler.sources.base import Announce, Source
 from specc.compiler.sources.head import HeadSource
@@ -22,7 +20,14 @@ from specc.compiler.tuning.heads.features import FeatureFolder
 from specc.compiler.tuning.heads.student import ROWS_PER_TEXT, HeadStudent, roots_of
 from specc.compiler.tuning.report import Report, judge
 from specc.compiler.tuning.teacher import Teacher, fingerprint
-from specc.compiler.tuning.tune import Settings, answer_all, asked, distinct_prompts, most_used
+from specc.compiler.tuning.tune import (
+    Settings,
+    answer_all,
+    asked,
+    distinct_prompts,
+    publish,
+    tokens_by_usage,
+)
 from specc.models.architecture import Architecture
 from specc.models.decoder import parameter_count
 from specc.models.head_formats import flat_config, read_head
@@ -84,9 +89,7 @@ def tune_head(
             )
             student = HeadStudent(HeadSource(start, checkpoint), features)
             _train(student, training, draft is None, plan)
-            with staged(tuned) as path:
-                student.save(path)
-                (path / USAGE_NAME).write_text(json.dumps({"most_used": most_used(training)}))
+            publish(student.save, training, tuned)
             del student
         ranks = {
             name: HeadStudent(HeadSource(name, checkpoint), features).ranks(held_out, name)
@@ -124,9 +127,9 @@ def _blank(
 ) -> str:
     """It scores the tokens that the target used, and then the tokenizer's first."""
     if not path.exists():
-        sizes, used = target.architecture, most_used(answers)
+        sizes, used = target.architecture, tokens_by_usage(answers)
         count = min(max(len(used), _FEWEST_TOKENS), _MOST_TOKENS)
-        tokens = sorted([*dict.fromkeys(chain(used, range(sizes.vocab_size)))][:count])
+        tokens = choose_tokens(used, count, sizes.vocab_size)
         config = blank_config(kind, name, sizes, len(tokens), _LAYERS[kind], _BLOCK_SIZE)
         with staged(path) as folder:
             write_blank(folder, config, target, tokens, seed % 2**63)
