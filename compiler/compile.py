@@ -17,7 +17,7 @@ from specc.compiler.output.staging import staged_bundle
 from specc.compiler.output.weights_file import append_tensors, write_weights
 from specc.compiler.sources.base import Announce, Source
 from specc.compiler.sources.head import HeadSource
-from specc.compiler.sources.opening import open_drafter, open_source, open_text_assets
+from specc.compiler.sources.opening import open_drafter, open_source, open_text_assets, own_drafters
 from specc.compiler.sources.text_assets import (
     MissingTokenizerError,
     TextAssets,
@@ -28,6 +28,7 @@ from specc.runtime.bundle.contract import as_draft_head
 from specc.runtime.bundle.files import checksum
 from specc.runtime.bundle.manifest import FileEntry, Manifest, ModelEntry
 from specc.runtime.engines.backends import open_backend
+from specc.runtime.engines.cuda.requirements import require_tensorrt_layers
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.engines.memory import Needs, parse_budget
 from specc.runtime.errors import SpeccError
@@ -55,6 +56,7 @@ def compile_bundle(
     output: Path,
     *,
     drafts: Sequence[str] = (),
+    no_draft: bool = False,
     backend: str = "onnxruntime",
     weights: str | None = None,
     draft_weights: str | None = None,
@@ -72,8 +74,8 @@ def compile_bundle(
     precision.require_weights(backend, "target", weights)
     precision.require_weights(backend, "drafter", draft_weights)
     precision.require_kv(backend, kv)
-    if draft_vocab is not None and not drafts:
-        raise SpeccError("--draft-vocab cuts a draft model's head; name one with --draft")
+    if no_draft and drafts:
+        raise SpeccError("give --draft or --no-draft, but not both")
     builds_plans = backend == "tensorrt" and stages == 1  # or else each rank builds its own
     for flag, value in {"--device": device, "--memory-budget": parse_budget(memory_budget)}.items():
         if value is not None and not builds_plans:
@@ -82,6 +84,9 @@ def compile_bundle(
     with staged_bundle(output) as folder:
         target = open_source(source, announce, revision, adapter)
         drafters = [open_drafter(name, target, announce) for name in drafts]
+        own = [] if no_draft else own_drafters(target)
+        if draft_vocab is not None and not (drafters or own):
+            raise SpeccError("--draft-vocab cuts a draft model's head; name one with --draft")
         text = open_text_assets(tokenizer) if tokenizer else target.read_text_assets()
         for drafter in drafters:
             try:
@@ -91,17 +96,27 @@ def compile_bundle(
                     raise
         _require_embeddings(target, text)
         shares = divide(target.name, target.architecture, backend, stages, tensor_parallel)
+        drafters, names = drafters + own, [*drafts, *[source] * len(own)]
         heads = [
             most_used(name, draft_vocab, drafter, target, text.stop_token_ids)
-            for name, drafter in zip(drafts, drafters, strict=True)
+            for name, drafter in zip(names, drafters, strict=True)
         ]
         plan = plan_models(backend, target, drafters, weights, draft_weights, shares, heads, kv)
+        _require_back_end(plan, backend)
 
         if builds_plans:
             _require_gpu(plan, device, streaming=memory_budget is not None)
         write_bundle(folder, backend, plan, text, announce)
         if builds_plans:  # and runs them
             open_runners(*open_bundle(folder, Hardware(None, device, memory_budget)))
+
+
+def _require_back_end(plan: Plan, backend: str) -> None:
+    for _, _, entry in (*plan.ranks, *plan.drafters):
+        if backend == "tensorrt":
+            require_tensorrt_layers(entry.name, entry.architecture)
+        if entry.contract.borrowed and len(plan.ranks) > 1:
+            raise SpeccError(f"{entry.name} reads the target's KV cache, so it takes no --stages")
 
 
 def _require_gpu(plan: Plan, device: str | None, streaming: bool) -> None:
@@ -136,6 +151,8 @@ def plan_models(
             share = replace(share, all_feature_layers=features)
         weights = weights or precision.default_weights(backend, source.stored_as)
         types = precision.types_for(weights, kv)
+        if isinstance(source, HeadSource) and source.design.kind == "assistant":
+            types["kv"] = ranks[0].entry.types["kv"]
         entry = ModelEntry(
             name=source.name,
             revision=source.revision,
@@ -158,11 +175,12 @@ def plan_models(
             )
         return Planned(source, share, entry)
 
+    ranks: list[Planned] = [
+        plan(target, share, f"rank-{rank}" if rank else "target", weights, ())
+        for rank, share in enumerate(shares)
+    ]
     return Plan(
-        ranks=[
-            plan(target, share, f"rank-{rank}" if rank else "target", weights, ())
-            for rank, share in enumerate(shares)
-        ],
+        ranks,
         drafters=[
             plan(drafter, None, f"draft-{index}", draft_weights, heads[index] if heads else ())
             for index, drafter in enumerate(drafters)

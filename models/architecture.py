@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Self
 
-BY_LAYER = ("windows", "ropes", "sparse")
+Mixer = Literal["attention", "delta", "conv"]  # how a layer hears of earlier tokens
+# The sizes that can differ between layers, and the fields that then list them.
+_UNEVEN = {"head_size": "head_sizes", "kv_heads": "kv_head_counts", "mlp_size": "mlp_sizes"}
+BY_LAYER = ("windows", "ropes", "sparse", "mixers", "kv_sources", *_UNEVEN.values())
 
 
 class UnsupportedModelError(ValueError):
@@ -53,6 +56,24 @@ class Architecture:
     normalize_experts: bool = True  # whether the chosen experts' weights add up to 1
     sparse: tuple[bool, ...] = ()  # by layer: whether it has experts, in place of the MLP
     shared_expert: bool = False  # or beside it
+    shared_expert_gate: bool = False  # whether each token scales that MLP's output
+    expert_norms: bool = False  # whether the router, the experts and that MLP have their own
+    output_gate: bool = False  # on attention's output
+    mixers: tuple[Mixer, ...] = ()  # by layer, if some are recurrent
+    conv_taps: int = 0  # a delta layer has a convolution too
+    conv_bias: bool = False
+    delta_key_heads: int = 0
+    delta_value_heads: int = 0
+    delta_key_size: int = 0
+    delta_value_size: int = 0
+    head_sizes: tuple[int, ...] = ()
+    kv_head_counts: tuple[int, ...] = ()
+    mlp_sizes: tuple[int, ...] = ()
+    kv_sources: tuple[int | None, ...] = ()  # by layer: the one whose cache it reads, if not itself
+    keys_as_values: bool = False  # whether one matrix gives both, in layers without a window
+    value_norm: bool = False
+    layer_input_size: int = 0  # of a further embedding of the token, which each layer gets
+    layer_scales: bool = False  # whether a learnt number multiplies each layer's output
     # These are folded into the weights as a checkpoint is read, and cost nothing afterwards.
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
@@ -76,9 +97,14 @@ class Architecture:
             raise UnsupportedModelError(
                 f"a token cannot use {self.experts_per_token} of {self.experts} experts"
             )
-        if self.heads % self.kv_heads:
+        for count in (self.kv_heads, *self.kv_head_counts):
+            if self.heads % count:
+                raise UnsupportedModelError(
+                    f"{self.heads} attention heads cannot share {count} key-value heads evenly"
+                )
+        if "delta" in self.mixers and self.delta_value_heads % self.delta_key_heads:
             raise UnsupportedModelError(
-                f"{self.heads} attention heads cannot share {self.kv_heads} key-value heads evenly"
+                f"{self.delta_value_heads} value heads cannot share {self.delta_key_heads} keys"
             )
         if self.rotary_width % 2 or not 0 < self.rotary_width <= self.head_size:
             raise UnsupportedModelError(f"rope cannot turn {self.rotary_width} of {self.head_size}")
@@ -99,6 +125,28 @@ class Architecture:
 
     def is_sparse(self, layer: int) -> bool:
         return bool(self.sparse) and self.sparse[layer]
+
+    def mixer(self, layer: int) -> Mixer:
+        return self.mixers[layer] if self.mixers else "attention"
+
+    def conv_channels(self, layer: int) -> int:
+        if self.mixer(layer) == "conv":
+            return self.hidden_size
+        keys = self.delta_key_heads * self.delta_key_size
+        return 2 * keys + self.delta_value_heads * self.delta_value_size
+
+    def shares_kv(self, layer: int) -> bool:
+        return bool(self.kv_sources) and self.kv_sources[layer] is not None
+
+    def kv_source(self, layer: int) -> int:
+        source = self.kv_sources[layer] if self.kv_sources else None
+        return layer if source is None else source
+
+    def of_layer(self, layer: int) -> Self:
+        """With that layer's head size, key-value heads and MLP size."""
+        listed = {size: getattr(self, name) for size, name in _UNEVEN.items()}
+        own: dict[str, Any] = {size: sizes[layer] for size, sizes in listed.items() if sizes}
+        return replace(self, **own) if own else self
 
     @property
     def scale(self) -> float:

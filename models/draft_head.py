@@ -10,8 +10,8 @@ from specc.models.architecture import UnsupportedModelError
 class DraftHead:
     """A drafter that reads *features*: the hidden states that enter some of the target's layers."""
 
-    kind: Literal["eagle3", "block"]
-    feature_layers: tuple[int, ...]  # in the head's order; n is transformers' hidden_states[n]
+    kind: Literal["eagle3", "mtp", "assistant", "block"]
+    feature_layers: tuple[int, ...]  # in the head's order. One past the last is the last norm
     feature_size: int  # of each
     feature_norm: Literal["none", "joint", "each"] = "none"
     # EAGLE-3
@@ -31,6 +31,11 @@ class DraftHead:
             raise UnsupportedModelError(
                 "its layer ids, block_size, mask_token_id and markov_rank must be whole numbers"
             )
+
+    @property
+    def follows_target(self) -> bool:
+        """Whether it reads the target's output, as the target's own head does."""
+        return self.kind in ("mtp", "assistant")
 
     @property
     def feature_width(self) -> int:

@@ -5,11 +5,12 @@ logits from its makers' code.
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.draft_head import DraftHead
-from specc.models.families import FAMILIES, llama
+from specc.models.families import FAMILIES, gemma4, llama
+from specc.models.families.family import Family
 from specc.models.rope import Config
 
 HEAD_FAMILY = replace(
@@ -26,6 +27,20 @@ HEAD_FAMILY = replace(
         *("confidence_head.proj.weight", "confidence_head.proj.bias"),
     ),
 )
+TARGETS_NORM = "targets_norm.weight"  # some heads read the target's output after its last norm
+_AFTER_TARGET = {"feature_norms.0.weight": (TARGETS_NORM,)}
+_ASSISTANT = "gemma4_assistant"
+_ASSISTANT_FAMILY = replace(
+    gemma4.GEMMA4,
+    modules={
+        **gemma4.GEMMA4.modules,
+        **_AFTER_TARGET,
+        "projection": ("pre_projection",),
+        "widening": ("post_projection",),
+    },
+    # Its clusters of tokens only spare it most of the output head.
+    redundant=(*gemma4.GEMMA4.redundant, "centroids.weight", "token_ordering"),
+)
 _OTHER_NAMES = {
     "midlayer.": "layers.0.",
     "layers.0.hidden_norm.": "hidden_norm.",
@@ -35,7 +50,15 @@ _MARKS = ("speculators_model_type", "draft_vocab_size", "eagle_config", "dflash_
 _CLASS_MARKS = ("eagle", "dflash", "dspark")
 
 
+class HeadFormat(NamedTuple):
+    architecture: Architecture
+    design: DraftHead
+    family: Family
+
+
 def is_head(config: Config) -> bool:
+    if config.get("model_type") == _ASSISTANT:
+        return True
     classes = str(config.get("architectures")).lower()
     return any(map(config.get, _MARKS)) or any(mark in classes for mark in _CLASS_MARKS)
 
@@ -50,6 +73,8 @@ def usual_name(tensor: str) -> str:
 
 def flat_config(config: Config) -> dict[str, Any]:
     """With the nested fields at the top, and the defaults of its layers' family."""
+    if config.get("model_type") == _ASSISTANT:
+        return {**gemma4.GEMMA4.defaults, **config["text_config"], **config}
     flat = {
         **config,
         **config.get("transformer_layer_config", {}),
@@ -65,8 +90,10 @@ def eagle_layers(target_layers: int) -> list[int]:
     return [2, target_layers // 2, target_layers - 3]
 
 
-def read_head(config: Config, target: Architecture) -> tuple[Architecture, DraftHead]:
+def read_head(config: Config, target: Architecture) -> HeadFormat:
     """From a flat config. The target's context is the head's too, as it is in vLLM."""
+    if config["model_type"] == _ASSISTANT:
+        return _assistant(config, target)
     sizes = llama.with_windows(llama.read_llama(config), config, lambda _: False)
     kind = config.get("speculators_model_type") or _kind_by_class(config)
     if kind == "eagle3":
@@ -77,7 +104,7 @@ def read_head(config: Config, target: Architecture) -> tuple[Architecture, Draft
         raise UnsupportedModelError(
             f"{kind} heads are not implemented; EAGLE-3, DFlash and DSpark are"
         )
-    return replace(
+    sizes = replace(
         sizes,
         context_length=target.context_length + design.block_size,
         tied_embeddings=False,
@@ -86,7 +113,57 @@ def read_head(config: Config, target: Architecture) -> tuple[Architecture, Draft
         embedding_scale=config.get("input_embedding_scale", 1.0),
         logit_scale=config.get("output_multiplier", 1.0),
         logit_softcap=config.get("final_logit_softcapping") or 0.0,
-    ), design
+    )
+    return HeadFormat(sizes, design, HEAD_FAMILY)
+
+
+def _after_target(kind: Literal["mtp", "assistant"], target: Architecture, size: int) -> DraftHead:
+    layers = (target.layers,)
+    return DraftHead(kind=kind, feature_layers=layers, feature_size=size, feature_norm="joint")
+
+
+def mtp_format(target: Architecture) -> HeadFormat:
+    """One more of the target's layers with attention. Its tensors' names start with `mtp.`."""
+    family = FAMILIES[target.family]
+    own = {
+        "projection": ("fc",),
+        "token_norm": ("pre_fc_norm_embedding",),
+        "hidden_norm": ("pre_fc_norm_hidden",),
+    }
+    return HeadFormat(
+        replace(target.with_layers([0]), mixers=()),
+        _after_target("mtp", target, target.hidden_size),
+        replace(family, modules={**family.modules, **own, **_AFTER_TARGET}),
+    )
+
+
+def _assistant(config: Config, target: Architecture) -> HeadFormat:
+    """Each layer reads the target's last cache of its kind: with a window, or without."""
+    sizes = gemma4.read_gemma4_layers({**config, "model_type": "gemma4_text"})
+    if target.family != sizes.family:
+        raise UnsupportedModelError(f"it is for Gemma 4, and the target is a {target.family}")
+    sources = {target.window(layer): target.kv_source(layer) for layer in range(target.layers)}
+    for layer in range(sizes.layers):
+        source, own = sources.get(sizes.window(layer)), sizes.of_layer(layer)
+        theirs = target.of_layer(source or 0)
+        if source is None or any(
+            mine != other
+            for mine, other in [
+                (own.kv_heads, theirs.kv_heads),
+                (own.head_size, theirs.head_size),
+                (sizes.rotary_width, target.rotary_width),
+            ]
+        ):
+            raise UnsupportedModelError(f"the target has no KV cache that fits its layer {layer}")
+    sizes = replace(
+        sizes,
+        context_length=target.context_length,
+        tied_embeddings=False,
+        pooled_window=target.pooled_window,
+        kv_sources=tuple(sources[sizes.window(layer)] for layer in range(sizes.layers)),
+    )
+    design = _after_target("assistant", target, config["backbone_hidden_size"])
+    return HeadFormat(sizes, design, _ASSISTANT_FAMILY)
 
 
 def _kind_by_class(config: Config) -> str:

@@ -17,6 +17,7 @@ Config = Mapping[str, Any]
 
 _COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
 _COMMON |= {"factor", "original_max_position_embeddings"}
+_COMMON |= {"mrope_section", "mrope_interleaved"}  # for text, an image's three axes are all alike
 _PARAMETERS: dict[str, set[str]] = {
     "default": set(),
     "dynamic": set(),

@@ -103,6 +103,36 @@ std::vector<AttentionTask> group_queries(const Attention& op, const Sequences& s
   return tasks;
 }
 
+// Returns how many states must lie in scratch memory: the zeros, and the stack's levels.
+int64_t check_updates(const Recurrence& op) {
+  std::vector<bool> has_update(op.rows);
+  int32_t lowest = kZeroState;
+  for (int64_t i = 0; i < op.update_count; ++i) {
+    const Update& update = op.updates[i];
+    require(update.row >= -1 && update.row < op.rows, "an update names row ", update.row, " of ",
+            op.rows);
+    require(update.entry >= (update.row < 0 ? 0 : -1) && update.entry < op.tail_entries,
+            "an update names entry ", update.entry, " of a tail of ", op.tail_entries);
+    require(update.source >= lowest && update.destination >= lowest - 1 &&
+                update.destination != kZeroState &&
+                std::max(update.source, update.destination) < op.state_count,
+            "an update cannot go from state ", update.source, " to ", update.destination, " of ",
+            op.state_count);
+    lowest = std::min(lowest, update.destination);
+    if (update.row >= 0) has_update[update.row] = true;
+  }
+  require(std::count(has_update.begin(), has_update.end(), false) == 0, "a row has no update");
+  return kZeroState - lowest + 1;
+}
+
+template <class Operation>
+void launch_recurrence(void (*kernel)(const Operation&, int64_t, float*), const Operation& op,
+                       int64_t tasks, int64_t floats, int threads) {
+  auto* memory = static_cast<float*>(scratch<Operation>(threads * floats * sizeof(float)));
+  parallel_for(threads, tasks,
+               [&](int64_t task, int thread) { kernel(op, task, memory + thread * floats); });
+}
+
 PackedMatrix expert_matrix(const WeightKernels& format, PackedMatrix first, int64_t expert) {
   const int64_t blocks = expert * first.panels * first.blocks;
   const int bits = format.block_bytes * 8 / (kBlock * kLanes);
@@ -174,7 +204,11 @@ void launch_experts(const Kernels& kernels, const WeightKernels& format, const E
     const float* own = &shares[row * op.chosen];
     const float total = op.normalize ? std::accumulate(own, own + op.chosen, 0.f) : 1;
     float* output = op.output + row * hidden;
-    std::copy_n(op.residual + row * hidden, hidden, output);
+    if (op.residual) {
+      std::copy_n(op.residual + row * hidden, hidden, output);
+    } else {
+      std::fill_n(output, hidden, 0.f);
+    }
     for (int64_t rank = 0; rank < op.chosen; ++rank) {
       const float* result = results + places[row * op.chosen + rank] * hidden;
       const float share = own[rank] / total;
@@ -221,7 +255,9 @@ void launch_attention(const CacheKernels& kernels, const Attention& op, const Se
   for (int64_t row = 0; row < op.rows; ++row) {
     if (op.slots[row] < 0 || row >= end) std::fill_n(op.output + row * width, width, 0.f);
   }
-  parallel_for(threads, op.kv_heads, [&](int64_t head, int) { kernels.update(op, head); });
+  if (!op.shared) {
+    parallel_for(threads, op.kv_heads, [&](int64_t head, int) { kernels.update(op, head); });
+  }
   const int64_t count = groups.size();
   parallel_for(threads, op.kv_heads * count, [&](int64_t index, int thread) {
     AttentionTask task = groups[index % count];
@@ -230,6 +266,18 @@ void launch_attention(const CacheKernels& kernels, const Attention& op, const Se
       task.queries[q].head += task.kv_head * op.heads / op.kv_heads;
     kernels.attend(op, task, memory + thread * floats);
   });
+}
+
+void launch_convolution(const Kernels& kernels, const CausalConv& op, int threads) {
+  const int64_t tasks = (op.channels + kChannelsPerTask - 1) / kChannelsPerTask;
+  const int64_t floats = check_updates(op) * op.taps * kChannelsPerTask;
+  launch_recurrence(kernels.convolve, op, tasks, floats, threads);
+}
+
+void launch_delta_rule(const Kernels& kernels, const DeltaRule& op, int threads) {
+  const int64_t floats = check_updates(op) * op.key_size * kLanes +
+                         op.update_count * delta_input_stride(op.key_size, op.value_size);
+  launch_recurrence(kernels.delta_rule, op, op.value_heads, floats, threads);
 }
 
 }  // namespace specc

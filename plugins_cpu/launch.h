@@ -13,8 +13,8 @@ struct Experts {
   Linear up;                   // of the first expert and all rows, but without an output
   PackedMatrix down;           // the first expert's. In both, the others' weights follow
   const float* router_logits;  // [rows, count]
-  const float* residual;       // [rows, up.inputs]
-  float* output;               // likewise
+  const float* residual;       // [rows, up.inputs] or null
+  float* output;               // [rows, up.inputs]
   int64_t count, chosen;
   bool normalize;  // whether the chosen experts' probabilities are scaled to add up to 1
 };
@@ -35,5 +35,9 @@ struct Sequences {
 // Throws std::invalid_argument, before it writes anything, if an index is out of range.
 void launch_attention(const CacheKernels& kernels, const Attention& op, const Sequences& sequences,
                       int threads);
+
+// These throw likewise.
+void launch_convolution(const Kernels& kernels, const CausalConv& op, int threads);
+void launch_delta_rule(const Kernels& kernels, const DeltaRule& op, int threads);
 
 }  // namespace specc

@@ -7,6 +7,11 @@ MAX_TREE_NODES = 512
 MAX_ROWS = PREFILL_CHUNK + MAX_TREE_NODES  # also bounds a call's moves, and a sequence's tail
 MAX_SEQUENCES = 64
 
+# A model with recurrent layers. Its room for each of these grows with the pages of its cache.
+PAGES_PER_SEQUENCE, LEAST_SEQUENCES = 8, 2  # that run at once
+PAGES_PER_SNAPSHOT, LEAST_SNAPSHOTS, MAX_SNAPSHOTS = 16, 4, 32
+NODES_PER_PAGE, LEAST_NODES = 4, 64  # of all trees together
+
 # A request
 MAX_TEMPERATURE = 1000
 MAX_PENALTY = 100

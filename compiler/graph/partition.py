@@ -5,7 +5,7 @@ Each rank's share is written as a small model of its own, with its layers counte
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -35,7 +35,13 @@ class Share:
 
     @property
     def feature_layers(self) -> list[int]:
-        return [n - self.layers.start for n in self.all_feature_layers if n in self.layers]
+        own = range(self.layers.start, self._features_end)
+        return [n - self.layers.start for n in self.all_feature_layers if n in own]
+
+    @property
+    def _features_end(self) -> int:
+        """The last stage has the input of the last norm too."""
+        return self.layers.stop + 1 if self.layers.stop == self.whole.layers else self.layers.stop
 
     @property
     def has_embedding(self) -> bool:
@@ -55,7 +61,7 @@ class Share:
         )
 
     def contract(self, types: Mapping[str, str], head_tokens: Sequence[int]) -> Contract:
-        sizes, ends = asdict(self.architecture), (self.has_embedding, self.has_head)
+        sizes, ends = self.architecture, (self.has_embedding, self.has_head)
         earlier = sum(layer < self.layers.start for layer in self.all_feature_layers)
         plain = decoder_contract(sizes, types, *ends, head_tokens)
         return with_features(plain, self.whole.hidden_size, earlier, len(self.feature_layers))
@@ -64,7 +70,7 @@ class Share:
         """Leaves this share of an exported graph. With shards, only the weights mean anything."""
         if self.architecture != self.whole:
             _keep_layers(model, self, contract)
-        if any(layer < self.layers.stop for layer in self.all_feature_layers):
+        if any(layer < self._features_end for layer in self.all_feature_layers):
             _give_features(model.graph, self, contract)
         if self.shards > 1:
             for value in model.graph.initializers.values():
@@ -77,8 +83,18 @@ def divide(name: str, whole: Architecture, backend: str, stages: int, shards: in
         raise SpeccError(f"--stages times --tensor-parallel must be from 1 to {MAX_RANKS}")
     if shards > 1 and backend != "torch":
         raise SpeccError("--tensor-parallel needs --backend torch; --stages works on any")
-    if shards > 1 and (any(whole.sparse) or whole.joint_head_norms):
-        obstacle = "experts" if any(whole.sparse) else "norms that span all heads"
+    if stages > 1 and (whole.layer_input_size or any(map(whole.shares_kv, range(whole.layers)))):
+        raise SpeccError(
+            f"--stages cannot part the layers of {name}, which share embeddings or KV caches; "
+            "use a --memory-budget"
+        )
+    obstacles = {
+        "experts": any(whole.sparse),
+        "norms that span all heads": whole.joint_head_norms,
+        "recurrent layers": whole.mixers,
+        "uneven layers": whole.head_sizes,
+    }
+    if shards > 1 and (obstacle := next(filter(obstacles.get, obstacles), None)):
         raise SpeccError(f"--tensor-parallel cannot divide the {obstacle} of {name}; use --stages")
     if stages > whole.layers:
         raise SpeccError(f"{name} has {whole.layers} layers, too few for --stages {stages}")
@@ -113,7 +129,7 @@ def _keep_layers(model: ir.Model, share: Share, own: Contract) -> None:
         entering = _hidden_before(graph, layers.start, share.whole.layers)
         entering.replace_all_uses_with(graph.inputs[-1])
 
-    whole = decoder_contract(asdict(share.whole))
+    whole = decoder_contract(share.whole)
     kept = [name for name, state in whole.states.items() if state.layer in layers]
     names = {name: name for name in (*own.inputs, *own.outputs)}
     for old, new in zip(kept, own.states, strict=True):

@@ -3,9 +3,9 @@
 import logging
 import warnings
 from collections.abc import Container, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import onnx_ir as ir
 import torch
@@ -19,6 +19,7 @@ from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder, Experts, HeadNorms, Softcap
 from specc.models.draft_head import DraftHead
 from specc.models.heads import Head, make_head
+from specc.models.recurrent import CausalConv, DeltaRule, GatedDeltaNet, Recurrence, Tensors
 from specc.runtime.bundle.contract import (
     ATTENTION_INDICES,
     KV_PAGES,
@@ -41,7 +42,8 @@ class _HeadNormsNode(HeadNorms):
             "kv_heads": self.counts[1],
             "epsilon": self.query.eps or 0.0,
         }
-        return _node("HeadNorms", [qkv, self.query.weight, self.key.weight], sizes)
+        weights = [norm.weight for norm in (self.query, self.key, self.value) if norm]
+        return _node("HeadNorms", [qkv, *weights], sizes)
 
 
 class _SoftcapNode(Softcap):
@@ -58,6 +60,45 @@ class _ExpertsNode(Experts):
             "activation": sizes.activation,
         }
         return _node("Experts", [normed, router_logits, *weights], attributes)
+
+
+class _CausalConvNode(CausalConv):
+    def forward(self, tensors: Tensors, rows: Tensor) -> Tensor:
+        inputs = [rows, *self.parameters()]
+        attributes = {"activation": self.activation}
+        return _recurrence("CausalConv", self, tensors, inputs, attributes, rows.shape[1])
+
+
+class _DeltaRuleNode(DeltaRule):
+    def forward(self, tensors: Tensors, qkv: Tensor, gates: Tensor) -> Tensor:
+        names = ("key_heads", "value_heads", "key_size", "value_size")
+        sizes = {name: getattr(self.sizes, f"delta_{name}") for name in names}
+        inputs = [qkv, gates, self.log_rate, self.time_bias, self.gain]
+        attributes = sizes | {"epsilon": float(self.sizes.norm_epsilon)}
+        width = sizes["value_heads"] * sizes["value_size"]
+        return _recurrence("DeltaRule", self, tensors, inputs, attributes, width)
+
+
+def _recurrence(
+    op_type: str,
+    module: Recurrence,
+    tensors: Tensors,
+    inputs: list[Tensor],
+    attributes: dict[str, Any],
+    width: int,
+) -> Tensor:
+    """Its updated states take the place of the old ones among the tensors."""
+    states = [tensors[name] for name in module.state_names]
+    result, *updated = torch.onnx.ops.symbolic_multi_out(
+        f"{DOMAIN}::{op_type}",
+        [tensors["updates"], *states, *inputs],
+        attributes,
+        dtypes=[inputs[0].dtype, *(state.dtype for state in states)],
+        shapes=[[inputs[0].shape[0], width], *(state.shape for state in states)],
+        version=1,
+    )
+    cast(dict[str, Tensor], tensors).update(zip(module.state_names, updated, strict=True))
+    return result
 
 
 def _node(op_type: str, inputs: list[Tensor], attributes: dict[str, Any]) -> Tensor:
@@ -84,8 +125,12 @@ class _Traced(torch.nn.Module):
         self.decoder = decoder
         architecture = decoder.architecture
         for index, layer in enumerate(self.decoder.layers):
-            if architecture.head_norms:
-                layer.head_norms = _HeadNormsNode(architecture)
+            if layer.recurrent:
+                layer.recurrent.conv = _CausalConvNode(architecture, index)
+                if isinstance(layer.recurrent, GatedDeltaNet):
+                    layer.recurrent.delta = _DeltaRuleNode(architecture, index)
+            elif architecture.head_norms:
+                layer.head_norms = _HeadNormsNode(layer.sizes, architecture.shares_kv(index))
             if architecture.is_sparse(index):
                 layer.experts = _ExpertsNode(architecture)
         if isinstance(decoder, Head):
@@ -94,32 +139,37 @@ class _Traced(torch.nn.Module):
             self.decoder.softcap = _SoftcapNode(architecture.logit_softcap)
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        sizes, contract = self.decoder.architecture, self.contract
-        tensors = dict(zip(contract.graph_inputs, inputs, strict=True))
+        tensors = dict(zip(self.contract.graph_inputs, inputs, strict=True))
+        outputs = self.decoder(tensors, partial(self._attend, tensors))
+        states = [tensors[name] for name in self.contract.states]
+        return [*(outputs[name] for name in self.contract.outputs), *states]
 
-        def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
-            name = contract.by_layer(KV_PAGES)[layer]
-            state = contract.states[name]
-            indices = [tensors[state.index(index)] for index in ATTENTION_INDICES]
-            output, tensors[state.output] = torch.onnx.ops.symbolic_multi_out(
-                f"{DOMAIN}::TreeAttention",
-                [qkv, rotary, tensors[name], *indices],
-                {
-                    "heads": sizes.heads,
-                    "kv_heads": sizes.kv_heads,
-                    "head_size": sizes.head_size,
-                    "scale": sizes.scale,
-                    "window": sizes.window(layer),
-                    **({"softcap": float(cap)} if (cap := sizes.attention_softcap) else {}),
-                },
-                dtypes=[qkv.dtype, tensors[name].dtype],
-                shapes=[[qkv.shape[0], sizes.heads * sizes.head_size], tensors[name].shape],
-                version=1,
-            )
-            return output
-
-        tensors |= self.decoder(tensors, attend)
-        return [tensors[name] for name in contract.graph_outputs]
+    def _attend(
+        self, tensors: dict[str, Tensor], layer: int, qkv: Tensor, rotary: Tensor
+    ) -> Tensor:
+        sizes = self.decoder.layers[layer].sizes
+        name = self.contract.by_layer(KV_PAGES)[sizes.kv_source(layer)]
+        state, cache = self.contract.all_states[name], tensors[name]
+        inputs = [qkv, rotary, cache, *(tensors[state.index(own)] for own in ATTENTION_INDICES)]
+        attributes: dict[str, Any] = {
+            "heads": sizes.heads,
+            "kv_heads": sizes.kv_heads,
+            "head_size": sizes.head_size,
+            "scale": sizes.scale,
+            "window": sizes.window(layer),
+            **({"softcap": float(cap)} if (cap := sizes.attention_softcap) else {}),
+        }
+        if sizes.shares_kv(layer):
+            return _node("SharedAttention", inputs, attributes)
+        output, tensors[name] = torch.onnx.ops.symbolic_multi_out(
+            f"{DOMAIN}::TreeAttention",
+            inputs,
+            attributes,
+            dtypes=[qkv.dtype, cache.dtype],
+            shapes=[[qkv.shape[0], sizes.heads * sizes.head_size], cache.shape],
+            version=1,
+        )
+        return output
 
 
 def graph_of(source: Source) -> ir.Model:
@@ -152,7 +202,7 @@ def require_runnable(graph: ir.Graph, operators: Container[tuple[str, str]], bac
 def _export_without_weights(
     architecture: Architecture, head: DraftHead | None, scored_tokens: int
 ) -> ir.Model:
-    contract = decoder_contract(asdict(architecture), head_tokens=range(scored_tokens))
+    contract = decoder_contract(architecture, head_tokens=range(scored_tokens))
     if head:
         contract = as_draft_head(contract, architecture.hidden_size, head)
     specs = contract.graph_inputs.values()

@@ -18,7 +18,7 @@ from specc.compiler.lowering.packing import Balance
 from specc.compiler.sources.base import Source
 from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.compiler.sources.text_assets import TextAssets
-from specc.models.decoder import Experts
+from specc.models.decoder import UNROUNDED, Experts
 
 # Model-written: news, an explanation, sums, code, JSON and five languages.
 _TEXT = Path(__file__).with_name("calibration.txt")
@@ -51,11 +51,11 @@ def calibrate(source: Source, weights_type: str, text: TextAssets) -> Calibratio
         balances[f"{name}.weight"] = Balance(gains, importance / gains**2)
 
     for index, layer in enumerate(decoder.layers):
-        for name, module in layer.named_children():
+        for name, module in layer.named_modules():
             sharers: list[nn.Module]
             if isinstance(module, Experts):  # all of them read the same inputs
                 name, sharers = "experts.gate", [module.gate, module.up]
-            elif isinstance(module, nn.Linear) and name != "router":
+            elif isinstance(module, nn.Linear) and name not in UNROUNDED:
                 sharers = [module, layer.get_submodule("up")] if name == "gate" else [module]
             else:
                 continue

@@ -19,16 +19,18 @@ from onnx_ir.passes import common as passes
 from specc.compiler.graph.trace import DOMAIN, require_runnable
 from specc.compiler.lowering.outliers import split_head
 from specc.compiler.lowering.packing import LAYOUTS, Balance, Layout, balanced, padded_shape
+from specc.models.decoder import UNROUNDED
 from specc.runtime.errors import SpeccError
 
 # Only a few simple operators are standard afterwards, so older runtimes can open the result.
 _IR_VERSION, _OPSET = 10, 21
 _RUNNABLE = {
-    *(("", op_type) for op_type in ("Add", "Cast", "Concat", "Constant", "Gather", "Split")),
+    *(("", op_type) for op_type in ("Add", "Cast", "Concat", "Constant", "Gather", "Mul", "Split")),
     *((DOMAIN, op_type) for op_type in ("Embedding", "HeadNorms", "Linear", "TreeAttention")),
     *((DOMAIN, op_type) for op_type in ("PackedExperts", "PostNorm", "Softcap")),
+    *((DOMAIN, op_type) for op_type in ("CausalConv", "DeltaRule", "SharedAttention")),
 }
-_BY_ROW = ("Linear", "PackedExperts", "PostNorm")
+_BY_ROW = ("Linear", "Mul", "PackedExperts", "PostNorm")
 _GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
 
 
@@ -53,8 +55,8 @@ def lower_for_cpu(
     in_layers = [value for name, value in graph.initializers.items() if name.startswith("layers.")]
     layouts = dict.fromkeys(in_layers, LAYOUTS[weights])
     layouts |= {weight: balanced(weights, balance) for weight, balance in balances.items()}
-    # A router is tiny, and its rounding would choose other experts.
-    layouts |= {v: LAYOUTS["fp32"] for v in in_layers if str(v.name).endswith(".router.weight")}
+    unrounded = tuple(f".{name}.weight" for name in UNROUNDED)
+    layouts |= {v: LAYOUTS["fp32"] for v in in_layers if str(v.name).endswith(unrounded)}
     input_scales = {weight: 1 / balance.gains.numpy() for weight, balance in balances.items()}
     if head_outliers:
         head, precise = split_head(graph, head_outliers)
@@ -63,8 +65,9 @@ def lower_for_cpu(
         input_scales[head][head_outliers] = 0
     matrices = _PackedMatrices(graph, defaultdict(lambda: layout, layouts), input_scales)
     # Outermost patterns first: a sum or a gate takes in the products under it.
-    sums = (_fuse_experts, _fuse_post_norm, _fuse_residual)
-    for fuse in (*sums, _fuse_gate, _fuse_activation, _fuse_product, _fuse_embedding, _lone_norm):
+    sums = (_fuse_experts, _lone_experts, _fuse_post_norm, _fuse_residual)
+    products = (_fuse_gate, _fuse_activation, _fuse_sigmoid, _fuse_product)
+    for fuse in (*sums, *products, _fuse_embedding, _lone_norm):
         for node in list(graph):
             if fused := fuse(node, matrices):
                 ir.convenience.replace_nodes_and_values(
@@ -81,6 +84,8 @@ def _pick_scored_rows_early(graph: ir.Graph) -> None:
     """A row that needs no logits is done once the last attention has cached its key and value."""
     rows = next((value for value in graph.inputs if value.name == "logit_rows"), None)
     for picking in rows.consumers() if rows else ():
+        if (last := picking.inputs[0]) and len(last.consumers()) > 1:
+            continue  # a draft head reads every row's output
         before = reversed(graph[: list(graph).index(picking)])
         tail = list(takewhile(lambda node: node.op_type in _BY_ROW, before))
         for node in tail:
@@ -181,11 +186,21 @@ def _fuse_experts(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
     """residual + experts(norm(source), router's logits)"""
     if node.op_type != "Add" or not (experts := _producer(node.inputs[1], "Experts")):
         return None
+    return _packed_experts(experts, matrices, residual=node.inputs[0])
+
+
+def _lone_experts(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
+    return _packed_experts(node, matrices, residual=None) if node.op_type == "Experts" else None
+
+
+def _packed_experts(
+    experts: ir.Node, matrices: _PackedMatrices, residual: ir.Value | None
+) -> ir.Node | None:
     normed, router_logits, gate, up, down = experts.inputs
     if not ((norm := _producer(normed, "RMSNormalization")) and gate and up and down):
         return None
     source, norm_weight = norm.inputs
-    extras = [*matrices.parts([down]), router_logits, norm_weight, node.inputs[0]]
+    extras = [*matrices.parts([down]), router_logits, norm_weight, residual]
     return matrices.node(
         "PackedExperts",
         source,
@@ -232,6 +247,12 @@ def _fuse_gate(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
 def _fuse_activation(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
     activated = _activated(node.outputs[0])
     return _linear(matrices, [activated[1]], activated[0]) if activated else None
+
+
+def _fuse_sigmoid(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
+    """Those that are left once every SiLU has gone."""
+    product = _product(node.inputs[0]) if node.op_type == "Sigmoid" else None
+    return _linear(matrices, [product], "sigmoid") if product else None
 
 
 def _fuse_product(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:

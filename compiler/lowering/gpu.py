@@ -19,6 +19,7 @@ _RUNNABLE = {
     *(("", op_type) for op_type in ("Cast", "Concat", "Constant", "Split")),
     *(("", op_type) for op_type in _NORMS),
     *((DOMAIN, op_type) for op_type in ("Experts", "HeadNorms", "Softcap", "TreeAttention")),
+    *((DOMAIN, op_type) for op_type in ("CausalConv", "DeltaRule", "SharedAttention")),
 }
 _TORCH_TYPES = {
     ir.DataType.FLOAT: torch.float32,
@@ -33,6 +34,8 @@ def lower_for_gpu(model: ir.Model, dtype: ir.DataType, wide: Container[str] = ()
     require_runnable(graph, _RUNNABLE, "the GPU back ends")
     _narrow(graph, dtype)
     for node in list(graph):
+        if node.op_type == "HeadNorms" and len(node.inputs) != 3:
+            continue  # Gemma 4's, which TensorRT never gets
         if node.op_type in (*_NORMS, "HeadNorms", "Softcap"):
             builder = _NormBuilder(dtype, node.attributes.get_float("epsilon", 1e-5))
             result = builder.expand(node)

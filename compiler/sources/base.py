@@ -36,10 +36,14 @@ def stored_type(config: Config) -> str:
 
 
 def within_limits(architecture: Architecture) -> Architecture:
-    if (size := architecture.head_size) % HEAD_SIZE_STEP or size > MAX_HEAD_SIZE:
-        raise UnsupportedModelError(
-            f"head size {size} is not a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}"
-        )
+    delta_sizes = architecture.delta_key_size, architecture.delta_value_size
+    for size in (architecture.head_size, *architecture.head_sizes, *delta_sizes):
+        if size % HEAD_SIZE_STEP or size > MAX_HEAD_SIZE:
+            raise UnsupportedModelError(
+                f"head size {size} is not a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}"
+            )
+    if "conv" in architecture.mixers and (size := architecture.hidden_size) % HEAD_SIZE_STEP:
+        raise UnsupportedModelError(f"hidden size {size} is not a multiple of {HEAD_SIZE_STEP}")
     return architecture
 
 

@@ -18,7 +18,10 @@ from specc.runtime.errors import SpeccError
 
 # In a multimodal checkpoint. No text ever reaches its other models.
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.")
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_OTHER_MODELS = re.compile(
+    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
+)
+_MTP = "mtp."  # transformers leaves such a head out
 
 
 class CheckpointSource:
@@ -38,7 +41,7 @@ class CheckpointSource:
         # As in transformers, an adapter that lies beside the weights is applied.
         self._adapters = [Adapter(source, self.revision)] if has_adapter else []
         self._adapters += [Adapter(adapter)] if adapter else []
-        self._config = config = dict(text_config(read_json(folder / "config.json")))
+        self.config = config = dict(text_config(read_json(folder / "config.json")))
         if is_head(config):
             raise SpeccError(
                 f"{source} is a draft head; give it as the --draft of its target, "
@@ -65,17 +68,30 @@ class CheckpointSource:
         return self._weights.read
 
     @cached_property
+    def mtp_tensors(self) -> dict[str, Stored]:
+        """Those of its multi-token prediction head, if it has one."""
+        if not FAMILIES[self._stated.family].has_mtp:
+            return {}
+        return {k.removeprefix(_MTP): t for k, t in self._stored.items() if k.startswith(_MTP)}
+
+    @cached_property
     def _weights(self) -> Weights:
+        head = {_MTP + key for key in self.mtp_tensors}
+        own = {key: tensor for key, tensor in self._stored.items() if key not in head}
+        return Weights(own, FAMILIES[self._stated.family], self.config, self._stated, self._folder)
+
+    @cached_property
+    def _stored(self) -> dict[str, Stored]:
         folder = checkpoint_folder(self._source, with_weights=True, revision=self.revision)
         stored: dict[str, Stored] = {}
         for tensor in (tensor for path in weight_files(folder) for tensor in tensors_in(path)):
             if stored.setdefault(self._key(tensor.name), tensor) is not tensor:
                 raise SpeccError(f"{folder} holds {tensor.name} twice; download it again")
-        stored = {key: tensor for key, tensor in stored.items() if not _VISION.match(tensor.name)}
+        stored = {key: own for key, own in stored.items() if not _OTHER_MODELS.match(own.name)}
         stored = self._quantisation.unpacked(stored)
         for adapter in self._adapters:
             stored = adapter.applied(stored, self._key)
-        return Weights(stored, FAMILIES[self._stated.family], self._config, self._stated, folder)
+        return stored
 
     def _key(self, name: str) -> str:
         return _TEXT_MODEL.sub("", name).removeprefix(FAMILIES[self._stated.family].prefix)

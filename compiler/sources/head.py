@@ -17,7 +17,7 @@ from specc.compiler.sources.text_assets import TextAssets
 from specc.compiler.sources.weights import Stored, Weights
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.families import reading_config
-from specc.models.head_formats import HEAD_FAMILY, flat_config, read_head, usual_name
+from specc.models.head_formats import TARGETS_NORM, flat_config, read_head, usual_name
 from specc.models.heads import make_head
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_BLOCK_SIZE
@@ -37,6 +37,13 @@ def borrow(target: Source, name: str, rows: Sequence[int] = ()) -> Tensor:
     return table[[*rows]] if rows else table
 
 
+def borrow_norm(target: Source) -> Tensor:
+    """The gains of the target's last norm, likewise."""
+    sizes = target.architecture
+    folded = sizes.embedding_scale if sizes.tied_embeddings else 1
+    return target.open_weights()("norm.weight") * folded
+
+
 class HeadSource:
     def __init__(self, source: str, target: Source) -> None:
         self._target = target
@@ -46,7 +53,7 @@ class HeadSource:
         try:
             with reading_config():
                 self._config = config = flat_config(read_json(folder / "config.json"))
-                self._stated, self.design = read_head(config, target.architecture)
+                self._stated, self.design, self._family = read_head(config, target.architecture)
                 self._require_fit()
             within_limits(self._stated)
         except UnsupportedModelError as error:
@@ -87,7 +94,9 @@ class HeadSource:
         return self._target.read_text_assets()
 
     def open_weights(self) -> ReadWeight:
-        read, zeros = self._weights.read, torch.zeros(1, self._stated.hidden_size)
+        is_wide = self.design.kind == "assistant"
+        zeros = torch.zeros(1, self.design.feature_size if is_wide else self._stated.hidden_size)
+        read = self._weights.read
         return lambda name: zeros if name == "no_row" else read(name)
 
     def host_tensors(self) -> dict[str, NDArray[np.float16]]:
@@ -109,7 +118,9 @@ class HeadSource:
         sizes, apart = self.architecture, ("d2t", *(_MARKOV if self.design.markov_rank else ()))
         stored = {name: tensor for name, tensor in self.stored.items() if name not in apart}
         width = self._target.architecture.hidden_size
-        if _EMBEDDING in stored and stored[_EMBEDDING].shape == [sizes.vocab_size, width]:
+        if self.design.follows_target:
+            stored |= self._targets_ends(stored)
+        elif _EMBEDDING in stored and stored[_EMBEDDING].shape == [sizes.vocab_size, width]:
             self._require_like_embedding(stored[_EMBEDDING].load())
         borrowed: dict[str, tuple[str, list[int]]] = {_EMBEDDING: ("embedding.weight", [])}
         if not sizes.tied_embeddings:
@@ -118,7 +129,22 @@ class HeadSource:
             shape = [len(rows) or sizes.vocab_size, width]
             load = partial(borrow, self._target, own, rows)
             stored.setdefault(name, Stored(name, shape, True, load))
-        return Weights(stored, HEAD_FAMILY, self._config, sizes, self.name, self._shapes)
+        return Weights(stored, self._family, self._config, sizes, self.name, self._shapes)
+
+    def _targets_ends(self, stored: Mapping[str, Stored]) -> dict[str, Stored]:
+        """Its last norm. An assistant takes its embedding too, and scores with its own."""
+        target, offset = self._target, self._stated.norm_offset
+        table = [target.architecture.vocab_size, target.architecture.hidden_size]
+        ends = {
+            TARGETS_NORM: Stored(
+                TARGETS_NORM, table[1:], True, lambda: borrow_norm(target) - offset
+            )
+        }
+        if self.design.kind == "assistant" and _EMBEDDING in stored:
+            scaled = partial(target.open_weights(), "embedding.weight")
+            ends[_HEAD] = stored.get(_HEAD, stored[_EMBEDDING])
+            ends[_EMBEDDING] = Stored(_EMBEDDING, table, True, scaled)
+        return ends
 
     def _shapes(self, architecture: Architecture) -> Mapping[str, torch.Size]:
         with torch.device("meta"):
@@ -138,7 +164,7 @@ class HeadSource:
         for what, (expected, found) in sizes.items():
             if expected != found:
                 raise self._for_another(f"it expects a {what} of {expected}, not {found}")
-        if (deepest := max(design.feature_layers)) >= target.layers:
+        if (deepest := max(design.feature_layers)) >= target.layers and not design.follows_target:
             raise self._for_another(
                 f"it reads the input of layer {deepest}, and the last is {target.layers - 1}"
             )

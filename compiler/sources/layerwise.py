@@ -1,7 +1,7 @@
 """Runs a model over one text in fp32, with one layer's weights in memory at a time."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from functools import partial
 
 import torch
 from torch import nn
@@ -16,14 +16,16 @@ from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.options import pages_for
 
+_BY_LAYER = ("layers", "layer_inputs")
+
 
 class LayerwiseModel:
     def __init__(self, architecture: Architecture, read_weight: ReadWeight) -> None:
         with torch.device("meta"):
             self.decoder = Decoder(architecture).requires_grad_(False)
 
-        def load(prefix: str, module: nn.Module) -> None:
-            names = [name for name in module.state_dict() if not name.startswith("layers.")]
+        def load(prefix: str, module: nn.Module, *_: object) -> None:
+            names = [name for name in module.state_dict() if not name.startswith(_BY_LAYER)]
             weights = {name: read_weight(prefix + name) for name in names}
             module.load_state_dict(weights, strict=False, assign=True)
 
@@ -31,14 +33,14 @@ class LayerwiseModel:
             module.to("meta")
 
         load("", self.decoder)
-        for layer in self.decoder.layers:
-            layer.register_forward_pre_hook(lambda own, _: load(f"layers.{own.index}.", own))
-            layer.register_forward_hook(unload)
+        for name in _BY_LAYER:
+            for index, part in self.decoder.get_submodule(name).named_children():
+                part.register_forward_pre_hook(partial(load, f"{name}.{index}."))
+                part.register_forward_hook(unload)
 
     def run(self, tokens: Sequence[int], scored: int) -> Scores:
         """Scores the last `scored` tokens."""
-        pages = pages_for(len(tokens))
-        engine = PlainEngine(
-            self.decoder, decoder_contract(asdict(self.decoder.architecture)), pages
-        )
-        return engine.run(Batch.pack([KvSequence(PagePool(pages)).extend_chain(tokens, scored)]))
+        sizes, pages = self.decoder.architecture, pages_for(len(tokens))
+        sequence = KvSequence(PagePool(pages, recurrent=bool(sizes.mixers)))
+        engine = PlainEngine(self.decoder, decoder_contract(sizes), pages)
+        return engine.run(Batch.pack([sequence.extend_chain(tokens, scored)]))

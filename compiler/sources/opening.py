@@ -8,6 +8,7 @@ from specc.compiler.sources.files import read_json
 from specc.compiler.sources.gguf_file import GgufSource
 from specc.compiler.sources.head import HeadSource
 from specc.compiler.sources.hub import GGUF_ON_HUB, checkpoint_folder, refuse_revision
+from specc.compiler.sources.mtp import MtpSource
 from specc.compiler.sources.onnx.exported import METADATA_KEY, ExportedSource
 from specc.compiler.sources.onnx.file import read_model
 from specc.compiler.sources.onnx.imported import ImportedSource
@@ -42,6 +43,12 @@ def open_drafter(source: str, target: Source, announce: Announce) -> Source:
         if is_head(config):
             return HeadSource(source, target)
     return open_source(source, announce)
+
+
+def own_drafters(target: Source) -> list[Source]:
+    return (
+        [MtpSource(target)] if isinstance(target, CheckpointSource) and target.mtp_tensors else []
+    )
 
 
 def open_text_assets(source: str) -> TextAssets:

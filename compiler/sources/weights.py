@@ -1,7 +1,9 @@
 """A source's stored tensors as the decoder's weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -14,12 +16,33 @@ from specc.models.families.family import Family
 from specc.models.rope import Config
 from specc.runtime.errors import SpeccError
 
+_STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
 
 class Stored(NamedTuple):
     name: str  # in its file
     shape: list[int]
     is_plain: bool  # floats that need no scales
     load: Callable[[], Tensor]
+
+
+def _by_expert(stored: Mapping[str, Stored]) -> Iterator[tuple[str, Stored]]:
+    """Some checkpoints stack a layer's experts in two tensors, and others have three for each."""
+    for key, whole in stored.items():
+        block, _, name = key.rpartition("experts.")
+        if name not in _STACKED_EXPERTS or len(whole.shape) != 3:
+            yield key, whole
+            continue
+        count, outputs, inputs = whole.shape
+        size = outputs // len(_STACKED_EXPERTS[name])
+        for expert, (half, own) in product(range(count), enumerate(_STACKED_EXPERTS[name])):
+            load = partial(_load_part, whole, (expert, slice(half * size, (half + 1) * size)))
+            part = whole._replace(shape=[size, inputs], load=load)
+            yield f"{block}experts.{expert}.{own}.weight", part
+
+
+def _load_part(whole: Stored, part: tuple[int, slice]) -> Tensor:
+    return whole.load()[part]
 
 
 class Weights:
@@ -34,7 +57,7 @@ class Weights:
         origin: object,
         shapes: Callable[[Architecture], Mapping[str, torch.Size]] = parameter_shapes,
     ) -> None:
-        self._stored = dict(stored)
+        self._stored = dict(_by_expert(stored))
         self._family = family
         self._config = config
         self._origin = origin
@@ -58,14 +81,16 @@ class Weights:
 
     def _with_true_head(self, stated: Architecture) -> Architecture:
         """As in transformers, a stored head that is unlike the embedding overrides the config."""
-        (embedding,), (head,) = map(self._family.sources_of, ("embedding.weight", "head.weight"))
+        (embedding,), (head,) = (
+            self._family.sources_of(name, stated) for name in ("embedding.weight", "head.weight")
+        )
         if not (stated.tied_embeddings and head in self._stored):
             return stated
         table = self._stored.setdefault(embedding, self._stored[head])
         return replace(stated, tied_embeddings=table.load().equal(self._stored[head].load()))
 
     def _sources(self, name: str) -> list[str]:
-        return self._family.sources_of(name, self.architecture.experts)
+        return self._family.sources_of(name, self.architecture)
 
     def _check(self, name: str, expected: torch.Size) -> None:
         sources = self._sources(name)

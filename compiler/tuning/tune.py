@@ -116,6 +116,10 @@ def asked(target: str, prompts: Iterable[tuple[int, ...]], settings: Settings) -
 def _uses_adapters(drafter: Architecture, longest_text: int, keep_layers: int | None) -> bool:
     """Adapters are quicker, but a pruned model mends better if all its weights learn."""
     if keep_layers is not None:
+        if drafter.head_sizes:
+            raise SpeccError(
+                "--keep-layers cannot prune Gemma 4, whose layers depend on each other"
+            )
         if not 1 <= keep_layers < drafter.layers:
             raise SpeccError(
                 f"the drafter has {drafter.layers} layers; --keep-layers must be fewer"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specc.models.architecture import Architecture, UnsupportedModelError
-from specc.models.families import gemma, gpt2, granite, llama, mixtures
+from specc.models.families import gemma, gemma4, gpt2, granite, hybrids, llama, mixtures
 from specc.models.rope import Config, unturned_table
 
 FAMILIES = {
@@ -23,16 +23,22 @@ FAMILIES = {
     "gemma": gemma.GEMMA,
     "gemma2": gemma.GEMMA2,
     "gemma3_text": gemma.GEMMA3,
+    "gemma4_text": gemma4.GEMMA4,
     "granite": granite.GRANITE,
     "granitemoe": granite.GRANITE_MOE,
     "granitemoehybrid": granite.GRANITE_HYBRID,
     "mixtral": mixtures.MIXTRAL,
     "qwen3_moe": mixtures.QWEN3_MOE,
+    "qwen3_5_text": hybrids.QWEN3_5,
+    "qwen3_5_moe_text": hybrids.QWEN3_5_MOE,
+    "lfm2": hybrids.LFM2,
     "gpt2": gpt2.GPT2,
     "opt": gpt2.OPT,
 }
 # Multimodal checkpoints, and the type of their text model where its config names none.
-_MULTIMODAL = {"gemma3": "gemma3_text", "mistral3": "mistral"}
+_MULTIMODAL = {"mistral3": "mistral"} | {
+    kind: f"{kind}_text" for kind in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
+}
 _FIXED = {"quantization_config": None, "is_causal": True, "transformers_weights": None}
 
 

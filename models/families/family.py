@@ -1,5 +1,6 @@
 """What a family must say: how its Hugging Face config and tensors map on to the decoder."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -14,6 +15,24 @@ _ACTIVATIONS = {
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
     "swish": "silu",
 }
+
+Modules = Mapping[str, tuple[str, ...]]
+
+
+def in_layer(names: Mapping[str, str]) -> Modules:
+    """Entries for `modules`, from names within a layer. Spaces part those that are stacked."""
+    return {
+        f"layers.{{}}.{ours}": tuple(f"layers.{{}}.{name}" for name in theirs.split())
+        for ours, theirs in names.items()
+    }
+
+
+def layer_of(weight: str) -> int:
+    return int(weight.split(".")[1])
+
+
+def _stacked(name: str, parts: Sequence[Tensor], architecture: Architecture) -> Tensor:
+    return torch.cat([*parts])
 
 
 def _unchanged(name: str, tensor: Tensor, architecture: Architecture) -> Tensor:
@@ -36,32 +55,40 @@ class Family:
     ropes: Callable[[Config, int], list[Rope]] = one_rope
     # Each decoder module, and the checkpoint's that are stacked to make it. {} is a layer's number,
     # and {expert} stands for each expert's in turn. A gate and its product may share one tensor.
-    modules: Mapping[str, tuple[str, ...]]
-    # Applied to the stack; it is given the decoder's name for the weight.
+    # An entry for a single weight names whole tensors.
+    modules: Modules
+    # The entries that differ for one layer.
+    layer_modules: Callable[[Architecture, int], Modules] = lambda architecture, layer: {}
+    # These make the stack, and then change it. They are given the decoder's name for the weight.
+    join: Callable[[str, Sequence[Tensor], Architecture], Tensor] = _stacked
     adapt: Callable[[str, Tensor, Architecture], Tensor] = _unchanged
     # What the names may start with, and the endings of tensors that the decoder does not read.
     prefix: str = "model."
     redundant: tuple[str, ...] = ("rotary_emb.inv_freq", "lm_head.weight")
+    has_mtp: bool = False  # whether a checkpoint may bring a multi-token prediction head
 
-    def sources_of(self, weight: str, experts: int = 0) -> list[str]:
-        module, _, kind = weight.rpartition(".")
-        layer = module.split(".")[1] if module.startswith("layers.") else ""
-        pattern = module.replace(layer, "{}", 1) if layer else module
+    def sources_of(self, weight: str, architecture: Architecture) -> list[str]:
+        modules, pattern, layer = self.modules, weight, 0
+        if re.match(r"(layers|layer_inputs)\.", weight):
+            layer = layer_of(weight)
+            pattern = weight.replace(str(layer), "{}", 1)
+            modules = {**modules, **self.layer_modules(architecture, layer)}
+        module, _, kind = pattern.rpartition(".")
         return [
-            f"{name.format(layer, expert=expert)}.{kind}"
-            for name in self.modules[pattern]
-            for expert in range(experts if "{expert}" in name else 1)
+            name.format(layer, expert=expert)
+            for name in modules.get(pattern) or [f"{name}.{kind}" for name in modules[module]]
+            for expert in range(architecture.experts if "{expert}" in name else 1)
         ]
 
     def combine(self, weight: str, parts: Sequence[Tensor], architecture: Architecture) -> Tensor:
         """The decoder's weight, in fp32, from the tensors that `sources_of` names."""
-        tensor = torch.cat([*parts]).float()
+        tensor = self.join(weight, parts, architecture).float()
         module = weight.rpartition(".")[0].rpartition(".")[2]
         if ".experts." in weight and tensor.ndim == 2:
             tensor = torch.unflatten(tensor, 0, (architecture.experts, -1))
         if module in ("gate", "up") and architecture.gated:
             gate, up = (weight.replace(f".{module}.", half) for half in (".gate.", ".up."))
-            if self.sources_of(gate, 1) == self.sources_of(up, 1):
+            if self.sources_of(gate, architecture) == self.sources_of(up, architecture):
                 tensor = tensor.tensor_split(2, dim=-2)[module == "up"]
         return _folded(weight, module, self.adapt(weight, tensor, architecture), architecture)
 

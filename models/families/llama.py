@@ -14,7 +14,9 @@ def read_llama(config: Config, partly_turned: bool = False) -> Architecture:
     rope = read_rope(config, head_size)
     rotary_size = 2 * len(rope.frequencies)
     if rotary_size != head_size and not partly_turned:
-        raise UnsupportedModelError("partial_rotary_factor is implemented only for phi3")
+        raise UnsupportedModelError(
+            f"partial_rotary_factor is not implemented for {config['model_type']}"
+        )
     return Architecture(
         family=config["model_type"],
         vocab_size=config["vocab_size"],

@@ -23,6 +23,15 @@ L gelu(const L& x) {
   return max(L::all(0), x) - L::all(0.5f) * size * erfc;
 }
 
+// log(1 + e^x), with log(1 + u) as twice the series of atanh(u / (2 + u)).
+template <class L>
+L softplus(const L& x) {
+  const L small = (L::all(0) - max(x, L::all(0) - x)).exp(), ratio = small / (small + L::all(2));
+  L series = L::all(0);
+  for (int odd = 15; odd > 0; odd -= 2) series = fma(series, ratio * ratio, L::all(2.f / odd));
+  return fma(series, ratio, max(L::all(0), x));
+}
+
 // cap * tanh(x / cap)
 template <class L>
 SPECC_INLINE L softcap(const L& x, float cap) {
@@ -47,6 +56,8 @@ SPECC_INLINE L activate(Activation activation, const L& x) {
       return gated_by(x, x * fma(x * x, L::all(0.044715f), L::all(1)) * L::all(2 * 0.79788456f));
     case Activation::kRelu:
       return max(L::all(0), x);
+    case Activation::kSigmoid:
+      return gated_by(L::all(1), x);
     default:
       return x;
   }

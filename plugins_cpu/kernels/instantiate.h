@@ -18,6 +18,7 @@
 #include "kernels/integer_sums.h"
 #include "kernels/probes.h"
 #include "kernels/quantised_weights.h"
+#include "kernels/recurrence.h"
 #include "kernels/top_k.h"
 
 namespace specc {
@@ -35,6 +36,8 @@ constexpr Kernels instantiate() {
       cache_kernels<Isa, float>(),
       top_k<Isa>,
       softcap_all<Isa>,
+      convolve<Isa>,
+      delta_rule<Isa>,
       read_memory<Isa>,
       spin_multiplies<Isa>,
   };

@@ -29,7 +29,7 @@ struct PackedMatrix {
   int64_t blocks;      // of each panel
 };
 
-enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid };
 
 // output = activation((norm(input) * input_scales) @ weights^T + bias) + residual.
 // All but the product is optional.
@@ -72,7 +72,8 @@ struct Attention {
   int64_t rows, heads, kv_heads, head_size, rotary_size, page_size, mask_words, move_count;
   int64_t window;  // the most positions that a row sees, or 0 for all
   float scale;
-  float softcap = 0;  // a scaled score becomes softcap * tanh(score / softcap), unless it is 0
+  float softcap = 0;    // a scaled score becomes softcap * tanh(score / softcap), unless it is 0
+  bool shared = false;  // another layer writes the cache, and `qkv` holds only the queries
 };
 
 constexpr int kKvScaleBytes = sizeof(float);  // which widen each head_size of an int8 cache
@@ -104,6 +105,52 @@ struct CacheKernels {
   void (*attend)(const Attention&, const AttentionTask&, float* scratch);
 };
 
+// Advances a recurrent state by one token. A state from 0 up is one of those that last between
+// calls. Below kZeroState are the levels of a stack, which lasts for one call.
+struct Update {
+  int32_t row;    // of the call, which gives the input and gets the result; or -1 to replay `entry`
+  int32_t entry;  // of the tail, which keeps the row's input for a replay; or -1
+  int32_t source, destination;
+};
+
+constexpr int32_t kZeroState = -1;
+
+struct Recurrence {
+  const Update* updates;
+  float* states;  // [state_count, the operator's own size]
+  float* tail;    // [tail_entries, likewise]
+  float* output;
+  int64_t update_count, state_count, tail_entries, rows;
+};
+
+// output = activation(bias + each channel's last `taps` inputs, weighted)
+struct CausalConv : Recurrence {
+  const float* input;   // [rows, channels]
+  const float* weight;  // [taps, channels], the oldest first
+  const float* bias;    // [channels] or null
+  int64_t channels, taps;
+  Activation activation;
+};
+
+constexpr int kChannelsPerTask = 256;
+
+// Gated DeltaNet (Yang et al., 2025). Each head's output has an RMS norm.
+struct DeltaRule : Recurrence {
+  const float* qkv;          // [rows, 2 * key_heads * key_size + value_heads * value_size]
+  const float* gates;        // [rows, kDeltaGates, value_heads]
+  const float* log_rate;     // [value_heads]
+  const float* time_bias;    // [value_heads]
+  const float* norm_weight;  // [value_size]
+  int64_t key_heads, value_heads, key_size, value_size;
+  float epsilon;
+};
+
+constexpr int kDeltaGates = 2;  // for the decay, and for the strength of the write
+
+static constexpr int64_t delta_input_stride(int64_t key_size, int64_t value_size) {
+  return 2 * key_size + value_size + kLanes;
+}
+
 struct Kernels {
   WeightKernels int4_weights, int8_weights, fp32_weights;
   WeightKernels int8_weights_by_blocks;  // as in bundle formats 1 to 4: see QuantisedWeights
@@ -111,6 +158,10 @@ struct Kernels {
   // The k largest of `size` logits, best first; the lower index wins a tie.
   void (*top_k)(const float* logits, int64_t size, int k, int32_t* tokens, float* probabilities);
   void (*softcap)(const float* values, int64_t size, float cap, float* capped);
+  // `scratch` holds taps * kChannelsPerTask floats for the zeros, and for each level of the stack.
+  void (*convolve)(const CausalConv&, int64_t task, float* scratch);
+  // Here those have key_size * kLanes each, and come after delta_input_stride for each update.
+  void (*delta_rule)(const DeltaRule&, int64_t value_head, float* scratch);
   // Yardsticks for benchmarks. `spin_multiplies` returns how many int8 products it computed.
   void (*read_memory)(const uint8_t* data, size_t bytes, int streams);
   int64_t (*spin_multiplies)(int64_t rounds);

@@ -39,7 +39,7 @@ struct HeadCache {
 };
 
 SPECC_INLINE const float* head_of(const Attention& op, int64_t row, int64_t head) {
-  return op.qkv + (row * (op.heads + 2 * op.kv_heads) + head) * op.head_size;
+  return op.qkv + (row * (op.heads + (op.shared ? 0 : 2 * op.kv_heads)) + head) * op.head_size;
 }
 
 SPECC_INLINE void rotate(const Attention& op, int64_t row, const float* __restrict from,

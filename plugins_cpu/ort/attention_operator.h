@@ -15,8 +15,9 @@ class TreeAttentionOperator {
       {"prefix_lens", kInt32}, {"page_table", kInt32}, {"moves", kInt32}};
   static constexpr Type kOutputs[] = {kFloat, kAny};
 
-  TreeAttentionOperator(const Attributes& attributes, const Settings& settings)
+  TreeAttentionOperator(const Attributes& attributes, const Settings& settings, bool shared = false)
       : settings_(settings),
+        shared_(shared),
         heads_(attributes.integer("heads")),
         kv_heads_(attributes.integer("kv_heads")),
         head_size_(attributes.integer("head_size")),
@@ -32,7 +33,8 @@ class TreeAttentionOperator {
   }
 
   void compute(const Call& call) const {
-    const Tensor qkv = call.input(0, {kAnySize, (heads_ + 2 * kv_heads_) * head_size_});
+    const Tensor qkv =
+        call.input(0, {kAnySize, (heads_ + (shared_ ? 0 : 2 * kv_heads_)) * head_size_});
     const int64_t rows = qkv.shape[0];
     const Tensor rotary = call.input(1, {rows, kAnySize});
     const Tensor cache = call.input(2, {kAnySize, kv_heads_, 2, kAnySize, kAnySize});
@@ -49,7 +51,7 @@ class TreeAttentionOperator {
     require(cache.shape[4] == width, "kv_pages has size ", cache.shape[4], " on axis 4, not ",
             width);
     require(page_size > 0 && page_size % kLanes == 0, "page size must be a multiple of ", kLanes);
-    require(call.output(1, {pages, kv_heads_, 2, page_size, width}) == cache.data,
+    require(shared_ || call.output(1, {pages, kv_heads_, 2, page_size, width}) == cache.data,
             "kv_pages is updated in place: bind its input and output to one buffer");
 
     Attention op;
@@ -71,6 +73,7 @@ class TreeAttentionOperator {
     op.window = window_;
     op.scale = scale_;
     op.softcap = softcap_;
+    op.shared = shared_;
     const Sequences sequences{call.input(5, {count + 1}).as<int32_t>(),
                               prefix_lens.as<int32_t>(),
                               page_table.as<int32_t>(),
@@ -86,8 +89,19 @@ class TreeAttentionOperator {
 
  private:
   Settings settings_;
+  bool shared_;
   int64_t heads_, kv_heads_, head_size_, window_;
   float scale_, softcap_;
+};
+
+// Queries alone, over a cache that another layer has written. It leaves the moves to that layer.
+class SharedAttentionOperator : public TreeAttentionOperator {
+ public:
+  static constexpr const char* kName = "SharedAttention";
+  static constexpr Type kOutputs[] = {kFloat};
+
+  SharedAttentionOperator(const Attributes& attributes, const Settings& settings)
+      : TreeAttentionOperator(attributes, settings, /*shared=*/true) {}
 };
 
 }  // namespace specc::ort

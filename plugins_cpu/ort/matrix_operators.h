@@ -67,7 +67,7 @@ constexpr NamedActivation kActivations[] = {
     {"gelu", Activation::kGelu, false}, {"gelu_tanh", Activation::kGeluTanh, false},
     {"relu", Activation::kRelu, false}, {"swiglu", Activation::kSilu, true},
     {"geglu", Activation::kGelu, true}, {"geglu_tanh", Activation::kGeluTanh, true},
-    {"reglu", Activation::kRelu, true},
+    {"reglu", Activation::kRelu, true}, {"sigmoid", Activation::kSigmoid, false},
 };
 
 inline NamedActivation activation_of(const Attributes& attributes) {
@@ -126,7 +126,8 @@ class LinearOperator {
   NamedActivation activation_;
 };
 
-// residual + the weighted sum of each row's chosen experts, which are gated MLPs of norm(input).
+// The weighted sum of each row's chosen experts, which are gated MLPs of norm(input), plus the
+// residual if there is one.
 class ExpertsOperator {
  public:
   static constexpr const char* kName = "PackedExperts";
@@ -137,7 +138,7 @@ class ExpertsOperator {
                                      {"down_scales", kFloat16, kOptional},
                                      {"router_logits", kFloat},
                                      {"norm_weight", kFloat},
-                                     {"residual", kFloat},
+                                     {"residual", kFloat, kOptional},
                                      {"input_scales", kFloat, kOptional}};
   static constexpr Type kOutputs[] = {kFloat};
 

@@ -6,6 +6,7 @@
 
 #include "ort/attention_operator.h"
 #include "ort/matrix_operators.h"
+#include "ort/recurrent_operators.h"
 #include "ort/row_operators.h"
 #include "processor.h"
 #include "thread_pool.h"
@@ -76,11 +77,14 @@ Domain* domain_for(const Settings& settings) {
   Domain*& domain = domains[{settings.kernels, settings.threads}];
   if (!domain) {
     check(api.CreateCustomOpDomain("specc", &domain));
+    check(api.CustomOpDomain_Add(domain, new Registration<CausalConvOperator>(settings)));
+    check(api.CustomOpDomain_Add(domain, new Registration<DeltaRuleOperator>(settings)));
     check(api.CustomOpDomain_Add(domain, new Registration<EmbeddingOperator>(settings)));
     check(api.CustomOpDomain_Add(domain, new Registration<HeadNormsOperator>(settings)));
     check(api.CustomOpDomain_Add(domain, new Registration<LinearOperator>(settings)));
     check(api.CustomOpDomain_Add(domain, new Registration<ExpertsOperator>(settings)));
     check(api.CustomOpDomain_Add(domain, new Registration<PostNormOperator>(settings)));
+    check(api.CustomOpDomain_Add(domain, new Registration<SharedAttentionOperator>(settings)));
     check(api.CustomOpDomain_Add(domain, new Registration<SoftcapOperator>(settings)));
     check(api.CustomOpDomain_Add(domain, new Registration<TreeAttentionOperator>(settings)));
   }

@@ -23,47 +23,54 @@ inline void rms_norm(const float* from, const float* weight, int64_t size, float
   for (int64_t i = 0; i < size; ++i) to[i] = from[i] * gain * weight[i];
 }
 
-// An RMS norm of the queries and of the keys; the values pass through. A weight as long as a head
-// norms each head by itself, and a longer one norms them all together.
+// An RMS norm of the queries, of the keys and of the values; those without a weight pass through. A
+// weight as long as a head norms each head by itself, and a longer one norms them all together.
 class HeadNormsOperator {
  public:
   static constexpr const char* kName = "HeadNorms";
-  static constexpr Port kInputs[] = {
-      {"qkv", kFloat}, {"query_weight", kFloat}, {"key_weight", kFloat}};
+  static constexpr Port kInputs[] = {{"qkv", kFloat},
+                                     {"query_weight", kFloat},
+                                     {"key_weight", kFloat, kOptional},
+                                     {"value_weight", kFloat, kOptional}};
   static constexpr Type kOutputs[] = {kFloat};
 
   HeadNormsOperator(const Attributes& attributes, const Settings&)
       : heads_(attributes.integer("heads")),
         kv_heads_(attributes.integer("kv_heads")),
         epsilon_(attributes.real("epsilon")) {
-    require(heads_ > 0 && heads_ <= INT16_MAX && kv_heads_ > 0 && kv_heads_ <= heads_,
-            "heads and kv_heads must be positive");
+    require(heads_ > 0 && heads_ <= INT16_MAX && kv_heads_ >= 0 && kv_heads_ <= heads_,
+            "heads must be positive, and kv_heads from 0 to that");
   }
 
   void compute(const Call& call) const {
     const Tensor qkv = call.input(0, {kAnySize, kAnySize});
     const int64_t width = qkv.shape[1], size = width / (heads_ + 2 * kv_heads_);
     require(size > 0 && width == size * (heads_ + 2 * kv_heads_), "qkv must hold whole heads");
-    const Tensor weights[] = {call.input(1, {kAnySize}), call.input(2, {kAnySize})};
-    const int64_t widths[] = {heads_ * size, kv_heads_ * size};
-    for (int part = 0; part < 2; ++part) {
+    const int64_t widths[] = {heads_ * size, kv_heads_ * size, kv_heads_ * size};
+    Tensor weights[kParts];
+    for (int part = 0; part < kParts; ++part) {
+      weights[part] = call.input(1 + part, {kAnySize});
       const int64_t span = weights[part].shape[0];
-      require(span == size || span == widths[part], kInputs[1 + part].name, " has size ", span,
+      require(!weights[part].present || span == size || span == widths[part],
+              kInputs[1 + part].name, " has size ", span,
               ", which is neither a head nor all of them");
     }
     auto* output = static_cast<float*>(call.output(0, {qkv.shape[0], width}));
-    for (int64_t at = 0; at < qkv.shape[0] * width; at += widths[1]) {
-      for (int part = 0; part < 2; ++part) {
-        const int64_t span = weights[part].shape[0];
-        for (const int64_t end = at + widths[part]; at < end; at += span) {
-          rms_norm(qkv.as<float>() + at, weights[part].as<float>(), span, epsilon_, output + at);
+    for (int64_t at = 0, part = 0; at < qkv.shape[0] * width; part = (part + 1) % kParts) {
+      const Tensor& weight = weights[part];
+      const int64_t span = weight.present ? weight.shape[0] : widths[part];
+      for (const int64_t end = at + widths[part]; at < end; at += span) {
+        if (weight.present) {
+          rms_norm(qkv.as<float>() + at, weight.as<float>(), span, epsilon_, output + at);
+        } else {
+          std::copy_n(qkv.as<float>() + at, span, output + at);
         }
       }
-      std::copy_n(qkv.as<float>() + at, widths[1], output + at);
     }
   }
 
  private:
+  static constexpr int kParts = 3;
   int64_t heads_, kv_heads_;
   float epsilon_;
 };

@@ -8,17 +8,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from specc.models.architecture import Architecture
 from specc.models.draft_head import DraftHead
-from specc.runtime.limits import MAX_SEQUENCES, PAGE_SIZE
+from specc.runtime import limits
 
 Sizes = Mapping[str, int]  # the value of each named dimension
 
 # An index comes from the batch. Hidden states pass from one pipeline stage to the next.
 INDEX, HIDDEN, LOGITS, KV_PAGES = "index", "hidden", "logits", "kv_pages"
+RECURRENT = "recurrent"
 # Features pass through the host, in float32, on their way from the target to a draft head.
 FEATURES = "features"
 FEATURES_IN, FEATURES_OUT, FEATURE_PAGES = "features_in", "features_out", "feature_pages"
@@ -32,8 +34,33 @@ def storage_type(dtype: str) -> np.dtype[Any]:
     return np.dtype("int16" if dtype == "bfloat16" else dtype)
 
 
+class RecurrentRoom(NamedTuple):
+    """It grows with the cache, so that one number sizes all of a model's memory."""
+
+    sequences: int
+    snapshots: int
+    tail_entries: int
+
+    @classmethod
+    def beside(cls, pages: int) -> Self:
+        sequences = max(pages // limits.PAGES_PER_SEQUENCE, limits.LEAST_SEQUENCES)
+        snapshots = max(pages // limits.PAGES_PER_SNAPSHOT, limits.LEAST_SNAPSHOTS)
+        nodes = max(pages * limits.NODES_PER_PAGE, limits.LEAST_NODES)
+        return cls(
+            min(sequences, limits.MAX_SEQUENCES),
+            min(snapshots, limits.MAX_SNAPSHOTS),
+            min(nodes, limits.MAX_ROWS),
+        )
+
+
 def state_sizes(pages: int) -> Sizes:
-    return {"pages": pages, "page_size": PAGE_SIZE, "max_sequences": MAX_SEQUENCES}
+    room = RecurrentRoom.beside(pages)
+    return {
+        "pages": pages,
+        "page_size": limits.PAGE_SIZE,
+        "state_slots": room.sequences + room.snapshots,
+        "tail_entries": room.tail_entries,
+    }
 
 
 @dataclass(frozen=True)
@@ -74,6 +101,7 @@ class Contract:
     outputs: Mapping[str, TensorSpec]
     states: Mapping[str, StateSpec]
     host_states: Mapping[str, TensorSpec] = field(default_factory=dict)  # which the runtime keeps
+    borrowed: Mapping[str, StateSpec] = field(default_factory=dict)  # the target's, only read
 
     @classmethod
     def from_json(cls, table: Mapping[str, Mapping[str, Any]]) -> Self:
@@ -82,11 +110,16 @@ class Contract:
             {name: TensorSpec(**spec) for name, spec in table["outputs"].items()},
             {name: StateSpec(**spec) for name, spec in table["states"].items()},
             {name: TensorSpec(**spec) for name, spec in table.get("host_states", {}).items()},
+            {name: StateSpec(**spec) for name, spec in table.get("borrowed", {}).items()},
         )
 
     @cached_property
+    def all_states(self) -> dict[str, StateSpec]:
+        return {**self.states, **self.borrowed}
+
+    @cached_property
     def graph_inputs(self) -> dict[str, TensorSpec]:
-        return {**self.inputs, **self.states}
+        return {**self.inputs, **self.all_states}
 
     @cached_property
     def graph_outputs(self) -> dict[str, TensorSpec]:
@@ -112,7 +145,7 @@ class Contract:
 
     def by_layer(self, kind: str) -> dict[int, str]:
         """The name of each layer's state of this kind."""
-        return {state.layer: name for name, state in self.states.items() if state.kind == kind}
+        return {state.layer: name for name, state in self.all_states.items() if state.kind == kind}
 
     def state_bytes(self, pages: int, with_host: bool = True) -> int:
         states = {**self.states, **(self.host_states if with_host else {})}
@@ -135,7 +168,7 @@ ATTENTION_INDICES = ("slots", "tree_mask", "row_starts", "prefix_lens", "page_ta
 
 
 def decoder_contract(
-    architecture: Mapping[str, Any],
+    sizes: Architecture,
     types: Mapping[str, str] | None = None,
     has_embedding: bool = True,
     has_head: bool = True,
@@ -144,29 +177,53 @@ def decoder_contract(
     """A decoder's table, by default in fp32. Manifests of formats 1 to 4 get theirs from it too."""
     types = types or {"activations": "fp32", "kv": "fp32"}
     floats = FLOAT_TYPES.get(types["activations"], "float32")  # int8 stays inside the operators
-    hidden = TensorSpec(HIDDEN, floats, ["rows", architecture["hidden_size"]])
-    logits = TensorSpec(
-        LOGITS, floats, ["logit_rows", len(head_tokens) or architecture["vocab_size"]]
-    )
-    # An int8 key or value has a float32 scale beside it.
-    width = architecture["head_size"] + (4 if types["kv"] == "int8" else 0)
-    pages = ["pages", architecture["kv_heads"], 2, "page_size", width]
-    kv = FLOAT_TYPES.get(types["kv"], types["kv"])
-    layers, inputs = range(architecture["layers"]), dict(INDICES)
-    pools = [""] * len(layers)
-    if architecture.get("pooled_window"):
+    hidden = TensorSpec(HIDDEN, floats, ["rows", sizes.hidden_size])
+    logits = TensorSpec(LOGITS, floats, ["logit_rows", len(head_tokens) or sizes.vocab_size])
+    inputs, states = dict(INDICES), dict[str, StateSpec]()
+    if sizes.pooled_window:
         inputs |= {WINDOW + name: INDICES[name] for name in POOL_INDICES}
-        pools = [WINDOW if window else "" for window in architecture["windows"]]
+    if sizes.mixers:
+        inputs["updates"] = TensorSpec(INDEX, "int32", ["updates", 4])
+    for layer in range(sizes.layers):
+        if sizes.mixer(layer) != "attention":
+            states |= _recurrent_states(sizes, layer)
+        elif (name := f"{KV_PAGES}.{sizes.kv_source(layer)}") not in states:
+            states[name] = _kv_pages(sizes.of_layer(layer), layer, types["kv"])
     return Contract(
         inputs=inputs if has_embedding else inputs | {"hidden_in": hidden},
         outputs={"logits": logits} if has_head else {"hidden_out": hidden},
-        states={
-            f"kv_pages.{n}": StateSpec(
-                KV_PAGES, kv, pages, layer=n, output=f"kv_pages_out.{n}", pool=pools[n]
-            )
-            for n in layers
-        },
+        states=states,
     )
+
+
+def _kv_pages(sizes: Architecture, layer: int, kv: str) -> StateSpec:
+    width = sizes.head_size + (4 if kv == "int8" else 0)  # a float32 scale lies beside integers
+    return StateSpec(
+        KV_PAGES,
+        FLOAT_TYPES.get(kv, kv),
+        ["pages", sizes.kv_heads, 2, "page_size", width],
+        layer=sizes.kv_source(layer),
+        output=f"kv_pages_out.{sizes.kv_source(layer)}",
+        pool=WINDOW if sizes.pooled_window and sizes.window(layer) else "",
+    )
+
+
+def _recurrent_states(sizes: Architecture, layer: int) -> dict[str, StateSpec]:
+    channels = sizes.conv_channels(layer)
+    shapes = {
+        "conv_states": ("state_slots", sizes.conv_taps * channels),
+        "conv_tail": ("tail_entries", channels),
+    }
+    if sizes.mixer(layer) == "delta":
+        heads, keys, values = sizes.delta_value_heads, sizes.delta_key_size, sizes.delta_value_size
+        shapes["delta_states"] = "state_slots", heads * keys * values
+        shapes["delta_tail"] = "tail_entries", heads * (keys + values + 2)
+    return {
+        f"{name}.{layer}": StateSpec(
+            RECURRENT, "float32", [*shape], layer=layer, output=f"{name}_out.{layer}"
+        )
+        for name, shape in shapes.items()
+    }
 
 
 def with_features(contract: Contract, hidden_size: int, earlier: int, own: int) -> Contract:
@@ -193,8 +250,11 @@ def as_draft_head(contract: Contract, hidden_size: int, head: DraftHead) -> Cont
     if head.kind == "block":
         inputs["scored_ids"] = ids
     else:
-        inputs["parent_hidden"] = _features("rows", hidden_size)
-        outputs[FEATURES_OUT] = _features("logit_rows", hidden_size)
+        width = head.feature_size if head.kind == "assistant" else hidden_size
+        inputs["parent_hidden"] = _features("rows", width)
+        outputs[FEATURES_OUT] = _features("logit_rows", width)
+    if head.kind == "assistant":
+        return Contract(inputs, outputs, states={}, borrowed=contract.states)
     return Contract(inputs, outputs, contract.states)
 
 

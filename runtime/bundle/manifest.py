@@ -10,6 +10,7 @@ from typing import Any
 
 import xxhash
 
+from specc.models.architecture import Architecture
 from specc.models.draft_head import DraftHead
 from specc.runtime.bundle.contract import Contract, decoder_contract, storage_type
 from specc.runtime.errors import SpeccError, damaged
@@ -18,7 +19,7 @@ from specc.runtime.limits import MAX_MANIFEST_BYTES, PAGE_SIZE
 MANIFEST_NAME = "manifest.json"
 PLANS_FOLDER = "plans"  # a cache, so the manifest does not list it
 FORMAT = "specc-bundle"
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +86,12 @@ class ModelEntry:
     @property
     def kv_bytes_per_token(self) -> int:
         return (self.contract.state_bytes(1) - self.contract.state_bytes(0)) // PAGE_SIZE
+
+    @property
+    def recurrent_bytes(self) -> int:
+        """Of one sequence's states."""
+        states = (spec for spec in self.contract.states.values() if "state_slots" in spec.shape)
+        return sum(state.nbytes({"state_slots": 1}) for state in states)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,7 +188,8 @@ def _model_entry(fields: dict[str, Any]) -> ModelEntry:
     else:  # formats 1 to 4
         ends = fields.pop("has_embedding", True), fields.pop("has_head", True)
         head_tokens = fields.get("head_tokens", ())
-        contract = decoder_contract(fields["architecture"], fields["types"], *ends, head_tokens)
+        sizes = Architecture(**fields["architecture"])
+        contract = decoder_contract(sizes, fields["types"], *ends, head_tokens)
     for key in fields.keys() & {"tensors", "host_tensors"}:
         fields[key] = {name: TensorEntry(**entry) for name, entry in fields[key].items()}
     if fields.get("draft_head"):

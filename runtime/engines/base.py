@@ -25,6 +25,19 @@ class HeadRows(NamedTuple):
     parent_hidden: Features  # for all of its rows; a block drafter's has no columns
 
 
+NONE = -1  # for an update's row or entry
+ZERO_STATE = -1  # Above it are the slots that last. Below it is a stack, which lasts for one call.
+
+
+class Update(NamedTuple):
+    """Advances each recurrent layer's state by one token."""
+
+    row: int  # which gives the input and gets the result. Without one, the entry is replayed
+    entry: int  # of the tail, which keeps the row's input
+    source: int
+    destination: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Segment:
     """One sequence's rows in a call."""
@@ -39,6 +52,7 @@ class Segment:
     scored: int  # how many rows, from the last one back, get logits
     window: "Segment | None" = None  # the same rows, in the sliding windows' own pages
     head: HeadRows | None = None
+    updates: Sequence[Update] = ()  # if the model has recurrent layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +71,7 @@ class Batch:
     window_slots: Indices | None = None
     window_page_table: Indices | None = None
     window_moves: Indices | None = None
+    updates: Indices | None = None
     # For a draft head. An id is a row's place in `features_in` or `logit_rows`, from 1, or else 0.
     features_in: Features | None = None
     parent_hidden: Features | None = None
@@ -83,10 +98,21 @@ class Batch:
             row_starts=_indices([0, *ends]),
             prefix_lens=_indices([s.prefix_len for s in segments]),
             logit_rows=_indices([row for rows in scored for row in rows]),
+            updates=_updates(segments, ends) if segments[0].updates else None,
             **_pool_indices(segments, ""),
             **(_pool_indices(windows, WINDOW) if windows else {}),
             **(_head_inputs(segments, scored) if segments[0].head else {}),
         )
+
+
+def _updates(segments: Sequence[Segment], ends: Sequence[int]) -> Indices:
+    return _indices(
+        [
+            (row if row == NONE else end - len(segment.tokens) + row, *rest)
+            for segment, end in zip(segments, ends, strict=True)
+            for row, *rest in segment.updates
+        ]
+    )
 
 
 def _head_inputs(segments: Sequence[Segment], scored: Sequence[range]) -> dict[str, Any]:
@@ -167,3 +193,9 @@ class Stage(Engine, Protocol):
     # A buffer of MAX_ROWS rows for each hidden input and output in the model's contract. It lies
     # on the engine's device, and suits `torch.as_tensor`.
     hidden: Mapping[str, Any]
+
+
+@runtime_checkable
+class Borrower(Engine, Protocol):
+    def borrow(self, lender: Any) -> None:
+        """Binds the contract's borrowed states to those of an engine of the same back end."""

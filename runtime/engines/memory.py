@@ -5,7 +5,9 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import partial
 
+from specc.models.architecture import Architecture
 from specc.runtime.bundle.contract import FEATURES
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
@@ -78,25 +80,31 @@ def fit(needs: Needs, other_bytes: int) -> MemoryPlan:
     """A useful context comes first, then resident layers, and then the rest of the context."""
     assert needs.budget is not None
     target, context = needs.models[0], needs.models[0].context_length
-    layer_bytes = max(len(target.layer_extent(layer)) for layer in range(target.layers))
-    free = needs.budget - other_bytes - (needs.weight_bytes - target.layers * layer_bytes)
+    layer_bytes = [len(target.layer_extent(layer)) for layer in range(target.layers)]
+    free, every = needs.budget - other_bytes - needs.weight_bytes, target.layers
 
-    def spare(tokens: int, layers: int) -> int:
-        return free - needs.cache_bytes(replace(needs.cache, tokens=tokens)) - layers * layer_bytes
+    def spread(count: int) -> list[int]:
+        """So that the reading goes on while the resident layers compute."""
+        return [index * every // count for index in range(count)]
 
-    def most_tokens(wanted: int, layers: int) -> int:
+    def spare(tokens: int, streamed: int) -> int:
+        saved = sum(layer_bytes[layer] for layer in spread(streamed))
+        slots = min(SLOTS, streamed) * max(layer_bytes)
+        return free + saved - slots - needs.cache_bytes(replace(needs.cache, tokens=tokens))
+
+    def most_tokens(wanted: int, streamed: int) -> int:
         least = max(min(_LEAST_TOKENS, wanted), PAGE_SIZE)
         sizes = range(wanted, least, -PAGE_SIZE)
-        first = bisect_left(sizes, 0, key=lambda tokens: spare(tokens, layers))
+        first = bisect_left(sizes, 0, key=lambda tokens: spare(tokens, streamed))
         return needs.cache.tokens or (sizes[first] if first < len(sizes) else least)
 
-    slots = min(SLOTS, target.layers)
-    tokens = most_tokens(min(context, _USEFUL_TOKENS), slots)
-    if spare(tokens, target.layers) >= 0:
-        return MemoryPlan(replace(needs.cache, tokens=most_tokens(context, target.layers)))
-    cache, shortfall = replace(needs.cache, tokens=tokens), -spare(tokens, slots)
+    most = max(0, every, key=partial(spare, PAGE_SIZE))  # with few layers, the slots save nothing
+    tokens = most_tokens(min(context, _USEFUL_TOKENS), most)
+    if spare(tokens, 0) >= 0:
+        return MemoryPlan(replace(needs.cache, tokens=most_tokens(context, 0)))
+    cache, shortfall = replace(needs.cache, tokens=tokens), -spare(tokens, most)
     if experts := [len(tensor.extent) for tensor in target.expert_tensors.values()]:
-        room = spare(tokens, target.layers) + sum(experts)
+        room = spare(tokens, 0) + sum(experts)
         if room >= max(experts):  # a long prompt needs all of a layer's at once
             return MemoryPlan(cache, expert_bytes={target.weights: room})
         shortfall = min(shortfall, max(experts) - room)
@@ -106,17 +114,22 @@ def fit(needs: Needs, other_bytes: int) -> MemoryPlan:
             f"a memory budget of {needs.budget / 1e6:,.0f} MB is too small; with a cache of "
             f"{tokens:,} tokens, the least that will do is {least_megabytes}MB"
         )
-    count = target.layers - spare(tokens, slots) // layer_bytes
-    # Spread out, so that the reading goes on while the resident ones compute.
-    layers = [index * target.layers // count for index in range(count)]
-    return MemoryPlan(cache, {target.weights: layers})
+    count = next(count for count in range(every + 1) if spare(tokens, count) >= 0)
+    return MemoryPlan(cache, {target.weights: spread(count)})
 
 
 def _row_width(model: ModelEntry) -> int:
     """The floats of a layer's results, twice over for the allocator's slack."""
-    sizes = model.architecture
-    qkv = (sizes["heads"] + 2 * sizes["kv_heads"]) * sizes["head_size"]
-    expert = sizes["hidden_size"] + sizes.get("expert_size", 0)
-    mlp = sizes["mlp_size"] + sizes.get("experts_per_token", 0) * expert
+    sizes = Architecture(**model.architecture)
+
+    def within(layer: int) -> int:
+        own = sizes.of_layer(layer)
+        if sizes.mixer(layer) != "attention":
+            return 4 * sizes.conv_channels(layer) + own.mlp_size
+        heads = own.heads * (3 if own.output_gate else 1) + 2 * own.kv_heads
+        return heads * own.head_size + own.mlp_size
+
+    experts = sizes.experts_per_token * (sizes.hidden_size + sizes.expert_size)
     features = sum(int(spec.shape[-1]) for spec in model.contract.of_kind(FEATURES).values())
-    return int(2 * (4 * sizes["hidden_size"] + qkv + mlp + 2 * features))
+    whole_pass = 4 * sizes.hidden_size + sizes.layers * sizes.layer_input_size + 2 * features
+    return 2 * (whole_pass + max(map(within, range(sizes.layers))) + experts)

@@ -3,15 +3,22 @@
 import heapq
 from collections import Counter, OrderedDict
 
+from specc.runtime.bundle.contract import RecurrentRoom
+from specc.runtime.limits import MAX_SEQUENCES
+
 
 class PagePool:
     """A page is free, in use by one sequence or more, or cached: hashed, and kept for reuse."""
 
-    def __init__(self, pages: int, max_cached: int = 0, window: int = 0) -> None:
+    def __init__(
+        self, pages: int, max_cached: int = 0, window: int = 0, recurrent: bool = False
+    ) -> None:
         """With `max_cached` 0, no page is ever shared. A `window` adds a pool for its layers."""
         self.pages = pages
         self.window = window
         self.window_pool = PagePool(pages, max_cached) if window else None
+        self.state_pools = StatePools(pages, max_cached > 0) if recurrent else None
+        self.max_sequences: int = self.state_pools.own.pages if self.state_pools else MAX_SEQUENCES
         self.peak = 0  # the most that were ever in use or cached
         self._max_cached = max_cached
         self._free = list(range(pages))
@@ -71,7 +78,24 @@ class PagePool:
         if self.cached > self._max_cached:
             self._evict()
 
+    def forget(self, page_hash: bytes) -> None:
+        """Frees the page with this hash, unless it is in use."""
+        if (page := self._by_hash.get(page_hash)) in self._cached:
+            self._cached.move_to_end(page, last=False)
+            self._evict()
+
     def _evict(self) -> None:
         page, _ = self._cached.popitem(last=False)
         del self._by_hash[self._hashes.pop(page)]
         heapq.heappush(self._free, page)
+
+
+class StatePools:
+    """For recurrent layers. Their slots and entries are handed out like pages."""
+
+    def __init__(self, pages: int, shares: bool) -> None:
+        room = RecurrentRoom.beside(pages)
+        self.shares = shares
+        self.own = PagePool(room.sequences)  # the first slots; the snapshots follow
+        self.snapshots = PagePool(room.snapshots, max_cached=room.snapshots)
+        self.tail = PagePool(room.tail_entries)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import Backend
-from specc.runtime.engines.base import Batch, Engine, Scores, Segment
+from specc.runtime.engines.base import Batch, Borrower, Engine, Scores, Segment
 from specc.runtime.execution.costs import costs_of
 from specc.runtime.execution.features import FeaturePages
 from specc.runtime.execution.pages import PagePool
@@ -25,7 +25,8 @@ class Runner:
         self.engine = engine
         kept = pages_for(cache.tokens or PREFIX_CACHE_TOKENS) if cache.prefix_sharing else 0
         window = model.architecture.get("pooled_window", 0)
-        self.pool = PagePool(cache.pages(model.context_length), kept, window)
+        recurrent = bool(model.architecture.get("mixers"))
+        self.pool = PagePool(cache.pages(model.context_length), kept, window, recurrent)
         self.context_length = min(model.context_length, cache.tokens or model.context_length)
         self.prefix_sharing = cache.prefix_sharing
         self.tree_nodes = cache.tree_nodes
@@ -56,7 +57,12 @@ class Runner:
 
 def open_runners(bundle: Bundle, backend: Backend) -> list[Runner]:
     """The target's, then the drafters'."""
-    return [open_runner(bundle, model, backend) for model in bundle.manifest.models]
+    runners = [open_runner(bundle, model, backend) for model in bundle.manifest.models]
+    for runner in runners:
+        if runner.model.contract.borrowed:
+            assert isinstance(runner.engine, Borrower)
+            runner.engine.borrow(runners[0].engine)
+    return runners
 
 
 def open_runner(bundle: Bundle, model: ModelEntry, backend: Backend) -> Runner:

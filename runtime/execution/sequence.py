@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from specc.runtime.engines.base import Segment
 from specc.runtime.execution.pages import PagePool
+from specc.runtime.execution.states import StateTable
 from specc.runtime.execution.windows import WindowTable
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import pages_for
@@ -29,6 +30,8 @@ class KvSequence:
         self._tail: list[int] = []  # for each tail entry, the entries that it sees, as bits
         self._moves: list[tuple[int, int]] = []
         self._window = pool.window_pool and WindowTable(pool.window_pool, pool.window)
+        self._states = pool.state_pools and StateTable(pool.state_pools)
+        self._last_path = 0  # the tail entries that the last commit kept, as bits
 
     @property
     def tail_len(self) -> int:
@@ -48,9 +51,9 @@ class KvSequence:
             self._hashes.append(page_hash)
             self.prefix_len += PAGE_SIZE
         if self._window:
-            matched = self._window.match(self._block_table, self._hashes)
-            self.prefix_len, self._hashes = matched * PAGE_SIZE, self._hashes[:matched]
-            self.trim(self.prefix_len)
+            self._cut_match(self._window.match(self._block_table, self._hashes))
+        elif self._states:  # no model has both
+            self._cut_match(self._states.match(self._hashes, len(tokens)))
 
     def cache_full_pages(self, tokens: Sequence[int]) -> None:
         """Offers the prefix's full pages to others. Call it right after the engine has run it."""
@@ -61,11 +64,23 @@ class KvSequence:
                 self._window.register(len(self._hashes) - 1, page, self._hashes[-1])
         if self._window:
             self._window.slide(self.prefix_len)
+        if self._states:
+            self._states.register(self._hashes)
 
-    def reserve(self, entries: int, spare_pages: int = 0) -> bool:
-        """Takes the pages for this many entries in all, if the pool can spare them."""
+    def room(self, sharers: int) -> int:
+        """The nodes that its tail could have, if so many sequences shared what is free."""
+        nodes = (self.pages + -(-self._pool.available // sharers)) * PAGE_SIZE - self.prefix_len
+        return min(nodes, self._states.room(sharers)) if self._states else nodes
+
+    def reserve(self, entries: int, spare_pages: int = 0, nodes: int = 0) -> bool:
+        """Takes the room for this many entries in all, if the pool can spare it.
+
+        `nodes` of them are uncertain, which matters to recurrent layers.
+        """
         missing = pages_for(entries) - len(self._block_table)
         if missing > self._pool.available - spare_pages:
+            return False
+        if self._states and not self._states.reserve(nodes):
             return False
         self._block_table += [self._pool.allocate() for _ in range(missing)]
         return True
@@ -78,11 +93,14 @@ class KvSequence:
         if self._window:
             self._window.trim(self.pages)
 
-    def extend(self, tokens: Sequence[int], parents: Sequence[int], scored: int) -> Segment:
+    def extend(
+        self, tokens: Sequence[int], parents: Sequence[int], scored: int, certain: int = 0
+    ) -> Segment:
         """Appends nodes to the tail, and returns the rows that the engine must run next.
 
         A parent is an earlier entry of the tail, or NO_PARENT for the end of the prefix.
-        The last `scored` rows get logits.
+        The last `scored` rows get logits. A tail may start with `certain` rows in a chain, which
+        the commit must keep.
         """
         first = len(self._tail)
         start, end = self.prefix_len + first, self.prefix_len + first + len(tokens)
@@ -100,16 +118,29 @@ class KvSequence:
             pages=tuple(self._block_table),
             moves=moves,
             scored=scored,
+            updates=self._states.extend(parents, certain) if self._states else (),
         )
-        return (
-            replace(segment, window=self._window.shadow(segment, start))
-            if self._window
-            else segment
+        return self._with_window(segment, end - 1)
+
+    def peek(self, tokens: Sequence[int]) -> Segment:
+        """Scored rows for another model that only reads this cache. Each sees the whole prefix."""
+        mask = self._last_path if self._moves else 1  # the path has not moved down yet
+        start, rows = self.prefix_len - mask.bit_count(), len(tokens)
+        segment = Segment(
+            tokens=tokens,
+            positions=[self.prefix_len] * rows,
+            slots=[self._slot(start)] * rows,
+            masks=[mask] * rows,
+            prefix_len=start,
+            pages=tuple(self._block_table),
+            moves=(),
+            scored=rows,
         )
+        return self._with_window(segment, start)
 
     def extend_chain(self, tokens: Sequence[int], scored: int) -> Segment:
         """Like `extend`, for certain tokens: they join the prefix at once."""
-        segment = self.extend(tokens, range(NO_PARENT, len(tokens) - 1), scored)
+        segment = self.extend(tokens, range(NO_PARENT, len(tokens) - 1), scored, len(tokens))
         self.commit(range(len(tokens)))
         return segment
 
@@ -123,7 +154,9 @@ class KvSequence:
                 source, destination = self.prefix_len + entry, self.prefix_len + place
                 self._moves.append((self._slot(source), self._slot(destination)))
         self.prefix_len += len(path)
-        self._tail = []
+        self._tail, self._last_path = [], sum(1 << entry for entry in path)
+        if self._states:
+            self._states.commit(path)
 
     def slots(self, entries: Iterable[int]) -> list[int]:
         """Where these entries of the prefix lie until the next call, which moves some of them."""
@@ -133,6 +166,18 @@ class KvSequence:
     def close(self) -> None:
         self.prefix_len, self._hashes, self._tail, self._moves = 0, [], [], []
         self.trim(0)  # the last page first, so that a prefix is evicted from its end
+        if self._states and self._pool.state_pools:
+            self._states.close()
+            self._states = StateTable(self._pool.state_pools)
+
+    def _cut_match(self, pages: int) -> None:
+        self.prefix_len, self._hashes = pages * PAGE_SIZE, self._hashes[:pages]
+        self.trim(self.prefix_len)
+
+    def _with_window(self, segment: Segment, last_entry: int) -> Segment:
+        if not self._window:
+            return segment
+        return replace(segment, window=self._window.shadow(segment, last_entry))
 
     def _next_hash(self, tokens: Sequence[int]) -> bytes:
         """It covers all tokens up to the page's end, and no prompt can forge another's."""

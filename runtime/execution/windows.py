@@ -33,10 +33,9 @@ class WindowTable:
         self._pages = [page for page in found if page is not None]
         return matched
 
-    def shadow(self, segment: Segment, start: int) -> Segment:
-        """The segment in these pages. `start` is its first row's entry."""
-        last = (start + len(segment.tokens) - 1) // PAGE_SIZE
-        while self._first + len(self._pages) <= last:
+    def shadow(self, segment: Segment, last_entry: int) -> Segment:
+        """The segment in these pages. `last_entry` is the furthest that it reaches."""
+        while self._first + len(self._pages) <= last_entry // PAGE_SIZE:
             self._pages.append(self._pool.allocate())
         own = dict(zip(segment.pages[self._first :], self._pages, strict=False))
 

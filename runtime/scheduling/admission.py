@@ -115,7 +115,7 @@ class Admission:
         # It spares a prompt that cannot fit from being hashed again in every step.
         fits = pages_for(request.expected_prefill) - 1 <= self._pool.available - spare
         return (
-            len(self.running) < MAX_SEQUENCES
+            len(self.running) < self._pool.max_sequences
             and (fits or not self.running)
             and request.admit(spare)
         )
@@ -125,6 +125,4 @@ class Admission:
         kept = [other.running[0] for other in clients if other.place < client.place]
         needed = pages_for(len(client.waiting[0].tokens))
         pages = sum(request.pages + _SPARE_PAGES for request in kept)
-        return (
-            len(kept) < min(len(self.running), MAX_SEQUENCES) and pages + needed <= self._pool.pages
-        )
+        return len(kept) < len(self.running) and pages + needed <= self._pool.pages

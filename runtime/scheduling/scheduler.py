@@ -15,7 +15,6 @@ from specc.runtime.limits import (
     LEAST_SHARE_ROWS,
     MAX_AUTO_DEPTH,
     MAX_ROWS,
-    MAX_SEQUENCES,
     MAX_SHARED_TREE_DEPTH,
     PREFILL_CHUNK,
 )
@@ -97,7 +96,7 @@ class Scheduler:
     def _trees(self, chunks: Mapping[Request, int]) -> tuple[dict[Request, BatchLoad], BatchLoad]:
         """The requests that decode in this step, each with the limits of its own tree."""
         decoding = self._decoding()
-        requests = min(len(self.admission.client_of), MAX_SEQUENCES)
+        requests = min(len(self.admission.client_of), self.target.pool.max_sequences)
         load = BatchLoad(sum(map(len, decoding.values())), sum(chunks.values()), requests)
         loads = {request: load for own in decoding.values() for request in own}
         if loads and len({*map(self.admission.client_of.__getitem__, self.running)}) > 1:
@@ -105,11 +104,10 @@ class Scheduler:
         elif loads and self.expects_company:
             nodes = max(self._share(1), PREFILL_CHUNK) // len(loads)
             loads = dict.fromkeys(loads, load._replace(max_nodes=nodes, max_levels=MAX_AUTO_DEPTH))
-        pool, trees = self.target.pool, {}
+        trees = {}
         for index, (request, own_load) in enumerate(loads.items()):
             with self.admission.alone(request):
-                new_pages = -(-pool.available // (len(loads) - index))
-                trees[request] = request.reserve_tree(own_load, new_pages)
+                trees[request] = request.reserve_tree(own_load, sharers=len(loads) - index)
         return trees, load
 
     def _decoding(self) -> dict[Client, list[Request]]:

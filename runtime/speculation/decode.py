@@ -9,7 +9,6 @@ from specc.runtime.engines.base import Scores, Segment
 from specc.runtime.execution.batching import TARGETS_TURN, Call, Task
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.sequence import NO_PARENT, KvSequence
-from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import Options
 from specc.runtime.results import TokenLogprobs
 from specc.runtime.speculation.draft import Draft
@@ -109,12 +108,12 @@ class Request:
     def wanted_nodes(self, load: BatchLoad) -> int:
         return self._shape.max_nodes(load)
 
-    def reserve_tree(self, load: BatchLoad, new_pages: int) -> BatchLoad:
+    def reserve_tree(self, load: BatchLoad, sharers: int) -> BatchLoad:
         """Returns the load, with a tree that fits. To cut it after drafting would bias a sample."""
-        room = (self.pages + new_pages) * PAGE_SIZE - len(self.tokens)
+        room = self._sequence.room(sharers) - 1
         load = load._replace(max_nodes=min(load.max_nodes, room))
         load = load._replace(max_nodes=self._shape.max_nodes(load))
-        self._sequence.reserve(len(self.tokens) + load.max_nodes)
+        self._sequence.reserve(len(self.tokens) + load.max_nodes, nodes=1 + load.max_nodes)
         return load
 
     def trim(self) -> None:

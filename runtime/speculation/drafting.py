@@ -8,6 +8,7 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.execution.runner import Runner
 from specc.runtime.limits import MAX_TENANTS
 from specc.runtime.options import Options, tree_nodes
+from specc.runtime.speculation.drafters.assistant import AssistantDrafter
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.drafters.block import BlockDrafter
 from specc.runtime.speculation.drafters.eagle import EagleDrafter
@@ -19,6 +20,13 @@ from specc.runtime.speculation.drafters.suffix import SuffixDrafter, SuffixIndex
 from specc.runtime.speculation.shapes.auto import AutoShape
 from specc.runtime.speculation.shapes.base import Expansion, TreeShape
 from specc.runtime.speculation.verifiers import Verifier
+
+_HEAD_DRAFTERS: dict[str, type[ModelDrafter]] = {
+    "eagle3": EagleDrafter,
+    "mtp": EagleDrafter,
+    "assistant": AssistantDrafter,
+    "block": BlockDrafter,
+}
 
 
 class Drafting:
@@ -63,4 +71,4 @@ class Drafting:
 
 def _drafter_class(runner: Runner) -> type[ModelDrafter]:
     head = runner.model.draft_head
-    return {"eagle3": EagleDrafter, "block": BlockDrafter}[head.kind] if head else ModelDrafter
+    return _HEAD_DRAFTERS[head.kind] if head else ModelDrafter

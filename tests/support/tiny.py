@@ -27,6 +27,13 @@ _YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings":
 _GEMMA = {"sliding_window": WINDOW, "query_pre_attn_scalar": 9}
 _GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 1.5}
 _GRANITE |= {"attention_multiplier": 0.3, "hidden_size": 96}
+_QWEN3_5 = {
+    **{"layer_types": ["linear_attention", "full_attention"], "head_dim": 32},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    **{"linear_key_head_dim": 16, "linear_value_head_dim": 32},
+}
+_GEMMA4 = {"sliding_window": WINDOW, "global_head_dim": 32, "initializer_range": 0.1}
+_GEMMA4_LAYERS = ["sliding_attention", "full_attention"]
 # The changes that make a model of each family, with all that is special to it switched on.
 FAMILIES = {
     "llama": {
@@ -64,6 +71,19 @@ FAMILIES = {
         "sliding_window_pattern": 2,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     },
+    "gemma4_text": {
+        **_GEMMA4,
+        **{"num_hidden_layers": 4, "layer_types": _GEMMA4_LAYERS * 2, "num_kv_shared_layers": 2},
+        **{"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB_SIZE},
+        **{"use_double_wide_mlp": True, "final_logit_softcapping": 5.0},
+        "tie_word_embeddings": False,
+    },
+    "gemma4_text moe": {
+        **_GEMMA4,
+        **{"layer_types": _GEMMA4_LAYERS, "hidden_size_per_layer_input": 0},
+        **{"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True},
+        **{"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 24},
+    },
     "granite": {**_GRANITE, "tie_word_embeddings": True},
     "granitemoe": {**_GRANITE, "num_local_experts": 5},
     "granitemoehybrid": {
@@ -76,6 +96,13 @@ FAMILIES = {
         **{"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 24},
         "mlp_only_layers": [0],
     },
+    "qwen3_5_text": {**_QWEN3_5, "attention_bias": True},
+    "qwen3_5_moe_text": {
+        **_QWEN3_5,
+        **{"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
+        **{"shared_expert_intermediate_size": 40, "tie_word_embeddings": True},
+    },
+    "lfm2": {"full_attn_idxs": [0], "conv_bias": True, "block_multiple_of": 8},
     "gpt2": {},
     "opt": {},
 }
@@ -126,8 +153,13 @@ def tiny_model(seed=0, family="llama", **changes):
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
             weight.normal_(0, 0.2)
-        elif "norm" in name or ".ln_" in name:
+        elif "norm" in name or ".ln_" in name or name.endswith("scale"):
             weight.uniform_(0.5, 1.5)
+        elif name.endswith("A_log"):  # so that a state remembers for long
+            weight.uniform_(-5, -1)
+    for name, scale in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            scale.uniform_(0.5, 1.5)
     return model
 
 

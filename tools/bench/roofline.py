@@ -129,7 +129,7 @@ def _streamed_weights(entry: ModelEntry) -> tuple[float, float]:
     streamed = [
         (name, tensor, chosen_share(entry) if ".experts." in name else 1.0)
         for name, tensor in entry.tensors.items()
-        if not name.startswith(tables)
+        if not name.startswith(tables) and ".table." not in name
     ]
     return (
         sum(share * prod(t.shape) for name, t, share in streamed if name.endswith(".values")),

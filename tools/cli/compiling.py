@@ -59,6 +59,7 @@ def export(source: str, output: Path, revision: str | None, adapter: str | None)
     multiple=True,
     metavar="SOURCE",
 )
+@flag("--no-draft", "Leave out the draft head that a checkpoint brings along.", is_flag=True)
 @flags.output("Write the bundle to this folder.", default="bundle")
 @_backend(["onnxruntime", "tensorrt", "torch"], "Compile for this back end.")
 @_types("--weights", "Store the target model's weights in this type.")

@@ -9,6 +9,13 @@ from specc.models.architecture import BY_LAYER
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import Manifest, ModelEntry
 
+_HEADS = {
+    "eagle3": "EAGLE-3, on the inputs of the target's layers {layers}",
+    "block": "a block of {block_size}, on the inputs of the target's layers {layers}",
+    "mtp": "multi-token prediction, on the target's output",
+    "assistant": "an assistant, on the target's output and KV cache",
+}
+
 
 def describe(bundle: Bundle) -> dict[str, Any]:
     manifest = bundle.manifest
@@ -22,6 +29,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
             "types": shares[0].types,
             "weight_bytes": sum(manifest.files[share.weights].size for share in shares),
             "kv_bytes_per_token": sum(share.kv_bytes_per_token for share in shares),
+            "recurrent_bytes": sum(share.recurrent_bytes for share in shares),
         }
 
     return {
@@ -63,10 +71,11 @@ def format_description(description: dict[str, Any]) -> str:
             f"  {model['types']['weights']} weights: {model['weight_bytes'] / 1e6:,.1f} MB; "
             f"{model['types']['kv']} cache: {model['kv_bytes_per_token'] / 1e3:,.1f} kB a token",
         ]
+        if size := model["recurrent_bytes"]:
+            lines.append(f"  recurrent state: {size / 1e6:,.1f} MB a sequence")
         if head := model["draft_head"]:
-            kind = f"a block of {head['block_size']}" if head["kind"] == "block" else "EAGLE-3"
             layers = ", ".join(map(str, head["feature_layers"]))
-            lines.append(f"  draft head: {kind}, on the inputs of the target's layers {layers}")
+            lines.append(f"  draft head: {_HEADS[head['kind']].format(**head, layers=layers)}")
     if (ranks := description["stages"] * description["tensor_parallel"]) > 1:
         lines.append(f"for {ranks} ranks, in {description['stages']} stages")
     template = "yes" if description["has_chat_template"] else "no"

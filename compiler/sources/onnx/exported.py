@@ -16,7 +16,7 @@ from specc.models.architecture import Architecture
 from specc.runtime.errors import SpeccError
 
 METADATA_KEY = "specc.source"
-_METADATA_VERSION = 3
+_METADATA_VERSION = 4
 
 
 def describe(source: Source, text: TextAssets) -> str:

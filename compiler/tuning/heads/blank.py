@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from specc.compiler.sources.base import Source
-from specc.compiler.sources.head import borrow
+from specc.compiler.sources.head import borrow, borrow_norm
 from specc.models.architecture import Architecture
 from specc.models.head_formats import HEAD_FAMILY, eagle_layers, flat_config, read_head
 from specc.models.heads import make_head
@@ -70,7 +70,7 @@ def write_blank(
     folder: Path, config: dict[str, Any], target: Source, tokens: Sequence[int], seed: int
 ) -> None:
     """It scores `tokens`, in rising order, with the target's own last norm and head."""
-    sizes, design = read_head(flat_config(config), target.architecture)
+    sizes, design, _ = read_head(flat_config(config), target.architecture)
     with torch.device("meta"):
         weights = dict(make_head(sizes, design, len(tokens)).named_parameters())
     generator, tensors = torch.Generator().manual_seed(seed), dict[str, Tensor]()
@@ -83,13 +83,12 @@ def write_blank(
             else _SPREAD * torch.randn(shape, generator=generator)
         )
         parts = weight.split_with_sizes(heads) if ".qkv." in name else [weight]
-        tensors.update(zip(HEAD_FAMILY.sources_of(name), parts, strict=True))
+        tensors.update(zip(HEAD_FAMILY.sources_of(name, sizes), parts, strict=True))
     if design.kind == "eagle3":
         tensors["layers.0.hidden_norm.weight"] = tensors.pop("hidden_norm.weight")
         # Without it, `speculators` loads this kind with an embedding of zeros.
         tensors["embed_tokens.weight"] = borrow(target, "embedding.weight")
-    folded = target.architecture.embedding_scale if target.architecture.tied_embeddings else 1
-    tensors["norm.weight"] = target.open_weights()("norm.weight") * folded
+    tensors["norm.weight"] = borrow_norm(target)
     tensors["lm_head.weight"] = borrow(target, "head.weight", tokens)
     tensors = {name: tensor.bfloat16() for name, tensor in tensors.items()}
     if len(tokens) < sizes.vocab_size:

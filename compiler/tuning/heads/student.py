@@ -99,7 +99,8 @@ class HeadStudent:
         }
         for name, weight in self.model.named_parameters():
             if weight.requires_grad:
-                origins = [stored[source] for source in HEAD_FAMILY.sources_of(name)]
+                sources = HEAD_FAMILY.sources_of(name, self.model.architecture)
+                origins = [stored[source] for source in sources]
                 unscaled = weight.detach() / scales.get(name, 1)
                 parts = unscaled.split_with_sizes([origin.shape[0] for origin in origins])
                 for origin, part in zip(origins, parts, strict=True):

@@ -1,7 +1,7 @@
 """The CPU engine: ONNX Runtime, with the operators of plugins_cpu."""
 
 from time import perf_counter
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnxruntime
@@ -101,6 +101,11 @@ class OnnxRuntimeEngine:
         for name, state in self._states.items():
             self._binding.bind_ortvalue_input(name, state)
             self._binding.bind_ortvalue_output(contract.states[name].output, state)
+
+    def borrow(self, lender: Self) -> None:
+        for name in self._contract.borrowed:
+            self._states[name] = lender._states[name]
+            self._binding.bind_ortvalue_input(name, self._states[name])
 
     def run(self, batch: Batch) -> Scores:
         sizes = {"rows": len(batch.slots), "logit_rows": len(batch.logit_rows)}

@@ -1,7 +1,8 @@
 """What the GPU back ends need, checked before any long work."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
@@ -30,6 +31,21 @@ def require_driver() -> None:
 def require_gpu(index: int, count: int) -> None:
     if index >= count:
         raise refuse(f"there is no cuda:{index} among {count} GPUs", "choose another --device")
+
+
+def needs_plain_torch(architecture: Mapping[str, Any]) -> str | None:
+    """What a model has that only plain torch runs on a GPU."""
+    parts = {
+        "mixers": "recurrent layers",
+        "output_gate": "gated attention",  # which only the MTP head of such a model has alone
+        "head_sizes": "Gemma 4's layers",
+    }
+    return next((part for field, part in parts.items() if architecture.get(field)), None)
+
+
+def require_tensorrt_layers(name: str, architecture: Mapping[str, Any]) -> None:
+    if part := needs_plain_torch(architecture):
+        raise refuse(f"{name} has {part}, which TensorRT cannot run", "use --backend torch")
 
 
 def require_kernels_fit(

@@ -42,7 +42,7 @@ class PlainBackend:
 
 
 class GpuBackend(PlainBackend):
-    """Half precision gets the kernel and CUDA graphs, and fp32 plain operations."""
+    """Half precision gets the kernel and CUDA graphs, unless only plain operations can run it."""
 
     def __init__(self, needs: Needs, index: int, shard_group: Any = None) -> None:
         requirements.require_driver()
@@ -52,7 +52,7 @@ class GpuBackend(PlainBackend):
             )
         requirements.require_gpu(index, torch.cuda.device_count())
         name = torch.cuda.get_device_name(index)
-        halves = [model for model in needs.models if model.types["weights"] in HALF_TYPES]
+        halves = [model for model in needs.models if _uses_kernel(model)]
         if halves:
             requirements.require_kernels_fit(halves, name, torch.cuda.get_device_capability(index))
         torch.cuda.empty_cache()  # what torch holds for reuse is free to us
@@ -63,7 +63,7 @@ class GpuBackend(PlainBackend):
 
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine:
         try:
-            if self._kernels is None or model.types["weights"] not in HALF_TYPES:
+            if self._kernels is None or not _uses_kernel(model):
                 return super().open(bundle, model, pages)
             with self._graphs.current():
                 decoder = self._load(bundle, model)
@@ -73,6 +73,11 @@ class GpuBackend(PlainBackend):
             raise requirements.refuse(
                 f"the GPU ran out of memory for {model.name}", "free some of it"
             ) from error
+
+
+def _uses_kernel(model: ModelEntry) -> bool:
+    is_half = model.types["weights"] in HALF_TYPES
+    return is_half and not requirements.needs_plain_torch(model.architecture)
 
 
 def open_torch(

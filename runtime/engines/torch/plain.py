@@ -3,7 +3,7 @@
 from functools import partial
 from itertools import pairwise
 from time import perf_counter
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -43,8 +43,9 @@ class PlainEngine:
         sizes = {"rows": MAX_ROWS, **state_sizes(pages)}
 
         def buffer(spec: TensorSpec) -> Tensor:
-            # Only written slots are read, and pages that never are should take no memory.
-            make, dtype = torch.empty if spec.paged else torch.zeros, getattr(torch, spec.dtype)
+            # Only written parts of a state are read, and the others should take no memory.
+            make = torch.zeros if spec.kind == HIDDEN else torch.empty
+            dtype = getattr(torch, spec.dtype)
             return make(spec.resolve(sizes), dtype=dtype, device=self._device)
 
         self.hidden = {name: buffer(spec) for name, spec in contract.of_kind(HIDDEN).items()}
@@ -57,9 +58,12 @@ class PlainEngine:
             if contract.states[name].paged
         }
 
+    def borrow(self, lender: Self) -> None:
+        self._by_slot |= {name: lender._by_slot[name] for name in self._contract.borrowed}
+
     def run(self, batch: Batch) -> Scores:
         start = perf_counter()
-        pools = {state.pool for state in self._contract.states.values()}
+        pools = {state.pool for state in self._contract.all_states.values() if state.paged}
         for pool in pools:
             self._move(batch, pool)
         sequences = {pool: self._sequences(batch, pool) for pool in pools}
@@ -85,7 +89,7 @@ class PlainEngine:
         if origins:
             destinations, sources = self._tensor([list(origins), list(origins.values())])
             for name, rows in self._by_slot.items():
-                if self._contract.states[name].pool == pool:
+                if self._contract.all_states[name].pool == pool:
                     rows[destinations] = rows[sources]
 
     def _sequences(self, batch: Batch, pool: str) -> list[_Sequence]:
@@ -110,19 +114,18 @@ class PlainEngine:
     def _attend(
         self, sequences: dict[str, list[_Sequence]], layer: int, qkv: Tensor, rotary: Tensor
     ) -> Tensor:
-        sizes = self._decoder.architecture
-        heads, kv_heads, window = sizes.heads, sizes.kv_heads, sizes.window(layer)
-        cache = self._by_slot[self._kv_pages[layer]].view(-1, 2, kv_heads, sizes.head_size)
+        sizes = self._decoder.layers[layer].sizes
+        name, window = self._kv_pages[sizes.kv_source(layer)], sizes.window(layer)
+        cache = self._by_slot[name].view(-1, 2, sizes.kv_heads, sizes.head_size)
         split = qkv.float().view(len(qkv), -1, sizes.head_size)
-        queries, keys, values = split.split_with_sizes([heads, kv_heads, kv_heads], dim=1)
+        queries, keys, values = split.tensor_split([sizes.heads, sizes.heads + sizes.kv_heads], 1)
         queries = rotate(queries, rotary)
         entries = torch.stack([rotate(keys, rotary), values], dim=1).to(cache.dtype)
         output = torch.zeros_like(queries)
-        for rows, written, read, ages in sequences[
-            self._contract.states[self._kv_pages[layer]].pool
-        ]:
+        for rows, written, read, ages in sequences[self._contract.all_states[name].pool]:
             sees = (ages > 0) & (ages <= window) if window else ages > 0
-            cache[written] = entries[rows]
+            if not sizes.shares_kv(layer):
+                cache[written] = entries[rows]
             seen_keys, seen_values = cache[read].float().permute(1, 2, 0, 3)[:, None]
             own = queries[rows].transpose(0, 1)[None]
             bias = _softcap_bias(own, seen_keys, sees, sizes) if sizes.attention_softcap else sees

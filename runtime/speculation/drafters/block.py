@@ -48,7 +48,8 @@ class BlockDrafter(HeadDrafter):
         if not design.causal:
             masks = [*segment.masks[:context], *[segment.masks[-1]] * design.block_size]
             segment = replace(segment, masks=masks)
-        scores = yield from self._run(0, self._fed(segment, context), draft.tokens)
+        fed = self._fed(segment, segment.positions[:context])
+        scores = yield from self._run(0, fed, draft.tokens)
         count = _CANDIDATES if self._markov is None else MARKOV_CANDIDATES
         self._by_depth = self._top_k(scores, max(count, children))[-design.levels :]
 

@@ -1,4 +1,7 @@
-"""EAGLE-3 (Li et al., 2025): one small layer, which goes on from the target's features."""
+"""EAGLE-3 (Li et al., 2025): one small layer, which goes on from the target's features.
+
+A multi-token prediction head drafts in the same way.
+"""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -58,4 +61,4 @@ class EagleDrafter(HeadDrafter):
         if segment is None or nodes[0] == ROOT:
             return segment
         parents = [self._hidden[draft.tree.parents[node]] for node in nodes]
-        return self._fed(segment, 0, np.stack(parents))
+        return self._fed(segment, [], np.stack(parents))

@@ -19,16 +19,19 @@ class HeadDrafter(ModelDrafter):
         self._in_target = in_target
         super().admit(tokens, in_target)
 
-    def _fed(self, segment: Segment, rows: int, parent_hidden: Features | None = None) -> Segment:
-        """The first `rows` get the features at their own positions."""
+    def _fed(
+        self, segment: Segment, positions: Sequence[int], parent_hidden: Features | None = None
+    ) -> Segment:
+        """Its first rows get the target's features at these positions."""
         assert self._target.features
-        model, slots = self._runner.model, self._in_target.slots(segment.positions[:rows])
+        model, slots = self._runner.model, self._in_target.slots(positions)
         if parent_hidden is None:
-            width = model.architecture["hidden_size"] if model.contract.host_features else 0
+            output = model.contract.host_features
+            width = int(output.shape[1]) if output else 0
             parent_hidden = np.zeros((len(segment.tokens), width), np.float32)
         features = self._target.features.read(slots, model.feature_places)
         return replace(segment, head=HeadRows(features, parent_hidden))
 
     def _run(self, level: int, segment: Segment, tokens: Sequence[int]) -> Task[Scores]:
-        fed = segment if segment.head else self._fed(segment, len(segment.tokens))
+        fed = segment if segment.head else self._fed(segment, segment.positions)
         return super()._run(level, fed, tokens)

@@ -116,17 +116,18 @@ class ModelDrafter(Drafter):
         if len(tokens) > PREFILL_CHUNK:  # it had no room to catch up
             return None
         entries = self._entries.copy() or {ROOT: len(tokens) - 1}
-        parents = list(range(NO_PARENT, len(tokens) - 1))
+        certain, parents = len(tokens), list(range(NO_PARENT, len(tokens) - 1))
         ancestors = [ancestor for node in nodes for ancestor in tree.path_to(node)[:-1]]
         for node in (*(ancestor for ancestor in ancestors if ancestor not in nodes), *nodes):
             if node not in entries:
                 entries[node] = sequence.tail_len + len(tokens)
                 tokens.append(tree.tokens[node])
                 parents.append(entries[tree.parents[node]])
-        if not sequence.reserve(sequence.prefix_len + sequence.tail_len + len(tokens)):
+        tail_len = sequence.tail_len + len(tokens)
+        if not sequence.reserve(sequence.prefix_len + tail_len, nodes=tail_len - entries[ROOT] - 1):
             return None
         self._entries = entries
-        return sequence.extend(self._known(tokens), parents, len(nodes))
+        return sequence.extend(self._known(tokens), parents, len(nodes), certain)
 
     def _run(self, level: int, segment: Segment, tokens: Sequence[int]) -> Task[Scores]:
         scores = yield Call((level, self.name), self._runner, segment)

@@ -1,0 +1,184 @@
+// The recurrent layers: a short causal convolution, and the gated delta rule.
+//
+// Both run a call's updates in order. An update does the same arithmetic wherever its input and its
+// states lie, so a row's result depends only on the tokens of its own path.
+#pragma once
+
+#include "kernels/activations.h"
+
+namespace specc {
+namespace {
+
+// One task's part of every state. It has `size` floats, and the zeros and the stack lie in scratch.
+class StatePart {
+ public:
+  StatePart(float* kept, int64_t kept_stride, float* scratch, int64_t size)
+      : kept_(kept), kept_stride_(kept_stride), scratch_(scratch), size_(size) {}
+
+  const float* source(int32_t state) const {
+    if (state == kZeroState) std::memset(scratch_, 0, size_ * sizeof(float));
+    return destination(state);
+  }
+  float* destination(int32_t state) const {
+    return state >= 0 ? kept_ + state * kept_stride_ : scratch_ + (kZeroState - state) * size_;
+  }
+
+ private:
+  float* kept_;
+  int64_t kept_stride_;
+  float* scratch_;
+  int64_t size_;
+};
+
+// A state is its channels' last inputs, oldest first. Each task's channels lie together.
+template <class Isa>
+void convolve(const CausalConv& op, int64_t task, float* scratch) {
+  using L = Lanes<Isa>;
+  const int64_t first = task * kChannelsPerTask;
+  const int64_t width = smaller<int64_t>(kChannelsPerTask, op.channels - first);
+  const StatePart states(op.states + first * op.taps, op.channels * op.taps, scratch,
+                         width * op.taps);
+  for (const Update* update = op.updates; update < op.updates + op.update_count; ++update) {
+    float* saved = op.tail + larger(update->entry, 0) * op.channels + first;
+    const float* input = update->row < 0 ? saved : op.input + update->row * op.channels + first;
+    if (update->row >= 0 && update->entry >= 0) std::memcpy(saved, input, width * sizeof(float));
+    float* state = states.destination(update->destination);
+    std::memmove(state, states.source(update->source) + width,
+                 (op.taps - 1) * width * sizeof(float));
+    std::memcpy(state + (op.taps - 1) * width, input, width * sizeof(float));
+    if (update->row < 0) continue;
+    for (int64_t i = 0; i < width; i += kLanes) {
+      L sum = op.bias ? L::load(op.bias + first + i) : L::all(0);
+      for (int64_t tap = 0; tap < op.taps; ++tap) {
+        const L weight = L::load(op.weight + tap * op.channels + first + i);
+        sum = fma(weight, L::load(state + tap * width + i), sum);
+      }
+      activate(op.activation, sum).store(op.output + update->row * op.channels + first + i);
+    }
+  }
+}
+
+// One value head. Its state is [value_size / kLanes, key_size, kLanes]: the columns do not mix, so
+// each run of them takes all the updates while it is in the nearest cache.
+template <class Isa>
+class DeltaHead {
+ public:
+  DeltaHead(const DeltaRule& op, int64_t head, float* scratch)
+      : op_(op),
+        head_(head),
+        keys_(op.key_size),
+        values_(op.value_size),
+        inputs_(scratch),
+        stack_(scratch + op.update_count * delta_input_stride(keys_, values_)) {}
+
+  void run() {
+    for (int64_t u = 0; u < op_.update_count; ++u) gather(op_.updates[u], input(u));
+    const int64_t head_floats = keys_ * values_;
+    for (int64_t column = 0; column < values_; column += kLanes) {
+      const StatePart states(op_.states + head_ * head_floats + column * keys_,
+                             op_.value_heads * head_floats, stack_, keys_ * kLanes);
+      for (int64_t u = 0; u < op_.update_count; ++u) {
+        const Update& update = op_.updates[u];
+        const float* from = states.source(update.source);
+        float* to = states.destination(update.destination);
+        if (update.row < 0) {
+          advance<false>(input(u), column, from, to);
+        } else {
+          advance<true>(input(u), column, from, to).store(output(update.row) + column);
+        }
+      }
+    }
+    for (int64_t row = 0; row < op_.rows; ++row) norm(output(row));
+  }
+
+ private:
+  using L = Lanes<Isa>;
+  static constexpr int kChains = 4;  // partial sums, or each product would wait for the one before
+
+  // An update's query, and then what the tail keeps: key, value, decay and write strength.
+  float* input(int64_t update) const {
+    return inputs_ + update * delta_input_stride(keys_, values_);
+  }
+  float* output(int64_t row) const {
+    return op_.output + (row * op_.value_heads + head_) * values_;
+  }
+
+  void gather(const Update& update, float* query) const {
+    const int64_t width = keys_ + values_ + kDeltaGates;
+    float *key = query + keys_, *value = key + keys_;
+    float* saved = op_.tail + (larger(update.entry, 0) * op_.value_heads + head_) * width;
+    if (update.row < 0) {
+      std::memcpy(key, saved, width * sizeof(float));
+      return;
+    }
+    const int64_t all_keys = op_.key_heads * keys_;
+    const int64_t key_head = head_ / (op_.value_heads / op_.key_heads);
+    const float* qkv = op_.qkv + update.row * (2 * all_keys + op_.value_heads * values_);
+    to_length(qkv + key_head * keys_, 1 / __builtin_sqrtf(keys_), query);
+    to_length(qkv + all_keys + key_head * keys_, 1, key);
+    std::memcpy(value, qkv + 2 * all_keys + head_ * values_, values_ * sizeof(float));
+    const float* gates = op_.gates + update.row * kDeltaGates * op_.value_heads + head_;
+    const L time = softplus(L::all(gates[0] + op_.time_bias[head_]));
+    (L::all(0) - L::all(op_.log_rate[head_]).exp() * time).exp().store(value + values_, 1);
+    gated_by(L::all(1), L::all(gates[op_.value_heads])).store(value + values_ + 1, 1);
+    if (update.entry >= 0) std::memcpy(saved, key, width * sizeof(float));
+  }
+
+  // Moves what the decayed state recalls for the key towards the value, and asks it the query.
+  template <bool Reads>
+  SPECC_INLINE L advance(const float* query, int64_t column, const float* from, float* to) const {
+    const float *key = query + keys_, *value = key + keys_;
+    const L decay = L::all(value[values_]), strength = L::all(value[values_ + 1]);
+    const L recalled = sum_over_keys([&](int64_t i, const L& sum) {
+      return fma(L::load(from + i * kLanes), L::all(key[i]), sum);
+    });
+    const L change = (L::load(value + column) - recalled * decay) * strength;
+    return sum_over_keys([&](int64_t i, const L& sum) {
+      const L state = fma(L::load(from + i * kLanes), decay, L::all(key[i]) * change);
+      state.store(to + i * kLanes);
+      return Reads ? fma(state, L::all(query[i]), sum) : sum;
+    });
+  }
+
+  template <class Add>
+  SPECC_INLINE L sum_over_keys(const Add& add) const {
+    L sums[kChains] = {};
+    for (int64_t i = 0, end = keys_; i < end; i += kChains) {
+      SPECC_UNROLL for (int c = 0; c < kChains; ++c) sums[c] = add(i + c, sums[c]);
+    }
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+
+  static float sum_of_squares(const float* vector, int64_t size) {
+    L sum = L::all(0);
+    for (int64_t i = 0; i < size; i += kLanes) {
+      sum = fma(L::load(vector + i), L::load(vector + i), sum);
+    }
+    return sum.sum();
+  }
+
+  void to_length(const float* from, float length, float* to) const {
+    const L gain = L::all(length / __builtin_sqrtf(sum_of_squares(from, keys_) + 1e-6f));
+    for (int64_t i = 0; i < keys_; i += kLanes) (L::load(from + i) * gain).store(to + i);
+  }
+
+  void norm(float* vector) const {
+    const float mean = sum_of_squares(vector, values_) / values_;
+    const L gain = L::all(1 / __builtin_sqrtf(mean + op_.epsilon));
+    for (int64_t i = 0; i < values_; i += kLanes) {
+      (L::load(vector + i) * gain * L::load(op_.norm_weight + i)).store(vector + i);
+    }
+  }
+
+  const DeltaRule& op_;
+  const int64_t head_, keys_, values_;
+  float *const inputs_, *const stack_;
+};
+
+template <class Isa>
+void delta_rule(const DeltaRule& op, int64_t head, float* scratch) {
+  DeltaHead<Isa>(op, head, scratch).run();
+}
+
+}  // namespace
+}  // namespace specc
