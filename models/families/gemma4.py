@@ -136,7 +136,7 @@ def _adapt(name: str, tensor: Tensor, sizes: Architecture) -> Tensor:
         **dict.fromkeys(("projection", "router_norm"), sizes.hidden_size**-0.5),
     }
     if module in factors and name != "projection.weight":
-        return tensor * factors[module]
+        return tensor.mul(factors[module])
     if module not in ("qkv", "query", "key"):
         return tensor
     own = sizes.of_layer(layer_of(name))

@@ -80,7 +80,7 @@ class PagePool:
 
     def forget(self, page_hash: bytes) -> None:
         """Frees the page with this hash, unless it is in use."""
-        if (page := self._by_hash.get(page_hash)) in self._cached:
+        if (page := self._by_hash.get(page_hash, -1)) in self._cached:
             self._cached.move_to_end(page, last=False)
             self._evict()
 

@@ -1,0 +1,80 @@
+"""Time passes of the checkpoint in FOLDER. If there is none, write a Qwen3.5-2B of random weights."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import click
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from specc.compiler.compile import compile_bundle
+from specc.compiler.output.staging import staged
+from specc.runtime.engines.loading import open_bundle
+from specc.runtime.execution.runner import Runner, open_runners
+from specc.runtime.execution.sequence import NO_PARENT, KvSequence
+from specc.tools.bench.report import format_table
+from specc.tools.command import flag, note, positive
+from specc.tools.main import main as run
+
+QWEN3_5_2B: Mapping[str, Any] = {
+    **{"vocab_size": 248_320, "hidden_size": 2048, "intermediate_size": 6144},
+    **{"num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2},
+    **{"linear_num_value_heads": 16, "max_position_embeddings": 262_144},
+    "tie_word_embeddings": True,
+}
+_PROMPT_TOKENS = 128
+_NODES = (1, 4, 8, 16)  # with the root
+
+
+@click.command(help=__doc__)
+@click.argument("folder", type=Path)
+@flag(
+    "--tokenizer",
+    "Give the random model this tokenizer.",
+    default="HuggingFaceTB/SmolLM2-135M-Instruct",
+)
+@flag("--rounds", "Take the median of this many turns.", type=positive, default=40)
+def main(folder: Path, tokenizer: str, rounds: int) -> None:
+    if not folder.exists():
+        write_random_qwen(folder, tokenizer, QWEN3_5_2B)
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+        compile_bundle(str(folder), Path(scratch) / "bundle", no_draft=True, announce=note)
+        (target,) = open_runners(*open_bundle(Path(scratch) / "bundle"))
+        seconds = _time_passes(target, rounds)
+    rows = [["nodes", "ms", "of one node's"]]
+    for nodes, own in seconds.items():
+        ratio = median(many / one for many, one in zip(own, seconds[1], strict=True))
+        rows.append([str(nodes), f"{median(own) * 1e3:.1f}", f"{ratio:.2f}"])
+    click.echo(format_table(rows, labels=1))
+
+
+def write_random_qwen(folder: Path, tokenizer: str, sizes: Mapping[str, Any]) -> None:
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("qwen3_5_text", **sizes)
+    with staged(folder) as partial:
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(partial)
+        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(partial)
+
+
+def _time_passes(target: Runner, rounds: int) -> dict[int, list[float]]:
+    """A tree is a path with a leaf beside each node. Each pass also replays the last one's path."""
+    sequences, seconds = {nodes: KvSequence(target.pool) for nodes in _NODES}, defaultdict(list)
+    for sequence in sequences.values():
+        target.prefill(sequence, range(_PROMPT_TOKENS))
+    for turn in range(rounds):
+        for nodes, sequence in [*sequences.items()][:: 1 if turn % 2 else -1]:
+            parents = [NO_PARENT, *(row - row % 2 for row in range(nodes - 1))]
+            start = perf_counter()
+            target.run(sequence.extend(range(nodes), parents, nodes))
+            sequence.commit(range(0, nodes, 2))
+            seconds[nodes].append(perf_counter() - start)
+    return dict(sorted(seconds.items()))
+
+
+if __name__ == "__main__":
+    run("__main__:main", f"python -m {__spec__.name}")
