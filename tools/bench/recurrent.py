@@ -3,6 +3,7 @@
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
+from copy import deepcopy
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -10,6 +11,7 @@ from typing import Any
 
 import click
 import torch
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from specc.compiler.compile import compile_bundle
@@ -55,10 +57,27 @@ def main(folder: Path, tokenizer: str, rounds: int) -> None:
 
 def write_random_qwen(folder: Path, tokenizer: str, sizes: Mapping[str, Any]) -> None:
     torch.manual_seed(0)
-    config = AutoConfig.for_model("qwen3_5_text", **sizes)
+    config = AutoConfig.for_model("qwen3_5_text", **sizes, mtp_num_hidden_layers=1)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.mtp = mtp_head_like(model.model)  # llama.cpp's converter needs one
     with staged(folder) as partial:
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(partial)
+        model.save_pretrained(partial)
         AutoTokenizer.from_pretrained(tokenizer).save_pretrained(partial)
+
+
+def mtp_head_like(decoder: Any) -> nn.Module:
+    """transformers has no such head, so this one is made of copies of a Qwen3.5's last parts."""
+    hidden, norms = (
+        len(decoder.norm.weight),
+        ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"),
+    )
+    return nn.ModuleDict(
+        {
+            "fc": nn.Linear(2 * hidden, hidden, bias=False, dtype=decoder.dtype),
+            "layers": deepcopy(decoder.layers[-1:]),
+            **{name: deepcopy(decoder.norm) for name in norms},
+        }
+    )
 
 
 def _time_passes(target: Runner, rounds: int) -> dict[int, list[float]]:
