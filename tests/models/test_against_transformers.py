@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from specc.compiler.compile import compile_bundle
+from specc.compiler.export import export
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import Manifest
@@ -58,7 +59,9 @@ def test_trees_write_its_greedy_tokens(family_bundles, family):
     assert result.stats.target_steps < 30
 
 
-@pytest.mark.parametrize("family", ["mistral", "qwen3", "gemma2", "gpt2", "granitemoehybrid"])
+@pytest.mark.parametrize(
+    "family", ["mistral", "qwen3", "gemma2", "gpt2", "granitemoehybrid", "lfm2", "gemma4_text moe"]
+)
 def test_int8_output_does_not_depend_on_the_tree_or_the_threads(family_bundles, family):
     def answer(threads, tree):
         model = load(family_bundles(family, weights="int8"), threads=threads)
@@ -68,7 +71,16 @@ def test_int8_output_does_not_depend_on_the_tree_or_the_threads(family_bundles, 
 
 
 @pytest.mark.parametrize(
-    "family", ["olmo2", "gemma2", "gemma3_text", "qwen3_moe", "granitemoehybrid"]
+    "family",
+    [
+        "olmo2",
+        "gemma2",
+        "gemma3_text",
+        "qwen3_moe",
+        "granitemoehybrid",
+        "qwen3_5_moe_text",
+        "gemma4_text moe",
+    ],
 )
 def test_new_arithmetic_works_in_stages_streamed_and_with_a_cut_head(tmp_path, family):
     model = tiny.family_model(family)
@@ -86,7 +98,7 @@ def test_new_arithmetic_works_in_stages_streamed_and_with_a_cut_head(tmp_path, f
     first, last = (
         OnnxRuntimeBackend(Cpu(), MemoryPlan()).open(bundle, stage, 2) for stage in stages
     )
-    batch = Batch.pack([KvSequence(PagePool(2)).extend_chain(PREFIX, 1)])
+    batch = Batch.pack([KvSequence(PagePool(2, recurrent=True)).extend_chain(PREFIX, 1)])
     first.run(batch)
     last.hidden["hidden_in"][:] = first.hidden["hidden_out"]
     expected = model(torch.tensor([PREFIX])).logits[0, -1]
@@ -102,9 +114,42 @@ def test_what_the_cuda_engine_lacks_is_refused_with_the_reason(family_bundles, f
 
 
 @pytest.mark.parametrize(
-    ("family", "reason"), [("mixtral", "experts"), ("olmo2", "norms that span")]
+    ("family", "reason"),
+    [("mixtral", "experts"), ("olmo2", "norms that span"), ("lfm2", "recurrent layers")],
 )
 def test_so_is_what_tensor_parallelism_lacks(tmp_path, family, reason):
     source = tiny.save(tiny.family_model(family), tmp_path / "source")
     with pytest.raises(SpeccError, match=f"cannot divide the {reason}"):
         compile_bundle(source, tmp_path / "out", backend="torch", tensor_parallel=2)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("qwen3_5_text", {"backend": "tensorrt"}, "has recurrent layers, which TensorRT cannot"),
+        ("gemma4_text", {"backend": "tensorrt"}, "has Gemma 4's layers, which TensorRT cannot"),
+        ("gemma4_text", {"stages": 2}, "share embeddings or KV caches"),
+    ],
+)
+def test_and_what_tensorrt_or_stages_lack(tmp_path, family, settings, reason):
+    source = tiny.save(tiny.family_model(family), tmp_path / "source")
+    with pytest.raises(SpeccError, match=reason):
+        compile_bundle(source, tmp_path / "out", **settings)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "gemma4_text"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_plain_torch_runs_what_the_kernel_lacks_in_half_precision(family_bundles, family, device):
+    runner = open_target(family_bundles(family, "torch", "fp16"), device=device)
+    assert_nodes_match(runner, tiny.family_model(family), 0.03)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+def test_an_export_in_int8_stays_near_with_its_layers_streamed(tmp_path, family):
+    model = tiny.family_model(family)
+    export(tiny.save(model, tmp_path / "source"), tmp_path / "model.onnx")
+    compile_bundle(str(tmp_path / "model.onnx"), tmp_path / "bundle")
+    bundle, backend = open_bundle(tmp_path / "bundle", Hardware(memory_budget="20GB"))
+    target = bundle.manifest.target
+    backend.plan = MemoryPlan(streamed={target.weights: range(target.layers)})
+    assert_nodes_match(*open_runners(bundle, backend), model, 0.15)

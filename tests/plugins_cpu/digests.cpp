@@ -30,6 +30,7 @@ class Cases {
       attention<Half>("fp16-cache", kernels_.fp16_cache, window);
       attention<float>("fp32-cache", kernels_.fp32_cache, window);
     }
+    recurrences();
     top_k();
   }
 
@@ -120,6 +121,27 @@ class Cases {
       launch_attention(kernels, op, {row_starts, &prefix, pages, 1, 2, 2}, kThreads);
       print(name + "-" + std::to_string(window) + "-" + std::to_string(rows), output);
     }
+  }
+
+  // Two certain rows, a tree of three, and a replay of two of those before one more row.
+  void recurrences() {
+    constexpr int kRows = 6, kChannels = 2 * 32 + 2 * 48;
+    const Update updates[] = {{0, -1, -1, 0}, {1, -1, 0, 1}, {2, 0, 1, -2}, {3, 1, -2, -3},
+                              {4, 2, -2, -2}, {-1, 0, 1, 0}, {-1, 2, 0, 0}, {5, 0, 0, -2}};
+    const auto input = floats(kRows * kChannels), weights = floats(5 * kChannels);
+    std::vector<float> states(2 * 2 * 32 * 48), tail(3 * 200), output(kRows * kChannels);
+    const Recurrence common{updates, states.data(), tail.data(), output.data(), 8, 2, 3, kRows};
+    const float* weight = weights.data();
+    launch_convolution(
+        kernels_,
+        {common, input.data(), weight, weight + 4 * kChannels, kChannels, 4, Activation::kSilu},
+        kThreads);
+    print("convolution", output);
+    launch_delta_rule(
+        kernels_,
+        {common, input.data(), weight, weight + 30, weight + 40, weight + 50, 1, 2, 32, 48, 1e-6f},
+        kThreads);
+    print("delta-rule", output);
   }
 
   void top_k() {

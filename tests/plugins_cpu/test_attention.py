@@ -35,7 +35,9 @@ class Layer:
         inputs |= {name: np.array(getattr(batch, name), np.int32) for name in INDICES}
         attributes = self.sizes | {"scale": self.sizes["head_size"] ** -0.5}
         in_place = self.kv_pages if in_place is None else in_place
-        return run_operator(self.cpu, "TreeAttention", inputs, attributes, in_place)
+        if qkv.shape[1] == self.sizes["heads"] * self.sizes["head_size"]:
+            return run_operator(self.cpu, "SharedAttention", inputs, attributes)
+        return run_operator(self.cpu, "TreeAttention", inputs, attributes, {"kv_pages": in_place})
 
 
 @pytest.mark.parametrize(
@@ -64,6 +66,8 @@ def test_matches_the_reference_over_several_steps(
         rotary = rng.uniform(-1, 1, (len(qkv), rotary_size)).astype(np.float32)
         actual = layer(qkv, rotary, batch)
         np.testing.assert_allclose(actual, expected(qkv, rotary, batch), atol=tolerance)
+        # Another layer with the same queries reads the same cache.
+        assert layer(qkv[:, : heads * head_size], rotary, batch).tobytes() == actual.tobytes()
 
     pool = scattered_pool(rng, PAGES)
     texts = {length: KvSequence(pool) for length in (1, PAGE_SIZE, 2 * PAGE_SIZE + 7)}

@@ -28,6 +28,16 @@ def test_head_norms_match_the_reference(cpus, spans):
     np.testing.assert_allclose(head_norms(cpus("portable"), qkv, *weights), expected, atol=1e-5)
 
 
+def test_head_norms_take_values_too_or_queries_alone(cpus):
+    x, weight = normal(0, 5, 8 * 48), normal(1, 48)
+    expected = reference.rms_norm(x.reshape(5, 8, 48), weight, 0.01).reshape(5, -1)
+    for weights, heads, kv_heads in (("qkv", 4, 2), ("q", 8, 0)):
+        inputs = {"input": x} | dict.fromkeys(weights, weight)
+        sizes = {"heads": heads, "kv_heads": kv_heads, "epsilon": 0.01}
+        actual = run_operator(cpus("portable"), "HeadNorms", inputs, sizes)
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
 def test_head_norms_refuse_a_weight_of_another_size(cpus):
     with pytest.raises(Exception, match="key_weight has size 47"):
         head_norms(cpus("portable"), normal(0, 5, 8 * 48), normal(1, 48), normal(2, 47))

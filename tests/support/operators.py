@@ -8,11 +8,14 @@ from specc.runtime.engines.cpu.engine import session_options
 
 
 def run_operator(cpu, op_type, inputs, attributes, in_place=None):
-    """`inputs` maps names to arrays, in order; None leaves an optional input out."""
+    """`inputs` maps names to arrays, in order; None leaves an optional input out.
+
+    `in_place` holds the buffers of its further outputs, by the inputs that they update.
+    """
     given = {name: array for name, array in inputs.items() if array is not None}
     outputs = {"output": np.dtype(np.float32)}
-    if "kv_pages" in given:
-        outputs["kv_pages_out"] = given["kv_pages"].dtype
+    in_place = {f"{name}_out": array for name, array in (in_place or {}).items()}
+    outputs |= {name: array.dtype for name, array in in_place.items()}
 
     def declare(name, dtype):
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
@@ -36,9 +39,7 @@ def run_operator(cpu, op_type, inputs, attributes, in_place=None):
     for name, array in given.items():
         binding.bind_cpu_input(name, array)
     binding.bind_output("output")
-    if in_place is not None:
-        binding.bind_ortvalue_output(
-            "kv_pages_out", onnxruntime.OrtValue.ortvalue_from_numpy(in_place)
-        )
+    for name, array in in_place.items():
+        binding.bind_ortvalue_output(name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
     session.run_with_iobinding(binding)
     return binding.get_outputs()[0].numpy().copy()

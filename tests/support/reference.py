@@ -10,6 +10,7 @@ ACTIVATIONS = {
     "gelu": lambda y: y * (1 + np.vectorize(math.erf)(y / 2**0.5)) / 2,
     "gelu_tanh": lambda y: y * (1 + np.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y**3))) / 2,
     "relu": lambda y: np.maximum(y, 0),
+    "sigmoid": lambda y: 1 / (1 + np.exp(-y)),
 }
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu"}
 
@@ -53,6 +54,30 @@ def experts(x, gate, up, down, router_logits, chosen, normalize):
 
 def softcap(x, cap):
     return cap * np.tanh(x / cap) if cap else x
+
+
+def causal_conv(x, weight, bias, activation):
+    """Over one text, as is the next."""
+    padded = np.pad(x.astype(np.float64), [(len(weight) - 1, 0), (0, 0)])
+    sums = [(padded[token : token + len(weight)] * weight).sum(0) for token in range(len(x))]
+    return ACTIVATIONS[activation](np.array(sums) + bias)
+
+
+def delta_rule(
+    qkv, gates, log_rate, time_bias, gain, key_heads, value_heads, key_size, value_size, epsilon
+):
+    state, outputs = np.zeros((value_heads, key_size, value_size)), []
+    for row, (time, strength) in zip(qkv, np.float64(gates).reshape(len(qkv), 2, -1), strict=True):
+        pair, value = np.split(np.float64(row), [2 * key_heads * key_size])
+        pair = pair.reshape(2, key_heads, key_size).repeat(value_heads // key_heads, axis=1)
+        query, key = pair / np.sqrt((pair**2).sum(2, keepdims=True) + 1e-6)
+        state *= np.exp(-np.exp(log_rate) * np.logaddexp(0, time + time_bias))[:, None, None]
+        error = value.reshape(value_heads, -1) - np.einsum("hk,hkv->hv", key, state)
+        state += np.einsum("h,hk,hv->hkv", ACTIVATIONS["sigmoid"](strength), key, error)
+        outputs.append(
+            rms_norm(np.einsum("hk,hkv->hv", query / key_size**0.5, state), gain, epsilon)
+        )
+    return np.reshape(outputs, (len(qkv), -1))
 
 
 def unpack_integers(values, scales):

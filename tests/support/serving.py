@@ -61,5 +61,7 @@ def wait_until(condition):
 
 def assert_every_page_is_free_or_cached(scheduler):
     for runner in (scheduler.target, *scheduler.drafters):
-        for pool in filter(None, (runner.pool, runner.pool.window_pool)):
+        states = runner.pool.state_pools
+        recurrent = (states.own, states.snapshots, states.tail) if states else ()
+        for pool in filter(None, (runner.pool, runner.pool.window_pool, *recurrent)):
             assert (pool.in_use, pool.free + pool.cached) == (0, pool.pages)

@@ -153,6 +153,8 @@ def tiny_model(seed=0, family="llama", **changes):
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
             weight.normal_(0, 0.2)
+        elif family == "gemma4_text" and "k_norm" in name:  # nothing else scales its scores down
+            weight.uniform_(0.1, 0.3)
         elif "norm" in name or ".ln_" in name or name.endswith("scale"):
             weight.uniform_(0.5, 1.5)
         elif name.endswith("A_log"):  # so that a state remembers for long

@@ -40,6 +40,8 @@ def session_options(cpu: Cpu) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # the operators bring their own pool
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # The file's order, so that no other product comes between those of a streamed layer.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False  # it would keep a plan for every shape of tree
     options.log_severity_level = 4  # failures arrive as exceptions
     options.add_session_config_entry("specc.instruction_set", cpu.instruction_set)

@@ -221,3 +221,30 @@ def test_the_text_model_of_a_multimodal_checkpoint_is_read(tmp_path, kind, famil
     )
     model = AutoModelForImageTextToText.from_config(config).eval()
     assert_logits(tiny.save(model, tmp_path), model)
+
+
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
+_GEMMA_TOWER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+
+@pytest.mark.parametrize(
+    ("kind", "others"),
+    [
+        ("qwen3_5", {"vision_config": _QWEN_VISION}),
+        ("qwen3_5_moe", {"vision_config": _QWEN_VISION}),
+        (
+            "gemma4",
+            {
+                "vision_config": _GEMMA_TOWER | {"num_key_value_heads": 1},
+                "audio_config": _GEMMA_TOWER,
+            },
+        ),
+    ],
+)
+def test_so_it_is_with_images_axes_of_rope_and_stacked_experts(tmp_path, kind, others):
+    text = tiny.family_model(f"{kind}_text", pad_token_id=0).config.to_dict()
+    if kind != "gemma4":
+        text["rope_parameters"] |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+    config = AutoConfig.for_model(kind, text_config=text, **others)
+    model = AutoModelForImageTextToText.from_config(config).eval()
+    assert_logits(tiny.save(model, tmp_path, save_original_format=False), model)

@@ -10,7 +10,14 @@ import torch
 from onnx import TensorProto, helper
 
 from specc.compiler.compile import compile_bundle
-from specc.runtime.bundle.contract import HIDDEN, INDEX, Contract, StateSpec, TensorSpec
+from specc.runtime.bundle.contract import (
+    HIDDEN,
+    INDEX,
+    Contract,
+    StateSpec,
+    TensorSpec,
+    state_sizes,
+)
 from specc.runtime.bundle.files import Bundle, checksum
 from specc.runtime.bundle.manifest import FileEntry, Manifest
 from specc.runtime.engines.backends import needs_of, open_backend
@@ -20,7 +27,7 @@ from specc.runtime.engines.torch.plain import PlainEngine
 from specc.runtime.engines.torch.weights import load_decoder
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence
-from specc.runtime.limits import MAX_SEQUENCES, PAGE_SIZE
+from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import UNSHARED
 from specc.runtime.system import map_file
 from support.frozen import FORMATS
@@ -58,11 +65,11 @@ def test_the_compiler_writes_the_table_of_its_graphs(checkpoint, tmp_path):
         assert_tables_match_graphs(tmp_path)
 
 
-# What no model has yet: a further input and output, and the two other kinds of state.
+# What no model has: a further input and output, and two further states.
 INPUT = {"steps": TensorSpec(INDEX, "int32", ["sequences"], padding=7)}
 OUTPUT = {"seen": TensorSpec(HIDDEN, "float32", ["rows"])}
 STATES = {
-    "sums": StateSpec("recurrent", "float32", ["max_sequences", 3], layer=0, output="sums_out"),
+    "sums": StateSpec("recurrent", "float32", ["state_slots", 3], layer=0, output="sums_out"),
     "features": StateSpec("features", "float32", ["pages", "page_size", 5], layer=1, output="f"),
 }
 
@@ -120,7 +127,7 @@ def test_onnx_runtime_binds_new_entries_and_keeps_their_state(bundles, tmp_path)
     engine = backend.open(bundle, bundle.manifest.target, pages=2)
     for steps, total in ((2, 2), (3, 5)):
         engine.run(call(steps))
-        assert engine.hidden["seen"][:2].tolist() == [total * MAX_SEQUENCES * 3] * 2
+        assert engine.hidden["seen"][:2].tolist() == [total * state_sizes(2)["state_slots"] * 3] * 2
 
 
 def test_plain_torch_hands_new_entries_to_the_decoder_and_moves_paged_ones(bundles):
@@ -132,7 +139,7 @@ def test_plain_torch_hands_new_entries_to_the_decoder_and_moves_paged_ones(bundl
     engine, sequence = PlainEngine(decoder, extended(model).contract, 2), KvSequence(PagePool(2))
     engine.run(call(4, sequence))
     assert engine.hidden["seen"][:2].tolist() == [4, 4]
-    assert given["sums"].shape == (MAX_SEQUENCES, 3) and not given["sums"].any()
+    assert given["sums"].shape == (state_sizes(2)["state_slots"], 3)
 
     given["features"][0, :, 0] = torch.arange(PAGE_SIZE)
     sequence.extend([1, 2, 3], [-1, 0, 0], 0)
@@ -162,6 +169,6 @@ def test_the_memory_plan_counts_new_states(bundle):
     manifest = Manifest.read(bundle)
     models = manifest.target, extended(manifest.target)
     before, after = (needs_of(manifest, [m], UNSHARED).cache_bytes(UNSHARED) for m in models)
-    tokens = UNSHARED.pages(manifest.target.context_length) * PAGE_SIZE
-    assert after - before == 4 * (MAX_SEQUENCES * 3 + tokens * 5)
+    sizes = state_sizes(UNSHARED.pages(manifest.target.context_length))
+    assert after - before == 4 * (sizes["state_slots"] * 3 + sizes["pages"] * PAGE_SIZE * 5)
     assert models[1].kv_bytes_per_token - models[0].kv_bytes_per_token == 4 * 5

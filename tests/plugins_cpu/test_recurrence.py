@@ -1,0 +1,153 @@
+"""The recurrent operators over random trees, against a recurrence that takes a token at a time."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from specc.models.architecture import Architecture
+from specc.models.recurrent import CausalConv, DeltaRule
+from specc.runtime.bundle.contract import decoder_contract, state_sizes
+from specc.runtime.engines.base import Batch
+from specc.runtime.execution.pages import PagePool
+from specc.runtime.execution.sequence import KvSequence
+from support import reference
+from support.bundles import path_to, random_tree
+from support.operators import run_operator
+
+PAGES, VOCAB_SIZE = 32, 50
+DELTA = {"key_heads": 2, "value_heads": 6, "key_size": 32, "value_size": 48}
+SIZES = replace(
+    Architecture("", VOCAB_SIZE, 99, 1, 16, 16, 1, 1, 16, 0.01, False),
+    **{f"delta_{name}": size for name, size in DELTA.items()},
+    mixers=("delta",),
+    conv_taps=4,
+    conv_bias=True,
+)
+CHANNELS = SIZES.conv_channels(0)  # a task and a half
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+# By token, and then the weights.
+ROWS = {
+    CausalConv: {"input": normal(0, VOCAB_SIZE, CHANNELS)},
+    DeltaRule: {"qkv": normal(1, VOCAB_SIZE, CHANNELS), "gates": 4 * normal(2, VOCAB_SIZE, 12)},
+}
+WEIGHTS = {
+    CausalConv: {"weight": normal(3, 4, CHANNELS), "bias": normal(4, CHANNELS)},
+    DeltaRule: {"log_rate": normal(5, 6) - 2, "time_bias": normal(6, 6), "gain": normal(7, 48)},
+}
+ATTRIBUTES = {CausalConv: {"activation": "silu"}, DeltaRule: DELTA | {"epsilon": 0.01}}
+REFERENCES = {CausalConv: reference.causal_conv, DeltaRule: reference.delta_rule}
+each_operator = pytest.mark.parametrize("operator", [CausalConv, DeltaRule])
+
+
+class Layer:
+    """On a CPU's operators, or else in torch. Nothing unwritten may reach an output."""
+
+    def __init__(self, operator, cpu=None):
+        self.operator, self.cpu, self.module = operator, cpu, operator(SIZES, 0)
+        self.module.requires_grad_(False).load_state_dict(tensors_of(WEIGHTS[operator]))
+        specs = map(decoder_contract(SIZES).states.get, self.module.state_names)
+        self.states = [np.full(s.resolve(state_sizes(PAGES)), np.nan, s.dtype) for s in specs]
+        self.pool = PagePool(PAGES, recurrent=True)
+
+    def __call__(self, *segments, updates=None):
+        batch = Batch.pack(segments)
+        rows = {name: table[batch.input_ids] for name, table in ROWS[self.operator].items()}
+        names = ("states", "tail") if self.cpu else self.module.state_names
+        inputs = {"updates": batch.updates if updates is None else np.int32(updates)}
+        inputs |= dict(zip(names, self.states, strict=True))
+        if not self.cpu:
+            return self.module(tensors_of(inputs), *tensors_of(rows).values()).numpy()
+        inputs |= rows | WEIGHTS[self.operator]
+        name, attributes = self.operator.__name__, ATTRIBUTES[self.operator]
+        return run_operator(self.cpu, name, inputs, attributes, {n: inputs[n] for n in names})
+
+
+def tensors_of(arrays):
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def recurrence(operator, tokens):
+    rows = (table[tokens] for table in ROWS[operator].values())
+    return REFERENCES[operator](*rows, **WEIGHTS[operator], **ATTRIBUTES[operator])
+
+
+def rows_and_their_texts(layer, rng, node_counts):
+    """Two sequences share each call. A tree grows over two calls, as a draft model's does."""
+    texts = {KvSequence(layer.pool): rng.integers(VOCAB_SIZE, size=n).tolist() for n in (1, 9)}
+    outputs = layer(*(sequence.extend_chain(text, 0) for sequence, text in texts.items()))
+    yield from zip(
+        outputs, [t[: n + 1] for t in texts.values() for n in range(len(t))], strict=True
+    )
+    for count in node_counts:
+        trees = {sequence: random_tree(rng, count, VOCAB_SIZE) for sequence in texts}
+        for nodes in filter(None, (range(cut := int(rng.integers(count))), range(cut, count))):
+            part = slice(nodes.start, nodes.stop)
+            outputs = layer(
+                *(s.extend(t.tokens[part], t.parents[part], 0) for s, t in trees.items())
+            )
+            paths = [texts[s] + path_to(tree, node) for s, tree in trees.items() for node in nodes]
+            yield from zip(outputs, paths, strict=True)
+        for sequence, tree in trees.items():
+            sequence.commit(tree.path_to(node := int(rng.integers(count))))
+            texts[sequence] = texts[sequence] + path_to(tree, node)
+
+
+@each_operator
+@pytest.mark.parametrize("is_native", [True, False], ids=["native", "torch"])
+@settings(max_examples=12)
+@given(seed=st.integers(0, 1000), node_counts=st.lists(st.integers(1, 14), min_size=2, max_size=4))
+def test_each_node_gets_the_recurrence_over_its_own_text(
+    cpus, operator, is_native, seed, node_counts
+):
+    layer = Layer(operator, cpus("portable") if is_native else None)
+    for output, text in rows_and_their_texts(layer, np.random.default_rng(seed), node_counts):
+        np.testing.assert_allclose(output, recurrence(operator, text)[-1], atol=2e-5)
+
+
+@each_operator
+def test_a_row_does_not_depend_on_its_tree_its_batch_or_the_threads(cpu, cpus, operator):
+    layer, alone = Layer(operator, cpus(cpu.instruction_set, 5)), Layer(operator, cpu)
+    for output, text in rows_and_their_texts(layer, np.random.default_rng(0), (1, 9, 5)):
+        chain = alone((sequence := KvSequence(alone.pool)).extend_chain(text, 0))
+        sequence.close()
+        assert output.tobytes() == chain[-1].tobytes()
+    np.testing.assert_allclose(chain, recurrence(operator, text), atol=2e-5)
+
+
+@each_operator
+def test_a_tree_leaves_the_state_as_it_was(cpus, operator):
+    layer = Layer(operator, cpus("portable"))
+    layer((sequence := KvSequence(layer.pool)).extend_chain([1, 2, 3], 0))
+    before = layer.states[0].tobytes()
+    layer(sequence.extend([4, 5, 6], [-1, 0, 0], 0))
+    assert layer.states[0].tobytes() == before
+
+
+@each_operator
+@pytest.mark.parametrize(
+    ("update", "message"),
+    [
+        ((1, -1, -1, 0), "row 1 of 1"),
+        ((0, 128, -1, 0), "entry 128 of a tail of 128"),
+        ((-1, -1, -1, 0), "entry -1"),
+        ((0, -1, 8, 0), "from state 8 to 0 of 8"),
+        ((0, -1, -2, 0), "from state -2"),
+        ((0, -1, 0, -1), "to -1"),
+        ((0, -1, 0, -3), "to -3"),
+        ((-1, 0, -1, 0), "a row has no update"),
+    ],
+)
+def test_a_bad_update_is_refused_before_anything_is_written(cpus, operator, update, message):
+    layer = Layer(operator, cpus("portable"))
+    with pytest.raises(Exception, match=message):
+        layer(KvSequence(layer.pool).extend_chain([0], 0), updates=[(-1, 0, -1, 1), update])
+    assert all(np.isnan(state).all() for state in layer.states)
