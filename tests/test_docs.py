@@ -16,6 +16,7 @@ from specc.compiler.compile import compile_bundle
 from specc.compiler.export import export
 from specc.tools.bench.compare.command import compare
 from specc.tools.bench.processes import SPECC, free_ports, start_server
+from specc.tools.bench.recurrent import write_random_qwen
 from specc.tools.cli.program import cli
 from support import tiny
 from support.bundles import with_text
@@ -49,6 +50,9 @@ def files(tmp_path_factory):
     with_text(folder / "endless", folder / "bundle", stop_token_ids=[tiny.END_TOKEN])
     for variant in ("tuned", "fp32", "int8"):
         shutil.copytree(folder / "bundle", folder / f"bundle-{variant}")
+    sizes = tiny.family_model("qwen3_5_text", max_position_embeddings=8192).config.to_diff_dict()
+    del sizes["model_type"]
+    write_random_qwen(folder / "random-qwen", target, sizes | {"vocab_size": tiny.VOCAB_SIZE + 1})
     questions = [{"category": task, "turns": [f"A {task}?"]} for task in ("qa", "summarization")]
     (folder / "questions.jsonl").write_text("\n".join(map(json.dumps, questions)))
     (folder / "prompts.jsonl").write_text("".join(f'{{"prompt": "{n}?"}}\n' for n in range(32)))

@@ -1,4 +1,4 @@
-"""Time passes of the checkpoint in FOLDER. If there is none, write a Qwen3.5-2B of random weights."""
+"""Time passes of the checkpoint in FOLDER. If there is none, write a random Qwen3.5-2B."""
 
 import tempfile
 from collections import defaultdict

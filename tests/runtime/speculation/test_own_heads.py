@@ -30,6 +30,7 @@ def target_of(kind):
     return model
 
 
+@cache
 def make_assistant(**changes):
     text = target_of("assistant").config.to_dict() | {"hidden_size": 40, "num_hidden_layers": 2}
     text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
@@ -40,7 +41,7 @@ def make_assistant(**changes):
     )
     torch.manual_seed(0)
     model = Gemma4AssistantForCausalLM(config).eval().requires_grad_(False)
-    for name, weight in model.state_dict().items():
+    for weight in model.state_dict().values():
         weight.uniform_(*(0.5, 1.5) if weight.ndim == 1 else (-0.3, 0.3))
     return model
 
@@ -72,13 +73,13 @@ def mtp_logits(model, text, path):
     return model.lm_head(output)[0, 0]
 
 
-def assistant_logits(model, text, path, assistant=cache(make_assistant)):
+def assistant_logits(model, text, path):
     """As transformers' candidate generator calls it, with the keys that lie within the window."""
     found = model.model(torch.tensor([text[:-1]]), use_cache=False, return_shared_kv_states=True)
     caches, hidden = dict(found.shared_kv_states), found.last_hidden_state[:, -1:]
     caches["sliding_attention"] = [own[:, :, -tiny.WINDOW :] for own in caches["sliding_attention"]]
     for token in (text[-1], *path):
-        output = assistant()(
+        output = make_assistant()(
             inputs_embeds=torch.cat([model.model.embed_tokens(torch.tensor([[token]])), hidden], 2),
             position_ids=torch.tensor([[len(text) - 1]]),
             shared_kv_states=caches,
