@@ -58,7 +58,7 @@ def main(folder: Path, tokenizer: str, rounds: int) -> None:
 def write_random_qwen(folder: Path, tokenizer: str, sizes: Mapping[str, Any]) -> None:
     torch.manual_seed(0)
     config = AutoConfig.for_model("qwen3_5_text", **sizes, mtp_num_hidden_layers=1)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
     model.mtp = mtp_head_like(model.model)  # llama.cpp's converter needs one
     with staged(folder) as partial:
         model.save_pretrained(partial)
