@@ -33,10 +33,8 @@ class FeatureFolder:
 
     def fill(self, answers: Sequence[Answer], bundle_with_head: Path) -> None:
         bundle, backend = open_bundle(bundle_with_head, cache=CacheOptions(MAX_TUNING_TOKENS))
-        target, (head,) = (
-            open_runner(bundle, bundle.manifest.target, backend),
-            bundle.manifest.drafters,
-        )
+        target = open_runner(bundle, bundle.manifest.target, backend)
+        head = bundle.manifest.drafters[0]  # a checkpoint's own head may follow it
         assert target.features and head.draft_head
         tokens = sum(len(text_of(answer)) for answer in answers)
         require_space(self.path, 2 * head.draft_head.feature_width * tokens)
