@@ -1,7 +1,7 @@
 """The one call that every model answers, on every back end. docs/design.md spells it out."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -193,6 +193,16 @@ class Stage(Engine, Protocol):
     # A buffer of MAX_ROWS rows for each hidden input and output in the model's contract. It lies
     # on the engine's device, and suits `torch.as_tensor`.
     hidden: Mapping[str, Any]
+
+
+@runtime_checkable
+class Pipeline(Engine, Protocol):
+    """Each of its stages can work on another batch."""
+
+    stages: int
+
+    def start(self, batch: Batch) -> Callable[[], Scores]:
+        """Returns at once, with the way to finish the batch. Finish batches in this order."""
 
 
 @runtime_checkable

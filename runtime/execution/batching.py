@@ -7,7 +7,7 @@ scores. It is written as if it were alone.
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from specc.runtime.engines.base import Candidates, Features, Logits, Scores, Segment
 from specc.runtime.execution.runner import Runner
@@ -31,32 +31,52 @@ Outcome = TypeVar("Outcome")
 Task = Generator[Call, Scores, Outcome]
 
 
-def run_together(tasks: Mapping[Key, Task[Outcome]]) -> dict[Key, Outcome | Exception]:
-    """What a task raises is its outcome, and the others go on. Only an engine's fault is raised."""
-    outcomes: dict[Key, Outcome | Exception] = {}
-    calls: dict[Key, Call] = {}
+class MicroBatch(Generic[Key, Outcome]):
+    """Runs tasks until they all wait for the target, and starts the target's calls.
 
-    def resume(key: Key, scores: Scores | None) -> None:
+    What a task raises is its outcome, and the others go on. Only an engine's fault is raised.
+    A task that is closed in the meantime gets the outcome None.
+    """
+
+    def __init__(self, tasks: Mapping[Key, Task[Outcome]]) -> None:
+        self.tasks = tasks
+        self._outcomes: dict[Key, Outcome | Exception] = {}
+        self._calls: dict[Key, Call] = {}
+        for key in tasks:
+            self._resume(key, None)
+        while any(call.turn < TARGETS_TURN for call in self._calls.values()):
+            self._deliver(*self._start_group())
+        self._started = []
+        while self._calls:
+            self._started.append(self._start_group())
+
+    def finish(self) -> dict[Key, Outcome | Exception]:
+        for group, finish in self._started:
+            self._deliver(group, finish)
+        while self._calls:
+            self._deliver(*self._start_group())
+        return self._outcomes
+
+    def _resume(self, key: Key, scores: Scores | None) -> None:
         try:
-            calls[key] = next(tasks[key]) if scores is None else tasks[key].send(scores)
+            task = self.tasks[key]
+            self._calls[key] = next(task) if scores is None else task.send(scores)
         except StopIteration as end:
-            outcomes[key] = end.value
+            self._outcomes[key] = end.value
         except Exception as error:
-            outcomes[key] = error
+            self._outcomes[key] = error
 
-    def run(group: Mapping[Key, Call]) -> None:
+    def _start_group(self) -> tuple[dict[Key, Call], Callable[[], Scores]]:
+        group = {key: self._calls.pop(key) for key in list(_next_group(self._calls))}
         runner = next(iter(group.values())).runner
-        scores = runner.run(*(call.segment for call in group.values()))
+        return group, runner.start(*(call.segment for call in group.values()))
+
+    def _deliver(self, group: Mapping[Key, Call], finish: Callable[[], Scores]) -> None:
+        scores = finish()
         top_k, first = cache(scores.top_k), 0
         for key, call in group.items():
-            resume(key, _OwnScores(scores, top_k, range(first, first + call.segment.scored)))
+            self._resume(key, _OwnScores(scores, top_k, range(first, first + call.segment.scored)))
             first += call.segment.scored
-
-    for key in tasks:
-        resume(key, None)
-    while calls:
-        run({key: calls.pop(key) for key in list(_next_group(calls))})
-    return outcomes
 
 
 def _next_group(calls: Mapping[Key, Call]) -> Iterator[Key]:

@@ -1,6 +1,7 @@
 """One model, ready to run: its engine, its pool of pages, and what its passes cost."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import Backend
-from specc.runtime.engines.base import Batch, Borrower, Engine, Scores, Segment
+from specc.runtime.engines.base import Batch, Borrower, Engine, Pipeline, Scores, Segment
 from specc.runtime.execution.costs import costs_of
 from specc.runtime.execution.features import FeaturePages
 from specc.runtime.execution.pages import PagePool
@@ -23,6 +24,8 @@ class Runner:
     def __init__(self, model: ModelEntry, engine: Engine, cache: CacheOptions = UNSHARED) -> None:
         self.model = model
         self.engine = engine
+        self._pipeline = engine if isinstance(engine, Pipeline) else None
+        self.stages = self._pipeline.stages if self._pipeline else 1
         kept = pages_for(cache.tokens or PREFIX_CACHE_TOKENS) if cache.prefix_sharing else 0
         window = model.architecture.get("pooled_window", 0)
         recurrent = bool(model.architecture.get("mixers"))
@@ -37,9 +40,17 @@ class Runner:
         self.host_tensors: dict[str, NDArray[Any]] = {}
 
     def run(self, *segments: Segment) -> Scores:
-        start = perf_counter()
+        return self.start(*segments)()
+
+    def start(self, *segments: Segment) -> Callable[[], Scores]:
+        """Returns the way to finish the pass. Only a pipeline works on it in the meantime."""
         batch = Batch.pack(segments)
-        scores = self.engine.run(batch)
+        finish = self._pipeline.start(batch) if self._pipeline else partial(self.engine.run, batch)
+        return partial(self._finish, batch, finish)
+
+    def _finish(self, batch: Batch, finish: Callable[[], Scores]) -> Scores:
+        start = perf_counter()
+        scores = finish()
         if self.features:
             self.features.write(batch, scores.features())
         self.costs.record(len(batch.slots), perf_counter() - start)

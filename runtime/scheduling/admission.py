@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count, islice
 
+from specc.runtime.execution.batching import Task
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.limits import MAX_SEQUENCES
 from specc.runtime.options import pages_for
-from specc.runtime.speculation.decode import Request
+from specc.runtime.speculation.decode import Request, Step
 
 _SPARE_PAGES = 2  # for each running request to grow into, or a newcomer would soon be preempted
 _LOOKAHEAD = 2 * MAX_SEQUENCES  # clients; so a step's work does not grow with the queue
@@ -31,6 +32,7 @@ class Admission:
     def __init__(self, pool: PagePool) -> None:
         self.client_of: dict[Request, Client] = {}
         self.running: dict[Request, None] = {}  # the oldest first
+        self.in_flight: dict[Request, Task[Step | None]] = {}  # those of them in a pipeline
         self.queue: OrderedDict[Client, None] = OrderedDict()  # those with a waiting request
         self.failures: dict[Request, Exception] = {}  # removed, and yet to be reported
         self.preemptions = 0
@@ -51,8 +53,7 @@ class Admission:
         self.queue.pop(client, None)
         if client.waiting:
             self.queue[client] = None
-        with self.alone(request):
-            request.release()
+        self._release(request)
 
     @contextmanager
     def alone(self, request: Request) -> Iterator[None]:
@@ -91,7 +92,8 @@ class Admission:
         """Takes back the pages that only earlier trees needed, and says whether there were any."""
         before = self._pool.available
         for request in self.running:
-            request.trim()
+            if request not in self.in_flight:
+                request.trim()
         return self._pool.available > before
 
     def preempt(self) -> None:
@@ -107,7 +109,13 @@ class Admission:
         self.queue[client] = None
         self.queue.move_to_end(client, last=False)  # so that it stays in sight
         self.preemptions += 1
+        self._release(request)
+
+    def _release(self, request: Request) -> None:
+        """A pass that is under way may still write its pages, but before any later pass does."""
         with self.alone(request):
+            if task := self.in_flight.pop(request, None):
+                task.close()
             request.release()
 
     def _has_entered(self, request: Request) -> bool:

@@ -6,10 +6,10 @@ step, whether with many choices, a large tree or a long prompt.
 
 import heapq
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from specc.runtime.execution.batching import run_together
+from specc.runtime.execution.batching import MicroBatch, Task
 from specc.runtime.execution.runner import Runner
 from specc.runtime.limits import (
     LEAST_SHARE_ROWS,
@@ -37,6 +37,7 @@ class Scheduler:
         self.expects_company = False  # a server's does, and a newcomer must wait out a step
         self._drafting = Drafting(target, drafters)
         self._last_rows: Counter[Client] = Counter()  # of each client's trees
+        self._started: deque[MicroBatch[Request, Step | None]] = deque()
 
     @property
     def running(self) -> Collection[Request]:
@@ -64,19 +65,19 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         self.admission.remove(request)
+        while self._started and not self.admission.in_flight:  # so that the engine is left idle
+            self._started.popleft().finish()
 
     def step(self) -> dict[Request, Step | Exception | None]:
         """One pass of the target, over the trees and one chunk of prompts.
 
         A request that is still in prefill gets None. One that gets an exception has been removed.
-        Remove those that have finished.
+        Remove those that have finished. A pipeline goes on with other requests between two steps.
         """
-        self._reserve_roots()
-        chunks = self._chunks()
-        trees, load = self._trees(chunks)
-        tasks = {request: request.step(own_load) for request, own_load in trees.items()}
-        tasks |= {request: request.prefill(rows, load) for request, rows in chunks.items()}
-        outcomes, self._last_rows = run_together(tasks), Counter()
+        while len(self._started) < self.target.stages and (tasks := self._tasks()):
+            self.admission.in_flight |= tasks
+            self._started.append(MicroBatch(tasks))
+        outcomes, self._last_rows = self._finish_oldest(), Counter()
         for request, outcome in outcomes.items():
             if isinstance(outcome, Exception):
                 self.admission.fail(request, outcome)
@@ -85,9 +86,32 @@ class Scheduler:
         failures, self.admission.failures = self.admission.failures, {}
         return outcomes | failures
 
+    def _tasks(self) -> dict[Request, Task[Step | None]]:
+        self._reserve_roots()
+        chunks = self._chunks()
+        trees, load = self._trees(chunks)
+        tasks = {request: request.step(own_load) for request, own_load in trees.items()}
+        return tasks | {request: request.prefill(rows, load) for request, rows in chunks.items()}
+
+    def _finish_oldest(self) -> dict[Request, Step | Exception | None]:
+        if not self._started:
+            return {}
+        batch, in_flight = self._started.popleft(), self.admission.in_flight
+        outcomes = batch.finish()
+        # The others have been removed or preempted, and may be in a later batch by now.
+        own = [request for request in outcomes if in_flight.get(request) is batch.tasks[request]]
+        for request in own:
+            del in_flight[request]
+        return {request: outcomes[request] for request in own}
+
+    def _idle(self, decoding: bool) -> list[Request]:
+        """The running requests that are in no pass: those that decode, or those in prefill."""
+        in_flight = self.admission.in_flight
+        return [r for r in self.running if r.decoding == decoding and r not in in_flight]
+
     def _reserve_roots(self) -> None:
         """Only a lack of room for one token preempts. A tree shrinks to the room that is left."""
-        for request in list(self.running):
+        for request in self._idle(decoding=True):
             with self.admission.alone(request):
                 while request.decoding and not request.reserve_root():
                     if not self.admission.trim():
@@ -95,8 +119,10 @@ class Scheduler:
 
     def _trees(self, chunks: Mapping[Request, int]) -> tuple[dict[Request, BatchLoad], BatchLoad]:
         """The requests that decode in this step, each with the limits of its own tree."""
-        decoding = self._decoding()
-        requests = min(len(self.admission.client_of), self.target.pool.max_sequences)
+        stages = self.target.stages  # each takes an equal part of the requests
+        most = -(-sum(request.decoding for request in self.running) // stages)
+        decoding = self._by_client(self._idle(decoding=True)[:most])
+        requests = -(-min(len(self.admission.client_of), self.target.pool.max_sequences) // stages)
         load = BatchLoad(sum(map(len, decoding.values())), sum(chunks.values()), requests)
         loads = {request: load for own in decoding.values() for request in own}
         if loads and len({*map(self.admission.client_of.__getitem__, self.running)}) > 1:
@@ -110,11 +136,10 @@ class Scheduler:
                 trees[request] = request.reserve_tree(own_load, sharers=len(loads) - index)
         return trees, load
 
-    def _decoding(self) -> dict[Client, list[Request]]:
+    def _by_client(self, requests: Iterable[Request]) -> dict[Client, list[Request]]:
         by_client: dict[Client, list[Request]] = {}
-        for request in self.running:
-            if request.decoding:
-                by_client.setdefault(self.admission.client_of[request], []).append(request)
+        for request in requests:
+            by_client.setdefault(self.admission.client_of[request], []).append(request)
         return by_client
 
     def _fair_loads(
@@ -148,7 +173,7 @@ class Scheduler:
 
         A request is admitted only when there are rows left for it.
         """
-        prefilling = [request for request in self.running if not request.decoding]
+        prefilling = self._idle(decoding=False)
         if not (prefilling or self.admission.queue):
             return {}
         left = self._prefill_rows(prefilling)
@@ -167,7 +192,7 @@ class Scheduler:
     def _prefill_rows(self, prefilling: Sequence[Request]) -> int:
         clients = {*map(self.admission.client_of.__getitem__, prefilling)}
         clients.update(self.admission.candidates())
-        decoding = self._decoding().keys()
+        decoding = self._by_client(r for r in self.running if r.decoding).keys()
         if not decoding or len(clients | decoding) == 1:
             return PREFILL_CHUNK
         others = sum(self._last_rows[client] for client in decoding - clients)
@@ -186,7 +211,7 @@ class Scheduler:
         if first.pending_tokens <= PREFILL_CHUNK:
             return None
         admission, own = self.admission, self.admission.client_of[first]
-        lengths = {r: r.pending_tokens for r in self.running if not r.decoding}
+        lengths = {r: r.pending_tokens for r in self._idle(decoding=False)}
         for client in admission.candidates():
             with admission.alone(client.waiting[0]):
                 lengths[client.waiting[0]] = client.waiting[0].expected_prefill

@@ -3,10 +3,14 @@
 It imports no torch until it must, since the sanitised process imports it too.
 """
 
+import atexit
 import ctypes
 import platform
+import shutil
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +36,13 @@ def build_on_stand_in(folder, *flags):
         objects = list(pool.map(compile_one, build.sources().glob("kernels/*.cu")))
     subprocess.run(["g++", *flags, "-shared", *objects, "-o", folder / "kernels.so"], check=True)
     return folder / "kernels.so"
+
+
+@cache
+def stand_in_library():
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    return build_on_stand_in(Path(folder), "-O2")
 
 
 class HostMemory:

@@ -14,7 +14,7 @@ from specc.compiler.compile import compile_bundle
 from specc.compiler.sources.opening import open_source
 from specc.compiler.tuning.heads.blank import blank_config, write_blank
 from specc.runtime.engines.loading import open_bundle
-from specc.runtime.execution.batching import run_together
+from specc.runtime.execution.batching import MicroBatch
 from specc.runtime.execution.runner import Runner, open_runners
 from specc.runtime.execution.sequence import NO_PARENT, KvSequence
 from specc.runtime.options import Options
@@ -98,7 +98,7 @@ def _draft_timer(target: Runner, head: Runner) -> Callable[[], float]:
         draft = Draft([token % vocab_size for token in range(next(ends))])
         scores = target.prefill(sequence, draft.tokens[sequence.prefix_len : -1])
         start = perf_counter()
-        run_together({0: shape.grow(draft, drafters, _NODES, BatchLoad(1, 0, 1))})
+        MicroBatch({0: shape.grow(draft, drafters, _NODES, BatchLoad(1, 0, 1))}).finish()
         drafters[0].commit(draft, [], scores, [0])
         seconds = perf_counter() - start
         if len(draft.tree) != _NODES + 1:

@@ -2,8 +2,10 @@
 
 import signal
 import threading
+from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, distributed
@@ -30,10 +32,11 @@ class LeadingBackend:
         if model.weights != bundle.manifest.target.weights:
             return self._local.open(bundle, model, pages)
         with self._world.talking():
-            self._world.commands.send(commands.Open(pages))
+            for transfer in self._world.commands.send(commands.Open(pages)):
+                transfer.wait()
             part = _Part(self._local, self._world, bundle, model, pages)
         self._opened += 1
-        return _LeadingEngine(part, self._world, self._opened - 1)
+        return _LeadingEngine(part, self._world, self._opened - 1, bundle.manifest.stages)
 
 
 def follow(local: Backend, world: World, bundle: Bundle, model: ModelEntry) -> NoReturn:
@@ -87,16 +90,29 @@ def _finish_transfer(tensor: Tensor) -> None:
 
 
 class _LeadingEngine:
-    def __init__(self, part: _Part, world: World, number: int) -> None:
+    def __init__(self, part: _Part, world: World, number: int, stages: int) -> None:
         self.busy_seconds = 0.0
+        self.stages = stages
         self._part = part
         self._world = world
         self._number = number
 
     def run(self, batch: Batch) -> Scores:
+        return self.start(batch)()
+
+    def start(self, batch: Batch) -> Callable[[], Scores]:
+        with self._world.talking():
+            transfers = self._world.commands.send(commands.Run(self._number, batch))
+        self._world.started.append(batch)
+        return partial(self._finish, batch, transfers)
+
+    def _finish(self, batch: Batch, transfers: Sequence[Any]) -> Scores:
+        if self._world.started.popleft() is not batch:  # it would get another's hidden states
+            raise RuntimeError("the ranks have begun another pass, which must be finished first")
         start = perf_counter()
         with self._world.talking():
-            self._world.commands.send(commands.Run(self._number, batch))
             scores = self._part.run(batch)
+            for transfer in transfers:
+                transfer.wait()
         self.busy_seconds += perf_counter() - start
         return scores

@@ -11,7 +11,6 @@ from torch import distributed
 
 from specc.runtime.bundle.contract import INDEX, Contract
 from specc.runtime.engines.base import Batch, Indices
-from specc.runtime.engines.distributed.completion import complete
 
 _OPEN, _RUN = range(2)
 
@@ -33,27 +32,30 @@ class Channel:
         self._header_length = 2 + sum(len(spec.shape) for spec in self._indices.values())
         self._group = group
 
-    def send(self, command: Open | Run) -> None:
+    def send(self, command: Open | Run) -> list[Any]:
+        """Returns the transfers to wait for. Each rank gets its own, so a busy one delays none."""
         if isinstance(command, Open):
-            self._broadcast(np.pad([_OPEN, command.pages], (0, self._header_length - 2)))
-            return
+            return self._send(np.pad([_OPEN, command.pages], (0, self._header_length - 2)))
         arrays = [command.batch.index(name) for name in self._indices]
-        self._broadcast([_RUN, command.engine, *(size for a in arrays for size in a.shape)])
-        self._broadcast(np.concatenate(arrays, axis=None))
+        header = [_RUN, command.engine, *(size for array in arrays for size in array.shape)]
+        return self._send(header) + self._send(np.concatenate(arrays, axis=None))
 
     def receive(self) -> Open | Run:
-        sizes = iter(self._broadcast(np.zeros(self._header_length)).tolist())
+        sizes = iter(self._receive(self._header_length).tolist())
         kind, number = islice(sizes, 2)
         if kind == _OPEN:
             return Open(number)
         shapes = [tuple(islice(sizes, len(spec.shape))) for spec in self._indices.values()]
         *ends, length = accumulate(map(prod, shapes))
-        parts = map(np.reshape, np.split(self._broadcast(np.zeros(length)), ends), shapes)
+        parts = map(np.reshape, np.split(self._receive(length), ends), shapes)
         indices: dict[str, Any] = dict(zip(self._indices, parts, strict=True))
         return Run(number, Batch(**indices))
 
-    def _broadcast(self, values: ArrayLike) -> Indices:
-        """Returns rank 0's values."""
-        array = np.array(values, np.int32)
-        complete(distributed.broadcast(torch.from_numpy(array), 0, self._group, async_op=True))
+    def _send(self, values: ArrayLike) -> list[Any]:
+        tensor, ranks = torch.from_numpy(np.array(values, np.int32)), distributed.get_world_size()
+        return [distributed.isend(tensor, rank, self._group) for rank in range(1, ranks)]
+
+    def _receive(self, length: int) -> Indices:
+        array = np.empty(length, np.int32)
+        distributed.recv(torch.from_numpy(array), 0, self._group)
         return array

@@ -5,8 +5,9 @@ scores are needed, and no logits ever travel.
 """
 
 import weakref
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch import distributed
 
 from specc.runtime.bundle.manifest import Manifest
+from specc.runtime.engines.base import Batch
 from specc.runtime.engines.distributed.commands import Channel
 from specc.runtime.engines.distributed.completion import complete
 from specc.runtime.engines.distributed.watchdog import Watchdog
@@ -50,18 +52,28 @@ class World:
             for first in range(0, size, width)
         ]
         self.stage: Any = stages[self.rank // width]
+        self.started: deque[Batch] = deque()  # the passes that rank 0 has yet to finish
+        self._device = device
         self._watchdog = Watchdog()
         weakref.finalize(self, self._watchdog.stop)
 
     @contextmanager
     def talking(self) -> Iterator[None]:
+        """torch's current GPU is a thread's own, and the scheduler's thread starts with GPU 0."""
         try:
-            yield
+            with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+                yield
         except RuntimeError as error:
             if _is_about_a_peer(error):
                 self._watchdog.await_verdict()
-                raise UnavailableError("the other ranks have gone; start them again") from error
+                raise cut_off(error) from error
             raise
+
+
+def cut_off(error: RuntimeError) -> UnavailableError:
+    """With NCCL, the cause is on a later line than the first."""
+    cause = " ".join(str(error).split())
+    return UnavailableError(f"the ranks cannot talk ({cause:.600}); start them all again")
 
 
 def _is_about_a_peer(error: RuntimeError) -> bool:

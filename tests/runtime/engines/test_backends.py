@@ -39,12 +39,12 @@ SETUPS = [
 
 
 @pytest.fixture(scope="module", params=SETUPS)
-def setup(request, bundles, tmp_path_factory):
+def setup(request, bundles):
     name, weights, device = request.param.split()
     path = bundles(weights, *DRAFTERS, backend=name, head_dim=64)
     bundle, backend = open_bundle(path, Hardware(device=device.replace("stand-in", "cpu")))
     if device == "stand-in":
-        backend = HostGpuBackend(cuda.build_on_stand_in(tmp_path_factory.mktemp("host"), "-O2"))
+        backend = HostGpuBackend(cuda.stand_in_library())
     target, *drafters = open_runners(bundle, backend)
     model = tiny.tiny_model(head_dim=64)
 

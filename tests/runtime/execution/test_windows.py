@@ -24,9 +24,9 @@ def test_a_windowed_layers_pages_stop_growing_with_the_text(family_bundles, fami
         assert runner.pool.peak >= 28 and runner.pool.window_pool.peak <= 8
 
 
-def test_so_they_do_through_the_cuda_kernel(family_bundles, tmp_path):
+def test_so_they_do_through_the_cuda_kernel(family_bundles):
     sizes = SIZES | tiny.gpu_sizes("qwen2")
-    stand_in = HostGpuBackend(cuda.build_on_stand_in(tmp_path, "-O2"))
+    stand_in = HostGpuBackend(cuda.stand_in_library())
     scheduler = open_scheduler(family_bundles("qwen2", "torch", "fp16", **sizes), stand_in)
     (request,), (entries,) = answer(scheduler, [TEXT[:290]], 24)
     assert_theirs(tiny.family_model("qwen2", **sizes), request, entries, 0.1)

@@ -219,7 +219,7 @@ def test_the_gpu_engine_agrees_with_plain_torch(backend, device, tmp_path):
         hardware = Hardware(device=device.replace("stand-in", "cpu"))
         bundle, opened = open_bundle(tmp_path / weights, hardware)
         if device == "stand-in":
-            opened = HostGpuBackend(cuda.build_on_stand_in(tmp_path, "-O2"))
+            opened = HostGpuBackend(cuda.stand_in_library())
         first, *drafters = open_runners(bundle, opened)
         return [scripted_logits([first, drafter], model)[:, 2:] for drafter in drafters]
 

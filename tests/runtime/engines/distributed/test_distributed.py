@@ -9,6 +9,8 @@ import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import cache
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -20,6 +22,7 @@ from specc.runtime import SpeccError, load
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.engines.backends import needs_of, open_backend
 from specc.runtime.engines.base import Batch
+from specc.runtime.engines.distributed.world import World
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.runner import open_runner
 from specc.runtime.execution.sequence import KvSequence
@@ -149,7 +152,7 @@ def test_a_model_that_is_sharded_among_one_rank_of_nccl_gives_the_same_logits(co
         pytest.param("llama", "torch", "fp16", "cuda", marks=pytest.mark.gpu),
     ],
 )
-def test_stages_run_by_hand_equal_the_whole(compiled, tmp_path, family, backend, weights, device):
+def test_stages_run_by_hand_equal_the_whole(compiled, family, backend, weights, device):
     def logits(bundle):
         manifest, hidden = bundle.manifest, None
         batch = Batch.pack([KvSequence(PagePool(2)).extend_chain(range(40), scored=3)])
@@ -163,7 +166,7 @@ def test_stages_run_by_hand_equal_the_whole(compiled, tmp_path, family, backend,
             scores, hidden = engine.run(batch), engine.hidden.get("hidden_out")
         return np.array([scores.row(row) for row in range(3)])
 
-    stand_in = device == "stand-in" and HostGpuBackend(cuda.build_on_stand_in(tmp_path, "-O1"))
+    stand_in = device == "stand-in" and HostGpuBackend(cuda.stand_in_library())
     whole, staged = (
         Bundle(compiled(family, backend, weights, device != "cpu", stages=n)) for n in (1, 2)
     )
@@ -258,6 +261,13 @@ def test_a_rank_needs_only_its_own_files_and_says_when_they_are_missing(compiled
     with by_hand(*[["generate", bundle, "x"]] * 2) as ranks:
         assert "rank-1/weights.bin is missing" in last_words(ranks[1])
         assert "rank 1 has failed" in last_words(ranks[0])
+
+
+def test_a_collectives_own_error_reaches_the_user():
+    world = SimpleNamespace(_device=torch.device("cpu"), _watchdog=Mock())
+    said = "NCCL error in: ProcessGroupNCCL.cpp\nLast error:\nDuplicate GPU detected"
+    with pytest.raises(SpeccError, match="Last error: Duplicate GPU"), World.talking(world):
+        raise torch.distributed.DistBackendError(said)
 
 
 def test_a_world_of_the_wrong_size_is_refused(compiled):
