@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal
+
+from typing_extensions import Self
 
 Mixer = Literal["attention", "delta", "conv"]  # how a layer hears of earlier tokens
 # The sizes that can differ between layers, and the fields that then list them.

@@ -2,7 +2,9 @@
 
 import os
 from contextlib import closing
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.results import Result

@@ -10,7 +10,9 @@ from itertools import accumulate
 from numbers import Integral, Real
 from operator import mul
 from reprlib import repr as brief
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from specc.runtime import values
 from specc.runtime.errors import SpeccError, UnknownOptionError

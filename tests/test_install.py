@@ -1,19 +1,38 @@
 """The base package, built from this checkout and installed far from it."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from specc.runtime import load
 from specc.runtime.engines.cuda.build import sources_digest
 
 
-def test_the_base_install_generates_without_torch(bundle, bundles, tmp_path):
+def oldest_python():
+    """JetPack 6 has TensorRT for Python 3.10 alone."""
+    if not shutil.which("python3.10"):
+        return None
+    command = ["python3.10", "-c", "import ensurepip, sys; print(sys.executable)"]
+    found = subprocess.run(command, env=os.environ | {"PYENV_VERSION": "3.10"}, capture_output=True)
+    return found.stdout.decode().strip()
+
+
+def test_the_next_test_has_the_oldest_python():
+    if not (python := oldest_python()):
+        pytest.skip("optional: needs python3.10")
+    assert subprocess.check_output([python, "--version"]).startswith(b"Python 3.10")
+
+
+def test_the_base_install_generates_without_torch(bundle, bundles, family_bundles, tmp_path):
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
-    assert run(sys.executable, "-m", "venv", "env").returncode == 0
+    assert run(oldest_python() or sys.executable, "-m", "venv", "env").returncode == 0
     # The oldest NumPy that we support, which Triton's Python back end needs.
     installed = run("env/bin/pip", "install", Path(__file__).parents[1], "numpy==1.26.*")
     assert installed.returncode == 0, installed.stderr
@@ -23,7 +42,8 @@ def test_the_base_install_generates_without_torch(bundle, bundles, tmp_path):
     assert done.returncode == 0, done.stderr
     expected = load(bundle).generate("Hello", max_tokens=20).token_ids
     assert json.loads(done.stdout)["token_ids"] == expected
-    assert run("env/bin/specc", "check", bundle).returncode == 0
+    for path in (bundle, family_bundles("gemma4_text")):
+        assert run("env/bin/specc", "check", path).returncode == 0
     assert "install specc with its [compile] extra" in run("env/bin/specc", "compile", "x").stderr
 
     refused = run("env/bin/specc", "generate", bundles("fp16", backend="torch"), "Hello").stderr

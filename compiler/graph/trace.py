@@ -216,7 +216,8 @@ def _export_without_weights(
     module.to_empty(device="cpu")  # never read or written, so it takes no memory
     # The exporter's notices are about its own internals and optional packages.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         program = torch.onnx.export(
             module,
             (examples,),

@@ -91,7 +91,8 @@ def train(
 
 def _with_adapters(student: Student) -> peft.LoraModel:
     config = peft.LoraConfig(r=ADAPTER_RANK, lora_alpha=ADAPTER_RANK, target_modules="all-linear")
-    with warnings.catch_warnings(action="ignore"):  # that it transposes for GPT-2
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it transposes for GPT-2
         return peft.LoraModel(student.model, config, "default")
 
 

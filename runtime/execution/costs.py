@@ -1,6 +1,6 @@
 """What a pass costs on this machine, learnt from the passes that run anyway."""
 
-from math import cbrt, exp, log
+from math import exp, log, pow
 from typing import NamedTuple
 
 from specc.runtime.bundle.manifest import ModelEntry
@@ -28,7 +28,7 @@ class PassCosts:
         self._doubt: tuple[float, float, float] | None = None
 
     def seconds(self, rows: int) -> float:
-        return cbrt((self._floor * self._reading(rows)) ** 3 + (rows * self._per_row) ** 3)
+        return pow((self._floor * self._reading(rows)) ** 3 + (rows * self._per_row) ** 3, 1 / 3)
 
     def _reading(self, rows: int) -> float:
         """How many times one row's weights these rows read."""

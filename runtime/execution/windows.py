@@ -70,4 +70,4 @@ class WindowTable:
 
 
 def _key(page: int, page_hash: bytes) -> bytes:
-    return page_hash + page.to_bytes(4)
+    return page_hash + page.to_bytes(4, "little")

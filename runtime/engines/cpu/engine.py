@@ -1,11 +1,12 @@
 """The CPU engine: ONNX Runtime, with the operators of plugins_cpu."""
 
 from time import perf_counter
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from specc.runtime.bundle.contract import (
     FEATURES_OUT,

@@ -3,13 +3,14 @@
 from functools import partial
 from itertools import pairwise
 from time import perf_counter
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
+from typing_extensions import Self
 
 from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder, Softcap

@@ -55,5 +55,6 @@ def load_decoder(
 
 
 def _borrow(array: NDArray[Any]) -> Tensor:
-    with warnings.catch_warnings(action="ignore"):  # that it is read-only
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it is read-only
         return torch.from_numpy(array)

@@ -1,9 +1,10 @@
 """Parses a request's body. A field that is not listed is refused, unless it asks for nothing."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from typing_extensions import Self
 
 from specc.runtime import SpeccError
 from specc.runtime.limits import MAX_BODY_VALUES

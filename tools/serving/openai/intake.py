@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from typing import TypeVar
 
+import anyio
 from fastapi import Request
 
 from specc.runtime.limits import BODY_SECONDS, MAX_BODY_BYTES, MAX_LARGE_BODIES, SMALL_BODY_BYTES
@@ -38,7 +39,7 @@ class Intake:
     async def _read(self, request: Request, held: AsyncExitStack) -> bytes:
         chunks, size = [], 0
         try:
-            async with asyncio.timeout(BODY_SECONDS):
+            with anyio.fail_after(BODY_SECONDS):
                 async for chunk in request.stream():
                     if size <= SMALL_BODY_BYTES < size + len(chunk):
                         await held.enter_async_context(self._large_bodies)
