@@ -122,7 +122,11 @@ def _require_back_end(plan: Plan, backend: str) -> None:
 def _require_gpu(plan: Plan, device: str | None, streaming: bool) -> None:
     models = [*plan.ranks, *plan.drafters]
     resident = plan.drafters if streaming else models
-    weight_bytes = 2 * sum(parameter_count(each.share.architecture) for each in resident)
+    bits = {"int4": 4, "fp8": 8}
+    weight_bytes = sum(
+        parameter_count(share.architecture) * bits.get(entry.types["weights"], 16) // 8
+        for _, share, entry in resident
+    )
     cache = CacheOptions(PAGE_SIZE if streaming else None)
     open_backend(
         "tensorrt", Needs([each.entry for each in models], weight_bytes, cache), None, device
@@ -150,7 +154,7 @@ def plan_models(
         if source is target:
             share = replace(share, all_feature_layers=features)
         weights = weights or precision.default_weights(backend, source.stored_as)
-        types = precision.types_for(weights, kv)
+        types = precision.types_for(backend, weights, kv)
         if isinstance(source, HeadSource) and source.design.kind == "assistant":
             types["kv"] = ranks[0].entry.types["kv"]
         entry = ModelEntry(
@@ -203,12 +207,14 @@ def write_bundle(
         # A drafter cannot change the output, and in int8 it is near enough as it is.
         guarded = is_target and entry.types["activations"] == "int8"
         head = source if isinstance(source, HeadSource) else None  # it cannot run by itself
-        is_calibrated = guarded or (kind == "int4" and not head)
+        is_calibrated = guarded or (kind in ("int4", "fp8") and not head)
         found = calibrated(source, kind) if is_calibrated else Calibration()
         if kind == source.stored_as == "int4":  # scaling its columns would take them off the grid
             found = replace(found, balances={})
         model, weights = graph_of(source), folder / entry.weights
-        balances = {model.graph.initializers[name]: b for name, b in found.balances.items()}
+        matrices = model.graph.initializers
+        balances = {matrices[name]: balance for name, balance in found.balances.items()}
+        peaks = {matrices[name]: peak for name, peak in found.peaks.items()}
         share.cut(model, entry.contract)
         if entry.head_tokens and not (head and head.head_tokens):
             cut_head(model, entry.head_tokens)
@@ -217,6 +223,7 @@ def write_bundle(
             backend,
             entry,
             balances,
+            peaks,
             found.head_outliers if guarded and share.has_head else (),
         )
         weights.parent.mkdir(parents=True)

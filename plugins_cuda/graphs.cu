@@ -17,9 +17,12 @@ SPECC_EXPORT const char* specc_begin_capture(cudaStream_t stream) {
 
 SPECC_EXPORT const char* specc_end_capture(cudaStream_t stream, cudaGraphExec_t* graph) {
   cudaGraph_t captured = nullptr;
-  if (const char* error = message(cudaStreamEndCapture(stream, &captured))) return error;
-  const cudaError_t status = cudaGraphInstantiate(graph, captured, 0);
-  cudaGraphDestroy(captured);
+  cudaError_t status = cudaStreamEndCapture(stream, &captured);
+  if (status == cudaSuccess) {
+    status = cudaGraphInstantiate(graph, captured, 0);
+    cudaGraphDestroy(captured);
+  }
+  cudaGetLastError();  // clears it, since plain launches follow a capture that failed
   return message(status);
 }
 

@@ -5,7 +5,8 @@ from functools import cache, partial
 import pytest
 from hypothesis import settings
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.compile import compile_bundle, plan_models, write_bundle
+from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError
 from specc.runtime.engines.cpu.library import Cpu
 from support import tiny
@@ -85,6 +86,21 @@ def family_bundles(tmp_path_factory):
         types = {"weights": weights, "draft_weights": weights}
         compile_bundle(target, folder / "bundle", drafts=[drafter], backend=backend, **types)
         return folder / "bundle"
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def unbuilt_bundles(tmp_path_factory):
+    """unbuilt_bundles(weights) is for TensorRT, but has no plans yet, and so needs no GPU."""
+
+    @cache
+    def build(weights):
+        source = tiny.save(tiny.tiny_model(**tiny.QUANTISABLE), tmp_path_factory.mktemp("source"))
+        opened, folder = open_source(source), tmp_path_factory.mktemp("unbuilt")
+        plan = plan_models("tensorrt", opened, [], weights)
+        write_bundle(folder, "tensorrt", plan, opened.read_text_assets())
+        return folder
 
     return build
 

@@ -33,6 +33,7 @@ class Calibration:
     # By the name of each matrix in the layers. A gate's also serves the product that it gates.
     balances: Mapping[str, Balance] = field(default_factory=dict)
     head_outliers: Sequence[int] = ()
+    peaks: Mapping[str, float] = field(default_factory=dict)  # likewise: its largest input
 
 
 def calibrate(source: Source, weights_type: str, text: TextAssets) -> Calibration:
@@ -42,6 +43,7 @@ def calibrate(source: Source, weights_type: str, text: TextAssets) -> Calibratio
     known = known[: min(_MAX_TOKENS, architecture.context_length)]
     model = LayerwiseModel(architecture, source.open_weights())
     decoder, balances, head_inputs = model.decoder, {}, list[Tensor]()
+    peaks = {}
 
     def observe(name: str, sharers: list[nn.Module], _: object, inputs: tuple[Tensor, ...]) -> None:
         matrices = (sharer.get_parameter("weight").flatten(end_dim=-2) for sharer in sharers)
@@ -49,6 +51,7 @@ def calibrate(source: Source, weights_type: str, text: TextAssets) -> Calibratio
         gains = (importance / weights) ** _EXPONENT
         gains /= gains.log().mean().exp()
         balances[f"{name}.weight"] = Balance(gains, importance / gains**2)
+        peaks[f"{name}.weight"] = float(inputs[0].abs().max())
 
     for index, layer in enumerate(decoder.layers):
         for name, module in layer.named_modules():
@@ -63,7 +66,7 @@ def calibrate(source: Source, weights_type: str, text: TextAssets) -> Calibratio
     decoder.norm.register_forward_hook(lambda _, __, output: head_inputs.append(output))
     model.run(known, scored=min(len(known), _HEAD_TOKENS))
     head = decoder.head or decoder.embedding
-    return Calibration(balances, find_outliers(head_inputs[0], head.weight, weights_type))
+    return Calibration(balances, find_outliers(head_inputs[0], head.weight, weights_type), peaks)
 
 
 def _mean_squares(rows: Tensor) -> Tensor:

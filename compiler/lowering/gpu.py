@@ -1,6 +1,6 @@
 """Rewrites an exported graph for TensorRT and torch, with plain weights and explicit types."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,7 @@ from specc.compiler.sources.onnx.exported import read_tensor
 from specc.runtime.errors import SpeccError
 
 # Without RMSNormalization, so that every TensorRT 10 can parse the result.
-_IR_VERSION, _OPSET = 9, 20
+_PLAIN, _QUANTISED = (9, 20), (10, 21)  # the IR version and the opset
 _NORMS = ("LayerNormalization", "RMSNormalization")
 _RUNNABLE = {
     *(("", op_type) for op_type in ("Add", "Gather", "Gelu", "Gemm", "Mul", "Relu", "Sigmoid")),
@@ -28,10 +28,17 @@ _TORCH_TYPES = {
 }
 
 
-def lower_for_gpu(model: ir.Model, dtype: ir.DataType, wide: Container[str] = ()) -> None:
+def lower_for_gpu(
+    model: ir.Model,
+    dtype: ir.DataType,
+    wide: Container[str] = (),
+    quantise: Callable[[ir.Graph], None] | None = None,
+) -> None:
     """The inputs and outputs that are named in `wide` stay in fp32."""
     graph = model.graph
     require_runnable(graph, _RUNNABLE, "the GPU back ends")
+    if quantise:
+        quantise(graph)
     _narrow(graph, dtype)
     for node in list(graph):
         if node.op_type == "HeadNorms" and len(node.inputs) != 3:
@@ -42,12 +49,27 @@ def lower_for_gpu(model: ir.Model, dtype: ir.DataType, wide: Container[str] = ()
             ir.convenience.replace_nodes_and_values(
                 graph, node, [node], builder.nodes, node.outputs, [result]
             )
+        elif node.op_type == "Gemm" and dtype == ir.DataType.FLOAT16:
+            _sum_in_fp32(graph, node)
         elif node.op_type == "TreeAttention":  # TensorRT finds a plugin by these, not by its domain
             node.attributes.add(ir.AttrString("plugin_namespace", DOMAIN))
             node.attributes.add(ir.AttrString("plugin_version", "1"))
             node.attributes.add(ir.AttrInt64("window", node.attributes.get_int("window", 0)))
     _widen_ends(graph, dtype, wide)
-    model.ir_version, model.opset_imports[""] = _IR_VERSION, _OPSET
+    model.ir_version, model.opset_imports[""] = _QUANTISED if quantise else _PLAIN
+
+
+def _sum_in_fp32(graph: ir.Graph, product: ir.Node) -> None:
+    """TensorRT may add up fp16 products in fp16, unless it finds these casts around them."""
+    tape, (*factors, bias) = ir.tape.Tape(), (*product.inputs, None)[:3]
+    wide = [tape.op("Cast", [factor], {"to": ir.DataType.FLOAT}) for factor in factors]
+    result = tape.op(
+        "Cast", [tape.op("Gemm", wide, product.attributes)], {"to": ir.DataType.FLOAT16}
+    )
+    result = result if bias is None else tape.op("Add", [result, bias])
+    ir.convenience.replace_nodes_and_values(
+        graph, product, [product], tape.nodes, product.outputs, [result]
+    )
 
 
 def _narrow(graph: ir.Graph, dtype: ir.DataType) -> None:

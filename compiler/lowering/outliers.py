@@ -17,7 +17,7 @@ from specc.compiler.lowering.packing import GROUP
 # The rounding error of a product of two int8 values, against its size.
 _RELATIVE_ERROR = 1 / 78
 # By the layers' type: well below the KL divergence that they cause themselves.
-_TOLERATED_DIVERGENCE = {"int8": 0.001, "int4": 0.01}
+_TOLERATED_DIVERGENCE = {"int8": 0.001, "int4": 0.01, "fp8": 0.01}
 
 
 def find_outliers(inputs: Tensor, weight: Tensor, layers_type: str) -> list[int]:

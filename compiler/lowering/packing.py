@@ -108,33 +108,39 @@ def _pack_int4(panels: Tensor, balance: Balance | None = None) -> list[Tensor]:
     importance = importance.view(-1, BLOCK)
     # A scale has a sign, so that the block's extreme weight gets the longer side of -8..7.
     extreme = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
+    scales = int4_scales(blocks, extreme, importance)
+    if balance is None:
+        scales = _with_exact_scales(blocks, extreme, scales)
+    scales = _finite(scales.half())
+    nibbles = int4_levels(blocks, scales.float()).add_(8).to(torch.uint8)
+    values = nibbles[..., : BLOCK // 2] | nibbles[..., BLOCK // 2 :] << 4
+    return [_by_quads(values), scales.squeeze(-1).transpose(1, 2)]
+
+
+def int4_scales(blocks: Tensor, extreme: Tensor, importance: Tensor) -> Tensor:
+    """Those with the least weighted error, of a few that put `extreme` near the level -8."""
     scales, most_explained = torch.zeros_like(extreme), torch.zeros_like(extreme)
     for extreme_level in _INT4_EXTREME_LEVELS:
-        levels = _int4_levels(blocks, extreme / extreme_level)
+        levels = int4_levels(blocks, extreme / extreme_level)
         weighted = levels * importance
         overlap = (weighted * blocks).sum(-1, True)
         fitted = overlap / (weighted * levels).sum(-1, True)  # least squares; NaN for zeros
         better = overlap * fitted > most_explained
         scales = torch.where(better, fitted, scales)
         most_explained = torch.where(better, overlap * fitted, most_explained)
-    if balance is None:
-        scales = _with_exact_scales(blocks, extreme, scales)
-    scales = _finite(scales.half())
-    nibbles = _int4_levels(blocks, scales.float()).add_(8).to(torch.uint8)
-    values = nibbles[..., : BLOCK // 2] | nibbles[..., BLOCK // 2 :] << 4
-    return [_by_quads(values), scales.squeeze(-1).transpose(1, 2)]
+    return scales
 
 
 def _with_exact_scales(blocks: Tensor, extreme: Tensor, scales: Tensor) -> Tensor:
     """A block that was quantised to 16 levels before gets the scale that gives them back."""
     for level in range(-1, -9, -1):
         tried = extreme / level
-        errors = (_int4_levels(blocks, tried) * tried - blocks).abs().amax(-1, keepdim=True)
+        errors = (int4_levels(blocks, tried) * tried - blocks).abs().amax(-1, keepdim=True)
         scales = torch.where(errors <= extreme.abs() * 1e-6, tried, scales)
     return scales
 
 
-def _int4_levels(blocks: Tensor, scales: Tensor) -> Tensor:
+def int4_levels(blocks: Tensor, scales: Tensor) -> Tensor:
     return (blocks / torch.where(scales == 0, 1, scales)).round_().clamp_(-8, 7)
 
 

@@ -1,6 +1,7 @@
 """The number types that each back end has, and the lowering that gives a graph them."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -8,6 +9,7 @@ import onnx_ir as ir
 from specc.compiler.lowering.cpu import lower_for_cpu
 from specc.compiler.lowering.gpu import lower_for_gpu
 from specc.compiler.lowering.packing import Balance
+from specc.compiler.lowering.qdq import quantise_layers
 from specc.runtime.bundle.contract import FEATURES, StateSpec
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
@@ -17,7 +19,7 @@ _FLOATS = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": ir
 _CPU_KV_CHOICES = ("fp16", "int8")
 _CHOICES = {
     "onnxruntime": ("int8", "int4", "fp32"),
-    "tensorrt": ("fp16", "bf16"),
+    "tensorrt": ("fp16", "bf16", "int4", "fp8"),
     "torch": ("fp16", "bf16", "fp32"),
 }
 
@@ -32,11 +34,11 @@ def require_weights(backend: str, role: str, weights: str | None) -> None:
 
 
 def default_weights(backend: str, stored_as: str) -> str:
-    """The source's own type if the back end has it, but on the CPU never floats."""
+    """On a GPU, the source's own floats if the back end has them. On the CPU, never floats."""
     choices = _CHOICES[backend]
     if backend == "onnxruntime":
         return "int4" if stored_as == "int4" else "int8"
-    return stored_as if stored_as in choices else choices[0]
+    return stored_as if stored_as in choices and stored_as in _FLOATS else choices[0]
 
 
 def require_kv(backend: str, kv: str | None) -> None:
@@ -46,10 +48,11 @@ def require_kv(backend: str, kv: str | None) -> None:
         )
 
 
-def types_for(weights: str, kv: str | None = None) -> dict[str, str]:
+def types_for(backend: str, weights: str, kv: str | None = None) -> dict[str, str]:
     if weights in _FLOATS:
         return {"weights": weights, "activations": weights, "kv": kv or weights}
-    return {"weights": weights, "activations": "int8", "kv": kv or "fp16"}
+    activations = "int8" if backend == "onnxruntime" else "fp16"
+    return {"weights": weights, "activations": activations, "kv": kv or "fp16"}
 
 
 def lower(
@@ -57,13 +60,16 @@ def lower(
     backend: str,
     entry: ModelEntry,
     balances: Mapping[ir.Value, Balance],
+    peaks: Mapping[ir.Value, float],
     head_outliers: Sequence[int],
 ) -> None:
     weights = entry.types["weights"]
     if backend == "onnxruntime":
         lower_for_cpu(model, weights, balances, head_outliers, bool(entry.draft_head))
     else:
-        lower_for_gpu(model, _FLOATS[weights], entry.contract.of_kind(FEATURES))
+        quantise = partial(quantise_layers, kind=weights, balances=balances, peaks=peaks)
+        dtype, wide = _FLOATS[entry.types["activations"]], entry.contract.of_kind(FEATURES)
+        lower_for_gpu(model, dtype, wide, None if weights in _FLOATS else quantise)
     for value in (*model.graph.inputs, *model.graph.outputs):
         if isinstance(state := entry.contract.tensors.get(str(value.name)), StateSpec):
             # A new type, since clones of one trace share theirs.

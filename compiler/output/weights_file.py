@@ -14,6 +14,7 @@ from specc.compiler.output.staging import require_space
 from specc.runtime.bundle.manifest import TensorEntry
 
 ALIGNMENT = 4096
+_KEPT_AS_BYTES = (ir.DataType.INT4, ir.DataType.FLOAT8E4M3FN)  # which NumPy lacks
 
 
 def write_weights(model: ir.Model, path: Path, label: str) -> dict[str, TensorEntry]:
@@ -27,14 +28,15 @@ def write_weights(model: ir.Model, path: Path, label: str) -> dict[str, TensorEn
     with path.open("wb") as file, bar:
         for value, tensor in tensors.items():
             assert value.name is not None
-            array = tensor.numpy()
+            is_native = tensor.dtype not in _KEPT_AS_BYTES
+            array = tensor.numpy() if is_native else np.frombuffer(tensor.tobytes(), np.uint8)
             entries[value.name] = entry = _write(file, array)
             value.const_value = ir.ExternalTensor(
                 path.name,
                 entry.offset,
                 array.nbytes,
                 tensor.dtype,
-                shape=ir.Shape(entry.shape),
+                shape=ir.Shape(tensor.shape.numpy()),
                 name=value.name,
             )
             bar.update(array.nbytes)

@@ -6,7 +6,7 @@
 
 namespace specc {
 
-constexpr int kStages = 3;  // 96 KiB at head size 128, which sm_86 and sm_89 just hold
+constexpr int kStages = 3;  // 96 KiB at most, which sm_86 and sm_89 just hold
 
 // A block's warps form a grid: each row has its own queries, and each column its part of a tile.
 template <int kRows, int kColumns>
@@ -14,7 +14,6 @@ struct WarpGrid {
   static constexpr int kWarpRows = kRows, kWarpColumns = kColumns, kWarps = kRows * kColumns;
   static constexpr int kThreads = kWarps * kWarp;
   static constexpr int kQueries = kRows * kWarpQueries;
-  static constexpr int kWarpEntries = kTileEntries / kColumns;
 };
 
 template <int kHeadSize, class Grid>
@@ -91,6 +90,7 @@ template <class Half, int kHeadSize, class Grid>
 __device__ void store(const TreeAttention& call, Queries queries,
                       const AttendMemory<kHeadSize, Grid>& memory) {
   constexpr int kSlices = kHeadSize / kSliceSize;
+  if (Grid::kThreads % kSlices && threadIdx.x >= Grid::kThreads / kSlices * kSlices) return;
   const int slice = threadIdx.x % kSlices;
   for (int query = threadIdx.x / kSlices; query < queries.count;
        query += Grid::kThreads / kSlices) {
@@ -111,13 +111,14 @@ __device__ void store(const TreeAttention& call, Queries queries,
 
 template <class Half, int kHeadSize, class Grid>
 __global__ void __launch_bounds__(Grid::kThreads) attend(TreeAttention call) {
+  constexpr int kEntries = kTileEntries<kHeadSize>, kWarpEntries = kEntries / Grid::kWarpColumns;
   auto& memory = shared_memory<AttendMemory<kHeadSize, Grid>>();
   allow_next_kernel();
   const Queries queries = find_queries<Grid::kQueries>(call);
   if (queries.count == 0) return wait_for_previous_kernel();
   const Entries entries = find_entries(call, queries, memory.tail_lens);
-  const int too_old = call.window ? max(entries.prefix_len - call.window, 0) / kTileEntries : 0;
-  const int tiles = ceil_div(entries.end, kTileEntries) - too_old;
+  const int too_old = call.window ? max(entries.prefix_len - call.window, 0) / kEntries : 0;
+  const int tiles = ceil_div(entries.end, kEntries) - too_old;
   const int first_tile = too_old + tiles * blockIdx.z / gridDim.z;
   const int end_tile = too_old + tiles * (blockIdx.z + 1) / gridDim.z;
   wait_for_previous_kernel();
@@ -133,7 +134,7 @@ __global__ void __launch_bounds__(Grid::kThreads) attend(TreeAttention call) {
 
   const int warp_row = threadIdx.x / kWarp / Grid::kWarpColumns;
   const int warp_column = threadIdx.x / kWarp % Grid::kWarpColumns;
-  WarpAttention<Half, kHeadSize, Grid::kWarpEntries> warp;
+  WarpAttention<Half, kHeadSize, kWarpEntries> warp;
   SPECC_UNROLL
   for (int side = 0; side < 2; ++side) {  // spare lanes repeat the last query
     const int query = min(warp_row * kWarpQueries + warp.own_query(side), queries.count - 1);
@@ -146,7 +147,7 @@ __global__ void __launch_bounds__(Grid::kThreads) attend(TreeAttention call) {
     wait_for_copies<kStages - 2>();
     __syncthreads();  // this tile has arrived, and every warp has left the one before
     start_loading(tile + kStages - 1);
-    const int first = tile * kTileEntries + warp_column * Grid::kWarpEntries;
+    const int first = tile * kEntries + warp_column * kWarpEntries;
     if (warp_row * kWarpQueries < queries.count && first < entries.end) {
       warp.attend(memory.stages[tile % kStages], first, entries, call.scale);
     }

@@ -8,12 +8,14 @@ namespace specc {
 namespace {
 
 constexpr int kMaxSplits = 32;
-constexpr int kWorkspacePartials = 32768;
+constexpr int kWorkspaceBytes = 32768 * sizeof(Partial<128>);
 
 // As many as fill the GPU without starting a second wave of blocks.
+template <int kHeadSize>
 int splits_for(const TreeAttention& call, int blocks) {
-  const int tiles = ceil_div(call.table_width * kPageSize, kTileEntries);
-  const int fit = kWorkspacePartials / call.heads / call.rows;
+  const int tiles = ceil_div(call.table_width * kPageSize, kTileEntries<kHeadSize>);
+  const int fit = kWorkspaceBytes / static_cast<int>(sizeof(Partial<std::max(kHeadSize, 128)>)) /
+                  call.heads / call.rows;
   return std::max(1, std::min({multiprocessors() / blocks, tiles, fit, kMaxSplits}));
 }
 
@@ -22,8 +24,9 @@ const char* launch_attend(const TreeAttention& call, void* stream) {
   const int queries = call.rows * (call.heads / call.kv_heads);
   const int least_blocks = std::max(ceil_div(queries, Grid::kQueries), call.sequences);
   const int most_blocks = ceil_div(queries, Grid::kQueries) + call.sequences - 1;
-  const int splits = splits_for(call, least_blocks * call.kv_heads);
+  const int splits = splits_for<kHeadSize>(call, least_blocks * call.kv_heads);
 
+  static_assert(sizeof(AttendMemory<kHeadSize, Grid>) <= 99 << 10, "sm_86 has no more");
   const Launch attention{dim3(most_blocks, call.kv_heads, splits), Grid::kThreads,
                          sizeof(AttendMemory<kHeadSize, Grid>), stream, /*overlapped=*/true};
   const char* error = attention(attend<Half, kHeadSize, Grid>, call);
@@ -43,20 +46,30 @@ const char* launch(const TreeAttention& call, void* stream) {
 
   // The smallest block that holds an average sequence's queries, so that it reads each tile once.
   const int queries = ceil_div(call.rows, call.sequences) * (call.heads / call.kv_heads);
-  if (queries <= 32) return launch_attend<Half, kHeadSize, WarpGrid<2, 4>>(call, stream);
-  if (queries <= 64) return launch_attend<Half, kHeadSize, WarpGrid<4, 2>>(call, stream);
-  return launch_attend<Half, kHeadSize, WarpGrid<8, 1>>(call, stream);
+  if constexpr (kHeadSize > 128) {  // more warps' results would not fit in shared memory
+    if (queries <= 32) return launch_attend<Half, kHeadSize, WarpGrid<2, 2>>(call, stream);
+    return launch_attend<Half, kHeadSize, WarpGrid<4, 1>>(call, stream);
+  } else {
+    if (queries <= 32) return launch_attend<Half, kHeadSize, WarpGrid<2, 4>>(call, stream);
+    if (queries <= 64) return launch_attend<Half, kHeadSize, WarpGrid<4, 2>>(call, stream);
+    return launch_attend<Half, kHeadSize, WarpGrid<8, 1>>(call, stream);
+  }
 }
 
 template <class Half>
 const char* launch(const TreeAttention& call, void* stream) {
-  return call.head_size == 64 ? launch<Half, 64>(call, stream) : launch<Half, 128>(call, stream);
+  if (call.head_size == 64) return launch<Half, 64>(call, stream);
+  if (call.head_size == 96) return launch<Half, 96>(call, stream);
+  return call.head_size == 128 ? launch<Half, 128>(call, stream) : launch<Half, 256>(call, stream);
 }
 
 }  // namespace
 
 const char* specc_check_attention(const TreeAttention* call) {
-  if (call->head_size != 64 && call->head_size != 128) return "head_size must be 64 or 128";
+  const int size = call->head_size;
+  if (size != 64 && size != 96 && size != 128 && size != 256) {
+    return "head_size must be 64, 96, 128 or 256";
+  }
   if (call->heads < 1 || call->kv_heads < 1 || call->heads % call->kv_heads) {
     return "heads must be a positive multiple of kv_heads";
   }
@@ -72,7 +85,7 @@ const char* specc_check_attention(const TreeAttention* call) {
   return nullptr;
 }
 
-size_t specc_workspace_bytes() { return kWorkspacePartials * sizeof(Partial<128>); }
+size_t specc_workspace_bytes() { return kWorkspaceBytes; }
 
 const char* specc_tree_attention(const TreeAttention* call, void* stream) {
   if (const char* error = specc_check_attention(call)) return error;

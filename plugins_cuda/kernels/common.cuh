@@ -16,6 +16,10 @@ __host__ __device__ constexpr int ceil_div(int amount, int unit) {
   return (amount + unit - 1) / unit;
 }
 
+// The threads that share a head, one for each chunk. It is a power of two, so some may be idle.
+template <int kHeadSize>
+constexpr int kHeadLanes = (kHeadSize == 96 ? 128 : kHeadSize) / kChunk;
+
 __device__ inline int clamp(int value, int low, int high) { return min(max(value, low), high); }
 
 __device__ inline bool is_slot(const TreeAttention& call, int slot) {

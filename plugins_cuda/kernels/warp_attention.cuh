@@ -34,12 +34,12 @@ class WarpAttention {
   // Takes in the entries from `first` on, which lie in `tile`.
   __device__ void attend(Tile& tile, int first, Entries entries, float scale) {
     Scores scores = {};
-    score(scores, tile, first % kTileEntries, scale * kLog2E);
+    score(scores, tile, first % kTileEntries<kHeadSize>, scale * kLog2E);
     if (first + kEntries > entries.prefix_len || first < max(oldest_[0], oldest_[1])) {
       hide_unseen(scores, first, entries);
     }
     to_weights(scores);
-    add_values(scores, tile, first % kTileEntries);
+    add_values(scores, tile, first % kTileEntries<kHeadSize>);
   }
 
   __device__ void save(Partial<kHeadSize> (&parts)[kWarpQueries]) const {

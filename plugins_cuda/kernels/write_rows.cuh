@@ -23,14 +23,14 @@ struct CacheColumn {
 // Makes many moves at once, with the effect of making them in order.
 template <int kHeadSize>
 __device__ void apply_moves(const TreeAttention& call, CacheColumn<kHeadSize> cache) {
-  constexpr int kChunks = kHeadSize / kChunk, kAtOnce = kWriteThreads / kChunks;
+  constexpr int kLanes = kHeadLanes<kHeadSize>, kAtOnce = kWriteThreads / kLanes;
   const auto* moves = reinterpret_cast<const int2*>(call.moves);
-  const int chunk = threadIdx.x % kChunks;
+  const int chunk = threadIdx.x % kLanes;
 
   for (int first = 0; first < call.move_count && moves[first].x >= 0; first += kAtOnce) {
-    const int mine = first + threadIdx.x / kChunks, end = min(first + kAtOnce, call.move_count);
+    const int mine = first + threadIdx.x / kLanes, end = min(first + kAtOnce, call.move_count);
     auto [source, destination] = mine < end ? moves[mine] : int2{-1, -1};
-    bool lands = is_slot(call, destination);
+    bool lands = chunk < kHeadSize / kChunk && is_slot(call, destination);
     if (lands) {
       for (int earlier = mine - 1; earlier >= first; --earlier) {
         if (moves[earlier].y == source) source = moves[earlier].x;
@@ -69,14 +69,15 @@ __device__ uint4 rotate(const uint4* head, int chunk, const float* rotary, int r
 // wait in `output` for the block that replaces them; a dead row's become its zeros.
 template <class Half, int kHeadSize>
 __global__ void __launch_bounds__(kWriteThreads) write_rows(TreeAttention call) {
-  constexpr int kChunks = kHeadSize / kChunk;
+  constexpr int kChunks = kHeadSize / kChunk, kLanes = kHeadLanes<kHeadSize>;
   allow_next_kernel();
-  const int head = blockIdx.x, chunk = threadIdx.x % kChunks;
+  const int head = blockIdx.x, chunk = threadIdx.x % kLanes;
   const bool is_query = head < call.heads, is_value = head >= call.heads + call.kv_heads;
   const CacheColumn<kHeadSize> cache{call, (head - call.heads) % call.kv_heads, is_value};
   if (!is_query) apply_moves(call, cache);
+  if (chunk >= kChunks) return;
 
-  for (int row = threadIdx.x / kChunks; row < call.rows; row += kWriteThreads / kChunks) {
+  for (int row = threadIdx.x / kLanes; row < call.rows; row += kWriteThreads / kLanes) {
     const size_t index = row;
     const auto* source = reinterpret_cast<const uint4*>(call.qkv);
     const int slot = call.slots[row];

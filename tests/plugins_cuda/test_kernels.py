@@ -106,6 +106,8 @@ class Layer:
         (6, 2, 64, bfloat16, 64),
         (2, 1, 128, bfloat16, 32),
         (2, 2, 64, np.float16, 0),
+        (1, 1, 96, np.float16, 96),
+        (1, 1, 256, bfloat16, 256),
     ],
 )
 def test_matches_the_reference_over_several_steps(
@@ -136,7 +138,7 @@ def test_a_window_counts_positions_on_each_node_s_own_path(machine, window):
     layer.compare(Batch.pack([texts[1].extend_chain([0] * 70, 0)]))
 
 
-@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("head_size", [64, 96, 128, 256])
 def test_grouped_heads_fill_whole_blocks_in_a_batch(machine, head_size):
     """The last sequence fills only a part of its block."""
     layer = Layer(machine, heads=4, head_size=head_size, window=150)
@@ -192,7 +194,10 @@ def test_a_bad_index_reaches_no_other_memory(machine):
 
 @pytest.mark.parametrize(
     ("sizes", "message"),
-    [({"head_size": 80}, "head_size must be 64 or 128"), ({"rotary": 24}, "a multiple of 16")],
+    [
+        ({"head_size": 80}, "head_size must be 64, 96, 128 or 256"),
+        ({"rotary": 24}, "a multiple of 16"),
+    ],
 )
 def test_a_size_that_the_kernel_lacks_is_refused(machine, sizes, message):
     layer = Layer(machine, **sizes)

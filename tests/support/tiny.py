@@ -17,6 +17,9 @@ TEMPLATE = (
 
 
 WINDOW = 12
+# For TensorRT: heads that the kernel takes, and matrices that are whole blocks of int4.
+QUANTISABLE = {"head_dim": 64, "hidden_size": 192, "intermediate_size": 256, "mlp_bias": True}
+QUANTISABLE |= {"initializer_range": 0.05}
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LONGROPE = {
     "type": "longrope",

@@ -18,7 +18,7 @@ from specc.tools.prompts.files import read_prompts
 
 _types = partial(
     flag,
-    metavar="int8|int4|fp32|fp16|bf16",
+    metavar="int8|int4|fp32|fp16|bf16|fp8",
     show_default="as stored, but int8 for floats on the CPU",
 )
 

@@ -1,13 +1,15 @@
 """The engine of both GPU back ends: buffers allocated once, and a CUDA graph for each bucket."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
+from math import prod
 from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 
-from specc.runtime.bundle.contract import FEATURES_OUT, HIDDEN, LOGITS
+from specc.runtime.bundle.contract import FEATURES_OUT, HIDDEN, LOGITS, state_sizes
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import NO_FEATURES, Batch, Features, Scores
 from specc.runtime.engines.cuda.buckets import LARGEST, Bucket, StagedInputs, input_offsets
@@ -16,9 +18,11 @@ from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.cuda.requirements import refuse, require_memory
 from specc.runtime.engines.cuda.scores import DeviceScores, LogitBuffer
 from specc.runtime.engines.memory import MemoryPlan, Needs, fit
+from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_ROWS, PREFILL_CHUNK
 
 _ALLOWANCE = 256 << 20  # for a pass's activations and workspaces
+_log = logging.getLogger("specc")
 
 
 class Bindings(NamedTuple):
@@ -30,6 +34,12 @@ class Bindings(NamedTuple):
 
 
 Forward = Callable[[Bindings], Work]
+
+
+def most_pages(model: ModelEntry) -> int:
+    """TensorRT counts a tensor's elements in 32 bits."""
+    page = max(prod(state.resolve(state_sizes(1))) for state in model.contract.states.values())
+    return (2**31 - 1) // page
 
 
 def plan_on_gpu(needs: Needs, gpu: str, free_bytes: int) -> MemoryPlan:
@@ -54,6 +64,7 @@ class GraphEngine:
         self._forward = forward
         self._pages = pages
         self._graphs: dict[Bucket, tuple[StagedInputs, Work]] = {}
+        self._captures = True
         self._contract = contract = model.contract
 
         largest = LARGEST.sizes(pages)
@@ -108,7 +119,15 @@ class GraphEngine:
         work = self._forward(Bindings(bucket, shapes, indices | self._addresses))
         # Libraries set themselves up in a first pass, which cannot be captured. Its rows are dead.
         self._launch(staged, work)
-        self._graphs[bucket] = staged, self._device.capture(work)
+        self._graphs[bucket] = staged, self._captured(work) if self._captures else work
+
+    def _captured(self, work: Work) -> Work:
+        try:
+            return self._device.capture(work)
+        except (SpeccError, RuntimeError) as error:
+            cause, self._captures = str(error).partition("\n")[0], False
+            _log.warning("Cannot capture a CUDA graph (%s), so passes will be slower", cause)
+            return work
 
     def _launch(self, staged: StagedInputs, work: Work) -> None:
         self._device.upload(self._inputs, staged.buffer)

@@ -6,7 +6,7 @@ from typing import Any
 
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
-from specc.runtime.limits import CUDA_HEAD_SIZES, MIN_COMPUTE_CAPABILITY
+from specc.runtime.limits import CUDA_HEAD_SIZES, MIN_COMPUTE_CAPABILITY, MIN_FP8_CAPABILITY
 from specc.runtime.system import CUDA_DRIVER
 
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
@@ -26,6 +26,13 @@ def require_driver() -> None:
         raise refuse("the NVIDIA driver finds no GPU", "check CUDA_VISIBLE_DEVICES")
     if status:
         raise refuse(f"the NVIDIA driver does not start (CUDA error {status})", "check nvidia-smi")
+
+
+def driver_version() -> str:
+    """The newest CUDA that the driver can run."""
+    version = ctypes.c_int()
+    ctypes.CDLL(CUDA_DRIVER).cuDriverGetVersion(ctypes.byref(version))
+    return f"{version.value // 1000}.{version.value % 1000 // 10}"
 
 
 def require_gpu(index: int, count: int) -> None:
@@ -57,16 +64,20 @@ def require_kernels_fit(
         if model.architecture.get("attention_softcap"):
             raise refuse(f"{model.name} caps its attention scores, and the CUDA kernel does not")
         if (size := model.architecture["head_size"]) not in CUDA_HEAD_SIZES:
-            sizes = " or ".join(map(str, CUDA_HEAD_SIZES))
+            sizes = "{}, {}, {} or {}".format(*CUDA_HEAD_SIZES)
             raise refuse(f"{model.name} has head size {size}, and the CUDA kernel takes {sizes}")
         if (turned := model.architecture.get("rotary_size") or 0) % 16:
             raise refuse(f"{model.name} rotates {turned} of a head, which is not a multiple of 16")
-    if capability < MIN_COMPUTE_CAPABILITY:
-        raise refuse(
-            "{} has compute capability {}.{}, and the CUDA kernel needs {}.{}".format(
-                gpu, *capability, *MIN_COMPUTE_CAPABILITY
+    least = {"the CUDA kernel": MIN_COMPUTE_CAPABILITY}
+    if any(model.types["weights"] == "fp8" for model in models):
+        least["fp8"] = MIN_FP8_CAPABILITY
+    for part, needed in least.items():
+        if capability < needed:
+            raise refuse(
+                "{} has compute capability {}.{}, and {} needs {}.{}".format(
+                    gpu, *capability, part, *needed
+                )
             )
-        )
 
 
 def require_memory(gpu: str, free_bytes: int, weight_bytes: int, buffer_bytes: int) -> None:

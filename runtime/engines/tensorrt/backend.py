@@ -10,13 +10,13 @@ from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import Engine
 from specc.runtime.engines.cuda import build, requirements
 from specc.runtime.engines.cuda.device import Work
-from specc.runtime.engines.cuda.engine import Bindings, GraphEngine, plan_on_gpu
+from specc.runtime.engines.cuda.engine import Bindings, GraphEngine, most_pages, plan_on_gpu
 from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.memory import Needs
 from specc.runtime.engines.tensorrt import builder
 from specc.runtime.engines.tensorrt.device import Gpu, PycudaDevice
 from specc.runtime.engines.tensorrt.plans import PlanStore
-from specc.runtime.limits import MIN_TENSORRT_VERSION
+from specc.runtime.limits import MIN_TENSORRT_VERSION, PAGE_SIZE
 
 
 class TensorRtBackend:
@@ -38,15 +38,26 @@ class TensorRtBackend:
         self._device = PycudaDevice(gpu, self._kernels)
 
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine:
+        if pages > (most := most_pages(model)):
+            raise requirements.refuse(
+                f"TensorRT takes a cache of up to {most * PAGE_SIZE:,} tokens for {model.name}",
+                "lower --cache-tokens",
+            )
         streamed = self.plan.streamed_layers(model)
-        settings = (builder.PROFILES, pages, build.sources_digest(), bool(streamed))
+        settings = (builder.PROFILES, build.sources_digest(), bool(streamed))
         graph = bundle.path / model.graph
         with self._device.current():
-            runtime = self._device.hold(trt.Runtime(builder.LOGGER))
+            runtime = self._device.hold(builder.create(trt.Runtime))
             plan = PlanStore(bundle.path, bundle.manifest, self.description).load(
                 model,
                 settings,
-                build=partial(builder.build_plan, graph, model, pages, streaming=bool(streamed)),
+                build=partial(
+                    builder.build_plan,
+                    graph,
+                    model,
+                    streaming=bool(streamed),
+                    current=self._device.current,
+                ),
                 read=runtime.deserialize_cuda_engine,
             )
             if plan is None:

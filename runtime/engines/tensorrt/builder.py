@@ -1,5 +1,7 @@
 """Turns a bundle's ONNX graph into a TensorRT plan."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,9 +10,13 @@ import tensorrt as trt
 
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.cuda.buckets import LARGEST, Bucket
-from specc.runtime.engines.cuda.requirements import refuse
+from specc.runtime.engines.cuda.engine import most_pages
+from specc.runtime.engines.cuda.requirements import driver_version, refuse
+from specc.runtime.engines.tensorrt.progress import BuildProgress
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_SEQUENCES, PREFILL_CHUNK
+
+_USUAL_PAGES = 128  # for which it times its kernels
 
 
 class Profile(NamedTuple):
@@ -44,10 +50,27 @@ class _Logger(trt.ILogger):  # type: ignore[misc]
 LOGGER = _Logger()  # TensorRT keeps the first that a process gives it
 
 
-def failure(action: str) -> SpeccError:
+class _Monitor(BuildProgress, trt.IProgressMonitor):  # type: ignore[misc]
+    def __init__(self, label: str) -> None:
+        BuildProgress.__init__(self, label)
+        trt.IProgressMonitor.__init__(self)
+
+
+def failure(action: str, remedy: str | None = None) -> SpeccError:
     cause = LOGGER.errors[0] if LOGGER.errors else "it gave no reason"  # the rest follow from it
     LOGGER.errors.clear()
-    return refuse(f"TensorRT cannot {action}: {cause}")
+    return refuse(f"TensorRT cannot {action}: {cause}", remedy)
+
+
+def create(kind: Callable[[_Logger], Any]) -> Any:
+    """A builder or a runtime. Where TensorRT makes none, its bindings raise a TypeError."""
+    try:
+        return kind(LOGGER)
+    except TypeError as error:
+        raise failure(
+            f"start in version {trt.__version__}, with a driver for CUDA {driver_version()}",
+            "upgrade the driver, install a TensorRT for that CUDA",
+        ) from error
 
 
 @cache
@@ -57,11 +80,18 @@ def load_plugin(library: Path) -> None:
 
 
 def build_plan(
-    graph: Path, model: ModelEntry, pages: int, timings: bytes, streaming: bool = False
+    graph: Path,
+    model: ModelEntry,
+    timings: bytes,
+    streaming: bool = False,
+    current: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> tuple[Any, bytes]:
-    """The plan, as a buffer, and the timing cache with what this build has added."""
+    """The plan, as a buffer, and the timing cache with what this build has added.
+
+    It takes a cache of any size. `current` makes the GPU a thread's own.
+    """
     LOGGER.errors.clear()
-    builder = trt.Builder(LOGGER)
+    builder = create(trt.Builder)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, LOGGER)
     if not parser.parse_from_file(str(graph)):
@@ -70,17 +100,24 @@ def build_plan(
     config = builder.create_builder_config()
     if streaming:
         config.set_flag(trt.BuilderFlag.WEIGHT_STREAMING)
+    pages = (1, _USUAL_PAGES, most_pages(model))
     for buckets in PROFILES:
+        sizes = [*map(Bucket.sizes, buckets, pages)]
         profile = builder.create_optimization_profile()
         for name, spec in model.contract.graph_inputs.items():
-            profile.set_shape(name, *(spec.resolve(bucket.sizes(pages)) for bucket in buckets))
+            profile.set_shape(name, *map(spec.resolve, sizes))
         config.add_optimization_profile(profile)
     for content in (timings, b""):  # a damaged cache only costs time
         timing_cache = config.create_timing_cache(content)
         if timing_cache is not None and config.set_timing_cache(timing_cache, False):
             break
 
-    plan = builder.build_serialized_network(network, config)
+    def build() -> Any:
+        with current():
+            return builder.build_serialized_network(network, config)
+
+    config.progress_monitor = monitor = _Monitor(model.name)
+    plan = monitor.watch(build)
     if plan is None:
         raise failure(f"build {model.name}")
     return plan, bytes(timing_cache.serialize())

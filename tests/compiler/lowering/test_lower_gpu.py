@@ -85,6 +85,16 @@ def test_features_and_draft_heads_match_the_torch_back_end(tmp_path):
             np.testing.assert_allclose(features, scores.features(), atol=0.3)  # they reach 20
 
 
+def test_every_fp16_product_is_summed_in_fp32(family_bundles):
+    path = family_bundles("opt", "torch", "fp16") / "target/model.onnx"
+    nodes = onnx.load(path, load_external_data=False).graph.node
+    casts = {node.output[0]: node.attribute[0].i for node in nodes if node.op_type == "Cast"}
+    factors = [casts.get(name) for node in nodes if node.op_type == "Gemm" for name in node.input]
+    assert factors == [onnx.TensorProto.FLOAT] * 2 * 9
+    expected = tiny.family_model("opt")(torch.tensor([TEXT])).logits[0]
+    np.testing.assert_allclose(evaluate(path), expected, atol=0.06)
+
+
 def test_norms_survive_activations_whose_squares_overflow_fp16(tmp_path):
     model = tiny.tiny_model(num_hidden_layers=1)
     model.model.embed_tokens.weight.mul_(5000)

@@ -2,6 +2,8 @@
 
 import shutil
 from dataclasses import dataclass, replace
+from unittest import TestCase
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -10,6 +12,7 @@ import torch
 from onnx import TensorProto, helper
 
 from specc.compiler.compile import compile_bundle
+from specc.runtime import SpeccError
 from specc.runtime.bundle.contract import (
     HIDDEN,
     INDEX,
@@ -163,6 +166,18 @@ def test_the_gpu_engine_allocates_pads_and_uploads_new_entries(bundles):
     assert bindings.addresses["sums"] == bindings.addresses["sums_out"]
     sizes = {memory.ctypes.data: memory.size for memory in device.memory}
     assert sizes[bindings.addresses["features"]] == 2 * PAGE_SIZE * 5 * 4
+
+
+@pytest.mark.parametrize("error", [SpeccError, RuntimeError])
+def test_the_gpu_engine_launches_plainly_where_it_cannot_capture(bundles, error):
+    model, device, runs = Manifest.read(bundles("fp16", backend="torch")).target, HostDevice(), []
+    device.capture = Mock(side_effect=error("not permitted\nand more"))
+    with TestCase().assertLogs("specc") as logged:
+        engine = GraphEngine(device, None, model, 2, lambda own: lambda: runs.append(own.bucket))
+    runs.clear()
+    engine.run(call(0))
+    assert runs == [(2, 1, 1)] and device.capture.call_count == 1
+    assert len(logged.output) == 1 and "(not permitted), so passes" in logged.output[0]
 
 
 def test_the_memory_plan_counts_new_states(bundle):

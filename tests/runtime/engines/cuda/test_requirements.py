@@ -67,7 +67,7 @@ def test_a_device_that_the_back_end_lacks(unread, backend, device, message):
 @pytest.mark.parametrize(
     ("backend", "options", "message"),
     [
-        ("tensorrt", {"weights": "fp32"}, "no fp32 weights for a target; use fp16 or bf16"),
+        ("tensorrt", {"weights": "fp32"}, "no fp32 weights for a target; use fp16 or bf16 or int4"),
         ("torch", {"draft_weights": "int8"}, "no int8 weights for a drafter"),
         ("torch", {"device": "cuda:0"}, "takes its --device when the bundle is loaded"),
     ],
@@ -85,7 +85,7 @@ def test_an_old_gpu():
 
 @pytest.mark.gpu
 def test_a_head_size_that_the_kernel_lacks(unread):
-    with pytest.raises(SpeccError, match=f"head size 16.*64 or 128{WAY_OUT}"):
+    with pytest.raises(SpeccError, match=f"head size 16.*64, 96, 128 or 256{WAY_OUT}"):
         load(unread("torch"))
 
 

@@ -3,7 +3,10 @@
 import importlib.util
 import logging
 import os
+import signal
 import sys
+import threading
+import time
 from dataclasses import replace
 from unittest import TestCase
 
@@ -15,7 +18,7 @@ from specc.runtime.bundle.manifest import FileEntry, Manifest
 from specc.runtime.engines.cuda import build
 from specc.runtime.engines.cuda.buckets import LARGEST, Bucket
 from specc.runtime.engines.tensorrt.plans import PlanStore
-from specc.runtime.options import CacheOptions
+from specc.runtime.engines.tensorrt.progress import BuildProgress
 from support import heads, tiny
 
 
@@ -40,8 +43,7 @@ def builder():
 def test_the_real_parser_and_builder_make_a_plan(builder, family_bundles, family, weights):
     folder = family_bundles(family, "torch", weights, **tiny.gpu_sizes(family))
     model = Manifest.read(folder).target
-    pages = CacheOptions().pages(model.context_length)
-    plan, _ = builder.build_plan(folder / model.graph, model, pages, b"")
+    plan, _ = builder.build_plan(folder / model.graph, model, b"")
     assert b"TreeAttention" in bytes(plan)
 
 
@@ -52,7 +54,7 @@ def test_stages_and_streamed_weights_make_plans_too(builder, tmp_path):
     manifest = Manifest.read(tmp_path / "out")
     for model in (manifest.target, *manifest.other_ranks):
         last, first = model is manifest.target, model is manifest.other_ranks[0]
-        plan, _ = builder.build_plan(tmp_path / "out" / model.graph, model, 8, b"", last)
+        plan, _ = builder.build_plan(tmp_path / "out" / model.graph, model, b"", last)
         assert (b"hidden_in" in bytes(plan)) != first
         assert (b"hidden_out" in bytes(plan)) != last
         assert b"input_ids" in bytes(plan) and b"logit_rows" in bytes(plan)  # even if unused
@@ -66,15 +68,69 @@ def test_draft_heads_and_stages_with_features_make_plans_too(builder, tmp_path):
     compile_bundle(source, tmp_path / "out", drafts=drafts, backend="tensorrt", stages=2)
     manifest = Manifest.read(tmp_path / "out")
     for model in (*manifest.models, *manifest.other_ranks):
-        plan, _ = builder.build_plan(tmp_path / "out" / model.graph, model, 8, b"")
+        plan, _ = builder.build_plan(tmp_path / "out" / model.graph, model, b"")
         assert all(name.encode() in bytes(plan) for name in model.contract.tensors)
+
+
+@pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
+@pytest.mark.parametrize("weights", ["int4", "fp8"])
+def test_quantised_weights_make_plans_too(builder, unbuilt_bundles, weights):
+    folder = unbuilt_bundles(weights)
+    model = Manifest.read(folder).target
+    plan, _ = builder.build_plan(folder / model.graph, model, b"")
+    assert b"TreeAttention" in bytes(plan)
+
+
+@pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
+def test_an_interrupt_stops_a_real_build(builder, unbuilt_bundles, monkeypatch):
+    answers, step_complete = [], BuildProgress.step_complete
+
+    def interrupted(self, *step):
+        if not answers:
+            time.sleep(0.1)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.5)
+        answers.append(step_complete(self, *step))
+        return answers[-1]
+
+    monkeypatch.setattr(BuildProgress, "step_complete", interrupted)
+    folder = unbuilt_bundles("fp16")
+    model = Manifest.read(folder).target
+    with pytest.raises(KeyboardInterrupt):
+        builder.build_plan(folder / model.graph, model, b"")
+    assert 0 < len(answers) < 5 and not any(answers)
+
+
+def test_a_build_is_told_to_stop_and_is_waited_for():
+    progress, stopped = BuildProgress("model"), threading.Event()
+
+    def build():
+        progress.phase_start("all", None, 1)
+        time.sleep(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        while progress.step_complete("all", 0):
+            time.sleep(0.01)
+        progress.phase_finish("all")
+        stopped.set()
+
+    with pytest.raises(KeyboardInterrupt):
+        progress.watch(build)
+    assert stopped.is_set()
+
+
+def test_a_tensorrt_that_cannot_start_gives_one_line_with_the_versions(builder, monkeypatch):
+    monkeypatch.setattr(builder, "driver_version", lambda: "12.2")
+    with pytest.raises(SpeccError, match=r"cannot start in version \d.*driver for CUDA 12\.2"):
+        builder.create(builder.trt.Refitter)  # the real bindings' TypeError, for lack of a plan
 
 
 def test_the_parser_s_reason_reaches_the_user(builder, bundles):
     folder = bundles("fp16", backend="torch")
     model = Manifest.read(folder).target
-    with pytest.raises(SpeccError, match=r"TensorRT cannot read .*head_size must be 64 or 128"):
-        builder.build_plan(folder / model.graph, model, 8, b"")  # its head size is 16
+    with pytest.raises(
+        SpeccError, match=r"TensorRT cannot read .*head_size must be 64, 96, 128 or 256"
+    ):
+        builder.build_plan(folder / model.graph, model, b"")  # its head size is 16
 
 
 def test_every_bucket_lies_within_its_profile(builder):
