@@ -12,7 +12,7 @@ OPENVINO_CORE := openvino==2026.4.1 openvino-tokenizers==2026.4.1.0
 # The packages under their installed names, for the linters and the GPU targets.
 LINKS := $(PACKAGES:%=build/links/specc/%)
 
-.PHONY: install demo triton triton-demo bench bench-serving compare soak test test-gpu bench-gpu lint format
+.PHONY: install demo triton triton-demo bench bench-serving compare soak test test-gpu bench-gpu prove-gpu lint format
 
 install: $(INSTALLED)
 
@@ -86,6 +86,9 @@ test-gpu: | $(LINKS)
 
 bench-gpu: | $(LINKS)
 	PYTHONPATH=$(CURDIR)/build/links:$$PYTHONPATH $(PYTHON) -m specc.tools.gpu.bench
+
+prove-gpu: | $(LINKS)
+	PYTHONPATH=$(CURDIR)/build/links:$$PYTHONPATH $(PYTHON) -m specc.tools.bench.gpu.prove
 
 build/links/specc/%:
 	@mkdir -p $(@D)

@@ -135,6 +135,14 @@ def disk_bytes_read() -> int:
     return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
+def kill_with_children(pid: int) -> None:
+    parent = psutil.Process(pid)
+    for process in (*parent.children(recursive=True), parent):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    parent.wait()
+
+
 def allocate(size: int, huge_pages: bool = True) -> Bytes:
     """Zeros in whole blocks, which take memory only where they have been written."""
     memory = mmap.mmap(-1, size + -size % BLOCK or BLOCK, flags=mmap.MAP_PRIVATE)

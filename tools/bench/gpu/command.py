@@ -24,7 +24,12 @@ from specc.runtime.options import Hardware, Options
 from specc.tools.bench import concurrency
 from specc.tools.bench import decoding as bench
 from specc.tools.bench.gpu.attention import Case, time_attention
-from specc.tools.bench.gpu.random_models import random_prompts, write_random_bundle
+from specc.tools.bench.gpu.random_models import (
+    LLAMA_1B,
+    LLAMA_7B,
+    random_prompts,
+    write_random_bundle,
+)
 from specc.tools.bench.report import format_report, format_table
 from specc.tools.bench.roofline import measure_passes
 from specc.tools.command import flag
@@ -44,6 +49,7 @@ _GPU = Hardware(device="cuda")
 _LONG_PREFIX = 2048
 _CLIENTS, _LOAD_CACHE_TOKENS = (4, 16, 64), 28_000
 _BUDGET = "8GB"
+_BACKENDS = ("torch", "tensorrt")
 
 
 def attention_table(kernels: Kernels) -> str:
@@ -100,16 +106,28 @@ def pass_report(path: Path) -> str:
 
 @click.command(help=__doc__)
 @flag("--kernel-only", "Time only the attention kernel, and skip the model.", is_flag=True)
-def main(kernel_only: bool) -> None:
+@flag("--quick", "Time only one client of a 1B model, with and without trees.", is_flag=True)
+@flag(
+    "--backend backends",
+    "Time the model on this back end.",
+    type=click.Choice(_BACKENDS),
+    multiple=True,
+    default=_BACKENDS,
+)
+def main(kernel_only: bool, quick: bool, backends: Sequence[str]) -> None:
     gpu = GpuBackend(Needs([], 0), index=0)
     click.echo(f"{gpu.description}, torch {torch.__version__}\n")
-    click.echo(attention_table(Kernels(kernel_library())))
-    for backend in () if kernel_only else ("torch", "tensorrt"):
+    if not quick:
+        click.echo(attention_table(Kernels(kernel_library())))
+    for backend in () if kernel_only else backends:
         if importlib.util.find_spec(backend) is None:
             click.echo(f"\n{backend} is not installed")
             continue
         with tempfile.TemporaryDirectory() as folder:
-            write_random_bundle(Path(folder), backend, "fp16")
+            write_random_bundle(Path(folder), backend, "fp16", LLAMA_1B if quick else LLAMA_7B)
+            if quick:  # any GPU holds it, so a refusal is a failure
+                click.echo(decoding_report(Path(folder)))
+                continue
             for report in (decoding_report, pass_report, load_report, offload_report):
                 try:
                     click.echo(f"\n{report(Path(folder))}")

@@ -35,6 +35,7 @@ _llama = partial(
     tied_embeddings=False,
 )
 LLAMA_7B = _llama(layers=32, hidden_size=4096, mlp_size=11008, heads=32, kv_heads=32, head_size=128)
+LLAMA_1B = _llama(layers=16, hidden_size=2048, mlp_size=8192, heads=32, kv_heads=8, head_size=64)
 LLAMA_68M = _llama(layers=2, hidden_size=768, mlp_size=3072, heads=12, kv_heads=12, head_size=64)
 
 
