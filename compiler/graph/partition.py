@@ -13,7 +13,7 @@ from onnx_ir.passes import common as passes
 
 from specc.compiler.sources.onnx.exported import read_tensor
 from specc.models.architecture import Architecture
-from specc.models.decoder import SHARDED_BY_INPUTS, SHARDED_BY_OUTPUTS, parameter_shapes
+from specc.models.decoder import SHARDED_BY_INPUTS, SHARDED_BY_OUTPUTS
 from specc.runtime.bundle.contract import (
     FEATURES_IN,
     FEATURES_OUT,
@@ -110,21 +110,12 @@ def divide(name: str, whole: Architecture, backend: str, stages: int, shards: in
                 f"--tensor-parallel {shards} does not divide the {count} {what} of {name}; "
                 f"use {' or '.join(map(str, fitting))}"
             )
-    borders = _borders(whole, stages)
+    borders = [-(-stage * whole.layers // stages) for stage in range(stages + 1)]
     return [
         Share(whole, range(borders[stage], borders[stage + 1]), shard, shards)
         for stage in (stages - 1, *range(stages - 1))
         for shard in range(shards)
     ]
-
-
-def _borders(whole: Architecture, stages: int) -> list[int]:
-    """The slowest stage sets a pipeline's pace, so the output head counts as work too."""
-    shapes = parameter_shapes(whole)
-    in_layers = sum(shape.numel() for name, shape in shapes.items() if name.startswith("layers."))
-    work = whole.layers * (1 + whole.vocab_size * whole.hidden_size / in_layers)
-    even = (round(stage * work / stages) for stage in range(stages + 1))
-    return [min(border, whole.layers - stages + stage) for stage, border in enumerate(even)]
 
 
 def _keep_layers(model: ir.Model, share: Share, own: Contract) -> None:

@@ -18,8 +18,6 @@ import torch
 
 from specc.compiler.compile import compile_bundle
 from specc.compiler.export import export
-from specc.compiler.graph.partition import divide
-from specc.models.architecture import Architecture
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.engines.backends import needs_of, open_backend
@@ -184,14 +182,6 @@ def test_every_released_format_still_gives_its_tokens(frozen, tmp_path):
     command = torchrun(2, "generate", folder, "Hello", *flags)
     done = subprocess.run(command, stdout=subprocess.PIPE, timeout=300, check=True)
     assert json.loads(done.stdout)["token_ids"] == expected
-
-
-@pytest.mark.parametrize(
-    ("vocab_size", "layers"), [(10, [4, 4, 4]), (3000, [2, 5, 5]), (10**6, [1, 10, 1])]
-)
-def test_the_stage_with_the_head_gets_fewer_layers(vocab_size, layers):
-    sizes = Architecture("", vocab_size, 9, 12, 64, 256, 4, 4, 16, 1e-5, True)
-    assert [len(share.layers) for share in divide("", sizes, "torch", 3, 1)] == layers
 
 
 def test_an_export_is_divided_as_its_checkpoint_is(checkpoint, tmp_path):
