@@ -42,6 +42,7 @@ def test_the_base_install_generates_without_torch(bundle, bundles, family_bundle
     assert done.returncode == 0, done.stderr
     expected = load(bundle).generate("Hello", max_tokens=20).token_ids
     assert json.loads(done.stdout)["token_ids"] == expected
+    assert run("env/bin/specc", "generate", bundle, "Hello", "--regex", "yes").stdout == "yes\n"
     for path in (bundle, family_bundles("gemma4_text")):
         assert run("env/bin/specc", "check", path).returncode == 0
     assert "install specc with its [compile] extra" in run("env/bin/specc", "compile", "x").stderr

@@ -67,8 +67,9 @@ class Grammars:
 
 def _after_trial(grammar: str) -> str:
     """llguidance bounds most of its work, but a long chain of rules overflows its stack."""
-    command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    command = [sys.executable, str(Path(__file__).with_name("grammar_trial.py"))]
+    paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"}
+    variables = os.environ | paths
     start, line, size = monotonic(), b"", 0
     with Popen(command, env=variables, stdin=PIPE, stdout=PIPE, stderr=DEVNULL) as trial:
         assert trial.stdin and trial.stdout
