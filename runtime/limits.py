@@ -1,11 +1,32 @@
 """Every limit that the docs or an error message state."""
 
+from typing import NamedTuple
+
 # One call of an engine
 PAGE_SIZE = 32  # tokens
 PREFILL_CHUNK = 128  # tokens
 MAX_TREE_NODES = 512
 MAX_ROWS = PREFILL_CHUNK + MAX_TREE_NODES  # also bounds a call's moves, and a sequence's tail
 MAX_SEQUENCES = 64
+
+
+class CallLimits(NamedTuple):
+    """The back end chooses them. The numbers above are the CPU's, and a small GPU's."""
+
+    prefill_chunk: int
+    tree_nodes: int  # of all trees together
+    sequences: int
+
+    @property
+    def rows(self) -> int:
+        return self.prefill_chunk + self.tree_nodes
+
+
+SMALL_CALLS = CallLimits(PREFILL_CHUNK, MAX_TREE_NODES, MAX_SEQUENCES)
+LARGE_CALLS, LARGE_GPU_BYTES = CallLimits(1024, 1024, 256), 15 * 10**9
+
+# A tree that a GPU grows by itself
+GROWN_CHILDREN, MAX_GROWN_NODES = 4, 64
 
 # A model with recurrent layers. Its room for each of these grows with the pages of its cache.
 PAGES_PER_SEQUENCE, LEAST_SEQUENCES = 8, 2  # that run at once
@@ -45,6 +66,7 @@ MAX_SHARED_TREE_DEPTH = 6  # of a fixed tree, each of whose levels takes a draft
 # A loaded model
 MAX_THREADS = 256
 MAX_CACHE_TOKENS = 1 << 24
+GPU_CACHE_SHARE = 0.75  # by default, of the memory that the weights and buffers leave
 PREFIX_CACHE_TOKENS = 8192  # by default, so that a long context does not fill with old prompts
 SUFFIX_INDEX_TOKENS = 1 << 16  # of earlier requests, for each tenant
 MAX_TENANTS = 16  # whose history the drafters remember
@@ -59,6 +81,7 @@ HEARTBEAT_TIMEOUT_SECONDS = 20
 # The kernels
 HEAD_SIZE_STEP, MAX_HEAD_SIZE = 16, 512
 CUDA_HEAD_SIZES = (64, 96, 128, 256)
+MAX_DRAWN_TOKENS = 1 << 19  # of a vocabulary from which a GPU samples
 MIN_COMPUTE_CAPABILITY = (8, 0)
 MIN_FP8_CAPABILITY = (8, 9)
 MIN_TENSORRT_VERSION = (10, 3)

@@ -177,6 +177,11 @@ class Options:
     def has_penalties(self) -> bool:
         return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
 
+    @property
+    def keeps_logits(self) -> bool:
+        """Whether nothing changes or masks them before the temperature."""
+        return not (self.has_penalties or self.logit_bias or self.min_tokens or self.is_constrained)
+
     @cached_property
     def functions(self) -> list[values.Function]:
         """The tools that the answer may call."""
@@ -224,6 +229,7 @@ class CacheOptions:
     tokens: int | None = None  # for all requests together; by default, one full context
     prefix_sharing: bool = True
     tree_nodes: int = MAX_TREE_NODES  # the most that there is room for
+    fills_gpu: bool = True  # whether the default on a GPU is most of its free memory instead
 
     def __post_init__(self) -> None:
         if self.tokens is not None and not (
@@ -240,7 +246,7 @@ class CacheOptions:
 
 
 # For measurements and checks, in which no run may lean on another.
-UNSHARED = CacheOptions(prefix_sharing=False)
+UNSHARED = CacheOptions(prefix_sharing=False, fills_gpu=False)
 
 
 def tree_nodes(widths: Sequence[int]) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.compiler.sources.base import Announce, Source
 from specc.compiler.sources.opening import open_source
 from specc.compiler.sources.text_assets import TextAssets
@@ -94,7 +94,7 @@ class Teacher:
             self.compile(scratch)
         options = Options(raw=raw, max_tokens=max_tokens, logprobs=TOP_TOKENS)
         path = self._source if self._is_bundle else scratch
-        with closing(Service.open(path, Hardware(), CacheOptions())) as service:
+        with closing(Service.open(path, Hardware(), CacheOptions(fills_gpu=False))) as service:
             jobs = (service.prepare(prompt, options) for prompt in prompts)
             for prompt, stream in start_ahead(
                 (job.request.tokens, Stream(service, job)) for job in jobs

@@ -12,6 +12,8 @@
 namespace specc {
 
 constexpr int kPageSize = 32;
+constexpr int kGrownChildren = 4, kMaxGrownNodes = 64;
+constexpr int kMaxDrawnTokens = 1 << 19;
 
 enum class HalfType : int32_t { kFp16, kBf16 };
 
@@ -47,13 +49,53 @@ struct Candidate {
   float logit, probability;
 };
 
+// How to sample at one position. With a sharpness of 0, the logits stay as they are.
+struct Draw {
+  uint64_t state[2], increment[2];  // of a PCG64, the low half first
+  float sharpness;                  // 1 / temperature
+  int32_t top_k;
+  float top_p, min_p;
+};
+
+struct Draws {
+  const Draw* each;       // [rows / rows_per_draw], or null
+  const int32_t* tokens;  // each logit's token, or null if that is its index
+  int32_t rows_per_draw;
+};
+
+struct GrownNode {
+  uint64_t path;   // a bit for itself, and for each ancestor below the root
+  int32_t source;  // (its parent + 1) * kGrownChildren + its rank
+  int32_t token;
+  float chance;  // of its whole path
+};
+
+// One level of each sequence's tree: `width` nodes, from `first` on, below the last `parents`.
+struct Growth {
+  const Candidate* candidates;              // [sequences, parents, kGrownChildren]
+  const int32_t* tokens;                    // as in Draws
+  const int32_t* tail_lens;                 // [sequences]: the rows up to the root, or 0 for none
+  const int32_t *prefix_lens, *page_table;  // as in TreeAttention
+  const float* hidden;                      // [sequences, parents, hidden_size], of a draft head
+  GrownNode* nodes;                         // [sequences, kMaxGrownNodes]
+  // The next pass's inputs, of `rows` rows. Only a draft head has feature_ids and parent_hidden.
+  int32_t *input_ids, *positions, *slots, *row_starts, *logit_rows, *moves, *feature_ids;
+  uint32_t* tree_mask;
+  float* parent_hidden;
+  int32_t sequences, rows, mask_words, table_width, hidden_size;
+  int32_t depth, first, parents, children, width;
+};
+
 // Needs the sizes only.
 SPECC_EXPORT const char* specc_check_attention(const TreeAttention* call);
 SPECC_EXPORT size_t specc_workspace_bytes();
 SPECC_EXPORT const char* specc_tree_attention(const TreeAttention* call, void* stream);
 
-// best[rows, k], best first; the lowest token wins a tie.
-SPECC_EXPORT const char* specc_top_k(const Logits* logits, int k, Candidate* best, void* stream);
+// best[rows, k], best first; the lowest token wins a tie. A row with a draw is first scaled and
+// truncated, and gets Gumbel noise, so that its best token is a sample.
+SPECC_EXPORT const char* specc_top_k(const Logits* logits, const Draws* draws, int k,
+                                     Candidate* best, void* stream);
+SPECC_EXPORT const char* specc_grow(const Growth* call, void* stream);
 // floats[rows, size]
 SPECC_EXPORT const char* specc_widen(const Logits* logits, float* floats, void* stream);
 

@@ -1,6 +1,7 @@
 """The one call that every model answers, on every back end. docs/design.md spells it out."""
 
 import math
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
@@ -38,6 +39,29 @@ class Update(NamedTuple):
     destination: int
 
 
+class Level(NamedTuple):
+    """Of a tree that an engine grows: the likeliest `nodes` among each parent's best `children`."""
+
+    children: int
+    nodes: int
+
+
+Beam = tuple[Level, ...]
+
+
+class Grown(NamedTuple):
+    """Such a tree. Its root has place 0, and the levels follow."""
+
+    sources: list[int]  # of the nodes from place 1: the parent's place x GROWN_CHILDREN + a rank
+    tokens: list[list[int]]  # the best after each place
+    probabilities: list[list[float]]
+
+
+# How an engine samples at one position: a PCG64's state and increment, then 1 / temperature, top-k,
+# top-p and min-p. All zeros leaves the logits as they are.
+DRAW_FORMAT = struct.Struct("<16s16sfiff")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Segment:
     """One sequence's rows in a call."""
@@ -53,6 +77,9 @@ class Segment:
     window: "Segment | None" = None  # the same rows, in the sliding windows' own pages
     head: HeadRows | None = None
     updates: Sequence[Update] = ()  # if the model has recurrent layers
+    # For a `Chooser`. A beam grows from its end. Each scored row, then each level, has a draw.
+    beam: Beam | None = None
+    draws: bytes = b""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +104,8 @@ class Batch:
     parent_hidden: Features | None = None
     feature_ids: Indices | None = None
     scored_ids: Indices | None = None
+    beam: Beam | None = None  # the same for all sequences
+    draws: bytes = b""
 
     def index(self, name: str) -> Indices:
         """Without pages of their own, windowed layers use the same ones as the others."""
@@ -99,10 +128,17 @@ class Batch:
             prefix_lens=_indices([s.prefix_len for s in segments]),
             logit_rows=_indices([row for rows in scored for row in rows]),
             updates=_updates(segments, ends) if segments[0].updates else None,
+            beam=segments[0].beam,
+            draws=_draws(segments) if any(s.draws for s in segments) else b"",
             **_pool_indices(segments, ""),
             **(_pool_indices(windows, WINDOW) if windows else {}),
             **(_head_inputs(segments, scored) if segments[0].head else {}),
         )
+
+
+def _draws(segments: Sequence[Segment]) -> bytes:
+    sizes = (DRAW_FORMAT.size * (s.scored + len(s.beam or ())) for s in segments)
+    return b"".join(s.draws or bytes(size) for s, size in zip(segments, sizes, strict=True))
 
 
 def _updates(segments: Sequence[Segment], ends: Sequence[int]) -> Indices:
@@ -170,6 +206,14 @@ class Scores(Protocol):
     def features(self) -> Features:
         """The call's `features_out`, if its contract has that."""
 
+    def drawn(self, index: int) -> int:
+        """The token that was sampled from a row which had a draw."""
+        raise TypeError("only a Chooser draws")
+
+    def grown(self, index: int) -> Grown:
+        """The tree below a row which had a beam. Such a call gives nothing else."""
+        raise TypeError("only a Chooser grows")
+
 
 def best_token(logits: Logits) -> int:
     token = int(logits.argmax())  # the first NaN, if there is one
@@ -190,7 +234,7 @@ class Engine(Protocol):
 class Stage(Engine, Protocol):
     """Runs a range of layers."""
 
-    # A buffer of MAX_ROWS rows for each hidden input and output in the model's contract. It lies
+    # A buffer of a call's rows for each hidden input and output in the model's contract. It lies
     # on the engine's device, and suits `torch.as_tensor`.
     hidden: Mapping[str, Any]
 
@@ -203,6 +247,14 @@ class Pipeline(Engine, Protocol):
 
     def start(self, batch: Batch) -> Callable[[], Scores]:
         """Returns at once, with the way to finish the batch. Finish batches in this order."""
+
+
+@runtime_checkable
+class Chooser(Engine, Protocol):
+    """Chooses tokens where the logits lie, so that the host need not wait for them."""
+
+    draws: bool
+    grows: bool
 
 
 @runtime_checkable

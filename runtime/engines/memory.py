@@ -11,7 +11,13 @@ from specc.models.architecture import Architecture
 from specc.runtime.bundle.contract import FEATURES
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
-from specc.runtime.limits import MAX_BUDGET_TREE_NODES, PAGE_SIZE, PREFILL_CHUNK
+from specc.runtime.limits import (
+    MAX_BUDGET_TREE_NODES,
+    PAGE_SIZE,
+    PREFILL_CHUNK,
+    SMALL_CALLS,
+    CallLimits,
+)
 from specc.runtime.options import UNSHARED, CacheOptions
 from specc.runtime.system import resident_memory
 
@@ -45,6 +51,7 @@ class Needs:
     budget: int | None = None
     tokenizer_bytes: int = 0
     on_gpu: bool = False
+    is_rank: bool = False  # of several
 
     def cache_bytes(self, cache: CacheOptions) -> int:
         return sum(
@@ -58,6 +65,7 @@ class MemoryPlan:
     cache: CacheOptions = UNSHARED
     streamed: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by the weights file
     expert_bytes: Mapping[str, int] = field(default_factory=dict)  # likewise: of cached experts
+    limits: CallLimits = SMALL_CALLS
 
     def streamed_layers(self, model: ModelEntry) -> Sequence[int]:
         return self.streamed.get(model.weights, ())

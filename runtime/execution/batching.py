@@ -9,9 +9,8 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import cache
 from typing import Generic, NamedTuple, TypeVar
 
-from specc.runtime.engines.base import Candidates, Features, Logits, Scores, Segment
+from specc.runtime.engines.base import Candidates, Features, Grown, Logits, Scores, Segment
 from specc.runtime.execution.runner import Runner
-from specc.runtime.limits import MAX_SEQUENCES, PREFILL_CHUNK
 
 # Calls of one turn go together, and the lowest turn goes first. It is a level of the trees, and a
 # drafter's name.
@@ -81,13 +80,15 @@ class MicroBatch(Generic[Key, Outcome]):
 
 def _next_group(calls: Mapping[Key, Call]) -> Iterator[Key]:
     """As many calls of the lowest turn as an engine takes at once."""
-    turn = min(call.turn for call in calls.values())
-    due = [key for key, call in calls.items() if call.turn == turn]
+    turn, runner, first = min(calls.values(), key=lambda call: call.turn)
+    due = [key for key, c in calls.items() if c.turn == turn and c.segment.beam == first.beam]
+    # Padding may double the sequences, and a spare one gets each level's rows too.
+    level_rows = 2 * max((level.nodes for level in first.beam or ()), default=0)
     rows = moves = 0
-    for count, key in enumerate(due[:MAX_SEQUENCES]):
-        rows += len(calls[key].segment.tokens)
+    for count, key in enumerate(due[: runner.limits.sequences]):
+        rows += max(len(calls[key].segment.tokens), level_rows)
         moves += len(calls[key].segment.moves)
-        if count and max(rows, moves) > calls[key].runner.tree_nodes + PREFILL_CHUNK:
+        if count and max(rows, moves) > runner.limits.rows:
             return
         yield key
 
@@ -104,6 +105,12 @@ class _OwnScores:
 
     def argmax(self, index: int) -> int:
         return self._scores.argmax(self._rows[index])
+
+    def drawn(self, index: int) -> int:
+        return self._scores.drawn(self._rows[index])
+
+    def grown(self, index: int) -> Grown:
+        return self._scores.grown(self._rows[index])
 
     def top_k(self, k: int, vocab_size: int) -> list[Candidates]:
         return self._top_k(k, vocab_size)[self._rows.start : self._rows.stop]

@@ -11,14 +11,19 @@ class PagePool:
     """A page is free, in use by one sequence or more, or cached: hashed, and kept for reuse."""
 
     def __init__(
-        self, pages: int, max_cached: int = 0, window: int = 0, recurrent: bool = False
+        self,
+        pages: int,
+        max_cached: int = 0,
+        window: int = 0,
+        recurrent: bool = False,
+        max_sequences: int = MAX_SEQUENCES,
     ) -> None:
         """With `max_cached` 0, no page is ever shared. A `window` adds a pool for its layers."""
         self.pages = pages
         self.window = window
         self.window_pool = PagePool(pages, max_cached) if window else None
         self.state_pools = StatePools(pages, max_cached > 0) if recurrent else None
-        self.max_sequences: int = self.state_pools.own.pages if self.state_pools else MAX_SEQUENCES
+        self.max_sequences: int = self.state_pools.own.pages if self.state_pools else max_sequences
         self.peak = 0  # the most that were ever in use or cached
         self._max_cached = max_cached
         self._free = list(range(pages))

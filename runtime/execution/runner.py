@@ -11,17 +11,23 @@ from numpy.typing import NDArray
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import Backend
-from specc.runtime.engines.base import Batch, Borrower, Engine, Pipeline, Scores, Segment
+from specc.runtime.engines.base import Batch, Borrower, Chooser, Engine, Pipeline, Scores, Segment
 from specc.runtime.execution.costs import costs_of
 from specc.runtime.execution.features import FeaturePages
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence
-from specc.runtime.limits import PREFILL_CHUNK, PREFIX_CACHE_TOKENS
+from specc.runtime.limits import MAX_TREE_NODES, PREFIX_CACHE_TOKENS, SMALL_CALLS, CallLimits
 from specc.runtime.options import UNSHARED, CacheOptions, pages_for
 
 
 class Runner:
-    def __init__(self, model: ModelEntry, engine: Engine, cache: CacheOptions = UNSHARED) -> None:
+    def __init__(
+        self,
+        model: ModelEntry,
+        engine: Engine,
+        cache: CacheOptions = UNSHARED,
+        limits: CallLimits = SMALL_CALLS,
+    ) -> None:
         self.model = model
         self.engine = engine
         self._pipeline = engine if isinstance(engine, Pipeline) else None
@@ -29,10 +35,16 @@ class Runner:
         kept = pages_for(cache.tokens or PREFIX_CACHE_TOKENS) if cache.prefix_sharing else 0
         window = model.architecture.get("pooled_window", 0)
         recurrent = bool(model.architecture.get("mixers"))
-        self.pool = PagePool(cache.pages(model.context_length), kept, window, recurrent)
+        self.pool = PagePool(
+            cache.pages(model.context_length), kept, window, recurrent, limits.sequences
+        )
         self.context_length = min(model.context_length, cache.tokens or model.context_length)
         self.prefix_sharing = cache.prefix_sharing
-        self.tree_nodes = cache.tree_nodes
+        self.tree_nodes = cache.tree_nodes  # of one request
+        is_cramped = cache.tree_nodes < MAX_TREE_NODES
+        self.limits = limits._replace(tree_nodes=cache.tree_nodes) if is_cramped else limits
+        self.draws = isinstance(engine, Chooser) and engine.draws
+        self.grows = isinstance(engine, Chooser) and engine.grows
         self.head_tokens = np.array(model.head_tokens, np.int32) if model.head_tokens else None
         self.costs = costs_of(model)
         self.passes = 0
@@ -53,14 +65,17 @@ class Runner:
         scores = finish()
         if self.features:
             self.features.write(batch, scores.features())
-        self.costs.record(len(batch.slots), perf_counter() - start)
+        levels = [len(batch.prefix_lens) * level.nodes for level in batch.beam or ()]
+        passes = 1 + len(levels)
+        rows = (len(batch.slots) + sum(levels)) // passes
+        self.costs.record(rows, (perf_counter() - start) / passes)
         self.passes += 1
         return scores
 
     def prefill(self, sequence: KvSequence, tokens: Sequence[int]) -> Scores:
         """Appends certain tokens to the sequence, in chunks, and scores the last one."""
-        for start in range(0, len(tokens), PREFILL_CHUNK):
-            end = start + PREFILL_CHUNK
+        for start in range(0, len(tokens), self.limits.prefill_chunk):
+            end = start + self.limits.prefill_chunk
             scored = 1 if end >= len(tokens) else 0
             scores = self.run(sequence.extend_chain(tokens[start:end], scored))
         return scores
@@ -79,7 +94,7 @@ def open_runners(bundle: Bundle, backend: Backend) -> list[Runner]:
 def open_runner(bundle: Bundle, model: ModelEntry, backend: Backend) -> Runner:
     cache = backend.plan.cache
     pages = cache.pages(model.context_length)
-    runner = Runner(model, backend.open(bundle, model, pages), cache)
+    runner = Runner(model, backend.open(bundle, model, pages), cache, backend.plan.limits)
     if model.contract.host_states:
         runner.features = FeaturePages(model, pages)
     runner.host_tensors = {name: bundle.tensor(model, t) for name, t in model.host_tensors.items()}

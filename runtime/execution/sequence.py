@@ -41,6 +41,10 @@ class KvSequence:
     def pages(self) -> int:
         return len(self._block_table)
 
+    @property
+    def block_table(self) -> Sequence[int]:
+        return tuple(self._block_table)
+
     def match_prefix(self, tokens: Sequence[int]) -> None:
         """Starts with the cached pages of the longest prefix, short of the last token."""
         while self.prefix_len + PAGE_SIZE < len(tokens):
@@ -94,7 +98,12 @@ class KvSequence:
             self._window.trim(self.pages)
 
     def extend(
-        self, tokens: Sequence[int], parents: Sequence[int], scored: int, certain: int = 0
+        self,
+        tokens: Sequence[int],
+        parents: Sequence[int],
+        scored: int,
+        certain: int = 0,
+        draws: bytes = b"",
     ) -> Segment:
         """Appends nodes to the tail, and returns the rows that the engine must run next.
 
@@ -115,10 +124,11 @@ class KvSequence:
             slots=[self._slot(entry) for entry in range(start, end)],
             masks=masks,
             prefix_len=self.prefix_len,
-            pages=tuple(self._block_table),
+            pages=self.block_table,
             moves=moves,
             scored=scored,
             updates=self._states.extend(parents, certain) if self._states else (),
+            draws=draws,
         )
         return self._with_window(segment, end - 1)
 
@@ -132,7 +142,7 @@ class KvSequence:
             slots=[self._slot(start)] * rows,
             masks=[mask] * rows,
             prefix_len=start,
-            pages=tuple(self._block_table),
+            pages=self.block_table,
             moves=(),
             scored=rows,
         )

@@ -13,12 +13,11 @@ from itertools import count, islice
 
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.limits import MAX_SEQUENCES
 from specc.runtime.options import pages_for
 from specc.runtime.speculation.decode import Request, Step
 
 _SPARE_PAGES = 2  # for each running request to grow into, or a newcomer would soon be preempted
-_LOOKAHEAD = 2 * MAX_SEQUENCES  # clients; so a step's work does not grow with the queue
+_LOOKAHEAD = 128  # clients; so a step's work does not grow with the queue
 
 
 @dataclass(eq=False)

@@ -14,7 +14,6 @@ from specc.runtime.execution.runner import Runner
 from specc.runtime.limits import (
     LEAST_SHARE_ROWS,
     MAX_AUTO_DEPTH,
-    MAX_ROWS,
     MAX_SHARED_TREE_DEPTH,
     PREFILL_CHUNK,
 )
@@ -55,7 +54,9 @@ class Scheduler:
         self, prompt: Sequence[int], options: Options, guide: Guide | None = None
     ) -> Request:
         """It runs once it is added."""
-        verifier = verifier_for(options, len(prompt), self.target.model.vocab_size)
+        verifier = verifier_for(
+            options, len(prompt), self.target.model.vocab_size, self.target.draws
+        )
         shape, drafters = self._drafting.plan(options, verifier)
         return Request(self.target, prompt, options, verifier, shape, drafters, guide)
 
@@ -165,7 +166,9 @@ class Scheduler:
     def _share(self, other_rows: int) -> int:
         """The rows that would double the time of a pass of these."""
         seconds = self.target.costs.seconds
-        rows = bisect_right(range(other_rows, MAX_ROWS), 2 * seconds(other_rows), key=seconds)
+        rows = bisect_right(
+            range(other_rows, self.target.limits.rows), 2 * seconds(other_rows), key=seconds
+        )
         return max(rows, LEAST_SHARE_ROWS)
 
     def _chunks(self) -> dict[Request, int]:
@@ -193,10 +196,11 @@ class Scheduler:
         clients = {*map(self.admission.client_of.__getitem__, prefilling)}
         clients.update(self.admission.candidates())
         decoding = self._by_client(r for r in self.running if r.decoding).keys()
+        chunk = self.target.limits.prefill_chunk
         if not decoding or len(clients | decoding) == 1:
-            return PREFILL_CHUNK
+            return chunk
         others = sum(self._last_rows[client] for client in decoding - clients)
-        return min(len(clients) * self._share(max(others, 1)), PREFILL_CHUNK)
+        return min(len(clients) * self._share(max(others, 1)), chunk)
 
     def _in_order(self, prefilling: Sequence[Request]) -> Iterator[Request]:
         yield from filter(self.running.__contains__, prefilling)
@@ -208,7 +212,7 @@ class Scheduler:
 
     def _shorter_than(self, first: Request) -> Request | None:
         """Another client's prompt that would otherwise wait for longer than its own prefill."""
-        if first.pending_tokens <= PREFILL_CHUNK:
+        if first.pending_tokens <= self.target.limits.prefill_chunk:
             return None
         admission, own = self.admission, self.admission.client_of[first]
         lengths = {r: r.pending_tokens for r in self._idle(decoding=False)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from specc.runtime.engines.base import Scores, Segment
@@ -134,12 +134,14 @@ class Request:
         self.decoding = rows == self.pending_tokens
         scored = rows if self._scores_prompt else 1 if self.decoding else 0
         chunk = self._sequence.extend_chain(tokens[start : start + rows], scored)
-        scores = yield from self._score(chunk)
+        draft = Draft(tokens, self.guide)
+        draws = self._verifier.draws(draft, [0] * scored)
+        scores = yield from self._score(replace(chunk, draws=draws))
         if self._scores_prompt:
             self.prompt_logprobs += self._logprobs_in_prompt(scores, start, rows)
         step = None
         if self.decoding:
-            step = self._verify(Draft(tokens, self.guide), {ROOT: scored - 1}, scores)
+            step = self._verify(draft, {ROOT: scored - 1}, scores)
         for drafter in self._drafters:
             if drafter.reaches(len(tokens) + 1) and self._shape.wants(drafter, load):
                 yield from drafter.prefill(tokens[: start + rows])
@@ -154,7 +156,9 @@ class Request:
         rows = {node: row for row, node in enumerate(nodes)}
         tokens = [draft.tree.tokens[node] for node in nodes]
         parents = [rows.get(draft.tree.parents[node], NO_PARENT) for node in nodes]
-        scores = yield from self._score(self._sequence.extend(tokens, parents, scored=len(nodes)))
+        draws = self._verifier.draws(draft, map(draft.tree.depths.__getitem__, nodes))
+        segment = self._sequence.extend(tokens, parents, scored=len(nodes), draws=draws)
+        scores = yield from self._score(segment)
 
         step = self._verify(draft, rows, scores)
 

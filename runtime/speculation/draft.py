@@ -1,7 +1,7 @@
 """One step's merged tree, with who proposed each node and how."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from specc.runtime.engines.base import Indices
@@ -9,6 +9,8 @@ from specc.runtime.speculation.guide import Guide
 from specc.runtime.speculation.sampling import Probabilities
 from specc.runtime.speculation.tree import TokenTree
 from specc.runtime.text.matcher import Mask
+
+_BANDS = 5  # of chance, within which guesses count as alike
 
 
 class Trial(NamedTuple):
@@ -26,6 +28,10 @@ class Guess(NamedTuple):
     chance: float  # a first estimate that the target accepts it
     trial: Trial | None = None
 
+    @property
+    def band(self) -> int:
+        return int(self.chance * _BANDS)
+
 
 class Draft:
     def __init__(self, tokens: Sequence[int], guide: Guide | None = None) -> None:
@@ -36,6 +42,8 @@ class Draft:
         self.asked: dict[int, list[str]] = defaultdict(list)  # the drafters that expanded a node
         # In the order drawn, and apart from the nodes: two trials may share a node, or have none.
         self.trials: dict[int, list[Trial]] = {}
+        # For a shape that adds only some guesses: all of them by parent, with drafter and kind.
+        self.offers: dict[int, list[tuple[str, Guess, Hashable]]] = {}
         self.seconds = 0.0  # what `auto` expects its drafting and scoring to take
 
     def add(self, parent: int, drafter: str, guesses: Sequence[Guess]) -> list[int]:

@@ -1,6 +1,5 @@
 """Chooses each request's drafters and tree shape, and holds what requests learn for each other."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -13,12 +12,14 @@ from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.drafters.block import BlockDrafter
 from specc.runtime.speculation.drafters.eagle import EagleDrafter
 from specc.runtime.speculation.drafters.grammar import GrammarDrafter
+from specc.runtime.speculation.drafters.growing import GrowingDrafter, GrowingEagleDrafter
 from specc.runtime.speculation.drafters.lookup import LookupDrafter
 from specc.runtime.speculation.drafters.model import ModelDrafter
 from specc.runtime.speculation.drafters.recycling import RecyclingDrafter
 from specc.runtime.speculation.drafters.suffix import SuffixDrafter, SuffixIndex
 from specc.runtime.speculation.shapes.auto import AutoShape
 from specc.runtime.speculation.shapes.base import Expansion, TreeShape
+from specc.runtime.speculation.shapes.beam import BeamShape
 from specc.runtime.speculation.verifiers import Verifier
 
 _HEAD_DRAFTERS: dict[str, type[ModelDrafter]] = {
@@ -27,6 +28,7 @@ _HEAD_DRAFTERS: dict[str, type[ModelDrafter]] = {
     "assistant": AssistantDrafter,
     "block": BlockDrafter,
 }
+_GROWING = {ModelDrafter: GrowingDrafter, EagleDrafter: GrowingEagleDrafter}
 
 
 class Drafting:
@@ -34,23 +36,21 @@ class Drafting:
         self._target = target
         self._vocab_size = vocab_size = target.model.vocab_size
         self._tree_nodes = target.tree_nodes
-        self._models = models = {f"draft-{index}": runner for index, runner in enumerate(drafters)}
+        self._models = {f"draft-{index}": runner for index, runner in enumerate(drafters)}
         self._sharing = target.prefix_sharing
         # What a tenant's requests have taught the free drafters, by its `cache_salt`.
         self._history = lru_cache(MAX_TENANTS)(
             lambda _: (RecyclingDrafter(vocab_size), SuffixIndex())
         )
         # For each verifier, with a grammar and without, since each accepts at its own rate.
-        self._auto_shapes: dict[tuple[str, bool], AutoShape] = defaultdict(
-            lambda: AutoShape(target.costs, models, target.tree_nodes)
-        )
+        self._auto_shapes: dict[tuple[type, type, bool], TreeShape] = {}
 
     def plan(self, options: Options, verifier: Verifier) -> tuple[TreeShape, list[Drafter]]:
         salt = options.cache_salt
         recycling, index = self._history(salt) if self._sharing else (None, None)
         free: list[Drafter] = [LookupDrafter(), recycling or RecyclingDrafter(self._vocab_size)]
         models: list[Drafter] = [
-            _drafter_class(runner)(name, runner, self._target, verifier, salt)
+            _drafter_class(runner, verifier)(name, runner, self._target, verifier, salt)
             for name, runner in self._models.items()
         ]
         if options.widths is None:
@@ -59,7 +59,7 @@ class Drafting:
             if options.is_constrained:
                 free.insert(0, GrammarDrafter())
             # The free ones go first: where they are sure, no model need be asked.
-            return self._auto_shapes[options.method, options.is_constrained], free + models
+            return self._auto_shape(models, verifier, options), free + models
         drafters = (models or free) if options.widths else []
         if len(drafters) * tree_nodes(options.widths) > self._tree_nodes:
             raise SpeccError(
@@ -68,7 +68,16 @@ class Drafting:
             )
         return Expansion(options.widths, len(drafters)), drafters
 
+    def _auto_shape(
+        self, models: Sequence[Drafter], verifier: Verifier, options: Options
+    ) -> TreeShape:
+        is_grown = self._target.draws and verifier.engine_can_guess
+        kind = BeamShape if is_grown and all(model.grows for model in models) else AutoShape
+        new = kind(self._target.costs, self._models, self._target.limits.tree_nodes)
+        return self._auto_shapes.setdefault((kind, type(verifier), options.is_constrained), new)
 
-def _drafter_class(runner: Runner) -> type[ModelDrafter]:
+
+def _drafter_class(runner: Runner, verifier: Verifier) -> type[ModelDrafter]:
     head = runner.model.draft_head
-    return _HEAD_DRAFTERS[head.kind] if head else ModelDrafter
+    kind = _HEAD_DRAFTERS[head.kind] if head else ModelDrafter
+    return _GROWING.get(kind, kind) if runner.grows and verifier.engine_can_guess else kind

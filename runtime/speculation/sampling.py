@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.runtime.engines.base import Indices, Logits
+from specc.runtime.engines.base import DRAW_FORMAT, Indices, Logits
 from specc.runtime.options import Options
 from specc.runtime.results import TokenLogprobs
 
@@ -82,7 +82,20 @@ class Rng:
 
         It comes from the generator's raw bits, which NumPy keeps the same in every version.
         """
-        seeds = np.random.SeedSequence(self._seeds.entropy, spawn_key=(position,))
-        bits = np.random.PCG64(seeds).random_raw((size + 1) // 2).view(np.uint32)[:size]
+        bits = self._bits_at(position).random_raw((size + 1) // 2).view(np.uint32)[:size]
         factors: Probabilities = -1 / np.log((bits[tokens] + 0.5) * 2.0**-32)
         return factors
+
+    def draw(self, position: int, options: Options) -> bytes:
+        """What an engine needs to add the same noise to the same distribution."""
+        generator = self._bits_at(position).state["state"]
+        return DRAW_FORMAT.pack(
+            *(generator[name].to_bytes(16, "little") for name in ("state", "inc")),
+            1 / max(options.temperature, 1e-20),
+            min(options.top_k, 2**31 - 1),
+            options.top_p,
+            options.min_p,
+        )
+
+    def _bits_at(self, position: int) -> np.random.PCG64:
+        return np.random.PCG64(np.random.SeedSequence(self._seeds.entropy, spawn_key=(position,)))

@@ -5,8 +5,8 @@ that token, is the same for all. So a child that was not drawn, such as a look-u
 judging it as a certain proposal and finding the chosen token in it come to the same thing.
 """
 
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Iterable, Mapping
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from specc.runtime.speculation.tree import ROOT
 
 # A drafter samples among its best few tokens only. That is then its q, so nothing is inexact.
 _SAMPLED_CANDIDATES = 48
+_KEPT_DRAWS = 32  # the next step needs most of them again
 _UNSHAPED = Options(temperature=1)
 
 
@@ -27,6 +28,8 @@ def _all_tokens(vocab_size: int) -> Indices:
 
 
 class Verifier:
+    engine_can_guess = False  # whether its children are simply the best of a `Grown`
+
     def __init__(self, options: Options, prompt_len: int, vocab_size: int) -> None:
         self._options = options
         self._prompt_len = prompt_len
@@ -36,13 +39,7 @@ class Verifier:
         if options.logit_bias:
             self._bias = np.zeros(vocab_size, np.float32)
             self._bias[[*options.logit_bias]] = [*options.logit_bias.values()]
-        # Whether the best token is simply the one with the highest logit.
-        self._is_plain = not (
-            options.has_penalties
-            or options.logit_bias
-            or options.min_tokens
-            or options.is_constrained
-        )
+        self._is_plain = options.keeps_logits
 
     def walk(self, draft: Draft, rows: Mapping[int, int], scores: Scores) -> list[int]:
         """The tokens that this pass yields. `rows` has each scored node's row of `scores`."""
@@ -52,6 +49,10 @@ class Verifier:
             tokens.append(self._choose(draft, node, scores, rows[node]))
             node = draft.tree.children[node].get(tokens[-1])
         return tokens
+
+    def draws(self, draft: Draft, depths: Iterable[int]) -> bytes:
+        """For an engine that samples: how to, after nodes of these depths."""
+        return b""
 
     def candidates(self, children: int) -> int:
         """How many of a drafter's best tokens `guess` needs."""
@@ -101,6 +102,10 @@ def _likeliest(tokens: Indices, q: Probabilities, count: int) -> tuple[list[int]
 
 
 class Greedy(Verifier):
+    def __init__(self, options: Options, prompt_len: int, vocab_size: int) -> None:
+        super().__init__(options, prompt_len, vocab_size)
+        self.engine_can_guess = self._is_plain
+
     def candidates(self, children: int) -> int:
         return children if self._is_plain else super().candidates(children)
 
@@ -144,6 +149,22 @@ class Coupled(Verifier):
         return self._rng.gumbel_factors(draft.position_after(node), len(self._vocabulary), tokens)
 
 
+class CoupledInEngine(Coupled):
+    """The engine adds the noise, so that no row of logits need leave a GPU."""
+
+    engine_can_guess = True
+
+    def __init__(self, options: Options, prompt_len: int, vocab_size: int) -> None:
+        super().__init__(options, prompt_len, vocab_size)
+        self._draw = lru_cache(_KEPT_DRAWS)(partial(self._rng.draw, options=options))
+
+    def draws(self, draft: Draft, depths: Iterable[int]) -> bytes:
+        return b"".join([self._draw(len(draft.tokens) + depth) for depth in depths])
+
+    def _choose(self, draft: Draft, node: int, scores: Scores, row: int) -> int:
+        return scores.drawn(row)
+
+
 class MultiStep(Verifier):
     """Multi-step speculative sampling, over children drawn without replacement."""
 
@@ -178,5 +199,10 @@ class MultiStep(Verifier):
 _VERIFIERS = {"greedy": Greedy, "naive": Naive, "coupled": Coupled, "mss": MultiStep}
 
 
-def verifier_for(options: Options, prompt_len: int, vocab_size: int) -> Verifier:
+def verifier_for(
+    options: Options, prompt_len: int, vocab_size: int, engine_draws: bool = False
+) -> Verifier:
+    may_couple = options.temperature > 0 and options.verify in ("auto", "coupled")
+    if engine_draws and may_couple and options.keeps_logits:
+        return CoupledInEngine(options, prompt_len, vocab_size)
     return _VERIFIERS[options.method](options, prompt_len, vocab_size)

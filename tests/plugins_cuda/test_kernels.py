@@ -16,6 +16,8 @@ from specc.runtime.engines.cuda.buckets import padded
 from specc.runtime.engines.cuda.kernels import ATTENTION_INDICES
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
+from specc.runtime.options import Options
+from specc.runtime.speculation.sampling import Rng, distribution
 from support import cuda, reference
 from support.bundles import random_tree, scattered_pool
 
@@ -222,3 +224,25 @@ def test_top_k_matches_a_stable_sort(machine, dtype, size, k):
 def test_top_k_of_nan_is_still_distinct_tokens(machine):
     best, _ = machine(cuda.read_scores, np.full((1, 300), np.nan, np.float16), 300, 4)
     assert len(set(best["token"][0]) & set(range(300))) == 4
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("cut", [False, True], ids=["whole head", "cut head"])
+def test_a_draw_gives_the_host_s_sample(machine, dtype, cut):
+    truncations = [{}, {"top_k": 5}, {"top_k": 9999}, {"top_p": 0.6}, {"top_p": 1e-9}]
+    truncations += [{"min_p": 0.05}, {"top_k": 40, "top_p": 0.9, "min_p": 0.01}]
+    settings = [Options(temperature=1.3, **own) for own in truncations] + [
+        Options(temperature=1e-30)
+    ]
+    rng, noise, size, vocab_size = np.random.default_rng(0), Rng(7), 1500, 262_144
+    logits = rng.normal(0, 3, (len(settings), size)).round(1).astype(dtype)
+    tokens = rng.choice(vocab_size, size, replace=False).astype(np.int32) if cut else None
+    draws = b"".join(noise.draw(position, own) for position, own in enumerate(settings))
+    best, floats = machine(cuda.read_scores, logits, size, 4, draws, tokens)
+    for position, own in enumerate(settings):
+        factors = noise.gumbel_factors(position, vocab_size, tokens if cut else slice(size))
+        noisy = distribution(floats[position], own) * factors
+        expected = np.argsort(-noisy)[: min(4, np.count_nonzero(noisy))]
+        assert best["token"][position, : len(expected)].tolist() == expected.tolist()
+        shares = np.sort(noisy)[:-5:-1] / noisy.sum()
+        np.testing.assert_allclose(best["probability"][position], shares, 1e-3, 1e-9)

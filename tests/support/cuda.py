@@ -16,7 +16,13 @@ from pathlib import Path
 import numpy as np
 
 from specc.runtime.engines.cuda import build
-from specc.runtime.engines.cuda.kernels import CANDIDATE, DeviceLogits, Kernels, attention_call
+from specc.runtime.engines.cuda.kernels import (
+    CANDIDATE,
+    DeviceLogits,
+    Draws,
+    Kernels,
+    attention_call,
+)
 
 STAND_IN = Path(__file__).parents[1] / "plugins_cuda" / "host"
 
@@ -116,12 +122,15 @@ def attend(kernels, memory, qkv, rotary, kv_pages, indices, window=0):
     return memory.get(call.output), memory.get(call.kv_pages)
 
 
-def read_scores(kernels, memory, logits, size, k):
+def read_scores(kernels, memory, logits, size, k, draws=b"", tokens=None):
     """The best k of each row's first `size` logits, and those logits as floats."""
     rows, stride = logits.shape
     source = DeviceLogits(memory.put(logits), half_type(logits), rows, size, stride)
     best = memory.put(np.zeros((rows, k), CANDIDATE))
     floats = memory.put(np.zeros((rows, size), np.float32))
-    kernels.top_k(source, k, best, None)
+    each = memory.put(np.frombuffer(draws, np.uint64)) if draws else None
+    kernels.top_k(
+        source, Draws(each, None if tokens is None else memory.put(tokens), 1), k, best, None
+    )
     kernels.widen(source, floats, None)
     return memory.get(best), memory.get(floats)

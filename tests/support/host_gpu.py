@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 import torch
 
+from specc.runtime.engines.cuda.buckets import Capacity
 from specc.runtime.engines.cuda.engine import GraphEngine
 from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.memory import MemoryPlan
@@ -52,9 +53,11 @@ class HostGpuBackend:
     description, cpu, plan = "the stand-in", None, MemoryPlan()
 
     def __init__(self, library):
-        self.device, self.kernels = HostDevice(), Kernels(library)
+        self.device, self._kernels = HostDevice(), Kernels(library)
 
     def open(self, bundle, model, pages):
         part = load_decoder(bundle, model, torch.device("cpu"))
-        forward = DecoderForward(part, model, self.device, self.kernels)
-        return GraphEngine(self.device, self.kernels, model, pages, forward)
+        forward = DecoderForward(part, model, self.device, self._kernels)
+        return GraphEngine(
+            self.device, self._kernels, model, Capacity.of(bundle, model, pages, self.plan), forward
+        )

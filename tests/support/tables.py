@@ -9,6 +9,7 @@ import numpy as np
 from specc.runtime.engines.cpu.engine import HostScores
 from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.execution.runner import Runner
+from specc.runtime.limits import SMALL_CALLS
 from specc.runtime.options import UNSHARED
 from specc.runtime.scheduling.scheduler import Scheduler
 
@@ -40,7 +41,12 @@ class FixedCosts:
 
 
 def table_scheduler(
-    target, drafters, target_costs=(1, 0.03), drafter_costs=(0.02, 0.002), cache=UNSHARED
+    target,
+    drafters,
+    target_costs=(1, 0.03),
+    drafter_costs=(0.02, 0.002),
+    cache=UNSHARED,
+    limits=SMALL_CALLS,
 ):
     def runner(table, costs):
         model = SimpleNamespace(
@@ -51,7 +57,7 @@ def table_scheduler(
             tensors={},
             architecture={},
         )
-        result = Runner(model, TableEngine(table), cache)
+        result = Runner(model, TableEngine(table), cache, limits)
         result.costs = FixedCosts(*costs)
         return result
 

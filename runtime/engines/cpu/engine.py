@@ -134,7 +134,7 @@ class OnnxRuntimeEngine:
         return HostScores(self._cpu, logits, arrays.get(FEATURES_OUT, NO_FEATURES))
 
 
-class HostScores:
+class HostScores(Scores):
     def __init__(self, cpu: Cpu, logits: Logits, features: Features = NO_FEATURES) -> None:
         self._cpu = cpu
         self._logits = logits

@@ -7,11 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specc.runtime.bundle.contract import INDICES, Sizes, TensorSpec, state_sizes
+from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import Batch
-from specc.runtime.limits import MAX_ROWS, MAX_SEQUENCES
+from specc.runtime.engines.memory import MemoryPlan
+from specc.runtime.limits import MAX_CACHE_TOKENS, MAX_ROWS, SMALL_CALLS, CallLimits
+from specc.runtime.options import pages_for
 from specc.runtime.system import Bytes, allocate
 
 _ALIGNMENT = 256  # TensorRT's
+_ROW_STEP = 256  # from about here on, a dead row costs as much as a live one
 
 
 class Bucket(NamedTuple):
@@ -19,29 +24,55 @@ class Bucket(NamedTuple):
     scored: int
     sequences: int
 
+
+class Bindings(NamedTuple):
+    """The shape and the device address of every tensor in the contract, for one bucket."""
+
+    bucket: Bucket
+    shapes: dict[str, tuple[int, ...]]
+    addresses: dict[str, int]
+
+
+class Capacity(NamedTuple):
+    """What an engine is built to hold."""
+
+    pages: int
+    context_length: int = MAX_CACHE_TOKENS
+    limits: CallLimits = SMALL_CALLS
+    vocab_size: int = 0  # the target's
+
     @classmethod
-    def holding(cls, batch: Batch) -> "Bucket":
-        rows, sequences = len(batch.slots), len(batch.prefix_lens)
-        if rows > MAX_ROWS or sequences > MAX_SEQUENCES:
+    def of(cls, bundle: Bundle, model: ModelEntry, pages: int, plan: MemoryPlan) -> "Capacity":
+        return cls(pages, model.context_length, plan.limits, bundle.manifest.target.vocab_size)
+
+    @property
+    def largest(self) -> Bucket:
+        return Bucket(self.limits.rows, self.limits.rows, self.limits.sequences)
+
+    def bucket_for(self, batch: Batch) -> Bucket:
+        rows, sequences, scored = len(batch.slots), len(batch.prefix_lens), len(batch.logit_rows)
+        if rows > self.limits.rows or sequences > self.limits.sequences:
             raise ValueError(f"{rows} rows of {sequences} sequences are too many for one call")
-        rows = min(_power_of_two(rows), MAX_ROWS)
-        return cls(rows, 1 if len(batch.logit_rows) <= 1 else rows, _power_of_two(sequences))
+        rows = self.padded_rows(rows)
+        scored = 1 if scored <= 1 else min(rows, max(_power_of_two(scored), _ROW_STEP))
+        return Bucket(rows, scored, _power_of_two(sequences))
 
-    def sizes(self, pages: int) -> Sizes:
+    def padded_rows(self, rows: int) -> int:
+        padded = _power_of_two(rows) if rows < _ROW_STEP else -(-rows // _ROW_STEP) * _ROW_STEP
+        return min(padded, self.limits.rows)
+
+    def sizes(self, bucket: Bucket) -> Sizes:
         return {
-            "rows": self.rows,
-            "logit_rows": self.scored,
-            "feature_rows": self.rows,
-            "mask_words": MAX_ROWS // 32,
-            "sequences": self.sequences,
-            "sequences_plus_one": self.sequences + 1,
-            "table_width": pages,
-            "moves": MAX_ROWS,
-            **state_sizes(pages),
+            "rows": bucket.rows,
+            "logit_rows": bucket.scored,
+            "feature_rows": bucket.rows,
+            "mask_words": max(bucket.rows, MAX_ROWS) // 32,
+            "sequences": bucket.sequences,
+            "sequences_plus_one": bucket.sequences + 1,
+            "table_width": min(self.pages, pages_for(self.context_length + MAX_ROWS)),
+            "moves": self.limits.rows,
+            **state_sizes(self.pages),
         }
-
-
-LARGEST = Bucket(MAX_ROWS, MAX_ROWS, MAX_SEQUENCES)
 
 
 def _power_of_two(size: int) -> int:
@@ -49,7 +80,11 @@ def _power_of_two(size: int) -> int:
 
 
 def input_offsets(indices: Mapping[str, TensorSpec], sizes: Sizes) -> tuple[dict[str, int], int]:
-    """Each index's place in a buffer that one copy uploads, and that buffer's size."""
+    """Each index's place in a buffer that one copy uploads, and that buffer's size.
+
+    Those with a row for each sequence come first, so they stay in place while a tree grows.
+    """
+    indices = dict(sorted(indices.items(), key=lambda item: "sequences" not in item[1].shape))
     aligned = (-(-spec.nbytes(sizes) // _ALIGNMENT) * _ALIGNMENT for spec in indices.values())
     *offsets, size = accumulate(aligned, initial=0)
     return dict(zip(indices, offsets, strict=True)), size
@@ -79,7 +114,8 @@ class StagedInputs:
 
 def padded(batch: Batch, pages: int) -> Batch:
     """As the engine would upload it."""
-    sizes = Bucket.holding(batch).sizes(pages)
+    capacity = Capacity(pages)
+    sizes = capacity.sizes(capacity.bucket_for(batch))
     staged = StagedInputs(INDICES, sizes, allocate(input_offsets(INDICES, sizes)[1]))
     staged.fill(batch)
     return Batch(**staged.views)

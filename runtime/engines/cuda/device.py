@@ -2,7 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from math import prod
 from typing import Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from specc.runtime.system import Bytes
 
@@ -34,3 +38,7 @@ class Device(Protocol):
         """Records the work as a CUDA graph, without running it."""
 
     def wait(self) -> None: ...
+
+
+def pinned_array(device: Device, dtype: DTypeLike, *shape: int) -> np.ndarray:
+    return device.pinned(prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)

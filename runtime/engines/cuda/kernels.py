@@ -13,6 +13,11 @@ from specc.runtime.errors import SpeccError
 
 HALF_TYPES = {"fp16": 0, "bf16": 1}
 CANDIDATE = np.dtype([("token", np.int32), ("logit", np.float32), ("probability", np.float32)])
+DRAW = np.dtype([("generator", "V32"), ("sharpness", np.float32), ("truncation", "V12")])
+GROWN_NODE = np.dtype(
+    [("path", np.uint64), ("source", np.int32), ("token", np.int32), ("chance", np.float32)],
+    align=True,
+)
 
 
 class TreeAttention(ctypes.Structure):
@@ -48,6 +53,22 @@ class DeviceLogits(ctypes.Structure):
     )
 
 
+class Draws(ctypes.Structure):
+    _fields_ = (("each", c_void_p), ("tokens", c_void_p), ("rows_per_draw", c_int32))
+
+
+class Growth(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("candidates", "tokens", "tail_lens", "prefix_lens")),
+        *((name, c_void_p) for name in ("page_table", "hidden", "nodes", "input_ids", "positions")),
+        *((name, c_void_p) for name in ("slots", "row_starts", "logit_rows", "moves")),
+        *((name, c_void_p) for name in ("feature_ids", "tree_mask", "parent_hidden")),
+        *((name, c_int32) for name in ("sequences", "rows", "mask_words", "table_width")),
+        *((name, c_int32) for name in ("hidden_size", "depth", "first", "parents", "children")),
+        ("width", c_int32),
+    )
+
+
 def checked_function(library: ctypes.CDLL, name: str, *arguments: Any) -> Callable[..., None]:
     """For one that returns null, or what went wrong."""
     function = getattr(library, name)
@@ -67,5 +88,8 @@ class Kernels:
         self.workspace_bytes: int = library.specc_workspace_bytes()
         attention, logits = POINTER(TreeAttention), POINTER(DeviceLogits)
         self.tree_attention = checked_function(library, "specc_tree_attention", attention, c_void_p)
-        self.top_k = checked_function(library, "specc_top_k", logits, c_int, c_void_p, c_void_p)
+        self.top_k = checked_function(
+            library, "specc_top_k", logits, POINTER(Draws), c_int, c_void_p, c_void_p
+        )
+        self.grow = checked_function(library, "specc_grow", POINTER(Growth), c_void_p)
         self.widen = checked_function(library, "specc_widen", logits, c_void_p, c_void_p)

@@ -1,82 +1,149 @@
 """Scores that stay on the GPU. Kernels write what is asked for straight into pinned memory."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
-from specc.runtime.engines.base import NO_FEATURES, Candidates, Features, Logits
-from specc.runtime.engines.cuda.device import Device
-from specc.runtime.engines.cuda.kernels import CANDIDATE, HALF_TYPES, DeviceLogits, Kernels
+from specc.runtime.engines.base import NO_FEATURES, Candidates, Features, Grown, Logits, Scores
+from specc.runtime.engines.cuda.device import Device, pinned_array
+from specc.runtime.engines.cuda.kernels import (
+    CANDIDATE,
+    DRAW,
+    HALF_TYPES,
+    DeviceLogits,
+    Draws,
+    Kernels,
+)
 from specc.runtime.errors import non_finite_logits
-from specc.runtime.limits import MAX_ROWS
+from specc.runtime.limits import GROWN_CHILDREN, MAX_ROWS
 
 _CANDIDATES_AT_ONCE = 64 * MAX_ROWS
 
 
 class LogitBuffer:
-    """Room for one call's logits, in half precision."""
+    """Room for one call's logits, in half precision. Use it inside the device's `current`."""
 
-    def __init__(self, device: Device, kernels: Kernels, half_type: str, vocab_size: int) -> None:
-        self.address = device.zeros(self.bytes_for(vocab_size))
-        self.vocab_size = vocab_size
-        self._device = device
+    def __init__(
+        self,
+        device: Device,
+        kernels: Kernels,
+        half_type: str,
+        shape: tuple[int, int],
+        vocab_size: int,
+        head_tokens: Sequence[int] = (),
+    ) -> None:
+        """Only the target's `vocab_size` tokens can be chosen, and a drafter may have more."""
+        rows, self.width = shape
+        self.address = device.zeros(2 * rows * self.width)
+        self.size = min(self.width, vocab_size)
+        self.device = device
         self._kernels = kernels
         self._type = HALF_TYPES[half_type]
-        self._best = device.pinned(_CANDIDATES_AT_ONCE * CANDIDATE.itemsize).view(CANDIDATE)
-        self._row = device.pinned(4 * vocab_size).view(np.float32)
+        self._best, self._drawn = pinned_array(device, CANDIDATE, 2, rows, GROWN_CHILDREN)
+        self._draws = pinned_array(device, DRAW, rows)
+        self._more = pinned_array(device, CANDIDATE, _CANDIDATES_AT_ONCE)
+        self._row = pinned_array(device, np.float32, self.width)
+        self._token_ids = np.array(head_tokens, np.int32)
+        self.head_tokens: int | None = None  # their address, for a head that is cut to some
+        if head_tokens:
+            self._staged_ids = device.pinned(self._token_ids.nbytes)
+            self._staged_ids[:] = self._token_ids.view(np.uint8)
+            self.head_tokens = device.zeros(self._token_ids.nbytes)
+            device.upload(self.head_tokens, self._staged_ids)
 
-    @staticmethod
-    def bytes_for(vocab_size: int) -> int:
-        return 2 * MAX_ROWS * vocab_size
+    def token_ids(self, columns: np.ndarray) -> np.ndarray:
+        return self._token_ids[columns] if self.head_tokens else columns
+
+    def rank(
+        self, rows: int, best: np.ndarray, draws: np.ndarray | None = None, rows_per_draw: int = 1
+    ) -> None:
+        """Enqueues the search for each row's first few candidates."""
+        drawing = Draws(
+            None if draws is None else draws.ctypes.data, self.head_tokens, rows_per_draw
+        )
+        logits, k = self._rows(0, rows, self.size), min(GROWN_CHILDREN, self.size)
+        self._kernels.top_k(logits, drawing, k, best.ctypes.data, self.device.stream)
+
+    def summarise(self, rows: int, draws: bytes) -> tuple[np.ndarray, np.ndarray]:
+        """Enqueues all that a step usually asks: the best tokens, and those with noise added."""
+        if rows:
+            self.rank(rows, self._best)
+        if rows and draws:
+            self._draws[:rows] = np.frombuffer(draws, DRAW)
+            self.rank(rows, self._drawn, self._draws)
+        k = min(GROWN_CHILDREN, self.size)
+        return tuple(
+            part.ravel()[: rows * k].reshape(rows, k) for part in (self._best, self._drawn)
+        )
 
     def top_k(self, rows: int, k: int, size: int) -> np.ndarray:
         """CANDIDATE[rows, k]"""
         best = np.empty((rows, k), CANDIDATE)
         at_once = _CANDIDATES_AT_ONCE // k
-        with self._device.current():
-            for first in range(0, rows, at_once):
-                part = best[first : first + at_once]
-                logits = self._rows(first, len(part), size)
-                self._kernels.top_k(logits, k, self._best.ctypes.data, self._device.stream)
-                self._device.wait()
-                part[:] = self._best[: part.size].reshape(part.shape)
+        for first in range(0, rows, at_once):
+            part = best[first : first + at_once]
+            logits = self._rows(first, len(part), size)
+            self._kernels.top_k(logits, Draws(), k, self._more.ctypes.data, self.device.stream)
+            self.device.wait()
+            part[:] = self._more[: part.size].reshape(part.shape)
         return best
 
     def row(self, index: int) -> Logits:
-        with self._device.current():
-            logits = self._rows(index, 1, self.vocab_size)
-            self._kernels.widen(logits, self._row.ctypes.data, self._device.stream)
-            self._device.wait()
+        logits = self._rows(index, 1, self.width)
+        self._kernels.widen(logits, self._row.ctypes.data, self.device.stream)
+        self.device.wait()
         return self._row.copy()
 
     def _rows(self, first: int, rows: int, size: int) -> DeviceLogits:
-        start = self.address + 2 * first * self.vocab_size
-        return DeviceLogits(start, self._type, rows, size, self.vocab_size)
+        start = self.address + 2 * first * self.width
+        return DeviceLogits(start, self._type, rows, size, self.width)
 
 
-class DeviceScores:
-    def __init__(self, logits: LogitBuffer, rows: int, features: Features = NO_FEATURES) -> None:
+class DeviceScores(Scores):
+    def __init__(
+        self,
+        logits: LogitBuffer,
+        best: np.ndarray,
+        drawn: np.ndarray,
+        features: Features = NO_FEATURES,
+        grown: Sequence[Grown] = (),
+    ) -> None:
         self._logits = logits
-        self._rows = rows
+        self._best = best
+        self._drawn = drawn
         self._features = features
+        self._grown = grown
 
     def argmax(self, index: int) -> int:
-        token, _, probability = self._best[index]
+        token, _, probability = self._firsts[index]
         if not probability > 0:  # one NaN or infinity spoils the softmax
             raise non_finite_logits()
         return token
 
+    def drawn(self, index: int) -> int:
+        self.argmax(index)  # truncation could hide a NaN
+        return int(self._drawn[index, 0]["token"])
+
+    def grown(self, index: int) -> Grown:
+        return self._grown[index]
+
     def top_k(self, k: int, vocab_size: int) -> list[Candidates]:
-        size = min(vocab_size, self._logits.vocab_size)
-        best = self._logits.top_k(self._rows, min(k, size), size)
+        size = min(vocab_size, self._logits.width)
+        if min(k, size) <= self._best.shape[1] and size == self._logits.size:
+            best = self._best[:, :k].copy()
+        else:
+            with self._logits.device.current():
+                best = self._logits.top_k(len(self._best), min(k, size), size)
         return list(map(Candidates, best["token"], best["logit"], best["probability"]))
 
     def row(self, index: int) -> Logits:
-        return self._logits.row(range(self._rows)[index])
+        with self._logits.device.current():
+            return self._logits.row(range(len(self._best))[index])
 
     def features(self) -> Features:
         return self._features
 
     @cached_property
-    def _best(self) -> list[tuple[int, float, float]]:
-        return list(self._logits.top_k(self._rows, 1, self._logits.vocab_size)[:, 0].tolist())
+    def _firsts(self) -> list[tuple[int, float, float]]:
+        return list(self._best[:, 0].tolist())

@@ -1,6 +1,7 @@
 """Opens this rank's share of a bundle."""
 
 import os
+from dataclasses import replace
 
 import torch
 
@@ -33,9 +34,8 @@ def join(
     leading = world.rank == 0
     models = manifest.models if leading else [manifest.other_ranks[world.rank - 1]]
     group = world.stage if manifest.tensor_parallel > 1 else None
-    local = open_backend(
-        manifest.backend, needs_of(manifest, models, cache), threads, device, group
-    )
+    needs = replace(needs_of(manifest, models, cache), is_rank=True)
+    local = open_backend(manifest.backend, needs, threads, device, group)
     files = [name for model in models for name in (model.graph, model.weights) if name]
     bundle = Bundle(path, [*files, manifest.text.tokenizer] if leading else files)
     if not leading:

@@ -9,9 +9,11 @@ from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import Engine
 from specc.runtime.engines.cuda import build, requirements
+from specc.runtime.engines.cuda.buckets import Bindings, Capacity
 from specc.runtime.engines.cuda.device import Work
-from specc.runtime.engines.cuda.engine import Bindings, GraphEngine, most_pages, plan_on_gpu
+from specc.runtime.engines.cuda.engine import GraphEngine
 from specc.runtime.engines.cuda.kernels import Kernels
+from specc.runtime.engines.cuda.planning import most_pages, plan_on_gpu
 from specc.runtime.engines.memory import Needs
 from specc.runtime.engines.tensorrt import builder
 from specc.runtime.engines.tensorrt.device import Gpu, PycudaDevice
@@ -31,7 +33,7 @@ class TensorRtBackend:
             )
         gpu = Gpu(index)
         requirements.require_kernels_fit(needs.models, gpu.name, gpu.capability)
-        self.plan = plan_on_gpu(needs, gpu.name, gpu.free_bytes())
+        self.plan = plan_on_gpu(needs, gpu.name, *gpu.memory())
         self.description = f"TensorRT {trt.__version__} on {gpu.name}"
         builder.load_plugin(build.plugin_library(major))
         self._kernels = Kernels(build.kernel_library())
@@ -44,7 +46,7 @@ class TensorRtBackend:
                 "lower --cache-tokens",
             )
         streamed = self.plan.streamed_layers(model)
-        settings = (builder.PROFILES, build.sources_digest(), bool(streamed))
+        settings = (builder.profiles(self.plan.limits), build.sources_digest(), bool(streamed))
         graph = bundle.path / model.graph
         with self._device.current():
             runtime = self._device.hold(builder.create(trt.Runtime))
@@ -55,6 +57,7 @@ class TensorRtBackend:
                     builder.build_plan,
                     graph,
                     model,
+                    limits=self.plan.limits,
                     streaming=bool(streamed),
                     current=self._device.current,
                 ),
@@ -66,7 +69,8 @@ class TensorRtBackend:
                 outside = sum(len(model.layer_extent(layer)) for layer in streamed)
                 plan.weight_streaming_budget_v2 = max(plan.streamable_weights_size - outside, 0)
             forward = _PlanForward(self._device.hold(plan), model, self._device)
-        return GraphEngine(self._device, self._kernels, model, pages, forward)
+        capacity = Capacity.of(bundle, model, pages, self.plan)
+        return GraphEngine(self._device, self._kernels, model, capacity, forward)
 
 
 class _PlanForward:

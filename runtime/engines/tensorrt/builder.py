@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import tensorrt as trt
 
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.cuda.buckets import LARGEST, Bucket
-from specc.runtime.engines.cuda.engine import most_pages
+from specc.runtime.engines.cuda.buckets import Bucket, Capacity
+from specc.runtime.engines.cuda.planning import most_pages
 from specc.runtime.engines.cuda.requirements import driver_version, refuse
 from specc.runtime.engines.tensorrt.progress import BuildProgress
 from specc.runtime.errors import SpeccError
-from specc.runtime.limits import MAX_SEQUENCES, PREFILL_CHUNK
+from specc.runtime.limits import SMALL_CALLS, CallLimits
 
 _USUAL_PAGES = 128  # for which it times its kernels
+_DECODE_ROWS = 64
 
 
 class Profile(NamedTuple):
@@ -25,14 +26,17 @@ class Profile(NamedTuple):
     most: Bucket
 
 
-PROFILES = (
-    Profile(Bucket(1, 1, 1), Bucket(16, 16, 1), Bucket(64, 64, MAX_SEQUENCES)),  # decode
-    Profile(Bucket(1, 1, 1), Bucket(PREFILL_CHUNK, 1, 1), LARGEST),  # prefill, and large trees
-)
+def profiles(limits: CallLimits) -> tuple[Profile, Profile]:
+    """One for decoding, and one for prefill and large trees."""
+    least, largest = Bucket(1, 1, 1), Bucket(limits.rows, limits.rows, limits.sequences)
+    return (
+        Profile(least, Bucket(16, 16, 1), Bucket(_DECODE_ROWS, _DECODE_ROWS, _DECODE_ROWS)),
+        Profile(least, Bucket(limits.prefill_chunk, 1, 1), largest),
+    )
 
 
 def profile_for(bucket: Bucket) -> int:
-    return next(i for i, profile in enumerate(PROFILES) if bucket.rows <= profile.most.rows)
+    return 0 if bucket.rows <= _DECODE_ROWS else 1
 
 
 class _Logger(trt.ILogger):  # type: ignore[misc]
@@ -85,6 +89,7 @@ def build_plan(
     timings: bytes,
     streaming: bool = False,
     current: Callable[[], AbstractContextManager[object]] = nullcontext,
+    limits: CallLimits = SMALL_CALLS,
 ) -> tuple[Any, bytes]:
     """The plan, as a buffer, and the timing cache with what this build has added.
 
@@ -101,8 +106,9 @@ def build_plan(
     if streaming:
         config.set_flag(trt.BuilderFlag.WEIGHT_STREAMING)
     pages = (1, _USUAL_PAGES, most_pages(model))
-    for buckets in PROFILES:
-        sizes = [*map(Bucket.sizes, buckets, pages)]
+    capacities = [Capacity(count, model.context_length, limits) for count in pages]
+    for buckets in profiles(limits):
+        sizes = [*map(Capacity.sizes, capacities, buckets)]
         profile = builder.create_optimization_profile()
         for name, spec in model.contract.graph_inputs.items():
             profile.set_shape(name, *map(spec.resolve, sizes))

@@ -34,9 +34,11 @@ class Gpu:
         finally:
             driver.Context.pop()
 
-    def free_bytes(self) -> int:
+    def memory(self) -> tuple[int, int]:
+        """Its free bytes, and all of them."""
         with self.current():
-            return int(driver.mem_get_info()[0])
+            free, total = driver.mem_get_info()
+        return free, total
 
 
 class PycudaDevice:

@@ -9,9 +9,11 @@ from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import Engine
 from specc.runtime.engines.cuda import requirements
+from specc.runtime.engines.cuda.buckets import Capacity
 from specc.runtime.engines.cuda.build import kernel_library
-from specc.runtime.engines.cuda.engine import GraphEngine, plan_on_gpu
-from specc.runtime.engines.cuda.kernels import HALF_TYPES, Kernels
+from specc.runtime.engines.cuda.engine import GraphEngine
+from specc.runtime.engines.cuda.kernels import Kernels
+from specc.runtime.engines.cuda.planning import plan_on_gpu, uses_kernel
 from specc.runtime.engines.memory import MemoryPlan, Needs, plan_on_host
 from specc.runtime.engines.torch.graphed import DecoderForward, TorchDevice
 from specc.runtime.engines.torch.plain import PlainEngine
@@ -52,32 +54,28 @@ class GpuBackend(PlainBackend):
             )
         requirements.require_gpu(index, torch.cuda.device_count())
         name = torch.cuda.get_device_name(index)
-        halves = [model for model in needs.models if _uses_kernel(model)]
+        halves = [model for model in needs.models if uses_kernel(model)]
         if halves:
             requirements.require_kernels_fit(halves, name, torch.cuda.get_device_capability(index))
         torch.cuda.empty_cache()  # what torch holds for reuse is free to us
-        plan = plan_on_gpu(needs, name, free_bytes=torch.cuda.mem_get_info(index)[0])
+        plan = plan_on_gpu(needs, name, *torch.cuda.mem_get_info(index))
         super().__init__(torch.device("cuda", index), f"torch on {name}", plan, shard_group)
         self._kernels = Kernels(kernel_library()) if halves else None
         self._graphs = TorchDevice(self._device)
 
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine:
         try:
-            if self._kernels is None or not _uses_kernel(model):
+            if self._kernels is None or not uses_kernel(model):
                 return super().open(bundle, model, pages)
             with self._graphs.current():
                 decoder = self._load(bundle, model)
                 forward = DecoderForward(decoder, model, self._graphs, self._kernels)
-            return GraphEngine(self._graphs, self._kernels, model, pages, forward)
+            capacity = Capacity.of(bundle, model, pages, self.plan)
+            return GraphEngine(self._graphs, self._kernels, model, capacity, forward)
         except torch.OutOfMemoryError as error:
             raise requirements.refuse(
                 f"the GPU ran out of memory for {model.name}", "free some of it"
             ) from error
-
-
-def _uses_kernel(model: ModelEntry) -> bool:
-    is_half = model.types["weights"] in HALF_TYPES
-    return is_half and not requirements.needs_plain_torch(model.architecture)
 
 
 def open_torch(

@@ -9,8 +9,8 @@ from torch import Tensor
 from specc.models.decoder import Decoder
 from specc.runtime.bundle.contract import KV_PAGES, POOL_INDICES
 from specc.runtime.bundle.manifest import ModelEntry
+from specc.runtime.engines.cuda.buckets import Bindings
 from specc.runtime.engines.cuda.device import Work
-from specc.runtime.engines.cuda.engine import Bindings
 from specc.runtime.engines.cuda.kernels import HALF_TYPES, Kernels, attention_call
 from specc.runtime.system import Bytes
 

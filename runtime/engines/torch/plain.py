@@ -152,7 +152,7 @@ def rotate(heads: Tensor, rotary: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
 
 
-class TensorScores:
+class TensorScores(Scores):
     def __init__(self, logits: Tensor, features: Tensor) -> None:
         self._logits = logits
         self._features = features

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from specc.runtime.engines.base import Scores
+from specc.runtime.engines.base import Beam, Scores
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.costs import PassCosts
 from specc.runtime.execution.sequence import KvSequence
+from specc.runtime.limits import GROWN_CHILDREN
 from specc.runtime.speculation.draft import Draft, Guess
 
 
@@ -15,6 +16,7 @@ class Drafter:
     least_rows = 1  # of a call
     levels = 1  # of the tree, that a call gives it guesses for
     scores_ahead = False  # whether a node can share a call with its parent
+    grows = False  # whether one call gives it a whole tree
 
     def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
         """Adds up to `children` guesses under each of `nodes`, which share one depth.
@@ -26,6 +28,14 @@ class Drafter:
     def score(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[None]:
         """Runs these nodes, parents first, in one call, so that expanding them takes none."""
         yield from ()
+
+    def grow(self, draft: Draft, beam: Beam) -> Task[None]:
+        """Runs the root and the levels below it in one call. It makes no other in this step."""
+        raise NotImplementedError
+
+    def guesses_at(self, draft: Draft, node: int, least: float) -> list[Guess]:
+        """Its first guess and any others of at least this chance, if it needs no call for them."""
+        raise NotImplementedError
 
     def is_ready(self, node: int) -> bool:
         """Whether it can expand this node without a call."""
@@ -65,6 +75,10 @@ class FreeDrafter(Drafter):
     def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
         """Each node's guesses, best first."""
         raise NotImplementedError
+
+    def guesses_at(self, draft: Draft, node: int, least: float) -> list[Guess]:
+        (guesses,) = self.allowed_guesses(draft, [node], GROWN_CHILDREN)
+        return [guess for guess in guesses if not guess.rank or guess.chance >= least]
 
     def allowed_guesses(
         self, draft: Draft, nodes: Sequence[int], children: int

@@ -33,8 +33,7 @@ class BlockDrafter(HeadDrafter):
         self._by_depth: list[Candidates] = []
 
     def score(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[None]:
-        if self.pending_tokens(draft.tokens) > PREFILL_CHUNK:
-            yield from self.prefill(draft.tokens[:-1])
+        yield from self._catch_up(draft)
         design, sequence = self._design, self._sequence
         tokens = [
             *draft.tokens[sequence.prefix_len :],

@@ -51,8 +51,7 @@ class ModelDrafter(Drafter):
         return added
 
     def score(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[None]:
-        if self.pending_tokens(draft.tokens) > PREFILL_CHUNK:
-            yield from self.prefill(draft.tokens[:-1])
+        yield from self._catch_up(draft)
         if (segment := self._segment(draft, nodes)) is None:
             return
         scores = yield from self._run(draft.tree.depths[nodes[0]], segment, draft.tokens)
@@ -72,10 +71,10 @@ class ModelDrafter(Drafter):
             self._sequence.match_prefix(self._cached(tokens))
 
     def prefill(self, tokens: Sequence[int]) -> Task[None]:
-        cached = self._cached(tokens)
+        cached, rows = self._cached(tokens), self._runner.limits.prefill_chunk
         if self._sequence.reserve(len(cached)):
-            for start in range(self._sequence.prefix_len, len(cached), PREFILL_CHUNK):
-                chunk = self._known(cached[start : start + PREFILL_CHUNK])
+            for start in range(self._sequence.prefix_len, len(cached), rows):
+                chunk = self._known(cached[start : start + rows])
                 yield from self._run(_PREFILL, self._sequence.extend_chain(chunk, 0), tokens)
 
     def commit(
@@ -92,6 +91,11 @@ class ModelDrafter(Drafter):
     def release(self) -> None:
         self._sequence.close()
         self._entries, self._best = {}, {}
+
+    def _catch_up(self, draft: Draft) -> Task[None]:
+        """A few pending tokens can share the root's call."""
+        if self.pending_tokens(draft.tokens) > PREFILL_CHUNK:
+            yield from self.prefill(draft.tokens[:-1])
 
     def _cached(self, tokens: Sequence[int]) -> Sequence[int]:
         """Those of a text's tokens that have an entry in its cache."""

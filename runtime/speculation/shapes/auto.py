@@ -9,17 +9,16 @@ cheap rows are split evenly, and trees shrink as the load grows.
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice
 from math import inf
 
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.costs import CostShare, PassCosts
-from specc.runtime.limits import MAX_AUTO_DEPTH
+from specc.runtime.limits import MAX_AUTO_DEPTH, MAX_TREE_NODES
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.shapes.acceptance import Acceptance
-from specc.runtime.speculation.shapes.base import BatchLoad
+from specc.runtime.speculation.shapes.base import BatchLoad, Pace
 from specc.runtime.speculation.shapes.staging import nodes_ahead
 from specc.runtime.speculation.tree import ROOT
 
@@ -30,19 +29,10 @@ _NODES_PER_EXPANDED = 10  # of one level
 _ROOM_PER_NODE_AHEAD = 4  # they take room in the draft model's cache, so they count too
 _SECOND_CHOICE = 0.2  # of the first choice's chance
 _LEVELS_AHEAD = 2  # how far a better child is expected to carry
-_MEMORY = 0.98  # the weight of the past, a step
 _PROBE_BUDGET = 0.03  # the share of time spent on finding out whether a dropped drafter now pays
 _PROBE_SURCHARGE = 16  # rows; it makes probes rare where they would be cheap
 _GOOD = 0.85  # a first choice's chance; where even that would not pay, nothing is probed
 _CATCH_UP_STEPS = 64  # which share the cost of a late prefill, if the drafter will be asked in them
-
-
-@dataclass
-class _Pace:
-    """Recent tokens, and their time in units of a one-node tree's, which outlasts a slowdown."""
-
-    tokens: float = 6.0
-    passes: float = 4.0
 
 
 class AutoShape:
@@ -51,13 +41,13 @@ class AutoShape:
         self._tree_nodes = tree_nodes
         self._probe_seconds = dict.fromkeys(models, 0.0)
         self._acceptance = Acceptance(self._probe_seconds.keys())
-        self._paces: dict[int, _Pace] = defaultdict(_Pace)
+        self._paces: dict[int, Pace] = defaultdict(Pace)
 
     def max_nodes(self, load: BatchLoad) -> int:
         """Pages are reserved for them, and under load that could keep another request waiting."""
         nodes = max(_USUAL_NODES // load.requests, _LEAST_NODES)
         costs = CostShare(self._target, load.requests)
-        most = min(self._tree_nodes // load.trees, load.max_nodes)
+        most = min(self._tree_nodes // load.trees, load.max_nodes, MAX_TREE_NODES)
         while nodes < most and costs.seconds(nodes) < 3 * costs.seconds(1):
             nodes *= 2
         return min(nodes, most)
@@ -67,7 +57,7 @@ class AutoShape:
             return True
         selection = self._selection(BatchLoad(load.requests, 0, load.requests))
         costs = CostShare(drafter.costs, load.requests, least_rows=drafter.least_rows)
-        return selection.repays(drafter, self._acceptance.first_choice(drafter.name), costs)
+        return selection.repays(drafter, self._acceptance.first_choices[drafter.name], costs)
 
     def grow(
         self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: BatchLoad
@@ -112,10 +102,8 @@ class AutoShape:
     def learn(self, draft: Draft, tokens: Sequence[int], load: BatchLoad) -> None:
         for node, written in zip(draft.tree.follow(tokens), tokens, strict=False):
             self._acceptance.record(draft, node, written)
-        pace, seconds = self._pace(load.trees), draft.seconds
-        pace.tokens = pace.tokens * _MEMORY + len(tokens)
-        plain_seconds = CostShare(self._target, load.trees).seconds(1)
-        pace.passes = pace.passes * _MEMORY + seconds / plain_seconds
+        seconds, plain_seconds = draft.seconds, CostShare(self._target, load.trees).seconds(1)
+        self._pace(load.trees).add(len(tokens), seconds / plain_seconds)
         for name in self._probe_seconds:  # less under load, where there is less to win
             self._probe_seconds[name] += _PROBE_BUDGET * seconds / load.trees
 
@@ -131,7 +119,7 @@ class AutoShape:
         unscored = [node for node in frontier if not model.is_ready(node)]
         pending = model.pending_tokens(draft.tokens)
         catching_up = costs.whole.seconds(max(pending, 1)) - costs.whole.seconds(1)
-        if selection.repays(model, self._acceptance.first_choice(model.name), costs):
+        if selection.repays(model, self._acceptance.first_choices[model.name], costs):
             catching_up /= _CATCH_UP_STEPS
         catching_up += model.extra_calls(draft, unscored[0]) * costs.seconds(1)
         count = self._worth_expanding(
@@ -156,7 +144,7 @@ class AutoShape:
         selection: "_Selection",
     ) -> int:
         """How many of the unscored nodes, likeliest first, repay this model's call."""
-        first_choice = self._acceptance.first_choice(model.name)
+        first_choice = self._acceptance.first_choices[model.name]
         hoped = {node: list(self._children(draft, [node], selection).values()) for node in frontier}
         count, best, onward = 0, selection.profit(chain(*hoped.values())), 0.0
         for tried, node in enumerate(unscored, 1):
@@ -185,12 +173,11 @@ class AutoShape:
     def _selection(self, load: BatchLoad) -> "_Selection":
         # While prompts come in, time is worth what the larger batch that they make will do with it.
         trees = load.requests if load.prefill_rows else load.trees
-        pace = self._pace(trees)
-        tokens_per_second = pace.tokens / pace.passes / CostShare(self._target, trees).seconds(1)
+        tokens_per_second = self._pace(trees).speed_up / CostShare(self._target, trees).seconds(1)
         target = CostShare(self._target, load.trees, load.prefill_rows)
         return _Selection(target, tokens_per_second, self.max_nodes(load))
 
-    def _pace(self, trees: int) -> _Pace:
+    def _pace(self, trees: int) -> Pace:
         """Each doubling of the load has its own."""
         return self._paces[trees.bit_length()]
 

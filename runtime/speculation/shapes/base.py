@@ -7,12 +7,15 @@ from itertools import accumulate
 from operator import mul
 from typing import NamedTuple, Protocol
 
+from specc.runtime.engines.base import Beam, Level
 from specc.runtime.execution.batching import Task
-from specc.runtime.limits import MAX_TREE_NODES
+from specc.runtime.limits import GROWN_CHILDREN, MAX_GROWN_NODES, MAX_TREE_NODES
 from specc.runtime.options import tree_nodes
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.tree import ROOT
+
+_MEMORY = 0.98  # the weight of the past, a step
 
 
 class BatchLoad(NamedTuple):
@@ -23,6 +26,22 @@ class BatchLoad(NamedTuple):
     requests: int  # running or waiting: the trees that later steps are likely to hold
     max_nodes: int = MAX_TREE_NODES
     max_levels: int = MAX_TREE_NODES  # of a fixed tree; `auto` prices its own
+
+
+@dataclass
+class Pace:
+    """Recent tokens, and their time in units of a one-node tree's, which outlasts a slowdown."""
+
+    tokens: float = 6.0
+    passes: float = 4.0
+
+    @property
+    def speed_up(self) -> float:
+        return self.tokens / self.passes
+
+    def add(self, tokens: int, passes: float) -> None:
+        self.tokens = self.tokens * _MEMORY + tokens
+        self.passes = self.passes * _MEMORY + passes
 
 
 class TreeShape(Protocol):
@@ -62,7 +81,13 @@ class Expansion:
         self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: BatchLoad
     ) -> Task[Container[int]]:
         frontiers = {drafter: [ROOT] for drafter in drafters}
-        for width in self._widths(load)[:max_depth]:
+        widths = self._widths(load)
+        # The whole shape, even near an answer's end, so that all requests can share the call.
+        if max_depth and (beam := _beam(widths)) is not None:
+            for drafter in drafters:
+                if drafter.grows and drafter.reaches(draft.position_after(ROOT)):
+                    yield from drafter.grow(draft, beam)
+        for width in widths[:max_depth]:
             for drafter, nodes in frontiers.items():
                 if nodes and drafter.reaches(draft.position_after(nodes[0])):
                     frontiers[drafter] = yield from drafter.expand(draft, nodes, width)
@@ -76,3 +101,10 @@ class Expansion:
         widths, room = self.widths[: load.max_levels], load.max_nodes // max(self.drafters, 1)
         levels = bisect_right([*accumulate(accumulate(widths, mul))], room)
         return widths[:levels] if levels or not (widths and room) else [room]
+
+
+def _beam(widths: Sequence[int]) -> Beam | None:
+    """The levels that a drafter must score, if an engine can grow them."""
+    if not widths or max(widths) > GROWN_CHILDREN or tree_nodes(widths[:-1]) > MAX_GROWN_NODES:
+        return None
+    return tuple(map(Level, widths[:-1], accumulate(widths, mul)))

@@ -11,7 +11,7 @@ import pytest
 import torch
 from onnx import TensorProto, helper
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.runtime import SpeccError
 from specc.runtime.bundle.contract import (
     HIDDEN,
@@ -25,6 +25,7 @@ from specc.runtime.bundle.files import Bundle, checksum
 from specc.runtime.bundle.manifest import FileEntry, Manifest
 from specc.runtime.engines.backends import needs_of, open_backend
 from specc.runtime.engines.base import Batch
+from specc.runtime.engines.cuda.buckets import Capacity
 from specc.runtime.engines.cuda.engine import GraphEngine
 from specc.runtime.engines.torch.plain import PlainEngine
 from specc.runtime.engines.torch.weights import load_decoder
@@ -35,6 +36,8 @@ from specc.runtime.options import UNSHARED
 from specc.runtime.system import map_file
 from support.frozen import FORMATS
 from support.host_gpu import HostDevice
+
+CAPACITY = Capacity(pages=2, vocab_size=9)
 
 
 def assert_tables_match_graphs(folder):
@@ -159,7 +162,7 @@ def test_the_gpu_engine_allocates_pads_and_uploads_new_entries(bundles):
         steps = device.view(bindings.addresses["steps"], bindings.shapes["steps"], torch.int32)
         return lambda: runs.append((bindings, steps.tolist()))
 
-    GraphEngine(device, None, model, 2, forward).run(call(4))
+    GraphEngine(device, Mock(), model, CAPACITY, forward).run(call(4))
     (_, dead), (bindings, live) = runs[0], runs[-1]
     assert (dead, live) == ([7], [4])
     assert bindings.addresses.keys() == bindings.shapes.keys() == model.contract.tensors.keys()
@@ -173,7 +176,9 @@ def test_the_gpu_engine_launches_plainly_where_it_cannot_capture(bundles, error)
     model, device, runs = Manifest.read(bundles("fp16", backend="torch")).target, HostDevice(), []
     device.capture = Mock(side_effect=error("not permitted\nand more"))
     with TestCase().assertLogs("specc") as logged:
-        engine = GraphEngine(device, None, model, 2, lambda own: lambda: runs.append(own.bucket))
+        engine = GraphEngine(
+            device, Mock(), model, CAPACITY, lambda own: lambda: runs.append(own.bucket)
+        )
     runs.clear()
     engine.run(call(0))
     assert runs == [(2, 1, 1)] and device.capture.call_count == 1

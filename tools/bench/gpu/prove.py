@@ -66,12 +66,15 @@ _TORCH = ("nvcc", "a GPU")
 _TENSORRT = (*_TORCH, "TensorRT's headers", "tensorrt", "pycuda")
 _ENGINES, _LOAD = "runtime/engines/test_backends", "runtime/engines/test_under_load"
 _OFFLOAD, _RANKS = "runtime/engines/test_offload", "runtime/engines/distributed/test_distributed"
+_GROWTH = "runtime/engines/cuda/test_growth"
 # What is least proven comes first, in case the time runs out.
 STEPS = (
     Step("build the kernels", ["nvcc"], _building("torch")),
     Step("build the TensorRT plugin", ["nvcc", "TensorRT's headers"], _building("tensorrt")),
     Step("plans against transformers", _TENSORRT, _tests(_ENGINES, "tensorrt and fp16")),
     Step("torch against transformers", _TORCH, _tests(_ENGINES, "torch and fp16")),
+    Step("trees grown and sampled by torch", _TORCH, _tests(_GROWTH, "torch")),
+    Step("the same by plans", _TENSORRT, _tests(_GROWTH, "tensorrt")),
     Step("a whole model on torch, timed", _TORCH, _timing("torch"), shows_output=True),
     Step("a whole model on TensorRT, timed", _TENSORRT, _timing("tensorrt"), shows_output=True),
     Step("the scheduler under load, on torch", _TORCH, _tests(_LOAD, "torch")),

@@ -44,7 +44,9 @@ def test_a_graph_replays_on_new_inputs_from_another_thread(pycuda):
         return address
 
     with device.current():
-        output = LogitBuffer(device, kernels, "fp16", 128)  # two heads of 64, read as logits
+        output = LogitBuffer(
+            device, kernels, "fp16", (4, 128), 128
+        )  # two heads of 64, read as logits
         call = attention_call(
             {name: put(batch.index(name)) for name in INDICES},
             {name: batch.index(name).shape for name in INDICES},
@@ -67,9 +69,10 @@ def test_a_graph_replays_on_new_inputs_from_another_thread(pycuda):
         with device.current():
             put(qkv, call.qkv)
             replay()
+            best = output.summarise(4, b"")
             device.wait()
         expected = reference.TreeAttention(2, 1, 64, PAGE_SIZE, np.float16)(qkv, rotary, batch)
-        scores = DeviceScores(output, 4)
+        scores = DeviceScores(output, *best)
         np.testing.assert_allclose([scores.row(i) for i in range(4)], expected, atol=4e-3)
         assert scores.argmax(3) == scores.row(3).argmax()
 
@@ -89,10 +92,10 @@ def test_memory_comes_back_whichever_thread_drops_the_device(pycuda):
         devices[0].zeros(1 << 30)
         devices[0].pinned(64)
         devices[0].wait()
-    while_held = gpu.free_bytes()
+    while_held = gpu.memory()[0]
     with warnings.catch_warnings(action="error"), ThreadPoolExecutor(1) as pool:
         pool.submit(lambda: (devices.clear(), gc.collect())).result()
-    assert gpu.free_bytes() - while_held > 1 << 29
+    assert gpu.memory()[0] - while_held > 1 << 29
 
 
 def test_too_much_is_refused(pycuda):

@@ -1,0 +1,59 @@
+// Gumbel noise for each token, from the very bits that NumPy's PCG64 gives the host.
+#pragma once
+
+#include "common.cuh"
+
+namespace specc {
+
+using Uint128 = unsigned __int128;
+
+__device__ inline Uint128 joined(const uint64_t (&halves)[2]) {
+  return Uint128{halves[1]} << 64 | halves[0];
+}
+
+// Many steps of the generator at once.
+struct Jump {
+  Uint128 factor, offset;
+
+  __device__ Uint128 operator()(Uint128 state) const { return factor * state + offset; }
+
+  static __device__ Jump of(int steps, Uint128 increment) {
+    Jump all{1, 0}, part{Uint128{0x2360ED051FC65DA4} << 64 | 0x4385DF649FCCF645, increment};
+    for (; steps; steps /= 2) {
+      if (steps % 2) all = {part.factor * all.factor, part(all.offset)};
+      part = {part.factor * part.factor, part(part.offset)};
+    }
+    return all;
+  }
+};
+
+// Any token's noise is one jump away from a landmark. Two tokens share each 64-bit output.
+class Noise {
+ public:
+  static constexpr int kLandmarks = 1024, kSpacing = kMaxDrawnTokens / 2 / kLandmarks;
+
+  // By a block of kLandmarks threads, before a barrier.
+  __device__ void prepare(const Draw& draw) {
+    const Uint128 increment = joined(draw.increment);
+    landmarks_[threadIdx.x] = Jump::of(threadIdx.x * kSpacing + 1, increment)(joined(draw.state));
+    if (threadIdx.x < kSpacing) jumps_[threadIdx.x] = Jump::of(threadIdx.x, increment);
+  }
+
+  __device__ float gumbel(uint32_t token) const {
+    const Uint128 state =
+        jumps_[token / 2 % kSpacing](landmarks_[token / 2 / kSpacing % kLandmarks]);
+    const uint64_t mixed = static_cast<uint64_t>(state >> 64 ^ state);
+    const int turn = static_cast<int>(state >> 122);
+    const uint32_t bits = (mixed >> turn | mixed << (-turn & 63)) >> token % 2 * 32;
+    // A float cannot hold a number just under 1, and those give the largest noise.
+    const float wait =
+        bits >> 31 ? -log1pf((~bits + 0.5f) * -0x1p-32f) : -logf((bits + 0.5f) * 0x1p-32f);
+    return -logf(wait);
+  }
+
+ private:
+  Uint128 landmarks_[kLandmarks];
+  Jump jumps_[kSpacing];
+};
+
+}  // namespace specc

@@ -1,0 +1,77 @@
+"""How much of a GPU the models take: the size of a call, and of the cache."""
+
+from bisect import bisect_right
+from dataclasses import replace
+from math import prod
+
+from specc.runtime.bundle.contract import state_sizes
+from specc.runtime.bundle.manifest import ModelEntry
+from specc.runtime.engines.cuda.requirements import needs_plain_torch, refuse, require_memory
+from specc.runtime.engines.memory import MemoryPlan, Needs, fit
+from specc.runtime.limits import (
+    GPU_CACHE_SHARE,
+    LARGE_CALLS,
+    LARGE_GPU_BYTES,
+    MAX_CACHE_TOKENS,
+    PAGE_SIZE,
+    SMALL_CALLS,
+    CallLimits,
+)
+from specc.runtime.system import available_memory
+
+_ALLOWANCE_PER_ROW = 400 << 10  # for a pass's activations and workspaces
+
+
+def most_pages(model: ModelEntry) -> int:
+    """TensorRT counts a tensor's elements in 32 bits."""
+    states = model.contract.all_states.values()
+    return (2**31 - 1) // max(prod(state.resolve(state_sizes(1))) for state in states)
+
+
+def uses_kernel(model: ModelEntry) -> bool:
+    return model.types["weights"] != "fp32" and not needs_plain_torch(model.architecture)
+
+
+def plan_on_gpu(needs: Needs, gpu: str, free_bytes: int, total_bytes: int) -> MemoryPlan:
+    """The budget is for the GPU's memory, besides the driver's own."""
+    needs = replace(needs, on_gpu=True)
+    # Ranks must agree on the sizes, whatever GPUs they have.
+    is_free = not needs.is_rank and all(map(uses_kernel, needs.models))
+    is_large = is_free and total_bytes >= LARGE_GPU_BYTES and needs.budget is None
+    limits = LARGE_CALLS if is_large else SMALL_CALLS
+    least = needs.cache_bytes(needs.cache)
+    if needs.weight_bytes + least + _buffer_bytes(needs, limits) > free_bytes:
+        limits = SMALL_CALLS
+    buffers = _buffer_bytes(needs, limits)
+    if needs.budget is not None:
+        if needs.budget > free_bytes:
+            raise refuse(f"{gpu} has {free_bytes / 1e9:.1f} GB free", "lower the memory budget")
+        return fit(needs, buffers)
+    require_memory(gpu, free_bytes, needs.weight_bytes, buffers + least)
+    cache = needs.cache
+    if is_free and cache.fills_gpu and cache.tokens is None:
+        room = int(GPU_CACHE_SHARE * (free_bytes - needs.weight_bytes - buffers))
+        cache = replace(cache, tokens=_most_tokens(needs, limits, room))
+    return MemoryPlan(cache, limits=limits)
+
+
+def _buffer_bytes(needs: Needs, limits: CallLimits) -> int:
+    """The logits are there twice: in their buffer, and among the activations."""
+    return limits.rows * sum(4 * model.vocab_size + _ALLOWANCE_PER_ROW for model in needs.models)
+
+
+def _most_tokens(needs: Needs, limits: CallLimits, room: int) -> int | None:
+    """None, unless that is more than one context. Draft heads' features take the host's memory."""
+    context, host_room = needs.models[0].context_length, available_memory() // 2
+    addressable = min(map(most_pages, needs.models)) * PAGE_SIZE - needs.cache.tree_nodes
+    sizes = range(
+        context, min(limits.sequences * context, addressable, MAX_CACHE_TOKENS) + 1, PAGE_SIZE
+    )
+
+    def overflows(tokens: int) -> bool:
+        cache = replace(needs.cache, tokens=tokens)
+        on_gpu, in_all = needs.cache_bytes(cache), replace(needs, on_gpu=False).cache_bytes(cache)
+        return on_gpu > room or in_all - on_gpu > host_room
+
+    fitting = bisect_right(sizes, False, key=overflows)
+    return sizes[fitting - 1] if fitting > 1 else None
