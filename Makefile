@@ -106,3 +106,5 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(NATIVE)
+
+include deploy/wheels.mk

@@ -1,9 +1,14 @@
 cmake_minimum_required(VERSION 3.20)
 project(specc_cpu LANGUAGES CXX)
 
+# The kernels use vector extensions, which MSVC lacks. GCC on Windows misaligns AVX on the stack.
+if(MSVC OR (WIN32 AND NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang"))
+  message(FATAL_ERROR "On Windows, build specc with clang++: set CXX=clang++ and CMAKE_GENERATOR=Ninja")
+endif()
+
 option(SPECC_EMULATE_VNNI "Build the newer x86 paths on SIMDe, to test them on an AVX2 processor" OFF)
 
-add_library(specc_kernels OBJECT launch.cpp processor.cpp thread_pool.cpp isa/portable.cpp)
+add_library(specc_kernels OBJECT launch.cpp processor.cpp system.cpp thread_pool.cpp isa/portable.cpp)
 target_compile_features(specc_kernels PUBLIC cxx_std_17)
 target_include_directories(specc_kernels PUBLIC .)
 # Results must not depend on which multiplies and adds the compiler chooses to fuse.
@@ -16,7 +21,11 @@ function(add_instruction_set name)
   set_source_files_properties(isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+set(processor ${CMAKE_SYSTEM_PROCESSOR})
+if(APPLE AND CMAKE_OSX_ARCHITECTURES)
+  set(processor ${CMAKE_OSX_ARCHITECTURES})
+endif()
+if(processor MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c -mprfchw)
   add_instruction_set(avx2 ${avx2})
   if(SPECC_EMULATE_VNNI)
@@ -30,15 +39,20 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_instruction_set(avx512 ${avx512})
     add_instruction_set(avx512_vnni ${avx512} -mavx512vnni)
   endif()
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  add_instruction_set(neon_dot -march=armv8.2-a+dotprod)
-  add_instruction_set(neon_i8mm -march=armv8.2-a+dotprod+i8mm)
+elseif(processor MATCHES "aarch64|arm64|ARM64")
+  set(SPECC_ARMV82 -march=armv8.2-a CACHE STRING "How the compiler is told to use Armv8.2")
+  add_instruction_set(neon_dot ${SPECC_ARMV82}+dotprod)
+  add_instruction_set(neon_i8mm ${SPECC_ARMV82}+dotprod+i8mm)
 endif()
 
-add_library(specc_cpu MODULE exports.cpp ort/node.cpp ort/register.cpp)
+add_library(specc_cpu SHARED exports.cpp ort/node.cpp ort/register.cpp)
 target_link_libraries(specc_cpu PRIVATE specc_kernels)
-set_target_properties(specc_cpu PROPERTIES SUFFIX ".so")
+# Named like a Python extension, so that the import system finds it.
+set_target_properties(specc_cpu PROPERTIES PREFIX "lib" SUFFIX ".so")
+if(WIN32)
+  set_target_properties(specc_cpu PROPERTIES SUFFIX ".pyd")
+endif()
 set_target_properties(specc_cpu specc_kernels PROPERTIES
   CXX_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
 
-install(TARGETS specc_cpu DESTINATION specc/plugins_cpu)
+install(FILES $<TARGET_FILE:specc_cpu> DESTINATION specc/plugins_cpu)

@@ -2,26 +2,27 @@
 #include <atomic>
 
 #include "processor.h"
+#include "system.h"
 #include "thread_pool.h"
 #include "weights_hook.h"
 
 using namespace specc;
 
-extern "C" {
-#pragma GCC visibility push(default)
-
 // The name of this processor's index-th fastest instruction set, or null.
-const char* specc_instruction_set(size_t index) {
+SPECC_EXPORT const char* specc_instruction_set(size_t index) {
   return index < instruction_sets().size() ? instruction_sets()[index].name.c_str() : nullptr;
 }
 
-const Kernels* specc_kernels(const char* instruction_set) { return find_kernels(instruction_set); }
+SPECC_EXPORT const Kernels* specc_kernels(const char* instruction_set) {
+  return find_kernels(instruction_set);
+}
 
-void specc_set_weights_hook(WeightsHook hook) { weights_hook = hook; }
+SPECC_EXPORT void specc_set_weights_hook(WeightsHook hook) { weights_hook = hook; }
 
 // logits [rows, stride], of which the first `size` count -> tokens and probabilities [rows, k].
-bool specc_top_k(const Kernels* kernels, int threads, const float* logits, int64_t rows,
-                 int64_t size, int64_t stride, int k, int32_t* tokens, float* probabilities) {
+SPECC_EXPORT bool specc_top_k(const Kernels* kernels, int threads, const float* logits,
+                              int64_t rows, int64_t size, int64_t stride, int k, int32_t* tokens,
+                              float* probabilities) {
   if (k < 1 || k > size || size > stride) return false;
   parallel_for(threads, rows, [&](int64_t row, int) {
     kernels->top_k(logits + row * stride, size, k, tokens + row * k, probabilities + row * k);
@@ -29,19 +30,16 @@ bool specc_top_k(const Kernels* kernels, int threads, const float* logits, int64
   return true;
 }
 
-void specc_read_memory(const Kernels* kernels, int threads, const uint8_t* data, size_t bytes,
-                       int streams) {
+SPECC_EXPORT void specc_read_memory(const Kernels* kernels, int threads, const uint8_t* data,
+                                    size_t bytes, int streams) {
   const size_t share = bytes / threads / 4096 * 4096;
   parallel_for(threads, threads,
                [&](int64_t i, int) { kernels->read_memory(data + i * share, share, streams); });
 }
 
-int64_t specc_spin_multiplies(const Kernels* kernels, int threads, int64_t tasks) {
+SPECC_EXPORT int64_t specc_spin_multiplies(const Kernels* kernels, int threads, int64_t tasks) {
   std::atomic<int64_t> products{0};
   parallel_for(threads, tasks,
                [&](int64_t, int) { products += kernels->spin_multiplies(100'000); });
   return products;
-}
-
-#pragma GCC visibility pop
 }

@@ -1,11 +1,6 @@
 #include "processor.h"
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <asm/hwcap.h>
-#include <sys/auxv.h>
-#endif
+#include "system.h"
 
 namespace specc {
 namespace {
@@ -18,23 +13,16 @@ namespace {
 
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets;
+  [[maybe_unused]] const Features has = processor_features();
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                        __builtin_cpu_supports("avx512vl");
-    unsigned eax, ebx, ecx, edx;
-    const bool vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & bit_AVXVNNI;
-    if ((avx512 && __builtin_cpu_supports("avx512vnni")) || kEmulated)
-      sets.push_back({"avx512-vnni", &kAvx512VnniKernels});
-    if (vnni || kEmulated) sets.push_back({"avx-vnni", &kAvxVnniKernels});
-    if (avx512 || kEmulated) sets.push_back({"avx512", &kAvx512Kernels});
-    sets.push_back({"avx2", &kAvx2Kernels});
-  }
-#elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
-    if (getauxval(AT_HWCAP2) & HWCAP2_I8MM) sets.push_back({"neon-i8mm", &kNeonI8mmKernels});
-    sets.push_back({"neon-dot", &kNeonDotKernels});
-  }
+  const bool emulated = kEmulated && has.avx2;
+  if (has.avx512_vnni || emulated) sets.push_back({"avx512-vnni", &kAvx512VnniKernels});
+  if (has.avx_vnni || emulated) sets.push_back({"avx-vnni", &kAvxVnniKernels});
+  if (has.avx512 || emulated) sets.push_back({"avx512", &kAvx512Kernels});
+  if (has.avx2) sets.push_back({"avx2", &kAvx2Kernels});
+#elif defined(__aarch64__)
+  if (has.neon_i8mm) sets.push_back({"neon-i8mm", &kNeonI8mmKernels});
+  if (has.neon_dot) sets.push_back({"neon-dot", &kNeonDotKernels});
 #endif
   sets.push_back({"portable", &kPortableKernels});
   return sets;

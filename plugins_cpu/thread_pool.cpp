@@ -1,7 +1,5 @@
 #include "thread_pool.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -10,6 +8,7 @@
 #include <thread>
 
 #include "kernels/kernels.h"
+#include "system.h"
 
 namespace specc {
 namespace {
@@ -171,7 +170,7 @@ class Pool {
 // Never destroyed, since its workers outlive main. A forked child has none, so it starts afresh.
 Pool& pool() {
   static Pool* instance = [] {
-    pthread_atfork(nullptr, nullptr, [] { instance = new Pool; });
+    after_fork([] { instance = new Pool; });
     return new Pool;
   }();
   return *instance;

@@ -1,10 +1,11 @@
-"""Every call that differs between operating systems. So far they have run on Linux only."""
+"""Every call that differs between operating systems. docs/platforms.md says which have run."""
 
+import ctypes
 import mmap
 import os
 import platform
 import re
-import resource
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -21,10 +22,15 @@ from numpy.typing import NDArray
 
 from specc.runtime.errors import damaged
 
+if sys.platform != "win32":
+    import fcntl
+    import resource
+
 Bytes = NDArray[np.uint8]
-CUDA_DRIVER = "libcuda.so.1"
+CUDA_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 BLOCK = 4096  # direct reads need offsets, sizes and addresses in multiples of it
 _CHUNK = 8 << 20
+_MACOS_OPEN_MAX = 10_240
 
 
 def cache_folder() -> Path:
@@ -32,8 +38,15 @@ def cache_folder() -> Path:
     return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("specc", False)
 
 
+def child_environment() -> dict[str, str]:
+    """For another Python that imports what this one does, and nothing from its own folder."""
+    paths = os.pathsep.join(filter(None, sys.path))
+    return {**os.environ, "PYTHONPATH": paths, "PYTHONSAFEPATH": "1"}
+
+
 def after_fork(in_child: Callable[[], object]) -> None:
-    os.register_at_fork(after_in_child=in_child)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=in_child)
 
 
 class ForkSafeLock:
@@ -55,6 +68,10 @@ class ForkSafeLock:
 
 def raise_descriptor_limit(wanted: int) -> int:
     """Returns how many files the process may then have open, up to that."""
+    if sys.platform == "win32":  # whose sockets are not descriptors
+        return wanted
+    if sys.platform == "darwin":
+        wanted = min(wanted, _MACOS_OPEN_MAX)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
     if soft != resource.RLIM_INFINITY and soft < allowed:
@@ -64,7 +81,7 @@ def raise_descriptor_limit(wanted: int) -> int:
 
 @cache
 def cpu_has_bf16() -> bool:
-    flags = Path("/proc/cpuinfo").read_text().split()
+    flags = Path("/proc/cpuinfo").read_text().split() if sys.platform == "linux" else []
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
 
 
@@ -120,6 +137,13 @@ def resident_memory(process: int | None = None) -> int:
 
 def peak_memory(process: int | None = None) -> int:
     """Resident bytes, which psutil does not track on Linux; 0 if they are unknown."""
+    if sys.platform == "win32":
+        return int(psutil.Process(process).memory_info().peak_wset)
+    if sys.platform == "darwin":  # which counts bytes, and tells only a process's own peak
+        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        with suppress(psutil.Error):
+            return resident_memory(process) if process else own
+        return 0
     status = Path(f"/proc/{process or 'self'}/status").read_text()
     if words := status.partition("\nVmHWM:")[2].split():
         return int(words[0]) * 1024
@@ -128,10 +152,13 @@ def peak_memory(process: int | None = None) -> int:
 
 
 def reset_peak_memory(process: int) -> None:
-    Path(f"/proc/{process}/clear_refs").write_text("5")
+    if sys.platform == "linux":
+        Path(f"/proc/{process}/clear_refs").write_text("5")
 
 
 def disk_bytes_read() -> int:
+    if sys.platform == "win32":
+        return int(psutil.Process().io_counters().read_bytes)
     return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
@@ -145,8 +172,10 @@ def kill_with_children(pid: int) -> None:
 
 def allocate(size: int, huge_pages: bool = True) -> Bytes:
     """Zeros in whole blocks, which take memory only where they have been written."""
-    memory = mmap.mmap(-1, size + -size % BLOCK or BLOCK, flags=mmap.MAP_PRIVATE)
-    return _as_bytes(memory, huge_pages)
+    size = size + -size % BLOCK or BLOCK
+    if sys.platform == "win32":
+        return _as_bytes(mmap.mmap(-1, size), huge_pages)
+    return _as_bytes(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), huge_pages)
 
 
 def release(memory: Bytes, extent: range) -> None:
@@ -155,9 +184,14 @@ def release(memory: Bytes, extent: range) -> None:
         extent.start + -extent.start % mmap.PAGESIZE,
         extent.stop - extent.stop % mmap.PAGESIZE,
     )
-    if start < stop:
-        mapping = cast(mmap.mmap, cast(memoryview, memory.base).obj)
-        mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
+    if start >= stop:
+        return
+    if sys.platform == "win32":  # unlocking pages that were not locked takes them out of memory
+        address = ctypes.c_void_p(memory.ctypes.data + start)
+        ctypes.windll.kernel32.VirtualUnlock(address, ctypes.c_size_t(stop - start))
+    else:
+        advice = mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED
+        cast(mmap.mmap, cast(memoryview, memory.base).obj).madvise(advice, start, stop - start)
 
 
 def map_file(path: Path) -> Bytes:
@@ -176,15 +210,12 @@ def _as_bytes(memory: mmap.mmap, huge_pages: bool) -> Bytes:
 
 
 class DirectFile:
-    """Reads straight from the disk, and leaves nothing in the page cache."""
+    """Reads straight from the disk, and leaves nothing in the page cache. Windows does cache it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        try:
-            self._descriptor, self._direct = os.open(path, os.O_RDONLY | os.O_DIRECT), True
-        except OSError:  # the file system lacks it
-            self._descriptor, self._direct = os.open(path, os.O_RDONLY), False
-            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # no reading ahead
+        self._descriptor, self._evicts = _open_uncached(path)
+        self._seeking = threading.Lock()
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._size = os.fstat(self._descriptor).st_size
 
@@ -194,10 +225,10 @@ class DirectFile:
         buffer = allocate(size) if buffer is None else buffer
         blocks, done = buffer.data[: size + -size % BLOCK], 0
         while done < size:
-            if not (count := os.preadv(self._descriptor, [blocks[done:]], extent.start + done)):
+            if not (count := self._read_at(extent.start + done, blocks[done:])):
                 raise damaged(self._path, "was cut short while in use")
             done += count
-        if not self._direct:
+        if self._evicts:
             os.posix_fadvise(self._descriptor, extent.start, done, os.POSIX_FADV_DONTNEED)
         return buffer[:size]
 
@@ -206,3 +237,24 @@ class DirectFile:
         buffer = allocate(_CHUNK)
         for start in range(0, self._size, _CHUNK):
             yield self.read(range(start, min(start + _CHUNK, self._size)), buffer)
+
+    def _read_at(self, offset: int, buffer: memoryview) -> int:
+        if sys.platform != "win32":
+            return os.preadv(self._descriptor, [buffer], offset)
+        with self._seeking, open(self._descriptor, "rb", buffering=0, closefd=False) as file:
+            file.seek(offset)
+            return file.readinto(buffer)
+
+
+def _open_uncached(path: Path) -> tuple[int, bool]:
+    """Its descriptor, and whether what is read must be evicted from the page cache afterwards."""
+    if sys.platform == "win32":
+        return os.open(path, os.O_RDONLY | os.O_BINARY), False
+    if sys.platform == "darwin":
+        fcntl.fcntl(descriptor := os.open(path, os.O_RDONLY), fcntl.F_NOCACHE, 1)
+        return descriptor, False
+    with suppress(OSError):  # the file system may lack it
+        return os.open(path, os.O_RDONLY | os.O_DIRECT), False
+    descriptor = os.open(path, os.O_RDONLY)
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # no reading ahead
+    return descriptor, True

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 _INTERRUPTED = 130
+_PIPE_ENCODING = "utf-8" if sys.platform == "win32" else None  # its default is a legacy code page
 
 
 def main(command: str = "specc.tools.cli.program:cli", program: str = "specc") -> None:
@@ -18,7 +19,8 @@ def main(command: str = "specc.tools.cli.program:cli", program: str = "specc") -
         if number and signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, interruption.handle)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model can write what the terminal cannot show
+        # A model can write what the terminal cannot show.
+        sys.stdout.reconfigure(encoding=_PIPE_ENCODING, errors="replace")
     try:
         _run(command, program)
     except KeyboardInterrupt:

@@ -9,6 +9,7 @@
 #include "ort/recurrent_operators.h"
 #include "ort/row_operators.h"
 #include "processor.h"
+#include "system.h"
 #include "thread_pool.h"
 
 namespace specc::ort {
@@ -93,8 +94,7 @@ Domain* domain_for(const Settings& settings) {
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) Status* RegisterCustomOps(SessionOptions* options,
-                                                                            const ApiBase* base) {
+SPECC_EXPORT Status* RegisterCustomOps(SessionOptions* options, const ApiBase* base) {
   static std::once_flag once;
   std::call_once(once, [&] { api = Api::from_table(base->GetApi(kApiVersion)); });
   return as_status(
