@@ -25,6 +25,8 @@ class Update(Delta):
 
     token_ids: list[int]
     offsets: list[int]  # where each token begins in the answer's text
+    winners: list[str | None]  # who drafted each token; None for the target's own
+    steps: int  # of the whole answer so far
     logprobs: list[TokenLogprobs]  # empty unless asked for
     prompt_logprobs: list[TokenLogprobs]  # likewise, and only in the first update
     end_logprobs: list[TokenLogprobs]  # likewise: the end token's, which is no part of the answer
@@ -83,6 +85,8 @@ class Answer:
             **vars(delta),
             token_ids=transcript.tokens[new],
             offsets=transcript.offsets[new],
+            winners=self._winners[new],
+            steps=self._steps,
             logprobs=self._logprobs[new],
             prompt_logprobs=request.prompt_logprobs if self._steps == 1 else [],
             end_logprobs=end_logprobs,

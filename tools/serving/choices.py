@@ -56,6 +56,8 @@ def join_updates(updates: Sequence[Update]) -> Update:
         end_logprobs=updates[-1].end_logprobs if updates else [],
         token_ids=[token for update in updates for token in update.token_ids],
         offsets=[offset for update in updates for offset in update.offsets],
+        winners=[winner for update in updates for winner in update.winners],
+        steps=updates[-1].steps if updates else 0,
         logprobs=[entry for update in updates for entry in update.logprobs],
         result=updates[-1].result if updates else None,
     )

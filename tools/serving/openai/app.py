@@ -9,7 +9,7 @@ from functools import partial
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+from fastapi.responses import HTMLResponse, JSONResponse, Response, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -39,6 +39,7 @@ from specc.tools.serving.openai.requests import (
     TokenizeBody,
 )
 from specc.tools.serving.openai.responses import ResponsesBody, ResponsesReply
+from specc.tools.serving.page import chat_page
 
 _CLIENT_GONE = 499  # for the log; nobody receives it
 _FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
@@ -48,9 +49,13 @@ Updates = AsyncIterator[tuple[int, Update]]
 
 
 def create_app(
-    service: Service, name: str, api_key: str | None, origins: Sequence[str] = ()
+    service: Service,
+    name: str,
+    api_key: str | None,
+    origins: Sequence[str] = (),
+    aliases: Sequence[str] = (),
 ) -> FastAPI:
-    routes = _Routes(service, name, api_key)
+    routes = _Routes(service, name, aliases, api_key)
     guarded = APIRouter(dependencies=[Depends(routes.authorise)])
     guarded.post("/v1/chat/completions")(routes.chat)
     guarded.post("/v1/completions")(routes.complete)
@@ -69,6 +74,7 @@ def create_app(
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
         )
+    app.get("/")(routes.page)
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
     for kind in (SpeccError, HTTPException, ClientDisconnect):
@@ -77,7 +83,9 @@ def create_app(
 
 
 class _Routes:
-    def __init__(self, service: Service, name: str, api_key: str | None) -> None:
+    def __init__(
+        self, service: Service, name: str, aliases: Sequence[str], api_key: str | None
+    ) -> None:
         self._service = service
         self._card = {
             "id": name,
@@ -87,6 +95,7 @@ class _Routes:
             "max_model_len": service.context_length,
         }
         self._name = name
+        self._aliases = aliases
         self._api_key = api_key
         self._intake = Intake()
         self._registry = CollectorRegistry()
@@ -129,6 +138,10 @@ class _Routes:
         self._require_model(name)
         return self._card
 
+    async def page(self) -> Response:
+        content, headers = chat_page()
+        return HTMLResponse(content, headers=headers)
+
     async def health(self) -> Response:
         if failure := self._service.failure:
             return JSONResponse({"status": "failed", "error": failure}, 503)
@@ -138,7 +151,7 @@ class _Routes:
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
 
     def _require_model(self, name: str | None) -> None:
-        if name not in (None, self._name):
+        if name not in (None, self._name, *self._aliases):
             message = f"there is no model {name!r:.80}; this server has {self._name!r}"
             raise ApiError(404, message, "model_not_found", "model")
 

@@ -92,6 +92,9 @@ class _ChoicesReply(Reply):
     def events(self, index: int, update: Update) -> Iterator[str]:
         if update.token_ids or update.result or update.prompt_logprobs or not update.is_empty:
             choice, asked = self._choice(index, update, streamed=True), self._body.stream_options
+            if asked.include_drafting:
+                names = ("offsets", "winners", "steps")
+                choice["drafting"] = {name: getattr(update, name) for name in names}
             chunk = self._head(self.chunk_kind) | {"choices": [choice]}
             if asked.include_usage:
                 chunk["usage"] = self.usage() if asked.continuous_usage_stats else None

@@ -27,6 +27,7 @@ class _StreamOptions(Object):
     labels = ("include_obfuscation",)
     include_usage: bool = False
     continuous_usage_stats: bool = False  # vLLM's
+    include_drafting: bool = False  # specc's own
 
 
 class TextPart(Echoed):

@@ -1,0 +1,28 @@
+"""The chat page of `specc serve`: one response, which may run no script but its own."""
+
+from base64 import b64encode
+from functools import cache
+from hashlib import sha256
+from importlib.resources import files
+
+
+@cache
+def chat_page() -> tuple[str, dict[str, str]]:
+    """Its HTML, and its headers."""
+    style, script = _read("chat.css"), _read("markdown.js") + _read("chat.js")
+    content = _read("index.html").replace("<style></style>", f"<style>{style}</style>")
+    content = content.replace("<script></script>", f"<script>{script}</script>")
+    policy = (
+        f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; img-src data:; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    )
+    return content, {"content-security-policy": policy, "cache-control": "no-cache"}
+
+
+def _read(name: str) -> str:
+    return (files(__name__) / name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{b64encode(sha256(text.encode()).digest()).decode()}'"
