@@ -5,6 +5,10 @@ class SpeccError(Exception):
     """Something that the user can put right. The message names the cause and the remedy."""
 
 
+class PromptTooLongError(SpeccError):
+    """A chat can go on without its oldest turns."""
+
+
 class QueueFullError(SpeccError):
     """The same request may succeed later."""
 

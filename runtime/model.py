@@ -1,6 +1,8 @@
 """The Python interface: prompts in, text out."""
 
+import logging
 import os
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
@@ -10,6 +12,8 @@ from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.results import Result
 from specc.runtime.scheduling.jobs import Job
 from specc.runtime.scheduling.service import Service
+from specc.runtime.store.locating import ModelChoice
+from specc.runtime.store.recipe import Location
 from specc.runtime.streams import AsyncStream, Stream
 from specc.runtime.text.prompts import Prompt
 
@@ -23,17 +27,23 @@ def load(
     cache_tokens: int | None = None,
     prefix_sharing: bool = True,
     generation_config: bool = False,
+    draft: Location | Sequence[Location] | None = None,
+    no_draft: bool = False,
+    revision: str | None = None,
+    weights: str | None = None,
 ) -> "Model":
-    """Opens a bundle made by `specc compile`.
+    """Opens a bundle, or any SOURCE, which is compiled once with the last four arguments.
 
     By default it uses the first GPU if the bundle can, and otherwise every core that it may. Its
-    requests share a cache of `cache_tokens`, by default one full context. Layers that do not fit
-    in `memory_budget` are streamed. With a distributed bundle, it returns only on rank 0.
+    requests share a cache of `cache_tokens`, on a CPU by default one context. Layers that do not
+    fit in `memory_budget` are streamed. With a distributed bundle, it returns only on rank 0.
     With `generation_config`, the checkpoint's own sampling settings are the requests' defaults.
     """
     hardware = Hardware(threads, device, memory_budget)
     cache = CacheOptions(cache_tokens, prefix_sharing)
-    return Model(Service.open(bundle, hardware, cache, generation_config=generation_config))
+    choice = ModelChoice(bundle, draft or (), no_draft, revision, weights)
+    path = choice.locate(hardware, logging.getLogger("specc").info)
+    return Model(Service.open(path, hardware, cache, generation_config=generation_config))
 
 
 class Model:

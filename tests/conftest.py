@@ -1,11 +1,12 @@
 import gc
 import shutil
+import signal
 from functools import cache, partial
 
 import pytest
 from hypothesis import settings
 
-from specc.compiler.compile import compile_bundle, plan_models, write_bundle
+from specc.compiler.bundling import compile_bundle, plan_models, write_bundle
 from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError
 from specc.runtime.engines.cpu.library import Cpu
@@ -26,6 +27,11 @@ DRAFTERS = {
     "short context": lambda make: make(max_position_embeddings=40),
     "padded": lambda make: make(vocab_size=320),
 }
+
+
+def pytest_configure():
+    """A background job ignores Ctrl-C, and so would the tests that send it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)

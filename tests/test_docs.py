@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.compiler.export import export
 from specc.tools.bench.compare.command import compare
 from specc.tools.bench.processes import SPECC, free_ports, start_server
@@ -68,6 +68,7 @@ class Reader:
         self.variables = os.environ | {
             "PATH": f"{SPECC.parent}{os.pathsep}{os.environ['PATH']}",
             "HF_HUB_OFFLINE": "1",
+            "SPECC_CACHE": str(folder / "cache"),
             "no_proxy": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
             "PET_MASTER_PORT": str(free_ports(1)[0]),  # torchrun's
@@ -75,7 +76,12 @@ class Reader:
 
     def run(self, *command, cwd=None):
         done = subprocess.run(
-            command, cwd=cwd or self.folder, env=self.variables, capture_output=True, timeout=600
+            command,
+            cwd=cwd or self.folder,
+            env=self.variables,
+            input=b"Hi\n",
+            capture_output=True,
+            timeout=600,
         )
         assert done.returncode == 0, (command, done.stderr[-2000:])
         return done.stdout
@@ -101,7 +107,11 @@ class Reader:
 
     def command(self, line, words, servers):
         if words[:2] == ["specc", "serve"]:
-            serve = start_server(lambda port: [SPECC, *words[1:], "--port", port], cwd=self.folder)
+            serve = start_server(
+                lambda port: [SPECC, *words[1:], "--port", port],
+                cwd=self.folder,
+                env=self.variables,
+            )
             self.port = servers.enter_context(serve).ports[0]
         elif words[:2] == ["tritonserver", "--model-repository"]:
             self.port = servers.enter_context(in_triton(self.folder / words[2])).ports[0]

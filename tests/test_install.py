@@ -11,6 +11,8 @@ import pytest
 
 from specc.runtime import load
 from specc.runtime.engines.cuda.build import sources_digest
+from support import tiny
+from support.bundles import with_text
 
 
 def oldest_python():
@@ -42,10 +44,13 @@ def test_the_base_install_generates_without_torch(bundle, bundles, family_bundle
     assert done.returncode == 0, done.stderr
     expected = load(bundle).generate("Hello", max_tokens=20).token_ids
     assert json.loads(done.stdout)["token_ids"] == expected
-    assert run("env/bin/specc", "generate", bundle, "Hello", "--regex", "yes").stdout == "yes\n"
+    ending = with_text(bundle, tmp_path / "ending", stop_token_ids=[tiny.END_TOKEN])
+    assert run("env/bin/specc", "generate", ending, "Hello", "--regex", "yes").stdout == "yes\n"
     for path in (bundle, family_bundles("gemma4_text")):
         assert run("env/bin/specc", "check", path).returncode == 0
-    assert "install specc with its [compile] extra" in run("env/bin/specc", "compile", "x").stderr
+    line = f'-m pip install "specc[compile] @ {Path(__file__).parents[1].as_uri()}"\n'
+    for command in ("compile", "chat"):
+        assert run("env/bin/specc", command, "org/model").stderr.endswith(line)
 
     refused = run("env/bin/specc", "generate", bundles("fp16", backend="torch"), "Hello").stderr
     assert "install specc's [torch] extra" in refused

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import kl_div
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest

@@ -49,7 +49,7 @@ class CheckpointSource:
             )
         try:
             self._quantisation = Quantisation(config.pop("quantization_config", None) or {})
-            self._stated = with_window_pool(within_limits(read_architecture(config)))
+            self.stated = with_window_pool(within_limits(read_architecture(config)))
         except UnsupportedModelError as error:
             raise SpeccError(f"cannot compile {source}: {error}") from error
         self.stored_as = stored_type(config)
@@ -59,7 +59,7 @@ class CheckpointSource:
     @property
     def architecture(self) -> Architecture:
         """Only the weights can say whether a head is really tied."""
-        return self._weights.architecture if self._stated.tied_embeddings else self._stated
+        return self._weights.architecture if self.stated.tied_embeddings else self.stated
 
     def read_text_assets(self) -> TextAssets:
         return read_text_assets(self._folder, self._source if self.revision else None)
@@ -70,7 +70,7 @@ class CheckpointSource:
     @cached_property
     def mtp_tensors(self) -> dict[str, Stored]:
         """Those of its multi-token prediction head, if it has one."""
-        if not FAMILIES[self._stated.family].has_mtp:
+        if not FAMILIES[self.stated.family].has_mtp:
             return {}
         return {k.removeprefix(_MTP): t for k, t in self._stored.items() if k.startswith(_MTP)}
 
@@ -78,7 +78,7 @@ class CheckpointSource:
     def _weights(self) -> Weights:
         head = {_MTP + key for key in self.mtp_tensors}
         own = {key: tensor for key, tensor in self._stored.items() if key not in head}
-        return Weights(own, FAMILIES[self._stated.family], self.config, self._stated, self._folder)
+        return Weights(own, FAMILIES[self.stated.family], self.config, self.stated, self._folder)
 
     @cached_property
     def _stored(self) -> dict[str, Stored]:
@@ -94,4 +94,4 @@ class CheckpointSource:
         return stored
 
     def _key(self, name: str) -> str:
-        return _TEXT_MODEL.sub("", name).removeprefix(FAMILIES[self._stated.family].prefix)
+        return _TEXT_MODEL.sub("", name).removeprefix(FAMILIES[self.stated.family].prefix)

@@ -1,9 +1,10 @@
 """Finds a checkpoint's folder: on disk, or on the Hugging Face hub."""
 
 import re
+import shutil
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, model_info, snapshot_download
+from huggingface_hub import constants, hf_hub_download, model_info, snapshot_download
 from huggingface_hub.errors import (
     EntryNotFoundError,
     GatedRepoError,
@@ -13,14 +14,9 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from specc.runtime.errors import SpeccError
+from specc.runtime.store.recipe import SETTINGS_FILES
 
-# Patterns for all that transformers may read for a tokenizer.
-TEXT_FILES = [
-    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken"),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja", "generation_config.json"),
-]
-_SMALL_FILES = ["config.json", "adapter_config.json", *TEXT_FILES]
+CACHE = Path(constants.HF_HUB_CACHE)
 _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
 _WEIGHT_FILES += ["adapter_model.safetensors"]
 GGUF_ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*):([\w.-]+)")
@@ -42,12 +38,28 @@ def checkpoint_folder(source: str, with_weights: bool, revision: str | None = No
     try:
         with disable_progress_bars():
             commit = _commit(source, revision)
-            folder = snapshot_download(source, revision=commit, allow_patterns=_SMALL_FILES)
+            folder = snapshot_download(source, revision=commit, allow_patterns=SETTINGS_FILES)
         if with_weights:
             snapshot_download(source, revision=Path(folder).name, allow_patterns=_WEIGHT_FILES)
         return Path(folder)
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         raise _refusal(source, revision, error) from error
+
+
+def weights_to_fetch(source: str, commit: str) -> int:
+    """In bytes. It is 0 if the hub cannot be asked, and a download would then say why."""
+    try:
+        with disable_progress_bars():
+            files = snapshot_download(
+                source, revision=commit, allow_patterns=_WEIGHT_FILES, dry_run=True
+            )
+    except Exception:  # the hub's client raises its HTTP library's errors too
+        return 0
+    return sum(file.file_size or 0 for file in files if file.will_download)
+
+
+def nearest_folder(path: Path) -> Path:
+    return next(filter(Path.exists, (path.absolute(), *path.absolute().parents)))
 
 
 def name_and_revision(source: str, folder: Path) -> tuple[str, str | None]:
@@ -68,6 +80,10 @@ def gguf_path(source: str, revision: str | None) -> tuple[Path, str | None]:
         names = [name for name in files if name.lower().endswith(".gguf") and "mmproj" not in name]
         ending = re.compile(rf"(^|[-._/]){re.escape(kind)}(\.gguf)?$", re.IGNORECASE)
         if len(fitting := [*filter(ending.search, names)]) == 1:
+            file = hf_hub_download(repository, fitting[0], revision=info.sha, dry_run=True)
+            size = (file.file_size or 0) if file.will_download else 0
+            if size > shutil.disk_usage(nearest_folder(CACHE)).free:
+                raise OSError(f"the disk of {CACHE} has no room for {size / 1e9:.1f} GB")
             return Path(hf_hub_download(repository, fitting[0], revision=info.sha)), info.sha
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         raise _refusal(repository, revision, error) from error

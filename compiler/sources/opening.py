@@ -1,5 +1,7 @@
 """A SOURCE of the command line: a hub name, a checkpoint folder, or a .gguf or .onnx file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from specc.compiler.sources.base import Announce, Source
@@ -15,6 +17,18 @@ from specc.compiler.sources.onnx.imported import ImportedSource
 from specc.compiler.sources.text_assets import TextAssets, read_text_assets
 from specc.models.head_formats import is_head
 from specc.runtime.errors import SpeccError
+
+
+class DrafterError(SpeccError):
+    """The target could be compiled without this drafter."""
+
+
+@contextmanager
+def blaming_the_drafter() -> Iterator[None]:
+    try:
+        yield
+    except SpeccError as error:
+        raise DrafterError(str(error)) from error
 
 
 def open_source(
@@ -38,11 +52,17 @@ def open_source(
 
 def open_drafter(source: str, target: Source, announce: Announce) -> Source:
     """A draft model, or a draft head for this target."""
-    if not (_is_onnx(source) or _is_gguf(source)):
-        config = read_json(checkpoint_folder(source, with_weights=False) / "config.json")
-        if is_head(config):
-            return HeadSource(source, target)
-    return open_source(source, announce)
+    if _is_onnx(source) or _is_gguf(source) or is_checkpoint(source):
+        return open_source(source, announce)
+    return HeadSource(source, target)
+
+
+def is_checkpoint(source: str, revision: str | None = None) -> bool:
+    """Rather than a file, or a draft head."""
+    if _is_onnx(source) or _is_gguf(source):
+        return False
+    config = checkpoint_folder(source, with_weights=False, revision=revision) / "config.json"
+    return not (config.is_file() and is_head(read_json(config)))
 
 
 def own_drafters(target: Source) -> list[Source]:

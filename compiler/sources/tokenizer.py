@@ -11,9 +11,9 @@ from typing import Any
 from tokenizers import Tokenizer, pre_tokenizers
 
 from specc.compiler.sources.files import read_json, read_text, refuse_lfs_pointer
-from specc.compiler.sources.hub import TEXT_FILES
 from specc.runtime.bundle.manifest import TextEntry
 from specc.runtime.errors import SpeccError
+from specc.runtime.store.recipe import TEXT_FILES
 from specc.runtime.text.detokenizer import Detokenizer
 from specc.runtime.text.prompts import PromptEncoder
 

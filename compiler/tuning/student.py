@@ -12,10 +12,10 @@ import transformers
 from torch import Tensor
 from tqdm import tqdm
 
-from specc.compiler.sources.hub import TEXT_FILES
 from specc.compiler.tuning.folder import Answer
 from specc.compiler.tuning.samples import UNREACHED, Ranks
 from specc.runtime.limits import MAX_TUNING_TOKENS
+from specc.runtime.store.recipe import TEXT_FILES
 from specc.runtime.system import cpu_has_bf16
 
 BATCH_TOKENS = 512  # with padding; a longer text is a batch by itself

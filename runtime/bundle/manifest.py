@@ -170,7 +170,10 @@ def read_fields(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST_NAME
     if not path.is_file():
         cause = f"it has no {MANIFEST_NAME}" if folder.is_dir() else "there is no such folder"
-        raise SpeccError(f"{folder} is not a bundle: {cause}; make one with `specc compile`")
+        raise SpeccError(
+            f"{folder} is not a bundle: {cause}; make one with `specc compile`, "
+            "or name a model as org/name"
+        )
     if path.stat().st_size > MAX_MANIFEST_BYTES:
         raise damaged(path, f"is larger than {MAX_MANIFEST_BYTES >> 20} MiB")
     try:

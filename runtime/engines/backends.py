@@ -11,6 +11,7 @@ from specc.runtime.engines.cpu.library import Cpu, checked_threads
 from specc.runtime.engines.cuda.requirements import refuse, require_driver
 from specc.runtime.engines.memory import MemoryPlan, Needs, plan_on_host
 from specc.runtime.errors import SpeccError
+from specc.runtime.extras import install_line
 from specc.runtime.options import CacheOptions
 
 
@@ -66,9 +67,8 @@ def open_backend(
 
             return TensorRtBackend(needs, gpu or 0)
     except ImportError as error:
-        raise refuse(
-            f"the {name} back end cannot start ({error})", f"install specc's [{name}] extra"
-        ) from error
+        remedy = f"install specc's [{name}] extra with {install_line(name)}"
+        raise refuse(f"the {name} back end cannot start ({error})", remedy) from error
     raise SpeccError(f"this specc has no {name} back end; upgrade specc")
 
 

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 
+from specc.runtime import extras
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.backends import Backend, needs_of, open_backend
@@ -33,5 +34,5 @@ def open_bundle(
     try:
         from specc.runtime.engines.distributed.joining import join
     except ImportError as error:
-        raise SpeccError(f"a distributed bundle needs specc's [torch] extra ({error})") from error
+        raise extras.missing("torch", "a distributed bundle", error.name) from error
     return join(path, manifest, threads, device, cache)

@@ -1,7 +1,6 @@
 """Compiles grammars with llguidance, and finds the tokens that one allows."""
 
 import json
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import GRAMMAR_SECONDS, MAX_GRAMMAR_BYTES, MAX_GRAMMARS
-from specc.runtime.system import ForkSafeLock, peak_memory
+from specc.runtime.system import ForkSafeLock, child_environment, peak_memory
 from specc.runtime.text.vocabulary import Vocabulary
 
 Mask = NDArray[np.bool_]  # by token: whether it may come next
@@ -68,8 +67,7 @@ class Grammars:
 def _after_trial(grammar: str) -> str:
     """llguidance bounds most of its work, but a long chain of rules overflows its stack."""
     command = [sys.executable, str(Path(__file__).with_name("grammar_trial.py"))]
-    paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"}
-    variables = os.environ | paths
+    variables = child_environment()
     start, line, size = monotonic(), b"", 0
     with Popen(command, env=variables, stdin=PIPE, stdout=PIPE, stderr=DEVNULL) as trial:
         assert trial.stdin and trial.stdout

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from specc.runtime.bundle.manifest import TextEntry
-from specc.runtime.errors import SpeccError
+from specc.runtime.errors import PromptTooLongError, SpeccError
 from specc.runtime.limits import (
     MAX_CHARACTERS_PER_TOKEN,
     MAX_MESSAGE_DEPTH,
@@ -183,7 +183,7 @@ class PromptEncoder:
         return SpeccError(f"the prompt is empty; give from 1 to {self._context_length:,} tokens")
 
     def _too_long(self, length: str) -> SpeccError:
-        return SpeccError(
+        return PromptTooLongError(
             f"the prompt has {length}, and the context holds {self._context_length:,} tokens; "
             "shorten it"
         )

@@ -8,8 +8,8 @@ import pytest
 from tokenizers import Tokenizer
 from transformers import GPT2Tokenizer
 
-from specc.compiler import compile as compiler
-from specc.compiler.compile import compile_bundle
+from specc.compiler import bundling as compiler
+from specc.compiler.bundling import compile_bundle
 from specc.compiler.export import export
 from specc.compiler.sources.text_assets import read_text_assets
 from specc.runtime import SpeccError, load

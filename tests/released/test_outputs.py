@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.runtime import load
 from specc.tools.bench.processes import fetch
 from support.frozen import FORMATS, thaw, thaw_export

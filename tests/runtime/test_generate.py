@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 import torch
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
 from specc.tools.bench.perplexity import logits_of

@@ -9,7 +9,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.runtime import SpeccError, load
 from specc.runtime.speculation import guide
 from specc.runtime.text import matcher

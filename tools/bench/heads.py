@@ -10,7 +10,7 @@ from time import perf_counter
 
 import click
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.compiler.sources.opening import open_source
 from specc.compiler.tuning.heads.blank import blank_config, write_blank
 from specc.runtime.engines.loading import open_bundle

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.compiler.output.staging import staged
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import Runner, open_runners

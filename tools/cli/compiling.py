@@ -1,7 +1,7 @@
 """The commands that make bundles and drafters."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,9 @@ from typing import Any
 import click
 from click.decorators import FC
 
+from specc import compiler
+from specc.compiler.pairs import drafter_for
+from specc.runtime import extras
 from specc.runtime.engines.cuda import build
 from specc.runtime.limits import MAX_EPOCHS, MAX_TUNED_DRAFTERS
 from specc.tools.cli import flags
@@ -23,29 +26,24 @@ _types = partial(
 )
 
 
-_revision = flag(
-    "--revision", "Take SOURCE at this branch, tag or commit of the hub.", metavar="REV"
-)
-
-
 _adapter = flag("--adapter", "Merge this LoRA adapter into SOURCE.", metavar="ADAPTER")
 
 
-def _backend(names: list[str], sentence: str) -> Callable[[FC], FC]:
+def _backend(names: Sequence[str], sentence: str) -> Callable[[FC], FC]:
     return flag("--backend", sentence, type=click.Choice(names), default=names[0])
 
 
 @click.command()
 @click.argument("source")
 @flags.output("Write the graph to this file, and its weights beside it.", default="model.onnx")
-@_revision
+@flags.revision
 @_adapter
 def export(source: str, output: Path, revision: str | None, adapter: str | None) -> None:
     """Export SOURCE to ONNX with a tree mask.
 
     SOURCE is a Hugging Face model's name, a checkpoint folder, or a .gguf or .onnx file.
     """
-    with flags.extra("compile"):
+    with extras.importing("compile"):
         from specc.compiler.export import export as export_source
     export_source(source, output, note, revision, adapter)
     note(f"Wrote {output} and {output}.data")
@@ -54,14 +52,14 @@ def export(source: str, output: Path, revision: str | None, adapter: str | None)
 @click.command("compile")
 @click.argument("source")
 @flag(
-    "--draft drafts",
+    "--draft",
     "Add a draft model or a draft head. You can add several.",
     multiple=True,
     metavar="SOURCE",
 )
 @flag("--no-draft", "Leave out the draft head that a checkpoint brings along.", is_flag=True)
 @flags.output("Write the bundle to this folder.", default="bundle")
-@_backend(["onnxruntime", "tensorrt", "torch"], "Compile for this back end.")
+@_backend(compiler.BACKENDS, "Compile for this back end.")
 @_types("--weights", "Store the target model's weights in this type.")
 @_types("--draft-weights", "Store the draft models' weights in this type.")
 @flag(
@@ -75,16 +73,16 @@ def export(source: str, output: Path, revision: str | None, adapter: str | None)
 @flag("--stages", "Split the layers into this many pipeline stages.", type=positive, default=1)
 @flag("--tensor-parallel", "Shard each stage over this many processes.", type=positive, default=1)
 @flag("--tokenizer", "Take the tokenizer from here, instead of from the target.", metavar="SOURCE")
-@_revision
+@flags.revision
 @_adapter
 def compile_command(source: str, output: Path, backend: str, **settings: Any) -> None:
     """Compile a model and its draft models into a bundle.
 
     SOURCE is the target model: a Hugging Face name, a checkpoint folder, or a .gguf or .onnx file.
     """
-    with flags.extra("compile"):
-        from specc.compiler.compile import compile_bundle
-    compile_bundle(source, output, backend=backend, announce=note, **settings)
+    if not (settings["draft"] or settings["no_draft"]) and (drafter := drafter_for(source)):
+        note(f"This model may run faster if you add --draft {drafter}")
+    compiler.compile(source, output, backend=backend, progress=note, **settings)
     note(f"Wrote {output}, for the {backend} back end")
 
 
@@ -123,7 +121,7 @@ def tune(
 ) -> None:
     """Train a draft model or head on your own prompts. TARGET is a bundle or any SOURCE."""
     lines = [(line.origin, line.prompt) for line in read_prompts(prompts)]
-    with flags.extra("tune"):
+    with extras.importing("tune"):
         from specc.compiler.tuning import report
         from specc.compiler.tuning import tune as tuning
         from specc.compiler.tuning.heads.tune import tune_head

@@ -1,8 +1,7 @@
 """The flags that several commands take, and their helpers."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import fields
 from functools import partial, wraps
 from pathlib import Path
@@ -11,17 +10,16 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from specc.runtime import SpeccError
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.distributed import launch
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.scheduling.service import checkpoint_defaults
+from specc.runtime.store.locating import ModelChoice
 from specc.runtime.text.formats import CALL_FORMATS
-from specc.tools.command import flag
+from specc.tools.command import flag, note
 
 path_type = click.Path(path_type=Path)
-bundle = click.argument("bundle", type=path_type)
 output = partial(flag, "-o --output", type=path_type)
 as_json = flag("--json as_json", "Print JSON instead of text.", is_flag=True)
 raw = flag("--raw", "Send each prompt as it is, without the chat template.", is_flag=True)
@@ -33,7 +31,9 @@ device = partial(flag, "--device", metavar="cpu|cuda:N")
 memory_budget = partial(flag, "--memory-budget", metavar="SIZE")
 streaming = memory_budget("Stay within this much memory, such as 1GB, by streaming the layers.")
 cache_tokens = flag(
-    "--cache-tokens", "Size the KV cache for this many tokens, instead of one context.", type=int
+    "--cache-tokens",
+    "Size the KV cache for this many tokens, instead of one context or most of a GPU.",
+    type=int,
 )
 prefix_sharing = flag(
     "--prefix-sharing/--no-prefix-sharing", "Let requests reuse earlier ones' work.", default=True
@@ -51,6 +51,13 @@ tool_format = flag(
 split_reasoning = flag(
     "--split-reasoning", "Keep the model's thinking apart from every answer's text.", is_flag=True
 )
+system = flag("--system", "Begin the chat with this system prompt.", metavar="TEXT")
+reasoning_effort = flag(
+    "--reasoning-effort", "Tell the chat template how much to think, such as none or high."
+)
+revision = flag(
+    "--revision", "Take the model at this branch, tag or commit of the hub.", metavar="REV"
+)
 TREE_HELP = "Shape the token tree: auto, off, or the children per node at each depth, as in 2,2,1."
 VERIFY_HELP = "Choose how sampled drafts are accepted. Each way keeps the model's distribution."
 _SAMPLING_HELP = {
@@ -64,13 +71,37 @@ _SAMPLING_HELP = {
 }
 
 
+def model(command: Callable[..., None]) -> Callable[..., None]:
+    """The command locates it only once its other input is checked, since that can take minutes."""
+
+    @click.argument("name_", metavar="MODEL")
+    @flag(
+        "--draft",
+        "Compile a SOURCE with this draft model or head, instead of specc's choice.",
+        multiple=True,
+        metavar="SOURCE",
+    )
+    @flag("--no-draft", "Compile a SOURCE without any draft model or head.", is_flag=True)
+    @revision
+    @flag("--weights", "Compile a SOURCE with weights of this type, such as int4.", metavar="TYPE")
+    @wraps(command)
+    def run(name_: str, **rest: Any) -> None:
+        settings = {field.name: rest.pop(field.name) for field in fields(ModelChoice)[1:]}
+        command(model=ModelChoice(name_, **settings), **rest)
+
+    return run
+
+
 def sampling(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
-    def run(bundle: Path, generation_config: bool, **rest: Any) -> None:
+    def run(model: ModelChoice, generation_config: bool, **rest: Any) -> None:
         source_of = click.get_current_context().get_parameter_source
-        defaults = checkpoint_defaults(bundle) if generation_config else {}
+        defaults = {}
+        if generation_config:
+            hardware = Hardware(*(rest[field.name] for field in fields(Hardware)))
+            defaults = checkpoint_defaults(model.locate(hardware, lambda message: None))
         rest |= {n: v for n, v in defaults.items() if source_of(n) is ParameterSource.DEFAULT}
-        command(bundle=bundle, **rest)
+        command(model=model, **rest)
 
     flagged = flag("--seed", "Seed the sampling, so that a run repeats.", type=int)(run)
     for name, text in reversed(_SAMPLING_HELP.items()):
@@ -82,13 +113,13 @@ def hardware(command: Callable[..., None]) -> Callable[..., None]:
     """Under torchrun, only rank 0 goes on to the command, and so to its files and ports."""
 
     @wraps(command)
-    def run(bundle: Path, **rest: Any) -> None:
+    def run(model: ModelChoice, **rest: Any) -> None:
         hardware = Hardware(*(rest.pop(field.name) for field in fields(Hardware)))
         if launch.under_torchrun():
-            launch.require_world_size(Manifest.read(bundle))
-        if launch.rank() > 0 and Manifest.read(bundle).world_size > 1:
-            open_bundle(bundle, hardware, CacheOptions(rest.get("cache_tokens")))
-        command(bundle=bundle, hardware=hardware, **rest)
+            launch.require_world_size(Manifest.read(model.locate(hardware, note)))
+        if launch.rank() > 0 and Manifest.read(model.locate(hardware, note)).world_size > 1:
+            open_bundle(model.name, hardware, CacheOptions(rest.get("cache_tokens")))
+        command(model=model, hardware=hardware, **rest)
 
     where = device("Run on this device, instead of the first GPU that the bundle can use.")
     return threads(where(streaming(run)))
@@ -100,13 +131,3 @@ def new_file(name: str) -> Path:
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise ValueError(f"cannot write the file {name}.")
     return path
-
-
-@contextmanager
-def extra(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise SpeccError(
-            f"this command needs {error.name}; install specc with its [{name}] extra"
-        ) from error

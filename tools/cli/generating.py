@@ -2,18 +2,19 @@
 
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from specc.runtime import Result, SpeccError, Stream
+from specc.runtime import SpeccError
 from specc.runtime.limits import MAX_PROMPT_FILE_BYTES
 from specc.runtime.options import VERIFIERS, CacheOptions, Hardware, Options
 from specc.runtime.scheduling.service import Service
-from specc.tools.bench.decoding import decode_totals
+from specc.runtime.store.locating import ModelChoice
 from specc.tools.cli import flags
+from specc.tools.cli.printing import AnswerPrinter, drafter_lines, speed_line
 from specc.tools.command import flag, max_tokens, note
 from specc.tools.inspect.trace_page import TracePage
 from specc.tools.prompts.answering import stream_all
@@ -29,10 +30,11 @@ _TEXT_FILE: dict[str, Any] = {"type": flags.path_type, "callback": _text_of, "me
 
 
 @click.command()
-@flags.bundle
+@flags.model
 @click.argument("prompt", required=False)
 @flags.prompts()
 @flags.raw
+@flags.system
 @max_tokens(default=Options.max_tokens)
 @flags.sampling
 @flag("--stop", "End the answer before this text. You can give several.", multiple=True)
@@ -51,7 +53,7 @@ _TEXT_FILE: dict[str, Any] = {"type": flags.path_type, "callback": _text_of, "me
 )
 @flags.tool_format
 @flags.split_reasoning
-@flag("--reasoning-effort", "Tell the chat template how much to think, such as none or high.")
+@flags.reasoning_effort
 @flag("--chat-template-kwargs", "Give the chat template these variables.", metavar="JSON")
 @flag("--tree", flags.TREE_HELP, default=Options.tree)
 @flag("--verify", flags.VERIFY_HELP, type=click.Choice(VERIFIERS), default=Options.verify)
@@ -61,7 +63,8 @@ _TEXT_FILE: dict[str, Any] = {"type": flags.path_type, "callback": _text_of, "me
 @flags.as_json
 @flag("--trace", "Write a web page of every step's tree.", type=flags.new_file, metavar="FILE")
 def generate(
-    bundle: Path,
+    model: ModelChoice,
+    system: str | None,
     prompt: str | None,
     prompts: Path | None,
     hardware: Hardware,
@@ -71,12 +74,18 @@ def generate(
     trace: Path | None,
     **request: Any,
 ) -> None:
-    """Answer PROMPT with BUNDLE. Without PROMPT, it reads --prompts or standard input."""
+    """Answer PROMPT with MODEL, which is a bundle or any SOURCE.
+
+    Without PROMPT, it reads --prompts or standard input.
+    """
     options = Options(**{name: value for name, value in request.items() if value not in (None, ())})
     if options.logprobs is not None and not as_json:
         raise SpeccError("--logprobs are printed only as JSON; add --json")
-    lines = _given_prompts(prompt, prompts)
-    service = Service.open(bundle, hardware, CacheOptions(cache_tokens, prefix_sharing))
+    if system is not None and options.raw:
+        raise SpeccError("--system needs the chat template; leave out --raw")
+    lines = [_with_system(line, system) for line in _given_prompts(prompt, prompts)]
+    cache = CacheOptions(cache_tokens, prefix_sharing)
+    service = Service.open(model.locate(hardware, note), hardware, cache)
     page = TracePage(service.vocabulary)
     answers = stream_all(service, lines, options, keep_steps=bool(trace), own_options=True)
     for line, (stream, steps) in zip(lines, answers, strict=True):
@@ -86,29 +95,15 @@ def generate(
         else:
             for name, value in line.ids.items():
                 note(f"[{name}: {json.dumps(value, ensure_ascii=False)}]")
-            _print(stream)
+            printer = AnswerPrinter()
+            for delta in stream.deltas():
+                printer.add(delta)
+            printer.finish(result := stream.result())
+            note("\n".join([speed_line(result), *drafter_lines(result)]))
         if trace:
             page.add_answer(line.prompt, stream.result(), steps)
     if trace:
         trace.write_text(page.render(), encoding="utf-8")
-
-
-def _print(stream: Stream) -> None:
-    """The text, and a line of JSON for each tool call. The thinking goes to stderr."""
-    is_thinking = False
-    for delta in stream.deltas():
-        is_thinking |= bool(delta.reasoning)
-        note(delta.reasoning, nl=False)
-        if is_thinking and (delta.text or delta.tool_calls):
-            is_thinking = False
-            note("\n")
-        print(delta.text, end="", flush=True)
-    result = stream.result()
-    if result.text or not result.tool_calls:
-        print(flush=True)
-    for call in result.tool_calls or ():
-        print(json.dumps(asdict(call), ensure_ascii=False), flush=True)
-    note(_summary(result))
 
 
 def _given_prompts(prompt: str | None, file: Path | None) -> list[PromptLine]:
@@ -124,16 +119,15 @@ def _given_prompts(prompt: str | None, file: Path | None) -> list[PromptLine]:
     return [PromptLine(prompt)]
 
 
-def _summary(result: Result) -> str:
-    stats = result.stats
-    parts = [f"{stats.new_tokens} tokens ({result.finish_reason})"]
-    tokens, steps, seconds = decode_totals([result])
-    if steps:
-        parts += [f"{tokens / seconds:.1f} tokens/s", f"{tokens / steps:.2f} tokens a step"]
-    lines = [f"[{', '.join(parts)}, first token after {stats.prefill_seconds:.2f} s]"]
-    for name, drafter in stats.drafters.items():
-        skipped = (
-            f", sat out {drafter.skipped_steps} of {steps} steps" if drafter.skipped_steps else ""
-        )
-        lines.append(f"[{name}: proposed {drafter.proposed}, won {drafter.won}{skipped}]")
-    return "\n".join(lines)
+def _with_system(line: PromptLine, system: str | None) -> PromptLine:
+    """A row's own system prompt comes first."""
+    chat: Any = line.prompt
+    if isinstance(chat, str) and chat.strip():
+        chat = [{"role": "user", "content": chat}]
+    if (
+        system is None
+        or not (chat and isinstance(chat[0], dict))
+        or chat[0].get("role") == "system"
+    ):
+        return line
+    return replace(line, prompt=[{"role": "system", "content": system}, *chat])

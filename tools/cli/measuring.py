@@ -8,11 +8,12 @@ from typing import Any
 
 import click
 
-from specc.runtime import SpeccError
+from specc.runtime import SpeccError, extras
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import open_runners
 from specc.runtime.options import VERIFIERS, Hardware, Options
+from specc.runtime.store.locating import ModelChoice
 from specc.tools.bench import concurrency, decoding
 from specc.tools.bench.report import format_report
 from specc.tools.cli import flags
@@ -24,11 +25,11 @@ from specc.tools.prompts.files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_promp
 
 
 @click.command()
-@flags.bundle
+@flags.model
 @flags.as_json
-def inspect(bundle: Path, as_json: bool) -> None:
-    """Verify BUNDLE's checksums, and describe its models."""
-    description = describe(Bundle(bundle))
+def inspect(model: ModelChoice, as_json: bool) -> None:
+    """Verify MODEL's checksums, and describe its models."""
+    description = describe(Bundle(model.locate(Hardware(), note)))
     click.echo(json.dumps(description) if as_json else format_description(description))
 
 
@@ -39,7 +40,7 @@ def _levels(text: str) -> list[int]:
 
 
 @click.command()
-@flags.bundle
+@flags.model
 @flags.prompts()
 @per_task()
 @flags.raw
@@ -64,7 +65,7 @@ def _levels(text: str) -> list[int]:
     metavar="FILE",
 )
 def bench(
-    bundle: Path,
+    model: ModelChoice,
     prompts: Path | None,
     per_task: int | None,
     trees: tuple[str, ...],
@@ -76,7 +77,7 @@ def bench(
     plot: Path | None,
     **request: Any,
 ) -> None:
-    """Time BUNDLE with and without speculation. The default trees are 1,1,1,1 and auto."""
+    """Time MODEL with and without speculation. The default trees are 1,1,1,1 and auto."""
     if levels:
         if plot:
             raise SpeccError("--plot draws one request at a time; leave out --concurrency")
@@ -85,6 +86,7 @@ def bench(
         )
         files = [prompts] if prompts else [BUILT_IN_PROMPTS, MORE_PROMPTS]
         lines = decoding.sample_tasks([x for file in files for x in read_prompts(file)], per_task)
+        bundle = model.locate(hardware, note)
         figures = concurrency.run(
             bundle, lines, modes, levels, hardware, cache_tokens, announce=note
         )
@@ -93,12 +95,13 @@ def bench(
     if cache_tokens is not None:
         raise SpeccError("--cache-tokens matters only to several clients; add --concurrency")
     if plot:
-        with flags.extra("plot"):
+        with extras.importing("plot"):
             from specc.tools.bench import plot as bench_plot
         bench_plot.check_format(plot)
         trees = trees or bench_plot.TREES
     modes = decoding.modes_for(Options(**request), trees or decoding.DEFAULT_TREES, verifiers)
     lines = decoding.sample_tasks(read_prompts(prompts or BUILT_IN_PROMPTS), per_task)
+    bundle = model.locate(hardware, note)
     report = decoding.run(bundle, lines, modes, hardware, time_paths=bool(plot), announce=note)
     click.echo(json.dumps(asdict(report)) if as_json else format_report(report))
     if plot:
@@ -106,18 +109,19 @@ def bench(
 
 
 @click.command()
-@flags.bundle
+@flags.model
 @flags.prompts()
 @flags.raw
 @max_tokens(default=24)
 @flags.hardware
-def check(bundle: Path, prompts: Path | None, hardware: Hardware, **request: Any) -> None:
-    """Check that speculation leaves BUNDLE's output unchanged. It exits with 1 if not.
+def check(model: ModelChoice, prompts: Path | None, hardware: Hardware, **request: Any) -> None:
+    """Check that speculation leaves MODEL's output unchanged. It exits with 1 if not.
 
     It also says how often each drafter guesses right.
     """
     lines = read_prompts(prompts) if prompts else read_prompts(BUILT_IN_PROMPTS)[:3]
-    options, (opened, backend) = Options(**request), open_bundle(bundle, hardware)
+    options = Options(**request)
+    opened, backend = open_bundle(model.locate(hardware, note), hardware)
     runners, failed = open_runners(opened, backend), []
     for name, same in check_bundle(opened, backend, lines, options, runners):
         click.echo(f"{'same     ' if same else 'DIFFERENT'}  {name}")

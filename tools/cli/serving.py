@@ -8,12 +8,14 @@ from typing import Any
 
 import click
 
-from specc.runtime import SpeccError
+from specc.runtime import SpeccError, extras
 from specc.runtime.engines.cpu.library import checked_threads
 from specc.runtime.engines.memory import parse_budget
 from specc.runtime.limits import DEFAULT_MAX_QUEUE
 from specc.runtime.options import CacheOptions, Hardware
 from specc.runtime.scheduling.service import Service, checkpoint_defaults
+from specc.runtime.store.locating import ModelChoice
+from specc.runtime.store.recipe import is_source
 from specc.tools.cli import flags
 from specc.tools.command import flag, note, positive
 from specc.tools.serving.choices import DEFAULT_NAME
@@ -26,12 +28,12 @@ _max_queue = flag(
 
 
 @click.command()
-@flags.bundle
+@flags.model
 @flag("--host", "Listen on this address; 0.0.0.0 lets other machines in.", default="127.0.0.1")
 @flag("--port", "Listen on this port; 0 picks one.", type=click.IntRange(0, 65535), default=8000)
 @flag(
     "--api-key",
-    "Require this key on all routes but /health and /metrics.",
+    "Require this key on all routes but /health, /metrics and the chat page itself.",
     envvar="SPECC_API_KEY",
     show_envvar=True,
 )
@@ -54,7 +56,7 @@ _max_queue = flag(
 @flags.prefix_sharing
 @flags.generation_config
 def serve(
-    bundle: Path,
+    model: ModelChoice,
     host: str,
     port: int,
     api_key: str | None,
@@ -68,8 +70,8 @@ def serve(
     generation_config: bool,
     **defaults: Any,
 ) -> None:
-    """Serve BUNDLE through OpenAI's routes for chats, completions and responses."""
-    with flags.extra("serve"):
+    """Serve MODEL, which is a bundle or any SOURCE, with OpenAI's routes and a chat page."""
+    with extras.importing("serve"):
         from specc.tools.serving.openai import app as openai_app
         from specc.tools.serving.openai import server as openai_server
         from specc.tools.serving.openai.access_log import AccessLog
@@ -81,18 +83,25 @@ def serve(
     cache = CacheOptions(cache_tokens, prefix_sharing)
     with (
         openai_server.listen(host, port) as listener,
-        closing(Service.open(bundle, hardware, cache, max_queue, generation_config)) as service,
+        closing(
+            Service.open(
+                model.locate(hardware, note), hardware, cache, max_queue, generation_config
+            )
+        ) as service,
     ):
         service.defaults = {**service.defaults, **defaults}
-        app = openai_app.create_app(service, name, api_key, origins)
+        # Clients of other servers are used to naming a model by its source.
+        aliases = [str(model.name)] if is_source(model.name) else []
+        app = openai_app.create_app(service, name, api_key, origins, aliases)
         if access_log:
             app.add_middleware(AccessLog)
-        note(f"Serving {name} at {openai_server.url_of(listener)}/v1")
+        url = openai_server.url_of(listener)
+        note(f"Serving {name} at {url}/v1 and a chat page at {url}/")
         openai_server.run(app, listener)
 
 
 @click.command()
-@flags.bundle
+@flags.model
 @flags.output("Add the model to the Triton model repository in this folder.", required=True)
 @_name
 @_max_queue
@@ -102,13 +111,16 @@ def serve(
 @flags.cache_tokens
 @flags.prefix_sharing
 @flags.generation_config
-def triton(bundle: Path, output: Path, name: str, device: str | None, **settings: Any) -> None:
-    """Write BUNDLE as a Triton model. Its tensors are those of Triton's vLLM backend."""
+def triton(
+    model: ModelChoice, output: Path, name: str, device: str | None, **settings: Any
+) -> None:
+    """Write MODEL as a Triton model. Its tensors are those of Triton's vLLM backend."""
     checked_threads(settings["threads"])
     CacheOptions(settings["cache_tokens"])
+    bundle = model.locate(Hardware(None, device, settings["memory_budget"]), note)
     if settings.pop("generation_config"):
         checkpoint_defaults(bundle)
         settings["generation_config"] = 1
     settings["memory_budget"] = parse_budget(settings["memory_budget"])
-    model = write_model(bundle, output, name, device, settings)
-    note(f"Wrote {model}; serve it with tritonserver --model-repository {output}")
+    written = write_model(bundle, output, name, device, settings)
+    note(f"Wrote {written}; serve it with tritonserver --model-repository {output}")

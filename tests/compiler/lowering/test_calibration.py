@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.compiler.lowering import calibration
 from specc.runtime import SpeccError
 from specc.tools.bench.perplexity import logits_of

@@ -9,7 +9,7 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.compiler.export import export
 from specc.runtime import SpeccError
 from specc.runtime.bundle.manifest import Manifest

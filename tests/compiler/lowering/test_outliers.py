@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.compiler.lowering import outliers
 from specc.tools.bench.perplexity import logits_of
 from support import tiny

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.compiler.export import export
 from specc.compiler.sources.text_assets import read_text_assets
 from specc.runtime import SpeccError, load

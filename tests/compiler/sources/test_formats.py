@@ -14,7 +14,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.compiler.sources import hub
 from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.compiler.sources.opening import open_source

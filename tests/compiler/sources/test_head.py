@@ -4,7 +4,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.compiler.export import export
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest

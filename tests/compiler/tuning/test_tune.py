@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.limits import MIN_TUNING_PROMPTS

@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.runtime import Model, SpeccError, load
 from specc.runtime.errors import RequestFailedError
 from specc.runtime.options import Options

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.runtime import load
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.engines.memory import MemoryPlan
@@ -67,6 +67,25 @@ class Scripted(Expansion):
             best = drafter._candidates(draft, node, 2)
             self.found.append([*best.tokens[:2], *best.logits[:2]])
         return nodes
+
+
+def assert_grows_the_trees_of_the_host(target, head):
+    def guesses(grows, **sampling):
+        scheduler, head.grows = Scheduler(target, head), grows
+        options = Options(tree="2,2,1", max_tokens=6, **sampling)
+        requests = [scheduler.request(heads.PROMPT[:length], options) for length in (9, 20)]
+        return {
+            tuple(step.draft.tokens_at(node)): own["draft-0"].probability
+            for _, step in steps_of(scheduler, requests)
+            for node, own in step.draft.guesses.items()
+            if own
+        }
+
+    for sampling in ({}, {"temperature": 0.7, "top_k": 20, "seed": 1}):
+        grown, expected = guesses(True, **sampling), guesses(False, **sampling)
+        shared = [*grown.keys() & expected.keys()]
+        assert len(shared) > 0.9 * len(expected) > 30
+        np.testing.assert_allclose([*map(grown.get, shared)], [*map(expected.get, shared)], 0.05)
 
 
 def scripted_logits(runners, model):
@@ -221,6 +240,8 @@ def test_the_gpu_engine_agrees_with_plain_torch(backend, device, tmp_path):
         if device == "stand-in":
             opened = HostGpuBackend(cuda.stand_in_library())
         first, *drafters = open_runners(bundle, opened)
+        if weights == "fp16":
+            assert_grows_the_trees_of_the_host(first, drafters[0])
         return [scripted_logits([first, drafter], model)[:, 2:] for drafter in drafters]
 
     expected = logits("torch", "fp32", "cpu")

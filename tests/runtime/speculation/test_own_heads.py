@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, Gemma4AssistantForCausalLM
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.options import Options

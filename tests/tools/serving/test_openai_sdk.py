@@ -6,7 +6,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, TypeAdapter
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.tools.bench.processes import openai_server
 
 openai = pytest.importorskip("openai")

@@ -24,7 +24,7 @@ def describe() -> str:
 
 def entries(setup: Setup) -> list[Entry]:
     """Always a new bundle, since a kept one would hide a change to the compiler."""
-    from specc.compiler.compile import compile_bundle  # or torch would count in a worker's memory
+    from specc.compiler.bundling import compile_bundle  # or torch would count in a worker's memory
 
     weights = f"int{setup.bits}"
     bundle = _bundle(setup)

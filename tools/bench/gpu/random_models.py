@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from specc.compiler.compile import plan_models, write_bundle
+from specc.compiler.bundling import plan_models, write_bundle
 from specc.compiler.sources.base import ReadWeight
 from specc.compiler.sources.text_assets import TextAssets
 from specc.models.architecture import Architecture

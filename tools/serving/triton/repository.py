@@ -41,8 +41,8 @@ def write_model(
         version = folder / "1"
         for file in (MANIFEST_NAME, *manifest.files, *plans):
             _link_or_copy(bundle / file, version / BUNDLE_FOLDER / file)
-        (version / "model.py").write_text(_MODEL_SOURCE)
-        (folder / "config.pbtxt").write_text(config)
+        (version / "model.py").write_text(_MODEL_SOURCE, encoding="utf-8")
+        (folder / "config.pbtxt").write_text(config, encoding="utf-8")
     return destination
 
 

@@ -8,7 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.compiler.export import export
 from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError, load

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from transformers import DistilBertConfig, DistilBertForMaskedLM
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.compiler.sources.onnx.file import OnnxFile
 from specc.compiler.sources.onnx.graph import Graph
 from specc.compiler.sources.onnx.patterns.products import find_product

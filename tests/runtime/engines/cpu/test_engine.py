@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.runtime.engines.base import Batch
 from specc.runtime.execution.sequence import KvSequence
 from support import tiny

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.backends import open_backend

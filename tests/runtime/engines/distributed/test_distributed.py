@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import torch
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.compiler.export import export
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.files import Bundle

@@ -12,13 +12,14 @@ from unittest import TestCase
 
 import pytest
 
-from specc.compiler.compile import compile_bundle
+from specc.compiler.bundling import compile_bundle
 from specc.runtime import SpeccError
 from specc.runtime.bundle.manifest import FileEntry, Manifest
 from specc.runtime.engines.cuda import build
-from specc.runtime.engines.cuda.buckets import LARGEST, Bucket
+from specc.runtime.engines.cuda.buckets import Bucket, Capacity
 from specc.runtime.engines.tensorrt.plans import PlanStore
 from specc.runtime.engines.tensorrt.progress import BuildProgress
+from specc.runtime.limits import LARGE_CALLS, SMALL_CALLS
 from support import heads, tiny
 
 
@@ -42,8 +43,8 @@ def builder():
 @pytest.mark.parametrize("family", ["mistral", "qwen3", "gemma", "gpt2", "opt"])
 def test_the_real_parser_and_builder_make_a_plan(builder, family_bundles, family, weights):
     folder = family_bundles(family, "torch", weights, **tiny.gpu_sizes(family))
-    model = Manifest.read(folder).target
-    plan, _ = builder.build_plan(folder / model.graph, model, b"")
+    model, limits = Manifest.read(folder).target, LARGE_CALLS if weights == "fp16" else SMALL_CALLS
+    plan, _ = builder.build_plan(folder / model.graph, model, b"", limits=limits)
     assert b"TreeAttention" in bytes(plan)
 
 
@@ -133,9 +134,11 @@ def test_the_parser_s_reason_reaches_the_user(builder, bundles):
         builder.build_plan(folder / model.graph, model, b"")  # its head size is 16
 
 
-def test_every_bucket_lies_within_its_profile(builder):
-    for bucket in (Bucket(1, 1, 1), Bucket(64, 64, 64), Bucket(128, 1, 1), LARGEST):
-        least, _, most = builder.PROFILES[builder.profile_for(bucket)]
+@pytest.mark.parametrize("limits", [SMALL_CALLS, LARGE_CALLS])
+def test_every_bucket_lies_within_its_profile(builder, limits):
+    largest = Capacity(1, limits=limits).largest
+    for bucket in (Bucket(1, 1, 1), Bucket(64, 64, 64), Bucket(128, 1, 1), largest):
+        least, _, most = builder.profiles(limits)[builder.profile_for(bucket)]
         assert all(low <= size <= high for low, size, high in zip(least, bucket, most, strict=True))
 
 

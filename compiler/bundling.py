@@ -1,6 +1,7 @@
 """`specc compile`: a target and its drafters in, a bundle out."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache, partial
 from pathlib import Path
@@ -17,7 +18,13 @@ from specc.compiler.output.staging import staged_bundle
 from specc.compiler.output.weights_file import append_tensors, write_weights
 from specc.compiler.sources.base import Announce, Source
 from specc.compiler.sources.head import HeadSource
-from specc.compiler.sources.opening import open_drafter, open_source, open_text_assets, own_drafters
+from specc.compiler.sources.opening import (
+    blaming_the_drafter,
+    open_drafter,
+    open_source,
+    open_text_assets,
+    own_drafters,
+)
 from specc.compiler.sources.text_assets import (
     MissingTokenizerError,
     TextAssets,
@@ -66,7 +73,7 @@ def compile_bundle(
     revision: str | None = None,
     adapter: str | None = None,
     device: str | None = None,
-    memory_budget: str | None = None,
+    memory_budget: int | str | None = None,
     stages: int = 1,
     tensor_parallel: int = 1,
     announce: Announce = lambda message: None,
@@ -83,17 +90,16 @@ def compile_bundle(
 
     with staged_bundle(output) as folder:
         target = open_source(source, announce, revision, adapter)
-        drafters = [open_drafter(name, target, announce) for name in drafts]
+        with blaming_the_drafter():
+            drafters = [open_drafter(name, target, announce) for name in drafts]
         own = [] if no_draft else own_drafters(target)
         if draft_vocab is not None and not (drafters or own):
             raise SpeccError("--draft-vocab cuts a draft model's head; name one with --draft")
         text = open_text_assets(tokenizer) if tokenizer else target.read_text_assets()
+        excused = [MissingTokenizerError] if tokenizer else []  # it speaks for the drafters too
         for drafter in drafters:
-            try:
+            with blaming_the_drafter(), suppress(*excused):
                 require_same_tokens(text, drafter.read_text_assets(), drafter.name)
-            except MissingTokenizerError:
-                if not tokenizer:  # which then speaks for the drafter too
-                    raise
         _require_embeddings(target, text)
         shares = divide(target.name, target.architecture, backend, stages, tensor_parallel)
         drafters, names = drafters + own, [*drafts, *[source] * len(own)]
@@ -101,6 +107,9 @@ def compile_bundle(
             most_used(name, draft_vocab, drafter, target, text.stop_token_ids)
             for name, drafter in zip(names, drafters, strict=True)
         ]
+        with blaming_the_drafter():
+            for drafter in drafters:
+                drafter.open_weights()
         plan = plan_models(backend, target, drafters, weights, draft_weights, shares, heads, kv)
         _require_back_end(plan, backend)
 
@@ -234,7 +243,8 @@ def write_bundle(
         return replace(entry, tensors=tensors, host_tensors=host_tensors)
 
     # Drafters first: they are small, so a fault in one shows early.
-    drafters = [write(*drafter, is_target=False) for drafter in plan.drafters]
+    with blaming_the_drafter():
+        drafters = [write(*drafter, is_target=False) for drafter in plan.drafters]
     target, *other_ranks = (write(*rank, is_target=True) for rank in plan.ranks)
     (folder / _TOKENIZER_NAME).write_text(text.tokenizer_json, encoding="utf-8")
     Manifest(

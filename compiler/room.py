@@ -1,0 +1,64 @@
+"""Refuses a model that the disk or the memory cannot hold, before its weights are downloaded."""
+
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from specc.compiler.sources import hub
+from specc.compiler.sources.checkpoint import CheckpointSource
+from specc.compiler.sources.opening import DrafterError, blaming_the_drafter, is_checkpoint
+from specc.models.decoder import parameter_count
+from specc.runtime.errors import SpeccError
+from specc.runtime.store.recipe import Recipe
+from specc.runtime.system import available_memory
+
+_BITS = {"int4": 4.5, "int8": 8.5, "fp16": 16, "bf16": 16, "fp32": 32}  # with their scales
+
+
+class _Sizes(NamedTuple):
+    download: int
+    compiled: int
+
+
+def require_room(recipe: Recipe, drafts: Sequence[str], output: Path, in_memory: bool) -> None:
+    """A `DrafterError` says that the target alone would fit."""
+    default = "int8" if recipe.backend == "onnxruntime" else "fp16"
+    sizes = [_sizes(recipe.source, recipe.revision, recipe.weights, default)]
+    if shortage := _shortage(recipe.source, sizes, output, in_memory):
+        raise SpeccError(shortage)
+    with blaming_the_drafter():
+        sizes += [_sizes(name, None, None, default) for name in drafts]
+    if shortage := _shortage(f"{recipe.source} with its drafter", sizes, output, in_memory):
+        raise DrafterError(shortage)
+
+
+def _sizes(name: str, revision: str | None, weights: str | None, default: str) -> _Sizes:
+    """Only a checkpoint's config says how large its bundle will be. A draft head is small."""
+    if not is_checkpoint(name, revision):
+        return _Sizes(0, 0)
+    source = CheckpointSource(name, revision)
+    bits = _BITS.get(weights or ("int4" if source.stored_as == "int4" else default), 0)
+    download = hub.weights_to_fetch(name, source.revision) if source.revision else 0
+    return _Sizes(download, int(parameter_count(source.stated) * bits / 8))
+
+
+def _shortage(name: str, sizes: Sequence[_Sizes], output: Path, in_memory: bool) -> str | None:
+    download, compiled = map(sum, zip(*sizes, strict=True))
+    if in_memory and compiled > (free := available_memory()):
+        return (
+            f"{name} needs about {compiled / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are "
+            "free; close other programs, or give --weights int4 or a --memory-budget"
+        )
+    taken: Counter[int] = Counter()  # by disk, since the two folders may share one
+    places = ((hub.CACHE, download, "HF_HOME"), (output, compiled, "SPECC_CACHE"))
+    for folder, size, variable in places:
+        folder = hub.nearest_folder(folder)
+        taken[disk := folder.stat().st_dev] += size
+        if taken[disk] > (free := shutil.disk_usage(folder).free):
+            return (
+                f"{name} needs about {taken[disk] / 1e9:.1f} GB on the disk of {folder}, and "
+                f"{free / 1e9:.1f} GB are free; make room, or set {variable} to another disk"
+            )
+    return None

@@ -1,0 +1,89 @@
+"""Tells a bundle from a SOURCE, and says what a SOURCE's bundle is made from."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import xxhash
+
+from specc.runtime.bundle.manifest import FORMAT_VERSION, read_fields
+from specc.runtime.errors import SpeccError
+
+Location = str | os.PathLike[str]
+
+# Patterns for all that transformers may read for a tokenizer.
+TEXT_FILES = [
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja", "generation_config.json"),
+]
+SETTINGS_FILES = ["config.json", "adapter_config.json", *TEXT_FILES]
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(:[\w.-]+)?")
+_MODEL_SUFFIXES = (".onnx", ".gguf")
+
+
+def is_source(name: Location) -> bool:
+    """Anything else is taken for a bundle, and refused as one."""
+    path = Path(name)
+    if os.path.isdir(path):  # noqa: PTH112 (it does not raise for a name that is too long)
+        with suppress(SpeccError):
+            return not read_fields(path)
+        return (path / "config.json").is_file()
+    if path.suffix.lower() in _MODEL_SUFFIXES:
+        return path.is_file() or ":" in path.name
+    on_hub = isinstance(name, str) and _HUB_NAME.fullmatch(name)
+    return bool(on_hub and not Path(on_hub[1]).is_dir())  # or else it is a mistyped path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    source: str
+    drafts: Sequence[str] = ()
+    no_draft: bool = False
+    revision: str | None = None
+    weights: str | None = None
+    backend: str = "onnxruntime"
+
+    @property
+    def absolute(self) -> "Recipe":
+        """The same from any working directory."""
+        source, *drafts = (
+            str(Path(name).resolve()) if Path(name).exists() else name
+            for name in (self.source, *self.drafts)
+        )
+        return replace(self, source=source, drafts=drafts)
+
+    @property
+    def key(self) -> str:
+        """A folder's name."""
+        content = json.dumps([FORMAT_VERSION, asdict(self.absolute)]).encode()
+        label = re.sub(r"[^A-Za-z0-9_.]+", "-", Path(self.absolute.source).name)
+        return f"{label.lstrip('-.'):.60}-{xxhash.xxh3_64_hexdigest(content)[:12]}"
+
+    def fingerprint(self) -> str:
+        """It changes when a source on the disk does."""
+        paths = (path for name in (self.source, *self.drafts) for path in _files_of(Path(name)))
+        facts = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths)
+        return xxhash.xxh3_64_hexdigest(json.dumps(facts).encode())
+
+
+def _files_of(source: Path) -> Iterator[Path]:
+    """Not all that lies near, or an unrelated file would cause a compile."""
+    if source.is_dir():
+        for pattern in ("*.safetensors*", *SETTINGS_FILES):
+            yield from filter(Path.is_file, source.glob(pattern))
+    elif source.is_file():
+        folder = source.resolve().parent
+        yield source
+        yield from (path for path in folder.iterdir() if _is_data_of(source, path))
+        for near in (folder, folder.parent) if source.suffix.lower() == ".onnx" else ():
+            yield from filter(Path.is_file, (p for name in SETTINGS_FILES for p in near.glob(name)))
+
+
+def _is_data_of(source: Path, other: Path) -> bool:
+    return other.name.startswith(source.name) and fnmatchcase(other.name, "*data*")

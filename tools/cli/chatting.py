@@ -1,0 +1,142 @@
+"""`specc chat`."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import count
+from typing import Any
+
+import click
+
+from specc.runtime import SpeccError, Stream
+from specc.runtime.errors import PromptTooLongError
+from specc.runtime.limits import MAX_PROMPT_FILE_BYTES
+from specc.runtime.options import CacheOptions, Hardware, Options
+from specc.runtime.scheduling.jobs import Job
+from specc.runtime.scheduling.service import Service
+from specc.runtime.store.locating import ModelChoice
+from specc.tools.cli import flags
+from specc.tools.cli.printing import AnswerPrinter, speed_line
+from specc.tools.command import flag, max_tokens, note
+
+_GREETING = "Ctrl-C stops an answer, /clear starts a new chat, and /exit or Ctrl-D ends."
+_ROOM_TO_ANSWER = 4  # earlier turns make way until this part of the context is free
+
+
+@click.command()
+@flags.model
+@flags.system
+@max_tokens(default=2048)
+@flags.sampling
+@flags.reasoning_effort
+@flag("--tree", flags.TREE_HELP, default=Options.tree)
+@flags.hardware
+@flags.cache_tokens
+def chat(
+    model: ModelChoice,
+    system: str | None,
+    hardware: Hardware,
+    cache_tokens: int | None,
+    **request: Any,
+) -> None:
+    """Chat with MODEL, which is a bundle or any SOURCE. Each line of piped input is a turn."""
+    options, cache = Options(**request, split_reasoning=True), CacheOptions(cache_tokens)
+    with closing(Service.open(model.locate(hardware, note), hardware, cache)) as service:
+        if not service.encoder.template_source:
+            raise SpeccError("this model has no chat template; use `specc generate`")
+        is_typed = sys.stdin is not None and sys.stdin.isatty()
+        conversation = _Conversation(service, options, system, stoppable=is_typed)
+        for line in filter(None, map(str.strip, _typed() if is_typed else _piped())):
+            if line == "/exit":
+                break
+            if line == "/clear":
+                conversation.turns.clear()
+                continue
+            try:
+                conversation.answer(line)
+            except SpeccError as error:
+                if not is_typed or service.failure:
+                    raise
+                note(f"[{error}]")
+
+
+class _Conversation:
+    def __init__(
+        self, service: Service, options: Options, system: str | None, stoppable: bool
+    ) -> None:
+        self.turns: list[dict[str, str]] = []
+        self._service = service
+        self._options = options
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._stoppable = stoppable
+
+    def answer(self, line: str) -> None:
+        question, printer, text = {"role": "user", "content": line}, AnswerPrinter(), ""
+        stream = Stream(self._service, self._job(question))
+        with closing(stream), self._ctrl_c_closes(stream):
+            for delta in stream.deltas():
+                printer.add(delta)
+                text += delta.text
+        try:
+            result = stream.result()
+        except SpeccError:  # it was closed; a failure would have raised above
+            note("\n[stopped]")
+        else:
+            printer.finish(result)
+            note(speed_line(result))
+        self.turns += question, {"role": "assistant", "content": text}
+
+    def _job(self, question: dict[str, str]) -> Job:
+        """Forgets the oldest turns, if the context needs that."""
+        context = self._service.context_length
+        longest = context - min(self._options.max_tokens, context // _ROOM_TO_ANSWER)
+        for dropped in count(0, 2):
+            kept = self.turns[dropped:]
+            try:
+                job = self._service.prepare([*self._opening, *kept, question], self._options)
+            except PromptTooLongError:
+                if not kept:
+                    raise
+                continue
+            if len(job.answer.prompt) <= longest or not kept:
+                break
+        if dropped:
+            note(f"[the context is full; earlier turns forgotten: {dropped // 2}]")
+        self.turns = kept
+        return job
+
+    @contextmanager
+    def _ctrl_c_closes(self, stream: Stream) -> Iterator[None]:
+        before = signal.getsignal(signal.SIGINT)
+        if self._stoppable:
+            signal.signal(signal.SIGINT, lambda *_: stream.close())
+        try:
+            yield
+        finally:
+            if self._stoppable:
+                signal.signal(signal.SIGINT, before)
+
+
+class _LineAbandonedError(Exception):
+    """Ctrl-C at the prompt. A KeyboardInterrupt there means that the program must end."""
+
+
+def _typed() -> Iterator[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    note(_GREETING)
+    session = PromptSession[str](
+        "> ", output=create_output(sys.stderr), interrupt_exception=_LineAbandonedError
+    )
+    with suppress(EOFError):
+        while True:
+            with suppress(_LineAbandonedError):
+                yield session.prompt()
+
+
+def _piped() -> Iterator[str]:
+    # Bad bytes are kept as they are in arguments, for the same refusal.
+    while sys.stdin and (line := sys.stdin.buffer.readline(MAX_PROMPT_FILE_BYTES)):
+        yield line.decode("utf-8-sig", "surrogateescape")
