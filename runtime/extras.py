@@ -17,6 +17,7 @@ def install_line(extra: str) -> str:
     url = origin.get("url")
     if vcs := origin.get("vcs_info"):
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+        url = url.replace("file:///", "file://localhost/")  # older pips insist on a host
     editable = "-e " if origin.get("dir_info", {}).get("editable") else ""
     requirement = f"specc[{extra}] @ {url}" if url else f"specc[{extra}]"
     return f'{python} -m pip install {editable}"{requirement}"'

@@ -48,6 +48,7 @@ class Runner:
         self.head_tokens = np.array(model.head_tokens, np.int32) if model.head_tokens else None
         self.costs = costs_of(model)
         self.passes = 0
+        self.is_streamed = False
         self.features: FeaturePages | None = None  # of a target that has draft heads
         self.host_tensors: dict[str, NDArray[Any]] = {}
 
@@ -95,6 +96,7 @@ def open_runner(bundle: Bundle, model: ModelEntry, backend: Backend) -> Runner:
     cache = backend.plan.cache
     pages = cache.pages(model.context_length)
     runner = Runner(model, backend.open(bundle, model, pages), cache, backend.plan.limits)
+    runner.is_streamed = bool(backend.plan.streamed_layers(model))
     if model.contract.host_states:
         runner.features = FeaturePages(model, pages)
     runner.host_tensors = {name: bundle.tensor(model, t) for name, t in model.host_tensors.items()}

@@ -71,7 +71,8 @@ class Drafting:
     def _auto_shape(
         self, models: Sequence[Drafter], verifier: Verifier, options: Options
     ) -> TreeShape:
-        is_grown = self._target.draws and verifier.engine_can_guess
+        # A streamed pass is so long that the largest tree pays, and the host's time does not count.
+        is_grown = self._target.draws and verifier.engine_can_guess and not self._target.is_streamed
         kind = BeamShape if is_grown and all(model.grows for model in models) else AutoShape
         new = kind(self._target.costs, self._models, self._target.limits.tree_nodes)
         return self._auto_shapes.setdefault((kind, type(verifier), options.is_constrained), new)

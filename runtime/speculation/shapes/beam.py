@@ -24,7 +24,8 @@ _STEP_SECONDS, _TREE_SECONDS, _NODE_SECONDS = 1e-4, 1.5e-4, 3e-5
 _MAX_LEVELS = 8
 _WIDE_TREES = 8  # with more in a batch, each is a chain
 _LATER_CHOICES = 0.3  # how often one of them is right where the first is wrong
-_LEAST_CHANCE = 0.07  # rarer nodes add next to nothing, however cheap they are
+_LEAST_CHANCE = 0.07  # where passes are quick, rarer nodes are not worth a slow host's time
+_SLOW_HOST = 4  # times the seconds above
 _SURE = 0.6  # as after a match of five tokens
 _WORTH_ASKING = 0.3  # a free drafter's guess is seldom likelier than this
 _PROBE_STEPS = 64  # between two tries of a drafter that does not pay
@@ -64,7 +65,8 @@ class BeamShape:
                 seconds += _TREE_SECONDS + sum(costs.seconds(n) for _, n in ((1, 1), *beam))
                 yield from model.grow(draft, beam)
                 models.append(model)
-        least = max(self._node_cost(load), _LEAST_CHANCE)
+        floor = min(_SLOW_HOST * _NODE_SECONDS * self._price(load), _LEAST_CHANCE)
+        least = max(self._node_cost(load), floor)
         if room and least < _GOOD:
             free = [drafter for drafter in drafters if not drafter.costs]
             self._pick(draft, models, free, room, min(max_depth, MAX_AUTO_DEPTH), least)
