@@ -12,7 +12,7 @@ OPENVINO_CORE := openvino==2026.4.1 openvino-tokenizers==2026.4.1.0
 # The packages under their installed names, for the linters and the GPU targets.
 LINKS := $(PACKAGES:%=build/links/specc/%)
 
-.PHONY: install demo triton triton-demo bench bench-serving compare soak test test-gpu bench-gpu prove-gpu lint format
+.PHONY: install demo triton triton-demo bench bench-serving compare soak test pytest test-gpu bench-gpu prove-gpu lint format
 
 install: $(INSTALLED)
 
@@ -74,7 +74,10 @@ compare: $(INSTALLED)
 		$(BIN)/python -m specc.tools.compare --openvino $(OPENVINO) $(ARGS)
 
 # The tests start many processes, which must be able to keep their bytecode.
-test: lint triton
+test: triton
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: triton
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-skips
 
 soak: $(INSTALLED)

@@ -1,5 +1,6 @@
 """The process that compiles a SOURCE for the runtime's cache. Its last line of output is JSON."""
 
+import gc
 import json
 import signal
 import sys
@@ -64,6 +65,7 @@ def main() -> int:
         reply = {"drafting": compile_for_cache(Recipe(**fields), Path(output), streams)}
     except (SpeccError, OSError) as error:
         reply = {"error": str(error).replace("choose another -o", "set SPECC_CACHE")}
+    gc.freeze()  # so that it ends at once
     print(f"\n{json.dumps(reply)}")
     return 1 if "error" in reply else 0
 

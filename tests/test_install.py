@@ -36,7 +36,9 @@ def test_the_base_install_generates_without_torch(bundle, bundles, family_bundle
 
     assert run(oldest_python() or sys.executable, "-m", "venv", "env").returncode == 0
     # The oldest NumPy that we support, which Triton's Python back end needs.
-    installed = run("env/bin/pip", "install", Path(__file__).parents[1], "numpy==1.26.*")
+    # Unoptimised, which is far quicker to build, and must give the same tokens.
+    settings = ["--no-compile", "--config-settings", "cmake.build-type=None"]
+    installed = run("env/bin/pip", "install", *settings, Path(__file__).parents[1], "numpy==1.26.*")
     assert installed.returncode == 0, installed.stderr
     assert "torch" not in run("env/bin/pip", "list").stdout
 

@@ -1,5 +1,7 @@
 """The `specc` program: runs a command, and turns every expected failure into one line."""
 
+import atexit
+import gc
 import io
 import os
 import pkgutil
@@ -13,6 +15,7 @@ _PIPE_ENCODING = "utf-8" if sys.platform == "win32" else None  # its default is 
 
 
 def main(command: str = "specc.tools.cli.program:cli", program: str = "specc") -> None:
+    atexit.register(gc.freeze)  # a last collection of all that torch has made would take a second
     interruption = _Interruption()
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)

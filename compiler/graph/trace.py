@@ -198,7 +198,7 @@ def require_runnable(graph: ir.Graph, operators: Container[tuple[str, str]], bac
             )
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def _export_without_weights(
     architecture: Architecture, head: DraftHead | None, scored_tokens: int
 ) -> ir.Model:

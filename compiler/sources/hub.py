@@ -83,8 +83,10 @@ def gguf_path(source: str, revision: str | None) -> tuple[Path, str | None]:
             file = hf_hub_download(repository, fitting[0], revision=info.sha, dry_run=True)
             size = (file.file_size or 0) if file.will_download else 0
             if size > shutil.disk_usage(nearest_folder(CACHE)).free:
-                raise OSError(f"the disk of {CACHE} has no room for {size / 1e9:.1f} GB")
+                raise SpeccError(f"the disk of {CACHE} has no room for {size / 1e9:.1f} GB")
             return Path(hf_hub_download(repository, fitting[0], revision=info.sha)), info.sha
+    except SpeccError:
+        raise
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         raise _refusal(repository, revision, error) from error
     listed = ", ".join(fitting or names) or "none"

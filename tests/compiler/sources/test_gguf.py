@@ -147,9 +147,17 @@ def test_a_repositorys_file_is_chosen_by_its_type(monkeypatch):
     names = ["m-Q4_K_M.gguf", "m-IQ4_K_M.gguf", "m.q8_0.gguf", "mmproj-Q8_0.gguf", "README.md"]
     info = SimpleNamespace(sha="abc", siblings=[SimpleNamespace(rfilename=n) for n in names])
     monkeypatch.setattr(hub, "model_info", lambda *_, **__: info)
-    monkeypatch.setattr(hub, "hf_hub_download", lambda _, name, revision: f"{revision}/{name}")
+    planned = SimpleNamespace(will_download=True, file_size=1)
+
+    def download(repository, name, revision, dry_run=False):
+        return planned if dry_run else f"{revision}/{name}"
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
     for kind, name in {"Q4_K_M": names[0], "Q8_0": names[2], "m-IQ4_K_M.gguf": names[1]}.items():
         path, commit = hub.gguf_path(f"org/model:{kind}", None)
         assert (path.as_posix(), commit) == (f"abc/{name}", "abc")
     with pytest.raises(SpeccError, match=r"no single GGUF file for Q2_K; it has m-Q4_K_M\.gguf, "):
         hub.gguf_path("org/model:Q2_K", None)
+    planned.file_size = 10**18
+    with pytest.raises(SpeccError, match="has no room for"):
+        hub.gguf_path("org/model:Q8_0", None)

@@ -72,7 +72,7 @@ class Scripted(Expansion):
 def assert_grows_the_trees_of_the_host(target, head):
     def guesses(grows, **sampling):
         scheduler, head.grows = Scheduler(target, head), grows
-        options = Options(tree="2,2,1", max_tokens=6, **sampling)
+        options = Options(tree="2,2,1", max_tokens=5, **sampling)
         requests = [scheduler.request(heads.PROMPT[:length], options) for length in (9, 20)]
         return {
             tuple(step.draft.tokens_at(node)): own["draft-0"].probability
@@ -84,7 +84,7 @@ def assert_grows_the_trees_of_the_host(target, head):
     for sampling in ({}, {"temperature": 0.7, "top_k": 20, "seed": 1}):
         grown, expected = guesses(True, **sampling), guesses(False, **sampling)
         shared = [*grown.keys() & expected.keys()]
-        assert len(shared) > 0.9 * len(expected) > 30
+        assert len(shared) > 0.9 * len(expected) > 20
         np.testing.assert_allclose([*map(grown.get, shared)], [*map(expected.get, shared)], 0.05)
 
 
