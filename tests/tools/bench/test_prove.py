@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -9,6 +10,7 @@ from specc.tools.bench.gpu import prove
 from specc.tools.bench.gpu.prove import Step, format_report, run_steps
 from support.gpu import why_no_gpu
 from support.reports import printed
+from support.serving import wait_until
 
 HANGS = "import subprocess as s; p = s.Popen(['sleep', '99']); print(p.pid, flush=True); p.wait()"
 
@@ -26,8 +28,9 @@ def test_it_goes_on_past_a_failure_a_hang_and_a_lack():
         *("FAILED: exit status 1", "skipped: needs a GPU", "passed", "passed"),
         "FAILED: stopped after 3 s",
     ]
-    child = int(outcomes[-1].output)
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    with suppress(psutil.NoSuchProcess):  # a killed process takes a moment to end
+        child = psutil.Process(int(outcomes[-1].output))
+        wait_until(lambda: child.status() == psutil.STATUS_ZOMBIE)
     report = format_report(["a machine"], outcomes)
     assert "    ```\n" in report and "    the cause\n" in report
     assert "2.0x" in report and "hidden" not in report
