@@ -203,8 +203,8 @@ def map_file(path: Path) -> Bytes:
 
 
 def _as_bytes(memory: mmap.mmap, huge_pages: bool) -> Bytes:
-    if huge_pages:
-        with suppress(AttributeError, OSError):  # a hint that only Linux takes
+    if sys.platform == "linux" and huge_pages:
+        with suppress(AttributeError, OSError):  # a hint, which some kernels lack
             memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8)
 
@@ -228,7 +228,7 @@ class DirectFile:
             if not (count := self._read_at(extent.start + done, blocks[done:])):
                 raise damaged(self._path, "was cut short while in use")
             done += count
-        if self._evicts:
+        if sys.platform == "linux" and self._evicts:
             os.posix_fadvise(self._descriptor, extent.start, done, os.POSIX_FADV_DONTNEED)
         return buffer[:size]
 
