@@ -68,15 +68,14 @@ class ForkSafeLock:
 
 def raise_descriptor_limit(wanted: int) -> int:
     """Returns how many files the process may then have open, up to that."""
-    if sys.platform == "win32":  # whose sockets are not descriptors
-        return wanted
     if sys.platform == "darwin":
         wanted = min(wanted, _MACOS_OPEN_MAX)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-    if soft != resource.RLIM_INFINITY and soft < allowed:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-    return allowed
+    if sys.platform != "win32":  # whose sockets are not descriptors
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        if soft != resource.RLIM_INFINITY and soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return wanted
 
 
 @cache
@@ -140,7 +139,7 @@ def peak_memory(process: int | None = None) -> int:
     if sys.platform == "win32":
         return int(psutil.Process(process).memory_info().peak_wset)
     if sys.platform == "darwin":  # which counts bytes, and tells only a process's own peak
-        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        own = _own_usage("ru_maxrss")
         with suppress(psutil.Error):
             return resident_memory(process) if process else own
         return 0
@@ -148,7 +147,7 @@ def peak_memory(process: int | None = None) -> int:
     if words := status.partition("\nVmHWM:")[2].split():
         return int(words[0]) * 1024
     # For sandboxes without that line. Elsewhere this would count the parent's peak too.
-    return 0 if process else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return 0 if process else _own_usage("ru_maxrss") * 1024
 
 
 def reset_peak_memory(process: int) -> None:
@@ -159,7 +158,13 @@ def reset_peak_memory(process: int) -> None:
 def disk_bytes_read() -> int:
     if sys.platform == "win32":
         return int(psutil.Process().io_counters().read_bytes)
-    return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+    return 512 * _own_usage("ru_inblock")
+
+
+def _own_usage(field: str) -> int:
+    if sys.platform != "win32":
+        return int(getattr(resource.getrusage(resource.RUSAGE_SELF), field))
+    return 0
 
 
 def kill_with_children(pid: int) -> None:
