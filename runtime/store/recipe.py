@@ -4,9 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import xxhash
@@ -31,13 +29,19 @@ def is_source(name: Location) -> bool:
     """Anything else is taken for a bundle, and refused as one."""
     path = Path(name)
     if os.path.isdir(path):  # noqa: PTH112 (it does not raise for a name that is too long)
-        with suppress(SpeccError):
-            return not read_fields(path)
-        return (path / "config.json").is_file()
+        return (path / "config.json").is_file() and not _has_manifest(path)
     if path.suffix.lower() in _MODEL_SUFFIXES:
         return path.is_file() or ":" in path.name
     on_hub = isinstance(name, str) and _HUB_NAME.fullmatch(name)
     return bool(on_hub and not Path(on_hub[1]).is_dir())  # or else it is a mistyped path
+
+
+def _has_manifest(folder: Path) -> bool:
+    try:
+        read_fields(folder)
+    except SpeccError:
+        return False
+    return True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,4 +90,4 @@ def _files_of(source: Path) -> Iterator[Path]:
 
 
 def _is_data_of(source: Path, other: Path) -> bool:
-    return other.name.startswith(source.name) and fnmatchcase(other.name, "*data*")
+    return other.name.startswith(source.name) and "data" in other.name

@@ -24,6 +24,10 @@ class Bucket(NamedTuple):
     scored: int
     sequences: int
 
+    @classmethod
+    def largest(cls, limits: CallLimits) -> "Bucket":
+        return cls(limits.rows, limits.rows, limits.sequences)
+
 
 class Bindings(NamedTuple):
     """The shape and the device address of every tensor in the contract, for one bucket."""
@@ -44,10 +48,6 @@ class Capacity(NamedTuple):
     @classmethod
     def of(cls, bundle: Bundle, model: ModelEntry, pages: int, plan: MemoryPlan) -> "Capacity":
         return cls(pages, model.context_length, plan.limits, bundle.manifest.target.vocab_size)
-
-    @property
-    def largest(self) -> Bucket:
-        return Bucket(self.limits.rows, self.limits.rows, self.limits.sequences)
 
     def bucket_for(self, batch: Batch) -> Bucket:
         rows, sequences, scored = len(batch.slots), len(batch.prefix_lens), len(batch.logit_rows)

@@ -57,7 +57,7 @@ class GraphEngine:
         self._contract = contract = model.contract
         self._has_logits = bool(contract.of_kind(LOGITS))
 
-        rows, largest = capacity.limits.rows, capacity.sizes(capacity.largest)
+        rows, largest = capacity.limits.rows, capacity.sizes(Bucket.largest(capacity.limits))
         _, input_bytes = input_offsets(contract.batch_inputs, largest)
         with device.current():
             self._staging, self._inputs = device.pinned(input_bytes), device.zeros(input_bytes)

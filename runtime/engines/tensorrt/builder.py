@@ -28,7 +28,7 @@ class Profile(NamedTuple):
 
 def profiles(limits: CallLimits) -> tuple[Profile, Profile]:
     """One for decoding, and one for prefill and large trees."""
-    least, largest = Bucket(1, 1, 1), Bucket(limits.rows, limits.rows, limits.sequences)
+    least, largest = Bucket(1, 1, 1), Bucket.largest(limits)
     return (
         Profile(least, Bucket(16, 16, 1), Bucket(_DECODE_ROWS, _DECODE_ROWS, _DECODE_ROWS)),
         Profile(least, Bucket(limits.prefill_chunk, 1, 1), largest),

@@ -16,7 +16,7 @@ from specc.compiler.bundling import compile_bundle
 from specc.runtime import SpeccError
 from specc.runtime.bundle.manifest import FileEntry, Manifest
 from specc.runtime.engines.cuda import build
-from specc.runtime.engines.cuda.buckets import Bucket, Capacity
+from specc.runtime.engines.cuda.buckets import Bucket
 from specc.runtime.engines.tensorrt.plans import PlanStore
 from specc.runtime.engines.tensorrt.progress import BuildProgress
 from specc.runtime.limits import LARGE_CALLS, SMALL_CALLS
@@ -136,7 +136,7 @@ def test_the_parser_s_reason_reaches_the_user(builder, bundles):
 
 @pytest.mark.parametrize("limits", [SMALL_CALLS, LARGE_CALLS])
 def test_every_bucket_lies_within_its_profile(builder, limits):
-    largest = Capacity(1, limits=limits).largest
+    largest = Bucket.largest(limits)
     for bucket in (Bucket(1, 1, 1), Bucket(64, 64, 64), Bucket(128, 1, 1), largest):
         least, _, most = builder.profiles(limits)[builder.profile_for(bucket)]
         assert all(low <= size <= high for low, size, high in zip(least, bucket, most, strict=True))
