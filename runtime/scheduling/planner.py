@@ -7,8 +7,8 @@ from specc.runtime.options import Options
 from specc.runtime.scheduling.answer import Answer
 from specc.runtime.speculation.guide import Guide
 from specc.runtime.text.formats import Thinking, call_format
-from specc.runtime.text.grammars import answer_grammar
-from specc.runtime.text.matcher import Grammars
+from specc.runtime.text.grammar.writing import answer_grammar
+from specc.runtime.text.grammar.matcher import Grammars
 from specc.runtime.text.parser import AnswerParser
 from specc.runtime.text.prompts import Encoded, PromptEncoder
 

@@ -8,7 +8,7 @@ from specc.runtime.engines.base import Indices
 from specc.runtime.speculation.guide import Guide
 from specc.runtime.speculation.sampling import Probabilities
 from specc.runtime.speculation.tree import TokenTree
-from specc.runtime.text.matcher import Mask
+from specc.runtime.text.grammar.matcher import Mask
 
 _BANDS = 5  # of chance, within which guesses count as alike
 

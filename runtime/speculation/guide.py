@@ -7,7 +7,7 @@ import numpy as np
 
 from specc.runtime.errors import RequestFailedError
 from specc.runtime.limits import MASK_SECONDS
-from specc.runtime.text.matcher import Mask, Matcher
+from specc.runtime.text.grammar.matcher import Mask, Matcher
 
 
 class Guide:

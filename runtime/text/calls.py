@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from specc.runtime.results import ToolCall
-from specc.runtime.text import formats, schemas
+from specc.runtime.text import formats
+from specc.runtime.text.grammar import schemas
 from specc.runtime.text.cursor import Cursor, Wait
 from specc.runtime.values import TOOL_NAME, Function
 

@@ -12,7 +12,7 @@ import pytest
 from specc.compiler.bundling import compile_bundle
 from specc.runtime import SpeccError, load
 from specc.runtime.speculation import guide
-from specc.runtime.text import matcher
+from specc.runtime.text.grammar import matcher
 from specc.runtime.text.formats import CALL_FORMATS
 from support import tiny
 from support.bundles import open_with_scheduler, with_text

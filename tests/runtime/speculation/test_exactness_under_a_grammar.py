@@ -11,8 +11,8 @@ from specc.runtime.options import Options
 from specc.runtime.speculation import guide, verifiers
 from specc.runtime.speculation.shapes import auto as auto_shape
 from specc.runtime.text.formats import CALL_FORMATS
-from specc.runtime.text.grammars import answer_grammar
-from specc.runtime.text.matcher import Grammars
+from specc.runtime.text.grammar.writing import answer_grammar
+from specc.runtime.text.grammar.matcher import Grammars
 from specc.runtime.text.vocabulary import Vocabulary
 from support.tables import enumerate_outcomes, steps_of, table_scheduler
 

@@ -19,7 +19,7 @@ import pytest
 from specc.runtime import load
 from specc.runtime.scheduling.answer import Answer
 from specc.runtime.system import raise_descriptor_limit
-from specc.runtime.text import matcher
+from specc.runtime.text.grammar import matcher
 from specc.tools.bench.processes import SPECC, fetch, openai_server, start_server
 from support import tiny
 from support.bundles import open_service, with_text

@@ -8,7 +8,8 @@ import llguidance
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import Options
-from specc.runtime.text import formats, schemas
+from specc.runtime.text import formats
+from specc.runtime.text.grammar import schemas
 from specc.runtime.text.formats import CallFormat, Thinking
 from specc.runtime.values import Function
 

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import GRAMMAR_SECONDS, MAX_GRAMMAR_BYTES, MAX_GRAMMARS
 from specc.runtime.system import ForkSafeLock, child_environment, peak_memory
+from specc.runtime.text.grammar.refusals import refusal
 from specc.runtime.text.vocabulary import Vocabulary
 
 Mask = NDArray[np.bool_]  # by token: whether it may come next
@@ -55,7 +56,7 @@ class Grammars:
             probe.mask([], [int(first.argmax())])
             probe.mask([], [])
         if probe.failure:
-            raise _refusal(probe.failure)
+            raise refusal(probe.failure)
         return compiled
 
     @cached_property
@@ -66,7 +67,7 @@ class Grammars:
 
 def _after_trial(grammar: str) -> str:
     """llguidance bounds most of its work, but a long chain of rules overflows its stack."""
-    command = [sys.executable, str(Path(__file__).with_name("grammar_trial.py"))]
+    command = [sys.executable, str(Path(__file__).with_name("trial.py"))]
     variables = child_environment()
     start, line, size = monotonic(), b"", 0
     with Popen(command, env=variables, stdin=PIPE, stdout=PIPE, stderr=DEVNULL) as trial:
@@ -81,18 +82,14 @@ def _after_trial(grammar: str) -> str:
         trial.kill()
         trial.communicate()
     if monotonic() - start >= GRAMMAR_SECONDS:
-        raise _refusal(f"it takes more than {GRAMMAR_SECONDS} seconds to compile")
+        raise refusal(f"it takes more than {GRAMMAR_SECONDS} seconds to compile")
     if not line:
-        raise _refusal("compiling it crashed; its rules or references may nest too deeply")
+        raise refusal("compiling it crashed; its rules or references may nest too deeply")
     if error := json.loads(line).get("error"):
-        raise _refusal(error)
+        raise refusal(error)
     if size > MAX_GRAMMAR_BYTES:
-        raise _refusal(f"it takes more than {MAX_GRAMMAR_BYTES >> 20} MiB of memory")
+        raise refusal(f"it takes more than {MAX_GRAMMAR_BYTES >> 20} MiB of memory")
     return line.decode()
-
-
-def _refusal(reason: str) -> SpeccError:
-    return SpeccError(f"the answer's structure cannot be enforced: {reason:.300}")
 
 
 class _Tokens:
