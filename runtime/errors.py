@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 
 
@@ -25,8 +26,27 @@ class UnavailableError(SpeccError):
     """The model has been closed, or its engine has failed."""
 
 
+class DamagedError(SpeccError):
+    """A bundle's file is not as it was written. The cache mends that, so it needs no remedy."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.cause}; copy or compile the bundle again"
+
+
 def damaged(path: Path, how: str) -> SpeccError:
-    return SpeccError(f"{path} {how}; copy or compile the bundle again")
+    return DamagedError(f"{path} {how}")
+
+
+def as_failure(error: BaseException) -> SpeccError:
+    """A new error, since the old one's traceback would keep the request's memory."""
+    if isinstance(error, SpeccError):
+        return type(error)(*error.args)
+    logging.getLogger("specc").error("a request failed", exc_info=error)
+    return RequestFailedError(f"the request failed ({error!r:.300}); please report it")
 
 
 def non_finite_logits() -> RequestFailedError:

@@ -49,6 +49,7 @@ MAX_JSON_CHARACTERS = 1 << 18  # of a schema, a grammar, the tools, or a templat
 MAX_TOOLS = 128
 MAX_GRAMMARS = 32  # that stay compiled
 GRAMMAR_SECONDS, MAX_GRAMMAR_BYTES = 5, 96 << 20  # for the process that tries one
+QUICK_GRAMMAR_SECONDS = 0.25  # one that needs longer makes way, and waits with the other slow ones
 MASK_SECONDS = 0.05  # in one step; then a request's tree grows no further
 
 # A draft head
@@ -73,6 +74,10 @@ MAX_TENANTS = 16  # whose history the drafters remember
 MAX_BUDGET_TREE_NODES = 256  # under a host memory budget; each costs a row of logits and of cache
 MAX_MANIFEST_BYTES = 64 << 20
 
+# The cache of bundles
+HUB_LOOKUP_SECONDS = 3  # for the commit of a branch or tag; then the cached bundle goes on
+RECOMPILE_RETRY_HOURS = 24  # before a compile that failed to replace a bundle is tried again
+
 # Several processes
 MAX_RANKS = 1024
 RENDEZVOUS_SECONDS = 120
@@ -85,6 +90,11 @@ MAX_DRAWN_TOKENS = 1 << 19  # of a vocabulary from which a GPU samples
 MIN_COMPUTE_CAPABILITY = (8, 0)
 MIN_FP8_CAPABILITY = (8, 9)
 MIN_TENSORRT_VERSION = (10, 3)
+
+# A compile's own measure of its quality
+QUALITY_TOKENS = 160
+MAX_KL_DIVERGENCE = 0.02  # in nats. Above it, a default type is cured
+FP16_HEADROOM = 2  # another text may bring values this many times larger than those seen
 
 # Importing an ONNX file
 MAX_ONNX_BYTES = 2 << 30  # protobuf's limit; external data does not count
@@ -100,6 +110,8 @@ MAX_TUNED_DRAFTERS, MAX_EPOCHS = 16, 1000
 # The servers
 DEFAULT_MAX_QUEUE = 256
 MAX_CHOICES = 64
+MAX_REPLY_TOKENS = 1 << 19  # of all choices, with their echoes and each token's alternatives
+MAX_EXCHANGES = 4096  # that a request with no salt can go on from
 MAX_BODY_BYTES, BODY_SECONDS = 8 << 20, 60
 MAX_BODY_VALUES = 1 << 18  # strings, numbers, lists and objects
 SMALL_BODY_BYTES, MAX_LARGE_BODIES = 1 << 16, 8  # the most larger ones that are read at once

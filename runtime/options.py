@@ -143,11 +143,11 @@ class Options:
         if self.min_tokens > self.max_tokens:
             raise SpeccError(f"min_tokens is above max_tokens, which is {self.max_tokens:,}")
 
-    def with_seed(self, seed: int | None) -> Self:
+    def for_choice(self, seed: int | None, max_tokens: int) -> Self:
         """Unlike `replace`, it does not check a large schema again."""
-        seeded = copy(self)
-        object.__setattr__(seeded, "seed", seed)
-        return seeded
+        changed = copy(self)
+        vars(changed).update(seed=seed, max_tokens=max_tokens)
+        return changed
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:

@@ -10,12 +10,12 @@ from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
 
-from specc.runtime.errors import SpeccError
+from specc.runtime.errors import SpeccError, as_failure
 from specc.runtime.limits import MAX_SEQUENCES
 from specc.runtime.results import Delta, Result
 from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.jobs import Job, Ticket
-from specc.runtime.scheduling.service import Service, as_failure
+from specc.runtime.scheduling.service import Service
 
 _Event = tuple[int, Update | SpeccError] | None  # None wakes a reader when its feed is closed
 Started = TypeVar("Started")

@@ -1,9 +1,11 @@
+import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from fastapi.testclient import TestClient
 
 from specc.runtime import load
 from specc.tools.bench.processes import fetch, start_server
@@ -28,6 +30,22 @@ def test_the_edge_chat_keeps_its_history_until_that_outgrows_the_cache(endless_b
     notes = done.stderr.decode().splitlines()
     assert [note.startswith("[0 of") for note in notes[:2]] == [True, False]
     assert "the context holds 2,048 tokens" in notes[2]
+
+
+def test_the_summary_server_gives_each_user_a_salt(bundle, monkeypatch):
+    model, salts = load(bundle), []
+    stream_async = model.stream_async
+
+    def spy(prompt, **options):
+        salts.append(options["cache_salt"])
+        return stream_async(prompt, **options)
+
+    monkeypatch.setattr(model, "stream_async", spy)
+    app = runpy.run_path(EXAMPLES / "summary_server.py")["create_app"](model)
+    first, second = (TestClient(app, "http://localhost") for _ in range(2))
+    for user in (first, second, first):
+        assert user.post("/summary", json={"text": "Hi"}).status_code == 200
+    assert salts[0] == salts[2] != salts[1] and all(salts)
 
 
 def test_the_summary_server_streams_overlapping_requests(bundle):

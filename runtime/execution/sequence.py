@@ -2,29 +2,31 @@
 
 import hashlib
 from array import array
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from specc.runtime.engines.base import Segment
 from specc.runtime.execution.pages import PagePool
+from specc.runtime.execution.scope import UNSALTED, Scope
 from specc.runtime.execution.states import StateTable
 from specc.runtime.execution.windows import WindowTable
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import pages_for
 
 NO_PARENT = -1
+_DIGEST_BYTES = 32
 
 
 class KvSequence:
     """One sequence in one model's cache: a committed prefix, then a tail of tree nodes."""
 
-    def __init__(self, pool: PagePool, salt: str | None = None) -> None:
-        """It shares pages only with sequences that have the same salt."""
+    def __init__(self, pool: PagePool, scope: Scope = UNSALTED, extra_key: int = 0) -> None:
+        """`extra_key` stands for whatever its entries depend on besides their tokens."""
         self.prefix_len = 0
         self._pool = pool
-        # Hashed apart from the pages, so that no salt can stand for a prefix.
-        salt_bytes = (salt or "").encode(errors="surrogatepass")
-        self._salt = hashlib.blake2b(salt_bytes, digest_size=32, person=b"salt").digest()
+        self._scope = scope
+        self._first_digest = extra_key.to_bytes(_DIGEST_BYTES, "little")
         self._block_table: list[int] = []
         self._hashes: list[bytes] = []  # of the first pages, which are full and will not change
         self._tail: list[int] = []  # for each tail entry, the entries that it sees, as bits
@@ -47,12 +49,8 @@ class KvSequence:
 
     def match_prefix(self, tokens: Sequence[int]) -> None:
         """Starts with the cached pages of the longest prefix, short of the last token."""
-        while self.prefix_len + PAGE_SIZE < len(tokens):
-            page_hash = self._next_hash(tokens)
-            if (page := self._pool.acquire(page_hash)) is None:
-                break
-            self._block_table.append(page)
-            self._hashes.append(page_hash)
+        salts = deque([*self._scope.readable, self._scope.salt])
+        while self.prefix_len + PAGE_SIZE < len(tokens) and self._match_page(tokens, salts):
             self.prefix_len += PAGE_SIZE
         if self._window:
             self._cut_match(self._window.match(self._block_table, self._hashes))
@@ -62,7 +60,7 @@ class KvSequence:
     def cache_full_pages(self, tokens: Sequence[int]) -> None:
         """Offers the prefix's full pages to others. Call it right after the engine has run it."""
         for page in self._block_table[len(self._hashes) : self.prefix_len // PAGE_SIZE]:
-            self._hashes.append(self._next_hash(tokens))
+            self._hashes.append(self._next_digest(tokens) + self._scope.salt)
             self._pool.register(page, self._hashes[-1])
             if self._window:
                 self._window.register(len(self._hashes) - 1, page, self._hashes[-1])
@@ -180,6 +178,17 @@ class KvSequence:
             self._states.close()
             self._states = StateTable(self._pool.state_pools)
 
+    def _match_page(self, tokens: Sequence[int], salts: deque[bytes]) -> bool:
+        """The salt that had this page stays first, since it is likely to have the next too."""
+        digest = self._next_digest(tokens)
+        for _ in range(len(salts)):
+            if (page := self._pool.acquire(page_hash := digest + salts[0])) is not None:
+                self._block_table.append(page)
+                self._hashes.append(page_hash)
+                return True
+            salts.rotate(-1)
+        return False
+
     def _cut_match(self, pages: int) -> None:
         self.prefix_len, self._hashes = pages * PAGE_SIZE, self._hashes[:pages]
         self.trim(self.prefix_len)
@@ -189,12 +198,12 @@ class KvSequence:
             return segment
         return replace(segment, window=self._window.shadow(segment, last_entry))
 
-    def _next_hash(self, tokens: Sequence[int]) -> bytes:
-        """It covers all tokens up to the page's end, and no prompt can forge another's."""
+    def _next_digest(self, tokens: Sequence[int]) -> bytes:
+        """It covers all tokens up to the page's end. A page's hash is this and then a salt."""
         start = len(self._hashes) * PAGE_SIZE
-        before = self._hashes[-1] if self._hashes else self._salt
+        before = self._hashes[-1][:_DIGEST_BYTES] if self._hashes else self._first_digest
         page = array("i", tokens[start : start + PAGE_SIZE])
-        return hashlib.blake2b(before + page.tobytes(), digest_size=32).digest()
+        return hashlib.blake2b(before + page.tobytes(), digest_size=_DIGEST_BYTES).digest()
 
     def _slot(self, entry: int) -> int:
         page, offset = divmod(entry, PAGE_SIZE)

@@ -1,11 +1,14 @@
 """What callers hand to the service, and what it tells them about itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.scheduling.answer import Answer, Update
+from specc.runtime.scheduling.exchanges import Exchange
 from specc.runtime.speculation.decode import Request, Step
+from specc.runtime.text.grammar.matcher import Grammar
 
 # Hears of a job by its place among those submitted together, on the service's thread: it must not
 # block. A job ends with an update that has a result, or with an error, unless it is cancelled.
@@ -18,6 +21,8 @@ class Job:
 
     request: Request
     answer: Answer
+    grammar: Grammar | None = None
+    exchange: Exchange | None = None  # if it shares only with requests that repeat it
     observer: Callable[[Step], None] = lambda step: None  # called on the service's thread
 
 
@@ -30,10 +35,13 @@ class Ticket:
     # The service's: the unfinished jobs with their places, and how to tell it of a cancellation.
     jobs: dict[Request, tuple[int, Job]] = field(default_factory=dict)
     on_cancel: Callable[["Ticket"], None] = lambda ticket: None
+    compiling: Future[None] | None = None  # while the jobs wait for their grammar
 
     def cancel(self) -> None:
-        """Ends the jobs within a step. It takes no lock, since a finalizer may call it."""
+        """Ends the jobs within a step. A finalizer may call it, so it takes no lock of ours."""
         self.cancelled = True
+        if compiling := self.compiling:
+            compiling.cancel()
         if self.jobs:
             self.on_cancel(self)
 
@@ -44,6 +52,7 @@ class Counts:
 
     running: int = 0
     waiting: int = 0
+    compiling: Sized = ()  # the requests that wait for their grammar, besides those
     pages: int = 0
     pages_in_use: int = 0
     pages_cached: int = 0

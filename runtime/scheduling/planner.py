@@ -1,49 +1,91 @@
-"""Decides what binds a request's answer, where it ends, and how its text is split."""
+"""Makes a request's jobs: what binds each answer, where it ends, and who may share its work."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 from specc.runtime.errors import SpeccError
+from specc.runtime.execution.scope import Scope
 from specc.runtime.options import Options
 from specc.runtime.scheduling.answer import Answer
+from specc.runtime.scheduling.exchanges import Exchange, Exchanges
+from specc.runtime.scheduling.jobs import Job
+from specc.runtime.speculation.decode import Request
 from specc.runtime.speculation.guide import Guide
 from specc.runtime.text.formats import Thinking, call_format
+from specc.runtime.text.grammar.compiling import GrammarCompiler
+from specc.runtime.text.grammar.matcher import Grammar
 from specc.runtime.text.grammar.writing import answer_grammar
-from specc.runtime.text.grammar.matcher import Grammars
 from specc.runtime.text.parser import AnswerParser
 from specc.runtime.text.prompts import Encoded, PromptEncoder
 
 _TAIL = 16  # tokens of a prompt, which show whether it has opened or closed the thinking
 
+NewRequest = Callable[[Sequence[int], Options, Guide | None, Scope], Request]
+
 
 class Planner:
-    def __init__(self, encoder: PromptEncoder, vocab_size: int, end_tokens: Sequence[int]) -> None:
+    def __init__(
+        self, encoder: PromptEncoder, vocab_size: int, end_tokens: Sequence[int], shared_cache: bool
+    ) -> None:
+        self.grammars = GrammarCompiler(encoder.vocabulary, vocab_size, end_tokens)
         self._vocabulary = encoder.vocabulary
         self._template = encoder.template_source
         self._vocab_size = vocab_size
         self._end_tokens = end_tokens
-        self._grammars = Grammars(encoder.vocabulary, vocab_size, end_tokens)
+        self._exchanges = None if shared_cache else Exchanges()
 
-    def plan(self, prompt: Encoded, options: Options) -> tuple[Answer, Guide | None]:
-        self._require_known_tokens(prompt, options)
-        if options.functions and not prompt.is_chat:
-            raise SpeccError("tools need a chat template, and a prompt that is not raw")
+    def jobs(
+        self, prompts: Sequence[Encoded], choices: Sequence[Options], new_request: NewRequest
+    ) -> list[Job]:
+        """One for each choice of each prompt. The choices may differ only in their seeds."""
+        options, jobs = choices[0], []
+        form, named = (
+            call_format(self._template, options.tool_format),
+            Scope.named(options.cache_salt),
+        )
         ends = {*(() if options.ignore_eos else self._end_tokens), *options.stop_token_ids}
-        form, parser, matcher = call_format(self._template, options.tool_format), None, None
-        if options.splits_reasoning:
-            thinking = self._thinking(prompt)
-            parser = AnswerParser(thinking, form, options.functions, options.has_structure)
-            if options.is_constrained:
-                grammar = answer_grammar(options, form, thinking)
-                matcher = self._grammars.matcher(grammar, options.cache_salt)
-        is_guided = matcher or options.min_tokens
-        guide = Guide(self._vocab_size, ends, options.min_tokens, matcher) if is_guided else None
-        return Answer(self._vocabulary, ends, prompt, options, parser), guide
+        exchanges = self._begin_exchanges(prompts, options)
+
+        @cache
+        def grammar_after(thinking: Thinking | None) -> Grammar:
+            return Grammar(
+                answer_grammar(options, form, thinking), None if exchanges else named.salt
+            )
+
+        for index, prompt in enumerate(prompts):
+            self._require_fit(prompt, options)
+            exchange = exchanges[index] if exchanges else None
+            thinking = self._thinking(prompt) if options.splits_reasoning else None
+            grammar = grammar_after(thinking) if options.is_constrained else None
+            for choice in choices:
+                parser = guide = None
+                if options.splits_reasoning:
+                    parser = AnswerParser(thinking, form, options.functions, options.has_structure)
+                if grammar or options.min_tokens:
+                    matcher = self.grammars.matcher(grammar) if grammar else None
+                    guide = Guide(self._vocab_size, ends, options.min_tokens, matcher)
+                request = new_request(
+                    prompt.tokens, choice, guide, exchange.scope if exchange else named
+                )
+                answer = Answer(self._vocabulary, ends, prompt, choice, parser)
+                jobs.append(Job(request, answer, grammar, exchange))
+        return jobs
+
+    def _begin_exchanges(self, prompts: Sequence[Encoded], options: Options) -> list[Exchange]:
+        """None, if the request shares all of its work with others."""
+        begun: list[Exchange] = []
+        if self._exchanges and options.cache_salt is None:
+            decode = self._vocabulary.tokenizer.decode
+            for prompt in prompts:
+                given = prompt.chat or prompt.text or decode(prompt.tokens, False)
+                begun.append(self._exchanges.begin(given, siblings=begun))
+        return begun
 
     def _thinking(self, prompt: Encoded) -> Thinking | None:
         tail = "".join(map(self._vocabulary.text_of, prompt.tokens[-_TAIL:]))
         return Thinking.after(tail, "" if prompt.is_continued else self._template)
 
-    def _require_known_tokens(self, prompt: Encoded, options: Options) -> None:
+    def _require_fit(self, prompt: Encoded, options: Options) -> None:
         if (token := max(prompt.tokens)) >= self._vocab_size:
             name = self._vocabulary.text_of(token) or token
             raise SpeccError(
@@ -54,3 +96,5 @@ class Planner:
                 raise SpeccError(
                     f"{name} holds {token}, and the last token is {self._vocab_size - 1}"
                 )
+        if options.functions and not prompt.chat:
+            raise SpeccError("tools need a chat template, and a prompt that is not raw")

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from specc.runtime.execution.batching import MicroBatch, Task
 from specc.runtime.execution.runner import Runner
+from specc.runtime.execution.scope import Scope
 from specc.runtime.limits import (
     LEAST_SHARE_ROWS,
     MAX_AUTO_DEPTH,
@@ -51,14 +52,19 @@ class Scheduler:
         return self.admission.preemptions
 
     def request(
-        self, prompt: Sequence[int], options: Options, guide: Guide | None = None
+        self,
+        prompt: Sequence[int],
+        options: Options,
+        guide: Guide | None = None,
+        scope: Scope | None = None,
     ) -> Request:
-        """It runs once it is added."""
+        """It runs once it is added. By default its scope is the one that its `cache_salt` names."""
+        scope = scope or Scope.named(options.cache_salt)
         verifier = verifier_for(
             options, len(prompt), self.target.model.vocab_size, self.target.draws
         )
-        shape, drafters = self._drafting.plan(options, verifier)
-        return Request(self.target, prompt, options, verifier, shape, drafters, guide)
+        shape, drafters = self._drafting.plan(options, verifier, scope)
+        return Request(self.target, prompt, options, scope, verifier, shape, drafters, guide)
 
     def add(self, *requests: Request) -> None:
         """They count as one client."""

@@ -6,14 +6,16 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.loading import open_bundle
-from specc.runtime.errors import QueueFullError, RequestFailedError, SpeccError, UnavailableError
+from specc.runtime.errors import QueueFullError, SpeccError, UnavailableError, as_failure
 from specc.runtime.execution.runner import open_runners
 from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.scheduling.answer import Update
@@ -22,8 +24,9 @@ from specc.runtime.scheduling.planner import Planner
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.speculation.decode import Request, Step
 from specc.runtime.system import after_fork
-from specc.runtime.text.generation_config import request_defaults
+from specc.runtime.text.generation_config import refuse_setting, request_defaults
 from specc.runtime.text.prompts import Encoded, Prompt, PromptEncoder
+from specc.runtime.threads import start_thread
 
 _log = logging.getLogger("specc")
 
@@ -31,16 +34,26 @@ _log = logging.getLogger("specc")
 class Service:
     """The thread lives only while there is work, so an idle model needs no closing."""
 
-    def __init__(self, bundle: Bundle, scheduler: Scheduler, max_queue: int | None = None) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        scheduler: Scheduler,
+        max_queue: int | None = None,
+        shared_cache: bool = True,
+    ) -> None:
+        """Without `shared_cache`, requests that give no salt do not share with each other."""
         text = bundle.manifest.text
         self.context_length = scheduler.target.context_length
         self.encoder = PromptEncoder(bundle.tokenizer, text, self.context_length)
         self.vocabulary = self.encoder.vocabulary
         self.defaults: Mapping[str, Any] = {}  # for requests' options, such as the checkpoint's
-        self.counts = Counts(pages=scheduler.target.pool.pages)
+        self.generation_config = text.generation_config
+        self.shared_cache = shared_cache
         self.failure: str | None = None  # why it takes no more jobs
         vocab_size = scheduler.target.model.vocab_size
-        self._planner = Planner(self.encoder, vocab_size, text.stop_token_ids)
+        self._planner = Planner(self.encoder, vocab_size, text.stop_token_ids, shared_cache)
+        self._grammars = self._planner.grammars
+        self.counts = Counts(pages=scheduler.target.pool.pages, compiling=self._grammars.pending)
         self._max_queue = max_queue
         scheduler.expects_company = max_queue is not None
         self._active: dict[Request, Ticket] = {}  # the thread's own
@@ -60,22 +73,44 @@ class Service:
         cache: CacheOptions,
         max_queue: int | None = None,
         generation_config: bool = False,
+        shared_cache: bool = True,
     ) -> "Service":
         defaults = checkpoint_defaults(path) if generation_config else {}
         bundle, backend = open_bundle(path, hardware, cache)
-        service = cls(bundle, Scheduler(*open_runners(bundle, backend)), max_queue)
+        service = cls(bundle, Scheduler(*open_runners(bundle, backend)), max_queue, shared_cache)
         service.defaults = defaults
         return service
 
-    def prepare(self, prompt: Prompt, options: Options) -> Job:
-        """All bad input raises here."""
-        return self.job(self.encoder.tokenize(self.encoder.render(prompt, options)), options)
+    def follow_checkpoint(self, announce: Callable[[str], None]) -> None:
+        """Takes the defaults of requests from the checkpoint, as far as specc has its settings."""
+        self.defaults = request_defaults(
+            self.generation_config, lambda problem: announce(f"Ignoring a setting: {problem}")
+        )
 
-    def job(self, prompt: Encoded, options: Options) -> Job:
+    def prepare(self, prompt: Prompt, options: Options) -> Job:
+        """All bad input raises here, since it waits for a grammar to be compiled."""
+        jobs = self.jobs([self.encoder.tokenize(self.encoder.render(prompt, options))], [options])
+        compiling = self.compile(jobs)
+        try:
+            if error := compiling.exception():
+                raise as_failure(error)
+        finally:
+            compiling.cancel()  # after Ctrl-C
+        return jobs[0]
+
+    def jobs(self, prompts: Sequence[Encoded], choices: Sequence[Options]) -> list[Job]:
+        """One for each choice of each prompt. All bad input but a bad grammar raises here."""
         with self._lock:
             scheduler = self._live_scheduler()
-        answer, guide = self._planner.plan(prompt, options)
-        return Job(scheduler.request(prompt.tokens, options, guide), answer)
+        return self._planner.jobs(prompts, choices, scheduler.request)
+
+    def compile(self, jobs: Sequence[Job]) -> Future[None]:
+        """Starts on their grammars. They count in the queue until then, unless it is cancelled."""
+        grammars = dict.fromkeys(job.grammar for job in jobs if job.grammar)
+        with self._lock:
+            self._live_scheduler()
+            room = None if self._max_queue is None else self._max_queue - self._waiting_tickets
+            return self._grammars.compile([*grammars], room)
 
     def require_room(self) -> None:
         """A server asks before it spends anything on a request."""
@@ -83,35 +118,51 @@ class Service:
             self._scheduler_with_room()
 
     def submit(self, jobs: Sequence[Job], ticket: Ticket) -> None:
-        """Queues all of them as one client, or none."""
-        with self._lock:
-            scheduler = self._scheduler_with_room()
-            if self._thread is None:
-                thread = threading.Thread(
-                    target=self._serve, args=[scheduler], name="specc", daemon=True
-                )
-                thread.start()
-                self._thread = thread
-            ticket.on_cancel = self._cancelled.append
-            ticket.jobs = {job.request: (index, job) for index, job in enumerate(jobs)}
-            self._inbox.append(ticket)
-            self._waiting_tickets += 1
-            self.counts.waiting += len(jobs)
+        """Queues all of them as one client, or none. The listener hears of a bad grammar."""
+        if all(job.grammar is None or job.grammar.start for job in jobs):
+            self._enqueue(jobs, ticket)
+            return
+        ticket.compiling = compiling = self.compile(jobs)
+        compiling.add_done_callback(partial(self._enqueue_compiled, jobs, ticket))
+        if ticket.cancelled:
+            compiling.cancel()
 
     def close(self) -> None:
         """Ends every job with an error, and lets go of the engines."""
         with self._lock:
             self.failure = self.failure or "the model is closed; load it again"
             self._scheduler, thread = None, self._thread
+        self._grammars.close(UnavailableError(self.failure))
         if thread is not None and thread is not threading.current_thread():
             thread.join()
 
     def restart_after_fork(self) -> None:
         """A child has none of its parent's threads, so work that was under way is lost to it."""
         self._lock, self._thread = threading.Lock(), None
+        self._grammars.restart()
         if self._active or self._inbox:
             self.failure, self._scheduler = "the model was busy at the fork; load it again", None
             self._fail_all()
+
+    def _enqueue(self, jobs: Sequence[Job], ticket: Ticket) -> None:
+        with self._lock:
+            scheduler = self._scheduler_with_room()
+            if self._thread is None:
+                self._thread = start_thread(partial(self._serve, scheduler), "specc")
+            ticket.on_cancel = self._cancelled.append
+            ticket.jobs = {job.request: (index, job) for index, job in enumerate(jobs)}
+            self._inbox.append(ticket)
+            self._waiting_tickets += 1
+            self.counts.waiting += len(jobs)
+
+    def _enqueue_compiled(self, jobs: Sequence[Job], ticket: Ticket, done: Future[None]) -> None:
+        ticket.compiling = None
+        try:
+            if not done.cancelled():
+                done.result()
+                self._enqueue(jobs, ticket)
+        except Exception as error:
+            _tell(ticket, 0, as_failure(error))
 
     def _live_scheduler(self) -> Scheduler:
         if self._scheduler is None:
@@ -185,7 +236,10 @@ class Service:
                 return None
             job.observer(outcome)
             self.counts.add(outcome)
-            return job.answer.add(outcome, job.request)
+            update = job.answer.add(outcome, job.request)
+            if update.result and job.exchange:  # before its client can send the next turn
+                job.exchange.finish(update.result)
+            return update
         except Exception as error:
             self.counts.failures += 1
             return as_failure(error)
@@ -213,15 +267,7 @@ class Service:
 
 
 def checkpoint_defaults(bundle: str | os.PathLike[str]) -> dict[str, Any]:
-    return request_defaults(Manifest.read(bundle).text.generation_config)
-
-
-def as_failure(error: Exception) -> SpeccError:
-    """A new error, since the old one's traceback would keep the request's memory."""
-    if isinstance(error, SpeccError):
-        return type(error)(*error.args)
-    _log.error("a request failed", exc_info=error)
-    return RequestFailedError(f"the request failed ({error!r:.300}); please report it")
+    return request_defaults(Manifest.read(bundle).text.generation_config, refuse_setting)
 
 
 def _tell(ticket: Ticket, index: int, update: Update | SpeccError) -> None:
@@ -237,7 +283,7 @@ _services: weakref.WeakSet[Service] = weakref.WeakSet()
 
 @atexit.register
 def _close_all() -> None:
-    """A thread that is inside an engine when the interpreter ends would abort the process."""
+    """Ends all work, so that the threads that `threads.py` then waits for end too."""
     for service in list(_services):
         service.close()
 

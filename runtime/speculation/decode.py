@@ -8,6 +8,7 @@ from functools import cached_property
 from specc.runtime.engines.base import Scores, Segment
 from specc.runtime.execution.batching import TARGETS_TURN, Call, Task
 from specc.runtime.execution.runner import Runner
+from specc.runtime.execution.scope import Scope
 from specc.runtime.execution.sequence import NO_PARENT, KvSequence
 from specc.runtime.options import Options
 from specc.runtime.results import TokenLogprobs
@@ -45,6 +46,7 @@ class Request:
         target: Runner,
         prompt: Sequence[int],
         options: Options,
+        scope: Scope,
         verifier: Verifier,
         shape: TreeShape,
         drafters: Sequence[Drafter],
@@ -59,7 +61,7 @@ class Request:
         # The last position of the context still predicts a token.
         self._end = min(len(prompt) + max(options.max_tokens, 1), target.context_length + 1)
         self._target = target
-        self._sequence = KvSequence(target.pool, options.cache_salt)
+        self._sequence = KvSequence(target.pool, scope)
         self._logprobs = options.logprobs
         self._prompt_alternatives = options.prompt_logprobs
         self.guide = guide

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.execution.runner import Runner
+from specc.runtime.execution.scope import UNSALTED, Scope
 from specc.runtime.limits import MAX_TENANTS
 from specc.runtime.options import Options, tree_nodes
 from specc.runtime.speculation.drafters.assistant import AssistantDrafter
@@ -45,12 +46,14 @@ class Drafting:
         # For each verifier, with a grammar and without, since each accepts at its own rate.
         self._auto_shapes: dict[tuple[type, type, bool], TreeShape] = {}
 
-    def plan(self, options: Options, verifier: Verifier) -> tuple[TreeShape, list[Drafter]]:
-        salt = options.cache_salt
-        recycling, index = self._history(salt) if self._sharing else (None, None)
+    def plan(
+        self, options: Options, verifier: Verifier, scope: Scope = UNSALTED
+    ) -> tuple[TreeShape, list[Drafter]]:
+        remembers = self._sharing and not scope.is_private
+        recycling, index = self._history(scope.salt) if remembers else (None, None)
         free: list[Drafter] = [LookupDrafter(), recycling or RecyclingDrafter(self._vocab_size)]
         models: list[Drafter] = [
-            _drafter_class(runner, verifier)(name, runner, self._target, verifier, salt)
+            _drafter_class(runner, verifier)(name, runner, self._target, verifier, scope)
             for name, runner in self._models.items()
         ]
         if options.widths is None:

@@ -1,6 +1,6 @@
 """The defaults for requests that a checkpoint's generation_config.json recommends."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from specc.runtime.errors import SpeccError
@@ -34,15 +34,24 @@ def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def request_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
-    remedy = "leave out --generation-config"
-    if lacking := sorted(settings.keys() & _IDLE.keys()):
-        raise SpeccError(f"generation_config.json sets {lacking[0]}, which specc lacks; {remedy}")
-    defaults = {_OPTIONS[name]: value for name, value in settings.items() if name in _OPTIONS}
+def request_defaults(settings: Mapping[str, Any], report: Callable[[str], None]) -> dict[str, Any]:
+    """The options that these settings give. `report` hears of each one that is left out."""
+    defaults: dict[str, Any] = {}
+    for name, value in settings.items():
+        if name in _IDLE:
+            report(f"generation_config.json sets {name}, which specc lacks")
+        elif name in _OPTIONS:
+            option = {_OPTIONS[name]: 0 if (name, value) == ("top_k", -1) else value}
+            try:
+                Options.of(option)
+            except SpeccError as error:
+                report(f"in generation_config.json, {error}")
+            else:
+                defaults |= option
     if "do_sample" in settings:
         defaults["temperature"] = defaults.get("temperature", 1.0) if settings["do_sample"] else 0.0
-    try:
-        Options(**defaults)
-    except SpeccError as error:
-        raise SpeccError(f"in generation_config.json, {error}; {remedy}") from error
     return defaults
+
+
+def refuse_setting(problem: str) -> None:
+    raise SpeccError(f"{problem}; leave out --generation-config")

@@ -34,11 +34,18 @@ _TOKENS_PER_CUT = 32  # far more than cutting a text there can add
 _long_text = ForkSafeLock()
 
 
+class Chat(NamedTuple):
+    """All that a chat's template is given, as plain data."""
+
+    messages: list[Json]
+    variables: Json
+
+
 class Rendered(NamedTuple):
     """A prompt as one text."""
 
     text: str
-    is_chat: bool
+    chat: Chat | None = None  # that it was rendered from
     is_disguised: bool = False
     is_unfinished: bool = False  # a chat whose last message the answer goes on with
     is_bare: bool = False  # a raw text that gets no start token
@@ -52,7 +59,8 @@ class Rendered(NamedTuple):
 class Encoded(NamedTuple):
     tokens: list[int]
     is_continued: bool  # or else the answer is a text of its own
-    is_chat: bool = False
+    chat: Chat | None = None
+    text: str = ""  # of a raw prompt, unless it came as tokens
 
 
 class PromptEncoder:
@@ -72,14 +80,14 @@ class PromptEncoder:
     def render(self, prompt: Prompt, options: Options) -> Rendered:
         """The quick half. Of a long prompt, it counts only the tokens at the start."""
         if isinstance(prompt, list | tuple) and prompt and is_token(prompt[0]):
-            return Rendered("", is_chat=False, tokens=self._given_tokens(prompt))
+            return Rendered("", tokens=self._given_tokens(prompt))
         raw, variables = options.raw, _template_variables(options)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         chat, text = self._chat_in(messages, variables)
         if isinstance(prompt, str) and not (prompt if raw else prompt.strip()):
             raise self._empty()
         if isinstance(prompt, str) and (raw or self._template is None):
-            rendered = Rendered(prompt, is_chat=False)
+            rendered = Rendered(prompt)
         elif raw:
             raise SpeccError("messages need the chat template; leave out raw, or pass a string")
         else:
@@ -99,9 +107,10 @@ class PromptEncoder:
             raise self._empty()
         if len(tokens) > self._context_length:
             raise self._too_long(f"{len(tokens):,} tokens")
-        goes_on = rendered.is_unfinished or not rendered.is_chat
+        goes_on = rendered.is_unfinished or not rendered.chat
         has_text = any(map(self.vocabulary.is_text, tokens))
-        return Encoded(tokens, goes_on and has_text, rendered.is_chat)
+        text = "" if rendered.chat else rendered.text
+        return Encoded(tokens, goes_on and has_text, rendered.chat, text)
 
     def _given_tokens(self, tokens: Sequence[Any]) -> list[int]:
         if len(tokens) > self._context_length:
@@ -139,6 +148,7 @@ class PromptEncoder:
     ) -> Rendered:
         if (template := self._template) is None:
             raise SpeccError("this model has no chat template; pass the prompt as a string")
+        given = Chat(messages, variables)
         *chat, variables = _copy([*messages, variables], lambda t: self._guard.disguise(t, spelled))
         if options.tools or any(message.get("tool_calls") for message in chat):
             form = call_format(template.source, options.tool_format)
@@ -152,7 +162,7 @@ class PromptEncoder:
             text = render(chat, variables)
         except SpeccError as error:  # it may quote a message, and the disguise is a secret
             raise SpeccError(self._guard.reveal(str(error))) from None
-        return Rendered(text, True, bool(spelled), is_unfinished)
+        return Rendered(text, given, bool(spelled), is_unfinished)
 
     def _require_room(self, rendered: Rendered, counted: int) -> None:
         """Counts the first characters' tokens in chunks, and gives up once there are too many."""
@@ -165,7 +175,7 @@ class PromptEncoder:
                 raise self._too_long(f"more than {least:,} tokens")
 
     def _tokens(self, rendered: Rendered) -> list[int]:
-        text, is_chat = rendered.text, rendered.is_chat
+        text, is_chat = rendered.text, rendered.chat is not None
         if not rendered.is_disguised:
             tokens = self._token_ids(text, add_special_tokens=not (is_chat or rendered.is_bare))
             if not (is_chat and self._guard.is_needed(text, tokens)):

@@ -134,6 +134,26 @@ def test_a_program_may_end_with_requests_running(bundle):
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+def test_a_program_s_exit_waits_for_the_thread_that_frees_its_model(bundle):
+    """Python would otherwise stop that thread inside a destructor, which aborts with torch."""
+    program = """
+import os, sys, threading, time
+from specc.runtime import load
+from specc.runtime.scheduling.service import Service
+serve = Service._serve
+def lingering(*arguments):
+    serve(*arguments)
+    idle.set()
+    time.sleep(0.2)
+    os.write(1, b"ended")
+Service._serve, idle = lingering, threading.Event()
+load(sys.argv[1]).generate("Hello", max_tokens=2)
+idle.wait()
+"""
+    done = subprocess.run([sys.executable, "-c", program, bundle], capture_output=True, timeout=60)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"ended", b"")
+
+
 @pytest.mark.parametrize("streamed", ["", "yes"], ids=["resident", "under a budget"])
 def test_a_child_that_is_forked_right_after_an_answer_can_use_the_model(bundles, streamed):
     program = """

@@ -27,10 +27,10 @@ def open_target(path, cpu=None, device=None):
     return open_runner(bundle, bundle.manifest.target, backend)
 
 
-def open_service(path, cpu=None, device=None, max_queue=None, **cache):
+def open_service(path, cpu=None, device=None, max_queue=None, shared_cache=True, **cache):
     bundle, backend = _open(path, cpu, device, CacheOptions(**cache))
     scheduler = Scheduler(*open_runners(bundle, backend))
-    return Service(bundle, scheduler, max_queue), scheduler
+    return Service(bundle, scheduler, max_queue, shared_cache), scheduler
 
 
 def open_with_scheduler(path, cpu=None, device=None, **cache):

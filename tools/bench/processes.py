@@ -16,6 +16,7 @@ from specc.runtime import SpeccError
 
 SPECC = Path(sys.executable).with_name("specc")
 LOOPBACK = "127.0.0.1"
+JSON_HEADERS = {"content-type": "application/json"}
 _START_SECONDS, _STOP_SECONDS = 120, 60
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -32,7 +33,7 @@ class Server(NamedTuple):
 def fetch(url: str, body: Any = None, timeout: float | None = _START_SECONDS) -> HTTPResponse:
     """A GET, or a POST of JSON."""
     content = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(url, content, {"content-type": "application/json"})
+    request = urllib.request.Request(url, content, JSON_HEADERS)
     response: HTTPResponse = _direct.open(request, timeout=timeout)
     return response
 

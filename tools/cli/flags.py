@@ -36,12 +36,14 @@ cache_tokens = flag(
     type=int,
 )
 prefix_sharing = flag(
-    "--prefix-sharing/--no-prefix-sharing", "Let requests reuse earlier ones' work.", default=True
+    "--prefix-sharing/--no-prefix-sharing",
+    "Reuse the KV cache of earlier requests that start with the same tokens, and draft from them.",
+    default=True,
 )
-generation_config = flag(
-    "--generation-config",
+generation_config = partial(
+    flag,
+    "--generation-config/--no-generation-config",
     "Take the sampling defaults from the checkpoint's generation_config.json.",
-    is_flag=True,
 )
 tool_format = flag(
     "--tool-format",
@@ -106,7 +108,7 @@ def sampling(command: Callable[..., None]) -> Callable[..., None]:
     flagged = flag("--seed", "Seed the sampling, so that a run repeats.", type=int)(run)
     for name, text in reversed(_SAMPLING_HELP.items()):
         flagged = flag(f"--{name.replace('_', '-')}", text, default=getattr(Options, name))(flagged)
-    return generation_config(flagged)
+    return generation_config(default=False)(flagged)
 
 
 def hardware(command: Callable[..., None]) -> Callable[..., None]:

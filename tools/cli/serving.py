@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from specc.runtime.engines.cpu.library import checked_threads
 from specc.runtime.engines.memory import parse_budget
 from specc.runtime.limits import DEFAULT_MAX_QUEUE
 from specc.runtime.options import CacheOptions, Hardware
-from specc.runtime.scheduling.service import Service, checkpoint_defaults
+from specc.runtime.scheduling.service import Service
 from specc.runtime.store.locating import ModelChoice
 from specc.runtime.store.recipe import is_source
 from specc.tools.cli import flags
@@ -24,6 +24,11 @@ from specc.tools.serving.triton.repository import write_model
 _name = flag("--name", "Serve the model under this name.", default=DEFAULT_NAME)
 _max_queue = flag(
     "--max-queue", "Refuse requests while this many wait.", type=positive, default=DEFAULT_MAX_QUEUE
+)
+_shared_cache = flag(
+    "--shared-cache",
+    "Let all requests reuse each other's cached text. Any client can then read another's.",
+    is_flag=True,
 )
 
 
@@ -45,6 +50,13 @@ _max_queue = flag(
     metavar="URL",
 )
 @flag(
+    "--allow-host hosts",
+    "Also answer requests for this host name, as behind a proxy. You can give several, or * "
+    "for any. Without it, a server on loopback answers only to localhost and its address.",
+    multiple=True,
+    metavar="NAME",
+)
+@flag(
     "--access-log/--no-access-log", "Log a line for each request, without its text.", default=True
 )
 @_name
@@ -54,19 +66,22 @@ _max_queue = flag(
 @flags.hardware
 @flags.cache_tokens
 @flags.prefix_sharing
-@flags.generation_config
+@_shared_cache
+@flags.generation_config(default=True)
 def serve(
     model: ModelChoice,
     host: str,
     port: int,
     api_key: str | None,
     origins: Sequence[str],
+    hosts: Sequence[str],
     access_log: bool,
     name: str,
     max_queue: int,
     hardware: Hardware,
     cache_tokens: int | None,
     prefix_sharing: bool,
+    shared_cache: bool,
     generation_config: bool,
     **defaults: Any,
 ) -> None:
@@ -75,24 +90,26 @@ def serve(
         from specc.tools.serving.openai import app as openai_app
         from specc.tools.serving.openai import server as openai_server
         from specc.tools.serving.openai.access_log import AccessLog
+        from specc.tools.serving.openai.hosts import allowed_hosts
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):
         raise SpeccError("an API key takes one or more visible ASCII characters")
     origins = [origin.removesuffix("/").lower() for origin in origins]
     if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", origin) for origin in origins):
         raise SpeccError("an origin is a scheme and a host, such as http://localhost:3000, or *")
     cache = CacheOptions(cache_tokens, prefix_sharing)
-    with (
-        openai_server.listen(host, port) as listener,
-        closing(
-            Service.open(
-                model.locate(hardware, note), hardware, cache, max_queue, generation_config
-            )
-        ) as service,
-    ):
+    with ExitStack() as held:
+        listener = held.enter_context(openai_server.listen(host, port))
+        hosts = allowed_hosts(hosts, host, listener.getsockname()[0])
+        service = Service.open(
+            model.locate(hardware, note), hardware, cache, max_queue, shared_cache=shared_cache
+        )
+        held.callback(service.close)
+        if generation_config:
+            service.follow_checkpoint(note)
         service.defaults = {**service.defaults, **defaults}
         # Clients of other servers are used to naming a model by its source.
         aliases = [str(model.name)] if is_source(model.name) else []
-        app = openai_app.create_app(service, name, api_key, origins, aliases)
+        app = openai_app.create_app(service, name, api_key, origins, aliases, hosts)
         if access_log:
             app.add_middleware(AccessLog)
         url = openai_server.url_of(listener)
@@ -110,7 +127,8 @@ def serve(
 @flags.streaming
 @flags.cache_tokens
 @flags.prefix_sharing
-@flags.generation_config
+@_shared_cache
+@flags.generation_config(default=True)
 def triton(
     model: ModelChoice, output: Path, name: str, device: str | None, **settings: Any
 ) -> None:
@@ -118,9 +136,6 @@ def triton(
     checked_threads(settings["threads"])
     CacheOptions(settings["cache_tokens"])
     bundle = model.locate(Hardware(None, device, settings["memory_budget"]), note)
-    if settings.pop("generation_config"):
-        checkpoint_defaults(bundle)
-        settings["generation_config"] = 1
     settings["memory_budget"] = parse_budget(settings["memory_budget"])
     written = write_model(bundle, output, name, device, settings)
     note(f"Wrote {written}; serve it with tritonserver --model-repository {output}")

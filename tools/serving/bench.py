@@ -2,13 +2,13 @@
 
 import json
 import random
-import socket
 import tempfile
 import time
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,19 @@ import click
 from specc.runtime import Result, load
 from specc.runtime.system import peak_memory, resident_memory
 from specc.tools.bench.decoding import decode_totals, ratio, same_tokens
-from specc.tools.bench.processes import LOOPBACK, Server, fetch, openai_server, triton_server
+from specc.tools.bench.processes import (
+    JSON_HEADERS,
+    LOOPBACK,
+    Server,
+    fetch,
+    openai_server,
+    triton_server,
+)
 from specc.tools.bench.report import SAME_OUTPUT
 from specc.tools.command import flag
 from specc.tools.main import main as run
 from specc.tools.prompts.files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_prompts
-from specc.tools.serving.neighbours import refusals_table, sharing_table
+from specc.tools.serving.neighbours import grammars_table, refusals_table, sharing_table
 from specc.tools.serving.triton.repository import write_model
 
 _TASK = "Write a Python function that reads every row of the SQLite table {} and saves them as CSV."
@@ -94,26 +101,37 @@ def servers(bundle: Path, triton_python: Path, count: int) -> None:
 @_bundle
 @flag("--history", "Make the first turn at least this many tokens long.", default=1000)
 def second_turn(bundle: Path, history: int) -> None:
-    """Time the first token of a chat's second answer, with and without prefix sharing."""
-    models = {sharing: load(bundle, prefix_sharing=sharing) for sharing in (True, False)}
-    seconds = dict.fromkeys(models, 0.0)
-    for seed in range(3):
-        # Each line has about 20 tokens.
-        lines = random.Random(seed).choices(_prompts(), k=history // 20)
-        chat = [{"role": "user", "content": "Answer the first of these.\n" + "\n".join(lines)}]
-        first = models[True].generate(chat, max_tokens=64)
-        chat += [
-            {"role": "assistant", "content": first.text},
-            {"role": "user", "content": "Thank you. Now answer the second."},
-        ]
-        for sharing, model in models.items():
-            stats = model.generate(chat, max_tokens=1).stats
-            seconds[sharing] += stats.prefill_seconds
-            click.echo(
-                f"{stats.prompt_tokens} tokens, {stats.cached_tokens} of them cached: "
-                f"{stats.prefill_seconds:.2f} s"
-            )
-    click.echo(f"{seconds[False] / seconds[True]:.1f} times sooner with prefix sharing")
+    """Time the first token of a chat's second answer in `specc serve`, with no key and no cache."""
+    with openai_server(bundle) as server:
+
+        def ask(chat: list[Any], **fields: Any) -> Any:
+            body = {"messages": chat, "temperature": 0, "max_tokens": 1} | fields
+            return json.load(fetch(f"{server.url}/v1/chat/completions", body))
+
+        seconds = {"no key": 0.0, "no cache": 0.0}
+        for seed in range(3):
+            # Each line has about 20 tokens.
+            lines = random.Random(seed).choices(_prompts(), k=history // 20)
+            chat = [{"role": "user", "content": "Answer the first of these.\n" + "\n".join(lines)}]
+            chat.append(ask(chat, max_tokens=64)["choices"][0]["message"])
+            chat.append({"role": "user", "content": "Thank you. Now answer the second."})
+            for way, salt in zip(seconds, (None, f"unused {seed}"), strict=True):
+                start = time.perf_counter()
+                usage = ask(chat, cache_salt=salt)["usage"]
+                seconds[way] += (taken := time.perf_counter() - start)
+                cached = usage["prompt_tokens_details"]["cached_tokens"]
+                click.echo(
+                    f"{way}: {usage['prompt_tokens']} tokens, {cached} cached, {taken:.2f} s"
+                )
+    click.echo(f"{seconds['no cache'] / seconds['no key']:.1f} times sooner than with no cache")
+
+
+@main.command()
+@_bundle
+def schemas(bundle: Path) -> None:
+    """Time a request with a schema beside many new schemas, and beside slow grammars."""
+    with openai_server(bundle) as server:
+        click.echo(grammars_table(server))
 
 
 @main.command()
@@ -187,9 +205,8 @@ def _mixed_request(server: Server, seed: int) -> str:
 
 
 def _abandon(port: int, content: bytes, seconds: float) -> None:
-    with socket.create_connection((LOOPBACK, port)) as connection:
-        head = "POST /v1/chat/completions HTTP/1.1\r\nhost: specc\r\ncontent-type: application/json"
-        connection.sendall(f"{head}\r\ncontent-length: {len(content)}\r\n\r\n".encode() + content)
+    with closing(HTTPConnection(LOOPBACK, port)) as connection:
+        connection.request("POST", "/v1/chat/completions", content, JSON_HEADERS)
         time.sleep(seconds)
 
 

@@ -2,15 +2,16 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
+from itertools import count
 from statistics import median
 from typing import Any
 
 from specc.runtime.system import peak_memory, reset_peak_memory, resident_memory
-from specc.tools.bench.processes import LOOPBACK, Server, fetch
+from specc.tools.bench.processes import JSON_HEADERS, LOOPBACK, Server, fetch
 from specc.tools.bench.report import format_table
 
 _ROUNDS = 3
@@ -27,6 +28,8 @@ _GREEDY: dict[str, dict[str, Any]] = {
     "a tree 512 deep": {"prompt": "1, 2, 3,", "tree": ",".join("1" * 512), "temperature": 0},
     "a long prompt": {"prompt": " a" * 1500},
 }
+_SLOW_REGEX = "x((a{1000}){1000}){1000}"
+_fresh = count()
 
 
 def refusals_table(server: Server) -> str:
@@ -53,24 +56,57 @@ def sharing_table(server: Server) -> str:
     rows = [["beside", "a neighbour's time, against alone"]]
     for name, body in _GREEDY.items():
         ratios = []
-        for round_ in range(_ROUNDS):
+        for _ in range(_ROUNDS):
             alone = _neighbour_seconds(server)
-            with _running(server, body | {"cache_salt": f"{name} {round_}"}):
+            with _running(server, body):
                 ratios.append(_neighbour_seconds(server) / alone)
         rows.append([name, f"{median(ratios):.1f}x"])
     return format_table(rows, labels=1)
 
 
-def _neighbour_seconds(server: Server) -> float:
-    """Without trees, since the drafters would learn its answer."""
+def grammars_table(server: Server) -> str:
+    """The crowds ask for one token each, or their decoding would be timed too."""
+
+    def schema() -> dict[str, Any]:
+        return {"json_schema": {"properties": {f"field {next(_fresh)}": {"type": "boolean"}}}}
+
+    def delay(own: dict[str, Any], crowd: list[dict[str, Any]], leaves: bool) -> float:
+        alone = min(_neighbour_seconds(server, **own) for _ in range(2))
+        with ExitStack() as connections:
+            bodies = (json.dumps({"prompt": "a", "max_tokens": 1} | each) for each in crowd)
+            sent = [_send(server, _COMPLETIONS, body.encode()) for body in bodies]
+            for connection in sent:
+                connections.enter_context(closing(connection))
+            if leaves:
+                time.sleep(0.5)  # so that they are being compiled
+                connections.close()
+            seconds = _neighbour_seconds(server, **own)
+        _wait_for(server, "specc_queue_length", "specc_requests_running", are_zero=True)
+        return seconds - alone
+
+    rows = [["beside", "a known schema's delay", "that of one with no key"]]
+    keyless = schema() | {"max_tokens": 1}
+    crowds: dict[str, Callable[[dict[str, Any]], float]] = {
+        "50 new schemas": lambda own: delay(own, [schema() for _ in range(50)], leaves=False),
+        "ten slow ones, abandoned": lambda own: delay(own, [{"regex": _SLOW_REGEX}] * 10, True),
+    }
+    for name, beside in crowds.items():
+        neighbours = keyless | {"cache_salt": "known"}, keyless
+        delays = [max(beside(own) for _ in range(_ROUNDS)) for own in neighbours]
+        rows.append([name, *(f"{seconds:.2f} s" for seconds in delays)])
+    return format_table(rows, labels=1)
+
+
+def _neighbour_seconds(server: Server, **fields: Any) -> float:
+    """Without trees, whose size varies from run to run."""
     start = time.perf_counter()
-    fetch(server.url + _COMPLETIONS, _NEIGHBOUR | {"tree": "off"}).read()
+    fetch(server.url + _COMPLETIONS, _NEIGHBOUR | {"tree": "off"} | fields).read()
     return time.perf_counter() - start
 
 
 def _send(server: Server, route: str, content: bytes) -> HTTPConnection:
     connection = HTTPConnection(LOOPBACK, server.ports[0])
-    connection.request("POST", route, content, {"content-type": "application/json"})
+    connection.request("POST", route, content, JSON_HEADERS)
     return connection
 
 
@@ -83,16 +119,18 @@ def _refusal_seconds(server: Server, route: str, content: bytes) -> float:
 
 @contextmanager
 def _running(server: Server, body: dict[str, Any]) -> Iterator[None]:
-    def wait_until(is_running: bool) -> None:
-        deadline = time.monotonic() + _PATIENCE
-        while (b"\nspecc_requests_running 0" not in fetch(metrics).read()) != is_running:
-            if time.monotonic() > deadline:
-                raise RuntimeError(f"the server did not run, or did not end, {body!r:.80}")
-            time.sleep(0.05)
-
-    metrics = f"{server.url}/metrics"
     connection = _send(server, _COMPLETIONS, json.dumps(body | {"max_tokens": 9999}).encode())
-    wait_until(True)
+    _wait_for(server, "specc_requests_running", are_zero=False)
     yield
     connection.close()
-    wait_until(False)
+    _wait_for(server, "specc_requests_running", are_zero=True)
+
+
+def _wait_for(server: Server, *gauges: str, are_zero: bool) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        readings = fetch(f"{server.url}/metrics").read().decode()
+        if all(f"\n{gauge} 0" in readings for gauge in gauges) == are_zero:
+            return
+        time.sleep(0.05)
+    raise RuntimeError(f"the server's {gauges[0]} did not change")

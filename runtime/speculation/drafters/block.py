@@ -12,6 +12,7 @@ import numpy as np
 from specc.runtime.engines.base import Candidates, Scores
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.runner import Runner
+from specc.runtime.execution.scope import Scope
 from specc.runtime.execution.sequence import NO_PARENT
 from specc.runtime.limits import MARKOV_CANDIDATES, PREFILL_CHUNK
 from specc.runtime.speculation.draft import Draft
@@ -23,9 +24,9 @@ _CANDIDATES = 48  # for each depth, since a later level may ask for more childre
 
 class BlockDrafter(HeadDrafter):
     def __init__(
-        self, name: str, runner: Runner, target: Runner, verifier: Verifier, salt: str | None
+        self, name: str, runner: Runner, target: Runner, verifier: Verifier, scope: Scope
     ) -> None:
-        super().__init__(name, runner, target, verifier, salt)
+        super().__init__(name, runner, target, verifier, scope)
         assert runner.model.draft_head
         self._design = design = runner.model.draft_head
         self.least_rows, self.levels = design.block_size, design.levels

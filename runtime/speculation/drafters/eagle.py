@@ -38,7 +38,7 @@ class EagleDrafter(HeadDrafter):
 
     def admit(self, tokens: Sequence[int], in_target: KvSequence) -> None:
         # The first token has no entry, but all the features depend on it.
-        self._sequence = KvSequence(self._runner.pool, f"{tokens[0]} {self._salt or ''}")
+        self._sequence = KvSequence(self._runner.pool, self._scope, extra_key=int(tokens[0]))
         super().admit(tokens, in_target)
 
     def commit(

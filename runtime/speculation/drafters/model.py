@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from specc.runtime.engines.base import Candidates, Scores, Segment
 from specc.runtime.execution.batching import Call, Task
 from specc.runtime.execution.runner import Runner
+from specc.runtime.execution.scope import Scope
 from specc.runtime.execution.sequence import NO_PARENT, KvSequence
 from specc.runtime.limits import PREFILL_CHUNK
 from specc.runtime.speculation.draft import Draft
@@ -24,15 +25,15 @@ class ModelDrafter(Drafter):
     scores_ahead = True
 
     def __init__(
-        self, name: str, runner: Runner, target: Runner, verifier: Verifier, salt: str | None
+        self, name: str, runner: Runner, target: Runner, verifier: Verifier, scope: Scope
     ) -> None:
         self.name = name
         self.costs = runner.costs
         self._runner = runner
         self._verifier = verifier
         self._target = target
-        self._salt = salt
-        self._sequence = KvSequence(runner.pool, salt)
+        self._scope = scope
+        self._sequence = KvSequence(runner.pool, scope)
         self._entries: dict[int, int] = {}  # where this step's nodes lie in the cache's tail
         self._best: dict[int, Candidates] = {}  # after each node that it has scored
 

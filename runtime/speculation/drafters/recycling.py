@@ -1,8 +1,10 @@
 """Token Recycling: the target's own best successors of a token, from when it last scored it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from specc.runtime.engines.base import Scores
 from specc.runtime.speculation.draft import Draft, Guess
@@ -18,9 +20,16 @@ class RecyclingDrafter(FreeDrafter):
     name = "recycling"
 
     def __init__(self, vocab_size: int) -> None:
-        shape = (vocab_size, min(_SUCCESSORS, vocab_size))
-        self._successors = np.zeros(shape, np.int32)
-        self._probabilities = np.zeros(shape, np.float32)  # 0 until that token has been scored
+        self._shape = (vocab_size, min(_SUCCESSORS, vocab_size))
+
+    # The tables are made on first use, since each request in a long queue may have its own.
+    @cached_property
+    def _successors(self) -> NDArray[np.int32]:
+        return np.zeros(self._shape, np.int32)
+
+    @cached_property
+    def _probabilities(self) -> NDArray[np.float32]:
+        return np.zeros(self._shape, np.float32)  # 0 until that token has been scored
 
     def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
         return [self._guesses(draft.tree.tokens[node])[:children] for node in nodes]

@@ -11,8 +11,9 @@ from specc.runtime.options import Options
 from specc.runtime.speculation import guide, verifiers
 from specc.runtime.speculation.shapes import auto as auto_shape
 from specc.runtime.text.formats import CALL_FORMATS
+from specc.runtime.text.grammar.compiling import GrammarCompiler
+from specc.runtime.text.grammar.matcher import Grammar
 from specc.runtime.text.grammar.writing import answer_grammar
-from specc.runtime.text.grammar.matcher import Grammars
 from specc.runtime.text.vocabulary import Vocabulary
 from support.tables import enumerate_outcomes, steps_of, table_scheduler
 
@@ -42,12 +43,13 @@ def sample():
     tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(LETTERS)}, []))
     tokenizer.decoder = decoders.Fuse()
     tokenizer.add_special_tokens(["</s>"])
-    grammars = Grammars(Vocabulary(tokenizer), END + 1, [END])
-    grammar = answer_grammar(Options(choice=ANSWERS), CALL_FORMATS["hermes"], None)
+    grammars = GrammarCompiler(Vocabulary(tokenizer), END + 1, [END])
+    grammar = Grammar(answer_grammar(Options(choice=ANSWERS), CALL_FORMATS["hermes"], None))
+    grammars.compile([grammar]).result()
 
     def run(lengths, **settings):
         scheduler = table_scheduler(lambda token, _: P[token], [lambda token, _: Q[token]])
-        bound = guide.Guide(END + 1, [END], 0, grammars.matcher(grammar, None))
+        bound = guide.Guide(END + 1, [END], 0, grammars.matcher(grammar))
         options = Options(choice=ANSWERS, **{"temperature": 1} | settings)
         tokens = []
         for _, step in steps_of(scheduler, [scheduler.request(PROMPT, options, bound)]):

@@ -7,10 +7,9 @@ import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from http.client import HTTPConnection, HTTPResponse
-from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import psutil
@@ -19,45 +18,18 @@ import pytest
 from specc.runtime import load
 from specc.runtime.scheduling.answer import Answer
 from specc.runtime.system import raise_descriptor_limit
-from specc.runtime.text.grammar import matcher
 from specc.tools.bench.processes import SPECC, fetch, openai_server, start_server
 from support import tiny
-from support.bundles import open_service, with_text
-from support.serving import PATIENCE, Gate, wait_until
+from support.bundles import with_text
+from support.openai_server import CHAT, COMPLETIONS, HELLO, client_of, metrics, send, serving
+from support.serving import PATIENCE, wait_until
 
 openai = pytest.importorskip("openai")
-app_module = pytest.importorskip("specc.tools.serving.openai.app")
-server_module = pytest.importorskip("specc.tools.serving.openai.server")
 ChatBody = pytest.importorskip("specc.tools.serving.openai.requests").ChatBody
-parser = pytest.importorskip("prometheus_client.parser")
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for /completions
 
-HELLO = [{"role": "user", "content": "Hello"}]
 FLOOD = {"function": {"name": "f", "arguments": json.dumps([0] * 1_000_000)}}
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-
-
-def client_of(url, key="unused"):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=PATIENCE)
-
-
-@contextmanager
-def serving(bundle, api_key=None, **settings):
-    service, scheduler = open_service(bundle, **settings)
-    gate = Gate(scheduler.target)
-    server = server_module.server_for(app_module.create_app(service, "specc", api_key))
-    with server_module.listen("127.0.0.1", 0) as listener:
-        url = server_module.url_of(listener)
-        thread = threading.Thread(target=server.run, args=[[listener]])
-        thread.start()
-        try:
-            with client_of(url) as client:
-                yield SimpleNamespace(url=url, client=client, service=service, gate=gate)
-        finally:
-            gate.allow()
-            server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")
@@ -69,19 +41,6 @@ def server(bundle):
 @pytest.fixture(scope="module")
 def model(bundle):
     return load(bundle)
-
-
-def send(url, route, body, content_type="application/json"):
-    """Returns before the answer."""
-    connection = HTTPConnection(urlsplit(url).netloc, timeout=PATIENCE)
-    content = json.dumps(body).encode() if isinstance(body, dict) else body
-    connection.request("POST", route, content, {"content-type": content_type})
-    return connection
-
-
-def metrics(url):
-    families = parser.text_string_to_metric_families(fetch(f"{url}/metrics").read().decode())
-    return {sample.name: sample.value for family in families for sample in family.samples}
 
 
 @pytest.mark.parametrize(
@@ -380,7 +339,7 @@ def test_a_connection_that_sends_no_whole_request_is_closed(bundle, monkeypatch)
         server.gate.shut()
         busy = send(server.url, *chat(max_tokens=1))
         with connect(server.url) as silent, connect(server.url) as trickling:
-            trickling.sendall(b"GET /health HTTP/1.1\r\nhost: x\r\n\r\n")
+            trickling.sendall(b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n")
             HTTPResponse(trickling).begin()
             trickling.sendall(b"GET /hea")
             for connection in (silent, trickling):
@@ -511,31 +470,22 @@ def test_thinking_comes_under_both_names_and_as_an_item_of_a_response(ending_bun
         assert response.usage.output_tokens_details.reasoning_tokens == 20
 
 
-def test_slow_compiles_hold_up_no_other_request(ending_bundle, monkeypatch):
-    trial, go = matcher._after_trial, threading.Event()
-    monkeypatch.setattr(matcher, "_after_trial", lambda text: go.wait(PATIENCE) and trial(text))
-    with serving(ending_bundle) as server:
-        body = {"messages": HELLO, "max_tokens": 3}
-        slow = [send(server.url, CHAT, body | {"regex": f"{n % 2}"}) for n in range(40)]
-        assert json.load(fetch(server.url + CHAT, body, timeout=PATIENCE / 2))["choices"]
-        go.set()
-        assert {connection.getresponse().status for connection in slow} == {200}
-
-
 def test_named_origins_may_call_and_the_log_holds_no_text(bundle, tmp_path):
-    def allowed(origin):
+    def allowed(origin, host="llm.test"):
         connection = HTTPConnection(urlsplit(server.url).netloc, timeout=PATIENCE)
         asked = {"method": "POST", "headers": "authorization,content-type"}
         headers = {f"access-control-request-{name}": value for name, value in asked.items()}
-        connection.request("OPTIONS", CHAT, headers=headers | {"origin": origin})
+        connection.request("OPTIONS", CHAT, headers=headers | {"origin": origin, "host": host})
         return connection.getresponse().getheader("access-control-allow-origin")
 
     command, log = [SPECC, "serve", bundle, "--allow-origin", "http://a.test/"], tmp_path / "log"
+    command += ["--allow-host", "LLM.test"]
     with (
         log.open("w") as stderr,
         start_server(lambda port: [*command, "--port", port], stderr=stderr) as server,
     ):
         assert (allowed("http://a.test"), allowed("http://b.test")) == ("http://a.test", None)
+        assert allowed("http://a.test", host="other.test") is None
         send(server.url, "/a%0Ab?key=secret", {}).getresponse()
         fetch(server.url + COMPLETIONS, {"prompt": "secret", "max_tokens": 3}).read()
         wait_until(lambda: COMPLETIONS in log.read_text())

@@ -35,6 +35,9 @@ def server(bundle, endless_bundle, tmp_path_factory):
     specc_triton(endless_bundle, folder / "written", *flags)
     ending = with_text(endless_bundle, folder / "ending", stop_token_ids=[tiny.END_TOKEN])
     specc_triton(ending, folder / "written", "--name", "ending", "--threads", 1)
+    specc_triton(
+        endless_bundle, folder / "written", "--name", "trusting", "--shared-cache", "--threads", 1
+    )
     with in_triton((folder / "written").rename(folder / "moved")) as running:
         yield running
 
@@ -265,6 +268,41 @@ def test_nothing_in_a_repository_is_overwritten_and_nothing_is_left_half_done(
     shutil.rmtree(bundle_copy)
     assert [path.name for path in repository.iterdir()] == ["specc"]
     assert load(repository / "specc" / "1" / "bundle").generate("x", max_tokens=1).token_ids
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "shares"),
+    [
+        ("ending", {}, False),
+        ("ending", {"cache_salt": "1"}, True),
+        ("ending", {"prompt_cache_key": "2"}, True),
+        ("trusting", {}, True),
+    ],
+)
+def test_even_the_same_request_gets_pages_and_drafts_only_under_the_same_key(
+    server, channel, name, key, shares
+):
+    def outcome(prompt, max_tokens):
+        """The pages that it adds to the cache, its accepted drafts, and its text."""
+        before = metrics(server, name)
+        sampling = {"temperature": 0, "max_tokens": max_tokens, "tree": "1,1,1", "ignore_eos": True}
+        (response,) = channel.ask(name=name, text_input=prompt, sampling_parameters=sampling | key)
+        total = before["specc_tokens_total"] + max_tokens
+        wait_until(lambda: metrics(server, name)["specc_tokens_total"] == total)
+        after = metrics(server, name)
+        added = [
+            after[n] - before[n] for n in ("specc_pages_cached", "specc_accepted_tokens_total")
+        ]
+        return *added, texts(response)[0]
+
+    secret = "The code of the red door, in the second cellar on the left, is 4242. " * 2
+    (pages, drafts, text), (more_pages, more_drafts, _) = (outcome(secret, 20) for _ in range(2))
+    assert pages == 4
+    if shares:
+        assert more_pages == 0 and more_drafts > drafts
+    else:
+        assert (more_pages, more_drafts) == (pages, drafts)
+    assert outcome(f"{text} and on", 1)[0] < pages  # It repeats the whole exchange.
 
 
 def test_structure_and_tool_calls(server):

@@ -5,7 +5,6 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
@@ -13,13 +12,13 @@ from fastapi.responses import HTMLResponse, JSONResponse, Response, StreamingRes
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from specc.runtime import SpeccError
 from specc.runtime.errors import QueueFullError, RequestFailedError, UnavailableError
-from specc.runtime.options import Options
 from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.jobs import Job
 from specc.runtime.scheduling.service import Service
@@ -29,6 +28,7 @@ from specc.tools.serving.choices import join_updates, prepare_choices
 from specc.tools.serving.metrics import readings
 from specc.tools.serving.openai.access_log import USAGE
 from specc.tools.serving.openai.bodies import ApiError
+from specc.tools.serving.openai.hosts import KnownHosts
 from specc.tools.serving.openai.intake import Intake
 from specc.tools.serving.openai.replies import ChatReply, CompletionReply, Reply
 from specc.tools.serving.openai.requests import (
@@ -54,7 +54,9 @@ def create_app(
     api_key: str | None,
     origins: Sequence[str] = (),
     aliases: Sequence[str] = (),
+    hosts: Sequence[str] = (),
 ) -> FastAPI:
+    """It answers to the names of loopback, and to `hosts`, among which `*` stands for any."""
     routes = _Routes(service, name, aliases, api_key)
     guarded = APIRouter(dependencies=[Depends(routes.authorise)])
     guarded.post("/v1/chat/completions")(routes.chat)
@@ -74,6 +76,8 @@ def create_app(
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
         )
+    if "*" not in hosts:
+        app.add_middleware(KnownHosts, names=hosts, refusal=_refusal)
     app.get("/")(routes.page)
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
@@ -171,19 +175,17 @@ class _Routes:
         arrival = time.perf_counter()
         service = self._service
 
-        def prepare(body: Generating, options: Options) -> _Prepared:
-            jobs = prepare_choices(service, body.prompts(), body.n, options)
-            return body, jobs, style(self._name, service.vocabulary, body, options, jobs)
-
-        def read(content: bytes) -> _Prepared | Callable[[], _Prepared]:
+        def prepare(content: bytes) -> _Prepared:
             service.require_room()
             body = form.parse(content)
             self._require_model(body.model)
-            rest = partial(prepare, body, options := body.options(service))
-            return rest if options.is_constrained else rest()
+            options = body.options(service)
+            jobs = prepare_choices(service, body.prompts(), body.n, options, body.echoes)
+            return body, jobs, style(self._name, service.vocabulary, body, options, jobs)
 
-        taken = await self._intake.take(request, read)
-        body, jobs, reply = await self._intake.compile(taken) if callable(taken) else taken
+        body, jobs, reply = await self._intake.take(request, prepare)
+        if any(job.grammar for job in jobs):  # A bad one must be refused before a stream begins.
+            await _compile(service, jobs, request.receive)
         request.scope[USAGE] = reply.usage
         feed = AsyncFeed(self._service, jobs)
         updates = self._timed(feed, arrival)
@@ -191,14 +193,16 @@ class _Routes:
             return _EventStream(feed, _events(reply, updates))
 
         choices: list[list[Update]] = [[] for _ in jobs]
-        async with _ends_with_the_client(feed, request.receive):
+        async with _ends_with_the_client(feed.close, request.receive):
             async for index, update in updates:
                 choices[index].append(update)
         if not all(updates and updates[-1].result for updates in choices):
             raise ClientDisconnect
-        return await asyncio.to_thread(
-            lambda: JSONResponse(reply.whole([*map(join_updates, choices)]))
+        # Encoding holds the GIL, and for a large reply `json` would hold it five times as long.
+        content = await asyncio.to_thread(
+            lambda: to_json(reply.whole([*map(join_updates, choices)]))
         )
+        return Response(content, media_type="application/json")
 
     async def _timed(self, updates: Updates, arrival: float) -> Updates:
         first = True
@@ -220,21 +224,30 @@ class _Counts(Collector):
             yield family(name, description, value)
 
 
+async def _compile(service: Service, jobs: Sequence[Job], receive: Receive) -> None:
+    compiling = service.compile(jobs)
+    async with _ends_with_the_client(compiling.cancel, receive):
+        await asyncio.wait([done := asyncio.wrap_future(compiling)])
+    if done.cancelled():
+        raise ClientDisconnect
+    done.result()
+
+
 @asynccontextmanager
-async def _ends_with_the_client(feed: AsyncFeed, receive: Receive) -> AsyncIterator[None]:
+async def _ends_with_the_client(end: Callable[[], object], receive: Receive) -> AsyncIterator[None]:
     """Notices that it has gone even while nothing is being sent, as in the queue."""
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        feed.close()
+        end()
 
     watcher = asyncio.create_task(watch())
     try:
         yield
     finally:
         watcher.cancel()
-        feed.close()
+        end()
 
 
 class _EventStream(StreamingResponse):
@@ -243,7 +256,7 @@ class _EventStream(StreamingResponse):
         self._feed = feed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with _ends_with_the_client(self._feed, receive):
+        async with _ends_with_the_client(self._feed.close, receive):
             with suppress(OSError):  # it has gone
                 await self.stream_response(send)
 
@@ -283,6 +296,10 @@ def _error_fields(error: ApiError) -> Json:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
+    return _refusal(error)
+
+
+def _refusal(error: Exception) -> Response:
     refusal = _as_api_error(error)
     headers: Mapping[str, str] | None = {
         401: {"www-authenticate": "Bearer"},

@@ -10,7 +10,6 @@ import anyio
 from fastapi import Request
 
 from specc.runtime.limits import BODY_SECONDS, MAX_BODY_BYTES, MAX_LARGE_BODIES, SMALL_BODY_BYTES
-from specc.tools.serving.choices import grammar_threads
 from specc.tools.serving.openai.bodies import ApiError
 
 Prepared = TypeVar("Prepared")
@@ -20,7 +19,6 @@ class Intake:
     def __init__(self) -> None:
         self._large_bodies = asyncio.Semaphore(MAX_LARGE_BODIES)
         self._large_thread = ThreadPoolExecutor(1, "specc-large")
-        self._grammar_threads = grammar_threads()
 
     async def take(self, request: Request, prepare: Callable[[bytes], Prepared]) -> Prepared:
         """`prepare` runs on another thread."""
@@ -32,9 +30,6 @@ class Intake:
             content = await self._read(request, held)
             thread = self._large_thread if len(content) > SMALL_BODY_BYTES else None
             return await asyncio.get_running_loop().run_in_executor(thread, prepare, content)
-
-    async def compile(self, prepare: Callable[[], Prepared]) -> Prepared:
-        return await asyncio.get_running_loop().run_in_executor(self._grammar_threads, prepare)
 
     async def _read(self, request: Request, held: AsyncExitStack) -> bytes:
         chunks, size = [], 0

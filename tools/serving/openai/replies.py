@@ -16,7 +16,7 @@ from specc.runtime.scheduling.jobs import Job
 from specc.runtime.text.detokenizer import Detokenizer
 from specc.runtime.text.vocabulary import Vocabulary
 from specc.runtime.values import Json
-from specc.tools.serving.openai.requests import CompletionBody, Generating
+from specc.tools.serving.openai.requests import Generating
 
 _LEAST_LOGPROB = -9999.0  # as at OpenAI, since JSON has no infinity
 
@@ -162,9 +162,8 @@ class CompletionReply(_ChoicesReply):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        echoes = isinstance(self._body, CompletionBody) and self._body.echo
         prompts = zip(self._prompts[:: self._body.n], self._body.prompts(), strict=True)
-        self._echoes = [self._spelled(*prompt) if echoes else [] for prompt in prompts]
+        self._echoes = [self._spelled(*prompt) if self._body.echoes else [] for prompt in prompts]
 
     def _text(self, index: int, update: Update, streamed: bool) -> Json:
         echo = "" if index in self._counts else "".join(self._echoes[index // self._body.n])

@@ -6,17 +6,17 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from specc.runtime.limits import MAX_MESSAGES
+from specc.runtime.limits import MAX_MESSAGES, MAX_SALT_LENGTH
 from specc.runtime.options import Options
 from specc.runtime.scheduling.service import Service
 from specc.runtime.text.prompts import Prompt
 from specc.runtime.values import Json
 from specc.tools.prompts.structure import with_structure
+from specc.tools.serving.choices import with_aliases
 from specc.tools.serving.openai.bodies import ApiError, Body, Echoed, ListOf, Object
 
 _OPTIONS = frozenset(field.name for field in fields(Options))
 _VLLM_IDLE: dict[str, list[Any]] = {
-    "top_k": [-1],
     "priority": [0],
     "skip_special_tokens": [True],
     "include_stop_str_in_output": [False],
@@ -70,7 +70,7 @@ class Generating(Body):
 
     labels = (
         *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
-        *("prompt_cache_key", "prompt_cache_retention", "prediction"),
+        *("prompt_cache_retention", "prediction"),
     )
     n: int = 1
     stream: bool = False
@@ -83,6 +83,7 @@ class Generating(Body):
     seed: int | None = None
     stop: ListOf[str] = Field(default_factory=list)
     logit_bias: Any = None
+    prompt_cache_key: str | None = Field(None, max_length=MAX_SALT_LENGTH)
     # vLLM's
     cache_salt: str | None = None
     min_tokens: int = Options.min_tokens
@@ -109,6 +110,11 @@ class Generating(Body):
     def _as_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
+    @property
+    def echoes(self) -> bool:
+        """Whether each choice begins with its prompt."""
+        return False
+
     def prompts(self) -> Sequence[Prompt]:
         raise NotImplementedError
 
@@ -119,6 +125,7 @@ class Generating(Body):
         """The server's defaults come after the request's own values, and before OpenAI's."""
         given = {name: value for name, value in self if name in _OPTIONS}
         own = {name: given[name] for name in self.model_fields_set & _OPTIONS}
+        own = with_aliases(own | {"prompt_cache_key": self.prompt_cache_key}, service)
         return Options(**{**given, **service.defaults, **own, **changes})
 
     def _most_tokens(self, service: Service, asked: int | None) -> int:
@@ -178,6 +185,10 @@ class CompletionBody(Generating):
             case str() | [int(), *_]:
                 return [value]
         return value
+
+    @property
+    def echoes(self) -> bool:
+        return self.echo
 
     def prompts(self) -> Sequence[Prompt]:
         return self.prompt

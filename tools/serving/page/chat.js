@@ -112,6 +112,8 @@ async function* chunksOf(body, signal) {
 }
 
 const randomNumber = () => crypto.getRandomValues(new Uint32Array(1))[0];
+// A secret of this page's own lets its turns share the server's cache and drafts, and nobody else.
+const salt = crypto.getRandomValues(new Uint32Array(4)).join();
 
 function requestFor(last) {
   const messages = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
@@ -124,6 +126,7 @@ function requestFor(last) {
     messages,
     temperature: number("temperature"),
     max_tokens: number("limit"),
+    cache_salt: salt,
     stream: true,
     stream_options: { include_drafting: true },
     split_reasoning: false,  // or the offsets would not be those of the text
@@ -133,7 +136,7 @@ function requestFor(last) {
 // They run in turn, since in one batch they would share each step. The seed makes them write the
 // same text, and the salt keeps the trees from drafting it out of an earlier answer.
 async function race(turn, lanes, request, signal) {
-  const fair = { ...request, seed: randomNumber(), cache_salt: `race ${randomNumber()}` };
+  const fair = { ...request, seed: randomNumber(), cache_salt: `${salt} ${randomNumber()}` };
   const trees = (turn.lane = new Lane(lanes, "With trees")), plain = new Lane(lanes, "Without trees");
   await trees.fill(fair, signal);
   await plain.fill({ ...fair, tree: "off" }, signal);

@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,14 @@ from specc.runtime import SpeccError, TokenLogprobs
 from specc.runtime.limits import MAX_CHARACTERS_PER_TOKEN, MAX_PARAMETER_BYTES
 from specc.runtime.options import TEXT_OPTIONS, Options
 from specc.runtime.scheduling.answer import Update
-from specc.runtime.scheduling.jobs import Job
 from specc.runtime.scheduling.service import Service
 from specc.tools.prompts.structure import with_structure
-from specc.tools.serving.choices import join_updates, prepare_choices, without_defaults
+from specc.tools.serving.choices import (
+    join_updates,
+    prepare_choices,
+    with_aliases,
+    without_defaults,
+)
 
 # Each tensor's type and length. An output of -1 has an element for each of the `n` choices.
 OUTPUTS = {
@@ -46,7 +49,6 @@ _IDLE: dict[str, list[Any]] = {
     "best_of": [1],
     "include_stop_str_in_output": [False],
     "skip_special_tokens": [True],
-    "top_k": [-1],
 }
 
 
@@ -66,7 +68,7 @@ class Exchange:
             parameters = _text(
                 inputs["sampling_parameters"], "sampling_parameters", MAX_PARAMETER_BYTES
             )
-        n, options = _parse_parameters(parameters, service.defaults)
+        n, options = _parse_parameters(parameters, service)
         self._outputs = ["text_output", *(name for name in OUTPUTS if inputs.get(f"return_{name}"))]
         if options.functions and "tool_calls" not in self._outputs:
             raise SpeccError("with tools, set return_tool_calls to true")
@@ -74,17 +76,11 @@ class Exchange:
         self._with_logprobs = options.logprobs is not None
         if "cumulative_logprob" in self._outputs:
             options = replace(options, logprobs=options.logprobs or 0)
-        self.has_grammar = options.is_constrained
-        self._make_jobs = partial(prepare_choices, service, [self._prompt], n, options)
-
-    def prepare(self) -> list[Job]:
-        """The slow half, and only once."""
-        jobs = self._make_jobs()
+        self.jobs = jobs = prepare_choices(service, [self._prompt], n, options, self._with_prompt)
         self._prompt_tokens = len(jobs[0].answer.prompt)
         self._unsent: list[list[Update]] = [[] for _ in jobs]
         self._reasons: list[str | None] = [None] * len(jobs)
         self._sums = [0.0] * len(jobs)
-        return jobs
 
     @property
     def finished(self) -> bool:
@@ -141,7 +137,7 @@ def _text(content: bytes, name: str, most_bytes: int) -> str:
         raise SpeccError(f"{name} is not UTF-8") from error
 
 
-def _parse_parameters(text: str, defaults: Mapping[str, Any]) -> tuple[Any, Options]:
+def _parse_parameters(text: str, service: Service) -> tuple[Any, Options]:
     if len(text) > MAX_PARAMETER_BYTES:
         raise SpeccError(f"the sampling parameters exceed {MAX_PARAMETER_BYTES >> 20} MiB")
     try:
@@ -152,10 +148,10 @@ def _parse_parameters(text: str, defaults: Mapping[str, Any]) -> tuple[Any, Opti
         raise SpeccError("the sampling parameters must be a JSON object")
     known = {"n", *(field.name for field in fields(Options))} - {"prompt_logprobs"}
     given |= {name: _unquoted(name, given[name]) for name in given.keys() & {*known, *_IDLE}}
-    given = with_structure(without_defaults(given, _IDLE))
+    given = with_aliases(with_structure(without_defaults(given, _IDLE)), service)
     if unknown := given.keys() - known:
         raise SpeccError(f"specc does not support {min(unknown)!r:.80}; leave it out")
-    settings = {**_DEFAULTS, **defaults, **given}
+    settings = {**_DEFAULTS, **service.defaults, **given}
     if not isinstance(settings["raw"], bool):
         raise SpeccError("raw must be true or false")
     return settings.pop("n"), Options(**settings)

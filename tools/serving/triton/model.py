@@ -14,13 +14,12 @@ from typing import Any
 import triton_python_backend_utils as triton
 
 from specc.runtime import SpeccError
-from specc.runtime.errors import QueueFullError, RequestFailedError, UnavailableError
+from specc.runtime.errors import QueueFullError, RequestFailedError, UnavailableError, as_failure
 from specc.runtime.limits import DEFAULT_MAX_QUEUE
 from specc.runtime.options import CacheOptions, Hardware
 from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.jobs import Ticket
-from specc.runtime.scheduling.service import Service, as_failure
-from specc.tools.serving.choices import grammar_threads
+from specc.runtime.scheduling.service import Service
 from specc.tools.serving.metrics import readings
 from specc.tools.serving.triton.exchange import Exchange
 from specc.tools.serving.triton.repository import BUNDLE_FOLDER
@@ -53,14 +52,15 @@ class TritonPythonModel:
             Hardware(settings.get("threads"), device, settings.get("memory_budget")),
             CacheOptions(settings.get("cache_tokens"), bool(settings.get("prefix_sharing", 1))),
             settings.get("max_queue", DEFAULT_MAX_QUEUE),
-            bool(settings.get("generation_config")),
+            shared_cache=bool(settings.get("shared_cache")),
         )
+        if settings.get("generation_config", 1):
+            self._service.follow_checkpoint(triton.Logger.log_warn)
         self._metrics = _Metrics(self._service, args)
         self._lock = threading.Lock()  # a client's first update must find it in `_clients`
         self._clients: set[_Client] = set()
         self._events: queue.SimpleQueue[tuple[_Client, int, Update | SpeccError] | None]
         self._events = queue.SimpleQueue()
-        self._grammar_threads = grammar_threads()
         self._stopping = False
         self._sending = threading.Thread(target=self._send_all, name="specc-triton", daemon=True)
         self._sending.start()
@@ -71,52 +71,48 @@ class TritonPythonModel:
             with _failing_alone(sender):
                 arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
                 inputs = {name: array[0] for name, array in arrays.items() if array.size}
-                client = _Client(sender, Exchange(self._service, inputs, request.parameters()))
-                if client.exchange.has_grammar:
-                    self._grammar_threads.submit(self._submit, client)
-                else:
-                    self._submit(client)
+                self._submit(_Client(sender, Exchange(self._service, inputs, request.parameters())))
 
     def is_ready(self) -> bool:
         return self._service.failure is None
 
     def finalize(self) -> None:
         self._service.close()
-        self._grammar_threads.shutdown()
         self._stopping = True
         self._events.put(None)
         self._sending.join()
         del self._metrics
 
     def _submit(self, client: _Client) -> None:
-        with _failing_alone(client.sender):
-            jobs = client.exchange.prepare()
-            ticket = Ticket(lambda index, update: self._events.put((client, index, update)))
-            with self._lock:
-                self._service.submit(jobs, ticket)
-                client.ticket = ticket
-                self._clients.add(client)
-            self._events.put(None)  # to start polling
+        ticket = Ticket(lambda index, update: self._events.put((client, index, update)))
+        with self._lock:
+            self._service.submit(client.exchange.jobs, ticket)
+            client.ticket = ticket
+            self._clients.add(client)
+        self._events.put(None)  # to start polling
 
     def _send_all(self) -> None:
-        polled = 0.0
+        polled, is_busy = 0.0, False
         while not (self._stopping and self._events.empty()):
             try:
                 if monotonic() - polled >= _POLL_SECONDS:
                     polled = monotonic()
                     self._poll()
-                self._send_next()
+                is_busy = self._send_next(
+                    _POLL_SECONDS if is_busy or self._clients else _IDLE_SECONDS
+                )
             except Exception:  # one response's fault must not leave the other clients waiting
                 triton.Logger.log_error(traceback.format_exc())
 
-    def _send_next(self) -> None:
+    def _send_next(self, timeout: float) -> bool:
         """Nothing may keep a finished client: Triton counts it in flight until its sender goes."""
         try:
-            event = self._events.get(timeout=_POLL_SECONDS if self._clients else _IDLE_SECONDS)
+            event = self._events.get(timeout=timeout)
         except queue.Empty:
-            return
+            return False
         if event:
             self._send(*event)
+        return True
 
     def _send(self, client: _Client, index: int, update: Update | SpeccError) -> None:
         with self._lock:

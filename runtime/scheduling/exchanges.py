@@ -1,0 +1,135 @@
+"""Lets a chat go on from the cache in a server whose clients share nothing else.
+
+An exchange is a prompt and its answer. A request that repeats one in full knows its text already,
+so it may read that exchange's pages. A guess at a part of one finds nothing. Only digests are kept.
+"""
+
+import hashlib
+import json
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from specc.runtime.execution.scope import Scope
+from specc.runtime.limits import MAX_EXCHANGES
+from specc.runtime.results import Result
+from specc.runtime.text.formats import THINKING
+from specc.runtime.text.prompts import Chat
+
+_new_hash = partial(hashlib.blake2b, digest_size=32)
+
+
+class _Key(NamedTuple):
+    digest: bytes
+    length: int = 0  # of a raw text, in bytes. A chat's exchanges end at its messages instead.
+
+
+class Exchange(NamedTuple):
+    """One prompt that is being answered."""
+
+    scope: Scope
+    finish: Callable[[Result], None]  # Call it with each of the prompt's answers.
+
+
+class Exchanges:
+    """The latest finished ones. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._salts: OrderedDict[_Key, bytes] = OrderedDict()  # the longest unused first
+
+    def begin(self, prompt: Chat | str, siblings: Sequence[Exchange]) -> Exchange:
+        """`siblings` are the same request's earlier prompts, whose pages it may read too."""
+        given = _ChatPrompt(prompt) if isinstance(prompt, Chat) else _RawPrompt(prompt)
+        earlier = [*(_chat_keys(prompt) if isinstance(prompt, Chat) else self._raw_keys(prompt))]
+        with self._lock:
+            repeated = {key: self._salts[key] for key in earlier if key in self._salts}
+        self._remember(repeated)
+        scope = Scope.private([*repeated.values(), *(each.scope.salt for each in siblings)])
+
+        def finish(result: Result) -> None:
+            if _visible(result.text) or result.tool_calls:  # Or the prompt alone would be enough.
+                self._remember(dict.fromkeys(given.keys(result), scope.salt))
+
+        return Exchange(scope, finish)
+
+    def _remember(self, salts: dict[_Key, bytes]) -> None:
+        with self._lock:
+            for key, salt in salts.items():
+                self._salts[key] = salt
+                self._salts.move_to_end(key)
+            while len(self._salts) > MAX_EXCHANGES:
+                self._salts.popitem(last=False)
+
+    def _raw_keys(self, prompt: str) -> Iterator[_Key]:
+        """Those of the text's starts that are as long as some exchange."""
+        text, running, done = prompt.encode(), _new_hash(), 0
+        with self._lock:
+            lengths = {key.length for key in self._salts if 0 < key.length <= len(text)}
+        for length in sorted(lengths):
+            running.update(text[done:length])
+            done = length
+            yield _Key(running.digest(), length)
+
+
+class _ChatPrompt:
+    def __init__(self, chat: Chat) -> None:
+        *_, self._digest = _digests_before_messages(chat)
+
+    def keys(self, result: Result) -> list[_Key]:
+        calls = [(call.name, call.arguments) for call in result.tool_calls or ()]
+        return [_with_answer(self._digest, result.text, calls)]
+
+
+class _RawPrompt:
+    """A client may have rendered a chat itself, so a later prompt may lack the thinking."""
+
+    def __init__(self, prompt: str) -> None:
+        texts = prompt.encode(), _unopened(prompt).encode()
+        self._starts = [(_new_hash(text), len(text)) for text in texts]
+
+    def keys(self, result: Result) -> Iterator[_Key]:
+        answers = result.text.rstrip().encode(), _visible(result.text).encode()
+        for (start, length), answer in zip(self._starts, answers, strict=True):
+            (whole := start.copy()).update(answer)
+            yield _Key(whole.digest(), length + len(answer))
+
+
+def _chat_keys(chat: Chat) -> Iterator[_Key]:
+    """One for each answer in its history."""
+    for message, before in zip(chat.messages, _digests_before_messages(chat), strict=False):
+        if message["role"] == "assistant":
+            functions = [call["function"] for call in message.get("tool_calls") or ()]
+            calls = [(function["name"], function["arguments"]) for function in functions]
+            yield _with_answer(before, message["content"], calls)
+
+
+def _digests_before_messages(chat: Chat) -> Iterator[bytes]:
+    """Of all that the template gets before each message, and lastly of the whole chat."""
+    running = _new_hash()
+    for part in (chat.variables, *chat.messages):
+        running.update(ascii(part).encode())
+        yield running.digest()
+
+
+def _with_answer(prompt_digest: bytes, text: str, calls: Iterable[tuple[str, Any]]) -> _Key:
+    """A client may drop the thinking, give a call another id, and reorder its arguments."""
+    answer = json.dumps([_visible(text), *calls], sort_keys=True)
+    return _Key(_new_hash(prompt_digest + answer.encode()).digest())
+
+
+def _visible(answer: str) -> str:
+    for closer in THINKING.values():
+        answer = answer.rpartition(closer)[2]
+    return answer.strip()
+
+
+def _unopened(prompt: str) -> str:
+    """A template may open the thinking for the new answer, and not for earlier ones."""
+    for opener, closer in THINKING.items():
+        before, found, rest = prompt.rpartition(opener)
+        if found and rest.strip() in ("", closer):
+            return before
+    return prompt
