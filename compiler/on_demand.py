@@ -2,24 +2,32 @@
 
 import gc
 import json
+import os
+import shutil
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from specc.compiler.output.staging import ELSEWHERE
 from specc.compiler.pairs import drafter_for
 from specc.runtime import SpeccError, extras
 from specc.runtime.bundle.manifest import Manifest
+from specc.runtime.store.compiling import CompileJob
 from specc.runtime.store.recipe import Recipe
+from specc.runtime.system import wait_for_exit
 
 
 def _announce(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def compile_for_cache(recipe: Recipe, output: Path, streams: bool) -> str:
-    """Returns a sentence about its drafters. `streams` says that it need not fit in memory."""
-    _announce(f"Preparing {recipe.source}; this happens once")
+def compile_for_cache(job: CompileJob) -> str:
+    """Returns a sentence about its drafters."""
+    recipe, output = job.recipe, Path(job.output)
+    why = f" again, since {job.reason}" if job.reason else "; this happens once"
+    _announce(f"Preparing {recipe.source}{why}")
     with extras.importing("compile", f"compiling {recipe.source}"):
         from specc.compiler.bundling import compile_bundle
         from specc.compiler.room import require_room
@@ -27,7 +35,7 @@ def compile_for_cache(recipe: Recipe, output: Path, streams: bool) -> str:
 
     def build(drafts: Sequence[str]) -> None:
         require_room(
-            recipe, drafts, output, in_memory=recipe.backend == "onnxruntime" and not streams
+            recipe, drafts, output, in_memory=recipe.backend == "onnxruntime" and not job.streams
         )
         compile_bundle(
             recipe.source,
@@ -45,6 +53,8 @@ def compile_for_cache(recipe: Recipe, output: Path, streams: bool) -> str:
         try:
             build([chosen])
         except DrafterError as error:
+            if Path(chosen).name in (Path(name).name for name in job.kept_drafters):
+                raise  # the old bundle is the faster one
             _announce(f"Going on without that drafter: {error}")
             build([])
             return (
@@ -56,17 +66,34 @@ def compile_for_cache(recipe: Recipe, output: Path, streams: bool) -> str:
     return f"Drafting with {names}" if names else "Drafting without a draft model"
 
 
+def _end_with(parent: int, folder: Path) -> None:
+    """The parent holds the lock. Unwinding would wait for a download, so this does not unwind."""
+    wait_for_exit(parent)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # the compile loses its files
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
 def main() -> int:
     # The parent gets Ctrl-C too, and then ends this process, which cleans up as it unwinds.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    fields, output, streams = json.loads(sys.argv[1])
+    fields, parent = json.loads(sys.argv[1]), int(sys.argv[2])
+    job = CompileJob(**fields | {"recipe": Recipe(**fields["recipe"])})
+    watcher = threading.Thread(
+        target=_end_with, args=(parent, Path(job.output).parent), daemon=True
+    )
+    watcher.start()
+    ELSEWHERE.set("set SPECC_CACHE")
     try:
-        reply = {"drafting": compile_for_cache(Recipe(**fields), Path(output), streams)}
+        reply = {"drafting": compile_for_cache(job)}
     except (SpeccError, OSError) as error:
-        reply = {"error": str(error).replace("choose another -o", "set SPECC_CACHE")}
+        reply = {"error": str(error)}
     gc.freeze()  # so that it ends at once
-    print(f"\n{json.dumps(reply)}")
+    try:
+        print(f"\n{json.dumps(reply)}", flush=True)
+    except OSError:  # the parent has just been killed
+        watcher.join()
     return 1 if "error" in reply else 0
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from specc.compiler.lowering.precision import default_weights
 from specc.compiler.sources import hub
 from specc.compiler.sources.checkpoint import CheckpointSource
 from specc.compiler.sources.opening import DrafterError, blaming_the_drafter, is_checkpoint
@@ -24,22 +25,21 @@ class _Sizes(NamedTuple):
 
 def require_room(recipe: Recipe, drafts: Sequence[str], output: Path, in_memory: bool) -> None:
     """A `DrafterError` says that the target alone would fit."""
-    default = "int8" if recipe.backend == "onnxruntime" else "fp16"
-    sizes = [_sizes(recipe.source, recipe.revision, recipe.weights, default)]
+    sizes = [_sizes(recipe.source, recipe.revision, recipe.weights, recipe.backend)]
     if shortage := _shortage(recipe.source, sizes, output, in_memory):
         raise SpeccError(shortage)
     with blaming_the_drafter():
-        sizes += [_sizes(name, None, None, default) for name in drafts]
+        sizes += [_sizes(name, None, None, recipe.backend) for name in drafts]
     if shortage := _shortage(f"{recipe.source} with its drafter", sizes, output, in_memory):
         raise DrafterError(shortage)
 
 
-def _sizes(name: str, revision: str | None, weights: str | None, default: str) -> _Sizes:
+def _sizes(name: str, revision: str | None, weights: str | None, backend: str) -> _Sizes:
     """Only a checkpoint's config says how large its bundle will be. A draft head is small."""
     if not is_checkpoint(name, revision):
         return _Sizes(0, 0)
     source = CheckpointSource(name, revision)
-    bits = _BITS.get(weights or ("int4" if source.stored_as == "int4" else default), 0)
+    bits = _BITS.get(weights or default_weights(backend, source.stored_as), 0)
     download = hub.weights_to_fetch(name, source.revision) if source.revision else 0
     return _Sizes(download, int(parameter_count(source.stated) * bits / 8))
 

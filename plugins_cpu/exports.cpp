@@ -19,6 +19,12 @@ SPECC_EXPORT const Kernels* specc_kernels(const char* instruction_set) {
 
 SPECC_EXPORT void specc_set_weights_hook(WeightsHook hook) { weights_hook = hook; }
 
+SPECC_EXPORT Mapping* specc_watch_mapping(const void* begin, size_t size, const char* last_words) {
+  return watch_mapping(begin, size, last_words);
+}
+
+SPECC_EXPORT void specc_forget_mapping(Mapping* mapping) { forget_mapping(mapping); }
+
 // logits [rows, stride], of which the first `size` count -> tokens and probabilities [rows, k].
 SPECC_EXPORT bool specc_top_k(const Kernels* kernels, int threads, const float* logits,
                               int64_t rows, int64_t size, int64_t stride, int k, int32_t* tokens,

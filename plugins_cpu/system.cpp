@@ -7,6 +7,8 @@
 #include <windows.h>
 #else
 #include <pthread.h>
+#include <signal.h>
+#include <unistd.h>
 #endif
 
 #if defined(__APPLE__)
@@ -60,6 +62,35 @@ Features x86_features() {
 }
 #endif
 
+std::atomic<Mapping*> mappings{nullptr};
+
+#ifndef _WIN32  // which lets nobody shorten a mapped file
+struct sigaction earlier_action;
+
+void on_bus_error(int number, siginfo_t* info, void* context) {
+  const auto address = reinterpret_cast<uintptr_t>(info->si_addr);
+  for (const Mapping* mapping = mappings; mapping; mapping = mapping->next) {
+    if (address < mapping->begin || address >= mapping->end) continue;
+    static std::atomic<bool> reported{false};
+    while (reported.exchange(true)) pause();  // all the pool's threads can fault at once
+    const std::string& line = mapping->last_words;
+    [[maybe_unused]] const auto written = write(STDERR_FILENO, line.data(), line.size());
+    _exit(1);
+  }
+  if (earlier_action.sa_flags & SA_SIGINFO)
+    return earlier_action.sa_sigaction(number, info, context);
+  sigaction(number, &earlier_action, nullptr);
+  raise(number);
+}
+
+int catch_bus_errors() {
+  struct sigaction action = {};
+  action.sa_sigaction = on_bus_error;
+  action.sa_flags = SA_SIGINFO | SA_ONSTACK;
+  return sigaction(SIGBUS, &action, &earlier_action);
+}
+#endif
+
 }  // namespace
 
 Features processor_features() {
@@ -82,6 +113,28 @@ void after_fork([[maybe_unused]] void (*in_child)()) {
 #ifndef _WIN32
   pthread_atfork(nullptr, nullptr, in_child);
 #endif
+}
+
+Mapping* watch_mapping(const void* begin, size_t size, const char* last_words) {
+#ifndef _WIN32
+  [[maybe_unused]] static const int once = catch_bus_errors();
+#endif
+  Mapping* mapping = mappings;
+  while (mapping && mapping->taken.exchange(true)) mapping = mapping->next;
+  if (!mapping) {
+    mapping = new Mapping;
+    mapping->next = mappings;
+    while (!mappings.compare_exchange_weak(mapping->next, mapping)) continue;
+  }
+  mapping->last_words = last_words;
+  mapping->begin = reinterpret_cast<uintptr_t>(begin);
+  mapping->end = mapping->begin + size;
+  return mapping;
+}
+
+void forget_mapping(Mapping* mapping) {
+  mapping->end = 0;
+  mapping->taken = false;
 }
 
 }  // namespace specc

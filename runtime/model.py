@@ -42,7 +42,8 @@ def load(
     hardware = Hardware(threads, device, memory_budget)
     cache = CacheOptions(cache_tokens, prefix_sharing)
     choice = ModelChoice(bundle, draft or (), no_draft, revision, weights)
-    path = choice.locate(hardware, logging.getLogger("specc").info)
+    log = logging.getLogger("specc")
+    path = choice.locate(hardware, log.info, log.warning)
     return Model(Service.open(path, hardware, cache, generation_config=generation_config))
 
 
@@ -80,7 +81,7 @@ class Model:
         rendered = service.encoder.render(prompt, checked)
 
         def prepare() -> Job:
-            return service.job(service.encoder.tokenize(rendered), checked)
+            return service.jobs([service.encoder.tokenize(rendered)], [checked])[0]
 
         is_slow = rendered.is_long or checked.is_constrained
         return AsyncStream(service, prepare if is_slow else prepare())

@@ -7,6 +7,7 @@ import platform
 import re
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -173,6 +174,14 @@ def kill_with_children(pid: int) -> None:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     parent.wait()
+
+
+def wait_for_exit(pid: int) -> None:
+    """Of any process, even one whose own parent has yet to collect its status."""
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.1)
 
 
 def allocate(size: int, huge_pages: bool = True) -> Bytes:

@@ -5,6 +5,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from filelock import FileLock
@@ -12,6 +13,8 @@ from filelock import FileLock
 from specc.runtime.bundle.manifest import MANIFEST_NAME, PLANS_FOLDER, read_fields
 from specc.runtime.errors import SpeccError
 
+# How the user sends the output to another disk. The cache has no -o.
+ELSEWHERE = ContextVar("elsewhere", default="choose another -o")
 _OLD = ".replaced"
 
 
@@ -27,7 +30,7 @@ def scratch_beside(destination: Path) -> Iterator[Path]:
             yield scratch
     except OSError as error:
         raise SpeccError(
-            f"cannot write {destination}: {error.strerror or error}; make room or choose another -o"
+            f"cannot write {destination}: {error.strerror or error}; make room or {ELSEWHERE.get()}"
         ) from error
 
 
@@ -71,7 +74,7 @@ def require_space(folder: Path, size: int) -> None:
     if (free := shutil.disk_usage(folder).free) < size:
         raise SpeccError(
             f"the disk is full: the weights need {size / 1e6:,.1f} MB, and "
-            f"{free / 1e6:,.1f} MB are free; make room or choose another -o"
+            f"{free / 1e6:,.1f} MB are free; make room or {ELSEWHERE.get()}"
         )
 
 

@@ -10,9 +10,9 @@ from specc.compiler.sources.text_assets import TextAssets
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.rope import Config
 from specc.runtime.limits import HEAD_SIZE_STEP, MAX_HEAD_SIZE, PREFILL_CHUNK
+from specc.runtime.store.recipe import Announce as Announce
 
 ReadWeight = Callable[[str], Tensor]  # in fp32, by the decoder's name for it
-Announce = Callable[[str], None]
 
 
 class Source(Hashable, Protocol):

@@ -14,12 +14,13 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from specc.runtime.errors import SpeccError
+from specc.runtime.store.hub import GGUF_ON_HUB as GGUF_ON_HUB
+from specc.runtime.store.hub import REPOSITORY
 from specc.runtime.store.recipe import SETTINGS_FILES
 
 CACHE = Path(constants.HF_HUB_CACHE)
 _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
 _WEIGHT_FILES += ["adapter_model.safetensors"]
-GGUF_ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*):([\w.-]+)")
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
@@ -33,7 +34,7 @@ def checkpoint_folder(source: str, with_weights: bool, revision: str | None = No
         if Path(source).is_dir():
             return Path(source)
         raise SpeccError(f"{source} is a file; give its checkpoint folder, or an .onnx file")
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+    if not REPOSITORY.fullmatch(source):
         raise SpeccError(f"there is no folder {source}; give a checkpoint folder or a hub name")
     try:
         with disable_progress_bars():

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Collection, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
+from weakref import WeakValueDictionary
 
 import xxhash
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from tokenizers import Tokenizer
 
 from specc.runtime.bundle.contract import storage_type
 from specc.runtime.bundle.manifest import MANIFEST_NAME, Manifest, ModelEntry, TensorEntry
+from specc.runtime.bundle.watching import FileWatch, name_in_bus_errors
 from specc.runtime.errors import damaged
 from specc.runtime.system import Bytes, DirectFile, map_file
 
@@ -21,6 +23,10 @@ def checksum(chunks: Iterable[Bytes]) -> str:
     for chunk in chunks:
         digest.update(chunk.data)
     return digest.hexdigest()
+
+
+def _has_checksum(content: Bytes | DirectFile, expected: str) -> bool:
+    return checksum(content.chunks() if isinstance(content, DirectFile) else [content]) == expected
 
 
 def view(content: Bytes, tensor: TensorEntry) -> NDArray[Any]:
@@ -39,12 +45,27 @@ class Bundle:
         # Sizes come first: they find most damage without reading gigabytes.
         for name in names:
             self._check_size(name)
+        self.is_mapped = mapped
         self._maps = {name: map_file(self.path / name) for name in names if mapped}
         self.direct_files = {name: DirectFile(self.path / name) for name in names if not mapped}
+        self.watches: dict[str, FileWatch] = {}
         for name in names:
-            chunks = [self._maps[name]] if mapped else self.direct_files[name].chunks()
-            if checksum(chunks) != self.manifest.files[name].xxh3:
+            if mapped:
+                name_in_bus_errors(self.path / name, self._maps[name])
+            content = self._maps[name] if mapped else self.direct_files[name]
+            is_intact = partial(_has_checksum, content, self.manifest.files[name].xxh3)
+            self.watches[name] = FileWatch(self.path / name, is_intact)
+            if not is_intact():
                 raise damaged(self.path / name, "has been altered: its checksum is wrong")
+
+    def offer(self) -> None:
+        """For as long as this object lives, `take` gives it, and so spares a second checksum."""
+        _offered[self.path, self.is_mapped] = self
+
+    @staticmethod
+    def take(path: str | os.PathLike[str], mapped: bool = True) -> "Bundle":
+        """The one that was offered for this path, or else a new one."""
+        return _offered.pop((Path(path), mapped), None) or Bundle(path, mapped=mapped)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -74,3 +95,6 @@ class Bundle:
         if (size := path.stat().st_size) != expected:
             how = "is truncated" if size < expected else "has grown"
             raise damaged(path, f"{how}: it has {size:,} bytes, not {expected:,}")
+
+
+_offered: WeakValueDictionary[tuple[Path, bool], Bundle] = WeakValueDictionary()

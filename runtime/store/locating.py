@@ -1,27 +1,19 @@
-"""Finds the bundle for whatever the user has named, and compiles it once if there is none."""
+"""Finds the bundle for whatever the user has named: a bundle itself, or a SOURCE in the cache."""
 
-import json
 import os
-import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass
-from importlib.util import find_spec
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from subprocess import DEVNULL, PIPE, Popen
 
-from specc.runtime import extras
 from specc.runtime.engines.backends import gpu_index
 from specc.runtime.engines.cpu.library import checked_threads
 from specc.runtime.engines.cuda.requirements import require_driver
 from specc.runtime.engines.memory import parse_budget
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import Hardware
-from specc.runtime.store.entries import BusyError, Entry, Record
-from specc.runtime.store.recipe import Location, Recipe, is_source
-from specc.runtime.system import child_environment
-
-Announce = Callable[[str], None]
+from specc.runtime.store.recipe import Announce, Location, Recipe, is_source
+from specc.runtime.store.refreshing import Found, Refresh
 
 
 @dataclass(frozen=True)
@@ -34,33 +26,30 @@ class ModelChoice:
     revision: str | None = None
     weights: str | None = None
 
-    def locate(self, hardware: Hardware, announce: Announce) -> Path:
+    def locate(self, hardware: Hardware, announce: Announce, warn: Announce | None = None) -> Path:
+        """`warn` hears, in place of `announce`, that a cached bundle may be out of date."""
         if not is_source(self.name):
             settings = ("draft", "no_draft", "revision", "weights")
             if (given := [*filter(vars(self).get, settings)]) and Path(self.name).exists():
                 raise SpeccError(f"{self.name} is compiled already, so it takes no {given[0]}")
             return Path(self.name)
         recipe = self._recipe(hardware)
-        entry, fingerprint = Entry(recipe.key), recipe.fingerprint()
+        if recipe.key not in self._found:
+            streams = hardware.memory_budget is not None
+            self._found[recipe.key] = Refresh(recipe, streams, announce).run()
+        bundle, record, warning = self._found[recipe.key]
+        if warning:
+            (warn or announce)(warning)
+        if commit := bundle.manifest.target.revision:
+            announce(f"Using {recipe.source} at commit {commit}")
+        announce(record.drafting)
+        bundle.offer()
+        return bundle.path
 
-        def usable() -> Record | None:
-            record = entry.record
-            return record if record and record.fingerprint == fingerprint else None
-
-        if record := usable():
-            announce(record.drafting)
-            return entry.bundle
-        with ExitStack() as held:
-            try:
-                held.enter_context(entry.locked(wait=False))
-            except BusyError:
-                announce(f"Waiting for another process, which is compiling {self.name}")
-                held.enter_context(entry.locked(wait=True))
-            if not usable():
-                drafting = _compile(recipe, entry, hardware)
-                source = recipe.absolute.source
-                entry.finish(Record(source=source, fingerprint=fingerprint, drafting=drafting))
-        return entry.bundle
+    @cached_property
+    def _found(self) -> dict[str, Found]:
+        """A command may locate its model several times, but asks the hub and the disk once."""
+        return {}
 
     def _recipe(self, hardware: Hardware) -> Recipe:
         checked_threads(hardware.threads)  # now, rather than after minutes of compiling
@@ -82,29 +71,3 @@ def as_names(draft: Location | Sequence[Location] | None) -> list[str]:
     if not all(isinstance(name, str | os.PathLike) for name in names):
         raise SpeccError(f"draft must be a name or a path, or a list of them, not {draft!r:.40}")
     return [os.fspath(name) for name in names if isinstance(name, str | os.PathLike)]
-
-
-def _compile(recipe: Recipe, entry: Entry, hardware: Hardware) -> str:
-    """In another process, so that this one stays free of torch and of the compiler's memory."""
-    for module in ("torch", "transformers", "onnxscript"):
-        if not find_spec(module):
-            raise extras.missing("compile", f"compiling {recipe.source}", module)
-    entry.clear()
-    job = json.dumps([asdict(recipe), str(entry.bundle), hardware.memory_budget is not None])
-    command = [sys.executable, "-m", "specc.compiler.on_demand", job]
-    # Standard input may hold the user's prompts.
-    child = Popen(command, env=child_environment(), stdin=DEVNULL, stdout=PIPE)
-    try:
-        last_line = child.communicate()[0].strip().rpartition(b"\n")[2]
-    finally:
-        child.terminate()
-        if child.wait():
-            entry.clear()
-    reply = json.loads(last_line) if last_line.startswith(b"{") else {}
-    if child.returncode:
-        raise SpeccError(
-            reply.get("error")
-            or f"compiling {recipe.source} ended with status {child.returncode}; "
-            "if nothing above says why, the machine may have run out of memory"
-        )
-    return str(reply["drafting"])

@@ -3,16 +3,18 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import xxhash
 
-from specc.runtime.bundle.manifest import FORMAT_VERSION, read_fields
+from specc.runtime.bundle.manifest import read_fields
 from specc.runtime.errors import SpeccError
+from specc.runtime.store.hub import owner_of
 
 Location = str | os.PathLike[str]
+Announce = Callable[[str], None]
 
 # Patterns for all that transformers may read for a tokenizer.
 TEXT_FILES = [
@@ -21,7 +23,7 @@ TEXT_FILES = [
     *("chat_template.jinja", "additional_chat_templates/*.jinja", "generation_config.json"),
 ]
 SETTINGS_FILES = ["config.json", "adapter_config.json", *TEXT_FILES]
-_HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(:[\w.-]+)?")
+_KEY_SEED = 7  # users' caches hold keys that were made with it, so it never changes
 _MODEL_SUFFIXES = (".onnx", ".gguf")
 
 
@@ -32,8 +34,8 @@ def is_source(name: Location) -> bool:
         return (path / "config.json").is_file() and not _has_manifest(path)
     if path.suffix.lower() in _MODEL_SUFFIXES:
         return path.is_file() or ":" in path.name
-    on_hub = isinstance(name, str) and _HUB_NAME.fullmatch(name)
-    return bool(on_hub and not Path(on_hub[1]).is_dir())  # or else it is a mistyped path
+    owner = isinstance(name, str) and owner_of(name)
+    return bool(owner and not Path(owner).is_dir())  # or else it is a mistyped path
 
 
 def _has_manifest(folder: Path) -> bool:
@@ -65,15 +67,32 @@ class Recipe:
     @property
     def key(self) -> str:
         """A folder's name."""
-        content = json.dumps([FORMAT_VERSION, asdict(self.absolute)]).encode()
+        content = json.dumps([_KEY_SEED, asdict(self.absolute)]).encode()
         label = re.sub(r"[^A-Za-z0-9_.]+", "-", Path(self.absolute.source).name)
         return f"{label.lstrip('-.'):.60}-{xxhash.xxh3_64_hexdigest(content)[:12]}"
 
     def fingerprint(self) -> str:
         """It changes when a source on the disk does."""
+        return self._digest(_stamp)
+
+    def contents(self) -> str:
+        """Slower than `fingerprint`, but it comes back when an edit of a setting is undone."""
+        return self._digest(_content_of_settings)
+
+    def _digest(self, facts_of: Callable[[Path], tuple[object, ...]]) -> str:
         paths = (path for name in (self.source, *self.drafts) for path in _files_of(Path(name)))
-        facts = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths)
+        facts = sorted((path.name, *facts_of(path)) for path in paths)
         return xxhash.xxh3_64_hexdigest(json.dumps(facts).encode())
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    return path.stat().st_size, path.stat().st_mtime_ns
+
+
+def _content_of_settings(path: Path) -> tuple[int, int]:
+    if any(map(path.match, SETTINGS_FILES)):
+        return path.stat().st_size, xxhash.xxh3_64_intdigest(path.read_bytes())
+    return _stamp(path)
 
 
 def _files_of(source: Path) -> Iterator[Path]:

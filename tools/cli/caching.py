@@ -64,16 +64,18 @@ def _named(name: str) -> list[Entry]:
 
 
 def _facts(entry: Entry) -> dict[str, Any]:
+    record = entry.record
+    path = entry.bundle_of(record) if record else entry.folder
     try:
-        manifest = Manifest.read(entry.bundle)
+        manifest = Manifest.read(path)
     except SpeccError:  # it must still be listed, so that it can be removed
         manifest = None
     return {
         "name": entry.name,
-        "source": entry.record and entry.record.source,
+        "source": record and record.source,
         "revision": manifest and manifest.target.revision,
         "weights": manifest and manifest.target.types["weights"],
         "drafters": [drafter.name for drafter in manifest.drafters] if manifest else [],
         "bytes": entry.size,
-        "path": str(entry.bundle),
+        "path": str(path),
     }

@@ -29,7 +29,7 @@ from specc.tools.prompts.files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_promp
 @flags.as_json
 def inspect(model: ModelChoice, as_json: bool) -> None:
     """Verify MODEL's checksums, and describe its models."""
-    description = describe(Bundle(model.locate(Hardware(), note)))
+    description = describe(Bundle.take(model.locate(Hardware(), note)))
     click.echo(json.dumps(description) if as_json else format_description(description))
 
 

@@ -72,6 +72,7 @@ class OnnxRuntimeEngine:
     ) -> None:
         self.busy_seconds = 0.0
         self._cpu = cpu
+        self._watch = bundle.watches[model.weights]
         self._contract = contract = model.contract
         sizes = {"rows": MAX_ROWS, **state_sizes(pages)}
         self.hidden = {name: _zeros(spec, sizes) for name, spec in contract.of_kind(HIDDEN).items()}
@@ -122,6 +123,7 @@ class OnnxRuntimeEngine:
             self._binding.bind_output(
                 name, "cpu", 0, output.dtype, output.shape, output.ctypes.data
             )
+        self._watch.require_unchanged()  # a file that was cut short would end the process
         start = perf_counter()
         if self._stream:
             with self._cpu.before_each_product(self._stream.use_address):
@@ -130,6 +132,7 @@ class OnnxRuntimeEngine:
         else:
             self._session.run_with_iobinding(self._binding)
         self.busy_seconds += perf_counter() - start
+        self._watch.require_unchanged()
         logits = arrays.get(LOGITS, np.empty((0, 1), np.float32))
         return HostScores(self._cpu, logits, arrays.get(FEATURES_OUT, NO_FEATURES))
 

@@ -11,6 +11,7 @@ from itertools import count, takewhile
 import numpy as np
 from numpy.typing import NDArray
 
+from specc.runtime.bundle.watching import NATIVE_LIBRARY
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_THREADS
 from specc.runtime.system import usable_cores
@@ -31,7 +32,7 @@ _SIGNATURES = {
 
 
 def installed_library() -> str:
-    spec = importlib.util.find_spec("specc.plugins_cpu.libspecc_cpu")
+    spec = importlib.util.find_spec(NATIVE_LIBRARY)
     if spec is None or spec.origin is None:
         raise SpeccError("specc's native library is missing; install the package again with pip")
     return spec.origin

@@ -4,21 +4,27 @@ import json
 import os
 import shutil
 import subprocess
+from contextvars import copy_context
+from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from click.testing import CliRunner
 
 import specc.compiler
-from specc.compiler import room
+from specc.compiler import on_demand, room
 from specc.compiler.on_demand import compile_for_cache
+from specc.compiler.output.staging import require_space
 from specc.compiler.pairs import drafter_for
 from specc.runtime import SpeccError, extras, load
 from specc.runtime.bundle.manifest import Manifest
-from specc.runtime.store import locating
+from specc.runtime.store import compiling
+from specc.runtime.store.compiling import CompileJob
 from specc.runtime.store.entries import entries
 from specc.runtime.store.recipe import Recipe, is_source
+from specc.runtime.system import wait_for_exit
 from specc.tools.bench.processes import SPECC
 from specc.tools.cli.program import cli
 from support import tiny
@@ -37,13 +43,14 @@ def here(checkpoint, tmp_path, monkeypatch):
 
 @pytest.fixture
 def compiles(monkeypatch):
-    def compile_here(recipe, entry, hardware):
-        recipes.append(recipe)
-        return compile_for_cache(recipe, entry.bundle, hardware.memory_budget is not None)
+    def compile_here(job):
+        jobs.append(job)
+        return compile_for_cache(job)
 
-    recipes = []
-    monkeypatch.setattr(locating, "_compile", compile_here)
-    return recipes
+    jobs = []
+    monkeypatch.setattr(compiling, "run_compiler", compile_here)
+    monkeypatch.setattr(compiling, "compiler_digest", lambda: "this one")
+    return jobs
 
 
 def run(*words):
@@ -71,7 +78,8 @@ def test_two_processes_compile_once_and_a_third_starts_without_the_compiler(bund
     third = subprocess.run([*command, "Hello"], capture_output=True, text=True, env=variables)
     assert third.stdout == expected and "Drafting with SmolLM2-135M" in third.stderr
     assert " numpy\n" in third.stderr
-    assert not any(f" {name}\n" in third.stderr for name in ("torch", "huggingface_hub"))
+    unwanted = ("torch", "huggingface_hub", "specc.compiler.on_demand")
+    assert not any(f" {name}\n" in third.stderr for name in unwanted)
 
 
 def test_an_interrupted_compile_leaves_nothing_and_a_refusal_is_one_line():
@@ -84,6 +92,28 @@ def test_an_interrupted_compile_leaves_nothing_and_a_refusal_is_one_line():
     with pytest.raises(SpeccError, match=r"^cannot compile HuggingFaceTB.*bert"):
         load(TARGET)
     assert not entries()
+
+
+def test_a_compile_ends_with_its_killed_parent_and_prints_nothing():
+    command = [SPECC, "generate", TARGET, "Hello"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr.readline().startswith("Preparing")
+        (child,) = psutil.Process(process.pid).children()
+        (folder := Path(json.loads(child.cmdline()[-2])["output"])).mkdir(parents=True)
+        process.kill()
+        assert process.stderr.read() == ""  # it returns once the child has closed the pipe too
+    wait_for_exit(child.pid)
+    assert not folder.parent.exists()
+
+
+def test_a_full_disk_names_the_cache_and_not_a_flag(monkeypatch, capsys):
+    job = CompileJob(recipe=Recipe(source=TARGET), output="unused/bundle")
+    monkeypatch.setattr("sys.argv", ["", json.dumps(asdict(job)), "0"])
+    monkeypatch.setattr(on_demand, "compile_for_cache", lambda job: require_space(Path(), 10**20))
+    for name in ("signal.signal", "gc.freeze", "specc.compiler.on_demand._end_with"):
+        monkeypatch.setattr(name, lambda *_: None)
+    assert copy_context().run(on_demand.main) == 1
+    assert json.loads(capsys.readouterr().out)["error"].endswith("make room or set SPECC_CACHE")
 
 
 def test_each_choice_has_its_own_bundle_until_its_files_change(compiles, checkpoint):
@@ -114,12 +144,21 @@ def test_it_goes_on_without_its_own_choice_but_not_without_the_user_s(compiles):
         load(TARGET, draft=DRAFT)
 
 
+def test_a_new_bundle_without_the_drafter_does_not_replace_one_with_it(compiles, monkeypatch):
+    load(TARGET)
+    Path(DRAFT, "model.safetensors").unlink()
+    monkeypatch.setattr(compiling, "compiler_digest", lambda: "a newer one")
+    notes = run("generate", TARGET, "Hi", "--max-tokens", "2").stderr
+    assert "Going on with the old bundle" in notes and "Drafting with SmolLM2-135M" in notes
+
+
 def test_compile_only_suggests_a_drafter_and_has_a_public_twin():
     assert f"add --draft {DRAFT}" in run("compile", TARGET).stderr
     assert not Manifest.read("bundle").drafters
     heard = []
     path = specc.compiler.compile(Path(TARGET), "b", draft=DRAFT, progress=heard.append)
-    assert path == Path("b") and len(Manifest.read(path).drafters) == 1 and len(heard) == 2
+    assert path == Path("b") and len(Manifest.read(path).drafters) == 1
+    assert sum(note.startswith("Compiling") for note in heard) == 2
     for wrong in ({"stages": 0}, {"backend": "x"}, {"draft": 3}, {"weights": "int3"}):
         with pytest.raises(SpeccError, match=r"must be|int3"):
             specc.compiler.compile(TARGET, **wrong)
@@ -177,6 +216,16 @@ def test_too_little_room_is_said_before_any_weights_are_read(compiles, monkeypat
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
     with pytest.raises(SpeccError, match=r"on the disk.*SPECC_CACHE"):
         load(TARGET, memory_budget="9GB")
+
+
+def test_an_fp32_checkpoint_on_torch_needs_room_for_four_bytes_a_weight(monkeypatch):
+    size = 4 * tiny.tiny_model().num_parameters()
+    recipe, free = Recipe(source=TARGET, backend="torch"), SimpleNamespace(free=size * 1.1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: free)
+    room.require_room(recipe, [], Path("out"), in_memory=False)
+    free.free = size * 0.9
+    with pytest.raises(SpeccError, match="on the disk"):
+        room.require_room(recipe, [], Path("out"), in_memory=False)
 
 
 @pytest.mark.parametrize(
