@@ -1,23 +1,18 @@
 """`specc compile`: a target and its drafters in, a bundle out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
-from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
 
-import onnx_ir as ir
-
-from specc.compiler.graph.draft_vocabulary import cut_head, most_used
-from specc.compiler.graph.partition import Share, divide
-from specc.compiler.graph.trace import graph_of
+from specc.compiler.graph.draft_vocabulary import most_used
+from specc.compiler.graph.partition import divide
 from specc.compiler.lowering import precision
-from specc.compiler.lowering.calibration import Calibration, calibrate
+from specc.compiler.lowering.calibration import Calibration
+from specc.compiler.lowering.plan import Plan, Planned, head_types, plan_models
+from specc.compiler.output.bundle_writer import BundleWriter
 from specc.compiler.output.staging import staged_bundle
-from specc.compiler.output.weights_file import append_tensors, write_weights
+from specc.compiler.quality.cures import write_proven
 from specc.compiler.sources.base import Announce, Source
-from specc.compiler.sources.head import HeadSource
 from specc.compiler.sources.opening import (
     blaming_the_drafter,
     open_drafter,
@@ -31,9 +26,7 @@ from specc.compiler.sources.text_assets import (
     require_same_tokens,
 )
 from specc.models.decoder import parameter_count
-from specc.runtime.bundle.contract import as_draft_head
-from specc.runtime.bundle.files import checksum
-from specc.runtime.bundle.manifest import FileEntry, Manifest, ModelEntry
+from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import open_backend
 from specc.runtime.engines.cuda.requirements import require_tensorrt_layers
 from specc.runtime.engines.loading import open_bundle
@@ -42,20 +35,9 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.execution.runner import open_runners
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import CacheOptions, Hardware
-from specc.runtime.system import DirectFile
 
+__all__ = ["compile_bundle", "plan_models", "write_bundle"]
 _TOKENIZER_NAME = "tokenizer.json"
-
-
-class Planned(NamedTuple):
-    source: Source
-    share: Share
-    entry: ModelEntry  # which has no tensors yet
-
-
-class Plan(NamedTuple):
-    ranks: list[Planned]  # the target's shares
-    drafters: list[Planned]
 
 
 def compile_bundle(
@@ -121,7 +103,7 @@ def compile_bundle(
 
 
 def _require_back_end(plan: Plan, backend: str) -> None:
-    for _, _, entry in (*plan.ranks, *plan.drafters):
+    for entry in (model.entry for model in (*plan.ranks, *plan.drafters)):
         if backend == "tensorrt":
             require_tensorrt_layers(entry.name, entry.architecture)
         if entry.contract.borrowed and len(plan.ranks) > 1:
@@ -134,70 +116,11 @@ def _require_gpu(plan: Plan, device: str | None, streaming: bool) -> None:
     bits = {"int4": 4, "fp8": 8}
     weight_bytes = sum(
         parameter_count(share.architecture) * bits.get(entry.types["weights"], 16) // 8
-        for _, share, entry in resident
+        for _, share, entry, _ in resident
     )
     cache = CacheOptions(PAGE_SIZE if streaming else None)
     open_backend(
         "tensorrt", Needs([each.entry for each in models], weight_bytes, cache), None, device
-    )
-
-
-def plan_models(
-    backend: str,
-    target: Source,
-    drafters: Sequence[Source],
-    weights: str | None = None,
-    draft_weights: str | None = None,
-    shares: Sequence[Share | None] = (None,),
-    heads: Sequence[Sequence[int]] = (),
-    kv: str | None = None,
-) -> Plan:
-    """`heads` holds the tokens of each drafter's cut head. By default every model is whole."""
-    designs = [drafter.design for drafter in drafters if isinstance(drafter, HeadSource)]
-    features = sorted({layer for design in designs for layer in design.feature_layers})
-
-    def plan(
-        source: Source, share: Share | None, role: str, weights: str | None, head: Sequence[int]
-    ) -> Planned:
-        share = share or Share(source.architecture, range(source.architecture.layers))
-        if source is target:
-            share = replace(share, all_feature_layers=features)
-        weights = weights or precision.default_weights(backend, source.stored_as)
-        types = precision.types_for(backend, weights, kv)
-        if isinstance(source, HeadSource) and source.design.kind == "assistant":
-            types["kv"] = ranks[0].entry.types["kv"]
-        entry = ModelEntry(
-            name=source.name,
-            revision=source.revision,
-            architecture=asdict(share.architecture),
-            types=types,
-            graph=f"{role}/model.onnx" if share.shards == 1 else "",
-            weights=f"{role}/weights.bin",
-            tensors={},
-            contract=share.contract(types, head),
-            head_tokens=head,
-            feature_layers=share.feature_layers,
-        )
-        if isinstance(source, HeadSource):
-            design, hidden_size = source.design, source.architecture.hidden_size
-            entry = replace(
-                entry,
-                contract=as_draft_head(entry.contract, hidden_size, design),
-                draft_head=design,
-                feature_places=[*map(features.index, design.feature_layers)],
-            )
-        return Planned(source, share, entry)
-
-    ranks: list[Planned] = [
-        plan(target, share, f"rank-{rank}" if rank else "target", weights, ())
-        for rank, share in enumerate(shares)
-    ]
-    return Plan(
-        ranks,
-        drafters=[
-            plan(drafter, None, f"draft-{index}", draft_weights, heads[index] if heads else ())
-            for index, drafter in enumerate(drafters)
-        ],
     )
 
 
@@ -208,54 +131,28 @@ def write_bundle(
     text: TextAssets,
     announce: Announce = lambda message: None,
 ) -> None:
-    calibrated = cache(partial(calibrate, text=text))  # once for all the ranks of a target
-
-    def write(source: Source, share: Share, entry: ModelEntry, is_target: bool) -> ModelEntry:
-        kind = entry.types["weights"]
-        announce(f"Compiling {source.name} with {kind} weights")
-        # A drafter cannot change the output, and in int8 it is near enough as it is.
-        guarded = is_target and entry.types["activations"] == "int8"
-        head = source if isinstance(source, HeadSource) else None  # it cannot run by itself
-        is_calibrated = guarded or (kind in ("int4", "fp8") and not head)
-        found = calibrated(source, kind) if is_calibrated else Calibration()
-        if kind == source.stored_as == "int4":  # scaling its columns would take them off the grid
-            found = replace(found, balances={})
-        model, weights = graph_of(source), folder / entry.weights
-        matrices = model.graph.initializers
-        balances = {matrices[name]: balance for name, balance in found.balances.items()}
-        peaks = {matrices[name]: peak for name, peak in found.peaks.items()}
-        share.cut(model, entry.contract)
-        if entry.head_tokens and not (head and head.head_tokens):
-            cut_head(model, entry.head_tokens)
-        precision.lower(
-            model,
-            backend,
-            entry,
-            balances,
-            peaks,
-            found.head_outliers if guarded and share.has_head else (),
-        )
-        weights.parent.mkdir(parents=True)
-        tensors = write_weights(model, weights, weights.parent.name)
-        if entry.graph:
-            ir.save(model, folder / entry.graph)
-        host_tensors = append_tensors(weights, head.host_tensors()) if head else {}
-        return replace(entry, tensors=tensors, host_tensors=host_tensors)
-
+    writer = BundleWriter(folder, backend, text.entry(_TOKENIZER_NAME))
     # Drafters first: they are small, so a fault in one shows early.
+    drafters = {}
     with blaming_the_drafter():
-        drafters = [write(*drafter, is_target=False) for drafter in plan.drafters]
-    target, *other_ranks = (write(*rank, is_target=True) for rank in plan.ranks)
-    (folder / _TOKENIZER_NAME).write_text(text.tokenizer_json, encoding="utf-8")
-    Manifest(
-        backend=backend,
-        target=target,
-        drafters=drafters,
-        text=text.entry(_TOKENIZER_NAME),
-        files=_list_files(folder),
-        other_ranks=other_ranks,
-        tensor_parallel=plan.ranks[0].share.shards,
-    ).write(folder)
+        for index, model in enumerate(plan.drafters):
+            if model.entry.draft_head:
+                drafters[index] = _write_head(writer, model, announce)
+            else:
+                (drafters[index],) = write_proven(writer, [model], text, announce, is_target=False)
+    target, *other_ranks = write_proven(writer, plan.ranks, text, announce, is_target=True)
+    with blaming_the_drafter():
+        for index, model in enumerate(plan.drafters):
+            if (types := head_types(model, plan.ranks[0], target.types)) != model.entry.types:
+                drafters[index] = _write_head(writer, model.retyped(types), announce)
+    writer.write_text(_TOKENIZER_NAME, text.tokenizer_json)
+    writer.write_manifest(target, [*drafters.values()], other_ranks, plan.ranks[0].share.shards)
+
+
+def _write_head(writer: BundleWriter, head: Planned, announce: Announce) -> ModelEntry:
+    """It cannot run by itself, so it is neither calibrated nor measured."""
+    announce(f"Compiling {head.source.name} with {head.entry.types['weights']} weights")
+    return writer.write_model(head, Calibration())
 
 
 def _require_embeddings(target: Source, text: TextAssets) -> None:
@@ -266,12 +163,3 @@ def _require_embeddings(target: Source, text: TextAssets) -> None:
             f"the tokenizer has {tokens:,} tokens, but {target.name} embeds only "
             f"{target.architecture.vocab_size:,}; name its own tokenizer with --tokenizer"
         )
-
-
-def _list_files(folder: Path) -> Mapping[str, FileEntry]:
-    return {
-        path.relative_to(folder).as_posix(): FileEntry(
-            size=path.stat().st_size, xxh3=checksum(DirectFile(path).chunks())
-        )
-        for path in sorted(filter(Path.is_file, folder.rglob("*")))
-    }

@@ -5,7 +5,7 @@ depend on the other rows of a call.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import takewhile
 from math import prod
@@ -48,7 +48,9 @@ def lower_for_cpu(
     balances: Mapping[ir.Value, Balance],
     head_outliers: Sequence[int],
     is_draft_head: bool = False,
+    widened: Collection[ir.Value] = (),
 ) -> None:
+    """The `widened` matrices stay in fp32, and must have no balance."""
     graph = model.graph
     # The embedding and the head have no balance, and lose too much in int4.
     layout = LAYOUTS["int8" if weights == "int4" else weights]
@@ -57,6 +59,9 @@ def lower_for_cpu(
     layouts |= {weight: balanced(weights, balance) for weight, balance in balances.items()}
     unrounded = tuple(f".{name}.weight" for name in UNROUNDED)
     layouts |= {v: LAYOUTS["fp32"] for v in in_layers if str(v.name).endswith(unrounded)}
+    # The experts' three matrices share one layout.
+    downs = [n.inputs[4] for gate in widened for n in gate.consumers() if n.op_type == "Experts"]
+    layouts |= dict.fromkeys([*widened, *filter(None, downs)], LAYOUTS["fp32"])
     input_scales = {weight: 1 / balance.gains.numpy() for weight, balance in balances.items()}
     if head_outliers:
         head, precise = split_head(graph, head_outliers)

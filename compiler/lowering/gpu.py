@@ -21,7 +21,7 @@ _RUNNABLE = {
     *((DOMAIN, op_type) for op_type in ("Experts", "HeadNorms", "Softcap", "TreeAttention")),
     *((DOMAIN, op_type) for op_type in ("CausalConv", "DeltaRule", "SharedAttention")),
 }
-_TORCH_TYPES = {
+TORCH_TYPES = {
     ir.DataType.FLOAT: torch.float32,
     ir.DataType.FLOAT16: torch.float16,
     ir.DataType.BFLOAT16: torch.bfloat16,
@@ -102,7 +102,7 @@ def _widen_ends(graph: ir.Graph, dtype: ir.DataType, names: Container[str]) -> N
 
 
 def _narrowed(weights: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
-    narrowed = read_tensor(weights, _TORCH_TYPES[dtype])
+    narrowed = read_tensor(weights, TORCH_TYPES[dtype])
     if not torch.stack(narrowed.aminmax()).isfinite().all():
         raise SpeccError(
             f"{weights.name} is not finite as {dtype.name.lower()}; "

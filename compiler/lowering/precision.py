@@ -1,6 +1,6 @@
 """The number types that each back end has, and the lowering that gives a graph them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -55,6 +55,15 @@ def types_for(backend: str, weights: str, kv: str | None = None) -> dict[str, st
     return {"weights": weights, "activations": activations, "kv": kv or "fp16"}
 
 
+def without_fp16(types: Mapping[str, str], named: Collection[str]) -> Mapping[str, str]:
+    """Replaces fp16 by a type with fp32's range, unless it is among the types that were `named`."""
+    if types["activations"] == "fp16":  # a GPU's, whose floats are all of one type
+        if types["weights"] == "fp16" and "weights" in named:
+            return types
+        return {key: "bf16" if kind == "fp16" else kind for key, kind in types.items()}
+    return {**types, "kv": "fp32"} if types["kv"] == "fp16" and "kv" not in named else types
+
+
 def lower(
     model: ir.Model,
     backend: str,
@@ -62,13 +71,16 @@ def lower(
     balances: Mapping[ir.Value, Balance],
     peaks: Mapping[ir.Value, float],
     head_outliers: Sequence[int],
+    widened: Collection[ir.Value] = (),
 ) -> None:
     weights = entry.types["weights"]
     if backend == "onnxruntime":
-        lower_for_cpu(model, weights, balances, head_outliers, bool(entry.draft_head))
+        lower_for_cpu(model, weights, balances, head_outliers, bool(entry.draft_head), widened)
     else:
-        quantise = partial(quantise_layers, kind=weights, balances=balances, peaks=peaks)
         dtype, wide = _FLOATS[entry.types["activations"]], entry.contract.of_kind(FEATURES)
+        quantise = partial(
+            quantise_layers, kind=weights, floats=dtype, balances=balances, peaks=peaks
+        )
         lower_for_gpu(model, dtype, wide, None if weights in _FLOATS else quantise)
     for value in (*model.graph.inputs, *model.graph.outputs):
         if isinstance(state := entry.contract.tensors.get(str(value.name)), StateSpec):

@@ -11,27 +11,28 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from specc.compiler.lowering.gpu import TORCH_TYPES
 from specc.compiler.lowering.packing import Balance, int4_levels, int4_scales
 from specc.compiler.sources.onnx.exported import read_tensor
 
 INT4_BLOCK = 64  # the least that TensorRT takes
-_FP8_LARGEST = 448
+FP8_LARGEST = 448
 _HEADROOM = 4  # over the calibration's largest input. A float loses next to nothing by it
 _LEAST_SCALE = 2.0**-14  # fp16's least normal number; TensorRT refuses a scale of 0
-_HALF = ir.DataType.FLOAT16
 
 
 def quantise_layers(
     graph: ir.Graph,
     kind: str,
+    floats: ir.DataType,
     balances: Mapping[ir.Value, Balance],
     peaks: Mapping[ir.Value, float],
 ) -> None:
-    """A matrix stays in fp16 if int4's blocks do not divide it, or if fp8 has no peak for it."""
+    """A matrix stays in `floats` if int4's blocks do not divide it, or fp8 has no peak for it."""
     for node in [node for node in graph if node.op_type == "Gemm"]:
         source, weight, bias = (*node.inputs, None)[:3]
         assert source is not None and weight is not None and weight.const_value is not None
-        builder, inputs = _Builder(graph, weight), weight.const_value.shape.numpy()[1]
+        builder, inputs = _Builder(graph, weight, floats), weight.const_value.shape.numpy()[1]
         if kind == "int4" and str(weight.name).startswith("layers.") and inputs % INT4_BLOCK == 0:
             result = builder.int4(source, balances.get(weight))
         elif kind == "fp8" and weight in peaks:
@@ -49,10 +50,11 @@ def quantise_layers(
 class _Builder(ir.tape.Tape):
     """One product. Its matrix is stored as [inputs, outputs]."""
 
-    def __init__(self, graph: ir.Graph, weight: ir.Value) -> None:
+    def __init__(self, graph: ir.Graph, weight: ir.Value, floats: ir.DataType) -> None:
         super().__init__()
         assert weight.const_value is not None
         self._graph = graph
+        self._floats = floats
         self._name = str(weight.name).removesuffix(".weight")
         self._read = partial(read_tensor, weight.const_value)
         self._outputs, self._inputs = weight.const_value.shape.numpy()
@@ -67,18 +69,18 @@ class _Builder(ir.tape.Tape):
         def scales() -> Tensor:
             own = blocks()
             fitted = int4_scales(own, -own.abs().amax(-1, True), importance.view(-1, INT4_BLOCK))
-            return fitted.clamp(min=_LEAST_SCALE).half()
+            return self._as_scales(fitted)
 
         def levels() -> Tensor:
             return int4_levels(blocks(), scales().float()).flatten(1).T
 
         if balance:
-            shrink = self._stored("input_scales", _HALF, [self._inputs], lambda: 1 / gains)
+            shrink = self._stored("input_scales", self._floats, [self._inputs], lambda: 1 / gains)
             source = self.op("Mul", [source, shrink])
         shape = [self._inputs // INT4_BLOCK, self._outputs]
         parts = [
             self._stored("values", ir.DataType.INT4, [self._inputs, self._outputs], levels),
-            self._stored("scales", _HALF, shape, lambda: scales().squeeze(2).T),
+            self._stored("scales", self._floats, shape, lambda: scales().squeeze(2).T),
         ]
         matrix = self.op("DequantizeLinear", parts, {"axis": 0, "block_size": INT4_BLOCK})
         return self.op("MatMul", [source, matrix])
@@ -86,20 +88,19 @@ class _Builder(ir.tape.Tape):
     def fp8(self, source: ir.Value, peak: float) -> ir.Value:
         @cache
         def scales() -> Tensor:
-            return _fp8_scale(self._read().abs().amax(1))
+            return self._as_scales(self._read().abs().amax(1) / FP8_LARGEST)
 
         def values() -> Tensor:
-            return (self._read().T / scales()).clamp(-_FP8_LARGEST, _FP8_LARGEST)
+            return (self._read().T / scales()).clamp(-FP8_LARGEST, FP8_LARGEST)
 
         fp8 = ir.DataType.FLOAT8E4M3FN
-        scale = self._stored(
-            "input_scale", _HALF, [], lambda: _fp8_scale(torch.tensor(peak * _HEADROOM))
-        )
+        input_scale = self._as_scales(torch.tensor(peak * _HEADROOM) / FP8_LARGEST)
+        scale = self._stored("input_scale", self._floats, [], lambda: input_scale)
         zero = self._stored("input_zero", fp8, [], partial(torch.zeros, ()))
         rounded = self.op("QuantizeLinear", [source, scale, zero])
         parts = [
             self._stored("values", fp8, [self._inputs, self._outputs], values),
-            self._stored("scales", _HALF, [self._outputs], scales),
+            self._stored("scales", self._floats, [self._outputs], scales),
         ]
         return self.op(
             "MatMul",
@@ -108,6 +109,9 @@ class _Builder(ir.tape.Tape):
                 self.op("DequantizeLinear", parts, {"axis": 1}),
             ],
         )
+
+    def _as_scales(self, exact: Tensor) -> Tensor:
+        return exact.clamp(min=_LEAST_SCALE).to(TORCH_TYPES[self._floats])
 
     def _stored(
         self, part: str, dtype: ir.DataType, sizes: list[int], compute: Callable[[], Tensor]
@@ -121,7 +125,3 @@ class _Builder(ir.tape.Tape):
         value = ir.val(name, dtype, shape, const_value=ir.LazyTensor(read, dtype, shape, name=name))
         self._graph.register_initializer(value)
         return value
-
-
-def _fp8_scale(largest: Tensor) -> Tensor:
-    return (largest / _FP8_LARGEST).clamp(min=_LEAST_SCALE).half()

@@ -1,46 +1,99 @@
-"""Runs a model over one text in fp32, with one layer's weights in memory at a time."""
+"""Runs a model over a few texts, with one layer's weights in memory at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from specc.compiler.sources.base import ReadWeight
 from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder
 from specc.runtime.bundle.contract import decoder_contract
 from specc.runtime.engines.base import Batch, Scores
-from specc.runtime.engines.torch.plain import PlainEngine
+from specc.runtime.engines.torch.plain import PlainEngine, TensorScores
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.options import pages_for
 
-_BY_LAYER = ("layers", "layer_inputs")
+
+def batch_of(architecture: Architecture, tokens: Sequence[int], scored: int) -> Batch:
+    """One call that runs a whole text, in an engine with just enough pages for it."""
+    pool = PagePool(pages_for(len(tokens)), recurrent=bool(architecture.mixers))
+    return Batch.pack([KvSequence(pool).extend_chain(tokens, scored)])
+
+
+class _Deferred(nn.Module):
+    """Takes a layer's place in the decoder, and keeps the arguments of its last call."""
+
+    def __init__(self, sizes: Architecture) -> None:
+        super().__init__()
+        self.sizes = sizes
+        self.arguments: tuple[Any, ...] = ()
+
+    def forward(self, hidden: Tensor, *others: object) -> Tensor:
+        self.arguments = hidden, *others
+        return hidden
 
 
 class LayerwiseModel:
-    def __init__(self, architecture: Architecture, read_weight: ReadWeight) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        read_weight: ReadWeight,
+        types: Mapping[str, str] | None = None,
+    ) -> None:
+        """`types` are those of the activations and the KV cache, by default fp32."""
         with torch.device("meta"):
             self.decoder = Decoder(architecture).requires_grad_(False)
-
-        def load(prefix: str, module: nn.Module, *_: object) -> None:
-            names = [name for name in module.state_dict() if not name.startswith(_BY_LAYER)]
-            weights = {name: read_weight(prefix + name) for name in names}
-            module.load_state_dict(weights, strict=False, assign=True)
-
-        def unload(module: nn.Module, *_: object) -> None:
-            module.to("meta")
-
-        load("", self.decoder)
-        for name in _BY_LAYER:
-            for index, part in self.decoder.get_submodule(name).named_children():
-                part.register_forward_pre_hook(partial(load, f"{name}.{index}."))
-                part.register_forward_hook(unload)
+        self.layers = list(self.decoder.layers)
+        self.text_index = 0  # of the text that a layer is running, for hooks
+        self._read_weight = read_weight
+        self._contract = decoder_contract(architecture, types)
+        self._deferred = [_Deferred(layer.sizes) for layer in self.layers]
+        self.decoder.add_module("layers", nn.ModuleList(self._deferred))
+        self._load("", self.decoder)
+        for index, part in enumerate(self.decoder.layer_inputs):
+            part.register_forward_pre_hook(partial(self._load, f"layer_inputs.{index}."))
+            part.register_forward_hook(_unload)
 
     def run(self, tokens: Sequence[int], scored: int) -> Scores:
         """Scores the last `scored` tokens."""
-        sizes, pages = self.decoder.architecture, pages_for(len(tokens))
-        sequence = KvSequence(PagePool(pages, recurrent=bool(sizes.mixers)))
-        engine = PlainEngine(self.decoder, decoder_contract(sizes), pages)
-        return engine.run(Batch.pack([sequence.extend_chain(tokens, scored)]))
+        logits = self.logits(self.hidden_states([tokens])[0][len(tokens) - scored :])
+        return TensorScores(logits, logits[:0])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.decoder.logits(self.decoder.norm(hidden)).float()
+
+    def hidden_states(self, texts: Sequence[Sequence[int]]) -> list[Tensor]:
+        """The last layer's output for each text. Each layer is read once for all of them.
+
+        The texts share no matmul, so that one cannot change how another is rounded.
+        """
+        calls = [self._layer_calls(tokens) for tokens in texts]
+        states = [own[0][0] for own in calls]
+        for index, layer in enumerate(self.layers):
+            self._load(f"layers.{index}.", layer)
+            for text, own in enumerate(calls):
+                self.text_index = text
+                states[text] = layer(states[text], *own[index][1:])
+            _unload(layer)
+        return states
+
+    def _layer_calls(self, tokens: Sequence[int]) -> list[tuple[Any, ...]]:
+        engine = PlainEngine(self.decoder, self._contract, pages_for(len(tokens)))
+        engine.run(batch_of(self.decoder.architecture, tokens, scored=0))
+        calls = [layer.arguments for layer in self._deferred]
+        for layer in self._deferred:
+            layer.arguments = ()  # they lead back to the decoder, which a cycle would keep alive
+        return calls
+
+    def _load(self, prefix: str, module: nn.Module, *_: object) -> None:
+        names = [name for name in module.state_dict() if not name.startswith("layer_inputs")]
+        weights = {name: self._read_weight(prefix + name) for name in names}
+        module.load_state_dict(weights, strict=False, assign=True)
+
+
+def _unload(module: nn.Module, *_: object) -> None:
+    module.to("meta")

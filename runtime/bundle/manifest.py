@@ -19,7 +19,7 @@ from specc.runtime.limits import MAX_MANIFEST_BYTES, PAGE_SIZE
 MANIFEST_NAME = "manifest.json"
 PLANS_FOLDER = "plans"  # a cache, so the manifest does not list it
 FORMAT = "specc-bundle"
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +43,25 @@ class TensorEntry:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Quality:
+    """How near a compiled model is to its source in fp32, over the tokens of one text."""
+
+    kl_divergence: float | None  # the mean, in nats. None if some logits were not finite
+    top_token_agreement: float
+    tokens: int
+    cures: Sequence[str] = ()  # what the compile changed to get there, in words
+
+    @property
+    def summary(self) -> str:
+        if self.kl_divergence is None:
+            return f"NaN or infinite logits on a text of {self.tokens} tokens"
+        return (
+            f"KL divergence {self.kl_divergence:.5f} from the source in fp32, and the same top "
+            f"token at {self.top_token_agreement:.1%} of {self.tokens} positions"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelEntry:
     name: str
     architecture: Mapping[str, Any]
@@ -58,6 +77,7 @@ class ModelEntry:
     feature_places: Sequence[int] = ()  # where a draft head's features lie among the target's
     # In the weights file too, but for the runtime and not the graph.
     host_tensors: Mapping[str, TensorEntry] = field(default_factory=dict)
+    quality: Quality | None = None  # of the whole model, so other ranks have none; nor has a head
 
     @property
     def vocab_size(self) -> int:
@@ -197,6 +217,8 @@ def _model_entry(fields: dict[str, Any]) -> ModelEntry:
         fields[key] = {name: TensorEntry(**entry) for name, entry in fields[key].items()}
     if fields.get("draft_head"):
         fields["draft_head"] = DraftHead(**fields["draft_head"])
+    if quality := fields.get("quality"):
+        fields["quality"] = Quality(**{**quality, "cures": tuple(quality["cures"])})
     return ModelEntry(**{**fields, "contract": contract})
 
 

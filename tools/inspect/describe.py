@@ -7,7 +7,7 @@ from typing import Any
 
 from specc.models.architecture import BY_LAYER
 from specc.runtime.bundle.files import Bundle
-from specc.runtime.bundle.manifest import Manifest, ModelEntry
+from specc.runtime.bundle.manifest import Manifest, ModelEntry, Quality
 
 _HEADS = {
     "eagle3": "EAGLE-3, on the inputs of the target's layers {layers}",
@@ -27,6 +27,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
             "architecture": architecture,
             "draft_head": shares[0].draft_head and asdict(shares[0].draft_head),
             "types": shares[0].types,
+            "quality": shares[0].quality and asdict(shares[0].quality),
             "weight_bytes": sum(manifest.files[share.weights].size for share in shares),
             "kv_bytes_per_token": sum(share.kv_bytes_per_token for share in shares),
             "recurrent_bytes": sum(share.recurrent_bytes for share in shares),
@@ -71,6 +72,9 @@ def format_description(description: dict[str, Any]) -> str:
             f"  {model['types']['weights']} weights: {model['weight_bytes'] / 1e6:,.1f} MB; "
             f"{model['types']['kv']} cache: {model['kv_bytes_per_token'] / 1e3:,.1f} kB a token",
         ]
+        if quality := model["quality"]:
+            lines.append(f"  quality: {Quality(**quality).summary}")
+            lines += [f"  cured by {cure}" for cure in quality["cures"]]
         if size := model["recurrent_bytes"]:
             lines.append(f"  recurrent state: {size / 1e6:,.1f} MB a sequence")
         if head := model["draft_head"]:

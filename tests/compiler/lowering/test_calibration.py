@@ -3,6 +3,7 @@ import torch
 
 from specc.compiler.bundling import compile_bundle
 from specc.compiler.lowering import calibration
+from specc.compiler.quality import cures
 from specc.runtime import SpeccError
 from specc.tools.bench.perplexity import logits_of
 from support import tiny
@@ -47,6 +48,7 @@ def test_they_cost_far_less_in_int8_too(tmp_path, monkeypatch):
         compile_bundle(source, tmp_path / "bundle")
         return torch.from_numpy(logits_of(open_target(tmp_path / "bundle"), TOKENS)).dist(exact)
 
+    monkeypatch.setattr(cures, "MAX_KL_DIVERGENCE", 1000)  # a cure would make up for the loss
     balanced = error()
     monkeypatch.setattr(calibration, "_EXPONENT", 0)
     assert balanced < 0.5 * error()

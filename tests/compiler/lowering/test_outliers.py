@@ -36,9 +36,15 @@ def divergence(model, target):
 @pytest.mark.parametrize("family", ["gpt2", "llama"])  # a tied head, and one of its own
 def test_they_cost_next_to_nothing_where_they_would_ruin_the_head(tmp_path, monkeypatch, family):
     model = with_huge_channels(family)
-    guarded = divergence(model, compiled(model, tmp_path / "guarded"))
+    guarded = divergence(model, compiled(model, tmp_path / "guarded", weights="int8"))
     monkeypatch.setitem(outliers._TOLERATED_DIVERGENCE, "int8", np.inf)
-    assert guarded < 0.001 < divergence(model, compiled(model, tmp_path / "plain")) / 10
+    plain = divergence(model, compiled(model, tmp_path / "plain", weights="int8"))
+    assert guarded < 0.001 < plain / 10
+
+    cured = compiled(model, tmp_path / "cured")  # a default type gives way
+    assert divergence(model, cured) < 0.001
+    head = "embedding" if family == "gpt2" else "head"
+    assert cured.model.quality.cures[-1] == f"keeping {head} in fp32"
 
 
 def test_an_even_head_stays_one_product(bundle):

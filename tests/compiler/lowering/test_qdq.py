@@ -15,9 +15,11 @@ from specc.runtime.engines.cuda.requirements import require_kernels_fit
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
+from specc.runtime.options import pages_for
 from specc.runtime.speculation.tree import TokenTree
 from support import reference, tiny
 from support.bundles import open_target, tree_logits
+from support.quality import figures, measured_tokens
 
 TEXT = list(range(40, 60))
 # The root mean square of the logits' error, against theirs. fp16's is a thousandth.
@@ -29,16 +31,17 @@ def error_of(logits):
     return np.linalg.norm(logits - expected.numpy()) / np.linalg.norm(expected)
 
 
-def under_onnx_runtime(path):
+def under_onnx_runtime(path, text=TEXT):
     """Each attention's output becomes an input, and one more is known after each run."""
-    batch, model = Batch.pack([KvSequence(PagePool(1)).extend_chain(TEXT, 20)]), onnx.load(path)
+    rows, model = len(text), onnx.load(path)
+    batch = Batch.pack([KvSequence(PagePool(pages_for(rows))).extend_chain(text, rows)])
     onnx.checker.check_model(model, full_check=True)
     graph, half = model.graph, onnx.TensorProto.FLOAT16
     nodes = [node for node in graph.node if node.op_type == "TreeAttention"]
     del graph.output[1:]
     for node in nodes:
         graph.node.remove(node)
-        graph.input.append(onnx.helper.make_tensor_value_info(node.output[0], half, [20, 6 * 64]))
+        graph.input.append(onnx.helper.make_tensor_value_info(node.output[0], half, [rows, 6 * 64]))
     graph.output.extend(
         onnx.ValueInfoProto(name=n) for n in {n for a in nodes for n in a.input[:2]}
     )
@@ -64,6 +67,15 @@ def test_the_logits_stay_near_those_of_transformers(unbuilt_bundles, weights):
     assert (
         least < error_of(under_onnx_runtime(unbuilt_bundles(weights) / "target/model.onnx")) < most
     )
+
+
+@pytest.mark.parametrize("weights", ERRORS)
+def test_the_compile_measures_what_the_graph_loses(unbuilt_bundles, weights):
+    folder = unbuilt_bundles(weights)
+    tokens = measured_tokens(folder)
+    exact = tiny.tiny_model(**tiny.QUANTISABLE)(torch.tensor([tokens])).logits[0]
+    divergence, _ = figures(exact, under_onnx_runtime(folder / "target/model.onnx", tokens))
+    assert Manifest.read(folder).target.quality.kl_divergence == pytest.approx(divergence, rel=0.1)
 
 
 def test_a_layer_takes_about_a_half_or_a_quarter_of_the_bytes(unbuilt_bundles):

@@ -42,7 +42,7 @@ def test_a_damaged_file_is_named(bundle_copy, name, spoil, message):
         (lambda text: "[" * 100_000, "is not valid JSON"),
         (lambda text: "[]", "is not a specc manifest"),
         (lambda text: text.replace('"layers": 2', '"layers": 1'), "has been altered"),
-        (lambda text: text.replace('"version": 7', '"version": 99'), "version 99.*upgrade specc"),
+        (lambda text: text.replace('"version": 8', '"version": 99'), "version 99.*upgrade specc"),
     ],
 )
 def test_a_damaged_manifest_is_refused(bundle_copy, edit, message):

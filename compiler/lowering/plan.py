@@ -1,0 +1,102 @@
+"""Chooses each model's types, files and contract, before anything is written."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import NamedTuple
+
+from specc.compiler.graph.partition import Share
+from specc.compiler.lowering import precision
+from specc.compiler.sources.base import Source
+from specc.compiler.sources.head import HeadSource
+from specc.runtime.bundle.contract import Contract, as_draft_head
+from specc.runtime.bundle.manifest import ModelEntry
+
+
+class Planned(NamedTuple):
+    source: Source
+    share: Share
+    entry: ModelEntry  # which has no tensors yet
+    named: frozenset[str]  # the keys of the types that the user chose, and which must stay
+
+    def retyped(self, types: Mapping[str, str]) -> "Planned":
+        contract = _contract(self.source, self.share, types, self.entry.head_tokens)
+        return self._replace(entry=replace(self.entry, types=types, contract=contract))
+
+
+class Plan(NamedTuple):
+    ranks: list[Planned]  # the target's shares
+    drafters: list[Planned]
+
+
+def plan_models(
+    backend: str,
+    target: Source,
+    drafters: Sequence[Source],
+    weights: str | None = None,
+    draft_weights: str | None = None,
+    shares: Sequence[Share | None] = (None,),
+    heads: Sequence[Sequence[int]] = (),
+    kv: str | None = None,
+) -> Plan:
+    """`heads` holds the tokens of each drafter's cut head. By default every model is whole."""
+    designs = [drafter.design for drafter in drafters if isinstance(drafter, HeadSource)]
+    features = sorted({layer for design in designs for layer in design.feature_layers})
+
+    def plan(
+        source: Source, share: Share | None, role: str, weights: str | None, head: Sequence[int]
+    ) -> Planned:
+        share = share or Share(source.architecture, range(source.architecture.layers))
+        if source is target:
+            share = replace(share, all_feature_layers=features)
+        named = frozenset(key for key, given in {"weights": weights, "kv": kv}.items() if given)
+        weights = weights or precision.default_weights(backend, source.stored_as)
+        types = precision.types_for(backend, weights, kv)
+        if isinstance(source, HeadSource) and source.design.kind == "assistant":
+            types["kv"] = ranks[0].entry.types["kv"]
+        entry = ModelEntry(
+            name=source.name,
+            revision=source.revision,
+            architecture=asdict(share.architecture),
+            types=types,
+            graph=f"{role}/model.onnx" if share.shards == 1 else "",
+            weights=f"{role}/weights.bin",
+            tensors={},
+            contract=_contract(source, share, types, head),
+            head_tokens=head,
+            feature_layers=share.feature_layers,
+        )
+        if isinstance(source, HeadSource):
+            places = [*map(features.index, source.design.feature_layers)]
+            entry = replace(entry, draft_head=source.design, feature_places=places)
+        return Planned(source, share, entry, named)
+
+    ranks: list[Planned] = [
+        plan(target, share, f"rank-{rank}" if rank else "target", weights, ())
+        for rank, share in enumerate(shares)
+    ]
+    return Plan(
+        ranks,
+        drafters=[
+            plan(drafter, None, f"draft-{index}", draft_weights, heads[index] if heads else ())
+            for index, drafter in enumerate(drafters)
+        ],
+    )
+
+
+def head_types(drafter: Planned, target: Planned, cured: Mapping[str, str]) -> Mapping[str, str]:
+    """A draft head reads its target's features or cache, so it follows a cure of their types."""
+    types = drafter.entry.types
+    if not drafter.entry.draft_head:
+        return types
+    if cured["activations"] != target.entry.types["activations"]:
+        types = precision.without_fp16(types, drafter.named)
+    return {**types, "kv": cured["kv"]} if drafter.entry.contract.borrowed else types
+
+
+def _contract(
+    source: Source, share: Share, types: Mapping[str, str], head_tokens: Sequence[int]
+) -> Contract:
+    contract = share.contract(types, head_tokens)
+    if isinstance(source, HeadSource):
+        return as_draft_head(contract, source.architecture.hidden_size, source.design)
+    return contract

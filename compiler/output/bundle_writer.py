@@ -1,0 +1,87 @@
+"""Writes a bundle's models and manifest. A model may be written again, in other types."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from specc.compiler.graph.draft_vocabulary import cut_head
+from specc.compiler.graph.trace import graph_of
+from specc.compiler.lowering import precision
+from specc.compiler.lowering.calibration import Calibration
+from specc.compiler.lowering.plan import Planned
+from specc.compiler.output.weights_file import append_tensors, write_weights
+from specc.compiler.sources.head import HeadSource
+from specc.runtime.bundle.files import Bundle, checksum
+from specc.runtime.bundle.manifest import FileEntry, Manifest, ModelEntry, TextEntry
+from specc.runtime.system import DirectFile
+
+
+class BundleWriter:
+    def __init__(self, folder: Path, backend: str, text: TextEntry) -> None:
+        self.backend = backend
+        self._folder = folder
+        self._text = text
+        self._files: dict[str, FileEntry] = {}
+
+    def write_model(
+        self, planned: Planned, calibration: Calibration, widened: Collection[str] = ()
+    ) -> ModelEntry:
+        """The matrices that are named in `widened` stay in fp32."""
+        source, share, entry, _ = planned
+        head = source if isinstance(source, HeadSource) else None
+        model, weights = graph_of(source), self._folder / entry.weights
+        matrices = model.graph.initializers
+        balances = {
+            matrices[name]: balance
+            for name, balance in calibration.balances.items()
+            if name not in widened
+        }
+        peaks = {matrices[name]: peak for name, peak in calibration.peaks.items()}
+        wide = [matrices[name] for name in widened]  # before the cut, which renames them
+        share.cut(model, entry.contract)
+        if entry.head_tokens and not (head and head.head_tokens):
+            cut_head(model, entry.head_tokens)
+        outliers = calibration.head_outliers if share.has_head else ()
+        precision.lower(model, self.backend, entry, balances, peaks, outliers, wide)
+        weights.parent.mkdir(parents=True, exist_ok=True)
+        weights.unlink(missing_ok=True)  # an earlier attempt's, which would count as used space
+        tensors = write_weights(model, weights, weights.parent.name)
+        if entry.graph:
+            ir.save(model, self._folder / entry.graph)
+            self._list(entry.graph)
+        host_tensors = append_tensors(weights, head.host_tensors()) if head else {}
+        self._list(entry.weights)
+        return replace(entry, tensors=tensors, host_tensors=host_tensors)
+
+    def write_text(self, name: str, text: str) -> None:
+        (self._folder / name).write_text(text, encoding="utf-8")
+        self._list(name)
+
+    def write_manifest(
+        self,
+        target: ModelEntry,
+        drafters: Sequence[ModelEntry] = (),
+        other_ranks: Sequence[ModelEntry] = (),
+        tensor_parallel: int = 1,
+    ) -> None:
+        Manifest(
+            backend=self.backend,
+            target=target,
+            drafters=drafters,
+            text=self._text,
+            files=dict(sorted(self._files.items())),
+            other_ranks=other_ranks,
+            tensor_parallel=tensor_parallel,
+        ).write(self._folder)
+
+    def open(self, ranks: Sequence[ModelEntry]) -> Bundle:
+        """One written model's weights, unmapped, under a manifest that the final one replaces."""
+        self.write_manifest(ranks[0], other_ranks=ranks[1:])
+        return Bundle(self._folder, [rank.weights for rank in ranks], mapped=False)
+
+    def _list(self, name: str) -> None:
+        path = self._folder / name
+        digest = checksum(DirectFile(path).chunks())
+        self._files[name] = FileEntry(size=path.stat().st_size, xxh3=digest)

@@ -1,0 +1,96 @@
+"""Runs a GPU back end's stored weights on the CPU, a layer at a time, rounding as a GPU does."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from specc.compiler.lowering.calibration import rounded_products
+from specc.compiler.lowering.plan import Planned
+from specc.compiler.lowering.qdq import FP8_LARGEST, INT4_BLOCK
+from specc.compiler.quality.matmuls import Matmuls
+from specc.compiler.sources.layerwise import LayerwiseModel
+from specc.models.decoder import SHARDED_BY_INPUTS, SHARDED_BY_OUTPUTS
+from specc.runtime.bundle.files import Bundle
+
+
+def emulated_logits(bundle: Bundle, ranks: Sequence[Planned], tokens: list[int]) -> Tensor:
+    """The ranks are in the order of their layers, and then of their shards."""
+    stored, sizes, entry = _StoredWeights(bundle, ranks), ranks[0].share.whole, ranks[0].entry
+    sizes = replace(sizes, tied_embeddings=False) if entry.head_tokens else sizes
+    model = LayerwiseModel(sizes, stored.read, entry.types)
+    for name, product, _ in rounded_products(model):
+        product.register_forward_pre_hook(partial(stored.round_input, name.removesuffix(".weight")))
+    with Matmuls(_summed_in_fp32):
+        logits = model.logits(*model.hidden_states([tokens]))
+    return logits[:, [*entry.head_tokens]] if entry.head_tokens else logits
+
+
+def _summed_in_fp32(matmul: Callable[..., Tensor], rows: Tensor, *others: Tensor | None) -> Tensor:
+    """It rounds once, at the end, as on a GPU. That is also far quicker on most CPUs."""
+    return matmul(rows.float(), *(own if own is None else own.float() for own in others)).to(rows)
+
+
+class _StoredWeights:
+    """By the whole decoder's names, whichever ranks hold them. docs/bundle.md has the layouts."""
+
+    def __init__(self, bundle: Bundle, ranks: Sequence[Planned]) -> None:
+        self._bundle = bundle
+        self._ranks = ranks
+        self._places: dict[str, list[tuple[Planned, str]]] = {}
+        for rank in ranks:
+            for own in rank.entry.tensors:
+                name = own
+                if own.startswith("layers."):
+                    _, layer, rest = own.split(".", 2)
+                    name = f"layers.{rank.share.layers[int(layer)]}.{rest}"
+                self._places.setdefault(name, []).append((rank, own))
+
+    def read(self, name: str) -> Tensor:
+        if name not in self._places:
+            return self._dequantised(name.removesuffix(".weight"))
+        weight, first = self._joined(name), self._ranks[0]
+        if name == "head.weight" and (scored := first.entry.head_tokens):
+            whole = weight.new_zeros(first.share.whole.vocab_size, weight.shape[1])
+            return whole.index_copy_(0, torch.tensor(scored), weight)
+        return weight
+
+    def round_input(self, matrix: str, _: object, inputs: tuple[Tensor, ...]) -> Tensor | None:
+        if f"{matrix}.input_scales" in self._places:
+            return inputs[0] * self._joined(f"{matrix}.input_scales")
+        if f"{matrix}.input_scale" in self._places:
+            scale = self._joined(f"{matrix}.input_scale")
+            levels = (inputs[0].float() / scale).clamp(-FP8_LARGEST, FP8_LARGEST)
+            return levels.to(torch.float8_e4m3fn).to(scale.dtype) * scale
+        return None
+
+    def _dequantised(self, matrix: str) -> Tensor:
+        values, scales = self._joined(f"{matrix}.values"), self._joined(f"{matrix}.scales")
+        if self._ranks[0].entry.types["weights"] == "fp8":
+            levels = values.view(torch.float8_e4m3fn).view(-1, len(scales))
+        else:
+            pairs = values.view(torch.int8)
+            levels = torch.stack([pairs << 4 >> 4, pairs >> 4], 1).view(-1, scales.shape[1])
+            scales = scales.repeat_interleave(INT4_BLOCK, 0)
+        return (levels.to(scales.dtype) * scales).T
+
+    def _joined(self, name: str) -> Tensor:
+        """Tensor-parallel shards are put together again."""
+        places, (*_, module, kind) = self._places[name], f".{name}".split(".")
+        share = places[0][0].share
+        if share.shards > 1 and module in SHARDED_BY_INPUTS and kind == "weight":
+            return torch.cat([self._tensor(*place) for place in places], 1)
+        if share.shards > 1 and module in SHARDED_BY_OUTPUTS:
+            own = share.architecture
+            heads = [own.heads, own.heads + own.kv_heads] if module == "qkv" else []
+            borders = [count * own.head_size for count in heads]
+            shards = [self._tensor(*place).tensor_split(borders) for place in places]
+            return torch.cat([part for section in zip(*shards, strict=True) for part in section])
+        return self._tensor(*places[0])
+
+    def _tensor(self, rank: Planned, name: str) -> Tensor:
+        stored = rank.entry.tensors[name]
+        array = self._bundle.tensor(rank.entry, stored)
+        return torch.from_numpy(array).view(getattr(torch, stored.dtype))

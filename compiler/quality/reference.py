@@ -1,0 +1,93 @@
+"""One pass of the source in fp32: it gives the logits to compare with, and the calibration."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from math import isfinite
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from specc.compiler.lowering import calibration
+from specc.compiler.lowering.calibration import Calibration, Calibrator
+from specc.compiler.sources.base import Source
+from specc.compiler.sources.layerwise import LayerwiseModel
+from specc.compiler.sources.text_assets import TextAssets
+from specc.models.decoder import Experts, Layer
+from specc.runtime.limits import FP16_HEADROOM, QUALITY_TOKENS
+
+# Model-written, and unlike the calibration's: news, an explanation, code, a sum, Spanish, a story.
+_TEXT = Path(__file__).with_name("text.txt")
+_FP16_LARGEST = torch.finfo(torch.float16).max
+
+
+@dataclass(frozen=True)
+class Reference:
+    tokens: list[int]
+    logits: Tensor
+    calibration: Calibration
+    fp16_peak: float  # the largest value among those that the planned types hold in fp16
+
+    @property
+    def may_overflow(self) -> bool:
+        return self.fp16_peak * FP16_HEADROOM > _FP16_LARGEST
+
+
+def run_source(
+    source: Source, types: Mapping[str, str], text: TextAssets, calibrates: bool, smooths: bool
+) -> Reference:
+    sizes, read, peaks = source.architecture, source.open_weights(), _Peaks()
+    all_fp16 = types["activations"] == "fp16"
+    model = LayerwiseModel(sizes, (lambda name: peaks.see(read(name))) if all_fp16 else read)
+    for layer in model.layers:
+        if all_fp16:
+            peaks.watch_activations(layer)
+        elif types["kv"] == "fp16":
+            peaks.watch_cache(layer)
+
+    def encoded(path: Path, limit: int) -> list[int]:
+        tokens = text.tokenizer.encode(path.read_text(encoding="utf-8")).ids
+        known = [token for token in tokens if token < sizes.vocab_size] or [0]
+        return known[: min(limit, sizes.context_length)]
+
+    tokens, found = encoded(_TEXT, QUALITY_TOKENS), Calibration()
+    if calibrates:
+        calibrator = Calibrator(model, smooths)
+        texts = [encoded(calibration.TEXT, calibration.MAX_TOKENS), tokens]
+        calibrated, hidden = model.hidden_states(texts)
+        found = calibrator.finish(calibrated, types["weights"])
+    else:
+        (hidden,) = model.hidden_states([tokens])
+    logits = model.logits(hidden)
+    if all_fp16:
+        peaks.see(logits)
+    return Reference(tokens, logits, found, peaks.largest)
+
+
+class _Peaks:
+    def __init__(self) -> None:
+        self.largest = 0.0
+
+    def see(self, values: Tensor) -> Tensor:
+        """What is not finite in fp32 is the source's own fault, which no type cures."""
+        if values.numel() and isfinite(peak := float(torch.stack(values.aminmax()).abs().max())):
+            self.largest = max(self.largest, peak)
+        return values
+
+    def watch_activations(self, layer: Layer) -> None:
+        for module in layer.modules():
+            if isinstance(module, Layer | Experts | nn.Linear | nn.RMSNorm | nn.LayerNorm):
+                module.register_forward_hook(self._see_ends)
+
+    def watch_cache(self, layer: Layer) -> None:
+        if not layer.recurrent:
+            queries = layer.sizes.heads * layer.sizes.head_size
+            layer.head_norms.register_forward_hook(partial(self._see_cached, queries))
+
+    def _see_ends(self, _: object, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        self.see(inputs[0])
+        self.see(output)
+
+    def _see_cached(self, queries: int, _: object, __: object, qkv: Tensor) -> None:
+        self.see(qkv[:, queries:])

@@ -1,0 +1,72 @@
+"""Evens out pairs of weights whose sizes trade against each other, and keeps their function.
+
+A key's channel may be huge where the query's is tiny, and so may a row of an MLP's up projection
+where the down projection's column is. Every factor is a power of two, so no bit is lost.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from specc.compiler.sources.base import ReadWeight, Source
+from specc.compiler.sources.text_assets import TextAssets
+from specc.models.architecture import Architecture
+
+
+class SmoothedSource:
+    def __init__(self, source: Source) -> None:
+        self.name, self.revision, self.stored_as = source.name, source.revision, source.stored_as
+        self.architecture = source.architecture
+        self._source = source
+
+    def read_text_assets(self) -> TextAssets:
+        return self._source.read_text_assets()
+
+    def open_weights(self) -> ReadWeight:
+        return partial(_read_smoothed, self.architecture, self._source.open_weights())
+
+
+def _read_smoothed(architecture: Architecture, read: ReadWeight, name: str) -> Tensor:
+    weight = read(name)
+    if not name.startswith("layers."):
+        return weight
+    _, layer, *path, kind = name.split(".")
+    sizes, module = architecture.of_layer(int(layer)), ".".join(path)
+    prefix = name.removesuffix(f"{path[-1]}.{kind}") if path else ""
+    # A head norm would see the change, and a shared cache has other layers' queries too.
+    if module == "qkv" and not (sizes.head_norms or sizes.kv_sources):
+        factors = _qkv_factors(sizes, read, prefix)
+    elif module in ("up", "experts.up") and sizes.gated:
+        factors = _column_sizes(read(f"{prefix}down.weight"))
+    elif module in ("down", "experts.down") and sizes.gated and kind == "weight":
+        return weight / _column_sizes(weight).unsqueeze(-2)
+    else:
+        return weight
+    return weight * (factors.unsqueeze(-1) if kind == "weight" else factors)
+
+
+def _column_sizes(matrices: Tensor) -> Tensor:
+    sizes = torch.linalg.vector_norm(matrices, dim=-2)
+    return _power_of_two(sizes / sizes.median(-1, keepdim=True).values)
+
+
+def _qkv_factors(sizes: Architecture, read: ReadWeight, prefix: str) -> Tensor:
+    """For each row: it makes a key's channel about as large as its queries'."""
+    squares = read(f"{prefix}qkv.weight").square().sum(1)
+    if sizes.qkv_bias:
+        squares += read(f"{prefix}qkv.bias").square()
+    by_head, half = squares.view(-1, sizes.head_size), sizes.rotary_width // 2
+    # The rotation mixes these pairs of channels, so they must share a factor.
+    pairs = by_head[:, :half] + by_head[:, half : 2 * half]
+    by_head = torch.cat([pairs, pairs, by_head[:, 2 * half :]], 1)
+    queries, keys, values = by_head.tensor_split([sizes.heads, sizes.heads + sizes.kv_heads])
+    queries = queries.view(sizes.kv_heads, -1, sizes.head_size)
+    excess = _power_of_two((keys / queries.mean(1)) ** 0.25)
+    for_queries = excess.repeat_interleave(queries.shape[1], 0)
+    return torch.cat([for_queries, 1 / excess, torch.ones_like(values)]).flatten()
+
+
+def _power_of_two(factors: Tensor) -> Tensor:
+    """The nearest. A row or column of zeros is left as it is."""
+    return factors.log2().round().nan_to_num(0, 0, 0).exp2()
