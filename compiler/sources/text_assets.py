@@ -36,6 +36,7 @@ class TextAssets:
     stop_token_ids: Sequence[int]
     split_special_tokens: bool = False
     generation_config: Mapping[str, Any] = field(default_factory=dict)
+    tool_template: str | None = None
 
     @classmethod
     def of(cls, tokenizer_json: str, entry: TextEntry) -> "TextAssets":

@@ -122,6 +122,7 @@ class TextEntry:
     stop_token_ids: Sequence[int]
     split_special_tokens: bool = False  # a setting that the tokenizer's file does not hold
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # as the checkpoint has it
+    tool_template: str | None = None  # for requests with tools, if the checkpoint has a second one
 
 
 @dataclass(frozen=True, kw_only=True)
