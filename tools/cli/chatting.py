@@ -19,6 +19,7 @@ from specc.runtime.store.locating import ModelChoice
 from specc.tools.cli import flags
 from specc.tools.cli.printing import AnswerPrinter, speed_line
 from specc.tools.command import flag, max_tokens, note
+from specc.tools.prompts.files import standard_input
 
 _GREETING = "Ctrl-C stops an answer, /clear starts a new chat, and /exit or Ctrl-D ends."
 _ROOM_TO_ANSWER = 4  # earlier turns make way until this part of the context is free
@@ -137,6 +138,7 @@ def _typed() -> Iterator[str]:
 
 
 def _piped() -> Iterator[str]:
-    # Bad bytes are kept as they are in arguments, for the same refusal.
-    while sys.stdin and (line := sys.stdin.buffer.readline(MAX_PROMPT_FILE_BYTES)):
-        yield line.decode("utf-8-sig", "surrogateescape")
+    if sys.stdin:
+        with standard_input() as text:
+            while line := text.readline(MAX_PROMPT_FILE_BYTES):
+                yield line

@@ -18,12 +18,20 @@ from specc.tools.cli.printing import AnswerPrinter, drafter_lines, speed_line
 from specc.tools.command import flag, max_tokens, note
 from specc.tools.inspect.trace_page import TracePage
 from specc.tools.prompts.answering import stream_all
-from specc.tools.prompts.files import read_prompts, read_text
+from specc.tools.prompts.files import read_prompts, read_text, standard_input
 from specc.tools.prompts.rows import PromptLine
 
 
 def _text_of(context: click.Context, parameter: click.Parameter, path: Path | None) -> str | None:
-    return None if path is None else read_text(path)
+    """It is checked here, where the error can name the file."""
+    if path is None:
+        return None
+    text = read_text(path)
+    try:
+        Options.of({str(parameter.name): text})
+    except SpeccError as error:
+        raise SpeccError(f"{path}: {error}") from error
+    return text
 
 
 _TEXT_FILE: dict[str, Any] = {"type": flags.path_type, "callback": _text_of, "metavar": "FILE"}
@@ -112,10 +120,10 @@ def _given_prompts(prompt: str | None, file: Path | None) -> list[PromptLine]:
     if file is not None or (prompt is None and (sys.stdin is None or sys.stdin.isatty())):
         raise SpeccError("give either a prompt or --prompts FILE")
     if prompt is None:
-        if len(content := sys.stdin.buffer.read(MAX_PROMPT_FILE_BYTES + 1)) > MAX_PROMPT_FILE_BYTES:
+        with standard_input() as text:
+            prompt = text.read(MAX_PROMPT_FILE_BYTES + 1)
+        if len(prompt) > MAX_PROMPT_FILE_BYTES:
             raise SpeccError(f"standard input holds more than {MAX_PROMPT_FILE_BYTES >> 20} MiB")
-        # Bad bytes are kept as they are in arguments, for the same refusal.
-        prompt = content.decode("utf-8-sig", "surrogateescape")
     return [PromptLine(prompt)]
 
 

@@ -1,10 +1,13 @@
 """Reads a --prompts file: JSON, a table, or plain text with a prompt a line."""
 
+import io
 import json
 import re
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from specc.runtime import SpeccError
 from specc.runtime.limits import MAX_PROMPT_FILE_BYTES
@@ -29,6 +32,21 @@ def read_text(path: Path) -> str:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         raise SpeccError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+@contextmanager
+def standard_input() -> Iterator[TextIO]:
+    """In a file's encodings and line ends. A pipe is read no further than the caller asks."""
+    source: Any = sys.stdin.buffer
+    source = source if hasattr(source, "peek") else io.BufferedReader(source)
+    # Bad bytes are kept as they are in arguments, for the same refusal.
+    text = io.TextIOWrapper(source, json.detect_encoding(source.peek(4)), "surrogateescape")
+    try:
+        yield text
+    except UnicodeError as error:
+        raise SpeccError("standard input is not UTF-8 text; send it as UTF-8") from error
+    finally:
+        text.detach()
 
 
 def read_prompts(path: Path) -> list[PromptLine]:

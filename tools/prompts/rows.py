@@ -12,6 +12,7 @@ from specc.tools.prompts.structure import with_structure
 ID_FIELDS = ("id", "custom_id", "question_id")
 OPTION_FIELDS = tuple(option.name for option in fields(Options))
 
+_PROMPT_FIELDS = {"prompt", "turns", "messages", "conversations"}
 _DEFAULT_TASK = "prompts"
 # Spec-Bench counts MT-Bench's eight categories as one task.
 _MT_BENCH = (
@@ -43,9 +44,11 @@ def read_row(row: Any, origin: str) -> PromptLine:
             raise _no_prompt()
         row = {name: value for name, value in row.items() if value is not None}
         if isinstance(row.get("body"), dict) and "custom_id" in row:
-            row = {"custom_id": row["custom_id"], **_batch_body(row["body"])}
-        prompt = _prompt(row)
-        options = {name: row[name] for name in OPTION_FIELDS if name in row}
+            beside = {name: row[name] for name in row.keys() - _PROMPT_FIELDS}
+            row = beside | _batch_body(row["body"])
+        row = _under_option_names(row)
+        prompt = _with_system(_prompt(row), row.get("system"))
+        options = {name: _whole(row[name]) for name in OPTION_FIELDS if name in row}
         if not isinstance(options.get("raw", False), bool):
             raise SpeccError("raw must be true or false")
         Options(**options)
@@ -59,8 +62,6 @@ def read_row(row: Any, origin: str) -> PromptLine:
 
 def _prompt(row: Mapping[str, Any]) -> Prompt:
     match row:
-        case {"prompt": str(prompt), "system": str(system)} if system:
-            return [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
         case {"prompt": str(prompt)} | {"turns": [str(prompt), *_]}:
             return prompt
         case {"messages": list(messages)}:
@@ -73,14 +74,46 @@ def _prompt(row: Mapping[str, Any]) -> Prompt:
     raise _no_prompt()
 
 
+def _with_system(prompt: Prompt, system: Any) -> Prompt:
+    """Most templates take one system message, so it joins any that the chat begins with."""
+    is_empty = not (prompt.strip() if isinstance(prompt, str) else prompt)
+    if is_empty or not system:  # an empty prompt stays so, and is refused
+        return prompt
+    if not isinstance(system, str | list):
+        raise SpeccError("system must be a string")
+    first = _message({"role": "system", "content": system})
+    chat: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    match chat:
+        case [{"role": "system", "content": str(own)}, *rest]:
+            texts = dict.fromkeys(filter(None, (first["content"], own)))
+            return [first | {"content": "\n\n".join(texts)}, *rest]
+    return [first, *chat]
+
+
+def _under_option_names(row: Mapping[str, Any]) -> dict[str, Any]:
+    """OpenAI's and vLLM's names for a structure and for the answer's length."""
+    row = with_structure(row)
+    if "max_completion_tokens" in row:
+        row["max_tokens"] = row.pop("max_completion_tokens")
+    return row
+
+
+def _whole(value: Any) -> Any:
+    """pandas writes 6.0 for 6 in a column with gaps. A larger float may have lost digits."""
+    if isinstance(value, list):
+        return [item if isinstance(item, list) else _whole(item) for item in value]
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
+
+
 def _message(message: Any) -> dict[str, Any]:
     match message:
         case {"from": str(role), "value": str(content)}:
             return {"role": _ROLES.get(role.lower(), role.lower()), "content": content}
         case {"role": str(), "content": list(parts)}:
             return _message(message | {"content": "\n".join(map(_text_part, parts))})
-        case {"role": str(), "content": str()} | {"role": str(), "tool_calls": [_, *_]}:
-            return dict(message)
+        case {"role": str(role), "content": str()} | {"role": str(role), "tool_calls": [_, *_]}:
+            return {**message, "role": role.strip().lower()}
     raise SpeccError("each message needs a role and a content, which are strings")
 
 
@@ -94,9 +127,7 @@ def _text_part(part: Any) -> str:
 def _batch_body(body: Mapping[str, Any]) -> dict[str, Any]:
     """A request in OpenAI's batch format, under the names that other rows use."""
     row = {name: value for name, value in body.items() if value is not None and name not in _LABELS}
-    row = with_structure(row)
-    if "max_completion_tokens" in row:
-        row["max_tokens"] = row.pop("max_completion_tokens")
+    row = _under_option_names(row)
     if "messages" not in row:
         row["raw"] = True
     else:

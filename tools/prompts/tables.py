@@ -95,6 +95,7 @@ def _with_prompt(names: Sequence[str], path: object) -> list[str]:
 
 def _value(name: str, cell: str) -> Any:
     """What is neither text nor a number stays as it is, for `Options` to refuse."""
+    name = "max_tokens" if name == "max_completion_tokens" else name
     if name in _TEXT_FIELDS or name not in OPTION_FIELDS:
         return cell if name in ("stop", "regex") else cell.strip()
     word = cell.strip().lower()

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+from subprocess import PIPE
 
 import pexpect
 import pytest
@@ -41,6 +43,23 @@ def test_each_piped_line_is_a_turn_that_sees_the_earlier_ones(bundle):
     assert alone.stdout_bytes.decode() == expected[0]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("end", ["\r", "\r\n"])
+def test_piped_text_is_read_as_a_file_is(bundle, encoding, end):
+    content = f"Hi{end}café?{end}".encode(encoding)
+    assert chat(bundle, content).stdout_bytes.decode() == "".join(answers(bundle, ["Hi", "café?"]))
+    whole = CliRunner().invoke(cli, ["generate", str(bundle), "--max-tokens=6"], input=content)
+    assert [whole.stdout_bytes.decode()] == [*answers(bundle, ["Hi\ncafé?\n"])]
+
+
+def test_a_piped_turn_is_answered_before_the_next_one_comes(bundle):
+    command = [SPECC, "chat", bundle, "--max-tokens", "6"]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:
+        process.stdin.write(b"a\n")
+        process.stdin.flush()
+        assert b"tokens a step" in process.stderr.readline()
+
+
 def test_old_turns_make_way_but_one_that_cannot_fit_is_refused(bundle):
     done = chat(bundle, "a fairly long question\n" * 12)
     assert done.stderr.count("first token") == 12 and "earlier turns forgotten" in done.stderr
@@ -48,6 +67,8 @@ def test_old_turns_make_way_but_one_that_cannot_fit_is_refused(bundle):
         chat(bundle, "x" * 999)
     with pytest.raises(SpeccError, match="not valid Unicode"):
         chat(bundle, b"caf\xe9")
+    with pytest.raises(SpeccError, match="standard input is not UTF-8"):
+        chat(bundle, "Hi".encode("utf-16")[:-1])
 
 
 def test_a_model_without_a_template_is_refused(bundle, tmp_path):

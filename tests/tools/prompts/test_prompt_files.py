@@ -11,6 +11,8 @@ from specc.tools.bench.decoding import sample_tasks
 from specc.tools.prompts.files import read_prompts
 from specc.tools.prompts.rows import PromptLine
 
+USER = {"role": "user", "content": "a"}
+
 
 @given(
     prompts=st.lists(st.text(st.characters(codec="utf-8")), min_size=1, max_size=4),
@@ -118,6 +120,47 @@ def test_a_row_keeps_its_own_options_in_any_form(tmp_path):
     rows = json.dumps({"prompt": "a", "seed": None, "answer": "b", **options})
     assert read(tmp_path, "p.csv", table)[0].options == options
     assert read(tmp_path, "p.jsonl", rows)[0].options == options
+
+
+def test_a_whole_number_may_be_written_as_a_float(tmp_path):
+    row = {"prompt": "a", "max_tokens": 6.0, "seed": 1e3, "stop_token_ids": [2.0]}
+    options = read(tmp_path, "p.jsonl", json.dumps(row))[0].options
+    assert json.dumps(options) == '{"max_tokens": 6, "seed": 1000, "stop_token_ids": [2]}'
+    for wrong in ({"max_tokens": 6.5}, {"seed": 1e18}):
+        with pytest.raises(SpeccError, match="must be a whole number"):
+            read(tmp_path, "p.jsonl", json.dumps(row | wrong))
+
+
+@pytest.mark.parametrize(
+    ("row", "system"),
+    [
+        ({"prompt": "a"}, "Be"),
+        ({"turns": ["a", "b"]}, "Be"),
+        ({"messages": [USER]}, "Be"),
+        ({"messages": [USER | {"role": " User"}]}, "Be"),
+        ({"messages": [USER], "system": [{"type": "text", "text": "Be"}]}, "Be"),
+        ({"conversations": [{"from": "human", "value": "a"}]}, "Be"),
+        ({"custom_id": "r", "body": {"messages": [USER]}}, "Be"),
+        ({"messages": [{"role": "system", "content": "Be"}, USER]}, "Be"),
+        ({"messages": [{"role": "system", "content": "brief"}, USER]}, "Be\n\nbrief"),
+    ],
+)
+def test_a_row_s_system_prompt_goes_with_any_form_of_chat(tmp_path, row, system):
+    (line,) = read(tmp_path, "p.jsonl", json.dumps({"system": "Be"} | row))
+    assert line.prompt == [{"role": "system", "content": system}, USER]
+
+
+def test_a_system_prompt_does_not_hide_an_empty_cell(tmp_path):
+    assert read(tmp_path, "p.csv", "system,prompt\nBe,")[0].prompt == ""
+
+
+def test_any_row_may_use_openais_names(tmp_path):
+    form = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": 1}}}
+    row = {"prompt": "a", "response_format": form, "max_completion_tokens": 5}
+    table = f"prompt;response_format;max_completion_tokens\na;{json.dumps(form)};5"
+    for name, text in {"p.jsonl": json.dumps(row), "p.csv": table}.items():
+        (line,) = read(tmp_path, name, text)
+        assert line.options == {"json_schema": {"const": 1}, "max_tokens": 5}
 
 
 def test_openais_batch_format_is_read(tmp_path):
