@@ -100,9 +100,11 @@ def prove_text(theirs: Any, tokenizer: Tokenizer, entry: TextEntry, name: object
         detokenizer = Detokenizer(encoder.vocabulary)
         return "".join(piece for token in tokens for piece in detokenizer.push(token))
 
+    def render(messages: list[dict[str, str]]) -> str:
+        return str(theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+
     def their_chat(messages: list[dict[str, str]]) -> list[int]:
-        chat = theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        return list(theirs.encode(chat, add_special_tokens=False))
+        return list(theirs.encode(render(messages), add_special_tokens=False))
 
     with _quiet_transformers():
         for text in (*_TEXTS, *(f"{token}a{token} b {token}{token}\n" for token in added)):
@@ -114,12 +116,16 @@ def prove_text(theirs: Any, tokenizer: Tokenizer, entry: TextEntry, name: object
         for roles in _ROLES if entry.chat_template else ():
             for texts in (_TEXTS, _TEXTS[::-1]):
                 chat = [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)]
+                # The runtime rewrites a chat that the template would refuse or partly drop.
+                rendered = _outcome(partial(render, chat)) or ""
+                if not all(message["content"].strip() in rendered for message in chat):
+                    continue
                 what = f"a chat of {' and '.join(roles)}"
                 require_same(what, partial(encoder.encode, chat, False), partial(their_chat, chat))
 
 
 def _outcome(work: Callable[[], Any]) -> Any:
-    """A template may refuse a chat, and a tokenizer a text, as long as both sides do."""
+    """None if a template refuses a chat, or a tokenizer a text."""
     try:
         return work() or None
     except Exception:
