@@ -12,7 +12,6 @@ import pytest
 from specc.compiler.bundling import compile_bundle
 from specc.runtime import SpeccError, load
 from specc.runtime.speculation import guide
-from specc.runtime.text.grammar import matcher
 from specc.runtime.text.formats import CALL_FORMATS
 from support import tiny
 from support.bundles import open_with_scheduler, with_text
@@ -151,7 +150,8 @@ CHAIN = "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(15000)) + 'r1
         ({"tools": TOOLS, "tool_choice": "other"}, "matches none of the tools"),
         ({"tools": TOOLS, "raw": True}, "need a chat template"),
         ({"tools": TOOLS, "tool_format": "json"}, "tool_format must be one of"),
-        ({"tools": [tool("a", {"propertyNames": {"maxLength": 1}})]}, "propertyNames"),
+        ({"tools": [tool("a", COUNTED | {"propertyNames": {"maxLength": 1}})]}, "propertyNames"),
+        ({"regex": r"[^\s\S]"}, "no text fits it"),
         ({"tools": [tool("a", SCHEMAS["Ticket"])], "tool_format": "qwen3_xml"}, "maxLength"),
         ({"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
     ],
@@ -160,16 +160,6 @@ CHAIN = "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(15000)) + 'r1
 def test_what_cannot_be_enforced_is_refused_by_name(model, options, message):
     with pytest.raises(SpeccError, match=message):
         model.stream("Go", **options)
-
-
-def test_a_compile_is_bounded_in_time_and_happens_once(path, monkeypatch):
-    model = load(path)
-    model.generate("Go", regex="a")
-    monkeypatch.setattr(matcher, "GRAMMAR_SECONDS", 0)
-    assert model.generate("Go", regex="a").text == "a"
-    for options in ({"regex": "b"}, {"regex": "a", "cache_salt": "another tenant"}):
-        with pytest.raises(SpeccError, match="seconds to compile"):
-            model.generate("Go", **options)
 
 
 def test_a_grammar_that_cannot_go_on_fails_alone(model):

@@ -59,6 +59,7 @@ class Order(Closed):
 SCHEMAS = {
     **{model.__name__: model.model_json_schema() for model in (Ticket, Owner, Node, Order)},
     "constants": {"enum": ["a</s>b", "<tool_call>", 1.5, None, {"鹿": [True]}]},
+    "exact": {"anyOf": [{"const": 2**53 + 1}, {"type": "integer", "enum": [2**63, 2**64 + 1]}]},
     "all of": {"allOf": [{"type": "integer", "minimum": 7}, {"exclusiveMaximum": 70}]},
     "formats": {"anyOf": [{"type": "string", "format": name} for name in ("ipv4", "date")]},
 }

@@ -1,35 +1,60 @@
-"""A program that compiles one grammar, so that a crash or an endless compile happens to it alone.
+"""A program that compiles grammars, so that a crash or an endless compile happens to it alone.
 
-It imports nothing of specc, which would take longer than the trial.
+It answers each line of its input with one line. It does not import specc, which would take longer
+than a trial.
 """
 
 import json
 import sys
 import threading
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import llguidance
+
+if TYPE_CHECKING or __package__:
+    from .json_schema.document import UnenforceableError
+    from .json_schema.requests import Use, with_schemas
+else:
+    sys.path.append(str(Path(__file__).parents[1]))
+    from grammar.json_schema.document import UnenforceableError
+    from grammar.json_schema.requests import Use, with_schemas
 
 _STACK_BYTES = 1 << 20  # less than the real compile has
 
 
-def _try(grammar: str) -> None:
-    """Prints the grammar with its GBNF as Lark, or else what is wrong with it."""
-    parts = json.loads(grammar)["grammars"]
+def tried(request: str) -> str:
+    """Returns the grammar with its schemas and its GBNF as Lark, or else what is wrong with it."""
+    fields = json.loads(request)
+    main, *parts = fields["grammars"]
+
+    def grammar(lark: str) -> str:
+        return json.dumps({"grammars": [{"lark_grammar": lark}, *parts]})
+
     try:
         for part in parts:
             if "lark_or_gbnf" in part:
                 part["lark_grammar"] = llguidance.grammar_from("grammar", part.pop("lark_or_gbnf"))
-    except ValueError as error:
-        print(json.dumps({"error": str(error)}), flush=True)
-        return
-    grammar = json.dumps({"grammars": parts})
-    llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
-    print(grammar, flush=True)
+        uses = [Use(*each) for each in fields.get("schemas", [])]
+        return grammar(with_schemas(main["lark_grammar"], uses, lambda lark: _fault(grammar(lark))))
+    except (ValueError, UnenforceableError) as error:
+        return json.dumps({"error": str(error)})
+
+
+def _fault(grammar: str) -> str:
+    """It need not be one for the real compile, whose tokenizer has the model's special tokens."""
+    limits = llguidance.LLParserLimits(verbose_errors=False)
+    tokenizer = llguidance.LLTokenizer("byte")
+    matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+    matcher.compute_bitmask()
+    return matcher.get_error()
+
+
+def _serve() -> None:
+    for line in sys.stdin:
+        print(tried(line), flush=True)
 
 
 if __name__ == "__main__":
     threading.stack_size(_STACK_BYTES)
-    (thread := threading.Thread(target=_try, args=[sys.stdin.readline()])).start()
-    thread.join()
-    print(flush=True)  # if it failed, this is the only line
-    sys.stdin.read()  # it stays until its memory has been measured
+    threading.Thread(target=_serve).start()

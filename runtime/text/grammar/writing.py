@@ -1,23 +1,17 @@
 """Writes the grammar of a request's answer, in llguidance's Lark syntax."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import llguidance
 
-from specc.runtime.errors import SpeccError
 from specc.runtime.options import Options
 from specc.runtime.text import formats
-from specc.runtime.text.grammar import schemas
 from specc.runtime.text.formats import CallFormat, Thinking
-from specc.runtime.values import Function
-
-# The layout of json.dumps. Free white space would cost tokens, and let a model loop in it.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LENIENT = {"lenient": True, "coerce_one_of": True}  # for a tool that is not strict
-_STRING_KEYWORDS = ("pattern", "format", "minLength", "maxLength")
-_DEFINITIONS = ("$defs", "definitions")
+from specc.runtime.text.grammar.json_schema.requests import Use
+from specc.runtime.text.grammar.refusals import refusal
+from specc.runtime.values import Function, Json
 
 
 def answer_grammar(options: Options, call_format: CallFormat, thinking: Thinking | None) -> str:
@@ -31,19 +25,24 @@ def answer_grammar(options: Options, call_format: CallFormat, thinking: Thinking
         thought = writer.up_to(thinking.closer, f"{opener} TEXT")
         start = f"({thought} /\\n{{1,2}}/?){'' if thinking.is_open else '?'} {start}"
     rules = "\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *writer.rules])
-    return json.dumps({"grammars": [{"lark_grammar": rules}, *writer.parts]})
+    parts = [{"lark_grammar": rules}, *writer.parts]
+    try:
+        return json.dumps({"grammars": parts, "schemas": writer.schemas})
+    except RecursionError:
+        raise refusal("its values nest too deeply") from None
 
 
 class _Writer:
-    """Each method returns an expression. A user's schema or grammar is a part of its own."""
+    """Each method returns an expression. A user's regex or grammar is a part of its own."""
 
     def __init__(self) -> None:
         self.rules: list[str] = []
-        self.parts: list[dict[str, Any]] = []
+        self.parts: list[Json] = []
+        self.schemas: list[Use] = []
 
     def bound(self, options: Options) -> str:
         if options.json_schema is not None:
-            return self._json(options.json_schema, strict=True)
+            return self._schema(options.json_schema)
         if options.choice is not None:
             self.rules.append(f"CHOICE: {' | '.join(map(_literal, options.choice))}")
             return "CHOICE"
@@ -69,42 +68,14 @@ class _Writer:
         return self._rule(f"{text} {_literal(marker)}", "[lazy]")
 
     def _call(self, function: Function, form: CallFormat) -> str:
-        if form.is_tagged:
-            arguments = self._tagged(function)
-        else:
-            arguments = self._json(function.parameters, function.strict)
+        tags = (formats.PARAMETER, f"\n{formats.END_PARAMETER}\n") if form.is_tagged else None
+        arguments = self._schema(function.parameters, function.strict, function.name, tags)
         return f"{_literal(form.head % function.name)} {arguments} {_literal(form.tail)}"
 
-    def _tagged(self, function: Function) -> str:
-        required, arguments = function.parameters.get("required"), []
-        for key, schema in schemas.properties(function.parameters).items():
-            optional = "" if isinstance(required, list) and key in required else "?"
-            tag = _literal(f"{formats.PARAMETER}{key}>\n")
-            arguments.append(f"({tag} {self._tagged_value(schema, function)}){optional}")
-        return " ".join(arguments)
-
-    def _tagged_value(self, schema: Any, function: Function) -> str:
-        root, end = function.parameters, f"\n{formats.END_PARAMETER}\n"
-        alternatives = [*schemas.alternatives(schema, root)]
-        strings = [*filter(schemas.is_string, alternatives)]
-        if not strings:
-            shared = {name: root[name] for name in _DEFINITIONS if name in root}
-            return f"{self._json({**shared, 'allOf': [schema]}, function.strict)} {_literal(end)}"
-        if all(map(schemas.listed_values, strings)):
-            listed = [value for each in strings for value in schemas.listed_values(each)]
-            texts = [value for value in listed if isinstance(value, str)]
-            texts += ["null" for each in alternatives if each.get("type") == "null"]
-            return f"({' | '.join(_literal(text + end) for text in texts)})"
-        if function.strict:
-            _require_free(strings, function.name)
-        return self.up_to(end)
-
-    def _json(self, schema: Mapping[str, Any], strict: bool) -> str:
-        own = schema.get("x-guidance", {})
-        if not isinstance(own, dict):
-            raise SpeccError("x-guidance must be a JSON object")
-        settings = _LAYOUT | ({} if strict else _LENIENT) | own
-        return self._part(json_schema={**schema, "x-guidance": settings})
+    def _schema(self, schema: Mapping[str, Any], *details: Any) -> str:
+        """The trial writes its rules: that calls llguidance, and is needed only once."""
+        self.schemas.append(Use(f"schema_{len(self.schemas)}", dict(schema), *details))
+        return self.schemas[-1].rule
 
     def _rule(self, expression: str, attributes: str = "") -> str:
         self.rules.append(f"rule_{len(self.rules)}{attributes}: {expression}")
@@ -115,14 +86,5 @@ class _Writer:
         return f"@{self.parts[-1]['name']}"
 
 
-def _require_free(strings: Sequence[Mapping[str, Any]], tool: str) -> None:
-    for keyword in _STRING_KEYWORDS:
-        if any(keyword in schema for schema in strings):
-            raise SpeccError(
-                f"{keyword} cannot be enforced in this model's format of calls; "
-                f"leave it out of {tool}, or turn strict off"
-            )
-
-
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text)

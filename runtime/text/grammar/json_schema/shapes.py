@@ -1,0 +1,126 @@
+"""What one branch of a schema asks of a value, with its parts taken together."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from .document import TYPES, Branch, Document, Keywords, Schema, key_probe
+from .numbers import Numbers
+from .rules import NEVER_REACHED
+
+_TYPE_OF = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
+_TAG_DEPTH = 4  # how deep a property may lie that tells the objects of a `oneOf` apart
+
+
+def type_of(value: Any) -> str:
+    return _TYPE_OF.get(type(value)) or ("integer" if value == int(value) else "number")
+
+
+def _identity(value: Any) -> Hashable:
+    """In JSON, 1 equals 1.0 but not true."""
+    if isinstance(value, dict):
+        return frozenset((key, _identity(each)) for key, each in value.items())
+    return type_of(value), (*map(_identity, value),) if isinstance(value, list) else value
+
+
+class Shape:
+    def __init__(self, document: Document, branch: Branch) -> None:
+        self.parts, self.choices = branch.parts, dict(branch.choices)
+        self._document = document
+        self._properties: dict[str, list[Shape]] = {}
+        self.types = {*TYPES}  # `number` stands for those that are not integers
+        for given in self.all("type"):
+            names = [given] if isinstance(given, str) else given
+            self.types &= {*names, *["integer"] * ("number" in names)}
+        self.listed: dict[Hashable, Any] | None = None  # by `const` and `enum`
+        for values in (*self.all("enum"), *([value] for value in self.all("const"))):
+            document.spend(len(values) // 4)
+            found = {_identity(value): value for value in values if type_of(value) in self.types}
+            self.listed = {k: v for k, v in found.items() if k in (self.listed or found)}
+            self.types = {*map(type_of, self.listed.values())}
+
+    def all(self, keyword: str) -> list[Any]:
+        return [part[keyword] for part in self.parts if keyword in part]
+
+    def counts(self, what: str) -> tuple[int, int]:
+        """The least and the most, of "Length", "Items" or "Properties"."""
+        return max([0, *self.all(f"min{what}")]), min([NEVER_REACHED, *self.all(f"max{what}")])
+
+    @cached_property
+    def numbers(self) -> Numbers:
+        return Numbers(self.parts, is_integer="number" not in self.types)
+
+    @cached_property
+    def required(self) -> dict[str, None]:
+        return {name: None for names in self.all("required") for name in names}
+
+    @cached_property
+    def patterns(self) -> list[str]:
+        return [*{pattern: None for each in self.all("patternProperties") for pattern in each}]
+
+    def item(self, index: int) -> list[Schema]:
+        return [
+            prefix[index] if index < len(prefix := part.get("prefixItems", ())) else rest
+            for part in self.parts
+            for rest in [part.get("items", True)]
+        ]
+
+    def property(self, name: str) -> list[Schema]:
+        self._document.spend(1 + len(self.patterns) * 4)
+        matched = [
+            each for each in self.patterns if (p := key_probe(each)) and p.accepts(f"<{name}")
+        ]
+        return self.member(name, matched)
+
+    def member(self, name: str | None, patterns: Sequence[str]) -> list[Schema]:
+        """The schemas of a value whose key has this name, and matches just these patterns."""
+        return [schema for part in self.parts for schema in _member(part, name, patterns)]
+
+    def excludes(self, other: "Shape", depth: int = _TAG_DEPTH) -> bool:
+        """Whether it is certain that no value fits both."""
+        if self.listed is not None and other.listed is not None:
+            return self.listed.keys().isdisjoint(other.listed)
+        shared = self.types & other.types
+        if shared & {"integer", "number"} and (
+            self.numbers.is_below(other.numbers) or other.numbers.is_below(self.numbers)
+        ):
+            shared -= {"integer", "number"}
+        if shared != {"object"} or not depth:
+            return not shared
+        self._document.spend(1)
+        return any(
+            all(a.excludes(b, depth - 1) for a in self._shapes(name) for b in other._shapes(name))
+            for name in self.required | other.required
+        )
+
+    def _shapes(self, name: str) -> list["Shape"]:
+        if name not in self._properties:
+            self._properties[name] = shapes(self._document, self.property(name))
+        return self._properties[name]
+
+
+def shapes(document: Document, schemas: Sequence[Schema]) -> list[Shape]:
+    return [Shape(document, branch) for branch in document.branches(schemas)]
+
+
+def overlap(found: Sequence[Shape]) -> Keywords | None:
+    """A schema with a `oneOf` of which a value might fit two alternatives, if there is one."""
+    rivals = [shape for shape in found if shape.choices]
+    listed = [key for shape in rivals for key in shape.listed or ()]
+    if all(shape.listed is not None for shape in rivals) and len({*listed}) == len(listed):
+        return None  # a long list of constants is too slow to compare in pairs
+    for index, a in enumerate(rivals):
+        for b in rivals[:index]:
+            for union, choice in a.choices.items():
+                if b.choices.get(union, choice) != choice and not a.excludes(b):
+                    return next(part for part in a.parts if id(part) == union)
+    return None
+
+
+def _member(part: Keywords, name: str | None, patterns: Sequence[str]) -> Iterator[Schema]:
+    own = [schema for key, schema in part.get("patternProperties", {}).items() if key in patterns]
+    if name in part.get("properties", ()):
+        yield part["properties"][name]
+    elif not own:
+        yield part.get("additionalProperties", True)
+    yield from own
