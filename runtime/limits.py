@@ -47,6 +47,7 @@ MAX_AUTO_DEPTH = 20
 MAX_LOGIT_BIAS, MAX_LISTED_TOKENS = 100, 1024
 MAX_JSON_CHARACTERS = 1 << 18  # of a schema, a grammar, the tools, or a template's variables
 MAX_TOOLS = 128
+MAX_CALL_DEPTH = 64  # of the values in a call that is not JSON
 MAX_GRAMMARS = 32  # that stay compiled
 GRAMMAR_SECONDS, MAX_GRAMMAR_BYTES = 5, 96 << 20  # for the process that tries one
 QUICK_GRAMMAR_SECONDS = 0.25  # one that needs longer makes way, and waits with the other slow ones
@@ -93,7 +94,7 @@ MIN_TENSORRT_VERSION = (10, 3)
 
 # A compile's own measure of its quality
 QUALITY_TOKENS = 160
-MAX_KL_DIVERGENCE = 0.02  # in nats. Above it, a default type is cured
+MAX_KL_DIVERGENCE = 0.015  # in nats. Above it, a default type is cured
 FP16_HEADROOM = 2  # another text may bring values this many times larger than those seen
 
 # Importing an ONNX file

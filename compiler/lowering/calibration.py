@@ -43,11 +43,15 @@ class Calibrator:
         self._balance = _smoothed if smooths else _balance
         self._balances: dict[str, Balance] = {}
         self._peaks: dict[str, float] = {}
-        for name, product, sharers in rounded_products(model):
+        self._hooks = [
             product.register_forward_pre_hook(partial(self._observe, name, sharers))
+            for name, product, sharers in rounded_products(model)
+        ]
 
     def finish(self, hidden: Tensor, weights_type: str) -> Calibration:
         """Takes the last layer's output for that text."""
+        for hook in self._hooks:  # their cycle would keep the embedding in memory
+            hook.remove()
         decoder = self._model.decoder
         head, inputs = decoder.head or decoder.embedding, decoder.norm(hidden[-_HEAD_TOKENS:])
         outliers = find_outliers(inputs, head.weight, weights_type)

@@ -68,7 +68,7 @@ def product_errors(source: Source, tokens: list[int], calibration: Calibration) 
 
 def _rounded(rows: Tensor) -> Tensor:
     """Nearly as the kernels round: to int8, in groups that share a scale."""
-    groups = functional.pad(rows, (0, -rows.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP))
+    groups = torch.unflatten(functional.pad(rows, (0, -rows.shape[-1] % GROUP)), -1, (-1, GROUP))
     scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=torch.finfo().tiny)
     return (groups / scales).round_().mul_(scales).flatten(-2)[..., : rows.shape[-1]]
 

@@ -28,7 +28,7 @@ def measure(bundle: Bundle, ranks: Sequence[Planned], reference: Reference) -> Q
 
 def compare(exact: Tensor, found: Tensor) -> Quality:
     total = 0.0
-    for parts in zip(exact.split(_ROWS), found.split(_ROWS), strict=True):
+    for parts in zip(torch.split(exact, _ROWS), torch.split(found, _ROWS), strict=True):
         log_p, log_q = (part.double().log_softmax(1) for part in parts)
         total += float((log_p.exp() * (log_p - log_q)).sum())
     agrees = (exact.argmax(1) == found.argmax(1)) & found.amax(1).isfinite()

@@ -53,9 +53,9 @@ class LayerwiseModel:
         self._contract = decoder_contract(architecture, types)
         self._deferred = [_Deferred(layer.sizes) for layer in self.layers]
         self.decoder.add_module("layers", nn.ModuleList(self._deferred))
-        self._load("", self.decoder)
+        _load(read_weight, "", self.decoder)
         for index, part in enumerate(self.decoder.layer_inputs):
-            part.register_forward_pre_hook(partial(self._load, f"layer_inputs.{index}."))
+            part.register_forward_pre_hook(partial(_load, read_weight, f"layer_inputs.{index}."))
             part.register_forward_hook(_unload)
 
     def run(self, tokens: Sequence[int], scored: int) -> Scores:
@@ -74,7 +74,7 @@ class LayerwiseModel:
         calls = [self._layer_calls(tokens) for tokens in texts]
         states = [own[0][0] for own in calls]
         for index, layer in enumerate(self.layers):
-            self._load(f"layers.{index}.", layer)
+            _load(self._read_weight, f"layers.{index}.", layer)
             for text, own in enumerate(calls):
                 self.text_index = text
                 states[text] = layer(states[text], *own[index][1:])
@@ -89,10 +89,11 @@ class LayerwiseModel:
             layer.arguments = ()  # they lead back to the decoder, which a cycle would keep alive
         return calls
 
-    def _load(self, prefix: str, module: nn.Module, *_: object) -> None:
-        names = [name for name in module.state_dict() if not name.startswith("layer_inputs")]
-        weights = {name: self._read_weight(prefix + name) for name in names}
-        module.load_state_dict(weights, strict=False, assign=True)
+
+def _load(read_weight: ReadWeight, prefix: str, module: nn.Module, *_: object) -> None:
+    names = [name for name in module.state_dict() if not name.startswith("layer_inputs")]
+    weights = {name: read_weight(prefix + name) for name in names}
+    module.load_state_dict(weights, strict=False, assign=True)
 
 
 def _unload(module: nn.Module, *_: object) -> None:
