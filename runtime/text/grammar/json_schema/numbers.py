@@ -42,8 +42,12 @@ class Numbers:
     """Those that fit all of these schemas."""
 
     def __init__(self, schemas: Sequence[Mapping[str, Any]], is_integer: bool) -> None:
-        self._low = _bound(schemas, "minimum", "exclusiveMinimum", 1)
-        self._high = _bound(schemas, "maximum", "exclusiveMaximum", -1)
+        self._least = _bound(schemas, "minimum", "exclusiveMinimum", 1)
+        self._most = _bound(schemas, "maximum", "exclusiveMaximum", -1)
+        self._low, self._high = (  # of the numbers that a model makes up
+            Bound(-_LARGEST, False) if bound.value == -math.inf else bound
+            for bound in (self._least, self._most)
+        )
         steps = [Fraction(str(each["multipleOf"])) for each in schemas if "multipleOf" in each]
         steps += [Fraction(1)] * is_integer
         numerator = math.lcm(*(step.numerator for step in steps))
@@ -52,10 +56,11 @@ class Numbers:
     def admits(self, number: float) -> bool:
         exact = Fraction(number) if number == int(number) else Fraction(str(number))
         is_multiple = not self._step or exact % self._step == 0
-        return is_multiple and self._low.admits(number) and self._high.admits(-number)
+        return is_multiple and self._least.admits(number) and self._most.admits(-number)
 
     def is_below(self, other: "Numbers") -> bool:
-        return not (other._low.admits(-self._high.value) and self._high.admits(-other._low.value))
+        most, least = self._most, other._least
+        return not (least.admits(-most.value) and most.admits(-least.value))
 
     def lexeme(self) -> str | dict[str, Any] | None:
         """A terminal's definition, a schema that llguidance gets right, or None for no number.
@@ -95,7 +100,7 @@ def _bound(schemas: Sequence[Mapping[str, Any]], closed: str, opened: str, sign:
             bounds.append(Bound(sign * schema[closed], exclusive is True))
         if not isinstance(exclusive, bool):
             bounds.append(Bound(sign * exclusive, True))
-    return max(bounds, default=Bound(-_LARGEST, False))
+    return max(bounds, default=Bound(-math.inf, False))
 
 
 def _delegated(low: Fraction, high: Fraction, step: Fraction) -> dict[str, Any]:
