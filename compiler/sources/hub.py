@@ -1,10 +1,8 @@
 """Finds a checkpoint's folder: on disk, or on the Hugging Face hub."""
 
-import re
-import shutil
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download, model_info, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
     EntryNotFoundError,
     GatedRepoError,
@@ -44,7 +42,7 @@ def checkpoint_folder(source: str, with_weights: bool, revision: str | None = No
             snapshot_download(source, revision=Path(folder).name, allow_patterns=_WEIGHT_FILES)
         return Path(folder)
     except Exception as error:  # the hub's client raises its HTTP library's errors too
-        raise _refusal(source, revision, error) from error
+        raise refusal(source, revision, error) from error
 
 
 def weights_to_fetch(source: str, commit: str) -> int:
@@ -67,33 +65,6 @@ def name_and_revision(source: str, folder: Path) -> tuple[str, str | None]:
     return (folder.resolve().name, None) if Path(source).is_dir() else (source, folder.name)
 
 
-def gguf_path(source: str, revision: str | None) -> tuple[Path, str | None]:
-    """Of a file, or of `org/model:Q4_K_M`; and the commit, for one from the hub."""
-    if Path(source).exists() or not (found := GGUF_ON_HUB.fullmatch(source)):
-        refuse_revision(source, revision)
-        if not Path(source).is_file():
-            raise SpeccError(f"there is no file {source}")
-        return Path(source), None
-    repository, kind = found.groups()
-    try:
-        info = model_info(repository, revision=revision)
-        files = [file.rfilename for file in info.siblings or ()]
-        names = [name for name in files if name.lower().endswith(".gguf") and "mmproj" not in name]
-        ending = re.compile(rf"(^|[-._/]){re.escape(kind)}(\.gguf)?$", re.IGNORECASE)
-        if len(fitting := [*filter(ending.search, names)]) == 1:
-            file = hf_hub_download(repository, fitting[0], revision=info.sha, dry_run=True)
-            size = (file.file_size or 0) if file.will_download else 0
-            if size > shutil.disk_usage(nearest_folder(CACHE)).free:
-                raise SpeccError(f"the disk of {CACHE} has no room for {size / 1e9:.1f} GB")
-            return Path(hf_hub_download(repository, fitting[0], revision=info.sha)), info.sha
-    except SpeccError:
-        raise
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
-        raise _refusal(repository, revision, error) from error
-    listed = ", ".join(fitting or names) or "none"
-    raise SpeccError(f"{repository} has no single GGUF file for {kind}; it has {listed:.400}")
-
-
 def refuse_revision(path: str, revision: str | None) -> None:
     if revision is not None:
         raise SpeccError(f"--revision is for a model on the hub, and {path} is on the disk")
@@ -107,7 +78,7 @@ def _commit(source: str, revision: str | None) -> str | None:
         return revision
 
 
-def _refusal(source: str, revision: str | None, error: Exception) -> SpeccError:
+def refusal(source: str, revision: str | None, error: Exception) -> SpeccError:
     reason = getattr(error, "server_message", None) or str(error) or type(error).__name__
     reason = f"{' '.join(reason.split()):.500}"
     if isinstance(error, GatedRepoError):

@@ -7,7 +7,7 @@ from pathlib import Path
 from specc.compiler.sources.base import Announce, Source
 from specc.compiler.sources.checkpoint import CheckpointSource
 from specc.compiler.sources.files import read_json
-from specc.compiler.sources.gguf_file import GgufSource
+from specc.compiler.sources.gguf.source import GgufSource
 from specc.compiler.sources.head import HeadSource
 from specc.compiler.sources.hub import GGUF_ON_HUB, checkpoint_folder, refuse_revision
 from specc.compiler.sources.mtp import MtpSource

@@ -81,10 +81,12 @@ def proved_assets(
     tokenizer.no_padding()
     # A chat model's turn ends with the tokenizer's end token, which some configs leave out.
     stops = stops | {theirs.eos_token_id} - {None}
-    template = theirs.chat_template
+    templates = theirs.chat_template
+    templates = templates if isinstance(templates, dict) else {"default": templates}
     assets = TextAssets(
         tokenizer_json=tokenizer.to_str(),
-        chat_template=(template.get("default") if isinstance(template, dict) else template) or None,
+        chat_template=templates.get("default") or None,
+        tool_template=templates.get("tool_use") or None,
         special_tokens=theirs.special_tokens_map,
         stop_token_ids=sorted(stops),
         split_special_tokens=bool(theirs.split_special_tokens),

@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers import Tokenizer
 
+from specc.compiler.sources.as_trained import as_trained
 from specc.compiler.sources.files import read_json, read_text, refuse_lfs_pointer
 from specc.runtime.bundle.manifest import TextEntry
 from specc.runtime.errors import SpeccError
@@ -24,7 +25,7 @@ _TEXTS = (
     "naïve cafe\u0301 ﬁ Ａ² İß ǅ \u00a0\u200b\ufffd\0",
     "鹿鹿鹿☃ 日本語 한국어 Привет مرحبا नमस्ते 👩‍👩‍👧 𝔘",  # noqa: RUF001
 )
-_SPLIT_AS_GPT2 = (None, "default", "gpt-2", "olmo", "refact", "smollm", "starcoder")
+_SETTINGS = ("chat_template", "split_special_tokens", "clean_up_tokenization_spaces")
 _MOST_ADDED = 16  # tokens that are tried, from each end of the list
 _ROLES = (("user",), ("system", "user"), ("user", "assistant", "user"))
 
@@ -47,6 +48,8 @@ def load_tokenizer(folder: Path, name: str | None) -> Any:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 scratch, config=chooser, trust_remote_code=False, mistral_format=False
             )
+            file = Path(scratch) / "tokenizer.json"
+            own = Tokenizer.from_file(str(file)) if file.is_file() else None
         except Exception as error:  # each of its readers has its own
             cause = " ".join(repr(error).replace(scratch, str(folder)).split())
             if "trust_remote_code" in cause:
@@ -60,26 +63,17 @@ def load_tokenizer(folder: Path, name: str | None) -> Any:
             f"{name or folder} has a {type(tokenizer).__name__}, which the tokenizers library "
             "cannot run; name another with --tokenizer"
         )
-    return tokenizer
+    if own is None:
+        return tokenizer
+    stated = read_json(folder / "tokenizer_config.json")
+    settings = {key: getattr(tokenizer, key) for key in _SETTINGS} | tokenizer.special_tokens_map
+    return wrap_tokenizer(as_trained(tokenizer.backend_tokenizer, own, stated, kind), **settings)
 
 
-def load_gguf_tokenizer(path: Path, splitting: str | None) -> Any:
-    """`splitting` is the file's name for the way in which a text is cut into words."""
-    remedy = "name the original model with --tokenizer"
+def wrap_tokenizer(tokenizer: Tokenizer, **settings: Any) -> Any:
+    """As a tokenizer of transformers that keeps all its steps."""
     with _quiet_transformers() as transformers:
-        try:
-            tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(
-                path.parent, gguf_file=path.name
-            )
-        except Exception as error:  # each of its readers has its own
-            raise SpeccError(
-                f"transformers cannot read the tokenizer in {path} ({error!r:.300}); {remedy}"
-            ) from error
-    # It takes GPT-2's way for every one that it does not know.
-    is_gpt2s = isinstance(tokenizer.backend_tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel)
-    if is_gpt2s and splitting not in _SPLIT_AS_GPT2:
-        raise SpeccError(f"transformers does not know {path}'s pre-tokenizer {splitting}; {remedy}")
-    return tokenizer
+        return transformers.TokenizersBackend(tokenizer_object=tokenizer, **settings)
 
 
 def prove_text(theirs: Any, tokenizer: Tokenizer, entry: TextEntry, name: object) -> None:
@@ -92,8 +86,8 @@ def prove_text(theirs: Any, tokenizer: Tokenizer, entry: TextEntry, name: object
         before, found, after = map(_outcome, (right, ours, right))
         if found not in (before, after):
             raise SpeccError(
-                f"specc and transformers differ on {what}, with the {type(theirs).__name__} of "
-                f"{name}: {found!r:.100} against {after!r:.100}; name another with --tokenizer"
+                f"specc and transformers differ on {what}, with the tokenizer of {name}: "
+                f"{found!r:.100} against {after!r:.100}; name another with --tokenizer"
             )
 
     def decode(tokens: list[int]) -> str:

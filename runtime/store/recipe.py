@@ -23,6 +23,7 @@ TEXT_FILES = [
     *("chat_template.jinja", "additional_chat_templates/*.jinja", "generation_config.json"),
 ]
 SETTINGS_FILES = ["config.json", "adapter_config.json", *TEXT_FILES]
+GGUF_PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.gguf)", re.I)
 _KEY_SEED = 7  # users' caches hold keys that were made with it, so it never changes
 _MODEL_SUFFIXES = (".onnx", ".gguf")
 
@@ -36,6 +37,14 @@ def is_source(name: Location) -> bool:
         return path.is_file() or ":" in path.name
     owner = isinstance(name, str) and owner_of(name)
     return bool(owner and not Path(owner).is_dir())  # or else it is a mistyped path
+
+
+def gguf_parts(name: str) -> list[str]:
+    """The names of all parts of the model that this file belongs to, in order."""
+    if not (part := GGUF_PART.fullmatch(name)):
+        return [name]
+    stem, count, suffix = part.groups()
+    return [f"{stem}-{n + 1:05}-of-{count}{suffix}" for n in range(int(count))]
 
 
 def _has_manifest(folder: Path) -> bool:
@@ -102,7 +111,7 @@ def _files_of(source: Path) -> Iterator[Path]:
             yield from filter(Path.is_file, source.glob(pattern))
     elif source.is_file():
         folder = source.resolve().parent
-        yield source
+        yield from filter(Path.is_file, map(source.with_name, gguf_parts(source.name)))
         yield from (path for path in folder.iterdir() if _is_data_of(source, path))
         for near in (folder, folder.parent) if source.suffix.lower() == ".onnx" else ():
             yield from filter(Path.is_file, (p for name in SETTINGS_FILES for p in near.glob(name)))

@@ -10,12 +10,14 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from specc.compiler.bundling import compile_bundle
-from specc.compiler.sources import hub
+from specc.compiler.sources.gguf import location
+from specc.compiler.sources.gguf.file import read_files
 from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.files import Bundle
-from support import reference, tiny, vocabularies
+from specc.runtime.store.recipe import Recipe
+from support import gguf_files, reference, tiny, vocabularies
 
 TOKENS = list(range(40, 70))
 VOCABULARY = 402
@@ -29,10 +31,10 @@ def tokenizer(tmp_path_factory):
 
 @pytest.fixture
 def write(tmp_path, tokenizer):
-    def write(kind="llama", type_="F32", change=lambda writer: None, experts=0, pre="gpt-2"):
+    def write(kind="llama", type_="F32", change=lambda _: None, experts=0, pre="gpt-2", **split):
         """The weights are random: the reader under test and transformers' get the same file."""
         rng, path = np.random.default_rng(0), tmp_path / "Tiny Model.GGUF"
-        writer = gguf.GGUFWriter(path, kind)
+        writer = gguf.GGUFWriter(path, kind, **split)
         writer.add_block_count(2)
         writer.add_context_length(200)
         writer.add_embedding_length(64)
@@ -69,10 +71,7 @@ def write(tmp_path, tokenizer):
             stored = gguf.GGMLQuantizationType[type_ if len(shape) > 1 else "F32"]
             writer.add_tensor(f"{name}.weight", gguf.quantize(values, stored), raw_dtype=stored)
         change(writer)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        gguf_files.finish(writer)
         return path
 
     return write
@@ -95,6 +94,28 @@ def test_the_logits_are_those_of_transformers(write, kind, type_, experts):
     source = open_source(str(path))
     ours = LayerwiseModel(source.architecture, source.open_weights()).run(TOKENS, 1).row(0)
     np.testing.assert_allclose(ours, theirs(path)(torch.tensor([TOKENS])).logits[0, -1], atol=2e-4)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("name", gguf_files.MODELS)
+def test_a_converted_checkpoint_keeps_its_logits(tmp_path, name, fused):
+    model = gguf_files.convert(name, tmp_path / "m.gguf", fused)
+    source = open_source(str(tmp_path / "m.gguf"))
+    ours = LayerwiseModel(source.architecture, source.open_weights()).run(TOKENS, 1).row(0)
+    np.testing.assert_allclose(ours, model(torch.tensor([TOKENS])).logits[0, -1], atol=2e-4)
+
+
+@pytest.mark.parametrize("type_", ["F32", "BF16", "Q4_0"])
+def test_a_part_of_a_packed_tensor_is_that_part_of_the_whole(write, type_):
+    path = write(type_=type_)
+    (theirs,) = (t for t in gguf.GGUFReader(path).tensors if t.name == "blk.1.ffn_down.weight")
+    whole = torch.tensor(gguf.dequantize(theirs.data, theirs.tensor_type))
+    packed = read_files([path])[1][theirs.name]
+    for axis in (0, 1):
+        for part, right in zip(
+            packed.split([8, 32, 40], axis), whole.tensor_split([8, 32, 40], axis), strict=True
+        ):
+            assert part.load().equal(right)
 
 
 def test_its_own_tokenizer_and_template_answer_a_chat(write, tmp_path):
@@ -121,9 +142,9 @@ def test_q4_0_keeps_its_integers(write, tmp_path):
     ("settings", "cause"),
     [
         ({"kind": "mamba"}, "not of mamba"),
-        ({"pre": "unheard-of"}, "does not know .* unheard-of; name the original model"),
+        ({"pre": "unheard-of"}, "pre-tokenizer unheard-of is not .*; name the original model"),
         ({"change": lambda w: w.add_clamp_kqv(8.0)}, "llama.attention.clamp_kqv is not"),
-        ({"change": lambda w: w.add_uint16("split.count", 3)}, "one of several parts"),
+        ({"change": lambda w: w.add_uint16("split.count", 3)}, "end the name with -00001-of-00003"),
         (
             {"change": lambda w: w.add_tensor("blk.0.extra.weight", np.ones(4, np.float32))},
             "holds blk.0.extra.weight, which",
@@ -143,21 +164,78 @@ def test_a_file_that_is_cut_short_is_refused(write, size):
         open_source(str(path))
 
 
-def test_a_repositorys_file_is_chosen_by_its_type(monkeypatch):
-    names = ["m-Q4_K_M.gguf", "m-IQ4_K_M.gguf", "m.q8_0.gguf", "mmproj-Q8_0.gguf", "README.md"]
+def test_a_model_in_several_parts_is_named_by_any_of_them(write, tmp_path):
+    whole = open_source(str(write()))
+    write(split_max_tensors=8, small_first_shard=True)
+    parts = sorted(tmp_path.glob("*-of-00004.gguf"))
+    assert len(parts) == 4
+    for part in parts:
+        source = open_source(str(part))
+        assert source.architecture == whole.architecture
+        for name in ("embedding.weight", "layers.0.up.weight", "layers.1.down.weight"):
+            assert source.open_weights()(name).equal(whole.open_weights()(name))
+    assert source.read_text_assets() == whole.read_text_assets()
+
+    recipe = Recipe(source=str(parts[0]))
+    before = recipe.fingerprint()
+    parts[2].write_bytes(parts[2].read_bytes()[:-100])
+    assert recipe.fingerprint() != before
+    with pytest.raises(SpeccError, match=r"00003-of-00004\.gguf is not a whole GGUF file"):
+        open_source(str(parts[0]))
+    parts[2].unlink()
+    with pytest.raises(SpeccError, match=r"00003-of-00004\.gguf is missing"):
+        open_source(str(parts[0]))
+
+
+PARTS = [f"BF16/m-BF16-0000{n}-of-00002.gguf" for n in (1, 2)]
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """A stand-in for the hub. This is what it says of each file before a download."""
+    names = ["m-Q4_K_M.gguf", "m-IQ4_K_M.gguf", "m.q8_0.gguf", "m-F16.gguf", "m-Q4_0-v2.gguf"]
+    names += ["m-Q5_0-00002-of-00002.gguf", "a-Q6_K.gguf", "b-Q6_K.gguf", "README.md", *PARTS]
+    names += ["m-MTP-Q3_K.gguf", "imatrix-F16.gguf", "MTP/mtp-m-Q8_0.gguf", "m-mmproj-F16.gguf"]
+    names += [f"{kind}-m-Q8_0.gguf" for kind in ("mmproj", "eagle3", "dflash", "dspark")]
     info = SimpleNamespace(sha="abc", siblings=[SimpleNamespace(rfilename=n) for n in names])
-    monkeypatch.setattr(hub, "model_info", lambda *_, **__: info)
+    monkeypatch.setattr(location, "model_info", lambda *_, **__: info)
     planned = SimpleNamespace(will_download=True, file_size=1)
 
     def download(repository, name, revision, dry_run=False):
         return planned if dry_run else f"{revision}/{name}"
 
-    monkeypatch.setattr(hub, "hf_hub_download", download)
-    for kind, name in {"Q4_K_M": names[0], "Q8_0": names[2], "m-IQ4_K_M.gguf": names[1]}.items():
-        path, commit = hub.gguf_path(f"org/model:{kind}", None)
-        assert (path.as_posix(), commit) == (f"abc/{name}", "abc")
-    with pytest.raises(SpeccError, match=r"no single GGUF file for Q2_K; it has m-Q4_K_M\.gguf, "):
-        hub.gguf_path("org/model:Q2_K", None)
+    monkeypatch.setattr(location, "hf_hub_download", download)
+    return planned
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("Q4_K_M", ["m-Q4_K_M.gguf"]),
+        ("Q8_0", ["m.q8_0.gguf"]),
+        ("F16", ["m-F16.gguf"]),
+        ("Q4_0", ["m-Q4_0-v2.gguf"]),
+        ("Q3_K", ["m-MTP-Q3_K.gguf"]),
+        ("m-IQ4_K_M.gguf", ["m-IQ4_K_M.gguf"]),
+        ("bf16", PARTS),
+        ("m-BF16-00002-of-00002.gguf", PARTS),
+    ],
+)
+def test_a_repositorys_files_are_chosen_by_their_type(planned, kind, names):
+    paths, commit = location.gguf_paths(f"org/model:{kind}", None)
+    assert ([path.as_posix() for path in paths], commit) == ([f"abc/{n}" for n in names], "abc")
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("Q2_K", r"no single GGUF file for Q2_K; it has .*m-Q4_K_M\.gguf, "),
+        ("Q6_K", r"it has a-Q6_K\.gguf, b-Q6_K\.gguf$"),
+        ("Q5_0", "lacks m-Q5_0-00001-of-00002"),
+        ("Q8_0", "has no room for"),
+    ],
+)
+def test_a_repository_is_refused_before_any_download(planned, kind, cause):
     planned.file_size = 10**18
-    with pytest.raises(SpeccError, match="has no room for"):
-        hub.gguf_path("org/model:Q8_0", None)
+    with pytest.raises(SpeccError, match=cause):
+        location.gguf_paths(f"org/model:{kind}", None)

@@ -1,0 +1,45 @@
+"""Gives a tokenizer back the steps with which its model was trained.
+
+A class of transformers 5 takes only the vocabulary from a folder's files, and brings its own steps.
+They are those of the first model that had the class, and later models often differ.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from specc.compiler.sources.splitting import LLAMA3, QWEN2, QWEN3_5, TEKKEN
+
+_STEPS = ("normalizer", "pre_tokenizer", "model", "decoder")
+_TEKKEN_MARK = (3, "[INST]")  # an id and its token
+
+
+def as_trained(
+    loaded: Tokenizer, own: Tokenizer, settings: Mapping[str, Any], model_type: str
+) -> Tokenizer:
+    """The steps of the folder's `own` file, with the tokens that transformers has added.
+
+    `settings` is the folder's tokenizer_config.json.
+    """
+    stated = json.loads(own.to_str())
+    result = json.loads(loaded.to_str()) | {step: stated[step] for step in _STEPS}
+    splitter = result["pre_tokenizer"] or {}
+    if splitter.get("type") == "ByteLevel" and settings.get("add_prefix_space") is not None:
+        splitter["add_prefix_space"] = bool(settings["add_prefix_space"])
+
+    # These makers' patterns get lost when transformers converts or saves their tokenizers.
+    mends = {QWEN2: QWEN3_5} if model_type.startswith("qwen3_5") else {}
+    if own.id_to_token(_TEKKEN_MARK[0]) == _TEKKEN_MARK[1]:
+        mends[LLAMA3] = TEKKEN
+    for step in splitter.get("pretokenizers", ()):
+        if (pattern := step.get("pattern", {}).get("Regex")) in mends:
+            step["pattern"]["Regex"] = mends[pattern]
+
+    # A token that got SentencePiece's first space would be found only after a space.
+    normalizers = (result["normalizer"] or {}).get("normalizers", ())
+    if any(step["type"] == "Prepend" for step in normalizers):
+        for token in result["added_tokens"]:
+            token["normalized"] = False
+    return Tokenizer.from_str(json.dumps(result))

@@ -1,0 +1,1 @@
+"""Reads GGUF files, llama.cpp's format, as llama.cpp itself does."""

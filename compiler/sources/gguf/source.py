@@ -1,0 +1,53 @@
+"""A GGUF model as a source for the compiler."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from specc.compiler.sources.base import ReadWeight, with_window_pool, within_limits
+from specc.compiler.sources.gguf.config import config_of
+from specc.compiler.sources.gguf.file import PackedTensor, read_files
+from specc.compiler.sources.gguf.location import gguf_paths
+from specc.compiler.sources.gguf.tensors import family_of, stored_tensors
+from specc.compiler.sources.gguf.text import text_assets_of
+from specc.compiler.sources.text_assets import TextAssets
+from specc.compiler.sources.weights import Weights
+from specc.models.architecture import UnsupportedModelError
+from specc.models.families import read_architecture, reading_config
+from specc.runtime.errors import SpeccError
+
+
+class GgufSource:
+    def __init__(self, source: str, revision: str | None = None) -> None:
+        paths, self.revision = gguf_paths(source, revision)
+        self.name = source if self.revision else paths[0].name
+        self._metadata, tensors = metadata, _ = read_files(paths)
+        try:
+            with reading_config():
+                config = config_of(metadata, tensors)
+            # The converter has added the 1 to the norms that have one.
+            stated = replace(within_limits(read_architecture(config)), norm_offset=0.0)
+        except UnsupportedModelError as error:
+            raise SpeccError(f"cannot compile {source}: {error}") from error
+        kind, stated = metadata["general.architecture"], with_window_pool(stated)
+        stored = stored_tensors(tensors, stated, metadata.get(f"{kind}.nextn_predict_layers", 0))
+        self._weights = Weights(stored, family_of(kind, stated), config, stated, paths[0])
+        self.architecture = self._weights.architecture
+        self.stored_as = _stored_type({own.name: tensors[own.name] for own in stored.values()})
+
+    def read_text_assets(self) -> TextAssets:
+        return text_assets_of(self._metadata, self.name)
+
+    def open_weights(self) -> ReadWeight:
+        return self._weights.read
+
+
+def _stored_type(tensors: Mapping[str, PackedTensor]) -> str:
+    """llama.cpp never quantises routers and the taps of convolutions."""
+    exempt = ("gate_inp", "conv1d", "shortconv.conv")
+    types = {
+        tensor.kind.name
+        for name, tensor in tensors.items()
+        if name.startswith("blk.") and len(tensor.shape) > 1
+        if not any(part in name for part in exempt)
+    }
+    return {"Q4_0": "int4", "BF16": "bf16", "F32": "fp32"}.get("".join(types), "fp16")

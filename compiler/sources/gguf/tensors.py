@@ -1,0 +1,193 @@
+"""Maps a GGUF file's tensors on to the decoder, and undoes what llama.cpp's converter did."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from specc.compiler.sources.gguf.file import PackedTensor
+from specc.compiler.sources.weights import Stored
+from specc.models.architecture import Architecture
+from specc.models.families import FAMILIES
+from specc.models.families.family import Family, Modules
+
+_MLP = ("gate", "up", "down")
+_LAYER = {
+    "attention_norm": "attn_norm",
+    "qkv": "attn_q attn_k attn_v",
+    "output_gate": "attn_q",
+    "head_norms.query": "attn_q_norm",
+    "head_norms.key": "attn_k_norm",
+    "out": "attn_output",
+    "attention_post_norm": "post_attention_norm",
+    "mlp_norm": "ffn_norm",
+    "mlp_post_norm": "post_ffw_norm",
+    "router": "ffn_gate_inp",
+    **{part: f"ffn_{part}" for part in _MLP},
+    **{f"experts.{part}": f"ffn_{part}_exps" for part in _MLP},
+}
+_QWEN3_5 = {
+    "mlp_norm": "post_attention_norm",
+    "mlp_gate": "ffn_gate_inp_shexp",
+    "recurrent.qkv": "attn_qkv",
+    "recurrent.conv": "ssm_conv1d",
+    "recurrent.gates": "ssm_alpha ssm_beta",
+    "recurrent.delta.log_rate": "ssm_a",
+    "recurrent.delta.time_bias": "ssm_dt.bias",
+    "recurrent.delta.gain": "ssm_norm.weight",
+    "recurrent.output_gate": "attn_gate",
+}
+_LFM2 = {
+    "recurrent.conv": "shortconv.conv",
+    **{f"recurrent.{n}": "shortconv.in_proj" for n in ("input_gate", "output_gate", "values")},
+}
+_GEMMA4 = {
+    "head_norms.value": "attn_k_norm",
+    "input_gate": "inp_gate",
+    "input_out": "proj",
+    "input_post_norm": "post_norm",
+    "scale": "layer_output_scale.weight",
+    "dense_post_norm": "post_ffw_norm_1",
+    "router_norm.weight": "ffn_gate_inp.scale",
+    "experts_norm": "pre_ffw_norm_2",
+    "experts.down.weight": "ffn_down_exps.weight ffn_down_exps.scale",
+    "experts_post_norm": "post_ffw_norm_2",
+}
+_LAYERS = {"qwen35": _QWEN3_5, "qwen35moe": _QWEN3_5, "lfm2": _LFM2, "gemma4": _GEMMA4}
+_OUTPUTS = {"attention": "attn_output", "delta": "ssm_out", "conv": "shortconv.out_proj"}
+_TABLE = "per_layer_token_embd"
+_MODEL: Modules = {
+    **{"embedding": ("token_embd",), "norm": ("output_norm",), "head": ("output",)},
+    "layer_inputs.{}.table": (f"blk.{{}}.{_TABLE}",),
+    "layer_inputs.{}.projection": ("per_layer_model_proj",),
+    "layer_inputs.{}.input_norm": ("per_layer_proj_norm",),
+}
+_IN_CONFIG = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+# llama.cpp turns neighbours in these, where transformers turns a head's two halves.
+_INTERLEAVED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
+
+
+def family_of(kind: str, architecture: Architecture) -> Family:
+    """The checkpoints' family, with the names and layouts of a file of this `kind`."""
+    family = FAMILIES[architecture.family]
+    modules = {**_MODEL, **_in_block(_LAYER | _LAYERS.get(kind, {}))}
+    if kind == "lfm2":
+        modules["norm"] = ("token_embd_norm",)
+
+    def join(name: str, parts: Sequence[Tensor], sizes: Architecture) -> Tensor:
+        if name.endswith(".table.weight"):  # `stored_tensors` has taken this layer's part
+            return parts[0]
+        if kind == "gemma4" and ".experts.down." in name:
+            return parts[0] * parts[1][:, None, None]
+        return family.join(name, parts, sizes)
+
+    def adapt(name: str, tensor: Tensor, sizes: Architecture) -> Tensor:
+        if kind in _INTERLEAVED and ".qkv." in name:
+            tensor = _in_halves(tensor, sizes)
+        elif "delta" in sizes.mixers:
+            tensor = _as_in_qwen3_5(name, tensor, sizes)
+        return family.adapt(name, tensor, sizes)
+
+    # Gemma 4 keeps the keys and values of layers that never compute any.
+    unread = ("attn_k.weight", "attn_v.weight", "attn_k_norm.weight") if kind == "gemma4" else ()
+    return replace(
+        family,
+        modules=modules,
+        layer_modules=_layer_modules,
+        join=join,
+        adapt=adapt,
+        redundant=(*_IN_CONFIG, *unread),
+    )
+
+
+def stored_tensors(
+    tensors: Mapping[str, PackedTensor], sizes: Architecture, head_layers: int
+) -> dict[str, Stored]:
+    """It leaves out the layers of a multi-token prediction head, which follow the model's."""
+    head = tuple(f"blk.{sizes.layers + layer}." for layer in range(head_layers))
+    return {
+        name: Stored(part.name, part.shape, True, part.load)
+        for tensor in tensors.values()
+        if not tensor.name.startswith(head)
+        for name, part in _unfused(tensor, sizes)
+    }
+
+
+def _unfused(tensor: PackedTensor, sizes: Architecture) -> Iterator[tuple[str, PackedTensor]]:
+    """Which matrices share a tensor depends on the converter's version and options."""
+    if tensor.name == f"{_TABLE}.weight":  # which has billions of numbers
+        ends = [layer * sizes.layer_input_size for layer in range(1, sizes.layers)]
+        for layer, part in enumerate(tensor.split(ends, axis=-1)):
+            yield f"blk.{layer}.{tensor.name}", part
+        return
+    found = re.fullmatch(r"blk\.(\d+)\.(\w+)\.(weight|bias)", tensor.name)
+    if not found or int(found[1]) >= sizes.layers:
+        yield tensor.name, tensor
+        return
+    layer, module, kind = int(found[1]), found[2], found[3]
+    axis = -min(len(tensor.shape), 2)
+    rows, own = tensor.shape[axis], sizes.of_layer(layer)
+    queries = own.heads * own.head_size * (2 if sizes.output_gate else 1)
+    match module:
+        case "attn_qkv" if sizes.mixer(layer) == "attention":
+            names, ends = "attn_q attn_k attn_v", [queries, (queries + rows) // 2]
+        case "attn_qkv_gate":
+            gates = sizes.delta_value_heads * sizes.delta_value_size
+            names, ends = "attn_qkv attn_gate", [rows - gates]
+        case "ssm_beta_alpha":
+            names, ends = "ssm_beta ssm_alpha", [rows // 2]
+        case "ffn_gate_up_exps":
+            names, ends = "ffn_gate_exps ffn_up_exps", [rows // 2]
+        case "ffn_up" if sizes.family == "phi3":
+            names, ends = "ffn_gate ffn_up", [rows // 2]
+        case "ffn_gate_shexp" | "ffn_up_shexp" | "ffn_down_shexp":
+            names, ends = module.removesuffix("_shexp"), []
+        case _:
+            names, ends = module, []
+    for name, part in zip(names.split(), tensor.split(ends, axis), strict=True):
+        yield f"blk.{layer}.{name}.{kind}", part
+
+
+def _in_block(names: Mapping[str, str]) -> Modules:
+    return {
+        f"layers.{{}}.{ours}": tuple(f"blk.{{}}.{name}" for name in theirs.split())
+        for ours, theirs in names.items()
+    }
+
+
+def _layer_modules(sizes: Architecture, layer: int) -> Modules:
+    parts = "qkk" if sizes.keys_as_values and not sizes.window(layer) else "qkv"
+    qkv = " ".join(f"attn_{part}" for part in ("q" if sizes.shares_kv(layer) else parts))
+    return _in_block({"qkv": qkv, "out": _OUTPUTS[sizes.mixer(layer)]})
+
+
+def _in_halves(tensor: Tensor, sizes: Architecture) -> Tensor:
+    turned, values = tensor.tensor_split([(sizes.heads + sizes.kv_heads) * sizes.head_size])
+    pairs = torch.unflatten(turned, 0, (-1, sizes.head_size // 2, 2))
+    return torch.cat([pairs.transpose(1, 2).flatten(end_dim=2), values])
+
+
+def _as_in_qwen3_5(name: str, tensor: Tensor, sizes: Architecture) -> Tensor:
+    """The file has the first value head of every key head, then the second, and so on."""
+
+    def by_key_head(values: Tensor) -> Tensor:
+        groups = sizes.delta_value_heads // sizes.delta_key_heads, sizes.delta_key_heads
+        return torch.unflatten(values, 0, (*groups, -1)).transpose(0, 1).flatten(end_dim=2)
+
+    match name.removesuffix(".weight").split("."):
+        case [_, _, "recurrent", "qkv" | "conv"]:
+            others, values = tensor.tensor_split([2 * sizes.delta_key_heads * sizes.delta_key_size])
+            return torch.cat([others, by_key_head(values)])
+        case [_, _, "recurrent", "gates"]:
+            return torch.cat([*map(by_key_head, tensor.tensor_split(2))])
+        case [_, _, "recurrent", "output_gate"] | [_, _, "recurrent", "delta", "time_bias"]:
+            return by_key_head(tensor)
+        case [_, _, "recurrent", "delta", "log_rate"]:  # the file holds minus the rate itself
+            return by_key_head(tensor).neg().log()
+        case [_, layer, "out"] if sizes.mixer(int(layer)) == "delta":
+            return by_key_head(tensor.T).T
+        case [_, _, "mlp_gate"]:  # older converters drop its axis of size 1
+            return torch.atleast_2d(tensor)
+    return tensor

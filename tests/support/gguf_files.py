@@ -1,0 +1,154 @@
+"""Writes tiny checkpoints as GGUF files, with the names that llama.cpp's `gguf` package gives."""
+
+from functools import cache
+
+import gguf
+import torch
+
+from support import tiny
+
+_QWEN3_5 = {
+    **{"ssm.conv_kernel": 4, "ssm.state_size": 16, "ssm.group_count": 2, "ssm.time_step_rank": 6},
+    **{"ssm.inner_size": 192, "full_attention_interval": 2, "rope.dimension_count": 8},
+    **{"attention.key_length": 32, "rope.dimension_sections": [11, 11, 10, 0]},
+}
+_EXPERTS = {"expert_count": 5, "expert_used_count": 2, "expert_feed_forward_length": 24}
+_GEMMA4 = {
+    **{"attention.key_length": 32, "attention.key_length_swa": 16, "rope.freq_base": 1e6},
+    **{"rope.dimension_count": 32, "rope.dimension_count_swa": 16, "rope.freq_base_swa": 1e4},
+    "attention.sliding_window": tiny.WINDOW,
+}
+_VALUE_HEADS = {"linear_num_value_heads": 6, "attention_bias": False}
+# Each model's architecture, its changes to the tiny checkpoint, and its own metadata.
+MODELS = {
+    "qwen3_5_text": ("qwen35", _VALUE_HEADS, {"block_count": 3, "nextn_predict_layers": 1}),
+    "qwen3_5_moe_text": (
+        "qwen35moe",
+        _VALUE_HEADS,
+        _EXPERTS
+        | {"expert_shared_feed_forward_length": 40, "full_attention_interval": 4}
+        | {"attention.recurrent_layers": [True, False]},
+    ),
+    "lfm2": (
+        "lfm2",
+        {"conv_bias": False, "norm_eps": 1e-6},
+        {"attention.head_count_kv": [2, 0], "feed_forward_length": 64, "shortconv.l_cache": 3}
+        | {"rope.freq_base": 1e6},
+    ),
+    "gemma4_text": (
+        "gemma4",
+        {},
+        {"block_count": 4, "attention.sliding_window_pattern": [True, False] * 2}
+        | {"attention.shared_kv_layers": 2, "embedding_length_per_layer_input": 8}
+        | {"feed_forward_length": [88, 88, 176, 176], "final_logit_softcapping": 5.0},
+    ),
+    "gemma4_text moe": (
+        "gemma4",
+        {},
+        _EXPERTS
+        | {"attention.sliding_window_pattern": [True, False], "attention.head_count_kv": [2, 1]}
+        | {"embedding_length_per_layer_input": 0},
+    ),
+    "phi3": (
+        "phi3",
+        {"rms_norm_eps": 1e-6},
+        {"embedding_length": 192, "attention.key_length": 32, "rope.dimension_count": 16}
+        | {"rope.scaling.original_context_length": 100, "rope.scaling.attn_factor": 1.0726206}
+        | {"attention.sliding_window": tiny.WINDOW},
+    ),
+    "ministral3": (
+        "mistral3",
+        {"rms_norm_eps": 1e-6}
+        | {"rope_parameters": tiny.FAMILIES["ministral3"]["rope_parameters"] | {"mscale": 1.0}},
+        {"rope.scaling.type": "yarn", "rope.scaling.factor": 2.0}
+        | {"rope.scaling.original_context_length": 100, "rope.scaling.yarn_beta_fast": 8.0}
+        | {"rope.scaling.yarn_log_multiplier": 1.0, "attention.temperature_scale": 0.1},
+    ),
+}
+_METADATA = {
+    **{"block_count": 2, "context_length": tiny.CONTEXT, "embedding_length": 48},
+    **{"feed_forward_length": 88, "attention.head_count": 6, "attention.head_count_kv": 2},
+    **{"attention.key_length": 16, "attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e4},
+}
+_OWN_METADATA = {"qwen35": _QWEN3_5, "qwen35moe": _QWEN3_5, "gemma4": _GEMMA4}
+_OWN_TENSORS = {
+    "qwen35": {"blk.2.attn_norm.weight": [1.0] * 48, "blk.2.nextn.enorm.weight": [1.0] * 48},
+    "gemma4": {"rope_freqs.weight": [1.0] * 4 + [1e30] * 12},
+    "phi3": {"rope_factors_short.weight": [1, 1.5, 2, 3] * 2, "rope_factors_long.weight": [9] * 8},
+}
+_RENAMED = {
+    "dt_bias": "dt_proj.bias",
+    "layer_scalar": "layer_scalar.weight",
+    "router.scale": "router.proj.scale",
+    "router.per_expert_scale": "experts.down_proj.scale",
+    **{f"experts.{n}": f"experts.{n}.weight" for n in ("down_proj", "gate_up_proj")},
+}
+_FUSED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+}
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def convert(name, path, fused):
+    """Returns the model. If `fused`, matrices with one input share a tensor."""
+    (kind, _, own), model = MODELS[name], _model(name)
+    writer = gguf.GGUFWriter(path, kind)
+    for key, value in (_METADATA | _OWN_METADATA.get(kind, {}) | own).items():
+        writer.add_key_value(f"{kind}.{key}", value, gguf.GGUFValueType.get_type(value))
+    (architecture,) = (key for key, known in gguf.MODEL_ARCH_NAMES.items() if known == kind)
+    names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
+    tensors = {key: torch.tensor(values) for key, values in _OWN_TENSORS.get(kind, {}).items()}
+    for key, tensor in model.state_dict().items():
+        if key == "lm_head.weight" and model.config.tie_word_embeddings:
+            continue
+        for old, new in _RENAMED.items():
+            key = key.removesuffix(old) + new if key.endswith(old) else key
+        key = names.get_name(key, (".weight", ".bias", ".scale"))
+        tensors[key] = _converted(kind, key, tensor.squeeze(1) if "conv" in key else tensor)
+    for layer in range(model.config.num_hidden_layers) if fused else ():
+        for whole, parts in _FUSED.items():
+            keys = [f"blk.{layer}.{part}.weight" for part in parts]
+            if all(key in tensors for key in keys):
+                tensors[f"blk.{layer}.{whole}.weight"] = torch.cat([*map(tensors.pop, keys)])
+    for key, tensor in tensors.items():
+        writer.add_tensor(key, tensor.float().contiguous().numpy())
+    finish(writer)
+    return model
+
+
+@cache
+def _model(name):
+    return tiny.family_model(name, **MODELS[name][1])
+
+
+def _converted(kind, key, tensor):
+    module = key.split(".")[2 if key.startswith("blk.") else 0]
+    if kind == "mistral3" and module in ("attn_q", "attn_k"):
+        order = [half + pair for pair in range(8) for half in (0, 8)]
+        return tensor.unflatten(0, (-1, 16))[:, order].flatten(0, 1)
+    if not kind.startswith("qwen35"):
+        return tensor
+
+    def tiled(values):
+        return values.unflatten(0, (6, -1))[[0, 3, 1, 4, 2, 5]].flatten(0, 1)
+
+    match module:
+        case "attn_qkv" | "ssm_conv1d":
+            return torch.cat([tensor[:64], tiled(tensor[64:])])
+        case "attn_gate" | "ssm_alpha" | "ssm_beta" | "ssm_dt":
+            return tiled(tensor)
+        case "ssm_a":
+            return -tiled(tensor).exp()
+        case "ssm_out":
+            return tiled(tensor.T).T
+        case "ffn_gate_inp_shexp":
+            return tensor[0]
+    return tensor + 1 if module.endswith("norm") and module != "ssm_norm" else tensor
