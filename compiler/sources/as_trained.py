@@ -23,11 +23,19 @@ def as_trained(
 
     `settings` is the folder's tokenizer_config.json.
     """
-    stated = json.loads(own.to_str())
-    result = json.loads(loaded.to_str()) | {step: stated[step] for step in _STEPS}
-    splitter = result["pre_tokenizer"] or {}
-    if splitter.get("type") == "ByteLevel" and settings.get("add_prefix_space") is not None:
-        splitter["add_prefix_space"] = bool(settings["add_prefix_space"])
+    stated, rebuilt = json.loads(own.to_str()), json.loads(loaded.to_str())
+    result = rebuilt | {step: stated[step] for step in _STEPS}
+    result["decoder"] = result["decoder"] or rebuilt["decoder"]
+    if result["model"].get("dropout"):  # Left over from training, it would make the ids random.
+        result["model"]["dropout"] = None
+
+    # In transformers 4 too, this setting won over the file.
+    prefix, splitter = settings.get("add_prefix_space"), result["pre_tokenizer"] or {}
+    if prefix is not None and splitter.get("type") == "ByteLevel":
+        splitter["add_prefix_space"] = bool(prefix)
+    is_unprefixed = (rebuilt["pre_tokenizer"] or {}).get("prepend_scheme") == "never"
+    if is_unprefixed and (_prepends_space(stated) or splitter.get("type") == "Metaspace"):
+        return loaded
 
     # These makers' patterns get lost when transformers converts or saves their tokenizers.
     mends = {QWEN2: QWEN3_5} if model_type.startswith("qwen3_5") else {}
@@ -38,8 +46,12 @@ def as_trained(
             step["pattern"]["Regex"] = mends[pattern]
 
     # A token that got SentencePiece's first space would be found only after a space.
-    normalizers = (result["normalizer"] or {}).get("normalizers", ())
-    if any(step["type"] == "Prepend" for step in normalizers):
+    if _prepends_space(stated):
         for token in result["added_tokens"]:
             token["normalized"] = False
     return Tokenizer.from_str(json.dumps(result))
+
+
+def _prepends_space(tokenizer: Mapping[str, Any]) -> bool:
+    steps = (tokenizer["normalizer"] or {}).get("normalizers", ())
+    return any(step["type"] == "Prepend" for step in steps)

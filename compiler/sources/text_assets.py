@@ -100,7 +100,8 @@ def require_same_tokens(target: TextAssets, drafter: TextAssets, drafter_name: s
     """Either may have extra tokens at the end, as long as every shared id means the same."""
     ours, theirs = target.vocabulary(), drafter.vocabulary()
     for token in sorted(ours.keys() & theirs.keys()):
-        if ours[token] != theirs[token]:
+        # In a GGUF file, some tokens have plain spaces in place of SentencePiece's.
+        if ours[token].replace("▁", " ") != theirs[token].replace("▁", " "):
             raise SpeccError(
                 f"the drafter {drafter_name} has another tokenizer: its token {token} is "
                 f"{theirs[token]!r}, and the target's is {ours[token]!r}; "

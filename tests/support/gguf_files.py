@@ -40,7 +40,8 @@ MODELS = {
         {},
         {"block_count": 4, "attention.sliding_window_pattern": [True, False] * 2}
         | {"attention.shared_kv_layers": 2, "embedding_length_per_layer_input": 8}
-        | {"feed_forward_length": [88, 88, 176, 176], "final_logit_softcapping": 5.0},
+        | {"feed_forward_length": [88, 88, 176, 176], "final_logit_softcapping": 5.0}
+        | {"expert_count": 5},  # which the converter copies even where the experts are off
     ),
     "gemma4_text moe": (
         "gemma4",

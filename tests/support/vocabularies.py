@@ -5,7 +5,9 @@ import json
 from pydoc_data.topics import topics
 
 import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from transformers import AutoTokenizer
 
 SIZE = 420  # the most tokens
 CORPUS = [*topics["truth"].splitlines(), *topics["if"].splitlines(), "café naïve 日本 日本"] * 3
@@ -41,7 +43,7 @@ def _sentencepiece(folder):
     return "PreTrainedTokenizerFast"
 
 
-def _byte_fallback(folder):
+def _byte_fallback(folder, **settings):
     """Only a tokenizer.model, as Llama 2 first shipped."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
@@ -52,6 +54,7 @@ def _byte_fallback(folder):
         byte_fallback=True,
         normalization_rule_name="identity",
         minloglevel=2,
+        **settings,
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
     return "LlamaTokenizer"
@@ -66,4 +69,20 @@ def save_tokenizer(kind, folder, **changes):
     settings = {"tokenizer_class": KINDS[kind](folder), "chat_template": TEMPLATE}
     settings |= {"bos_token": "<s>", "eos_token": "</s>", "extra_special_tokens": CONTROLS[2:]}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | changes))
+    return folder
+
+
+def save_llama2(folder, **changes):
+    """A tokenizer.model, and beside it the tokenizer.json that transformers 4 made of one."""
+    save_tokenizer("bytes", folder, **changes)
+    _byte_fallback(folder, remove_extra_whitespaces=False)
+    model = ModelProto.FromString((folder / "tokenizer.model").read_bytes())
+    for piece in model.pieces:
+        if piece.piece.startswith("▁▁"):  # Its runs of spaces are merged last.
+            piece.score = -1e9
+    (folder / "tokenizer.model").write_bytes(model.SerializeToString())
+    tokenizer = AutoTokenizer.from_pretrained(folder).backend_tokenizer
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Sequence(steps), None
+    tokenizer.save(str(folder / "tokenizer.json"))
     return folder

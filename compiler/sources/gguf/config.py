@@ -67,6 +67,7 @@ def config_of(metadata: Mapping[str, Any], tensors: Tensors) -> Fields:
     heads = config["num_attention_heads"]
     head_size = config.setdefault("head_dim", config["hidden_size"] // heads)
     config.setdefault("num_key_value_heads", heads)
+    config.setdefault("rope_theta", 1e4)  # llama.cpp's default, whatever the family
     turned = own.pop("rope.dimension_count", head_size)
     has_rope = own.pop("rope.scaling.finetuned", True) or not kind.startswith("granite")
     if not has_rope:
@@ -112,6 +113,8 @@ def _scaling(own: Fields, tensors: Tensors) -> Fields | None:
         return scaling | {"attention_factor": own.pop("rope.scaling.attn_factor", 1.0)}
     if divisors := tensors.get("rope_freqs.weight"):
         return {"rope_type": "divided", "divisors": divisors.load().tolist()}
+    if scaling.get("factor"):
+        scaling.setdefault("rope_type", "linear")
     if "mscale_all_dim" in scaling:
         scaling["mscale"] = 1.0  # The file does not say, and llama.cpp assumes this.
     return None if scaling.get("rope_type", "none") == "none" else scaling
@@ -122,6 +125,17 @@ def _scaling(own: Fields, tensors: Tensors) -> Fields | None:
 
 def _smollm3(own: Fields, tensors: Tensors) -> Fields:
     return {"no_rope_layers": own.pop("attention.rope_pattern", None)}
+
+
+def _olmo2(own: Fields, tensors: Tensors) -> Fields:
+    if own.get("attention.sliding_window"):
+        raise UnsupportedModelError("OLMo 3, an olmo2 with sliding windows, is not implemented")
+    return {}
+
+
+def _gemma3(own: Fields, tensors: Tensors) -> Fields:
+    """Without a window, every layer sees the whole text."""
+    return {} if own.get("attention.sliding_window") else {"sliding_window_pattern": 1}
 
 
 def _mistral3(own: Fields, tensors: Tensors) -> Fields:
@@ -196,7 +210,7 @@ def _gemma4(own: Fields, tensors: Tensors) -> Fields:
         "num_kv_shared_layers": own.pop("attention.shared_kv_layers", 0),
         "use_double_wide_mlp": mlp_sizes[-1] != mlp_sizes[0],
         "hidden_size_per_layer_input": own.pop("embedding_length_per_layer_input"),
-        "enable_moe_block": bool(own.get("expert_count")),
+        "enable_moe_block": "blk.0.ffn_gate_inp.weight" in tensors,
         "num_experts": own.get("expert_count"),
         "top_k_experts": own.get("expert_used_count"),
     }
@@ -208,5 +222,6 @@ def _each_layer(own: Fields, key: str) -> list[int]:
 
 _SPECIAL: dict[str, Callable[[Fields, Tensors], Fields]] = {
     **{"smollm3": _smollm3, "mistral3": _mistral3, "phi3": _phi3, "lfm2": _lfm2},
-    **{"qwen35": _qwen3_5, "qwen35moe": _qwen3_5, "gemma4": _gemma4},
+    **{"qwen35": _qwen3_5, "qwen35moe": _qwen3_5, "gemma3": _gemma3, "gemma4": _gemma4},
+    "olmo2": _olmo2,
 }

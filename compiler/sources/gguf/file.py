@@ -1,5 +1,6 @@
 """The metadata and the tensors that a GGUF model's files hold."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,9 @@ from torch import Tensor
 
 from specc.compiler.sources.files import refuse_lfs_pointer
 from specc.runtime.errors import SpeccError
+
+_LIST_HEAD = struct.Struct("=IQ")  # the type and the number of its items
+_LENGTH = struct.Struct("=Q")
 
 
 @dataclass(frozen=True)
@@ -71,12 +75,37 @@ def read_files(paths: Sequence[Path]) -> tuple[dict[str, Any], dict[str, PackedT
     return parts[0][0], {tensor.name: tensor for _, tensors in parts for tensor in tensors}
 
 
+class _Reader(gguf.GGUFReader):
+    """Reads each list in one go. The library takes half a minute over a large vocabulary."""
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        types = gguf.GGUFValueType
+        if raw_type != types.ARRAY or self.byte_order == "S":
+            return super()._get_field_parts(orig_offs, raw_type)
+        content, end = self.data.data, orig_offs + _LIST_HEAD.size
+        kind, count = _LIST_HEAD.unpack_from(content, orig_offs)
+        if kind in self.gguf_scalar_to_np:
+            values = np.frombuffer(content, self.gguf_scalar_to_np[kind], count, end)
+            end += values.nbytes
+        elif kind == types.STRING:
+            texts = []
+            for _ in range(count):
+                start = end + _LENGTH.size
+                end = start + _LENGTH.unpack_from(content, end)[0]
+                texts.append(str(content[start:end], "utf-8"))
+            values = np.array(texts, object)
+        else:
+            return super()._get_field_parts(orig_offs, raw_type)
+        # The library gives any part back as a list, as long as it takes its items for numbers.
+        return end - orig_offs, [values], [0], [types.ARRAY, types.UINT8]
+
+
 def _read_part(path: Path) -> tuple[dict[str, Any], list[PackedTensor]]:
     refuse_lfs_pointer(path)
     try:
-        reader = gguf.GGUFReader(path)
+        reader = _Reader(path)
         metadata = {key: field.contents() for key, field in reader.fields.items()}
-    except (ValueError, IndexError, KeyError) as error:
+    except (ValueError, IndexError, KeyError, OverflowError, struct.error) as error:
         raise SpeccError(f"{path} is not a whole GGUF file ({error}); download it again") from error
     if reader.byte_order == "S":
         raise SpeccError(f"{path} is for processors of the other byte order; give the usual file")

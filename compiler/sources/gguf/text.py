@@ -1,7 +1,6 @@
 """A GGUF file's tokenizer, with the start token, stop tokens and templates that llama.cpp uses."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from tokenizers import Tokenizer, processors
@@ -20,7 +19,7 @@ _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 
 _END_TEXTS = (
     *("</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<end_of_utterance>"),
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]"),
-    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
 # Each of these ends an answer too. The text counts only where the file gives no id.
@@ -76,6 +75,8 @@ def _stop_tokens(fields: Fields) -> set[int]:
     ids = {token: n for n, token in enumerate(fields["tokens"])}
     if "<end_of_turn>" in ids or "<turn|>" in ids:  # In Gemma's vocabularies, it is an HTML tag.
         ids.pop("</s>", None)
+    if "<|return|>" in ids and "<|call|>" in ids:  # There, it only ends a part of an answer.
+        ids.pop("<|end|>", None)
     stops = {ids[text] for text in _END_TEXTS if text in ids}
     for role, texts in _END_ROLES.items():
         given = _id(fields, role)
@@ -88,15 +89,19 @@ def _add_around(tokenizer: Tokenizer, start: int | None, end: int | None) -> Non
     ids = {role: n for role, n in (("start", start), ("end", end)) if n is not None}
     tokenizer.post_processor = processors.TemplateProcessing(
         single=[piece for piece in ("start", "$A", "end") if piece in (*ids, "$A")],
-        special_tokens=[*ids.items()],
+        special_tokens=[
+            {"id": role, "ids": [n], "tokens": [tokenizer.id_to_token(n)]}
+            for role, n in ids.items()
+        ],
     )
 
 
 def _with_start_token(theirs: Any, template: str) -> str:
     """llama.cpp gives a chat its start token even if the template leaves it out."""
-    with suppress(Exception):  # a template that cannot render this chat stays as it is
-        chat = [{"role": "user", "content": "Hello"}]
+    chat = [{"role": "user", "content": "Hello"}]
+    try:
         text = theirs.apply_chat_template(chat, tools=[], chat_template=template, tokenize=False)
-        if not text.lstrip().startswith(theirs.bos_token):
-            return "{{ bos_token }}" + template
-    return template
+        has_it = text.lstrip().startswith(theirs.bos_token)
+    except Exception:  # A template may raise any error for a chat that it does not take.
+        has_it = "bos_token" in template or theirs.bos_token in template
+    return template if has_it else "{{ bos_token }}" + template

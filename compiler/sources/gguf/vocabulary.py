@@ -1,6 +1,7 @@
 """Builds the tokenizer that gives llama.cpp's ids for a GGUF file's vocabulary."""
 
 from collections.abc import Collection, Mapping, Sequence
+from math import inf
 from typing import Any, NamedTuple
 
 from gguf import TokenType
@@ -25,15 +26,15 @@ _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        "gpt-2 phi-2 mpt olmo granite-docling": _Splitting([GPT2]),
-        "smollm starcoder refact command-r": _Splitting([_DIGIT, GPT2]),
+        "gpt-2 phi-2 mpt olmo granite-docling trillion mellum a.x-4.0": _Splitting([GPT2]),
+        "smollm starcoder refact command-r minerva-7b": _Splitting([_DIGIT, GPT2]),
         "llama-bpe llama3 llama-v3 lfm2": _Splitting([LLAMA3], True, True),
-        "falcon3 falcon-h1 midm-2.0 jina-v5-nano": _Splitting([LLAMA3], True, True),
+        "falcon3 falcon-h1 midm-2.0": _Splitting([LLAMA3], True, True),
         "dbrx smaug-bpe": _Splitting([LLAMA3]),
-        "qwen2 deepseek-r1-qwen stablelm2 kormo f2llmv2 megrez": _Splitting([QWEN2]),
+        "qwen2 deepseek-r1-qwen stablelm2 kormo megrez": _Splitting([QWEN2]),
         "qwen35": _Splitting([QWEN3_5]),
         "tekken pixtral": _Splitting([TEKKEN], True, True),
-        "gpt-4o llama4 kanana2 talkie minimax-m2": _Splitting([GPT4O]),
+        "gpt-4o llama4 kanana2": _Splitting([GPT4O]),
         "deepseek-coder": _Splitting([r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT]),
         "falcon": _Splitting([f"[{_PUNCTUATION}`]+", GPT2, _THREE_DIGITS]),
         "default": _Splitting([f"[{_PUNCTUATION}]+", GPT2, r"\p{N}+", _THREE_DIGITS]),
@@ -83,9 +84,12 @@ def adds_start_token(fields: Fields) -> bool:
 
 
 def _kind(fields: Fields) -> str:
-    kind = "gemma4" if fields.get("pre") == "gemma4" else fields["model"]
+    kind = fields["model"]
+    kind = "gemma4" if (kind, fields.get("pre")) == ("gpt2", "gemma4") else kind
     if kind not in ("gpt2", "llama", "gemma4"):
         raise UnsupportedModelError(f"the tokenizer model {kind} is not implemented")
+    if kind != "llama" and fields.get("metaspace.prepend_scheme", "never") != "never":
+        raise UnsupportedModelError(f"a {kind} tokenizer that prepends a space is not implemented")
     return str(kind)
 
 
@@ -103,7 +107,7 @@ def _without_added_tokens(fields: Fields, ids: dict[str, int], special: set[str]
     kind = _kind(fields)
     if kind == "llama":
         scores = fields.get("scores") or [0] * len(ids)
-        merges = merges_by_score({t: scores[n] for t, n in ids.items() if t not in special})
+        merges = _merges_by_score({t: scores[n] for t, n in ids.items() if t not in special})
     else:
         merges = _listed_merges(fields["merges"], ids)
     if kind == "gpt2":
@@ -134,10 +138,12 @@ def _listed_merges(lines: Sequence[str], ids: Mapping[str, int]) -> list[tuple[s
     return [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
 
 
-def merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+def _merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
     """SentencePiece joins the two neighbours that make the token with the best score."""
-    if len({*scores.values()}) == 1:  # The scores are lost, but a vocabulary is in their order.
-        scores = {token: -n for n, token in enumerate(scores)}
+    if len({*scores.values()}) == 1:
+        # The scores are lost, but the tokens are in their order. Llama 2 and Mistral put only
+        # their runs of spaces last.
+        scores = {token: -n if token.strip(_SPACE) else -inf for n, token in enumerate(scores)}
     pairs = [(token[:cut], token[cut:]) for token in scores for cut in range(1, len(token))]
     pairs = [(left, right) for left, right in pairs if left in scores and right in scores]
     # The leftmost pair wins a tie, so a run of spaces grows from its start.

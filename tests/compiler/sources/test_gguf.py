@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from specc.compiler.bundling import compile_bundle
 from specc.compiler.sources.gguf import location
+from specc.compiler.sources.gguf.config import config_of
 from specc.compiler.sources.gguf.file import read_files
 from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.compiler.sources.opening import open_source
@@ -118,6 +119,43 @@ def test_a_part_of_a_packed_tensor_is_that_part_of_the_whole(write, type_):
             assert part.load().equal(right)
 
 
+def test_the_metadata_is_what_the_librarys_own_reader_gives(write):
+    path = write(change=lambda w: [w.add_array("a", [True, False]), w.add_array("b", [0.5, -1.0])])
+    fields = gguf.GGUFReader(path).fields
+    assert read_files([path])[0] == {key: field.contents() for key, field in fields.items()}
+
+
+@pytest.mark.parametrize(
+    ("kind", "stated", "right"),
+    [
+        ("llama", {"expert_count": 8}, {"model_type": "mixtral", "rope_theta": 1e4}),
+        ("gemma3", {}, {"sliding_window_pattern": 1}),
+        (
+            "llama",
+            {"rope.scaling.factor": 4.0},
+            {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+        ),
+    ],
+)
+def test_what_a_file_leaves_out_has_llama_cpps_default(kind, stated, right):
+    own = {"block_count": 2, "embedding_length": 64, "attention.head_count": 4} | stated
+    metadata = {f"{kind}.{key}": value for key, value in own.items()}
+    tensors = {"token_embd.weight": np.ones((9, 64))}
+    config = config_of(metadata | {"general.architecture": kind}, tensors)
+    assert {key: config[key] for key in right} == right
+
+
+def test_an_answer_stops_at_an_end_token_that_has_no_id_in_the_file(write, tmp_path):
+    *answer, end = tiny.greedy(theirs(write()), TOKENS, 4)
+
+    def rename(writer):
+        writer.kv_data[0]["tokenizer.ggml.tokens"].value[end] = "<end_of_turn>"
+
+    compile_bundle(str(write(change=rename)), tmp_path / "out", weights="fp32")
+    result = load(tmp_path / "out").generate(TOKENS, max_tokens=20)
+    assert (result.token_ids, result.finish_reason) == (answer, "stop")
+
+
 def test_its_own_tokenizer_and_template_answer_a_chat(write, tmp_path):
     path, chat = write(), [{"role": "user", "content": "if the café's value is true"}]
     compile_bundle(str(path), tmp_path / "out", weights="fp32")
@@ -126,6 +164,14 @@ def test_its_own_tokenizer_and_template_answer_a_chat(write, tmp_path):
     result = load(tmp_path / "out").generate(chat, max_tokens=8)
     assert result.stats.prompt_tokens == len(prompt)
     assert result.token_ids == tiny.greedy(theirs(path), prompt, 8)
+
+
+def test_another_tokenizer_stands_in_for_one_that_is_refused(write, tmp_path):
+    folder = vocabularies.save_tokenizer("byte-level", tmp_path)
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    compile_bundle(str(write(pre="unheard-of")), tmp_path / "out", tokenizer=str(folder))
+    result = load(tmp_path / "out").generate(" the", raw=True, max_tokens=1)
+    assert result.stats.prompt_tokens == 1
 
 
 def test_q4_0_keeps_its_integers(write, tmp_path):
@@ -142,6 +188,7 @@ def test_q4_0_keeps_its_integers(write, tmp_path):
     ("settings", "cause"),
     [
         ({"kind": "mamba"}, "not of mamba"),
+        ({"kind": "olmo2", "change": lambda w: w.add_sliding_window(8)}, "OLMo 3, an olmo2"),
         ({"pre": "unheard-of"}, "pre-tokenizer unheard-of is not .*; name the original model"),
         ({"change": lambda w: w.add_clamp_kqv(8.0)}, "llama.attention.clamp_kqv is not"),
         ({"change": lambda w: w.add_uint16("split.count", 3)}, "end the name with -00001-of-00003"),
