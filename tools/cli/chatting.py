@@ -29,6 +29,7 @@ _ROOM_TO_ANSWER = 4  # earlier turns make way until this part of the context is 
 @flags.model
 @flags.system
 @max_tokens(default=2048)
+@flags.generation_config(default=True)
 @flags.sampling
 @flags.reasoning_effort
 @flag("--tree", flags.TREE_HELP, default=Options.tree)
@@ -39,13 +40,17 @@ def chat(
     system: str | None,
     hardware: Hardware,
     cache_tokens: int | None,
+    generation_config: bool,
     **request: Any,
 ) -> None:
     """Chat with MODEL, which is a bundle or any SOURCE. Each line of piped input is a turn."""
     options, cache = Options(**request, split_reasoning=True), CacheOptions(cache_tokens)
     with closing(Service.open(model.locate(hardware, note), hardware, cache)) as service:
-        if not service.encoder.template_source:
+        if not service.encoder.chat_format(has_tools=False):
             raise SpeccError("this model has no chat template; use `specc generate`")
+        if generation_config:
+            service.follow_checkpoint(note)
+        options = flags.with_defaults(options, service.defaults)
         is_typed = sys.stdin is not None and sys.stdin.isatty()
         conversation = _Conversation(service, options, system, stoppable=is_typed)
         for line in filter(None, map(str.strip, _typed() if is_typed else _piped())):

@@ -1,8 +1,8 @@
 """The flags that several commands take, and their helpers."""
 
 import os
-from collections.abc import Callable
-from dataclasses import fields
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,6 @@ from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.distributed import launch
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.options import CacheOptions, Hardware, Options
-from specc.runtime.scheduling.service import checkpoint_defaults
 from specc.runtime.store.locating import ModelChoice
 from specc.runtime.text.formats import CALL_FORMATS
 from specc.tools.command import flag, note
@@ -47,7 +46,7 @@ generation_config = partial(
 )
 tool_format = flag(
     "--tool-format",
-    "Read tool calls in this format, instead of the one that the chat template shows.",
+    "Read tool calls in this format, instead of the one that the chat template uses.",
     type=click.Choice(CALL_FORMATS),
 )
 split_reasoning = flag(
@@ -95,20 +94,17 @@ def model(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def sampling(command: Callable[..., None]) -> Callable[..., None]:
-    @wraps(command)
-    def run(model: ModelChoice, generation_config: bool, **rest: Any) -> None:
-        source_of = click.get_current_context().get_parameter_source
-        defaults = {}
-        if generation_config:
-            hardware = Hardware(*(rest[field.name] for field in fields(Hardware)))
-            defaults = checkpoint_defaults(model.locate(hardware, lambda message: None))
-        rest |= {n: v for n, v in defaults.items() if source_of(n) is ParameterSource.DEFAULT}
-        command(model=model, **rest)
-
-    flagged = flag("--seed", "Seed the sampling, so that a run repeats.", type=int)(run)
+    flagged = flag("--seed", "Seed the sampling, so that a run repeats.", type=int)(command)
     for name, text in reversed(_SAMPLING_HELP.items()):
         flagged = flag(f"--{name.replace('_', '-')}", text, default=getattr(Options, name))(flagged)
-    return generation_config(default=False)(flagged)
+    return flagged
+
+
+def with_defaults(options: Options, defaults: Mapping[str, Any]) -> Options:
+    """The checkpoint's defaults take the place of the flags that were left out."""
+    source_of = click.get_current_context().get_parameter_source
+    left_out = (name for name in defaults if source_of(name) is ParameterSource.DEFAULT)
+    return replace(options, **{name: defaults[name] for name in left_out})
 
 
 def hardware(command: Callable[..., None]) -> Callable[..., None]:

@@ -44,6 +44,7 @@ _TEXT_FILE: dict[str, Any] = {"type": flags.path_type, "callback": _text_of, "me
 @flags.raw
 @flags.system
 @max_tokens(default=Options.max_tokens)
+@flags.generation_config(default=False)
 @flags.sampling
 @flag("--stop", "End the answer before this text. You can give several.", multiple=True)
 @flag("--logprobs", "Add log-probabilities to --json, with this many alternatives.", type=int)
@@ -80,6 +81,7 @@ def generate(
     prefix_sharing: bool,
     as_json: bool,
     trace: Path | None,
+    generation_config: bool,
     **request: Any,
 ) -> None:
     """Answer PROMPT with MODEL, which is a bundle or any SOURCE.
@@ -93,7 +95,9 @@ def generate(
         raise SpeccError("--system needs the chat template; leave out --raw")
     lines = [_with_system(line, system) for line in _given_prompts(prompt, prompts)]
     cache = CacheOptions(cache_tokens, prefix_sharing)
-    service = Service.open(model.locate(hardware, note), hardware, cache)
+    bundle = model.locate(hardware, note)
+    service = Service.open(bundle, hardware, cache, generation_config=generation_config)
+    options = flags.with_defaults(options, service.defaults)
     page = TracePage(service.vocabulary)
     answers = stream_all(service, lines, options, keep_steps=bool(trace), own_options=True)
     for line, (stream, steps) in zip(lines, answers, strict=True):

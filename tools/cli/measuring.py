@@ -13,6 +13,7 @@ from specc.runtime.bundle.files import Bundle
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import open_runners
 from specc.runtime.options import VERIFIERS, Hardware, Options
+from specc.runtime.scheduling.service import checkpoint_defaults
 from specc.runtime.store.locating import ModelChoice
 from specc.tools.bench import concurrency, decoding
 from specc.tools.bench.report import format_report
@@ -45,6 +46,7 @@ def _levels(text: str) -> list[int]:
 @per_task()
 @flags.raw
 @max_tokens(default=128)
+@flags.generation_config(default=False)
 @flags.sampling
 @flag("--tree trees", f"{flags.TREE_HELP} Repeat it to compare shapes.", multiple=True)
 @flag(
@@ -75,15 +77,17 @@ def bench(
     cache_tokens: int | None,
     as_json: bool,
     plot: Path | None,
+    generation_config: bool,
     **request: Any,
 ) -> None:
     """Time MODEL with and without speculation. The default trees are 1,1,1,1 and auto."""
+    options = Options(**request)
+    if generation_config:
+        options = flags.with_defaults(options, checkpoint_defaults(model.locate(hardware, note)))
     if levels:
         if plot:
             raise SpeccError("--plot draws one request at a time; leave out --concurrency")
-        modes = decoding.modes_for(
-            Options(**request), trees or concurrency.DEFAULT_TREES, verifiers
-        )
+        modes = decoding.modes_for(options, trees or concurrency.DEFAULT_TREES, verifiers)
         files = [prompts] if prompts else [BUILT_IN_PROMPTS, MORE_PROMPTS]
         lines = decoding.sample_tasks([x for file in files for x in read_prompts(file)], per_task)
         bundle = model.locate(hardware, note)
@@ -99,7 +103,7 @@ def bench(
             from specc.tools.bench import plot as bench_plot
         bench_plot.check_format(plot)
         trees = trees or bench_plot.TREES
-    modes = decoding.modes_for(Options(**request), trees or decoding.DEFAULT_TREES, verifiers)
+    modes = decoding.modes_for(options, trees or decoding.DEFAULT_TREES, verifiers)
     lines = decoding.sample_tasks(read_prompts(prompts or BUILT_IN_PROMPTS), per_task)
     bundle = model.locate(hardware, note)
     report = decoding.run(bundle, lines, modes, hardware, time_paths=bool(plot), announce=note)
