@@ -35,8 +35,8 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.execution.runner import open_runners
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import CacheOptions, Hardware
+from specc.runtime.text.chat_format import ChatFormat
 
-__all__ = ["compile_bundle", "plan_models", "write_bundle"]
 _TOKENIZER_NAME = "tokenizer.json"
 
 
@@ -83,6 +83,7 @@ def compile_bundle(
             with blaming_the_drafter(), suppress(*excused):
                 require_same_tokens(text, drafter.read_text_assets(), drafter.name)
         _require_embeddings(target, text)
+        _prove_tools(target, text, announce)
         shares = divide(target.name, target.architecture, backend, stages, tensor_parallel)
         drafters, names = drafters + own, [*drafts, *[source] * len(own)]
         heads = [
@@ -153,6 +154,12 @@ def _write_head(writer: BundleWriter, head: Planned, announce: Announce) -> Mode
     """It cannot run by itself, so it is neither calibrated nor measured."""
     announce(f"Compiling {head.source.name} with {head.entry.types['weights']} weights")
     return writer.write_model(head, Calibration())
+
+
+def _prove_tools(target: Source, text: TextAssets, announce: Announce) -> None:
+    chat = ChatFormat.of(text.tokenizer, text.entry(), has_tools=True)
+    if chat and chat.proven_format is None:
+        announce(f"{target.name} writes tool calls in no format that specc reads, so it takes none")
 
 
 def _require_embeddings(target: Source, text: TextAssets) -> None:

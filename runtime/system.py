@@ -138,7 +138,9 @@ def resident_memory(process: int | None = None) -> int:
 def peak_memory(process: int | None = None) -> int:
     """Resident bytes, which psutil does not track on Linux; 0 if they are unknown."""
     if sys.platform == "win32":
-        return int(psutil.Process(process).memory_info().peak_wset)
+        with suppress(psutil.Error):
+            return int(psutil.Process(process).memory_info().peak_wset)
+        return 0
     if sys.platform == "darwin":  # which counts bytes, and tells only a process's own peak
         own = _own_usage("ru_maxrss")
         with suppress(psutil.Error):

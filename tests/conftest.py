@@ -6,7 +6,8 @@ from functools import cache, partial
 import pytest
 from hypothesis import settings
 
-from specc.compiler.bundling import compile_bundle, plan_models, write_bundle
+from specc.compiler.bundling import compile_bundle, write_bundle
+from specc.compiler.lowering.plan import plan_models
 from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError
 from specc.runtime.engines.cpu.library import Cpu

@@ -45,7 +45,9 @@ class Answer:
         self.prompt = prompt.tokens
         # A grammar has allowed the first token with its space.
         continues = prompt.is_continued or options.is_constrained
-        detokenizer = Detokenizer(vocabulary, continues, parsed=parser is not None)
+        # Thinking that stays in a chat's text keeps its markers, or nobody could find its end.
+        shown = vocabulary.markers if parser else vocabulary.thinking_markers if prompt.chat else ()
+        detokenizer = Detokenizer(vocabulary, continues, shown)
         self._transcript = Transcript(detokenizer, Stops(options.stop, vocabulary.controls))
         self._parser = parser
         self._end_tokens = end_tokens

@@ -11,7 +11,7 @@ from specc.runtime.scheduling.exchanges import Exchange, Exchanges
 from specc.runtime.scheduling.jobs import Job
 from specc.runtime.speculation.decode import Request
 from specc.runtime.speculation.guide import Guide
-from specc.runtime.text.formats import Thinking, call_format
+from specc.runtime.text.formats import CALL_FORMATS, Thinking
 from specc.runtime.text.grammar.compiling import GrammarCompiler
 from specc.runtime.text.grammar.matcher import Grammar
 from specc.runtime.text.grammar.writing import answer_grammar
@@ -19,6 +19,7 @@ from specc.runtime.text.parser import AnswerParser
 from specc.runtime.text.prompts import Encoded, PromptEncoder
 
 _TAIL = 16  # tokens of a prompt, which show whether it has opened or closed the thinking
+_UNUSED = CALL_FORMATS["hermes"]  # Without tools, no call is written or read.
 
 NewRequest = Callable[[Sequence[int], Options, Guide | None, Scope], Request]
 
@@ -29,7 +30,7 @@ class Planner:
     ) -> None:
         self.grammars = GrammarCompiler(encoder.vocabulary, vocab_size, end_tokens)
         self._vocabulary = encoder.vocabulary
-        self._template = encoder.template_source
+        self._chat_format = encoder.chat_format
         self._vocab_size = vocab_size
         self._end_tokens = end_tokens
         self._exchanges = None if shared_cache else Exchanges()
@@ -39,10 +40,13 @@ class Planner:
     ) -> list[Job]:
         """One for each choice of each prompt. The choices may differ only in their seeds."""
         options, jobs = choices[0], []
-        form, named = (
-            call_format(self._template, options.tool_format),
-            Scope.named(options.cache_salt),
-        )
+        for prompt in prompts:
+            self._require_fit(prompt, options)
+        chat_format = self._chat_format(has_tools=bool(options.functions))
+        template, form = chat_format.template.source if chat_format else "", _UNUSED
+        if chat_format and options.functions:
+            form = chat_format.call_format(options.tool_format)
+        named = Scope.named(options.cache_salt)
         ends = {*(() if options.ignore_eos else self._end_tokens), *options.stop_token_ids}
         exchanges = self._begin_exchanges(prompts, options)
 
@@ -53,9 +57,8 @@ class Planner:
             )
 
         for index, prompt in enumerate(prompts):
-            self._require_fit(prompt, options)
             exchange = exchanges[index] if exchanges else None
-            thinking = self._thinking(prompt) if options.splits_reasoning else None
+            thinking = self._thinking(prompt, template) if options.splits_reasoning else None
             grammar = grammar_after(thinking) if options.is_constrained else None
             for choice in choices:
                 parser = guide = None
@@ -81,9 +84,9 @@ class Planner:
                 begun.append(self._exchanges.begin(given, siblings=begun))
         return begun
 
-    def _thinking(self, prompt: Encoded) -> Thinking | None:
+    def _thinking(self, prompt: Encoded, template: str) -> Thinking | None:
         tail = "".join(map(self._vocabulary.text_of, prompt.tokens[-_TAIL:]))
-        return Thinking.after(tail, "" if prompt.is_continued else self._template)
+        return Thinking.after(tail, "" if prompt.is_continued else template)
 
     def _require_fit(self, prompt: Encoded, options: Options) -> None:
         if (token := max(prompt.tokens)) >= self._vocab_size:

@@ -8,6 +8,7 @@ import numpy as np
 from specc.runtime.errors import RequestFailedError
 from specc.runtime.limits import MASK_SECONDS
 from specc.runtime.text.grammar.matcher import Mask, Matcher
+from specc.runtime.text.grammar.refusals import plainly
 
 
 class Guide:
@@ -27,7 +28,8 @@ class Guide:
         """None allows all."""
         mask = self._mask(path)
         if self._matcher and mask is not None and not mask.any():
-            raise RequestFailedError(f"the grammar could not go on: {self._matcher.failure}")
+            cause = plainly(self._matcher.failure)
+            raise RequestFailedError(f"the grammar could not go on: {cause}")
         return mask
 
     def for_drafters(self, path: tuple[int, ...]) -> Mask | None:

@@ -1,6 +1,5 @@
 """Reads the tool calls that follow an opener. Their first characters show their form."""
 
-import json
 import re
 import secrets
 import string
@@ -9,24 +8,30 @@ from typing import Any
 
 from specc.runtime.results import ToolCall
 from specc.runtime.text import formats
-from specc.runtime.text.grammar import schemas
 from specc.runtime.text.cursor import Cursor, Wait
+from specc.runtime.text.json_schema.readings import (
+    END_PARAMETER,
+    PARAMETER,
+    Reading,
+    properties,
+)
+from specc.runtime.text.literals import WORDS, NoCallError, has_more, loads, portable, read_members
 from specc.runtime.values import TOOL_NAME, Function
 
 _NAME = re.compile(r"[\w.:/-]*")
 _KEY = re.compile(r"[^<>\n]*")
 _IN_STRING = re.compile(r'[^"\\]*')
 _BETWEEN_STRINGS = re.compile(r"[\s\w,:.+-]*")
-_PYTHON_WORDS = {"True": True, "False": False, "None": None}
-_ID_LENGTH = 9  # the only one that Mistral's templates take
 
 
-class NoCallError(ValueError):
-    """The cursor stays where that became clear."""
-
-
-def read_calls(cursor: Cursor, functions: Mapping[str, Function]) -> Wait[list[ToolCall]]:
+def read_calls(
+    cursor: Cursor, functions: Mapping[str, Function], notation: formats.Notation
+) -> Wait[list[ToolCall]]:
     yield from cursor.skip()
+    if notation == "gemma" and (yield from cursor.take(formats.GEMMA_CALL)):
+        return [(yield from _with_members(cursor, "{}"))]
+    if notation == "python" and not (yield from cursor.peek("{", "[{")):
+        return (yield from _in_python(cursor))
     if (yield from cursor.take(formats.FUNCTION)):
         return [(yield from _tagged(cursor, functions))]
     if not (yield from cursor.peek("{", "[")):
@@ -38,7 +43,7 @@ def read_calls(cursor: Cursor, functions: Mapping[str, Function]) -> Wait[list[T
 def _from_object(fields: Any) -> ToolCall:
     match fields:
         case {"name": name, "arguments": arguments} | {"name": name, "parameters": arguments}:
-            return _call(name, _loads(arguments) if isinstance(arguments, str) else arguments)
+            return _call(name, loads(arguments) if isinstance(arguments, str) else arguments)
         case {"name": name, **others} if not others:
             return _call(name, {})
     raise NoCallError
@@ -47,17 +52,38 @@ def _from_object(fields: Any) -> ToolCall:
 def _call(name: Any, arguments: Any) -> ToolCall:
     if not (isinstance(name, str) and TOOL_NAME.fullmatch(name) and isinstance(arguments, dict)):
         raise NoCallError
-    letters = (secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
+    letters = (
+        secrets.choice(string.ascii_letters + string.digits) for _ in range(formats.CALL_ID_LENGTH)
+    )
     return ToolCall(id="".join(letters), name=name, arguments=arguments)
 
 
 def _named(cursor: Cursor) -> Wait[ToolCall]:
-    name = yield from _run(cursor, _NAME)
+    name = yield from cursor.run(_NAME)
     if (yield from cursor.take(formats.CALL_ID)):
         yield from cursor.skip(_NAME)
     yield from cursor.take(formats.ARGUMENTS)
     yield from cursor.skip()
     return _call(name, (yield from _json(cursor)))
+
+
+def _with_members(cursor: Cursor, brackets: str) -> Wait[ToolCall]:
+    name = yield from cursor.run(_NAME)
+    if not (yield from cursor.take(brackets[0])):
+        raise NoCallError
+    return _call(name, portable((yield from read_members(cursor, brackets[1]))))
+
+
+def _in_python(cursor: Cursor) -> Wait[list[ToolCall]]:
+    """A list of calls, or one by itself."""
+    if not (yield from cursor.take("[")):
+        return [(yield from _with_members(cursor, "()"))]
+    calls: list[ToolCall] = []
+    while (yield from has_more(cursor, "]", is_first=not calls)):
+        calls.append((yield from _with_members(cursor, "()")))
+    if not calls:
+        raise NoCallError
+    return calls
 
 
 def _json(cursor: Cursor) -> Wait[Any]:
@@ -69,7 +95,7 @@ def _json(cursor: Cursor) -> Wait[Any]:
         else:
             depth += 1 if mark in "{[" else -1
         if depth <= 0:
-            return _loads(cursor.text[start : cursor.at])
+            return loads(cursor.text[start : cursor.at])
         yield from cursor.skip(_BETWEEN_STRINGS)
     raise NoCallError
 
@@ -80,63 +106,49 @@ def _rest_of_string(cursor: Cursor) -> Wait[None]:
         yield from cursor.skip(_IN_STRING)
 
 
-def _loads(text: str) -> Any:
-    try:
-        value = json.loads(text, strict=False)  # models leave line breaks in their strings
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # or no client can read it
-    except (ValueError, RecursionError) as error:
-        raise NoCallError from error
-    return value
-
-
 def _tagged(cursor: Cursor, functions: Mapping[str, Function]) -> Wait[ToolCall]:
-    name, arguments = (yield from _rest_of_tag(cursor)), {}
-    root = functions[name].parameters if name in functions else {}
-    known = schemas.properties(root)
+    name, texts = (yield from _rest_of_tag(cursor)), {}
+    _, root, is_strict = functions.get(name) or Function(name, {}, False)
+    known = properties(root, {})
     yield from cursor.skip()
-    while (yield from cursor.take(formats.PARAMETER)):
+    while (yield from cursor.take(PARAMETER)):
         key = yield from _rest_of_tag(cursor)
-        others = [other for other in known if other != key and other not in arguments]
-        text = yield from _tagged_value(cursor, others)
-        arguments[key] = _typed(text, [*schemas.alternatives(known.get(key), root)])
+        others = [other for other in known if other != key and other not in texts]
+        texts[key] = yield from _tagged_value(cursor, others, is_strict)
         yield from cursor.skip()
     if not (yield from cursor.take(formats.END_FUNCTION)):
         raise NoCallError
-    return _call(name, arguments)
+    # Any argument may tell which alternative of the schema gives the others their types.
+    known = properties(root, {key: [text] for key, text in texts.items()})
+    readings = {key: Reading.of(known.get(key), root) for key in texts}
+    return _call(name, {key: _typed(text, readings[key]) for key, text in texts.items()})
 
 
-def _tagged_value(cursor: Cursor, other_keys: list[str]) -> Wait[str]:
+def _tagged_value(cursor: Cursor, other_keys: list[str], is_strict: bool) -> Wait[str]:
     """A value on lines of its own may hold tags. If its closer is missing, the next tag ends it."""
-    start, ends = cursor.at, [formats.END_PARAMETER]
-    if (yield from cursor.peek("\n")):
-        tags = [*ends, formats.END_FUNCTION, *(f"{formats.PARAMETER}{key}>" for key in other_keys)]
-        ends = [*(f"\n{tag}" for tag in tags), f"{formats.END_PARAMETER}\n<"]
+    start, ends = cursor.at, [END_PARAMETER]
+    if is_strict and (yield from cursor.take("\n")):  # Its grammar forgets no closer.
+        ends = [f"\n{END_PARAMETER}"]
+    elif (yield from cursor.peek("\n")):
+        tags = [*ends, formats.END_FUNCTION, *(f"{PARAMETER}{key}>" for key in other_keys)]
+        ends = [*(f"\n{tag}" for tag in tags), f"{END_PARAMETER}\n<"]
     if not (yield from cursor.seek(*ends)):
         raise NoCallError
     text = cursor.text[start : cursor.at].removeprefix("\n")
     yield from cursor.skip()
-    yield from cursor.take(formats.END_PARAMETER)
+    yield from cursor.take(END_PARAMETER)
     return text
 
 
-def _typed(text: str, alternatives: list[Mapping[str, Any]]) -> Any:
-    if any(map(schemas.is_string, alternatives)):
-        nullable = any(schema.get("type") == "null" for schema in alternatives)
-        return None if nullable and text == "null" else text
+def _typed(text: str, reading: Reading) -> Any:
     try:
-        return _loads(text)
+        return text if reading.is_string(text) else loads(text)
     except NoCallError:
-        return _PYTHON_WORDS.get(text, text)
+        return WORDS.get(text, text)
 
 
 def _rest_of_tag(cursor: Cursor) -> Wait[str]:
-    name = yield from _run(cursor, _KEY)
+    name = yield from cursor.run(_KEY)
     if not (yield from cursor.take(">")):
         raise NoCallError
     return name
-
-
-def _run(cursor: Cursor, characters: re.Pattern[str]) -> Wait[str]:
-    start = cursor.at
-    yield from cursor.skip(characters)
-    return cursor.text[start : cursor.at]

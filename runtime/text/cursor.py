@@ -56,6 +56,12 @@ class Cursor:
                 return
             yield
 
+    def run(self, characters: re.Pattern[str]) -> Wait[str]:
+        """Like `skip`, and returns what it has passed."""
+        start = self.at
+        yield from self.skip(characters)
+        return self.text[start : self.at]
+
     def seek(self, *markers: str) -> Wait[str]:
         """Stops before the first marker and returns it, or else at the end."""
         starts = re.escape("".join(marker[0] for marker in markers))

@@ -1,6 +1,7 @@
 """Turns tokens into text as they arrive, never splitting a character."""
 
 from codecs import utf_8_decode
+from collections.abc import Container
 
 from specc.runtime.text.vocabulary import REPLACEMENT, Vocabulary
 
@@ -11,13 +12,13 @@ class Detokenizer:
     """It works on bytes, so a token costs the same whatever came before it."""
 
     def __init__(
-        self, vocabulary: Vocabulary, continues: bool = False, parsed: bool = False
+        self, vocabulary: Vocabulary, continues: bool = False, shown: Container[int] = ()
     ) -> None:
         """A text that `continues` a raw prompt keeps its first space.
 
-        One that will be `parsed` keeps the control tokens that mark thinking and tool calls.
+        Of the control tokens, only those in `shown` become text.
         """
-        self._shown = vocabulary.markers if parsed else frozenset()
+        self._shown = shown
         self.started = continues
         self._vocabulary = vocabulary
         self._unfinished = b""  # the start of a character; at the end of a text it is dropped

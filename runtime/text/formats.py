@@ -3,21 +3,26 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
-from specc.runtime.errors import SpeccError
+from specc.runtime.text.json_schema.notations import GEMMA, GEMMA_QUOTE
+from specc.runtime.text.json_schema.readings import END_PARAMETER, PARAMETER, unquoted
 
-THINKING = {"<think>": "</think>", "[THINK]": "[/THINK]"}  # openers, and their closers
+# The openers of thinking, and their closers.
+THINKING = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 FUNCTION, END_FUNCTION = "<function=", "</function>"
-PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 CALL_ID, ARGUMENTS = "[CALL_ID]", "[ARGS]"
+CALL_ID_LENGTH = 9  # the only one that Mistral's templates take
+GEMMA_CALL = "call:"
+
+# How arguments are written: {"a": "b"}, <parameter=a>b</parameter>, {a:<|"|>b<|"|>} or a="b".
+Notation = Literal["json", "tags", "gemma", "python"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
     """Calls are `opener start call separator call end`, and one is `head arguments tail`."""
 
-    sign: str  # what only this format's chat templates hold, of those below it
     opener: str
     other_openers: tuple[str, ...] = ()  # that its models also write
     start: str = ""
@@ -26,69 +31,95 @@ class CallFormat:
     separator: str | None = None  # None if an answer has one call at most
     end: str = ""
     is_bare: bool = False  # an answer may be a call with no opener
-    is_tagged: bool = False  # each argument stands between tags, instead of in JSON
+    notation: Notation = "json"
+
+    @property
+    def is_tagged(self) -> bool:
+        return self.notation == "tags"
 
     def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
         written = [
             self.head % call["name"] + self._arguments(call["arguments"]) + self.tail
             for call in calls
         ]
-        opener = "" if self.is_bare else self.opener
-        return opener + self.start + (self.separator or "; ").join(written) + self.end
+        return self._beginning + (self.separator or "; ").join(written) + self.end
 
-    def _arguments(self, arguments: Any) -> str:
-        def spelled(value: Any) -> str:
-            return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    def up_to_name(self, name: str) -> str:
+        """The start of a call, which tells it from the other formats."""
+        return self._beginning + self.head.partition("%s")[0] + name
 
-        if not (self.is_tagged and isinstance(arguments, Mapping)):
-            return spelled(arguments)
+    @property
+    def _beginning(self) -> str:
+        return ("" if self.is_bare else self.opener) + self.start
+
+    def _arguments(self, arguments: Mapping[str, Any] | str) -> str:
+        if isinstance(arguments, str) or self.notation == "json":
+            return unquoted(arguments)
         pairs = arguments.items()
-        return "".join(f"{PARAMETER}{k}>\n{spelled(v)}\n{END_PARAMETER}\n" for k, v in pairs)
+        if self.notation == "python":
+            return ", ".join(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in pairs)
+        if self.notation == "gemma":
+            return _in_gemma(arguments)
+        return "".join(f"{PARAMETER}{k}>\n{unquoted(v)}\n{END_PARAMETER}\n" for k, v in pairs)
+
+
+def _in_gemma(value: Any) -> str:
+    if isinstance(value, Mapping):
+        pairs = (f"{GEMMA.key(str(key))}:{_in_gemma(each)}" for key, each in value.items())
+        return "{" + ",".join(pairs) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_in_gemma, value))}]"
+    return GEMMA.spellings(value)[0]
 
 
 _HERMES = CallFormat(
-    sign="<tool_call>",
     opener="<tool_call>",
     start="\n",
     separator="\n</tool_call>\n<tool_call>\n",
     end="\n</tool_call>",
 )
-_GRANITE = CallFormat(
-    sign="<|tool_call|>", opener="<|tool_call|>", start="[", separator=", ", end="]"
+_GRANITE = CallFormat(opener="<|tool_call|>", start="[", separator=", ", end="]")
+_GEMMA4 = CallFormat(
+    opener="<|tool_call>",
+    head=f"{GEMMA_CALL}%s",
+    tail="",
+    separator="<tool_call|><|tool_call>",
+    end="<tool_call|>",
+    notation="gemma",
+)
+_LFM2 = CallFormat(
+    opener="<|tool_call_start|>",
+    start="[",
+    head="%s(",
+    tail=")",
+    separator=", ",
+    end="]<|tool_call_end|>",
+    notation="python",
 )
 # The names are vLLM's, where it has one.
 CALL_FORMATS = {
-    "qwen3_xml": replace(
-        _HERMES, sign=FUNCTION, head=f"{FUNCTION}%s>\n", tail=END_FUNCTION, is_tagged=True
-    ),
+    "qwen3_xml": replace(_HERMES, head=f"{FUNCTION}%s>\n", tail=END_FUNCTION, notation="tags"),
     "hermes": _HERMES,
     "granite": replace(_GRANITE, other_openers=(_HERMES.opener,)),
     "mistral": CallFormat(
-        sign=ARGUMENTS,
-        opener="[TOOL_CALLS]",
-        head=f"%s{ARGUMENTS}",
-        tail="",
-        separator="[TOOL_CALLS]",
+        opener="[TOOL_CALLS]", head=f"%s{ARGUMENTS}", tail="", separator="[TOOL_CALLS]"
     ),
-    "mistral_v3": replace(_GRANITE, sign="[TOOL_CALLS]", opener="[TOOL_CALLS]"),
+    "mistral_v3": replace(_GRANITE, opener="[TOOL_CALLS]"),
     "llama3_json": CallFormat(
-        sign="ipython", opener="<|python_tag|>", head='{"name": "%s", "parameters": ', is_bare=True
+        opener="<|python_tag|>", head='{"name": "%s", "parameters": ', is_bare=True
     ),
+    "gemma4": _GEMMA4,
+    "lfm2": _LFM2,
 }
 # Where these are control tokens, a parser and a grammar must see them as text all the same.
-MARKERS = frozenset(
-    {*THINKING, *THINKING.values(), CALL_ID, ARGUMENTS, _HERMES.end.strip()}
-    | {each.opener for each in CALL_FORMATS.values()}
+THINKING_MARKERS = frozenset(
+    {*(opener.removesuffix("thought") for opener in THINKING), *THINKING.values()}
 )
-
-
-def call_format(template: str, name: str | None) -> CallFormat:
-    """A template that shows no format gets that of Hermes, which most models have seen."""
-    if name is None:
-        return next((each for each in CALL_FORMATS.values() if each.sign in template), _HERMES)
-    if name not in CALL_FORMATS:
-        raise SpeccError(f"tool_format must be one of {', '.join(CALL_FORMATS)}, not {name!r:.40}")
-    return CALL_FORMATS[name]
+MARKERS = frozenset(
+    {*THINKING_MARKERS, CALL_ID, ARGUMENTS, GEMMA_QUOTE}
+    | {each.opener for each in CALL_FORMATS.values()}
+    | {each.end.strip("]\n") for each in (_HERMES, _GEMMA4, _LFM2)}
+)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from specc.runtime.results import Delta, ToolCall
 from specc.runtime.text import formats
-from specc.runtime.text.calls import NoCallError, read_calls
+from specc.runtime.text.calls import read_calls
 from specc.runtime.text.cursor import Cursor, Wait
 from specc.runtime.text.formats import THINKING, CallFormat, Thinking
+from specc.runtime.text.literals import NoCallError
 from specc.runtime.values import Function
 
 
@@ -103,7 +104,7 @@ class AnswerParser:
         start = cursor.at
         cursor.at += 0 if opener == formats.FUNCTION else len(opener)
         try:
-            calls = yield from read_calls(cursor, self._functions)
+            calls = yield from read_calls(cursor, self._functions, self._format.notation)
         except NoCallError:
             rest = cursor.text[start : cursor.at].strip()
             if cursor.is_spent and (rest == opener or (self._was_cut and self.calls)):
@@ -114,7 +115,8 @@ class AnswerParser:
         self.calls += calls
         cursor.drop(cursor.at)
         yield from cursor.skip()
-        if (yield from cursor.take(";" if self._format.is_bare else self._format.end.strip())):
+        end = ";" if self._format.is_bare else self._format.end.strip()
+        if (yield from cursor.take(end, end.removeprefix("]"))):  # A list has taken its bracket.
             cursor.drop(cursor.at)
             yield from cursor.skip()
         return True

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
@@ -17,10 +18,9 @@ from specc.runtime.limits import (
 from specc.runtime.options import Options
 from specc.runtime.results import ToolCall
 from specc.runtime.system import ForkSafeLock
+from specc.runtime.text.chat_format import ChatFormat
 from specc.runtime.text.controls import ControlGuard
-from specc.runtime.text.formats import call_format
-from specc.runtime.text.templates import ChatTemplate
-from specc.runtime.text.tool_chats import calls_as_text, tools_as_text, with_calls
+from specc.runtime.text.histories import with_calls
 from specc.runtime.text.vocabulary import Vocabulary
 from specc.runtime.values import Json, is_token
 
@@ -70,9 +70,7 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._guard = ControlGuard(self.vocabulary)
         self._context_length = context_length
-        source = entry.chat_template
-        self.template_source = source or ""
-        self._template = None if source is None else ChatTemplate(source, entry.special_tokens)
+        self.chat_format = cache(partial(ChatFormat.of, tokenizer, entry))  # by `has_tools`
 
     def encode(self, prompt: Prompt, raw: bool) -> list[int]:
         return self.tokenize(self.render(prompt, Options(raw=raw))).tokens
@@ -86,7 +84,9 @@ class PromptEncoder:
         chat, text = self._chat_in(messages, variables)
         if isinstance(prompt, str) and not (prompt if raw else prompt.strip()):
             raise self._empty()
-        if isinstance(prompt, str) and (raw or self._template is None):
+        if isinstance(prompt, str) and (
+            raw or not self.chat_format(has_tools=bool(options.functions))
+        ):
             rendered = Rendered(prompt)
         elif raw:
             raise SpeccError("messages need the chat template; leave out raw, or pass a string")
@@ -146,17 +146,12 @@ class PromptEncoder:
     def _render_chat(
         self, messages: list[Json], variables: Json, spelled: list[int], options: Options
     ) -> Rendered:
-        if (template := self._template) is None:
+        if (form := self.chat_format(has_tools=bool(options.functions))) is None:
             raise SpeccError("this model has no chat template; pass the prompt as a string")
         given = Chat(messages, variables)
         *chat, variables = _copy([*messages, variables], lambda t: self._guard.disguise(t, spelled))
-        if options.tools or any(message.get("tool_calls") for message in chat):
-            form = call_format(template.source, options.tool_format)
-            if not template.knows_calls:
-                chat = [calls_as_text(message, form) for message in chat]
-            if not template.knows_tools:
-                chat = tools_as_text(chat, variables.pop("tools", ()), form)
-        is_unfinished = options.continue_final_message
+        chat, variables = form.fitted(chat, variables, options.tool_format)
+        is_unfinished, template = options.continue_final_message, form.template
         render = template.render_unfinished if is_unfinished else template.render
         try:
             text = render(chat, variables)

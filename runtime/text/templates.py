@@ -21,7 +21,6 @@ _CUT = "7346019285512"  # digits, which no filter changes
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         self.source = source
-        self.knows_calls = "tool_calls" in source
         usual = {"tools": None, "documents": None, "add_generation_prompt": True}
         self._variables = {**usual, **variables}
 
@@ -41,11 +40,6 @@ class ChatTemplate:
             return template.render(self._variables | variables, messages=[*map(_usual, messages)])
         except Exception as error:  # a template is a program, and can fail in any way
             raise SpeccError(f"the chat template refused these messages: {error!s:.300}") from error
-
-    @cached_property
-    def knows_tools(self) -> bool:
-        parsed = self._template.environment.parse(self.source)
-        return any(name.name == "tools" for name in parsed.find_all(jinja2.nodes.Name))
 
     @cached_property
     def _template(self) -> jinja2.Template:

@@ -13,6 +13,7 @@ from specc.compiler.bundling import compile_bundle
 from specc.runtime import SpeccError, load
 from specc.runtime.speculation import guide
 from specc.runtime.text.formats import CALL_FORMATS
+from specc.runtime.text.grammar.trials import TrialOverloadError, TrialProcess
 from support import tiny
 from support.bundles import open_with_scheduler, with_text
 from support.schemas import SCHEMAS, Ticket
@@ -162,6 +163,21 @@ def test_what_cannot_be_enforced_is_refused_by_name(model, options, message):
         model.stream("Go", **options)
 
 
+def test_a_tool_that_is_not_strict_loses_its_schema_if_that_takes_too_much(model, monkeypatch):
+    run = TrialProcess.run
+
+    def overloaded_by_the_schema(self, grammar, *rest):
+        if "maximum" in grammar:
+            raise TrialOverloadError("it takes too much memory")
+        return run(self, grammar, *rest)
+
+    monkeypatch.setattr(TrialProcess, "run", overloaded_by_the_schema)
+    with pytest.raises(SpeccError, match="cannot be enforced: it takes too much memory"):
+        model.stream("Go", tools=[tool("a", COUNTED)], tool_choice="a")
+    loose = model.generate("Go", tools=[tool("a", COUNTED, False)], tool_choice="a", max_tokens=40)
+    assert tiny.byte_tokenizer().decode(loose.token_ids).startswith('<tool_call>\n{"name": "a"')
+
+
 def test_a_grammar_that_cannot_go_on_fails_alone(model):
     endless = model.stream(
         "Go", grammar='start: "0" /[ab]/ /[ab]/ more\nmore: "c" more', tree="2,2,2"
@@ -267,7 +283,9 @@ def test_a_marker_that_is_a_control_token_is_written_and_read_as_one(tmp_path):
     compile_bundle(
         tiny.save(tiny.tiny_model(vocab_size=260), tmp_path / "m", tokenizer), tmp_path / "b"
     )
-    template = "{{ tools | length }}[ARGS]{{ messages[0].content }}"
+    template = (
+        "{% if tools %}Use [TOOL_CALLS]name[ARGS] for {{ tools[0].function.name }}.{% endif %}Go"
+    )
     model = load(
         with_text(tmp_path / "b", tmp_path / "c", chat_template=template, stop_token_ids=[END])
     )

@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import llguidance
 import numpy as np
@@ -13,10 +14,13 @@ from specc.runtime.text.grammar.trial import tried
 from specc.runtime.text.grammar.writing import answer_grammar
 
 BYTES = llguidance.LLTokenizer("byte")
+# No walk would end these formats' strings by chance.
+CLOSERS = {"qwen3_xml": [b"\n</parameter>\n"], "gemma4": [b'<|"|>']}
 
 
 class Walker:
     def __init__(self, form="hermes", **options):
+        self.closers = CLOSERS.get(form, [])
         grammar = tried(answer_grammar(Options(**options), CALL_FORMATS[form], None))
         if error := json.loads(grammar).get("error"):
             raise refusal(error)
@@ -41,8 +45,12 @@ class Walker:
             ends = rng.random() < (haste if len(text) < most / 2 else 0.9)
             if matcher.is_accepting() and (ends or 1 not in allowed):
                 return text.decode()
+            if closer := next(filter(partial(_fits, matcher), self.closers if ends else ()), b""):
+                text += closer
+                assert matcher.consume_tokens([*closer])
+                continue
             digits = [b for b in b"0123456789" if allowed[b]]
-            choices = [b for b in b'"]},' if allowed[b]] if ends else []
+            choices = [b for b in b'"]}),' if allowed[b]] if ends else []
             if not choices and edge and digits and not allowed[ord("z")] and rng.random() < 0.9:
                 choices = [edge(digits)]
             if not choices and rng.random() < 0.8:
@@ -50,6 +58,10 @@ class Walker:
             text.append(rng.choice(choices or [b for b in range(255) if allowed[b]]))
             assert matcher.consume_token(text[-1])
         return None
+
+
+def _fits(matcher, text):
+    return matcher.validate_tokens([*text]) == len(text)
 
 
 NUMBERS = [0, 1, 2, 9, 10, 99, 100, 0.5, 0.25, 0.55, 0.1, 0.001, 1.5, 1.05, 12.34, 1e-7, 5e-324]
@@ -142,3 +154,16 @@ def schema(rng, depth=3):
 
 def document(rng):
     return schema(rng, rng.randint(0, 3)) | {"$defs": {"d": schema(rng, 1)}}
+
+
+def parameters(rng):
+    """A tool's: one object, or a union of two."""
+
+    def arguments():
+        names = rng.sample(["a", "b", "ab", "é", "type"], rng.randint(1, 3))
+        properties = {name: schema(rng, rng.randint(0, 2)) for name in names}
+        return {"properties": properties, "required": rng.sample(names, rng.randint(0, len(names)))}
+
+    union = {rng.choice(["anyOf", "oneOf"]): [arguments(), arguments()]}
+    root = rng.choice([arguments(), arguments(), union])
+    return {"type": "object", **root, "$defs": {"d": schema(rng, 1)}}

@@ -8,6 +8,7 @@ from typing import Any
 from specc.models.architecture import BY_LAYER
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import Manifest, ModelEntry, Quality
+from specc.runtime.text.chat_format import ChatFormat
 
 _HEADS = {
     "eagle3": "EAGLE-3, on the inputs of the target's layers {layers}",
@@ -19,6 +20,7 @@ _HEADS = {
 
 def describe(bundle: Bundle) -> dict[str, Any]:
     manifest = bundle.manifest
+    chat = ChatFormat.of(bundle.tokenizer, manifest.text, has_tools=True)
 
     def model(architecture: Mapping[str, Any], *shares: ModelEntry) -> dict[str, Any]:
         return {
@@ -41,6 +43,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "tensor_parallel": manifest.tensor_parallel,
         "drafters": [model(entry.architecture, entry) for entry in manifest.drafters],
         "has_chat_template": manifest.text.chat_template is not None,
+        "tool_format": chat and chat.proven_format,
         "stop_token_ids": manifest.text.stop_token_ids,
         "generation_config": manifest.text.generation_config,
     }
@@ -84,7 +87,9 @@ def format_description(description: dict[str, Any]) -> str:
         lines.append(f"for {ranks} ranks, in {description['stages']} stages")
     template = "yes" if description["has_chat_template"] else "no"
     lines.append(f"chat template: {template}; stop tokens: {description['stop_token_ids']}")
+    if description["has_chat_template"]:
+        lines.append(f"tool calls: {description['tool_format'] or 'in no format that specc reads'}")
     if settings := description["generation_config"]:
         listed = ", ".join(f"{name} {json.dumps(value)}" for name, value in settings.items())
-        lines.append(f"with --generation-config: {listed}")
+        lines.append(f"the checkpoint's sampling settings: {listed}")
     return "\n".join(lines)

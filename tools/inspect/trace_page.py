@@ -59,7 +59,8 @@ class TracePage:
     def _pieces(self, steps: Sequence[Step], result: Result) -> list[_Piece]:
         """Its text, cut at its tokens. It may end sooner than they do, at a stop."""
         is_split = bool(result.stats.reasoning_tokens or result.tool_calls)
-        detokenizer = Detokenizer(self._vocabulary, continues=True, parsed=is_split)
+        shown = self._vocabulary.markers if is_split else self._vocabulary.thinking_markers
+        detokenizer = Detokenizer(self._vocabulary, continues=True, shown=shown)
         spelled = [
             _Piece("".join(detokenizer.push(token)), winner or TARGET, number)
             for number, step in enumerate(steps, 1)

@@ -18,7 +18,8 @@ from specc.runtime.errors import QueueFullError, SpeccError, as_failure
 from specc.runtime.limits import GRAMMAR_SECONDS, MAX_GRAMMARS, QUICK_GRAMMAR_SECONDS
 from specc.runtime.text.grammar.matcher import Grammar, Matcher, llguidance_tokenizer
 from specc.runtime.text.grammar.refusals import refusal
-from specc.runtime.text.grammar.trials import TrialProcess, TrialTimeoutError
+from specc.runtime.text.grammar.trials import TrialOverloadError, TrialProcess, TrialTimeoutError
+from specc.runtime.text.grammar.writing import loosened
 from specc.runtime.text.vocabulary import Vocabulary
 from specc.runtime.threads import start_thread
 
@@ -119,20 +120,32 @@ class GrammarCompiler:
         self._quick.close()
 
     def _work(self, task: _Task, lane: _Lane) -> None:
-        seconds = GRAMMAR_SECONDS if lane is self._slow else QUICK_GRAMMAR_SECONDS
         try:
             for grammar in task.grammars:
                 if not (task.future.done() or self._is_ready(grammar)):
-                    self._compile(grammar, lane.trials.run(grammar.text, seconds, task.future.done))
+                    self._compile(grammar, self._tried(grammar.text, lane, task.future.done))
         except TrialTimeoutError:
-            if lane is self._slow:
-                task.finish(refusal(f"it takes more than {seconds} seconds to compile"))
-            elif not task.future.done():
+            if not task.future.done():
                 self._slow.add(lambda: self._work(task, self._slow))
         except BaseException as error:  # A panic in Rust is no Exception, and the lane must go on.
             task.finish(as_failure(error))
         else:
             task.finish()
+
+    def _tried(self, text: str, lane: _Lane, is_abandoned: Callable[[], bool]) -> str:
+        """A tool that is not strict is never refused, not even for taking too much."""
+        seconds = GRAMMAR_SECONDS if lane is self._slow else QUICK_GRAMMAR_SECONDS
+        try:
+            return lane.trials.run(text, seconds, is_abandoned)
+        except TrialOverloadError as error:
+            cause = str(error)
+        except TrialTimeoutError:
+            if lane is self._quick or is_abandoned():
+                raise
+            cause = f"it takes more than {seconds} seconds to compile"
+        if (loose := loosened(text)) == text:
+            raise refusal(cause)
+        return self._tried(loose, lane, is_abandoned)
 
     def _is_ready(self, grammar: Grammar) -> bool:
         """Requests with different salts share no grammar, since its timing would tell of it."""

@@ -5,6 +5,7 @@ than a trial.
 """
 
 import json
+import os
 import sys
 import threading
 from pathlib import Path
@@ -13,12 +14,12 @@ from typing import TYPE_CHECKING
 import llguidance
 
 if TYPE_CHECKING or __package__:
-    from .json_schema.document import UnenforceableError
-    from .json_schema.requests import Use, with_schemas
+    from ..json_schema.document import UnenforceableError
+    from ..json_schema.requests import Use, with_schemas
 else:
-    sys.path.append(str(Path(__file__).parents[1]))
-    from grammar.json_schema.document import UnenforceableError
-    from grammar.json_schema.requests import Use, with_schemas
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from json_schema.document import UnenforceableError
+    from json_schema.requests import Use, with_schemas
 
 _STACK_BYTES = 1 << 20  # less than the real compile has
 
@@ -50,11 +51,18 @@ def _fault(grammar: str) -> str:
     return matcher.get_error()
 
 
+def _answer(line: str) -> None:
+    print(tried(line), flush=True)
+
+
 def _serve() -> None:
+    """This thread only reads, so that it notices at once when the parent is gone."""
+    threading.stack_size(_STACK_BYTES)
+    threading.excepthook = lambda _: os._exit(1)
     for line in sys.stdin:
-        print(tried(line), flush=True)
+        threading.Thread(target=_answer, args=[line]).start()
+    os._exit(0)
 
 
 if __name__ == "__main__":
-    threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_serve).start()
+    _serve()

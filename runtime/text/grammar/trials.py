@@ -14,7 +14,6 @@ from subprocess import DEVNULL, PIPE, Popen
 from threading import Event, Thread
 from time import monotonic
 
-from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_GRAMMAR_BYTES
 from specc.runtime.system import child_environment, peak_memory
 from specc.runtime.text.grammar.refusals import refusal
@@ -28,6 +27,10 @@ class TrialTimeoutError(Exception):
     pass
 
 
+class TrialOverloadError(Exception):
+    """The trial took too much memory, or crashed."""
+
+
 class TrialProcess:
     """It starts when it is needed, and tries one grammar after another. It remembers none."""
 
@@ -37,7 +40,8 @@ class TrialProcess:
 
     def run(self, grammar: str, seconds: float, is_abandoned: Callable[[], bool]) -> str:
         """Returns the grammar in the form to compile."""
-        self._start(is_abandoned)
+        if self._process is None or self._process.poll() is not None:
+            self._start(is_abandoned)
         line = self._ask(grammar, seconds, is_abandoned)
         if error := json.loads(line).get("error"):
             raise refusal(error)
@@ -51,8 +55,8 @@ class TrialProcess:
         self._process, self.stop = process, (ending := weakref.finalize(self, _end, process))
         ending.atexit = False  # A thread may still use it. It ends by itself once its input closes.
         try:
-            pass
-        except SpeccError:
+            self._ask(_TRIVIAL, _START_SECONDS, is_abandoned)
+        except TrialOverloadError:
             raise refusal(
                 f"{sys.executable} could not start, or could not import llguidance"
             ) from None
@@ -84,11 +88,13 @@ class TrialProcess:
         if is_late or not is_whole or peak > MAX_GRAMMAR_BYTES // 2:
             self.stop()
         if peak > MAX_GRAMMAR_BYTES:
-            raise refusal(f"it takes more than {MAX_GRAMMAR_BYTES >> 20} MiB of memory")
+            raise TrialOverloadError(f"it takes more than {MAX_GRAMMAR_BYTES >> 20} MiB of memory")
         if is_late:
             raise TrialTimeoutError
         if not is_whole:
-            raise refusal("compiling it crashed; its rules or references may nest too deeply")
+            raise TrialOverloadError(
+                "compiling it crashed; its rules or references may nest too deeply"
+            )
         return line.decode()
 
 

@@ -7,10 +7,9 @@ from typing import Any
 import llguidance
 
 from specc.runtime.options import Options
-from specc.runtime.text import formats
 from specc.runtime.text.formats import CallFormat, Thinking
-from specc.runtime.text.grammar.json_schema.requests import Use
 from specc.runtime.text.grammar.refusals import refusal
+from specc.runtime.text.json_schema.requests import Use
 from specc.runtime.values import Function, Json
 
 
@@ -30,6 +29,14 @@ def answer_grammar(options: Options, call_format: CallFormat, thinking: Thinking
         return json.dumps({"grammars": parts, "schemas": writer.schemas})
     except RecursionError:
         raise refusal("its values nest too deeply") from None
+
+
+def loosened(grammar: str) -> str:
+    """The same grammar, with any arguments for the tools that are not strict."""
+    fields = json.loads(grammar)
+    uses = (Use(*each) for each in fields["schemas"])
+    schemas = [use if use.is_strict else use._replace(schema=None) for use in uses]
+    return json.dumps(fields | {"schemas": schemas})
 
 
 class _Writer:
@@ -68,8 +75,7 @@ class _Writer:
         return self._rule(f"{text} {_literal(marker)}", "[lazy]")
 
     def _call(self, function: Function, form: CallFormat) -> str:
-        tags = (formats.PARAMETER, f"\n{formats.END_PARAMETER}\n") if form.is_tagged else None
-        arguments = self._schema(function.parameters, function.strict, function.name, tags)
+        arguments = self._schema(function.parameters, function.strict, function.name, form.notation)
         return f"{_literal(form.head % function.name)} {arguments} {_literal(form.tail)}"
 
     def _schema(self, schema: Mapping[str, Any], *details: Any) -> str:

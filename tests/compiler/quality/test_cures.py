@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from specc.compiler.bundling import plan_models, write_bundle
+from specc.compiler.bundling import write_bundle
+from specc.compiler.lowering.plan import plan_models
 from specc.compiler.quality import cures, diagnosis
 from specc.compiler.quality.smoothing import SmoothedSource
 from specc.compiler.sources.layerwise import LayerwiseModel

@@ -9,6 +9,7 @@ from datetime import date, datetime, time
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
+from itertools import permutations
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from uuid import UUID
@@ -22,6 +23,8 @@ from pydantic import Field
 from specc.runtime import SpeccError
 from specc.runtime.text.formats import CALL_FORMATS
 from specc.runtime.text.grammar.refusals import plainly
+from specc.runtime.text.parser import AnswerParser
+from specc.runtime.values import Function
 from support import schema_walks
 from support.schema_walks import Walker
 
@@ -130,6 +133,11 @@ CASES = [  # a schema, answers that it allows, and answers that it does not
     ({"type": "string", "pattern": r"^\W[\s\S]$"}, r'"-é";"-\u001c"', '"éa"'),
     ({"enum": ["a", "bb", "\x7f", 3], "maxLength": 1, "maximum": 2}, '"a";"\x7f"', '"bb";3'),
     ({"oneOf": [between("integer", 0, 3), between("integer", 4, 9)]}, "3;4", "10"),
+    (
+        {"type": "object", "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        '{"a": 1, "c": 1};{"b": 1}',
+        '{};{"a": 1, "b": 1};{"b": 1, "a": 1}',
+    ),
     ({"type": "array", "items": {"$ref": "#"}, "maxItems": 1}, "[[[]]]", "[[], []]"),
     (
         {"$id": "urn:a", "$ref": "#d", "$defs": {"a/b": DIGIT | {"$anchor": "d"}}}
@@ -254,15 +262,86 @@ def test_a_look_ahead_leaves_a_tool_that_is_not_strict_callable(form, options):
     assert walker.accepts(call(form, x="abc", n=9)) == (form == "qwen3_xml")
 
 
-def test_tagged_arguments_are_bound_through_references():
-    word = {"$ref": "#/$defs/word", "maxLength": 1}
-    arguments = closed(id={"const": 2**53 + 1}, word=word)
-    schema = {"$ref": "#/$defs/all", "$defs": {"all": arguments, "word": {"enum": ["a", "bb"]}}}
-    walker = calling(schema, True, "qwen3_xml", tool_choice="look_up")
-    assert {*answers(walker)} == {call("qwen3_xml", id=2**53 + 1, word="a")}
-    with pytest.raises(SpeccError, match='"anyOf" is not supported in this model'):
-        calling({"anyOf": [closed(a=DIGIT), closed(b=DIGIT)]}, True, "qwen3_xml")
+def arguments_in(text, schema, form, strict=True):
+    parser = AnswerParser(None, CALL_FORMATS[form], [Function("look_up", schema, strict)])
+    parser.push(text, final=True)
+    assert (parser.text, len(parser.calls)) == ("", 1), (schema, text)
+    return parser.calls[0].arguments
+
+
+@pytest.mark.parametrize("form", ["qwen3_xml", "gemma4", "lfm2"])
+def test_calls_that_are_not_json_are_read_back_and_fit_generated_schemas(form):
+    checked = 0
+    for seed in range(60):
+        schema = schema_walks.parameters(random.Random(seed))
+        try:
+            walker = calling(schema, True, form, tool_choice="look_up")
+        except SpeccError as error:
+            assert "in the tool look_up" in str(error), schema
+            continue
+        for answer in answers(walker, 4, seed):
+            assert validator(schema).is_valid(arguments_in(answer, schema, form)), (schema, answer)
+            checked += 1
+    assert checked > 80
+
+
+TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
+ZIP, CITY = ({"properties": {key: TEXT}, "required": [key]} for key in ("zip", "city"))
+EITHER = {
+    "properties": {"zip": TEXT, "city": TEXT},
+    "oneOf": [{"required": [k]} for k in ("zip", "city")],
+}
+TAGGED = {"oneOf": [closed(by={"const": "name"}, id=TEXT), closed(by={"const": "row"}, id=NUMBER)]}
+PATHS = closed(paths={"anyOf": [TEXT, {"type": "array", "items": TEXT}, {"type": "null"}]})
+
+
+@pytest.mark.parametrize("form", ["qwen3_xml", "hermes"])
+@pytest.mark.parametrize(
+    ("schema", "allowed", "forbidden"),
+    [
+        ({"oneOf": [ZIP, CITY]}, [{"zip": "10115"}], [{}, {"zip": "1", "city": "a"}]),
+        (EITHER, [{"zip": "10115"}, {"city": "true"}], [{}, {"zip": "1", "city": "a"}]),
+        ({"$ref": "#/$defs/a", "$defs": {"a": ZIP}}, [{"zip": "10115"}], [{}]),
+        (TAGGED, [{"by": "name", "id": "7"}, {"by": "row", "id": 7}], [{"by": "row", "id": "a"}]),
+        (closed(n={"oneOf": [{"const": "auto"}, DIGIT]}), [{"n": "auto"}, {"n": 7}], [{"n": "x"}]),
+        (PATHS, [{"paths": each} for each in ("7", ["a"], None)], [{"paths": [7]}]),
+        (closed(id={"const": 2**53 + 1}), [{"id": 2**53 + 1}], [{"id": 2**53}]),
+    ],
+    ids=["union", "either", "reference", "constant", "listed", "list", "integer"],
+)
+def test_arguments_keep_their_types_under_unions_and_references(form, schema, allowed, forbidden):
+    walker = calling(schema, True, form)
+    assert not any(walker.accepts(call(form, **arguments)) for arguments in forbidden)
+    for arguments in allowed:
+        assert walker.accepts(text := call(form, **arguments))
+        for strict in (True, False):
+            assert json.dumps(arguments_in(text, schema, form, strict)) == json.dumps(arguments)
+
+
+def test_tagged_arguments_come_in_any_order_and_once_each():
+    schema = closed(a=DIGIT, b=TEXT, c=DIGIT) | {"required": ["a", "b"]}
+    walker, values = calling(schema, True, "qwen3_xml"), {"a": 1, "b": "\n</function>", "c": 2}
+    for keys in (each for count in range(4) for each in permutations(values, count)):
+        text = call("qwen3_xml", **(arguments := {key: values[key] for key in keys}))
+        assert walker.accepts(text) == ({*keys} >= {"a", "b"})
+        assert not walker.accepts(text) or arguments_in(text, schema, "qwen3_xml") == arguments
+    assert not walker.accepts(call("qwen3_xml", **values).replace("=c>", "=a>"))
     assert calling(optional(1000), False, "qwen3_xml").accepts(call("qwen3_xml", p7=1, p3=2))
+    with pytest.raises(SpeccError, match="only some alternatives make id a string"):
+        calling({"anyOf": [closed(id=TEXT, a=DIGIT), closed(id=NUMBER)]}, True, "qwen3_xml")
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ("gemma4", '<|tool_call>call:look_up{a:{k:[true]},B:<|"|>"\\\n<|"|>}<tool_call|>'),
+        ("lfm2", '<|tool_call_start|>[look_up(B="\\"\\\\\\n", a={"k": [True]})]<|tool_call_end|>'),
+    ],
+)
+def test_a_grammar_allows_a_call_as_the_family_writes_it(form, text):
+    schema = closed(B=TEXT, a={"type": "object"})
+    assert calling(schema, True, form).accepts(text)
+    assert arguments_in(text, schema, form) == {"a": {"k": [True]}, "B": '"\\\n'}
 
 
 @pytest.mark.parametrize(

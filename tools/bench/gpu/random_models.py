@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from specc.compiler.bundling import plan_models, write_bundle
+from specc.compiler.bundling import write_bundle
+from specc.compiler.lowering.plan import plan_models
 from specc.compiler.sources.base import ReadWeight
 from specc.compiler.sources.text_assets import TextAssets
 from specc.models.architecture import Architecture

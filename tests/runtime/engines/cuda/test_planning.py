@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from specc.compiler.bundling import plan_models
+from specc.compiler.lowering.plan import plan_models
 from specc.runtime import SpeccError
 from specc.runtime.engines.base import Batch
 from specc.runtime.engines.cuda.buckets import Capacity

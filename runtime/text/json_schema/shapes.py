@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
+from itertools import combinations
 from typing import Any
 
 from .document import TYPES, Branch, Document, Keywords, Schema, key_probe
@@ -26,6 +27,7 @@ def _identity(value: Any) -> Hashable:
 class Shape:
     def __init__(self, document: Document, branch: Branch) -> None:
         self.parts, self.choices = branch.parts, dict(branch.choices)
+        self.forbidden: dict[str, None] = {}  # keys that would make it fit a rival in a `oneOf`
         self._document = document
         self._properties: dict[str, list[Shape]] = {}
         self.types = {*TYPES}  # `number` stands for those that are not integers
@@ -66,6 +68,8 @@ class Shape:
         ]
 
     def property(self, name: str) -> list[Schema]:
+        if name in self.forbidden:
+            return [False]
         self._document.spend(1 + len(self.patterns) * 4)
         matched = [
             each for each in self.patterns if (p := key_probe(each)) and p.accepts(f"<{name}")
@@ -93,6 +97,14 @@ class Shape:
             for name in self.required | other.required
         )
 
+    def shunned_key(self, other: "Shape") -> str | None:
+        """A key that only the other requires, so that an object without it cannot fit the other."""
+        if self.types & other.types != {"object"} or self.listed is not None:
+            return None
+        keys = [key for key in other.required if key not in self.required]
+        unnamed = [k for k in keys if not any(k in each for each in self.all("properties"))]
+        return next(iter(unnamed or (keys if len(keys) == 1 else [])), None)
+
     def _shapes(self, name: str) -> list["Shape"]:
         if name not in self._properties:
             self._properties[name] = shapes(self._document, self.property(name))
@@ -103,17 +115,24 @@ def shapes(document: Document, schemas: Sequence[Schema]) -> list[Shape]:
     return [Shape(document, branch) for branch in document.branches(schemas)]
 
 
-def overlap(found: Sequence[Shape]) -> Keywords | None:
-    """A schema with a `oneOf` of which a value might fit two alternatives, if there is one."""
+def separate(found: Sequence[Shape]) -> Keywords | None:
+    """Forbids keys so that no value fits two alternatives of a `oneOf`.
+
+    Returns a schema whose `oneOf` still lets a value fit two, if there is one.
+    """
     rivals = [shape for shape in found if shape.choices]
     listed = [key for shape in rivals for key in shape.listed or ()]
     if all(shape.listed is not None for shape in rivals) and len({*listed}) == len(listed):
         return None  # a long list of constants is too slow to compare in pairs
-    for index, a in enumerate(rivals):
-        for b in rivals[:index]:
-            for union, choice in a.choices.items():
-                if b.choices.get(union, choice) != choice and not a.excludes(b):
-                    return next(part for part in a.parts if id(part) == union)
+    shunned: list[tuple[Shape, str]] = []  # for later, since a rival counts as the user wrote it
+    for a, b in combinations(rivals, 2):
+        unions = [union for union, n in a.choices.items() if b.choices.get(union, n) != n]
+        if unions and not a.excludes(b):
+            if (of_a := a.shunned_key(b)) is None or (of_b := b.shunned_key(a)) is None:
+                return next(part for part in a.parts if id(part) == unions[0])
+            shunned += (a, of_a), (b, of_b)
+    for shape, key in shunned:
+        shape.forbidden[key] = None
     return None
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import llguidance
 
 from .document import UnenforceableError
+from .notations import Notation
 from .rules import NEVER_REACHED, Expansion, Rules, literal
 
 _ESCAPES = ("json_allowed_escapes", "json_allow_general_unicode_escapes")
@@ -25,12 +26,13 @@ class Member(NamedTuple):
 class Layout:
     """By default that of json.dumps. Free white space costs tokens, and lets a model loop in it."""
 
-    def __init__(self, rules: Rules, settings: Any) -> None:
+    def __init__(self, rules: Rules, settings: Any, notation: Notation) -> None:
         if not isinstance(settings, dict):
             raise UnenforceableError("x-guidance must be a JSON object")
         for name, value in settings.items():
             if value is not None and type(value) is not _SETTINGS.get(name):
                 raise UnenforceableError(f"x-guidance cannot set {name:.40} to {value!r:.40}")
+        self.notation = notation
         self.is_lenient = bool(settings.get("lenient"))
         self.merges_one_of = bool(settings.get("coerce_one_of"))
         self._rules = rules
@@ -39,8 +41,15 @@ class Layout:
         spaces = settings.get("whitespace_pattern") or flexible
         self._gap = [rules.add([_regex(spaces)], [])] if spaces else []
         self._comma, self._colon = (
-            [*self._gap, _regex(settings.get(name) or mark + " " * (not spaces)), *self._gap]
-            for name, mark in (("item_separator", ","), ("key_separator", ":"))
+            [
+                *self._gap,
+                _regex(settings.get(name) or (mark.strip() if spaces else mark)),
+                *self._gap,
+            ]
+            for name, mark in (
+                ("item_separator", notation.comma),
+                ("key_separator", notation.colon),
+            )
         )
 
     def json(self, schema: Mapping[str, Any]) -> str:
@@ -64,8 +73,9 @@ class Layout:
         """The members come in order, and then any number of the others."""
         pairs = [[key, *self._colon, value] for key, value, _ in members]
         other = self._rules.add(*([key, *self._colon, value] for key, value, _ in others))
+        braces = self.notation.braces
         if (states := self.states(members, others, least, most)) > 1:
-            return self._enclosed("{}", self._counted(members, pairs, other, least, most, states))
+            return self._enclosed(braces, self._counted(members, pairs, other, least, most, states))
         # A body starts with any member up to the first required one. Listing the last start
         # first keeps llguidance from recursing through the whole chain of tails.
         first = next((n for n, member in enumerate(members) if member.is_required), len(members))
@@ -78,7 +88,7 @@ class Layout:
             step = [*self._comma, *pairs[index]]
             tail[:0] = step if members[index].is_required else [self._rules.add(step, [])]
         return self._enclosed(
-            "{}", self._rules.add(*(each for each in bodies if each or not least))
+            braces, self._rules.add(*(each for each in bodies if each or not least))
         )
 
     def states(
@@ -118,7 +128,8 @@ class Layout:
         return tails[0]
 
     def _enclosed(self, brackets: str, body: str) -> Expansion:
-        return [literal(brackets[0]), *self._gap, body, *self._gap, literal(brackets[1])]
+        ends = [*map(literal, brackets)]
+        return [*ends[:1], *self._gap, body, *self._gap, *ends[1:]]
 
 
 def _regex(pattern: str) -> str:

@@ -8,14 +8,14 @@ from typing import Any
 from . import strings
 from .document import Document, Keywords, Schema, UnenforceableError
 from .layout import Layout, Member
+from .notations import BARE_KEY, NOTATIONS, text_without
 from .rules import NEVER_REACHED, Expansion, Probe, Rules, literal, one_of, probe, spelled
-from .shapes import Shape, overlap, shapes, type_of
+from .shapes import Shape, separate, shapes, type_of
 
-_UNENFORCED = {
+UNENFORCED = {
     "array": ("uniqueItems", "contains", "unevaluatedItems"),
     "object": ("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
 }
-_SPANNING = ("const", "enum", "minProperties", "maxProperties", "propertyNames")
 _SETTLED = ("const", "enum", "$ref", "allOf", "anyOf", "oneOf")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _STRING_KEYWORDS = ("pattern", "minLength", "maxLength")
@@ -35,68 +35,43 @@ _ANY_OBJECT = {"type": "object"}
 class Values:
     """One schema's rules. Recursive schemas work since a rule is named before it is written."""
 
-    def __init__(self, root: Keywords, prefix: str, is_strict: bool) -> None:
+    def __init__(self, root: Keywords, prefix: str, is_strict: bool, notation: str) -> None:
         self._root = root
         self._rules = Rules(prefix)
-        self._layout = Layout(self._rules, root.get("x-guidance", {}))
+        settings, (outer, inner) = root.get("x-guidance", {}), NOTATIONS[notation]
+        self._layout = Layout(self._rules, settings, inner)
+        self._outer = self._layout if outer == inner else Layout(self._rules, settings, outer)
         self._document = Document(root, is_strict and not self._layout.is_lenient)
         self._names: dict[tuple[int, ...], str] = {}
         self._schemas: dict[str, list[Schema]] = {}  # by rule
+        self._layouts: dict[str, Layout] = {}
         self._unwritten: list[str] = []
         self._starts: list[str] = []
 
-    def whole(self) -> str:
-        return self._start([self._root])
-
-    def argument(self, name: str) -> str:
-        return self._start(self._argument(name))
-
-    def texts(self, name: str, is_nullable: bool) -> list[str] | None:
-        """The strings that an argument with no quotes may be, or None if it may be any."""
-        found = self._shapes(self._argument(name))
-        if free := [shape for shape in found if shape.listed is None and "string" in shape.types]:
-            if all(limits := [_string_limits(shape) for shape in free]):
-                what = f'"{limits[0][0]}" is not supported in this model\'s format of calls'
-                self._document.give_up(what, free[0].parts)
-            return None
-        texts = [text for shape in found for text in self._listed_strings(shape)]
-        texts += ["null"] * (is_nullable and any("null" in shape.types for shape in found))
-        if not texts:
-            self._document.give_up("no value fits the schema", self._argument(name))
-        return texts or None
-
-    def check_tagged(self) -> None:
-        """Arguments between tags are written one by one, so no rule can span several."""
-        roots = shapes(self._document, [self._root])
-        spanning = ["anyOf", "oneOf"] * (len(roots) > 1) + [*_SPANNING, *_UNENFORCED["object"]]
-        for keyword in spanning:
-            if any(root.all(keyword) for root in roots):
-                what = f'"{keyword}" is not supported in this model\'s format of calls'
-                self._document.give_up(what, [self._root])
+    def lines(self, rule: str) -> Iterator[str]:
+        """The rule of the whole value. `lark` then gives those that it refers to."""
+        yield f"{rule}: {self._start([self._root], self._outer)}"
 
     def lark(self) -> str:
         for _ in range(_MOST_LOOSENED):
             while self._unwritten:
                 name = self._unwritten.pop()
-                self._rules.expansions[name] = self._expansions(self._schemas[name])
+                self._rules.expansions[name] = self._expansions(
+                    self._schemas[name], self._layouts[name]
+                )
             productive = self._rules.productive()
             if not (empty := [start for start in self._starts if start not in productive]):
                 return self._rules.lark(self._starts)
             culprit, cause = self._blame(empty[0], productive)
             self._document.give_up(cause, self._schemas[culprit])
-            is_whole = self._schemas[culprit] == [self._root]
-            self._rules.expansions[culprit] = [[self._value([_ANY_OBJECT] * is_whole)]]
+            layout = self._layouts[culprit]
+            is_whole = self._schemas[culprit] == [self._root] or layout is not self._layout
+            self._rules.expansions[culprit] = [[self._value([_ANY_OBJECT] * is_whole, layout)]]
         raise UnenforceableError("no value fits the schema")
 
-    def _start(self, schemas: Sequence[Schema]) -> str:
-        self._starts.append(self._value(schemas))
+    def _start(self, schemas: Sequence[Schema], layout: Layout | None = None) -> str:
+        self._starts.append(self._value(schemas, layout))
         return self._starts[-1]
-
-    def _argument(self, name: str) -> list[Schema]:
-        roots = shapes(self._document, [self._root])
-        if len(roots) != 1:
-            return [{"anyOf": [{"allOf": root.property(name)} for root in roots]}]
-        return roots[0].property(name)
 
     def _blame(self, name: str, productive: set[str]) -> tuple[str, str]:
         """The innermost value that nothing fits, and why."""
@@ -113,45 +88,47 @@ class Values:
             name = empty[0]
         return culprit, 'no value can end, since a "$ref" makes each require another inside it'
 
-    def _value(self, schemas: Sequence[Schema]) -> str:
+    def _value(self, schemas: Sequence[Schema], layout: Layout | None = None) -> str:
+        layout = layout or self._layout
         distinct = {id(schema): schema for schema in schemas if schema is not True}
-        if (key := (*distinct,)) not in self._names:
+        if (key := (id(layout), *distinct)) not in self._names:
             self._names[key] = name = self._rules.add()
-            self._schemas[name] = [*distinct.values()]
+            self._schemas[name], self._layouts[name] = [*distinct.values()], layout
             self._unwritten.append(name)
         return self._names[key]
 
     def _shapes(self, schemas: Sequence[Schema]) -> list[Shape]:
         found = shapes(self._document, schemas)
-        if self._document.is_strict and not self._layout.merges_one_of and (at := overlap(found)):
+        if self._document.is_strict and not self._layout.merges_one_of and (at := separate(found)):
             what = '"oneOf" has alternatives that one value might both fit; use "anyOf"'
             self._document.give_up(what, [at])
         return found
 
-    def _expansions(self, schemas: Sequence[Schema]) -> list[Expansion]:
+    def _expansions(self, schemas: Sequence[Schema], layout: Layout) -> list[Expansion]:
         found = self._shapes(schemas)
         if any("number" in shape.types for shape in found):  # a Decimal can be a number instead
             found = [shape for shape in found if not _is_decimal_string(shape)]
         self._document.spend(3 * len(found))
-        texts = {text: None for shape in found for text in self._scalars(shape)}
-        others = {(*each,): None for shape in found for each in self._others(shape)}
+        scalars = (value for shape in found for value in self._scalars(shape))
+        texts = {text: None for value in scalars for text in layout.notation.spellings(value)}
+        others = {(*each,): None for shape in found for each in self._others(shape, layout)}
         return [*others, *([[self._rules.terminal(one_of(texts))]] if texts else [])]
 
-    def _scalars(self, shape: Shape) -> Iterator[str]:
-        """The spellings of the values that can be listed. They all become one lexeme."""
+    def _scalars(self, shape: Shape) -> Iterator[object]:
+        """The values that can be listed. They all become one lexeme."""
         if shape.listed is None:
-            yield from ["null"] * ("null" in shape.types)
-            yield from ["true", "false"] * ("boolean" in shape.types)
+            yield from [None] * ("null" in shape.types)
+            yield from [True, False] * ("boolean" in shape.types)
             return
-        yield from map(spelled, self._listed_strings(shape))
+        yield from self._listed_strings(shape)
         for value in shape.listed.values():
             if (kind := type_of(value)) in ("null", "boolean"):
-                yield spelled(value)
+                yield value
             elif kind in ("integer", "number") and shape.numbers.admits(value):
                 is_short = kind == "integer" and (abs(value) < 1e16 or shape.all("type"))
-                yield spelled(int(value) if is_short else value)
+                yield int(value) if is_short else value
 
-    def _others(self, shape: Shape) -> Iterator[Expansion]:
+    def _others(self, shape: Shape, layout: Layout) -> Iterator[Expansion]:
         if shape.listed is not None:
             rest = [
                 {k: v for k, v in part.items() if k not in _SETTLED}
@@ -159,16 +136,22 @@ class Values:
             ]
             for value in shape.listed.values():
                 if isinstance(value, list | dict):
-                    yield [self._value([_spelled_out(value), *rest])]
+                    yield [self._value([_spelled_out(value), *rest], layout)]
             return
         if shape.types & {"integer", "number"}:
             yield from self._number(shape)
-        if "string" in shape.types and (string := self._string(shape)):
+        if (
+            "string" in shape.types
+            and (quote := layout.notation.quote)
+            and not string_limits(shape)
+        ):
+            yield [self._rules.terminal(f"{literal(quote)} {text_without(quote)} {literal(quote)}")]
+        elif "string" in shape.types and (string := self._string(shape)):
             yield [self._rules.leaf(string)]
         if "array" in shape.types:
             yield from self._array(shape)
         if "object" in shape.types:
-            yield from self._object(shape)
+            yield from self._object(shape, layout)
 
     def _number(self, shape: Shape) -> Iterator[Expansion]:
         self._document.spend(10)
@@ -220,13 +203,13 @@ class Values:
         return self._admitted(shape, texts)
 
     def _admitted(self, shape: Shape, texts: list[str]) -> list[str]:
-        if not (texts and _string_limits(shape)):
+        if not (texts and string_limits(shape)):
             return texts
         string = self._string(shape)
         return [text for text in texts if string and _probe(string).accepts(_escaped(text))]
 
     def _check_support(self, shape: Shape, kind: str) -> None:
-        for keyword in _UNENFORCED[kind]:
+        for keyword in UNENFORCED[kind]:
             idle = (
                 [False] if keyword == "uniqueItems" else [] if keyword == "contains" else [True, {}]
             )
@@ -247,37 +230,42 @@ class Values:
             rest = self._value(shape.item(listed) if listed < most else [False])
             yield self._layout.array(items, rest, least, most)
 
-    def _object(self, shape: Shape) -> Iterator[Expansion]:
+    def _object(self, shape: Shape, layout: Layout) -> Iterator[Expansion]:
         self._check_support(shape, "object")
         least, most = shape.counts("Properties")
         keys = [s for s in self._shapes(shape.all("propertyNames")) if "string" in s.types]
         names = [name for each in shape.all("properties") for name in each]
         names += [*shape.required, *(name for key in keys for name in self._listed_strings(key))]
-        names = [*dict.fromkeys(names)]
+        names, notation = [*dict.fromkeys([*names, *shape.forbidden])], layout.notation
         allowed = {name for key in keys for name in self._admitted(key, _listed(key, names))}
         if not allowed.issuperset(shape.required):
             return
         members = [
             Member(
-                literal(spelled(name)), self._value(shape.property(name)), name in shape.required
+                literal(notation.key(name)),
+                self._value(shape.property(name)),
+                name in shape.required,
             )
-            for name in names
+            for name in (sorted(names, key=str.lower) if notation.is_sorted else names)
             if name in allowed
         ]
-        others = [*self._unnamed(shape, names, [key for key in keys if key.listed is None])]
+        free, is_bare = [key for key in keys if key.listed is None], notation.has_bare_keys
+        others = [*self._unnamed(shape, names, free, is_bare)]
         if _longest_optional_run(members) > MOST_OPTIONAL:
             self._document.give_up(TOO_MANY_OPTIONAL, shape.parts)
             members = [member for member in members if member.is_required]
             required = Shape(self._document, self._document.branches([])[0])
-            others = [*self._unnamed(required, [*shape.required], [required])]
+            others = [*self._unnamed(required, [*shape.required], [required], is_bare)]
         if others and least > len(members) + 1:
             what = '"minProperties" counts keys that are not named, which might repeat'
             self._document.give_up(what, shape.parts)
             least = len(members) + 1
-        self._document.spend(len(members) * self._layout.states(members, others, least, most))
-        yield self._layout.object(members, others, least, most)
+        self._document.spend(len(members) * layout.states(members, others, least, most))
+        yield layout.object(members, others, least, most)
 
-    def _unnamed(self, shape: Shape, names: list[str], keys: list[Shape]) -> Iterator[Member]:
+    def _unnamed(
+        self, shape: Shape, names: list[str], keys: list[Shape], is_bare: bool
+    ) -> Iterator[Member]:
         """The members whose keys the model makes up: one for each set of matching patterns."""
         patterns = shape.patterns
         sizes = range(len(patterns) + 1 if len(patterns) <= 3 else 2)
@@ -286,11 +274,14 @@ class Values:
             if not keys or any(schema is False for schema in schemas):
                 continue
             value = self._value(schemas)
+            if is_bare and not patterns and not all(map(string_limits, keys)):
+                bare = [f"/{BARE_KEY}/", *([f"~({one_of(names)})"] if names else [])]
+                yield Member(self._rules.terminal(" & ".join(bare)), value, False)
             if not names and not patterns:
                 found = filter(None, map(self._string, keys))
                 yield from (Member(self._rules.leaf(key), value, False) for key in found)
                 continue
-            if all(map(_string_limits, keys)):
+            if all(map(string_limits, keys)):
                 what = '"propertyNames" is not supported beside named properties or patterns'
                 self._document.give_up(what, shape.parts)
             self._document.spend(len(patterns) * 20)
@@ -325,7 +316,7 @@ def _longest_optional_run(members: Sequence[Member]) -> int:
     return max(map(len, [first * 2, *later]))
 
 
-def _string_limits(shape: Shape) -> list[str]:
+def string_limits(shape: Shape) -> list[str]:
     known = (*strings.FORMATS, *strings.UNENFORCED_FORMATS)
     formats = ["format" for name in shape.all("format") if name in known]
     return [*filter(shape.all, _STRING_KEYWORDS), *formats]

@@ -4,5 +4,5 @@ llguidance reads schemas too, but it rounds their numbers to doubles, lets throu
 exclusive bound forbids, and lets an escaped key repeat a property. A schema cannot express the
 cure, so only strings and some multiples reach llguidance as schemas.
 
-This package runs in the trial's process, so it imports nothing from outside `grammar`.
+This package runs in the trial's process, so it imports nothing from the rest of specc.
 """
