@@ -34,8 +34,8 @@ def as_trained(
     if prefix is not None and splitter.get("type") == "ByteLevel":
         splitter["add_prefix_space"] = bool(prefix)
     is_unprefixed = (rebuilt["pre_tokenizer"] or {}).get("prepend_scheme") == "never"
-    if is_unprefixed and (_prepends_space(stated) or splitter.get("type") == "Metaspace"):
-        return loaded
+    if is_unprefixed and result["model"].get("byte_fallback"):
+        result = rebuilt | {"model": result["model"]}
 
     # These makers' patterns get lost when transformers converts or saves their tokenizers.
     mends = {QWEN2: QWEN3_5} if model_type.startswith("qwen3_5") else {}
@@ -46,12 +46,8 @@ def as_trained(
             step["pattern"]["Regex"] = mends[pattern]
 
     # A token that got SentencePiece's first space would be found only after a space.
-    if _prepends_space(stated):
+    normalizers = (result["normalizer"] or {}).get("normalizers", ())
+    if any(step["type"] == "Prepend" for step in normalizers):
         for token in result["added_tokens"]:
             token["normalized"] = False
     return Tokenizer.from_str(json.dumps(result))
-
-
-def _prepends_space(tokenizer: Mapping[str, Any]) -> bool:
-    steps = (tokenizer["normalizer"] or {}).get("normalizers", ())
-    return any(step["type"] == "Prepend" for step in steps)

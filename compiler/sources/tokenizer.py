@@ -48,8 +48,7 @@ def load_tokenizer(folder: Path, name: str | None) -> Any:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 scratch, config=chooser, trust_remote_code=False, mistral_format=False
             )
-            file = Path(scratch) / "tokenizer.json"
-            own = Tokenizer.from_file(str(file)) if file.is_file() else None
+            own = _own_tokenizer(Path(scratch), tokenizer, transformers)
         except Exception as error:  # each of its readers has its own
             cause = " ".join(repr(error).replace(scratch, str(folder)).split())
             if "trust_remote_code" in cause:
@@ -124,6 +123,17 @@ def _outcome(work: Callable[[], Any]) -> Any:
         return work() or None
     except Exception:
         return None
+
+
+def _own_tokenizer(folder: Path, loaded: Any, transformers: Any) -> Tokenizer | None:
+    """The steps that the folder's files state. A vocab.json with a merges.txt states none."""
+    if (folder / "tokenizer.json").is_file():
+        return Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if not ((folder / "tokenizer.model").is_file() and hasattr(loaded, "backend_tokenizer")):
+        return None
+    # Only this class follows SentencePiece's scores and settings. But another may move the ids.
+    own: Tokenizer = transformers.TokenizersBackend.from_pretrained(folder).backend_tokenizer
+    return own if own.get_vocab(False) == loaded.backend_tokenizer.get_vocab(False) else None
 
 
 def _copy_files(folder: Path, destination: Path) -> None:

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
-from transformers import AutoTokenizer
+from transformers import TokenizersBackend
 
 SIZE = 420  # the most tokens
 CORPUS = [*topics["truth"].splitlines(), *topics["if"].splitlines(), "café naïve 日本 日本"] * 3
@@ -53,6 +53,7 @@ def _byte_fallback(folder, **settings):
         vocab_size=400,
         byte_fallback=True,
         normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
         minloglevel=2,
         **settings,
     )
@@ -66,7 +67,7 @@ KINDS = {"byte-level": _byte_level, "sentencepiece": _sentencepiece, "bytes": _b
 def save_tokenizer(kind, folder, **changes):
     """The two roles' tokens are added only by tokenizer_config.json."""
     (folder / "tokenizer.json").unlink(missing_ok=True)
-    settings = {"tokenizer_class": KINDS[kind](folder), "chat_template": TEMPLATE}
+    settings = {"tokenizer_class": KINDS[kind](folder), "chat_template": TEMPLATE, "legacy": False}
     settings |= {"bos_token": "<s>", "eos_token": "</s>", "extra_special_tokens": CONTROLS[2:]}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | changes))
     return folder
@@ -75,13 +76,13 @@ def save_tokenizer(kind, folder, **changes):
 def save_llama2(folder, **changes):
     """A tokenizer.model, and beside it the tokenizer.json that transformers 4 made of one."""
     save_tokenizer("bytes", folder, **changes)
-    _byte_fallback(folder, remove_extra_whitespaces=False)
+    _byte_fallback(folder, allow_whitespace_only_pieces=True)
     model = ModelProto.FromString((folder / "tokenizer.model").read_bytes())
     for piece in model.pieces:
         if piece.piece.startswith("▁▁"):  # Its runs of spaces are merged last.
             piece.score = -1e9
     (folder / "tokenizer.model").write_bytes(model.SerializeToString())
-    tokenizer = AutoTokenizer.from_pretrained(folder).backend_tokenizer
+    tokenizer = TokenizersBackend.from_pretrained(folder).backend_tokenizer
     steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Sequence(steps), None
     tokenizer.save(str(folder / "tokenizer.json"))

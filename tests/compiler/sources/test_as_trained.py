@@ -1,6 +1,7 @@
 """Where a class of transformers and a folder's tokenizer.json differ, the model knows the file."""
 
 import json
+import shutil
 
 import pytest
 import sentencepiece
@@ -54,6 +55,15 @@ def test_llama_2_has_sentencepieces_ids_around_its_control_tokens(llama2, text):
     turn = model.encode(text, add_bos=True, add_eos=True)
     assert encode(folder, f"<s>{text}</s>" * 2) == turn * 2
     assert AutoTokenizer.from_pretrained(folder).encode(f"<s>{text}</s>" * 2) != turn * 2
+
+
+@pytest.mark.parametrize("text", ["the", " the", "if\n    the   value"])
+def test_a_tokenizer_model_alone_has_sentencepieces_ids(llama2, tmp_path, text):
+    """transformers' class merges in the order of the ids, and not by the scores."""
+    folder, model = llama2
+    shutil.copy(folder / "tokenizer.model", tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    assert encode(tmp_path, f"<s>{text}") == model.encode(text, add_bos=True)
 
 
 def test_a_control_token_that_a_message_spells_stays_text_for_llama_2(llama2):
