@@ -18,10 +18,13 @@ from specc.compiler.sources.onnx.graph import Graph
 from specc.compiler.sources.onnx.patterns.skeleton import read_skeleton
 from specc.compiler.sources.onnx.positions import read_positions
 from specc.compiler.sources.onnx.probe import Probe
+from specc.compiler.sources.onnx.windows import stated_window, with_stated_windows
 from specc.compiler.sources.text_assets import TextAssets, has_tokenizer, read_text_assets
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import DEFAULT_ONNX_CONTEXT, MAX_ONNX_CONTEXT
+
+_TABLES = ("rotary_table", "positions.weight")
 
 
 class ImportedSource:
@@ -42,10 +45,23 @@ class ImportedSource:
 
     @property
     def architecture(self) -> Architecture:
-        return with_window_pool(self._probed[0].architecture)
+        return with_window_pool(self._windowed)
 
     def open_weights(self) -> ReadWeight:
-        return self._proved.read
+        read, context = self._proved.read, self._windowed.context_length
+        # A table has a row for each position, and the context may have been cut since the proof.
+        return lambda name: read(name)[:context] if name in _TABLES else read(name)
+
+    @cached_property
+    def _windowed(self) -> Architecture:
+        """The proof is against the graph as it is, so it does without these windows."""
+        found = self._probed[0].architecture
+        configs = (read_json(folder / "config.json") for folder in self._folders)
+        mended = with_stated_windows(found, next(filter(None, configs), {}))
+        if mended != found:
+            how = "applies it" if mended.windows != found.windows else "ends the context there"
+            self._announce(f"{self.name} lacks its config's sliding window, so specc {how}")
+        return mended
 
     @cached_property
     def _proved(self) -> ImportedDecoder:
@@ -66,12 +82,11 @@ class ImportedSource:
             self._announce(
                 f"{self.name} has no config.json, so its context is at most {DEFAULT_ONNX_CONTEXT}"
             )
-        window = _size(config, "sliding_window") if config.get("use_sliding_window", True) else 0
         family = str(config.get("model_type") or config.get("type") or "onnx")
         with self._refusals():
             probe = Probe(self._graph, self._skeleton)
             context = min(stated or DEFAULT_ONNX_CONTEXT, MAX_ONNX_CONTEXT)
-            positions = read_positions(probe, self._skeleton, context, window)
+            positions = read_positions(probe, self._skeleton, context, stated_window(config))
             decoder = ImportedDecoder(self._graph, self._skeleton, probe, positions, family)
             values = probe.run(proof.proof_tokens(within_limits(decoder.architecture)))
         return decoder, values[self._skeleton.logits]

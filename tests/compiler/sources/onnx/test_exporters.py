@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from transformers import AutoModelForCausalLM, MistralForCausalLM
 
 from specc.compiler.bundling import compile_bundle
 from specc.compiler.export import export
@@ -69,6 +70,12 @@ def test_fp32_greedy_tokens_are_the_source_s(foreign, tmp_path, case, name):
     endless = load(with_text(tmp_path / "out", tmp_path / "endless", stop_token_ids=[]))
     written = endless.generate(PROMPT, raw=True, max_tokens=40, tree="2,2,1").token_ids
     assert len(written) == 40
+    dropped = any("lacks its config's sliding window" in message for message in messages)
+    assert dropped == (case in ("mistral/optimum merged", "phi3/genai fp32"))
+    if dropped:  # so the file itself is wrong past the window
+        original = AutoModelForCausalLM.from_pretrained(foreign(case).parent)
+        assert written == tiny.greedy(original, prompt, 40)
+        return
     if case == "qwen2/genai fp32":  # its windowed layer takes a ring of entries, not a past
         path = foreign("qwen2/optimum past") / "model.onnx"
     if "bf16" in case:  # which ONNX Runtime cannot run
@@ -96,6 +103,23 @@ def test_a_window_beyond_the_proof_is_found_without_a_config(foreign_copy):
     (path.parent / "config.json").unlink()
     architecture = open_source(str(path)).architecture
     assert (architecture.windows, architecture.context_length) == ((3000, 3000), 4096)
+
+
+@pytest.mark.parametrize("family", ["mistral", "unknown"])
+def test_a_window_that_the_exporter_dropped_is_applied_or_ends_the_context(
+    foreign, foreign_copy, tmp_path, family
+):
+    """A Llama's graph is a Mistral's without its window."""
+    path, folder = foreign_copy("llama 3/genai fp32"), foreign("llama 3/genai fp32").parent
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": family, "architectures": None, "sliding_window": 40}
+    (path.parent / "config.json").write_text(json.dumps(config))
+    compile_bundle(str(path), tmp_path / "out", weights="fp32")
+    endless = load(with_text(tmp_path / "out", tmp_path / "endless", stop_token_ids=[]))
+    written = endless.generate([*range(30)], max_tokens=40).token_ids
+    assert len(written) == {"mistral": 40, "unknown": 11}[family]
+    windowed = MistralForCausalLM.from_pretrained(folder, sliding_window=40)
+    assert written == tiny.greedy(windowed, range(30), len(written))
 
 
 def test_the_context_ends_with_the_table_of_positions(foreign_copy):

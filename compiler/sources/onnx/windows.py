@@ -1,0 +1,31 @@
+"""Restores a sliding window that the config states and the exporter has dropped."""
+
+from dataclasses import replace
+
+from specc.models.architecture import Architecture, UnsupportedModelError
+from specc.models.families import read_architecture, text_config
+from specc.models.rope import Config
+
+
+def stated_window(config: Config) -> int:
+    """Of any layer, whatever the family; 0 for none."""
+    window = config.get("sliding_window")
+    return (
+        window
+        if type(window) is int and window > 0 and config.get("use_sliding_window", True)
+        else 0
+    )
+
+
+def with_stated_windows(found: Architecture, config: Config) -> Architecture:
+    """If the config does not say which layers have the window, the context ends there instead."""
+    try:
+        stated = read_architecture({**text_config(config), "quantization_config": None})
+    except UnsupportedModelError:
+        stated = None
+    if stated is None or (stated.layers, stated.hidden_size) != (found.layers, found.hidden_size):
+        window = 0 if found.windows else stated_window(config)
+        return replace(found, context_length=min(found.context_length, window)) if window else found
+    wanted = (window if window < found.context_length else 0 for window in stated.windows)
+    windows = tuple(found.window(layer) or window for layer, window in enumerate(wanted))
+    return replace(found, windows=windows) if any(windows) else found
