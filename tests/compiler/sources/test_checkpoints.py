@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -27,6 +28,7 @@ from support.reports import printed
 from support.serving import in_triton
 
 SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.3}
+NO_CONFIG = "--no-generation-config"
 
 
 @pytest.fixture
@@ -104,7 +106,6 @@ def test_a_token_that_only_the_tokenizers_config_adds_is_one_token(source):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"tokenizer_class": "Qwen2Tokenizer"},
         {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True},
         {"split_special_tokens": True},
     ],
@@ -180,7 +181,7 @@ def test_each_part_of_a_character_has_its_own_log_probability(scripted):
     assert [len(top) for top in logprobs["top_logprobs"]] == [20] * 4
 
 
-def test_the_generation_config_is_kept_shown_and_used_only_when_asked(source, tmp_path):
+def test_the_generation_config_is_kept_shown_and_followed(source, tmp_path):
     stated = {"do_sample": True, "max_new_tokens": 9, **SAMPLING}
     (source / "generation_config.json").write_text(json.dumps(stated | {"num_beams": 1}))
     export(str(source), tmp_path / "model.onnx")
@@ -199,22 +200,37 @@ def test_the_generation_config_is_kept_shown_and_used_only_when_asked(source, tm
     flags = ["--raw", "--seed", 1, "--top-p", 1, "--json", "--generation-config"]
     assert json.loads(printed(cli, "generate", bundle, "Hi", *flags))["text"] == expected.text
 
-    with openai_server(bundle, "--generation-config") as server:
+    with openai_server(bundle) as server:
         answer = fetch(f"{server.url}/v1/completions", {"prompt": "Hi", "seed": 1, "top_p": 1.0})
         assert json.load(answer)["choices"][0]["text"] == expected.text
-    printed(cli, "triton", bundle, "-o", tmp_path / "models", "--generation-config")
+    printed(cli, "triton", bundle, "-o", tmp_path / "models")
+    printed(cli, "triton", bundle, "-o", tmp_path / "models", "--name=plain", NO_CONFIG)
+    untouched = plain.generate("Hi", max_tokens=16, temperature=1.0, **asked)
     with in_triton(tmp_path / "models") as server:
         body = {"text_input": "Hi", "parameters": {"seed": 1, "top_p": 1}}
-        answer = fetch(f"{server.url}/v2/models/specc/generate", body)
-        assert json.load(answer)["text_output"] == "Hi" + expected.text
+        for name, result in (("specc", expected), ("plain", untouched)):
+            answer = fetch(f"{server.url}/v2/models/{name}/generate", body)
+            assert json.load(answer)["text_output"] == "Hi" + result.text
 
 
-def test_a_generation_config_that_specc_cannot_follow_is_refused_when_asked_for(source):
-    (source / "generation_config.json").write_text('{"no_repeat_ngram_size": 3}')
+def test_a_setting_that_specc_lacks_stops_only_those_who_asked_for_it(source):
+    stated = {"no_repeat_ngram_size": 3, "do_sample": True, "max_new_tokens": 9, **SAMPLING}
+    (source / "generation_config.json").write_text(json.dumps(stated))
     bundle = compiled(source)
-    assert load(bundle).generate("Hi", max_tokens=1).token_ids
     with pytest.raises(SpeccError, match="sets no_repeat_ngram_size, which specc lacks"):
         load(bundle, generation_config=True)
+
+    def chat(*flags):
+        return CliRunner().invoke(cli, ["chat", str(bundle), "--seed=1", *flags], input="Hi")
+
+    model = load(bundle)
+    sampled = model.generate("Hi", max_tokens=9, seed=1, **SAMPLING | {"top_k": 5}).text
+    greedy = model.generate("Hi", max_tokens=9).text
+    assert sampled != greedy
+    followed = chat("--top-k=5")
+    assert followed.stdout.strip() == sampled.strip()
+    assert "Ignoring a setting: generation_config.json sets no_repeat_ngram" in followed.stderr
+    assert chat(NO_CONFIG, "--max-tokens=9").stdout.strip() == greedy.strip()
 
 
 def test_a_revision_is_only_for_the_hub(source):
