@@ -139,9 +139,10 @@ def test_a_chat_reuses_the_exchanges_that_it_repeats_in_full_and_no_later_one(sc
         return cached(scripted, CHAT, {"messages": messages, "max_tokens": 0, **fields})
 
     assert found(*chat, user("And now?")) == 320
-    assert found(*greeting, user("Something else")) == 160
-    assert found(*greeting, user(SECRET)) == 160
-    assert found(*chat[:3], assistant("I have noted"), user("?")) == 160
+    # The greeting's exchange has 159 tokens, so a fifth page could only come from the later one.
+    assert found(*greeting, user("Something else")) == 128
+    assert found(*greeting, user(SECRET)) == 128
+    assert found(*chat[:3], assistant("I have noted"), user("?")) == 128
     assert found(greeting[0]) == found(greeting[0], assistant("Hello"), user("?")) == 0
     assert found(*chat, user("?"), chat_template_kwargs={"other": 1}) == 0
     assert found(*chat, user("?"), cache_salt="a") == 0
