@@ -24,7 +24,7 @@ from support.reports import printed
 from support.serving import in_triton
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
 # These need a GPU, the CUDA toolkit or a network of their own, so they are only parsed.
 PARSED_ONLY = ("--backend tensorrt", "specc build-plugins", "ip netns")
