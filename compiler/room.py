@@ -40,7 +40,7 @@ def _sizes(name: str, revision: str | None, weights: str | None, backend: str) -
         return _Sizes(0, 0)
     source = CheckpointSource(name, revision)
     bits = _BITS.get(weights or default_weights(backend, source.stored_as), 0)
-    download = hub.weights_to_fetch(name, source.revision) if source.revision else 0
+    download = hub.weights_to_fetch(name, source.folder) if source.revision else 0
     return _Sizes(download, int(parameter_count(source.stated) * bits / 8))
 
 

@@ -1,18 +1,20 @@
 """Reads a Hugging Face checkpoint: its config, and its safetensors as the decoder's weights."""
 
 import re
+from collections.abc import Iterable
 from functools import cached_property
 
-from specc.compiler.sources.adapter import ADAPTER_CONFIG, Adapter
+from specc.compiler.sources.adapter import Adapter
+from specc.compiler.sources.adapter_config import ADAPTER_CONFIG
 from specc.compiler.sources.base import ReadWeight, stored_type, with_window_pool, within_limits
 from specc.compiler.sources.files import read_json
-from specc.compiler.sources.hub import checkpoint_folder, name_and_revision
+from specc.compiler.sources.hub import checkpoint_folder, name_and_revision, tensors_to_fetch
 from specc.compiler.sources.quantised import Quantisation
 from specc.compiler.sources.tensor_files import tensors_in, weight_files
 from specc.compiler.sources.text_assets import TextAssets, read_text_assets
-from specc.compiler.sources.weights import Stored, Weights
+from specc.compiler.sources.weights import Stored, Weights, by_expert, require_names
 from specc.models.architecture import Architecture, UnsupportedModelError
-from specc.models.families import FAMILIES, read_architecture, text_config
+from specc.models.families import FAMILIES, read_architecture, reading_config, text_config
 from specc.models.head_formats import is_head
 from specc.runtime.errors import SpeccError
 
@@ -29,7 +31,7 @@ class CheckpointSource:
         self, source: str, revision: str | None = None, adapter: str | None = None
     ) -> None:
         self._source = source
-        self._folder = folder = checkpoint_folder(source, with_weights=False, revision=revision)
+        self.folder = folder = checkpoint_folder(source, with_weights=False, revision=revision)
         self.name, self.revision = name_and_revision(source, folder)
         has_adapter = (folder / ADAPTER_CONFIG).is_file()
         if not (folder / "config.json").is_file():
@@ -38,9 +40,6 @@ class CheckpointSource:
                 if has_adapter
                 else f"{source} has no config.json; give a checkpoint, or a .gguf or .onnx file"
             )
-        # As in transformers, an adapter that lies beside the weights is applied.
-        self._adapters = [Adapter(source, self.revision)] if has_adapter else []
-        self._adapters += [Adapter(adapter)] if adapter else []
         self.config = config = dict(text_config(read_json(folder / "config.json")))
         if is_head(config):
             raise SpeccError(
@@ -48,13 +47,20 @@ class CheckpointSource:
                 f"and to tune it add --head"
             )
         try:
-            self._quantisation = Quantisation(config.pop("quantization_config", None) or {})
+            with reading_config():
+                self._quantisation = Quantisation(config.pop("quantization_config", None) or {})
             self.stated = with_window_pool(within_limits(read_architecture(config)))
         except UnsupportedModelError as error:
             raise SpeccError(f"cannot compile {source}: {error}") from error
-        self.stored_as = stored_type(config)
-        if self._quantisation.fits_int4 and not self._adapters:
-            self.stored_as = "int4"
+        self._family = FAMILIES[self.stated.family]
+        if self.revision and (names := tensors_to_fetch(source, folder)):
+            self._require_names(names)
+        # As in transformers, an adapter that lies beside the weights is applied.
+        adapters = [(source, self.revision)] if has_adapter else []
+        adapters += [(adapter, None)] if adapter else []
+        self._adapters = [Adapter(*own, self._key, self._family, self.stated) for own in adapters]
+        is_int4 = self._quantisation.fits_int4 and not adapters
+        self.stored_as = "int4" if is_int4 else stored_type(config)
 
     @property
     def architecture(self) -> Architecture:
@@ -62,7 +68,7 @@ class CheckpointSource:
         return self._weights.architecture if self.stated.tied_embeddings else self.stated
 
     def read_text_assets(self) -> TextAssets:
-        return read_text_assets(self._folder, self._source if self.revision else None)
+        return read_text_assets(self.folder, self._source if self.revision else None)
 
     def open_weights(self) -> ReadWeight:
         return self._weights.read
@@ -70,7 +76,7 @@ class CheckpointSource:
     @cached_property
     def mtp_tensors(self) -> dict[str, Stored]:
         """Those of its multi-token prediction head, if it has one."""
-        if not FAMILIES[self.stated.family].has_mtp:
+        if not self._family.has_mtp:
             return {}
         return {k.removeprefix(_MTP): t for k, t in self._stored.items() if k.startswith(_MTP)}
 
@@ -78,20 +84,38 @@ class CheckpointSource:
     def _weights(self) -> Weights:
         head = {_MTP + key for key in self.mtp_tensors}
         own = {key: tensor for key, tensor in self._stored.items() if key not in head}
-        return Weights(own, FAMILIES[self.stated.family], self.config, self.stated, self._folder)
+        return Weights(own, self._family, self.config, self.stated, self.folder)
 
     @cached_property
     def _stored(self) -> dict[str, Stored]:
         folder = checkpoint_folder(self._source, with_weights=True, revision=self.revision)
-        stored: dict[str, Stored] = {}
-        for tensor in (tensor for path in weight_files(folder) for tensor in tensors_in(path)):
-            if stored.setdefault(self._key(tensor.name), tensor) is not tensor:
-                raise SpeccError(f"{folder} holds {tensor.name} twice; download it again")
-        stored = {key: own for key, own in stored.items() if not _OTHER_MODELS.match(own.name)}
-        stored = self._quantisation.unpacked(stored)
+        tensors = [tensor for path in weight_files(folder) for tensor in tensors_in(path)]
+        named = {tensor.name: tensor for tensor in tensors}
+        names = self._keyed(tensor.name for tensor in tensors)
+        stored = self._quantisation.unpacked({key: named[name] for key, name in names.items()})
+        stored = by_expert(stored, self._family)
         for adapter in self._adapters:
-            stored = adapter.applied(stored, self._key)
+            stored = adapter.applied(stored)
         return stored
 
-    def _key(self, name: str) -> str:
-        return _TEXT_MODEL.sub("", name).removeprefix(FAMILIES[self.stated.family].prefix)
+    def _require_names(self, listed: Iterable[str]) -> None:
+        """So that the index of a model on the hub can refuse it before the download."""
+        names = self._quantisation.unpacked_names(self._keyed(listed))
+        if self._family.has_mtp:
+            names = {key: name for key, name in names.items() if not key.startswith(_MTP)}
+        require_names(names, self._family, self.stated, self.name)
+
+    def _keyed(self, names: Iterable[str]) -> dict[str, str]:
+        keyed: dict[str, str] = {}
+        for name in names:
+            if (key := self._key(name)) in keyed:
+                raise SpeccError(f"{self.folder} holds {name} twice; download it again")
+            if key is not None:
+                keyed[key] = name
+        return keyed
+
+    def _key(self, name: str) -> str | None:
+        """The family's name for a tensor, or None if it is not the text model's."""
+        if _OTHER_MODELS.match(name):
+            return None
+        return self._family.usual_name(_TEXT_MODEL.sub("", name).removeprefix(self._family.prefix))

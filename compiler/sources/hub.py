@@ -1,8 +1,9 @@
 """Finds a checkpoint's folder: on disk, or on the Hugging Face hub."""
 
+import glob
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download, snapshot_download
+from huggingface_hub import constants, hf_hub_download, list_repo_files, snapshot_download
 from huggingface_hub.errors import (
     EntryNotFoundError,
     GatedRepoError,
@@ -11,14 +12,15 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from specc.compiler.sources.shards import WHOLE_FILE, read_index, shard_names
 from specc.runtime.errors import SpeccError
 from specc.runtime.store.hub import GGUF_ON_HUB as GGUF_ON_HUB
 from specc.runtime.store.hub import REPOSITORY
-from specc.runtime.store.recipe import SETTINGS_FILES
+from specc.runtime.store.recipe import SETTINGS_FILES, SHARD_INDEX
 
 CACHE = Path(constants.HF_HUB_CACHE)
-_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
-_WEIGHT_FILES += ["adapter_model.safetensors"]
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_SMALL_FILES = [*SETTINGS_FILES, SHARD_INDEX]
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
@@ -37,20 +39,61 @@ def checkpoint_folder(source: str, with_weights: bool, revision: str | None = No
     try:
         with disable_progress_bars():
             commit = _commit(source, revision)
-            folder = snapshot_download(source, revision=commit, allow_patterns=SETTINGS_FILES)
+            folder = Path(snapshot_download(source, revision=commit, allow_patterns=_SMALL_FILES))
         if with_weights:
-            snapshot_download(source, revision=Path(folder).name, allow_patterns=_WEIGHT_FILES)
-        return Path(folder)
+            patterns = _weight_patterns(source, folder)
+            snapshot_download(source, revision=folder.name, allow_patterns=patterns)
+        return folder
+    except SpeccError:
+        raise
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         raise refusal(source, revision, error) from error
 
 
-def weights_to_fetch(source: str, commit: str) -> int:
+def adapter_file(source: str, folder: Path) -> Path:
+    """Fetches only the adapter's own weights, though a whole model may lie beside them."""
+    if not Path(source).is_dir():
+        try:
+            snapshot_download(source, revision=folder.name, allow_patterns=_ADAPTER_WEIGHTS)
+        except Exception as error:  # the hub's client raises its HTTP library's errors too
+            raise refusal(source, folder.name, error) from error
+    return folder / _ADAPTER_WEIGHTS
+
+
+def tensors_to_fetch(source: str, folder: Path) -> list[str]:
+    """The names in a hub model's index, unless it has none or its weights are here already."""
+    shards, index = _shards(source, folder), read_index(folder)
+    if {*shards} != {*index.values()} or all((folder / name).is_file() for name in shards):
+        return []
+    return [*index]
+
+
+def _weight_patterns(source: str, folder: Path) -> list[str]:
+    return [*map(glob.escape, _shards(source, folder)), _ADAPTER_WEIGHTS]
+
+
+def _shards(source: str, folder: Path) -> list[str]:
+    """The hub is asked only if there is an index, and a file that it names is not here."""
+    listed = sorted({*read_index(folder).values()})
+    if all((folder / name).is_file() for name in listed):
+        return listed or [WHOLE_FILE]
+    try:
+        held = set(list_repo_files(source, revision=folder.name))
+    except Exception:  # the hub's client raises its HTTP library's errors too
+        return shard_names(folder, lambda name: (folder / name).is_file())
+    shards = shard_names(folder, held.__contains__)
+    if missing := sorted({*shards} - held):
+        raise SpeccError(f"the index of {source} names {missing[0]}, which the hub does not hold")
+    return shards
+
+
+def weights_to_fetch(source: str, folder: Path) -> int:
     """In bytes. It is 0 if the hub cannot be asked, and a download would then say why."""
+    patterns = _weight_patterns(source, folder)
     try:
         with disable_progress_bars():
             files = snapshot_download(
-                source, revision=commit, allow_patterns=_WEIGHT_FILES, dry_run=True
+                source, revision=folder.name, allow_patterns=patterns, dry_run=True
             )
     except Exception:  # the hub's client raises its HTTP library's errors too
         return 0

@@ -4,9 +4,9 @@ Only the weights are taken. Such a checkpoint's scales for activations and for t
 a rounding that specc does not need to make.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from specc.compiler.sources.weights import Stored
 from specc.models.architecture import UnsupportedModelError
 from specc.runtime.errors import SpeccError
 
+T = TypeVar("T")
 Parts = Mapping[str, Tensor]  # of one matrix, by the last word of their names
 
 _METHODS = ("awq", "gptq", "fp8", "compressed-tensors")
@@ -24,7 +25,13 @@ _PARTS = (
     *(*_SCALES, "weight", "qweight", "qzeros", "g_idx"),
     *("weight_packed", "weight_zero_point", "weight_shape", "weight_g_idx"),
 )
-_UNUSED = ("input_scale", "input_zero_point", "output_scale", "k_scale", "v_scale", "kv_scale")
+_UNUSED = (
+    *("activation_scale", "kv_scale", "prob_scale"),
+    *(f"{of}_{kind}" for of in ("input", "output", *"qkv") for kind in ("scale", "zero_point")),
+)
+_LAYOUTS = {"awq": ("gemm",), "gptq": ("gptq", "gptq_v2")}
+_LAYOUT_FIELDS = ("checkpoint_format", "format", "version")  # each library has its own name for it
+_GRID_FIELDS = ("bits", "group_size", "sym", "desc_act")
 _INT4_BLOCK = 32
 
 
@@ -36,16 +43,25 @@ class Quantisation:
         groups = (config.get("config_groups") or {}).values()
         schemes: list[Any] = [group.get("weights") or {} for group in groups] or [config]
         self._bits = {scheme.get("num_bits", scheme.get("bits")) for scheme in schemes}
-        layout = str(config.get("checkpoint_format") or config.get("version") or "").lower()
+        if config and method is None:
+            raise UnsupportedModelError(
+                f"a quantization_config with no quant_method, such as MLX's, is not implemented; "
+                f"specc reads {', '.join(_METHODS)}"
+            )
+        layouts = {name: str(config[name]).lower() for name in _LAYOUT_FIELDS if config.get(name)}
+        if method == "gptq":  # its version is that of a library
+            layouts.pop("version", None)
+        in_words, rules = method in _LAYOUTS, config.get("dynamic") or {}
         obstacles = {
             "quant_method": config and method not in _METHODS,
             "format": method == "compressed-tensors" and config.get("format") not in _FORMATS,
             "config_groups": len(self._bits) > 1,
-            "version": method == "awq" and layout not in ("", "gemm"),
-            "checkpoint_format": method == "gptq" and layout not in ("", "gptq", "gptq_v2"),
-            "bits": method in ("awq", "gptq")
-            and not self._bits <= {4, 4 if method == "awq" else 8},
-            **{name: config.get(name) for name in ("transform_config", "dynamic")},
+            **{name: own not in _LAYOUTS[str(method)] for name, own in layouts.items() if in_words},
+            "bits": in_words and not self._bits <= {4, 4 if method == "awq" else 8},
+            "pack_dtype": not str(config.get("pack_dtype") or "int32").endswith("int32"),
+            "backend": config.get("backend") == "llm-awq",
+            "dynamic": any(_changes_grid(config, *rule) for rule in rules.items()),
+            **{n: config.get(n) for n in ("transform_config", "rotation", "is_marlin_format")},
             "sparsity_config": (config.get("sparsity_config") or {}).get("format", "dense")
             != "dense",
         }
@@ -53,20 +69,35 @@ class Quantisation:
             raise UnsupportedModelError(
                 f"{name}={config.get(name)!r:.80} in quantization_config is not implemented"
             )
-        self._first_gptq = method == "gptq" and layout != "gptq_v2"
-        self.fits_int4 = self._bits == {4} and all(map(_is_int4_grid, schemes))
+        self._schemes = schemes
+        self._first_gptq = method == "gptq" and "gptq_v2" not in layouts.values()
+        # int4 would round the matrices that the publisher took care to leave out.
+        leaves_out = any(pattern.startswith("-:") for pattern in rules)
+        self.fits_int4 = self._bits == {4} and all(map(_is_int4_grid, schemes)) and not leaves_out
 
     def unpacked(self, stored: Mapping[str, Stored]) -> dict[str, Stored]:
+        plain, matrices = self._sorted_out(stored)
+        for module, parts in matrices.items():
+            load = partial(self._load, module, parts)
+            plain[f"{module}.weight"] = Stored(module, self._shape(module, parts), True, load)
+        return plain
+
+    def unpacked_names(self, names: Mapping[str, str]) -> dict[str, str]:
+        """Likewise, where only the tensors' names are known."""
+        plain, matrices = self._sorted_out(names)
+        return plain | {f"{module}.weight": module for module in matrices}
+
+    def _sorted_out(self, stored: Mapping[str, T]) -> tuple[dict[str, T], dict[str, dict[str, T]]]:
+        """The plain tensors, and the parts of each quantised matrix."""
         if not self._method:
-            return dict(stored)
+            return dict(stored), {}
         plain = {name: t for name, t in stored.items() if name.rpartition(".")[2] not in _UNUSED}
+        matrices = {}
         for module, _, kind in (name.rpartition(".") for name in stored):
             if kind in _SCALES:
                 names = {part: f"{module}.{part}" for part in _PARTS}
-                parts = {part: plain.pop(name) for part, name in names.items() if name in plain}
-                load = partial(self._load, module, parts)
-                plain[f"{module}.weight"] = Stored(module, self._shape(module, parts), True, load)
-        return plain
+                matrices[module] = {part: plain.pop(n) for part, n in names.items() if n in plain}
+        return plain, matrices
 
     def _shape(self, module: str, parts: Mapping[str, Stored]) -> list[int]:
         match parts:
@@ -81,6 +112,8 @@ class Quantisation:
     def _load(self, module: str, stored: Mapping[str, Stored]) -> Tensor:
         parts = {name: tensor.load() for name, tensor in stored.items()}
         try:
+            if not all(parts[name].is_floating_point() for name in _SCALES if name in parts):
+                raise ValueError("its scales are integers")
             if "qweight" in parts:
                 return self._from_words(parts)
             return self._from_scaled(parts)
@@ -100,7 +133,10 @@ class Quantisation:
             levels, zeros = AutoAWQConverter.reverse_awq_order(levels, zeros, bits)
         else:
             levels = _unpack(parts["qweight"], bits, dim=0)
-        if self._first_gptq:  # which stores each zero less one
+        # The first format stores each zero less one. Qwen3.5's files claim it, but do not follow
+        # it, which shows because a symmetric grid's zeros are all in the middle.
+        is_centred = self._config.get("sym", True) and not zeros.any()
+        if self._first_gptq and not is_centred:
             zeros = (zeros + 1 + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
         size = self._config.get("group_size", -1)
         groups = parts.get(
@@ -120,19 +156,31 @@ class Quantisation:
                 zeros = _unpack(zeros, bits, dim=0)[:outputs]
         else:
             levels = parts["weight"].float()
-        sizes = self._block_size() or [
-            -(-n // k) for n, k in zip(levels.shape, scales.shape, strict=True)
-        ]
+        sizes = self._block_size(levels.shape, scales.shape)
         rows, columns = (torch.arange(n) // k for n, k in zip(levels.shape, sizes, strict=True))
         columns = parts.get("weight_g_idx", columns).long()
         zeros = zeros.float().reshape(scales.shape)
         return (levels - zeros[rows][:, columns]) * scales[rows][:, columns]
 
-    def _block_size(self) -> list[int] | None:
-        """It matters where a matrix is no whole number of blocks."""
-        groups = (self._config.get("config_groups") or {}).values()
-        sizes = [(group.get("weights") or {}).get("block_structure") for group in groups]
-        return next(filter(None, [self._config.get("weight_block_size"), *sizes]), None)
+    def _block_size(self, matrix: Sequence[int], scales: Sequence[int]) -> Sequence[int]:
+        """What one scale serves. A stated size comes first, since the last block may overhang."""
+        stated = [self._config.get("weight_block_size")]
+        stated += [scheme.get("block_structure") for scheme in self._schemes]
+        stated += [
+            [1, scheme["group_size"]] for scheme in self._schemes if scheme.get("group_size")
+        ]
+        for size in filter(None, [*stated, matrix, [1, matrix[1]]]):
+            if [-(-n // k) for n, k in zip(matrix, size, strict=True)] == [*scales]:
+                return list(size)
+        raise ValueError(f"{[*scales]} scales do not fit a matrix of {[*matrix]}")
+
+
+def _changes_grid(config: Mapping[str, Any], pattern: str, changes: object) -> bool:
+    """For a rule of GPTQ's `dynamic`. The tensors themselves show which matrices are left out."""
+    if pattern.startswith("-:") or not isinstance(changes, dict):
+        return False
+    layout = {*changes} & {"pack_dtype", *_LAYOUT_FIELDS, *_GRID_FIELDS}
+    return any(changes[name] != config.get(name) for name in layout)
 
 
 def _is_int4_grid(scheme: Mapping[str, Any]) -> bool:

@@ -7,7 +7,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from specc.compiler.sources.files import read_json, refuse_lfs_pointer
+from specc.compiler.sources.files import refuse_lfs_pointer
+from specc.compiler.sources.shards import shard_names
 from specc.compiler.sources.weights import Stored
 from specc.runtime.errors import SpeccError
 
@@ -33,16 +34,11 @@ def _load(path: Path, name: str) -> Tensor:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").is_file():
-        return [single]
-    shards = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
-    if not shards and (graphs := sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])):
+    if shards := shard_names(folder, lambda name: (folder / name).is_file()):
+        return [folder / shard for shard in shards]
+    if graphs := sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]):
         raise SpeccError(f"{folder} has no model.safetensors; name an ONNX file, as in {graphs[0]}")
-    if not shards:
-        raise SpeccError(
-            f"{folder} has no model.safetensors; specc never unpickles weights, so save them as "
-            "safetensors"
-        )
-    if stray := [shard for shard in shards if Path(shard).name != shard]:
-        raise SpeccError(f"the index in {folder} names {stray[0]}, which is outside that folder")
-    return [folder / shard for shard in sorted(shards)]
+    raise SpeccError(
+        f"{folder} has no model.safetensors; specc never unpickles weights, so save them as "
+        "safetensors"
+    )

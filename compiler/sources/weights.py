@@ -1,6 +1,7 @@
 """A source's stored tensors as the decoder's weights."""
 
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -16,6 +17,8 @@ from specc.models.families.family import Family
 from specc.models.rope import Config
 from specc.runtime.errors import SpeccError
 
+Part = tuple[int, slice]  # an expert, and its rows
+
 _STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
@@ -26,23 +29,87 @@ class Stored(NamedTuple):
     load: Callable[[], Tensor]
 
 
-def _by_expert(stored: Mapping[str, Stored]) -> Iterator[tuple[str, Stored]]:
-    """Some checkpoints stack a layer's experts in two tensors, and others have three for each."""
+def expert_parts(key: str, shape: Sequence[int], family: Family) -> Iterator[tuple[str, Part]]:
+    """The matrices in a stack of experts, and where each lies. Any other tensor has none.
+
+    Some checkpoints stack a layer's experts in two tensors, and others have three for each.
+    """
+    block, _, name = key.rpartition("experts.")
+    if name in _STACKED_EXPERTS and len(shape) == 3:
+        size = shape[1] // len(_STACKED_EXPERTS[name])
+        for expert, (half, own) in product(range(shape[0]), enumerate(_STACKED_EXPERTS[name])):
+            matrix = family.usual_name(f"{block}experts.{expert}.{own}.weight")
+            yield matrix, (expert, slice(half * size, (half + 1) * size))
+
+
+def by_expert(stored: Mapping[str, Stored], family: Family) -> dict[str, Stored]:
+    split = {}
     for key, whole in stored.items():
-        block, _, name = key.rpartition("experts.")
-        if name not in _STACKED_EXPERTS or len(whole.shape) != 3:
-            yield key, whole
-            continue
-        count, outputs, inputs = whole.shape
-        size = outputs // len(_STACKED_EXPERTS[name])
-        for expert, (half, own) in product(range(count), enumerate(_STACKED_EXPERTS[name])):
-            load = partial(_load_part, whole, (expert, slice(half * size, (half + 1) * size)))
-            part = whole._replace(shape=[size, inputs], load=load)
-            yield f"{block}experts.{expert}.{own}.weight", part
+        parts = {
+            matrix: whole._replace(
+                shape=[rows.stop - rows.start, whole.shape[2]],
+                load=partial(_load_part, whole, (expert, rows)),
+            )
+            for matrix, (expert, rows) in expert_parts(key, whole.shape, family)
+        }
+        split.update(parts or {key: whole})
+    return split
 
 
-def _load_part(whole: Stored, part: tuple[int, slice]) -> Tensor:
+def _load_part(whole: Stored, part: Part) -> Tensor:
     return whole.load()[part]
+
+
+def table_keys(family: Family, architecture: Architecture) -> tuple[str, str]:
+    """Those of the embedding and the output head."""
+    (embedding,), (head,) = (
+        family.sources_of(name, architecture) for name in ("embedding.weight", "head.weight")
+    )
+    return embedding, head
+
+
+def require_names(
+    names: Mapping[str, str], family: Family, stated: Architecture, origin: object
+) -> None:
+    """Refuses what the names alone can. `names` gives each key's name in its file."""
+    split = {}
+    for key, name in names.items():
+        parts = expert_parts(key, [stated.experts, 0, 0], family)
+        split.update({matrix: name for matrix, _ in parts} or {key: name})
+    embedding, head = table_keys(family, stated)
+    if stated.tied_embeddings and head in split:
+        split.setdefault(embedding, split[head])
+    _spare_biases(split, family, stated, parameter_shapes(stated), origin)
+
+
+def _spare_biases(
+    names: Mapping[str, str],
+    family: Family,
+    architecture: Architecture,
+    parameters: Iterable[str],
+    origin: object,
+) -> list[str]:
+    """Refuses a tensor that is missing or unused. Only an unused bias's numbers can condemn it."""
+    used = {key: None for name in parameters for key in family.sources_of(name, architecture)}
+    unused = [key for key in sorted(names.keys() - used) if not key.endswith(family.redundant)]
+    spare = {key: None for key in unused if re.sub(r"\.bias$", ".weight", key) in used}
+    stray = next((names[key] for key in unused if key not in spare), None)
+    if missing := next((key for key in used if key not in names), None):
+        raise _missing(origin, f"{missing}, though it holds {stray}" if stray else missing)
+    if stray:
+        raise _unused(origin, stray)
+    return [*spare]
+
+
+def _missing(origin: object, what: str) -> SpeccError:
+    return SpeccError(f"{origin} has no floating-point tensor {what}; give a whole checkpoint")
+
+
+def _unused(origin: object, name: str) -> SpeccError:
+    return SpeccError(
+        f"{origin} holds {name}, which its config does not use; give the config that goes with "
+        "the weights"
+    )
 
 
 class Weights:
@@ -57,21 +124,19 @@ class Weights:
         origin: object,
         shapes: Callable[[Architecture], Mapping[str, torch.Size]] = parameter_shapes,
     ) -> None:
-        self._stored = dict(_by_expert(stored))
+        self._stored = by_expert(stored, family)
         self._family = family
         self._config = config
         self._origin = origin
         self.architecture = self._with_true_head(stated)
         parameters = shapes(self.architecture)
+        names = {key: tensor.name for key, tensor in self._stored.items()}
+        biases = _spare_biases(names, family, self.architecture, parameters, origin)
         for name, shape in parameters.items():
             self._check(name, shape)
-        used = {source for name in parameters for source in self._sources(name)}
-        for name in sorted(self._stored.keys() - used):
-            if not name.endswith(family.redundant):
-                raise SpeccError(
-                    f"{origin} holds {self._stored[name].name}, which its config does not use; "
-                    "give the config that goes with the weights"
-                )
+        for key in biases:  # AutoGPTQ gave every matrix a bias, of zeros if the model had none
+            if self._stored[key].load().any():
+                raise _unused(origin, names[key])
 
     def read(self, name: str) -> Tensor:
         if name == "rotary_table":
@@ -81,9 +146,7 @@ class Weights:
 
     def _with_true_head(self, stated: Architecture) -> Architecture:
         """As in transformers, a stored head that is unlike the embedding overrides the config."""
-        (embedding,), (head,) = (
-            self._family.sources_of(name, stated) for name in ("embedding.weight", "head.weight")
-        )
+        embedding, head = table_keys(self._family, stated)
         if not (stated.tied_embeddings and head in self._stored):
             return stated
         table = self._stored.setdefault(embedding, self._stored[head])
@@ -95,10 +158,8 @@ class Weights:
     def _check(self, name: str, expected: torch.Size) -> None:
         sources = self._sources(name)
         for source in sources:
-            if source not in self._stored or not self._stored[source].is_plain:
-                raise SpeccError(
-                    f"{self._origin} has no floating-point tensor {source}; give a whole checkpoint"
-                )
+            if not self._stored[source].is_plain:
+                raise _missing(self._origin, source)
         shapes = [self._stored[source].shape for source in sources]
         try:
             parts = [torch.empty(shape, device="meta") for shape in shapes]

@@ -65,7 +65,15 @@ class Family:
     # What the names may start with, and the endings of tensors that the decoder does not read.
     prefix: str = "model."
     redundant: tuple[str, ...] = ("rotary_emb.inv_freq", "lm_head.weight")
+    # Parts of names in transformers' own modules, and what published checkpoints have for them.
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    transposed: tuple[str, ...] = ()  # the endings of matrices that are kept as [inputs, outputs]
     has_mtp: bool = False  # whether a checkpoint may bring a multi-token prediction head
+
+    def usual_name(self, tensor: str) -> str:
+        for other, usual in self.renamed.items():
+            tensor = re.sub(other, usual, tensor)
+        return tensor
 
     def sources_of(self, weight: str, architecture: Architecture) -> list[str]:
         modules, pattern, layer = self.modules, weight, 0

@@ -94,6 +94,7 @@ GPT2 = Family(
     },
     adapt=_adapt_gpt2,
     prefix="transformer.",
+    transposed=("c_attn.weight", "c_proj.weight", "c_fc.weight"),
     redundant=(".attn.bias", ".attn.masked_bias", "lm_head.weight"),
 )
 OPT = Family(

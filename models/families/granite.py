@@ -56,6 +56,11 @@ GRANITE_MOE = replace(
         "layers.{}.experts.up": (f"{_MOE}.input_linear",),
         "layers.{}.experts.down": (f"{_MOE}.output_linear",),
     },
+    renamed={
+        r"\.experts\.gate_up_proj$": ".input_linear.weight",
+        r"\.experts\.down_proj$": ".output_linear.weight",
+        r"\.router\.weight$": ".router.layer.weight",
+    },
 )
 GRANITE_HYBRID = replace(
     GRANITE_MOE,

@@ -45,6 +45,11 @@ MIXTRAL = replace(
     },
     read=lambda config: with_experts(read_mistral(config), config, config["intermediate_size"]),
     modules=_modules("block_sparse_moe", "w1", "w3", "w2"),
+    renamed={
+        r"\.mlp\.": ".block_sparse_moe.",
+        **{r"(?<=\d)\.gate_proj\.": ".w1.", r"(?<=\d)\.up_proj\.": ".w3."},
+        r"(?<=\d)\.down_proj\.": ".w2.",
+    },
 )
 QWEN3_MOE = replace(
     QWEN3,

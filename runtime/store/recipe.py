@@ -23,6 +23,7 @@ TEXT_FILES = [
     *("chat_template.jinja", "additional_chat_templates/*.jinja", "generation_config.json"),
 ]
 SETTINGS_FILES = ["config.json", "adapter_config.json", *TEXT_FILES]
+SHARD_INDEX = "model.safetensors.index.json"
 GGUF_PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.gguf)", re.I)
 _KEY_SEED = 7  # users' caches hold keys that were made with it, so it never changes
 _MODEL_SUFFIXES = (".onnx", ".gguf")
@@ -107,14 +108,24 @@ def _content_of_settings(path: Path) -> tuple[int, int]:
 def _files_of(source: Path) -> Iterator[Path]:
     """Not all that lies near, or an unrelated file would cause a compile."""
     if source.is_dir():
-        for pattern in ("*.safetensors*", *SETTINGS_FILES):
-            yield from filter(Path.is_file, source.glob(pattern))
+        weights = {*source.glob("*.safetensors*"), *_shards_in(source)}
+        settings = (path for pattern in SETTINGS_FILES for path in source.glob(pattern))
+        yield from filter(os.path.isfile, (*weights, *settings))
     elif source.is_file():
         folder = source.resolve().parent
         yield from filter(Path.is_file, map(source.with_name, gguf_parts(source.name)))
         yield from (path for path in folder.iterdir() if _is_data_of(source, path))
         for near in (folder, folder.parent) if source.suffix.lower() == ".onnx" else ():
             yield from filter(Path.is_file, (p for name in SETTINGS_FILES for p in near.glob(name)))
+
+
+def _shards_in(folder: Path) -> set[Path]:
+    """They can have any names. It is the compiler that refuses a bad index."""
+    try:
+        index = json.loads((folder / SHARD_INDEX).read_bytes())
+        return {folder / name for name in set(index["weight_map"].values())}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return set()
 
 
 def _is_data_of(source: Path, other: Path) -> bool:

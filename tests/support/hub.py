@@ -5,7 +5,7 @@ import json
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import close_session, constants, hf_api
 
@@ -14,17 +14,22 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, headers = self.server, {}
         hub.answering.wait()
-        match urlsplit(self.path).path.split("/")[1:]:
+        match unquote(urlsplit(self.path).path).split("/")[1:]:
             case ["api", "models", _, _, "tree", _]:
-                facts = [(path.name, path.stat().st_size) for path in hub.folder.iterdir()]
+                files = [path for path in hub.folder.rglob("*") if path.is_file()]
+                facts = [(p.relative_to(hub.folder).as_posix(), p.stat().st_size) for p in files]
                 listed = [{"type": "file", "path": n, "size": size, "oid": n} for n, size in facts]
                 content = json.dumps(listed).encode()
             case ["api", "models", _, name, "revision", revision]:
                 content = json.dumps({"id": name, "sha": hub.branches[revision]}).encode()
-            case [_, _, "resolve", revision, name] if (hub.folder / name).is_file():
-                content = (hub.folder / name).read_bytes()
+            case [_, _, "resolve", revision, *name] if hub.folder.joinpath(*name).is_file():
+                content = hub.folder.joinpath(*name).read_bytes()
                 headers["X-Repo-Commit"] = hub.branches.get(revision, revision)
                 headers["ETag"] = hashlib.sha1(content).hexdigest()
+            case [_, _, "resolve", _, *_]:
+                self.send_response(404)
+                self.send_header("X-Error-Code", "EntryNotFound")
+                return self.end_headers()
             case _:
                 return self.send_error(404)
         self.send_response(200)

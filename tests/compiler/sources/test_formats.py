@@ -1,10 +1,9 @@
-"""Quantised checkpoints, adapters and multimodal checkpoints, against their makers' own readers."""
+"""Quantised and multimodal checkpoints, against their makers' own readers."""
 
 import json
-from pathlib import Path
+from functools import partial
 
 import numpy as np
-import peft
 import pytest
 import torch
 from compressed_tensors import quantization
@@ -15,22 +14,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from specc.compiler.bundling import compile_bundle
-from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError
 from specc.runtime.bundle.files import Bundle
 from support import reference, tiny
+from support.sources import assert_logits
 
-TOKENS = list(range(40, 70))
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 128, "head_dim": 32}
-
-
-def assert_logits(source, model, **settings):
-    opened = open_source(str(source), **settings)
-    ours = LayerwiseModel(opened.architecture, opened.open_weights()).run(TOKENS, 1).row(0)
-    expected = model(input_ids=torch.tensor([TOKENS])).logits[0, -1].detach()
-    np.testing.assert_allclose(ours, expected, atol=2e-4)
-    return opened
 
 
 def products(model):
@@ -97,12 +87,14 @@ def words(nibbles, order=range(8)):
     return (eights << 4 * torch.arange(8)).sum(-1).int()
 
 
-def rewrite(folder, quantise, **config):
+def rewrite(folder, quantise, only="", **config):
     """Replaces each product's weight by the parts that `quantise` gives."""
     model = tiny.tiny_model(**SIZES)
     tiny.save(model, folder)
     tensors = load_file(folder / "model.safetensors")
     for name, module in products(model).items():
+        if only not in name:
+            continue
         del tensors[f"{name}.weight"]
         weight, parts = quantise(*module.weight.shape)
         module.weight.copy_(weight)
@@ -129,8 +121,11 @@ def test_awq_is_read_as_compressed_tensors_converts_it(tmp_path):
     assert_logits(tmp_path, rewrite(tmp_path, quantise, **config))
 
 
-@pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
-def test_gptq_is_read_with_its_inputs_in_any_order(tmp_path, version):
+@pytest.mark.parametrize(
+    ("field", "version"),
+    [("checkpoint_format", "gptq"), ("checkpoint_format", "gptq_v2"), ("format", "gptq_v2")],
+)
+def test_gptq_is_read_with_its_inputs_in_any_order(tmp_path, field, version):
     def quantise(outputs, inputs):
         levels, groups = torch.randint(16, (outputs, inputs)), torch.randperm(inputs) // 32
         zeros, scales = (
@@ -141,15 +136,72 @@ def test_gptq_is_read_with_its_inputs_in_any_order(tmp_path, version):
         parts["qzeros"] = words(zeros - 1 if version == "gptq" else zeros)
         return (levels - zeros[groups].T) * scales[groups].T, parts
 
-    config = {
-        "bits": 4,
-        "group_size": 32,
-        "desc_act": True,
-        "sym": True,
-        "checkpoint_format": version,
-    }
+    config = {"bits": 4, "group_size": 32, "desc_act": True, "sym": False, field: version}
     opened = assert_logits(tmp_path, rewrite(tmp_path, quantise, quant_method="gptq", **config))
     assert opened.stored_as != "int4"
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
+
+
+def symmetric_gptq(outputs, inputs, stored_zero=7, bias=None):
+    levels, scales = torch.randint(16, (outputs, inputs)), torch.rand(inputs // 32, outputs) / 20
+    parts = {"qweight": words(levels).T, "scales": scales}
+    parts["qzeros"] = words(torch.full(scales.shape, stored_zero))
+    parts |= {} if bias is None else {"bias": torch.full([outputs], bias)}
+    return (levels - 8) * scales.repeat_interleave(32, dim=0).T, parts
+
+
+@pytest.mark.parametrize("stored_zero", [7, 8], ids=["less one", "as Qwen3.5 stores them"])
+def test_gptq_may_leave_matrices_out(tmp_path, stored_zero):
+    rules = {"lm_head": {}, "-:.*attn.*": {}, "+:.*mlp.*": {"bits": 4, "mse": 2.0}}
+    quantise = partial(symmetric_gptq, stored_zero=stored_zero)
+    model = rewrite(tmp_path, quantise, only="mlp", **GPTQ, dynamic=rules)
+    assert assert_logits(tmp_path, model).stored_as != "int4"
+
+
+def test_gptq_may_hold_biases_that_its_model_lacks_only_if_they_are_zero(tmp_path):
+    model = rewrite(tmp_path, partial(symmetric_gptq, bias=0.0), **GPTQ)
+    assert assert_logits(tmp_path, model).stored_as == "int4"
+    rewrite(tmp_path, partial(symmetric_gptq, bias=1e-3), **GPTQ)
+    with pytest.raises(SpeccError, match=r"holds model\..*\.bias, which its config does not use"):
+        open_source(str(tmp_path)).open_weights()
+
+
+def test_static_fp8_is_read_without_its_scales_for_activations(tmp_path):
+    def quantise(outputs, inputs):
+        values, scale = torch.randn(outputs, inputs).to(torch.float8_e4m3fn), torch.rand(()) / 3
+        parts = {"weight": values, "weight_scale_inv": scale, "activation_scale": torch.rand(())}
+        return values.float() * scale, parts
+
+    config = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    assert_logits(tmp_path, rewrite(tmp_path, quantise, **config))
+
+
+def test_a_last_group_may_overhang(tmp_path):
+    def quantise(outputs, inputs):
+        values = torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8)
+        scales = torch.rand(outputs, -(-inputs // 48)) / 200
+        spread = scales.repeat_interleave(48, dim=1)[:, :inputs]
+        return values * spread, {"weight": values, "weight_scale": scales}
+
+    groups = {"all": {"weights": {"num_bits": 8, "group_size": 48}}}
+    config = {"quant_method": "compressed-tensors", "format": "int-quantized"}
+    assert_logits(tmp_path, rewrite(tmp_path, quantise, **config, config_groups=groups))
+
+
+@pytest.mark.parametrize(
+    ("scales", "message"),
+    [(torch.ones(1, 1, dtype=torch.uint8), "are integers"), (torch.ones(5, 5), "do not fit a")],
+)
+def test_scales_that_would_be_misread_are_refused(tmp_path, scales, message):
+    def quantise(*shape):
+        values = torch.zeros(shape)
+        return values, {"weight": values, "weight_scale_inv": scales.clone()}
+
+    rewrite(tmp_path, quantise, quant_method="fp8", weight_block_size=[128, 128])
+    with pytest.raises(SpeccError, match=f"down_proj do not fit .* scales {message}"):
+        open_source(str(tmp_path)).open_weights()("layers.0.down.weight")
 
 
 def test_fp8_is_read_with_blocks_that_overhang(tmp_path):
@@ -169,7 +221,12 @@ def test_fp8_is_read_with_blocks_that_overhang(tmp_path):
     [
         {"quant_method": "bitsandbytes"},
         {"quant_method": "awq", "bits": 4, "version": "gemv"},
+        {"quant_method": "awq", "bits": 4, "format": "gemv"},
+        {"quant_method": "awq", "bits": 4, "backend": "llm-awq"},
         {"quant_method": "gptq", "bits": 3},
+        {"quant_method": "gptq", "bits": 4, "format": "marlin"},
+        {"quant_method": "gptq", "bits": 4, "pack_dtype": "int16"},
+        {"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*mlp.*": {"bits": 8}}},
         {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"},
     ],
     ids=str,
@@ -180,33 +237,23 @@ def test_another_quantisation_is_refused_by_its_field(tmp_path, config):
         open_source(str(tmp_path))
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("family", "settings"),
+    ("config", "message"),
     [
-        ("llama", {"target_modules": "all-linear", "rank_pattern": {"q_proj": 2}}),
-        ("phi3", {"target_modules": "all-linear", "use_rslora": True}),
-        ("llama", {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]}),
-        ("gpt2", {"target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True}),
+        ({"bits": 4, "group_size": 64}, "no quant_method, such as MLX's"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": ["mlp"]}, "impossible value"),
     ],
-    ids=str,
 )
-def test_an_adapter_gives_the_logits_of_peft(tmp_path, family, settings):
-    base = Path(tiny.save(tiny.family_model(family), tmp_path / "base"))
-    config = peft.LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **settings)
-    tuned = peft.get_peft_model(tiny.family_model(family), config).eval()
-    for name, weight in tuned.named_parameters():
-        weight.data += 0.1 * torch.randn_like(weight) if "modules_to_save" in name else 0
-    tuned.save_pretrained(tmp_path / "adapter")
-    assert_logits(base, tuned, adapter=str(tmp_path / "adapter"))
-    with pytest.raises(SpeccError, match="is an adapter; name its base model"):
-        open_source(str(tmp_path / "adapter"))
-    other = tiny.save(tiny.tiny_model(hidden_size=96), tmp_path / "other")
-    with pytest.raises(SpeccError, match=r"fits no weight of this model|has shape"):
-        open_source(other, adapter=str(tmp_path / "adapter")).open_weights()
+def test_a_quantisation_that_names_no_known_form_is_refused(tmp_path, config, message):
+    rewrite(tmp_path, lambda *shape: (torch.zeros(shape), {}), **config)
+    with pytest.raises(SpeccError, match=message):
+        open_source(str(tmp_path))
 
-    tuned.save_pretrained(base)
-    assert_logits(base, tuned)
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "qwen3_moe"])
+def test_experts_are_read_under_the_names_of_transformers_own_modules(tmp_path, family):
+    model = tiny.family_model(family)
+    assert_logits(tiny.save(model, tmp_path, save_original_format=False), model)
 
 
 @pytest.mark.parametrize(
