@@ -13,7 +13,15 @@ from support import vocabularies
 
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
 CHAT = [{"role": "user", "content": "a"}]
-TEXTS = [*vocabularies.CORPUS[:40], " ", "  the", "if   true\n\n\t", "鹿☃ é", "the  "]
+TEXTS = [
+    *vocabularies.CORPUS[:40],
+    " ",
+    "  the",
+    "if   true\n\n\t",
+    "鹿☃ é",
+    "the  ",
+    " " * 9 + "if",
+]
 
 
 def read(fields, others=None):
@@ -112,7 +120,7 @@ def test_a_second_template_is_kept_for_tools():
     [
         ("<|eot_id|> <|eom_id|> <|start_header_id|>", "<|eot_id|> <|eom_id|>"),
         ("<|im_end|> <|endoftext|> <|fim_pad|> </s>", "<|im_end|> <|endoftext|> <|fim_pad|> </s>"),
-        ("<end_of_turn> <start_of_turn> </s>", "<end_of_turn>"),
+        ("<end_of_turn> <start_of_turn> </s>", "<end_of_turn>"),  # here, </s> is an HTML tag
         ("<turn|> <|tool_response> <eos> </s>", "<turn|> <|tool_response> <eos>"),
         ("<|end|> <|user|>", "<|end|>"),
         ("<|end|> <|return|> <|call|>", "<|return|> <|call|>"),
