@@ -189,5 +189,5 @@ def _as_in_qwen3_5(name: str, tensor: Tensor, sizes: Architecture) -> Tensor:
         case [_, layer, "out"] if sizes.mixer(int(layer)) == "delta":
             return by_key_head(tensor.T).T
         case [_, _, "mlp_gate"]:  # older converters drop its axis of size 1
-            return torch.atleast_2d(tensor)
+            return tensor.reshape(1, -1)
     return tensor

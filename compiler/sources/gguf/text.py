@@ -53,7 +53,11 @@ def text_assets_of(metadata: Mapping[str, Any], name: str) -> TextAssets:
 
     controls = {n: t.content for n, t in tokenizer.get_added_tokens_decoder().items() if t.special}
     roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-    texts = {f"{ours}_token": controls.get(_id(fields, own)) for ours, own in roles.items()}
+    texts = {
+        f"{ours}_token": controls[token]
+        for ours, own in roles.items()
+        if (token := _id(fields, own)) in controls
+    }
     theirs = wrap_tokenizer(tokenizer, **texts)
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     theirs.chat_template = {
