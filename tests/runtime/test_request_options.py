@@ -57,6 +57,7 @@ def test_a_prompts_logprobs_are_whole_despite_the_cache_and_preemption(path):
     assert model.generate([3], max_tokens=0, prompt_logprobs=0).prompt_logprobs == []
 
 
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
 CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": {"x": "é"}}}
 TEMPLATE = (
     "{{ tools | tojson if tools }}{{ mood }}{{ reasoning_effort }}{% for m in messages %}<s>"
@@ -71,7 +72,7 @@ TEMPLATE = (
     [
         {"add_generation_prompt": False},
         {"continue_final_message": True, "add_generation_prompt": False},
-        {"tools": [{"type": "function", "function": {"name": "f", "parameters": {}}}]},
+        {"tools": TOOLS, "tool_format": "hermes"},
         {"reasoning_effort": "low"},
         {"chat_template_kwargs": {"mood": "calm"}},
     ],
