@@ -45,8 +45,10 @@ _OTHER_NAMES = {
     "midlayer.": "layers.0.",
     "layers.0.hidden_norm.": "hidden_norm.",
     "input_norm.": "fc_norm.0.",
+    "logit_head.": "",  # SpecForge's first DSpark heads
 }
 _MARKS = ("speculators_model_type", "draft_vocab_size", "eagle_config", "dflash_config")
+_SPECFORGE_EAGLE = "LlamaForCausalLMEagle3"
 _CLASS_MARKS = ("eagle", "dflash", "dspark")
 
 
@@ -80,6 +82,8 @@ def flat_config(config: Config) -> dict[str, Any]:
         **config.get("transformer_layer_config", {}),
         **config.get("dflash_config", {}),
     }
+    if config.get("architectures") == [_SPECFORGE_EAGLE] and flat.get("model_type") != "qwen3":
+        flat["model_type"] = "llama"  # whatever was copied from the target's config
     flat.setdefault("model_type", "qwen3" if "speculators_model_type" in config else "llama")
     if flat["model_type"] not in ("llama", "qwen3"):
         raise UnsupportedModelError(f"a head with {flat['model_type']} layers is not implemented")
@@ -168,8 +172,10 @@ def _assistant(config: Config, target: Architecture) -> HeadFormat:
 
 def _kind_by_class(config: Config) -> str:
     name = " ".join(config.get("architectures") or ()).lower()
-    if "dflash2" in name:
-        return "dflash2"
+    if other := next((kind for kind in ("dflash2", "peagle") if kind in name), None):
+        return other
+    if projector := config.get("projector_type"):  # SpecForge's name for what follows the block
+        return str(projector)
     if "dspark" in name:  # DeepSpec's DFlash too, which has a markov_rank of 0
         return "dspark"
     if "dflash" in name or "dflash_config" in config:
@@ -203,7 +209,11 @@ def _block(config: Config, target: Architecture, kind: str, sizes: Architecture)
         layers = config.get("aux_hidden_state_layer_ids") or eagle_layers(target.layers)
     else:
         layers = _after(config.get("target_layer_ids") or _spread_out(target.layers, sizes.layers))
-    if (causal := config.get("is_causal")) is None:
+    predicts_next = bool(config.get("sample_from_anchor", kind == "dspark"))
+    for name, implemented in {"use_swa": False, "shift_label": predicts_next}.items():
+        if config.get(name) not in (None, implemented):
+            raise UnsupportedModelError(f"{name}={config[name]!r} is not implemented")
+    if (causal := config.get("is_causal", config.get("causal"))) is None:
         windowed = {bool(sizes.window(layer)) for layer in range(sizes.layers)}
         causal = any(windowed) and not config.get("sliding_window_non_causal")
         if causal and not all(windowed):
@@ -219,7 +229,7 @@ def _block(config: Config, target: Architecture, kind: str, sizes: Architecture)
         feature_size=config["hidden_size"],
         block_size=config.get("block_size", 8 if from_speculators else 16),
         mask_token=config["mask_token_id"],
-        predicts_next=bool(config.get("sample_from_anchor", kind == "dspark")),
+        predicts_next=predicts_next,
         causal=bool(causal),
         markov_rank=rank,
     )

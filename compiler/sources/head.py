@@ -54,6 +54,8 @@ class HeadSource:
             with reading_config():
                 self._config = config = flat_config(read_json(folder / "config.json"))
                 self._stated, self.design, self._family = read_head(config, target.architecture)
+                if config.get("quantization_config"):
+                    raise UnsupportedModelError("quantization_config is not implemented for a head")
                 self._require_fit()
             within_limits(self._stated)
         except UnsupportedModelError as error:

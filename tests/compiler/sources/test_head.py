@@ -6,6 +6,8 @@ from click.testing import CliRunner
 
 from specc.compiler.bundling import compile_bundle
 from specc.compiler.export import export
+from specc.compiler.sources.head import HeadSource
+from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
 from specc.tools.cli.program import cli
@@ -46,6 +48,11 @@ def target(tmp_path_factory):
         ("eagle3", {"model_type": "gemma4"}, "gemma4 layers is not implemented"),
         ("eagle3 speculators", {"speculators_model_type": "peagle"}, "peagle heads are not"),
         ("dflash", {"architectures": ["DFlash2DraftModel"]}, "dflash2 heads are not"),
+        ("eagle3", {"architectures": ["PEagleDraftModel"]}, "peagle heads are not"),
+        ("dflash", {"dflash_config": {"projector_type": "domino"}}, "domino heads are not"),
+        ("dflash", {"dflash_config": {"use_swa": True}}, "use_swa=True is not"),
+        ("dflash", {"dflash_config": {"shift_label": True}}, "shift_label=True is not"),
+        ("eagle3", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config is not"),
         ("dflash", {"block_size": 1}, "must be from 2 to 64"),
         ("dflash", {"block_size": 65}, "must be from 2 to 64"),
         ("dflash", {"dflash_config": {"mask_token_id": 258}}, "outside the vocabulary"),
@@ -71,6 +78,37 @@ def test_specforges_nested_layer_ids_name_outputs(target, tmp_path):
     head = heads.save_head("eagle3", tmp_path / "head", target[0], eagle_config=nested)
     compile_bundle(target[1], tmp_path / "bundle", drafts=[head])
     assert Manifest.read(tmp_path / "bundle").target.feature_layers == [1, 3, 7]
+
+
+@pytest.mark.parametrize("copied", ["phi3", "qwen2"])
+def test_specforges_eagle_has_llamas_layers_whatever_its_model_type(copied, target, tmp_path):
+    fields = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": copied}
+    usual, other = (
+        HeadSource(heads.save_head("eagle3", path, target[0], **changes), open_source(target[1]))
+        for path, changes in ((tmp_path / "usual", {}), (tmp_path / "other", fields))
+    )
+    assert (other.architecture, other.design) == (usual.architecture, usual.design)
+    assert other.open_weights()("layers.0.qkv.weight").equal(
+        usual.open_weights()("layers.0.qkv.weight")
+    )
+
+
+def test_specforges_first_dspark_heads_nest_their_bias(target, tmp_path):
+    names = [f"markov_head.markov_w{n}.weight" for n in (1, 2)]
+    tables = {name: heads.seeded(name, tiny.VOCAB_SIZE, heads.RANK) for name in names}
+    nested = dict.fromkeys(names) | {f"logit_head.{name}": own for name, own in tables.items()}
+    fields = {"architectures": ["DFlashDraftModel"], "dflash_config": {"projector_type": "dspark"}}
+    head = heads.save_head("dspark deepspec", tmp_path / "head", target[0], nested, **fields)
+    source = HeadSource(head, open_source(target[1]))
+    source.open_weights()
+    assert (source.host_tensors()["markov"] == torch.stack([*tables.values()]).half().numpy()).all()
+
+
+@pytest.mark.parametrize(("name", "causal"), [("dflash", True), ("dflash windowed", False)])
+def test_a_block_is_causal_if_its_dflash_config_says_so(name, causal, target, tmp_path):
+    fields = heads.CONFIGS[name]["dflash_config"] | {"causal": causal}
+    head = heads.save_head(name, tmp_path / "head", target[0], dflash_config=fields)
+    assert HeadSource(head, open_source(target[1])).design.causal == causal
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
