@@ -169,7 +169,8 @@ class Quantisation:
         stated += [
             [1, scheme["group_size"]] for scheme in self._schemes if scheme.get("group_size")
         ]
-        for size in filter(None, [*stated, matrix, [1, matrix[1]]]):
+        even = [max(n // max(k, 1), 1) for n, k in zip(matrix, scales, strict=True)]
+        for size in filter(None, [*stated, even]):
             if [-(-n // k) for n, k in zip(matrix, size, strict=True)] == [*scales]:
                 return list(size)
         raise ValueError(f"{[*scales]} scales do not fit a matrix of {[*matrix]}")

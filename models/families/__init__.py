@@ -43,8 +43,13 @@ _FIXED = {"quantization_config": None, "is_causal": True, "transformers_weights"
 
 
 def text_config(config: Config) -> Config:
-    """A multimodal checkpoint's text model. The outer config says whether its head is tied."""
+    """The text model's config. A multimodal checkpoint's outer one says if its head is tied."""
     kind, inner = str(config.get("model_type")), config.get("text_config")
+    if kind == "mistral" and config.get("layer_types"):  # Ministral 8B, as transformers reads it
+        classes = config.get("architectures")
+        if classes == [llama.MISTRAL.model_class]:
+            classes = [llama.MINISTRAL.model_class]
+        return {**config, "model_type": "ministral", "architectures": classes}
     if kind not in _MULTIMODAL or not isinstance(inner, dict):
         return config
     outer = {name: config[name] for name in ("dtype", "torch_dtype", *_FIXED) if name in config}
@@ -57,7 +62,9 @@ def read_architecture(config: Config) -> Architecture:
     with reading_config():
         family = FAMILIES.get(config.get("model_type", ""))
         classes = config.get("architectures") or []
-        if family is None or (classes and family.model_class not in classes):
+        # A text model that was saved without its image model may still name the class of the whole.
+        own = [name.replace("ForConditionalGeneration", "ForCausalLM") for name in classes]
+        if family is None or (own and family.model_class not in own):
             found = ", ".join(classes) or config.get("model_type")
             known = ", ".join(family.model_class for family in FAMILIES.values())
             raise UnsupportedModelError(f"unknown architecture {found}; specc compiles {known}")

@@ -25,6 +25,8 @@ def _mixers(kinds: Sequence[str], known: Mapping[str, Mixer]) -> tuple[Mixer, ..
 
 
 def _read_qwen3_5(config: Config) -> Architecture:
+    if (gate := config.get("output_gate_type")) not in (None, "silu", "swish"):  # vLLM reads it
+        raise UnsupportedModelError(f"output_gate_type={gate!r} is not implemented")
     kinds = config.get("layer_types") or [
         "linear_attention" if (layer + 1) % config["full_attention_interval"] else "full_attention"
         for layer in range(config["num_hidden_layers"])

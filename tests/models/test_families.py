@@ -61,6 +61,7 @@ def test_both_spellings_of_rope_theta_are_read(rope):
         ({"model_type": "mistral", "num_key_value_heads": 4, "sliding_window": -1}, "windows"),
         ({"rope_parameters": {"rope_type": "axial"}}, "rope scaling 'axial'"),
         ({"sliding_window": 128}, "sliding_window=128"),
+        ({"model_type": "qwen3_5_text", "output_gate_type": "sigmoid"}, "output_gate_type="),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_key_value_heads": 3}, "4 attention heads cannot share 3"),

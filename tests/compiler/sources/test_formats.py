@@ -11,7 +11,7 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from specc.compiler.bundling import compile_bundle
 from specc.compiler.sources.opening import open_source
@@ -56,6 +56,7 @@ def compressed(folder, format_, **scheme):
         ("pack-quantized", {"num_bits": 4, "group_size": 32, "symmetric": False}, "fp32"),
         ("int-quantized", {"num_bits": 8, "strategy": "channel"}, "fp32"),
         ("float-quantized", {"num_bits": 8, "type": "float", "strategy": "tensor"}, "fp32"),
+        ("float-quantized", {"num_bits": 8, "type": "float", "strategy": "channel"}, "fp32"),
         (
             "float-quantized",
             {"type": "float", "strategy": "block", "block_structure": [32, 64]},
@@ -172,7 +173,7 @@ def test_static_fp8_is_read_without_its_scales_for_activations(tmp_path):
     def quantise(outputs, inputs):
         values, scale = torch.randn(outputs, inputs).to(torch.float8_e4m3fn), torch.rand(()) / 3
         parts = {"weight": values, "weight_scale_inv": scale, "activation_scale": torch.rand(())}
-        return values.float() * scale, parts
+        return values.float() * scale, parts | {"q_scale": torch.rand(())}
 
     config = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
     assert_logits(tmp_path, rewrite(tmp_path, quantise, **config))
@@ -254,6 +255,20 @@ def test_a_quantisation_that_names_no_known_form_is_refused(tmp_path, config, me
 def test_experts_are_read_under_the_names_of_transformers_own_modules(tmp_path, family):
     model = tiny.family_model(family)
     assert_logits(tiny.save(model, tmp_path, save_original_format=False), model)
+
+
+def test_a_mistral_with_layer_types_is_a_ministral(tmp_path):
+    tiny.save(tiny.family_model("ministral"), tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(path.read_text().replace("inistral", "istral"))
+    assert_logits(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+def test_a_text_model_may_name_the_class_of_the_multimodal_one_that_it_came_from(tmp_path):
+    tiny.save(model := tiny.family_model("qwen3_5_moe_text"), tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(path.read_text().replace("ForCausalLM", "ForConditionalGeneration"))
+    assert_logits(tmp_path, model)
 
 
 @pytest.mark.parametrize(
