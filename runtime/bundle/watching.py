@@ -33,7 +33,8 @@ class FileWatch:
         is_written = now.st_size != seen.st_size or now.st_mtime_ns != seen.st_mtime_ns
         # A new link changes only ctime, but so does a copy that restores mtime.
         if is_written or (now.st_ctime_ns != seen.st_ctime_ns and not self._is_intact()):
-            raise SpeccError(f"{self._path} was overwritten while in use; {_REMEDY}")
+            how = "cut short" if now.st_size < seen.st_size else "overwritten"
+            raise SpeccError(f"{self._path} was {how} while in use; {_REMEDY}")
         self._seen = now
 
 

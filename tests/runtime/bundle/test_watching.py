@@ -30,13 +30,18 @@ def overwrite_and_restore_the_time(path):
 
 @pytest.mark.parametrize("budget", [None, "20GB"])
 @pytest.mark.parametrize(
-    "spoil", [overwrite, overwrite_and_restore_the_time, lambda path: os.truncate(path, 0)]
+    ("spoil", "how"),
+    [
+        (overwrite, "overwritten"),
+        (overwrite_and_restore_the_time, "overwritten"),
+        (lambda path: os.truncate(path, 0), "cut short"),
+    ],
 )
-def test_a_write_between_requests_is_named(bundle_copy, spoil, budget):
+def test_a_write_between_requests_is_named(bundle_copy, spoil, how, budget):
     model = load(bundle_copy, memory_budget=budget)
     tokens(model)
     spoil(bundle_copy / WEIGHTS)
-    with pytest.raises(SpeccError, match=f"{WEIGHTS} was overwritten while in use"):
+    with pytest.raises(SpeccError, match=f"{WEIGHTS} was {how} while in use"):
         tokens(model)
 
 

@@ -272,7 +272,7 @@ def arguments_in(text, schema, form, strict=True):
 @pytest.mark.parametrize("form", ["qwen3_xml", "gemma4", "lfm2"])
 def test_calls_that_are_not_json_are_read_back_and_fit_generated_schemas(form):
     checked = 0
-    for seed in range(60):
+    for seed in range(90):
         schema = schema_walks.parameters(random.Random(seed))
         try:
             walker = calling(schema, True, form, tool_choice="look_up")
