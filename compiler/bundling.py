@@ -13,6 +13,7 @@ from specc.compiler.output.bundle_writer import BundleWriter
 from specc.compiler.output.staging import staged_bundle
 from specc.compiler.quality.cures import write_proven
 from specc.compiler.sources.base import Announce, Source
+from specc.compiler.sources.checkpoint import CheckpointSource
 from specc.compiler.sources.opening import (
     blaming_the_drafter,
     open_drafter,
@@ -25,10 +26,11 @@ from specc.compiler.sources.text_assets import (
     TextAssets,
     require_same_tokens,
 )
+from specc.models.architecture import Architecture
 from specc.models.decoder import parameter_count
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.backends import open_backend
-from specc.runtime.engines.cuda.requirements import require_tensorrt_layers
+from specc.runtime.engines.backends import open_backend, require_operators
+from specc.runtime.engines.cuda.requirements import require_driver
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.engines.memory import Needs, parse_budget
 from specc.runtime.errors import SpeccError
@@ -60,9 +62,7 @@ def compile_bundle(
     tensor_parallel: int = 1,
     announce: Announce = lambda message: None,
 ) -> None:
-    precision.require_weights(backend, "target", weights)
-    precision.require_weights(backend, "drafter", draft_weights)
-    precision.require_kv(backend, kv)
+    precision.require_types(backend, weights, draft_weights, kv)
     if no_draft and drafts:
         raise SpeccError("give --draft or --no-draft, but not both")
     builds_plans = backend == "tensorrt" and stages == 1  # or else each rank builds its own
@@ -72,8 +72,15 @@ def compile_bundle(
 
     with staged_bundle(output) as folder:
         target = open_source(source, announce, revision, adapter)
+        # These need only the config, so they come before anything that downloads weights.
+        require_operators(backend, target.name, _stated(target))
+        divide(target.name, _stated(target), backend, stages, tensor_parallel)
         with blaming_the_drafter():
             drafters = [open_drafter(name, target, announce) for name in drafts]
+            for drafter in drafters:
+                require_operators(backend, drafter.name, _stated(drafter))
+        if builds_plans:
+            require_driver()
         own = [] if no_draft else own_drafters(target)
         if draft_vocab is not None and not (drafters or own):
             raise SpeccError("--draft-vocab cuts a draft model's head; name one with --draft")
@@ -94,7 +101,9 @@ def compile_bundle(
             for drafter in drafters:
                 drafter.open_weights()
         plan = plan_models(backend, target, drafters, weights, draft_weights, shares, heads, kv)
-        _require_back_end(plan, backend)
+        for entry in (drafter.entry for drafter in plan.drafters):
+            if entry.contract.borrowed and len(shares) > 1:
+                raise SpeccError(f"{entry.name} reads the target's KV cache; it takes no --stages")
 
         if builds_plans:
             _require_gpu(plan, device, streaming=memory_budget is not None)
@@ -103,12 +112,8 @@ def compile_bundle(
             open_runners(*open_bundle(folder, Hardware(None, device, memory_budget)))
 
 
-def _require_back_end(plan: Plan, backend: str) -> None:
-    for entry in (model.entry for model in (*plan.ranks, *plan.drafters)):
-        if backend == "tensorrt":
-            require_tensorrt_layers(entry.name, entry.architecture)
-        if entry.contract.borrowed and len(plan.ranks) > 1:
-            raise SpeccError(f"{entry.name} reads the target's KV cache, so it takes no --stages")
+def _stated(source: Source) -> Architecture:
+    return source.stated if isinstance(source, CheckpointSource) else source.architecture
 
 
 def _require_gpu(plan: Plan, device: str | None, streaming: bool) -> None:

@@ -21,6 +21,7 @@ from specc.runtime.bundle.contract import (
     decoder_contract,
     with_features,
 )
+from specc.runtime.engines.backends import CAPABILITIES
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_RANKS
 
@@ -81,7 +82,7 @@ def divide(name: str, whole: Architecture, backend: str, stages: int, shards: in
     """By rank. Rank 0 begins the last stage, which has the fewest layers."""
     if not (stages >= 1 and shards >= 1 and stages * shards <= MAX_RANKS):
         raise SpeccError(f"--stages times --tensor-parallel must be from 1 to {MAX_RANKS}")
-    if shards > 1 and backend != "torch":
+    if shards > 1 and not CAPABILITIES[backend].tensor_parallel:
         raise SpeccError("--tensor-parallel needs --backend torch; --stages works on any")
     if stages > 1 and (whole.layer_input_size or any(map(whole.shares_kv, range(whole.layers)))):
         raise SpeccError(

@@ -12,40 +12,33 @@ from specc.compiler.lowering.packing import Balance
 from specc.compiler.lowering.qdq import quantise_layers
 from specc.runtime.bundle.contract import FEATURES, StateSpec
 from specc.runtime.bundle.manifest import ModelEntry
+from specc.runtime.engines.backends import CAPABILITIES
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import PAGE_SIZE
 
 _FLOATS = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": ir.DataType.FLOAT}
-_CPU_KV_CHOICES = ("fp16", "int8")
-_CHOICES = {
-    "onnxruntime": ("int8", "int4", "fp32"),
-    "tensorrt": ("fp16", "bf16", "int4", "fp8"),
-    "torch": ("fp16", "bf16", "fp32"),
-}
 
 
-def require_weights(backend: str, role: str, weights: str | None) -> None:
-    choices = _CHOICES[backend]
-    if weights is not None and weights not in choices:
-        raise SpeccError(
-            f"the {backend} back end has no {weights} weights for a {role}; "
-            f"use {' or '.join(choices)}"
-        )
+def require_types(
+    backend: str, weights: str | None, draft_weights: str | None, kv: str | None
+) -> None:
+    own = CAPABILITIES[backend]
+    for role, chosen in {"target": weights, "drafter": draft_weights}.items():
+        if chosen not in (None, *own.weights):
+            raise SpeccError(
+                f"the {backend} back end has no {chosen} weights for a {role}; "
+                f"use {' or '.join(own.weights)}"
+            )
+    if kv not in (None, *own.kv):
+        choices = " or ".join(CAPABILITIES["onnxruntime"].kv)
+        raise SpeccError(f"--kv takes {choices}, with the onnxruntime back end only")
 
 
 def default_weights(backend: str, stored_as: str) -> str:
-    """On a GPU, the source's own floats if the back end has them. On the CPU, never floats."""
-    choices = _CHOICES[backend]
-    if backend == "onnxruntime":
-        return "int4" if stored_as == "int4" else "int8"
-    return stored_as if stored_as in choices and stored_as in _FLOATS else choices[0]
-
-
-def require_kv(backend: str, kv: str | None) -> None:
-    if kv is not None and (backend != "onnxruntime" or kv not in _CPU_KV_CHOICES):
-        raise SpeccError(
-            f"--kv takes {' or '.join(_CPU_KV_CHOICES)}, with the onnxruntime back end only"
-        )
+    """The CPU always quantises. A GPU keeps the source's float type, if the back end has it."""
+    choices = CAPABILITIES[backend].weights
+    kept = ["int4"] if backend == "onnxruntime" else _FLOATS
+    return stored_as if stored_as in choices and stored_as in kept else choices[0]
 
 
 def types_for(backend: str, weights: str, kv: str | None = None) -> dict[str, str]:

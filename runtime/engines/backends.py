@@ -1,27 +1,55 @@
-"""Chooses a bundle's back end and device, and imports only that back end."""
+"""Declares what each back end can run, and opens one without importing the others."""
 
 import re
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from specc.models.architecture import Architecture
+from specc.models.operator_set import OperatorSet
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import Manifest, ModelEntry
 from specc.runtime.engines.base import Engine
 from specc.runtime.engines.cpu.library import Cpu, checked_threads
-from specc.runtime.engines.cuda.requirements import refuse, require_driver
+from specc.runtime.engines.cuda.requirements import CUDA_OPERATORS, refuse, require_driver
 from specc.runtime.engines.memory import MemoryPlan, Needs, plan_on_host
 from specc.runtime.errors import SpeccError
 from specc.runtime.extras import install_line
 from specc.runtime.options import CacheOptions
 
 
+class Capabilities(NamedTuple):
+    """What a back end can run. The compiler checks a model's config against it."""
+
+    operators: OperatorSet
+    weights: Sequence[str]  # The first type is the default.
+    kv: Sequence[str] = ()  # These are the choices of --kv.
+    tensor_parallel: bool = False
+
+
+# torch runs a model in plain operations if the CUDA engine cannot, so it has every operator.
+CAPABILITIES = {
+    "onnxruntime": Capabilities(OperatorSet(), ("int8", "int4", "fp32"), kv=("fp16", "int8")),
+    "tensorrt": Capabilities(CUDA_OPERATORS, ("fp16", "bf16", "int4", "fp8")),
+    "torch": Capabilities(OperatorSet(), ("fp16", "bf16", "fp32"), tensor_parallel=True),
+}
+
+
+def require_operators(backend: str, model: str, architecture: Architecture) -> None:
+    if part := CAPABILITIES[backend].operators.unsupported(architecture):
+        able = [n for n, own in CAPABILITIES.items() if not own.operators.unsupported(architecture)]
+        raise SpeccError(
+            f"{model} has {part}, which the {backend} back end cannot run; "
+            f"use --backend {' or '.join(able)}"
+        )
+
+
 class Backend(Protocol):
-    description: str  # of what it runs on, for reports
+    description: str  # It names the hardware, for reports.
     plan: MemoryPlan
 
     @property
     def cpu(self) -> Cpu | None:
-        """Set if it runs on our CPU operators, which alone are exact to the bit."""
+        """The CPU, if the back end uses specc's CPU operators. Only those are exact to the bit."""
 
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine: ...
 
@@ -39,7 +67,7 @@ def open_backend(
     device: str | None = None,
     shard_group: Any = None,
 ) -> Backend:
-    """Raises unless the models can run there. Without a device, it takes a GPU if it can.
+    """Opens a back end, or raises if the models cannot run on it. By default it takes a GPU.
 
     `shard_group` holds the ranks among which the first model's layers are sharded.
     """

@@ -106,7 +106,7 @@ def test_new_arithmetic_works_in_stages_streamed_and_with_a_cut_head(tmp_path, f
 
 
 @pytest.mark.parametrize(
-    ("family", "reason"), [("mixtral", "has experts"), ("gemma2", "caps its attention scores")]
+    ("family", "reason"), [("mixtral", "has experts"), ("gemma2", "has capped attention scores")]
 )
 def test_what_the_cuda_engine_lacks_is_refused_with_the_reason(family_bundles, family, reason):
     with pytest.raises(SpeccError, match=reason):
@@ -126,8 +126,8 @@ def test_so_is_what_tensor_parallelism_lacks(tmp_path, family, reason):
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
-        ("qwen3_5_text", {"backend": "tensorrt"}, "has recurrent layers, which TensorRT cannot"),
-        ("gemma4_text", {"backend": "tensorrt"}, "has Gemma 4's layers, which TensorRT cannot"),
+        ("qwen3_5_text", {"backend": "tensorrt"}, "has recurrent layers, which the tensorrt"),
+        ("gemma4_text", {"backend": "tensorrt"}, "share a KV cache, which the tensorrt"),
         ("gemma4_text", {"stages": 2}, "share embeddings or KV caches"),
     ],
 )
@@ -137,7 +137,7 @@ def test_and_what_tensorrt_or_stages_lack(tmp_path, family, settings, reason):
         compile_bundle(source, tmp_path / "out", **settings)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "gemma4_text"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "gemma4_text", "gemma2"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_plain_torch_runs_what_the_kernel_lacks_in_half_precision(family_bundles, family, device):
     runner = open_target(family_bundles(family, "torch", "fp16"), device=device)

@@ -4,15 +4,24 @@ import ctypes
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from specc.models.architecture import Architecture
+from specc.models.operator_set import OperatorSet
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import CUDA_HEAD_SIZES, MIN_COMPUTE_CAPABILITY, MIN_FP8_CAPABILITY
 from specc.runtime.system import CUDA_DRIVER
 
+# What the CUDA engine runs, under TensorRT or under torch.
+CUDA_OPERATORS = OperatorSet(
+    ("Embedding", "Linear", "PostNorm", "HeadNorms", "Softcap", "TreeAttention"),
+    head_sizes=CUDA_HEAD_SIZES,
+    rotary_step=16,
+)
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 
 
 def refuse(cause: str, remedy: str | None = None) -> SpeccError:
+    """Makes the error for a GPU back end that cannot run. It always offers the CPU instead."""
     way_out = "compile with --backend onnxruntime to run on the CPU"
     return SpeccError(f"{cause}; {remedy}, or {way_out}" if remedy else f"{cause}; {way_out}")
 
@@ -29,7 +38,7 @@ def require_driver() -> None:
 
 
 def driver_version() -> str:
-    """The newest CUDA that the driver can run."""
+    """Returns the newest CUDA version that the driver can run."""
     version = ctypes.c_int()
     ctypes.CDLL(CUDA_DRIVER).cuDriverGetVersion(ctypes.byref(version))
     return f"{version.value // 1000}.{version.value % 1000 // 10}"
@@ -41,33 +50,16 @@ def require_gpu(index: int, count: int) -> None:
 
 
 def needs_plain_torch(architecture: Mapping[str, Any]) -> str | None:
-    """What a model has that only plain torch runs on a GPU."""
-    parts = {
-        "mixers": "recurrent layers",
-        "output_gate": "gated attention",  # which only the MTP head of such a model has alone
-        "head_sizes": "Gemma 4's layers",
-    }
-    return next((part for field, part in parts.items() if architecture.get(field)), None)
-
-
-def require_tensorrt_layers(name: str, architecture: Mapping[str, Any]) -> None:
-    if part := needs_plain_torch(architecture):
-        raise refuse(f"{name} has {part}, which TensorRT cannot run", "use --backend torch")
+    """Names the part of a model that the CUDA engine cannot run, if there is one."""
+    return CUDA_OPERATORS.unsupported(Architecture(**architecture))
 
 
 def require_kernels_fit(
     models: Sequence[ModelEntry], gpu: str, capability: tuple[int, int]
 ) -> None:
     for model in models:
-        if any(model.architecture.get("sparse", ())):
-            raise refuse(f"{model.name} has experts, which the CUDA engine cannot route")
-        if model.architecture.get("attention_softcap"):
-            raise refuse(f"{model.name} caps its attention scores, and the CUDA kernel does not")
-        if (size := model.architecture["head_size"]) not in CUDA_HEAD_SIZES:
-            sizes = "{}, {}, {} or {}".format(*CUDA_HEAD_SIZES)
-            raise refuse(f"{model.name} has head size {size}, and the CUDA kernel takes {sizes}")
-        if (turned := model.architecture.get("rotary_size") or 0) % 16:
-            raise refuse(f"{model.name} rotates {turned} of a head, which is not a multiple of 16")
+        if part := needs_plain_torch(model.architecture):
+            raise refuse(f"{model.name} has {part}, which the CUDA engine cannot run")
     least = {"the CUDA kernel": MIN_COMPUTE_CAPABILITY}
     if any(model.types["weights"] == "fp8" for model in models):
         least["fp8"] = MIN_FP8_CAPABILITY

@@ -1,5 +1,6 @@
-"""Gives the decoder the engine that suits the device."""
+"""Chooses between the CUDA engine and plain torch operations, for each model."""
 
+import logging
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from specc.runtime.engines.torch.graphed import DecoderForward, TorchDevice
 from specc.runtime.engines.torch.plain import PlainEngine
 from specc.runtime.engines.torch.weights import load_decoder
 
+_log = logging.getLogger("specc")
+
 
 class PlainBackend:
     cpu = None
@@ -37,14 +40,14 @@ class PlainBackend:
     def _load(self, bundle: Bundle, model: ModelEntry) -> Decoder:
         decoder = load_decoder(bundle, model, self._device, self.plan.streamed_layers(model))
         if self._shard_group is not None and model not in bundle.manifest.drafters:
-            from specc.runtime.engines.torch.sharding import join_shards  # a slow import
+            from specc.runtime.engines.torch.sharding import join_shards  # It is slow.
 
             join_shards(decoder, self._shard_group, self._device)
         return decoder
 
 
 class GpuBackend(PlainBackend):
-    """Half precision gets the kernel and CUDA graphs, unless only plain operations can run it."""
+    """A model in half precision runs on the CUDA engine, if that has all of its operators."""
 
     def __init__(self, needs: Needs, index: int, shard_group: Any = None) -> None:
         requirements.require_driver()
@@ -57,7 +60,7 @@ class GpuBackend(PlainBackend):
         halves = [model for model in needs.models if uses_kernel(model)]
         if halves:
             requirements.require_kernels_fit(halves, name, torch.cuda.get_device_capability(index))
-        torch.cuda.empty_cache()  # what torch holds for reuse is free to us
+        torch.cuda.empty_cache()  # Memory that torch has cached must count as free.
         plan = plan_on_gpu(needs, name, *torch.cuda.mem_get_info(index))
         super().__init__(torch.device("cuda", index), f"torch on {name}", plan, shard_group)
         self._kernels = Kernels(kernel_library()) if halves else None
@@ -66,6 +69,8 @@ class GpuBackend(PlainBackend):
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine:
         try:
             if self._kernels is None or not uses_kernel(model):
+                if part := requirements.needs_plain_torch(model.architecture):
+                    _log.warning("%s has %s, so it runs in slow, plain torch", model.name, part)
                 return super().open(bundle, model, pages)
             with self._graphs.current():
                 decoder = self._load(bundle, model)

@@ -156,13 +156,13 @@ def test_values_near_fp16s_limit_are_not_left_to_chance(compile_model):
 
 
 def test_a_weight_past_fp16_gets_bf16_too(compile_model):
-    model = tiny.tiny_model()
+    model = tiny.tiny_model(head_dim=64)
     model.model.embed_tokens.weight[tiny.END_TOKEN, 0] = 1e6
     assert_cured(model, compile_model(model, backend="tensorrt", stages=2), BF16)
 
 
 def test_gemma_gets_bf16_from_tensorrts_default(compile_model):
-    model = tiny.family_model("gemma3_text")
+    model = tiny.family_model("gemma3_text", head_dim=64)
     model.model.norm.weight.fill_(-0.9)  # or its logits would be far larger than a real model's
     model.model.layers[0].post_feedforward_layernorm.weight[7] = 3e4
     result = compile_model(model, backend="tensorrt", stages=2)

@@ -8,12 +8,16 @@ import pytest
 import torch
 
 from specc.compiler.bundling import compile_bundle
+from specc.compiler.sources.opening import DrafterError
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.backends import open_backend
 from specc.runtime.engines.cuda import requirements
+from specc.runtime.engines.cuda.planning import uses_kernel
 from specc.runtime.engines.memory import Needs
+from support import tiny
 from support.gpu import why_no_gpu
+from support.hub import serve_hub
 
 WAY_OUT = ".*--backend onnxruntime"
 without_driver = pytest.mark.skipif(
@@ -41,13 +45,64 @@ def test_loading_without_a_driver(unread, backend, device):
         load(unread(backend), device=device)
 
 
+@pytest.fixture
+def without_weights(tmp_path, monkeypatch):
+    """without_weights(family) names a model on a hub that has only its config and tokenizer."""
+    with serve_hub(tmp_path / "served", tmp_path / "downloads", monkeypatch) as hub:
+        hub.branches["main"] = "a" * 40
+
+        def publish(family, **sizes):
+            # Only the weights can confirm a tied head, so a late check would ask for them.
+            model = tiny.family_model(family, tie_word_embeddings=True, **sizes)
+            tiny.save(model, hub.folder)
+            (hub.folder / "model.safetensors").unlink()
+            return "org/model"
+
+        yield publish
+
+
 @without_driver
-def test_compiling_without_a_driver_reads_no_weights(checkpoint, tmp_path):
-    source = shutil.copytree(checkpoint, tmp_path / "model")
-    (source / "model.safetensors").unlink()
+def test_compiling_without_a_driver_reads_no_weights(without_weights, tmp_path):
     with pytest.raises(SpeccError, match=f"no NVIDIA driver{WAY_OUT}"):
-        compile_bundle(str(source), tmp_path / "out", backend="tensorrt")
+        compile_bundle(without_weights("llama", head_dim=64), tmp_path / "out", backend="tensorrt")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "part"),
+    [
+        ("mixtral", {"head_dim": 64}, "experts"),
+        ("gemma2", {"head_dim": 64}, "capped attention scores"),
+        ("qwen3_5_text", {}, "recurrent layers"),
+        ("gemma4_text", {}, "layers that share a KV cache"),
+        ("llama", {}, "head size 16 (not 64, 96, 128 or 256)"),
+        (
+            "phi3",
+            {"head_dim": 64, "partial_rotary_factor": 0.375, "rope_scaling": None},
+            "a rotary size of 24 (not a multiple of 16)",
+        ),
+    ],
+)
+def test_a_model_is_refused_from_its_config_alone(without_weights, tmp_path, family, sizes, part):
+    with pytest.raises(SpeccError) as refusal:
+        compile_bundle(without_weights(family, **sizes), tmp_path / "out", backend="tensorrt")
+    assert str(refusal.value) == (
+        f"org/model has {part}, which the tensorrt back end cannot run; "
+        "use --backend onnxruntime or torch"
+    )
+
+
+def test_so_is_a_draft_model(without_weights, tmp_path):
+    target = tiny.save(tiny.tiny_model(head_dim=64), tmp_path / "target")
+    drafts = [without_weights("mixtral")]
+    with pytest.raises(DrafterError, match="org/model has experts"):
+        compile_bundle(target, tmp_path / "out", drafts=drafts, backend="tensorrt")
+
+
+def test_and_a_model_that_its_ranks_cannot_divide(without_weights, tmp_path):
+    source = without_weights("qwen3_5_text")
+    with pytest.raises(SpeccError, match="cannot divide the recurrent layers"):
+        compile_bundle(source, tmp_path / "out", backend="torch", tensor_parallel=2)
 
 
 @pytest.mark.parametrize(
@@ -83,10 +138,11 @@ def test_an_old_gpu():
         requirements.require_kernels_fit([], "T4", (7, 5))
 
 
-@pytest.mark.gpu
 def test_a_head_size_that_the_kernel_lacks(unread):
+    model = Manifest.read(unread("torch")).target
+    assert not uses_kernel(model)
     with pytest.raises(SpeccError, match=f"head size 16.*64, 96, 128 or 256{WAY_OUT}"):
-        load(unread("torch"))
+        requirements.require_kernels_fit([model], "H100", (9, 0))
 
 
 @pytest.mark.gpu

@@ -1,0 +1,52 @@
+"""Which operators a model needs, and whether a back end has them. It needs no torch or weights."""
+
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
+
+from specc.models.architecture import Architecture
+
+# docs/cpu-operators.md defines them. A dotted name is an option that an implementation may lack.
+OPERATORS = (
+    *("Embedding", "Linear", "Linear.sigmoid", "Experts"),
+    *("PostNorm", "HeadNorms", "HeadNorms.value_weight", "Softcap"),
+    *("TreeAttention", "TreeAttention.softcap", "SharedAttention", "CausalConv", "DeltaRule"),
+)
+
+
+class OperatorSet(NamedTuple):
+    """The operators and sizes that one implementation has."""
+
+    operators: Container[str] = OPERATORS
+    head_sizes: Sequence[int] = ()  # Empty means all the sizes that specc compiles.
+    rotary_step: int = 2  # The rotated part of a head must be a multiple of this.
+
+    def unsupported(self, architecture: Architecture) -> str | None:
+        """Names the first part of a model that this set cannot run, in words for a message."""
+        for operator, part in _needed(architecture):
+            if operator not in self.operators:
+                return part
+        for size in architecture.head_sizes or [architecture.head_size]:
+            if self.head_sizes and size not in self.head_sizes:
+                *others, last = map(str, self.head_sizes)
+                return f"head size {size} (not {', '.join(others)} or {last})"
+        if (size := architecture.rotary_width) % self.rotary_step:
+            return f"a rotary size of {size} (not a multiple of {self.rotary_step})"
+        return None
+
+
+def _needed(model: Architecture) -> Iterator[tuple[str, str]]:
+    """Yields each operator that not all models need, and the part of this model that needs it."""
+    for operator, part, is_needed in (
+        ("CausalConv", "recurrent layers", model.mixers),
+        ("DeltaRule", "recurrent layers", "delta" in model.mixers),
+        ("Experts", "experts", any(model.sparse)),
+        ("SharedAttention", "layers that share a KV cache", {*model.kv_sources} - {None}),
+        ("TreeAttention.softcap", "capped attention scores", model.attention_softcap),
+        ("Linear.sigmoid", "gated attention", model.output_gate),
+        ("HeadNorms", "norms on its queries and keys", model.head_norms),
+        ("HeadNorms.value_weight", "norms on its attention's values", model.value_norm),
+        ("PostNorm", "norms after each block", model.post_norms),
+        ("Softcap", "capped logits", model.logit_softcap),
+    ):
+        if is_needed:
+            yield operator, part
