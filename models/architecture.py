@@ -122,12 +122,6 @@ class Architecture:
     def window(self, layer: int) -> int:
         return self.windows[layer] if self.windows else 0
 
-    def rope(self, layer: int) -> int:
-        return self.ropes[layer] if self.ropes else 0
-
-    def is_sparse(self, layer: int) -> bool:
-        return bool(self.sparse) and self.sparse[layer]
-
     def mixer(self, layer: int) -> Mixer:
         return self.mixers[layer] if self.mixers else "attention"
 

@@ -1,202 +1,175 @@
-"""A decoder-only transformer over packed rows. Attention, and so the cache, is the caller's."""
+"""A decoder-only transformer over packed rows, written in operators that the caller implements."""
 
-from collections.abc import Callable, Container
+from collections.abc import Container, Sequence
 from functools import partial
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from specc.models.architecture import Architecture
-from specc.models.recurrent import GatedConv, GatedDeltaNet, Tensors
+from specc.models.layer_specs import AttentionSpec, ConvSpec, DeltaSpec, layer_spec
+from specc.models.operators import ACTIVATIONS as ACTIVATIONS
+from specc.models.operators import Experts, HeadNorms, Normed, Operators, Rows
+from specc.models.recurrent import CausalConv, DeltaRule, Tensors
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-}
-
-# How tensor parallelism divides a layer's products.
+# Tensor parallelism divides a layer's matrices in these ways.
 SHARDED_BY_OUTPUTS, SHARDED_BY_INPUTS = ("qkv", "gate", "up"), ("out", "down")
-# A layer's tiny products that decide much: which experts run, or how long a state remembers.
+# These tiny matrices stay in fp32, since they choose the experts or set how fast a state decays.
 UNROUNDED = ("router", "mlp_gate", "recurrent.gates")
 
-_RECURRENT: dict[str, type[GatedDeltaNet | GatedConv]] = {"delta": GatedDeltaNet, "conv": GatedConv}
+
+def _norm(architecture: Architecture) -> nn.Module:
+    kind = nn.RMSNorm if architecture.norm == "rms" else nn.LayerNorm
+    return kind(architecture.hidden_size, architecture.norm_epsilon)
 
 
-class Attend(Protocol):
-    def __call__(self, layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
-        """qkv [T, (H + 2 H_kv) D] and rotary [T, R] -> [T, H D], for H heads of size D.
+class GatedDeltaNet(nn.Module):
+    """The recurrent mixer of Qwen3.5."""
 
-        A layer that reads another's cache gives only its queries.
-        """
-
-
-def _norm(architecture: Architecture, present: bool = True) -> nn.Module:
-    kind = {"rms": nn.RMSNorm, "layer": nn.LayerNorm}[architecture.norm] if present else nn.Identity
-    norm: nn.Module = kind(architecture.hidden_size, architecture.norm_epsilon)
-    return norm
-
-
-class Softcap(nn.Module):
-    def __init__(self, cap: float) -> None:
+    def __init__(self, spec: DeltaSpec, hidden_size: int, layer: int) -> None:
         super().__init__()
-        self.cap = float(cap)
+        project = partial(nn.Linear, hidden_size, bias=False)
+        self.width = spec.value_heads * spec.value_size
+        self.qkv = project(spec.conv.channels)
+        self.conv = CausalConv(spec.conv, layer)
+        self.gates = project(2 * spec.value_heads)
+        self.delta = DeltaRule(spec, layer)
+        self.output_gate = project(self.width)
 
-    def forward(self, values: Tensor) -> Tensor:
-        return torch.tanh(values / self.cap) * self.cap
+    def forward(self, ops: Operators, rows: Rows) -> Tensor:
+        qkv = ops.causal_conv(ops.linear(rows, self.qkv), self.conv)
+        recalled = ops.delta_rule(qkv, ops.linear(rows, self.gates), self.delta)
+        return recalled * ops.linear(rows, self.output_gate, "silu")
 
 
-class HeadNorms(nn.Module):
-    def __init__(self, architecture: Architecture, queries_only: bool) -> None:
+class GatedConv(nn.Module):
+    """The recurrent mixer of LFM2."""
+
+    def __init__(self, spec: ConvSpec, layer: int) -> None:
         super().__init__()
-        kv_heads = 0 if queries_only else architecture.kv_heads
-        self.counts = [architecture.heads, kv_heads, kv_heads]
-        self.widths = [count * architecture.head_size for count in self.counts]
-        sizes = self.widths if architecture.joint_head_norms else [architecture.head_size] * 3
-        norm = partial(nn.RMSNorm, eps=architecture.norm_epsilon)
-        self.query = norm(sizes[0])
-        self.key = norm(sizes[1]) if kv_heads else None
-        self.value = norm(sizes[2]) if kv_heads and architecture.value_norm else None
+        self.width = spec.channels
+        project = partial(nn.Linear, self.width, self.width, spec.bias)
+        self.input_gate, self.values = project(), project()
+        self.conv = CausalConv(spec, layer)
+        self.output_gate = project()
 
-    def forward(self, qkv: Tensor) -> Tensor:
-        parts = qkv.split_with_sizes(self.widths, dim=1)
-        normed = [
-            norm(torch.unflatten(x, 1, (-1, len(norm.weight)))).flatten(1) if norm else x
-            for norm, x in zip((self.query, self.key, self.value), parts, strict=True)
-        ]
-        return torch.cat(normed, dim=1)
-
-
-class _Matrices(nn.Module):
-    """One for each expert."""
-
-    def __init__(self, experts: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(experts, outputs, inputs))
-
-
-class Experts(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
-        super().__init__()
-        count, hidden, size = (
-            architecture.experts,
-            architecture.hidden_size,
-            architecture.expert_size,
-        )
-        self.architecture = architecture
-        self.gate, self.up = _Matrices(count, hidden, size), _Matrices(count, hidden, size)
-        self.down = _Matrices(count, size, hidden)
-
-    def forward(self, normed: Tensor, router_logits: Tensor) -> Tensor:
-        sizes, output = self.architecture, torch.zeros_like(normed)
-        shares, chosen = router_logits.float().softmax(1).topk(sizes.experts_per_token)  # [T, k]
-        if sizes.normalize_experts:
-            shares /= shares.sum(1, keepdim=True)
-        for expert in sorted({*chosen.flatten().tolist()}):
-            rows, ranks = torch.where(chosen == expert)
-            gate, up, down = (part.weight[expert] for part in (self.gate, self.up, self.down))
-            inner = ACTIVATIONS[sizes.activation](normed[rows] @ gate.T) * (normed[rows] @ up.T)
-            output[rows] += inner @ down.T * shares[rows, ranks, None].to(output.dtype)
-        return output
+    def forward(self, ops: Operators, rows: Rows) -> Tensor:
+        gated = ops.linear(rows, self.input_gate) * ops.linear(rows, self.values)
+        return ops.causal_conv(gated, self.conv) * ops.linear(rows, self.output_gate)
 
 
 class Layer(nn.Module):
+    """Its attributes' names are those of the weights in bundles and exports, so they must stay."""
+
     def __init__(self, architecture: Architecture, index: int) -> None:
         super().__init__()
-        self.sizes = sizes = architecture.of_layer(index)
-        self.index, hidden = index, sizes.hidden_size
-        self.attention_norm = _norm(sizes, sizes.pre_norms)
-        mixer = _RECURRENT.get(sizes.mixer(index))
-        self.recurrent = mixer(sizes, index) if mixer else None
-        if self.recurrent:
-            self.out = nn.Linear(self.recurrent.width, hidden, sizes.conv_bias)
+        self.architecture, self.spec = architecture, layer_spec(architecture, index)
+        hidden, mixer = architecture.hidden_size, self.spec.mixer
+        self.attention_norm = _norm(architecture) if architecture.pre_norms else None
+        if isinstance(mixer, AttentionSpec):
+            self._add_attention(mixer)
         else:
-            self._add_attention(sizes.shares_kv(index))
-        self.attention_post_norm = _norm(sizes, sizes.post_norms)
+            self.recurrent = (
+                GatedDeltaNet(mixer, hidden, index)
+                if isinstance(mixer, DeltaSpec)
+                else GatedConv(mixer, index)
+            )
+            self.out = nn.Linear(self.recurrent.width, hidden, architecture.conv_bias)
+        self.attention_post_norm = _norm(architecture) if architecture.post_norms else None
         self._add_mlp()
-        if size := sizes.layer_input_size:
+        if size := architecture.layer_input_size:
             self.input_gate = nn.Linear(hidden, size, bias=False)
             self.input_out = nn.Linear(size, hidden, bias=False)
-            self.input_post_norm = _norm(sizes)
-        self.scale = nn.Parameter(torch.empty(1)) if sizes.layer_scales else None
+            self.input_post_norm = _norm(architecture)
+        self.scale = nn.Parameter(torch.empty(1)) if architecture.layer_scales else None
 
-    def _add_attention(self, queries_only: bool) -> None:
-        sizes, width = self.sizes, self.sizes.heads * self.sizes.head_size
-        project = partial(nn.Linear, sizes.hidden_size, bias=sizes.qkv_bias)
-        self.qkv = project(width + (0 if queries_only else 2 * sizes.kv_heads * sizes.head_size))
-        self.head_norms = HeadNorms(sizes, queries_only) if sizes.head_norms else nn.Identity()
-        self.output_gate = project(width) if sizes.output_gate else None
-        self.out = nn.Linear(width, sizes.hidden_size, sizes.out_bias)
+    def _add_attention(self, spec: AttentionSpec) -> None:
+        model = self.architecture
+        project = partial(nn.Linear, model.hidden_size, bias=model.qkv_bias)
+        self.qkv = project(sum(spec.head_counts) * spec.head_size)
+        norms = spec, model.joint_head_norms, model.value_norm, model.norm_epsilon
+        self.head_norms = HeadNorms(*norms) if model.head_norms else None
+        self.output_gate = project(spec.width) if model.output_gate else None
+        self.out = nn.Linear(spec.width, model.hidden_size, model.out_bias)
 
     def _add_mlp(self) -> None:
-        sizes, hidden = self.sizes, self.sizes.hidden_size
-        self.activate = ACTIVATIONS[sizes.activation]
-        self.mlp_norm = _norm(sizes, sizes.pre_norms)
-        self.is_sparse = sizes.is_sparse(self.index)
-        self.is_dense = sizes.shared_expert or not self.is_sparse
-        if self.is_dense:
-            widen = partial(nn.Linear, hidden, sizes.mlp_size, sizes.mlp_bias)
-            self.gate = widen() if sizes.gated else None
-            self.up = widen()
-            self.mlp_gate = nn.Linear(hidden, 1, bias=False) if sizes.shared_expert_gate else None
-            self.down = nn.Linear(sizes.mlp_size, hidden, sizes.mlp_bias)
-            self.mlp_post_norm = _norm(sizes, sizes.post_norms)
-        if self.is_sparse:
-            self.router = nn.Linear(hidden, sizes.experts, bias=False)
-            self.experts = Experts(sizes)
-        if sizes.expert_norms:
-            self.router_norm, self.experts_norm = _norm(sizes), _norm(sizes)
-            self.dense_post_norm, self.experts_post_norm = _norm(sizes), _norm(sizes)
+        model, hidden = self.architecture, self.architecture.hidden_size
+        self.mlp_norm = _norm(model) if model.pre_norms else None
+        if mlp := self.spec.mlp:
+            self.gate = nn.Linear(hidden, mlp.size, mlp.bias) if mlp.gated else None
+            self.up = nn.Linear(hidden, mlp.size, mlp.bias)
+            self.mlp_gate = nn.Linear(hidden, 1, bias=False) if mlp.output_gate else None
+            self.down = nn.Linear(mlp.size, hidden, mlp.bias)
+            self.mlp_post_norm = _norm(model) if model.post_norms else None
+        if experts := self.spec.experts:
+            self.router = nn.Linear(hidden, experts.experts, bias=False)
+            self.experts = Experts(experts, hidden)
+        if model.expert_norms:
+            self.router_norm, self.experts_norm = _norm(model), _norm(model)
+            self.dense_post_norm, self.experts_post_norm = _norm(model), _norm(model)
 
     def forward(
         self,
         hidden: Tensor,
-        rotary: Tensor,
-        attend: Attend,
-        tensors: Tensors,
+        ops: Operators,
+        rotaries: Sequence[Tensor],
         layer_input: Tensor | None = None,
     ) -> Tensor:
-        normed = self.attention_norm(hidden)
-        if self.recurrent:
-            return self.finish(hidden, self.recurrent(normed, tensors))
-        return self.finish(hidden, self.attend(normed, rotary, attend), layer_input)
+        mixed = self.mix(ops, Normed(hidden, self.attention_norm), rotaries)
+        return self.finish(ops, hidden, mixed, layer_input)
 
-    def attend(self, normed: Tensor, rotary: Tensor, attend: Attend) -> Tensor:
-        attended = attend(self.index, self.head_norms(self.qkv(normed)), rotary)
-        return attended * self.output_gate(normed).sigmoid() if self.output_gate else attended
+    def mix(self, ops: Operators, rows: Rows, rotaries: Sequence[Tensor]) -> Tensor:
+        """Runs the mixer, which is the only part of a layer in which a row reads other rows."""
+        if not isinstance(spec := self.spec.mixer, AttentionSpec):
+            return self.recurrent.forward(ops, rows)
+        qkv = ops.linear(rows, self.qkv)
+        qkv = ops.head_norms(qkv, self.head_norms) if self.head_norms else qkv
+        mixed = ops.attention(qkv, rotaries[spec.rope], spec)
+        return mixed * ops.linear(rows, self.output_gate, "sigmoid") if self.output_gate else mixed
 
-    def finish(self, hidden: Tensor, mixed: Tensor, layer_input: Tensor | None = None) -> Tensor:
-        """From here on, each row is on its own."""
-        hidden = self._with_mlp(hidden + self.attention_post_norm(self.out(mixed)))
+    def finish(
+        self, ops: Operators, hidden: Tensor, mixed: Tensor, layer_input: Tensor | None = None
+    ) -> Tensor:
+        """Runs the rest of the layer. A caller may first drop the rows that it does not need."""
+        hidden = _add_output(ops, hidden, mixed, self.out, self.attention_post_norm)
+        hidden = self._add_mlp_output(ops, hidden)
         if layer_input is not None:
-            gated = self.activate(self.input_gate(hidden)) * layer_input
-            hidden = hidden + self.input_post_norm(self.input_out(gated))
+            gated = ops.linear(hidden, self.input_gate, self.architecture.activation) * layer_input
+            hidden = _add_output(ops, hidden, gated, self.input_out, self.input_post_norm)
         return hidden if self.scale is None else hidden * self.scale
 
-    def _with_mlp(self, hidden: Tensor) -> Tensor:
-        normed = self.mlp_norm(hidden)
-        if self.sizes.expert_norms:
-            dense = self.dense_post_norm(self.down(self._widen(normed)))
-            routed = self.experts(self.experts_norm(hidden), self.router(self.router_norm(hidden)))
-            return torch.add(hidden, self.mlp_post_norm(dense + self.experts_post_norm(routed)))
-        if self.is_dense:
-            hidden = hidden + self.mlp_post_norm(self.down(self._widen(normed)))
-        if self.is_sparse:
-            hidden = hidden + self.experts(normed, self.router(normed))
+    def _add_mlp_output(self, ops: Operators, hidden: Tensor) -> Tensor:
+        normed = Normed(hidden, self.mlp_norm)
+        if self.spec.mlp:
+            inner = ops.linear(normed, self.up, self.architecture.activation, self.gate)
+            if self.mlp_gate:
+                inner = inner * ops.linear(normed, self.mlp_gate, "sigmoid")
+            if self.architecture.expert_norms:
+                return ops.norm(self._both_mlps(ops, hidden, inner), self.mlp_post_norm, hidden)
+            hidden = _add_output(ops, hidden, inner, self.down, self.mlp_post_norm)
+        if self.spec.experts:
+            hidden = ops.experts(normed, ops.linear(normed, self.router), self.experts, hidden)
         return hidden
 
-    def _widen(self, normed: Tensor) -> Tensor:
-        if self.gate is None:
-            return self.activate(self.up(normed))
-        inner = torch.mul(self.activate(self.gate(normed)), self.up(normed))
-        return inner * self.mlp_gate(normed).sigmoid() if self.mlp_gate else inner
+    def _both_mlps(self, ops: Operators, hidden: Tensor, inner: Tensor) -> Tensor:
+        """In Gemma 4, the dense MLP, the router and the experts each have norms of their own."""
+        dense = ops.norm(ops.linear(inner, self.down), self.dense_post_norm)
+        rows = ops.norm(hidden, self.experts_norm)
+        logits = ops.linear(Normed(hidden, self.router_norm), self.router)
+        return ops.norm(ops.experts(rows, logits, self.experts), self.experts_post_norm, dense)
+
+
+def _add_output(
+    ops: Operators, residual: Tensor, rows: Tensor, matrix: nn.Linear, norm: nn.Module | None
+) -> Tensor:
+    if norm:
+        return ops.norm(ops.linear(rows, matrix), norm, residual)
+    return ops.linear(rows, matrix, residual=residual)
 
 
 class LayerInput(nn.Module):
-    """One layer's own embedding of the token."""
+    """One layer's own embedding of the token, as in Gemma 4."""
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -205,24 +178,29 @@ class LayerInput(nn.Module):
         self.projection = nn.Linear(architecture.hidden_size, size, bias=False)
         self.input_norm = nn.RMSNorm(size, architecture.norm_epsilon)
 
-    def forward(self, input_ids: Tensor, embedded: Tensor) -> Tensor:
-        return torch.add(self.table(input_ids), self.input_norm(self.projection(embedded)))
+    def forward(self, ops: Operators, input_ids: Tensor, embedded: Tensor) -> Tensor:
+        own = ops.embedding(input_ids, self.table)
+        return ops.norm(ops.linear(embedded, self.projection), self.input_norm, own)
 
 
 class Decoder(nn.Module):
+    """Without an output head, it is a pipeline stage, and returns hidden states.
+
+    It also returns the inputs of its `feature_layers`. The last norm counts as one more layer.
+    """
+
     rotary_table: Tensor
     layers: list[Layer]
 
     def __init__(
         self, architecture: Architecture, has_head: bool = True, feature_layers: Container[int] = ()
     ) -> None:
-        """Without a head it is a pipeline stage, and gives hidden states in place of logits."""
         super().__init__()
         hidden, vocab_size = architecture.hidden_size, architecture.vocab_size
         context = architecture.context_length
         self.architecture = architecture
         self.has_head = has_head
-        self.feature_layers = feature_layers  # whose inputs it gives; the last norm counts as one
+        self.feature_layers = feature_layers
         self.embedding = nn.Embedding(vocab_size, hidden)
         self.positions = nn.Embedding(context, hidden) if architecture.learned_positions else None
         with_inputs = range(architecture.layers if architecture.layer_input_size else 0)
@@ -232,47 +210,40 @@ class Decoder(nn.Module):
         )
         self.norm = _norm(architecture)
         self.head = None if architecture.tied_embeddings else nn.Linear(hidden, vocab_size, False)
-        cap = architecture.logit_softcap
-        self.softcap = Softcap(cap) if cap else nn.Identity()
         table = torch.empty(architecture.rope_count * context, architecture.rotary_width)
         self.register_buffer("rotary_table", table)
 
-    def forward(self, inputs: Tensors, attend: Attend) -> dict[str, Tensor]:
+    def forward(self, inputs: Tensors, ops: Operators) -> dict[str, Tensor]:
         """Inputs and outputs have the engine contract's names."""
-        positions = inputs["positions"]
         if (hidden := inputs.get("hidden_in")) is None:
-            hidden = self.embedding(inputs["input_ids"])  # [T, hidden]
+            hidden = ops.embedding(inputs["input_ids"], self.embedding)  # [T, hidden]
             if self.positions is not None:
-                hidden = torch.add(hidden, self.positions(positions))
-        sizes = self.architecture
-        rotaries = self.rotaries(positions)
-        # All at once, so that their tables lie apart from the layers, which may be streamed.
-        own_inputs = [own(inputs["input_ids"], hidden) for own in self.layer_inputs]
+                hidden = torch.add(hidden, self.positions(inputs["positions"]))
+        rotaries = self.rotaries(inputs["positions"])
+        # These come first, so that their tables lie apart from the layers, which may be streamed.
+        own_inputs = [own(ops, inputs["input_ids"], hidden) for own in self.layer_inputs]
         features = [inputs["features_in"]] if "features_in" in inputs else []
         for index, layer in enumerate(self.layers):
             if index in self.feature_layers:
                 features.append(hidden)
-            own_input = own_inputs[index] if own_inputs else None
-            hidden = layer(hidden, rotaries[sizes.rope(index)], attend, inputs, own_input)
-        if sizes.layers in self.feature_layers:
+            hidden = layer(hidden, ops, rotaries, own_inputs[index] if own_inputs else None)
+        if len(self.layers) in self.feature_layers:
             features.append(hidden)
         outputs = {"features_out": torch.cat(features, dim=1)} if features else {}
         if not self.has_head:
             return outputs | {"hidden_out": hidden}
-        scored = self.norm(functional.embedding(inputs["logit_rows"], hidden))  # [R, hidden]
-        return outputs | {"logits": self.logits(scored)}
+        scored = functional.embedding(inputs["logit_rows"], hidden)  # [R, hidden]
+        return outputs | {"logits": self.logits(ops, Normed(scored, self.norm))}
 
     def rotaries(self, positions: Tensor) -> list[Tensor]:
-        """The rows' cosines and sines, from each part of the table."""
+        """Returns the rows' cosines and sines from each part of the rotary table."""
         context, parts = self.architecture.context_length, range(self.architecture.rope_count)
         rows = [positions + part * context if part else positions for part in parts]
         return [functional.embedding(own, self.rotary_table) for own in rows]
 
-    def logits(self, normed: Tensor) -> Tensor:
-        logits: Tensor = self.softcap(
-            functional.linear(normed, (self.head or self.embedding).weight)
-        )
-        return logits
+    def logits(self, ops: Operators, rows: Rows) -> Tensor:
+        logits, cap = ops.linear(rows, self.head or self.embedding), self.architecture.logit_softcap
+        return ops.softcap(logits, float(cap)) if cap else logits
 
 
 def parameter_shapes(architecture: Architecture) -> dict[str, torch.Size]:

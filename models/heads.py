@@ -1,6 +1,5 @@
 """Draft heads over packed rows: the decoder's layers, fed with the target's features."""
 
-from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -8,12 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from specc.models.architecture import Architecture
-from specc.models.decoder import Attend, Decoder
+from specc.models.decoder import Decoder
 from specc.models.draft_head import DraftHead
+from specc.models.operators import Normed, Operators, Rows
+from specc.models.recurrent import Tensors
 
 
 class Head(Decoder):
-    no_row: Tensor  # zeros
+    no_row: Tensor  # This is a row of zeros.
 
     def __init__(self, architecture: Architecture, design: DraftHead, scored_tokens: int) -> None:
         super().__init__(architecture)
@@ -22,7 +23,6 @@ class Head(Decoder):
         count = len(design.feature_layers)
         spans = {"none": [], "joint": [design.feature_width], "each": [design.feature_size] * count}
         self.design = design
-        self.split: Callable[[Tensor, int], Sequence[Tensor]] = partial(torch.chunk, dim=1)
         self.feature_norms = nn.ModuleList(map(norm, spans[design.feature_norm]))
         self.projection = nn.Linear(design.feature_width, hidden, bias=False)
         self.hidden_norm = norm(hidden)
@@ -30,25 +30,19 @@ class Head(Decoder):
             self.head = nn.Linear(hidden, scored_tokens, bias=False)
         self.register_buffer("no_row", torch.empty(1, hidden))
 
-    def _project(self, features: Tensor) -> Tensor:
-        projected: Tensor = self.projection(self._normed(features))
-        return projected
+    def _features(self, inputs: Tensors, ops: Operators) -> Tensor:
+        """Returns the target's features, after their norms."""
+        features, norms = inputs["features_in"].to(self.no_row.dtype), self.feature_norms
+        if len(norms) <= 1:
+            return ops.norm(features, norms[0] if norms else None)
+        return torch.cat([*map(ops.norm, ops.split(features, len(norms)), norms)], dim=1)
 
-    def _normed(self, features: Tensor) -> Tensor:
-        features = features.to(self.no_row.dtype)
-        if len(norms := self.feature_norms) == 1:
-            features = norms[0](features)
-        elif norms:
-            parts = self.split(features, len(norms))
-            features = torch.cat([norm(x) for norm, x in zip(norms, parts, strict=True)], dim=1)
-        return features
+    def _spread(self, rows: Tensor, ids: Tensor) -> Tensor:
+        """Gathers `rows` by ids that count from 1. An id of 0 gets zeros."""
+        return functional.embedding(ids, torch.cat([self.no_row, rows]))
 
-    def _spread(self, some: Tensor, ids: Tensor) -> Tensor:
-        """Gives each of the call's rows one of these, counted from 1, or zeros."""
-        return functional.embedding(ids, torch.cat([self.no_row, some]))
-
-    def _before(self, features: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
-        """A row has either features or its parent's output, and zeros for the other."""
+    def _before(self, features: Tensor, inputs: Tensors) -> Tensor:
+        """Returns each row's features, or its parent's output. The one that it lacks is zero."""
         own = self._spread(features, inputs["feature_ids"])
         return own + inputs["parent_hidden"].to(own.dtype)
 
@@ -61,29 +55,28 @@ class Eagle3(Head):
         qkv = self.layers[0].qkv
         self.layers[0].qkv = nn.Linear(2 * qkv.in_features, qkv.out_features, architecture.qkv_bias)
 
-    def forward(self, inputs: Mapping[str, Tensor], attend: Attend) -> dict[str, Tensor]:
-        rotary = functional.embedding(inputs["positions"], self.rotary_table)
-        hidden = self._before(self._project(inputs["features_in"]), inputs)
+    def forward(self, inputs: Tensors, ops: Operators) -> dict[str, Tensor]:
+        rotaries = self.rotaries(inputs["positions"])
+        hidden = self._before(ops.linear(self._features(inputs, ops), self.projection), inputs)
+        scored = partial(functional.embedding, inputs["logit_rows"])
         for layer in self.layers:
-            if layer.index == 0:
-                own = self.hidden_norm(hidden)
-                token = layer.attention_norm(self.embedding(inputs["input_ids"]))
-                normed = torch.cat([token, own], dim=1)
+            rows: Rows = Normed(hidden, layer.attention_norm)
+            if layer is self.layers[0]:
+                own = ops.norm(hidden, self.hidden_norm)
+                token = ops.embedding(inputs["input_ids"], self.embedding)
+                rows = torch.cat([ops.norm(token, layer.attention_norm), own], dim=1)
                 hidden = own if self.design.norm_before_residual else hidden
-            else:
-                normed = layer.attention_norm(hidden)
-            attended = layer.attend(normed, rotary, attend)
-            if layer is self.layers[-1]:  # the other rows are only there for the cache
-                hidden = functional.embedding(inputs["logit_rows"], hidden)
-                attended = functional.embedding(inputs["logit_rows"], attended)
-            hidden = layer.finish(hidden, attended)
-        normed = self.norm(hidden)
+            mixed = layer.mix(ops, rows, rotaries)
+            if layer is self.layers[-1]:  # The other rows were only there to fill the cache.
+                hidden, mixed = scored(hidden), scored(mixed)
+            hidden = layer.finish(ops, hidden, mixed)
+        normed = ops.norm(hidden, self.norm)
         output = normed if self.design.norm_output else hidden
-        return {"logits": self.logits(normed), "features_out": output}
+        return {"logits": self.logits(ops, normed), "features_out": output}
 
 
 class Mtp(Head):
-    """Qwen3.5's multi-token prediction. Its rows are like EAGLE-3's, on the target's output."""
+    """Qwen3.5's multi-token prediction head. It is like EAGLE-3, but reads the target's output."""
 
     def __init__(self, architecture: Architecture, design: DraftHead, scored_tokens: int) -> None:
         super().__init__(architecture, design, scored_tokens)
@@ -91,19 +84,19 @@ class Mtp(Head):
         self.token_norm = nn.RMSNorm(hidden, architecture.norm_epsilon)
         self.projection = nn.Linear(2 * hidden, hidden, bias=False)
 
-    def forward(self, inputs: Mapping[str, Tensor], attend: Attend) -> dict[str, Tensor]:
-        (rotary,), (layer,) = self.rotaries(inputs["positions"]), self.layers
-        token = self.token_norm(self.embedding(inputs["input_ids"]))
-        before = self._before(self._normed(inputs["features_in"]), inputs)
-        hidden = self.projection(torch.cat([token, self.hidden_norm(before)], dim=1))
-        attended = layer.attend(layer.attention_norm(hidden), rotary, attend)
+    def forward(self, inputs: Tensors, ops: Operators) -> dict[str, Tensor]:
+        rotaries, (layer,) = self.rotaries(inputs["positions"]), self.layers
+        token = ops.norm(ops.embedding(inputs["input_ids"], self.embedding), self.token_norm)
+        before = ops.norm(self._before(self._features(inputs, ops), inputs), self.hidden_norm)
+        hidden = ops.linear(torch.cat([token, before], dim=1), self.projection)
+        mixed = layer.mix(ops, Normed(hidden, layer.attention_norm), rotaries)
         scored = partial(functional.embedding, inputs["logit_rows"])
-        normed = self.norm(layer.finish(scored(hidden), scored(attended)))
-        return {"logits": self.logits(normed), "features_out": normed}
+        normed = ops.norm(layer.finish(ops, scored(hidden), scored(mixed)), self.norm)
+        return {"logits": self.logits(ops, normed), "features_out": normed}
 
 
 class Assistant(Head):
-    """Gemma 4's. It is narrower than the target, whose embedding and KV cache it reads."""
+    """Gemma 4's head. It is narrower than the target, whose embedding and KV cache it reads."""
 
     def __init__(self, architecture: Architecture, design: DraftHead, scored_tokens: int) -> None:
         super().__init__(architecture, design, scored_tokens)
@@ -114,33 +107,37 @@ class Assistant(Head):
         self.widening = nn.Linear(hidden, wide, bias=False)
         self.no_row = torch.empty(1, wide)
 
-    def forward(self, inputs: Mapping[str, Tensor], attend: Attend) -> dict[str, Tensor]:
+    def forward(self, inputs: Tensors, ops: Operators) -> dict[str, Tensor]:
         rotaries = self.rotaries(inputs["positions"])
-        before = self._before(self._normed(inputs["features_in"]), inputs)
-        hidden = self.projection(torch.cat([self.embedding(inputs["input_ids"]), before], dim=1))
+        before = self._before(self._features(inputs, ops), inputs)
+        token = ops.embedding(inputs["input_ids"], self.embedding)
+        hidden = ops.linear(torch.cat([token, before], dim=1), self.projection)
         for layer in self.layers:
-            hidden = layer(hidden, rotaries[self.architecture.rope(layer.index)], attend, inputs)
-        normed = self.norm(functional.embedding(inputs["logit_rows"], hidden))
-        return {"logits": self.logits(normed), "features_out": self.widening(normed)}
+            hidden = layer(hidden, ops, rotaries)
+        rows = Normed(functional.embedding(inputs["logit_rows"], hidden), self.norm)
+        return {"logits": self.logits(ops, rows), "features_out": ops.linear(rows, self.widening)}
 
 
 class BlockHead(Head):
-    """DFlash and DSpark. The scored rows are the block. The others only give each layer keys and
-    values, which come straight from their features."""
+    """DFlash and DSpark, which draft a block of tokens in one pass.
 
-    def forward(self, inputs: Mapping[str, Tensor], attend: Attend) -> dict[str, Tensor]:
-        rotary = functional.embedding(inputs["positions"], self.rotary_table)
-        projected = self.hidden_norm(self._project(inputs["features_in"]))
-        context = self._spread(projected, inputs["feature_ids"])
+    The scored rows are that block. The others only give each layer keys and values, which come
+    straight from their features.
+    """
+
+    def forward(self, inputs: Tensors, ops: Operators) -> dict[str, Tensor]:
+        rotaries = self.rotaries(inputs["positions"])
+        projected = ops.linear(self._features(inputs, ops), self.projection)
+        context = self._spread(ops.norm(projected, self.hidden_norm), inputs["feature_ids"])
         block = partial(functional.embedding, inputs["logit_rows"])
-        hidden = block(self.embedding(inputs["input_ids"]))
+        hidden = block(ops.embedding(inputs["input_ids"], self.embedding))
         for layer in self.layers:
-            normed = context + self._spread(layer.attention_norm(hidden), inputs["scored_ids"])
-            hidden = layer.finish(hidden, block(layer.attend(normed, rotary, attend)))
-        return {"logits": self.logits(self.norm(hidden))}
+            own = self._spread(ops.norm(hidden, layer.attention_norm), inputs["scored_ids"])
+            hidden = layer.finish(ops, hidden, block(layer.mix(ops, context + own, rotaries)))
+        return {"logits": self.logits(ops, Normed(hidden, self.norm))}
 
 
 def make_head(architecture: Architecture, design: DraftHead, scored_tokens: int = 0) -> Head:
-    """By default it scores the whole vocabulary."""
+    """Builds the head of a design. By default it scores the whole vocabulary."""
     kind = {"eagle3": Eagle3, "mtp": Mtp, "assistant": Assistant, "block": BlockHead}[design.kind]
     return kind(architecture, design, scored_tokens or architecture.vocab_size)

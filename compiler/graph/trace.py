@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, cast
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -16,10 +16,12 @@ from specc.compiler.sources.base import Source
 from specc.compiler.sources.head import HeadSource
 from specc.compiler.sources.onnx.exported import ExportedSource
 from specc.models.architecture import Architecture
-from specc.models.decoder import Decoder, Experts, HeadNorms, Softcap
+from specc.models.decoder import Decoder
 from specc.models.draft_head import DraftHead
-from specc.models.heads import Head, make_head
-from specc.models.recurrent import CausalConv, DeltaRule, GatedDeltaNet, Recurrence, Tensors
+from specc.models.heads import make_head
+from specc.models.layer_specs import AttentionSpec
+from specc.models.operators import Experts, HeadNorms, Operators, Rows, plus, value_of
+from specc.models.recurrent import CausalConv, DeltaRule, Recurrence, Tensors
 from specc.runtime.bundle.contract import (
     ATTENTION_INDICES,
     KV_PAGES,
@@ -32,89 +34,95 @@ from specc.runtime.errors import SpeccError
 IR_VERSION, OPSET = 11, 23
 DOMAIN = "specc"
 
-_EXAMPLE_SIZE = 3  # torch.export would take a size of 0 or 1 for a constant
+_EXAMPLE_SIZE = 3  # torch.export would take a size of 0 or 1 for a constant.
 
 
-class _HeadNormsNode(HeadNorms):
-    def forward(self, qkv: Tensor) -> Tensor:
-        sizes = {
-            "heads": self.counts[0],
-            "kv_heads": self.counts[1],
-            "epsilon": self.query.eps or 0.0,
-        }
-        weights = [norm.weight for norm in (self.query, self.key, self.value) if norm]
-        return _node("HeadNorms", [qkv, *weights], sizes)
+class _OnnxOperators(Operators):
+    """Emits a node in specc's domain for each operator that standard ONNX lacks.
+
+    The others trace to standard nodes. Each updated state replaces the old one in `tensors`.
+    """
+
+    def __init__(self, tensors: Tensors, contract: Contract) -> None:
+        super().__init__(tensors)
+        self._contract = contract
+
+    def experts(
+        self, rows: Rows, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
+    ) -> Tensor:
+        spec, inputs = experts.spec, [value_of(rows), router_logits, *experts.parameters()]
+        routing = {"chosen": spec.chosen, "normalize": int(spec.normalize)}
+        return plus(residual, _node("Experts", inputs, **routing, activation=spec.activation))
+
+    def head_norms(self, qkv: Tensor, norms: HeadNorms) -> Tensor:
+        (heads, kv_heads, _), inputs = norms.spec.head_counts, [qkv, *norms.parameters()]
+        return _node("HeadNorms", inputs, heads=heads, kv_heads=kv_heads, epsilon=norms.epsilon)
+
+    def softcap(self, values: Tensor, cap: float) -> Tensor:
+        return _node("Softcap", [values], cap=cap)
+
+    def attention(self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec) -> Tensor:
+        cache = self._contract.by_layer(KV_PAGES)[spec.cache_layer]
+        indices = map(self._contract.all_states[cache].index, ATTENTION_INDICES)
+        inputs = [qkv, rotary, *(self.tensors[name] for name in (cache, *indices))]
+        names = ["heads", "kv_heads", "head_size", "scale", "window"]
+        attributes = {name: getattr(spec, name) for name in names}
+        attributes |= {"softcap": spec.softcap} if spec.softcap else {}
+        if spec.shares_kv:
+            return _node("SharedAttention", inputs, **attributes)
+        return self._updating("TreeAttention", inputs, attributes, qkv, spec.width, [cache])
+
+    def causal_conv(self, rows: Tensor, conv: CausalConv) -> Tensor:
+        return self._recurrent(conv, [rows], {"activation": conv.spec.activation}, rows.shape[1])
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, rule: DeltaRule) -> Tensor:
+        attributes = {name: size for name, size in rule.spec._asdict().items() if name != "conv"}
+        width = rule.spec.value_heads * rule.spec.value_size
+        return self._recurrent(rule, [qkv, gates], attributes, width)
+
+    def split(self, rows: Tensor, parts: int) -> Sequence[Tensor]:
+        """The exporter would emit a sequence type for `chunk`, and TensorRT has none."""
+        shapes = [[rows.shape[0], rows.shape[1] // parts]] * parts
+        attributes: dict[str, Any] = {"axis": 1, "num_outputs": parts}
+        return torch.onnx.ops.symbolic_multi_out(
+            "Split", [rows], attributes, dtypes=[rows.dtype] * parts, shapes=shapes
+        )
+
+    def _recurrent(
+        self, module: Recurrence, rows: list[Tensor], attributes: dict[str, Any], width: int
+    ) -> Tensor:
+        states = module.state_names
+        inputs = [*(self.tensors[n] for n in ("updates", *states)), *rows, *module.parameters()]
+        return self._updating(type(module).__name__, inputs, attributes, rows[0], width, states)
+
+    def _updating(
+        self,
+        op_type: str,
+        inputs: list[Tensor],
+        attributes: dict[str, Any],
+        rows: Tensor,
+        width: int,
+        states: list[str],
+    ) -> Tensor:
+        """Emits a node whose outputs are `width` numbers for each row, and the updated states."""
+        before = [self.tensors[name] for name in states]
+        result, *after = torch.onnx.ops.symbolic_multi_out(
+            f"{DOMAIN}::{op_type}",
+            inputs,
+            attributes,
+            dtypes=[rows.dtype, *(state.dtype for state in before)],
+            shapes=[[rows.shape[0], width], *(state.shape for state in before)],
+            version=1,
+        )
+        self.tensors.update(zip(states, after, strict=True))
+        return result
 
 
-class _SoftcapNode(Softcap):
-    def forward(self, values: Tensor) -> Tensor:
-        return _node("Softcap", [values], {"cap": self.cap})
-
-
-class _ExpertsNode(Experts):
-    def forward(self, normed: Tensor, router_logits: Tensor) -> Tensor:
-        sizes, weights = self.architecture, [self.gate.weight, self.up.weight, self.down.weight]
-        attributes = {
-            "chosen": sizes.experts_per_token,
-            "normalize": 1 if sizes.normalize_experts else 0,
-            "activation": sizes.activation,
-        }
-        return _node("Experts", [normed, router_logits, *weights], attributes)
-
-
-class _CausalConvNode(CausalConv):
-    def forward(self, tensors: Tensors, rows: Tensor) -> Tensor:
-        inputs = [rows, *self.parameters()]
-        attributes = {"activation": self.activation}
-        return _recurrence("CausalConv", self, tensors, inputs, attributes, rows.shape[1])
-
-
-class _DeltaRuleNode(DeltaRule):
-    def forward(self, tensors: Tensors, qkv: Tensor, gates: Tensor) -> Tensor:
-        names = ("key_heads", "value_heads", "key_size", "value_size")
-        sizes = {name: getattr(self.sizes, f"delta_{name}") for name in names}
-        inputs = [qkv, gates, self.log_rate, self.time_bias, self.gain]
-        attributes = sizes | {"epsilon": float(self.sizes.norm_epsilon)}
-        width = sizes["value_heads"] * sizes["value_size"]
-        return _recurrence("DeltaRule", self, tensors, inputs, attributes, width)
-
-
-def _recurrence(
-    op_type: str,
-    module: Recurrence,
-    tensors: Tensors,
-    inputs: list[Tensor],
-    attributes: dict[str, Any],
-    width: int,
-) -> Tensor:
-    """Its updated states take the place of the old ones among the tensors."""
-    states = [tensors[name] for name in module.state_names]
-    result, *updated = torch.onnx.ops.symbolic_multi_out(
-        f"{DOMAIN}::{op_type}",
-        [tensors["updates"], *states, *inputs],
-        attributes,
-        dtypes=[inputs[0].dtype, *(state.dtype for state in states)],
-        shapes=[[inputs[0].shape[0], width], *(state.shape for state in states)],
-        version=1,
-    )
-    cast(dict[str, Tensor], tensors).update(zip(module.state_names, updated, strict=True))
-    return result
-
-
-def _node(op_type: str, inputs: list[Tensor], attributes: dict[str, Any]) -> Tensor:
-    """One of our operators, whose output is like its first input."""
+def _node(op_type: str, inputs: list[Tensor], **attributes: Any) -> Tensor:
+    """Emits a node whose output has the type and shape of its first input."""
     name, like = f"{DOMAIN}::{op_type}", inputs[0]
     return torch.onnx.ops.symbolic(
         name, inputs, attributes, dtype=like.dtype, shape=like.shape, version=1
-    )
-
-
-def _split(rows: Tensor, count: int) -> Sequence[Tensor]:
-    """The exporter would make a sequence of it, which TensorRT lacks."""
-    shapes = [[rows.shape[0], rows.shape[1] // count]] * count
-    attributes: dict[str, Any] = {"axis": 1, "num_outputs": count}
-    return torch.onnx.ops.symbolic_multi_out(
-        "Split", [rows], attributes, dtypes=[rows.dtype] * count, shapes=shapes
     )
 
 
@@ -123,57 +131,17 @@ class _Traced(torch.nn.Module):
         super().__init__()
         self.contract = contract
         self.decoder = decoder
-        architecture = decoder.architecture
-        for index, layer in enumerate(self.decoder.layers):
-            if layer.recurrent:
-                layer.recurrent.conv = _CausalConvNode(architecture, index)
-                if isinstance(layer.recurrent, GatedDeltaNet):
-                    layer.recurrent.delta = _DeltaRuleNode(architecture, index)
-            elif architecture.head_norms:
-                layer.head_norms = _HeadNormsNode(layer.sizes, architecture.shares_kv(index))
-            if architecture.is_sparse(index):
-                layer.experts = _ExpertsNode(architecture)
-        if isinstance(decoder, Head):
-            decoder.split = _split
-        if architecture.logit_softcap:
-            self.decoder.softcap = _SoftcapNode(architecture.logit_softcap)
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        tensors = dict(zip(self.contract.graph_inputs, inputs, strict=True))
-        outputs = self.decoder(tensors, partial(self._attend, tensors))
-        states = [tensors[name] for name in self.contract.states]
+        named = dict(zip(self.contract.graph_inputs, inputs, strict=True))
+        operators = _OnnxOperators(named, self.contract)
+        outputs = self.decoder(named, operators)
+        states = [operators.tensors[name] for name in self.contract.states]
         return [*(outputs[name] for name in self.contract.outputs), *states]
-
-    def _attend(
-        self, tensors: dict[str, Tensor], layer: int, qkv: Tensor, rotary: Tensor
-    ) -> Tensor:
-        sizes = self.decoder.layers[layer].sizes
-        name = self.contract.by_layer(KV_PAGES)[sizes.kv_source(layer)]
-        state, cache = self.contract.all_states[name], tensors[name]
-        inputs = [qkv, rotary, cache, *(tensors[state.index(own)] for own in ATTENTION_INDICES)]
-        attributes: dict[str, Any] = {
-            "heads": sizes.heads,
-            "kv_heads": sizes.kv_heads,
-            "head_size": sizes.head_size,
-            "scale": sizes.scale,
-            "window": sizes.window(layer),
-            **({"softcap": float(cap)} if (cap := sizes.attention_softcap) else {}),
-        }
-        if sizes.shares_kv(layer):
-            return _node("SharedAttention", inputs, attributes)
-        output, tensors[name] = torch.onnx.ops.symbolic_multi_out(
-            f"{DOMAIN}::TreeAttention",
-            inputs,
-            attributes,
-            dtypes=[qkv.dtype, cache.dtype],
-            shapes=[[qkv.shape[0], sizes.heads * sizes.head_size], cache.shape],
-            version=1,
-        )
-        return output
 
 
 def graph_of(source: Source) -> ir.Model:
-    """A new copy of our graph, with fp32 weights that are read only when asked for."""
+    """Returns a new copy of a source's graph. Its fp32 weights are read only when asked for."""
     if isinstance(source, ExportedSource):
         return source.model.clone()
     architecture, read_weight = source.architecture, source.open_weights()
@@ -213,7 +181,7 @@ def _export_without_weights(
     with torch.device("meta"):
         decoder = make_head(architecture, head, scored_tokens) if head else Decoder(architecture)
         module = _Traced(decoder, contract).eval()
-    module.to_empty(device="cpu")  # never read or written, so it takes no memory
+    module.to_empty(device="cpu")  # The weights are never touched, so they take no memory.
     # The exporter's notices are about its own internals and optional packages.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
@@ -231,7 +199,7 @@ def _export_without_weights(
     assert program is not None
     model: ir.Model = program.model
     model.ir_version = IR_VERSION
-    passes.ClearMetadataAndDocStringPass()(model)  # stack traces, which hold absolute paths
+    passes.ClearMetadataAndDocStringPass()(model)  # Its stack traces hold absolute paths.
     for value in model.graph.initializers.values():
         value.const_value = None
     return model

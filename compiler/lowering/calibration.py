@@ -17,7 +17,8 @@ from torch.nn import functional
 from specc.compiler.lowering.outliers import find_outliers
 from specc.compiler.lowering.packing import Balance
 from specc.compiler.sources.layerwise import LayerwiseModel
-from specc.models.decoder import UNROUNDED, Experts
+from specc.models.decoder import UNROUNDED
+from specc.models.operators import Experts
 
 # Model-written: news, an explanation, sums, code, JSON and five languages.
 TEXT = Path(__file__).with_name("calibration.txt")

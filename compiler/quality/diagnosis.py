@@ -14,7 +14,7 @@ from specc.compiler.quality.measuring import compare
 from specc.compiler.quality.reference import Reference
 from specc.compiler.sources.base import Source
 from specc.compiler.sources.layerwise import LayerwiseModel
-from specc.models.decoder import Experts
+from specc.models.operators import Experts
 
 _HEAD_ROWS = 4096  # of the vocabulary: a sample, since a rounded copy of all would be large
 

@@ -14,7 +14,9 @@ from specc.compiler.lowering.calibration import Calibration, Calibrator
 from specc.compiler.sources.base import Source
 from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.compiler.sources.text_assets import TextAssets
-from specc.models.decoder import Experts, Layer
+from specc.models.decoder import Layer
+from specc.models.layer_specs import AttentionSpec
+from specc.models.operators import Experts
 from specc.runtime.limits import FP16_HEADROOM, QUALITY_TOKENS
 
 # Model-written, and unlike the calibration's: news, an explanation, code, a sum, Spanish, a story.
@@ -81,9 +83,9 @@ class _Peaks:
                 module.register_forward_hook(self._see_ends)
 
     def watch_cache(self, layer: Layer) -> None:
-        if not layer.recurrent:
-            queries = layer.sizes.heads * layer.sizes.head_size
-            layer.head_norms.register_forward_hook(partial(self._see_cached, queries))
+        if isinstance(spec := layer.spec.mixer, AttentionSpec):
+            last = layer.head_norms or layer.qkv
+            last.register_forward_hook(partial(self._see_cached, spec.width))
 
     def _see_ends(self, _: object, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         self.see(inputs[0])

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from specc.compiler.sources.base import ReadWeight
 from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder
+from specc.models.operators import Normed, Operators
 from specc.runtime.bundle.contract import decoder_contract
 from specc.runtime.engines.base import Batch, Scores
 from specc.runtime.engines.torch.plain import PlainEngine, TensorScores
@@ -19,7 +20,7 @@ from specc.runtime.options import pages_for
 
 
 def batch_of(architecture: Architecture, tokens: Sequence[int], scored: int) -> Batch:
-    """One call that runs a whole text, in an engine with just enough pages for it."""
+    """Returns the batch that runs a whole text in one call, on just enough pages."""
     pool = PagePool(pages_for(len(tokens)), recurrent=bool(architecture.mixers))
     return Batch.pack([KvSequence(pool).extend_chain(tokens, scored)])
 
@@ -27,10 +28,7 @@ def batch_of(architecture: Architecture, tokens: Sequence[int], scored: int) -> 
 class _Deferred(nn.Module):
     """Takes a layer's place in the decoder, and keeps the arguments of its last call."""
 
-    def __init__(self, sizes: Architecture) -> None:
-        super().__init__()
-        self.sizes = sizes
-        self.arguments: tuple[Any, ...] = ()
+    arguments: tuple[Any, ...] = ()
 
     def forward(self, hidden: Tensor, *others: object) -> Tensor:
         self.arguments = hidden, *others
@@ -48,10 +46,10 @@ class LayerwiseModel:
         with torch.device("meta"):
             self.decoder = Decoder(architecture).requires_grad_(False)
         self.layers = list(self.decoder.layers)
-        self.text_index = 0  # of the text that a layer is running, for hooks
+        self.text_index = 0  # It tells a hook which text a layer is running.
         self._read_weight = read_weight
         self._contract = decoder_contract(architecture, types)
-        self._deferred = [_Deferred(layer.sizes) for layer in self.layers]
+        self._deferred = [_Deferred() for _ in self.layers]
         self.decoder.add_module("layers", nn.ModuleList(self._deferred))
         _load(read_weight, "", self.decoder)
         for index, part in enumerate(self.decoder.layer_inputs):
@@ -64,10 +62,10 @@ class LayerwiseModel:
         return TensorScores(logits, logits[:0])
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.decoder.logits(self.decoder.norm(hidden)).float()
+        return self.decoder.logits(Operators(), Normed(hidden, self.decoder.norm)).float()
 
     def hidden_states(self, texts: Sequence[Sequence[int]]) -> list[Tensor]:
-        """The last layer's output for each text. Each layer is read once for all of them.
+        """Returns the last layer's output for each text. Each layer is read once for all texts.
 
         The texts share no matmul, so that one cannot change how another is rounded.
         """
@@ -86,7 +84,7 @@ class LayerwiseModel:
         engine.run(batch_of(self.decoder.architecture, tokens, scored=0))
         calls = [layer.arguments for layer in self._deferred]
         for layer in self._deferred:
-            layer.arguments = ()  # they lead back to the decoder, which a cycle would keep alive
+            layer.arguments = ()  # They hold the text's whole KV cache.
         return calls
 
 

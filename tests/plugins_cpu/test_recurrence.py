@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specc.models.architecture import Architecture
+from specc.models.layer_specs import layer_spec
 from specc.models.recurrent import CausalConv, DeltaRule
 from specc.runtime.bundle.contract import decoder_contract, state_sizes
 from specc.runtime.engines.base import Batch
@@ -27,7 +28,9 @@ SIZES = replace(
     conv_taps=4,
     conv_bias=True,
 )
-CHANNELS = SIZES.conv_channels(0)  # a task and a half
+SPEC = layer_spec(SIZES, 0).mixer
+SPECS = {CausalConv: SPEC.conv, DeltaRule: SPEC}
+CHANNELS = SPEC.conv.channels  # a task and a half
 
 
 def normal(seed, *shape):
@@ -52,7 +55,7 @@ class Layer:
     """On a CPU's operators, or else in torch. Nothing unwritten may reach an output."""
 
     def __init__(self, operator, cpu=None):
-        self.operator, self.cpu, self.module = operator, cpu, operator(SIZES, 0)
+        self.operator, self.cpu, self.module = operator, cpu, operator(SPECS[operator], 0)
         self.module.requires_grad_(False).load_state_dict(tensors_of(WEIGHTS[operator]))
         specs = map(decoder_contract(SIZES).states.get, self.module.state_names)
         self.states = [np.full(s.resolve(state_sizes(PAGES)), np.nan, s.dtype) for s in specs]

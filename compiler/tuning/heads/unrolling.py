@@ -4,49 +4,42 @@ from collections import defaultdict
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from specc.models.architecture import Architecture
 from specc.models.heads import Head
-from specc.runtime.engines.torch.plain import rotate
+from specc.models.layer_specs import AttentionSpec
+from specc.models.operators import Operators, attend, rotated_heads
 
 
-class _Attention:
-    """Keeps the keys and values of every pass, with their gradients."""
+class _TrainingOperators(Operators):
+    """Its KV cache is a list of every pass's keys and values, so that gradients reach them."""
 
-    def __init__(self, sizes: Architecture) -> None:
-        self._sizes = sizes
+    def __init__(self) -> None:
+        super().__init__()
         self._entries: dict[int, list[Tensor]] = defaultdict(list)
         self._positions: list[Tensor] = []
 
     def prepare(self, positions: Tensor, sees: Tensor) -> None:
-        """sees [the next pass's rows, those of all passes]"""
+        """Sets the next pass's mask, which has a column for each row of all passes so far."""
         self._positions.append(positions)
         self._sees, self._ages = sees, positions[:, None] - torch.cat(self._positions)
 
-    def __call__(self, layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
-        sizes = self._sizes
-        split = torch.unflatten(qkv.float(), 1, (-1, sizes.head_size))
-        queries, keys, values = split.split_with_sizes([sizes.heads, *[sizes.kv_heads] * 2], dim=1)
-        self._entries[layer].append(torch.stack([rotate(keys, rotary), values]).transpose(1, 2))
-        keys, values = torch.cat(self._entries[layer], dim=2)[:, None]
-        sees = self._sees & (self._ages < window) if (window := sizes.window(layer)) else self._sees
-        queries = rotate(queries, rotary).transpose(0, 1)[None]
-        output = functional.scaled_dot_product_attention(
-            queries, keys, values, sees, scale=sizes.scale, enable_gqa=True
-        )
-        return output[0].transpose(0, 1).flatten(1)
+    def attention(self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec) -> Tensor:
+        queries, keys, values = rotated_heads(qkv, rotary, spec)
+        entries = self._entries[spec.cache_layer]
+        entries.append(torch.stack([keys, values], dim=1))
+        mask = self._sees & (self._ages < spec.window) if spec.window else self._sees
+        return attend(queries, torch.cat(entries), mask, spec).flatten(1)
 
 
 def unroll(head: Head, text: Tensor, features: Tensor, roots: Tensor, levels: int) -> Tensor:
-    """Logits [roots, levels, tokens], where level d is for the token at root + 1 + d."""
+    """Returns logits [roots, levels, tokens], where level d is for the token at root + 1 + d."""
     run = _eagle3 if head.design.kind == "eagle3" else _block
     with torch.device(text.device):
         return run(head, text, features[: int(roots.max())], roots, levels)
 
 
 def _eagle3(head: Head, text: Tensor, features: Tensor, roots: Tensor, levels: int) -> Tensor:
-    attention, known = _Attention(head.architecture), torch.arange(len(features))
+    ops, known = _TrainingOperators(), torch.arange(len(features))
     inputs = {
         "input_ids": text[known + 1],
         "positions": known,
@@ -55,8 +48,8 @@ def _eagle3(head: Head, text: Tensor, features: Tensor, roots: Tensor, levels: i
         "feature_ids": known + 1,
         "parent_hidden": torch.zeros(1),
     }
-    attention.prepare(known, known[:, None] >= known)
-    outputs, sees = [head(inputs, attention)], roots[:, None] > known
+    ops.prepare(known, known[:, None] >= known)
+    outputs, sees = [head(inputs, ops)], roots[:, None] > known
     for level in range(1, levels):
         at = (roots + level).clamp(max=len(text) - 1)
         inputs = {
@@ -68,8 +61,8 @@ def _eagle3(head: Head, text: Tensor, features: Tensor, roots: Tensor, levels: i
             "parent_hidden": outputs[-1]["features_out"],
         }
         sees = torch.cat([sees, torch.eye(len(roots), dtype=torch.bool)], dim=1)
-        attention.prepare(at - 1, sees)
-        outputs.append(head(inputs, attention))
+        ops.prepare(at - 1, sees)
+        outputs.append(head(inputs, ops))
     return torch.stack([output["logits"] for output in outputs], dim=1)
 
 
@@ -89,7 +82,7 @@ def _block(head: Head, text: Tensor, features: Tensor, roots: Tensor, levels: in
     within = (root[:, None] == root) & ((place[:, None] >= place) | (not design.causal))
     sees = torch.eye(len(positions), dtype=torch.bool)
     sees[len(known) :] = torch.cat([root[:, None] > known, within], dim=1)
-    attention = _Attention(head.architecture)
-    attention.prepare(positions, sees)
-    logits = torch.unflatten(head(inputs, attention)["logits"], 0, (len(roots), -1))
+    ops = _TrainingOperators()
+    ops.prepare(positions, sees)
+    logits = torch.unflatten(head(inputs, ops)["logits"], 0, (len(roots), -1))
     return logits[:, -design.levels :][:, :levels]

@@ -1,4 +1,4 @@
-"""torch's side of the GPU engine: its memory and graphs, and the decoder around our kernel."""
+"""Gives the CUDA engine torch's memory and graphs, and runs the decoder on the CUDA kernels."""
 
 from contextlib import AbstractContextManager
 from math import prod
@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from specc.models.decoder import Decoder
+from specc.models.layer_specs import AttentionSpec
+from specc.models.operators import Operators
 from specc.runtime.bundle.contract import KV_PAGES, POOL_INDICES
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.cuda.buckets import Bindings
@@ -21,7 +23,7 @@ class TorchDevice:
         self.stream: int = self._stream.cuda_stream
         # Graphs can share their scratch memory: they run in turn, and leave nothing in it.
         self._pool = torch.cuda.graph_pool_handle()
-        self._graphs: list[torch.cuda.CUDAGraph] = []  # torch cannot reuse a pool that lost all
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # A pool dies with its last graph.
         self._memory: dict[int, Tensor] = {}
 
     def current(self) -> AbstractContextManager[object]:
@@ -42,7 +44,7 @@ class TorchDevice:
         torch.from_numpy(pinned).copy_(self._memory[address][: pinned.size], non_blocking=True)
 
     def view(self, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Of any part of the memory that `zeros` gave."""
+        """Returns a tensor over any part of the memory that `zeros` allocated."""
         start = max(start for start in self._memory if start <= address)
         return self._memory[start][address - start :].view(dtype)[: prod(shape)].view(shape)
 
@@ -63,48 +65,57 @@ class TorchDevice:
         self._stream.synchronize()
 
 
+class _CudaOperators(Operators):
+    """Runs attention on the CUDA kernel, over the buffers of one size of call."""
+
+    def __init__(
+        self,
+        bindings: Bindings,
+        model: ModelEntry,
+        device: TorchDevice,
+        kernels: Kernels,
+        workspace: int,
+    ) -> None:
+        _, shapes, addresses = bindings
+        super().__init__(
+            {
+                name: device.view(addresses[name], shapes[name], getattr(torch, spec.dtype))
+                for name, spec in model.contract.tensors.items()
+            }
+        )
+        self._addresses, self._states = addresses, model.contract.states
+        self._kernels, self._device = kernels, device
+        self._kv_pages = model.contract.by_layer(KV_PAGES)
+        pages, kv_type = shapes[self._kv_pages[0]][0], HALF_TYPES[model.types["kv"]]
+        self._call = attention_call(
+            addresses, shapes, workspace=workspace, type=kv_type, pages=pages
+        )
+
+    def attention(self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec) -> Tensor:
+        call, cache = self._call, self._kv_pages[spec.cache_layer]
+        output = qkv.new_empty(len(qkv), spec.width)
+        call.qkv, call.output = qkv.data_ptr(), output.data_ptr()
+        call.rotary, call.rotary_size = rotary.data_ptr(), rotary.shape[1]
+        call.heads, call.kv_heads, call.head_size = spec.heads, spec.kv_heads, spec.head_size
+        call.kv_pages, call.scale, call.window = self._addresses[cache], spec.scale, spec.window
+        for index in POOL_INDICES:
+            setattr(call, index, self._addresses[self._states[cache].index(index)])
+        self._kernels.tree_attention(call, self._device.stream)
+        return output
+
+
 class DecoderForward:
     def __init__(
         self, decoder: Decoder, model: ModelEntry, device: TorchDevice, kernels: Kernels
     ) -> None:
         self._decoder = decoder
-        self._model = model
-        self._kernels = kernels
-        self._device = device
-        self._workspace = device.zeros(kernels.workspace_bytes)
+        self._shared = model, device, kernels, device.zeros(kernels.workspace_bytes)
 
     def __call__(self, bindings: Bindings) -> Work:
-        _, shapes, addresses = bindings
-        sizes, contract = self._decoder.architecture, self._model.contract
-        kv_pages = contract.by_layer(KV_PAGES)
-        tensors = {
-            name: self._device.view(addresses[name], shapes[name], getattr(torch, spec.dtype))
-            for name, spec in contract.tensors.items()
-        }
-        call = attention_call(
-            addresses,
-            shapes,
-            workspace=self._workspace,
-            type=HALF_TYPES[self._model.types["kv"]],
-            heads=sizes.heads,
-            kv_heads=sizes.kv_heads,
-            head_size=sizes.head_size,
-            pages=shapes[kv_pages[0]][0],
-            scale=sizes.scale,
-        )
-
-        def attend(layer: int, qkv: Tensor, rotary: Tensor) -> Tensor:
-            output = qkv.new_empty(len(qkv), sizes.heads * sizes.head_size)
-            call.qkv, call.output = qkv.data_ptr(), output.data_ptr()
-            call.rotary, call.rotary_size = rotary.data_ptr(), rotary.shape[1]
-            call.kv_pages, call.window = addresses[kv_pages[layer]], sizes.window(layer)
-            for index in POOL_INDICES:
-                setattr(call, index, addresses[contract.states[kv_pages[layer]].index(index)])
-            self._kernels.tree_attention(call, self._device.stream)
-            return output
+        operators = _CudaOperators(bindings, *self._shared)
 
         def run() -> None:
-            for name, output in self._decoder(tensors, attend).items():
-                tensors[name].copy_(output)
+            for name, output in self._decoder(operators.tensors, operators).items():
+                operators.tensors[name].copy_(output)
 
         return run

@@ -1,6 +1,5 @@
-"""The engine contract in plain torch operations: for the CPU, and for fp32 on a GPU."""
+"""The engine in plain torch operations. It runs every model, on any device."""
 
-from functools import partial
 from itertools import pairwise
 from time import perf_counter
 from typing import NamedTuple
@@ -9,11 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.nn import functional
 from typing_extensions import Self
 
-from specc.models.architecture import Architecture
-from specc.models.decoder import Decoder, Softcap
+from specc.models.decoder import Decoder
+from specc.models.layer_specs import AttentionSpec
+from specc.models.operators import Operators, attend, rotated_heads
+from specc.models.recurrent import Tensors
 from specc.runtime.bundle.contract import (
     FEATURES_OUT,
     HIDDEN,
@@ -29,10 +29,33 @@ from specc.runtime.limits import MAX_ROWS, PAGE_SIZE
 
 
 class _Sequence(NamedTuple):
-    rows: Tensor  # the live ones
-    written: Tensor  # their slots
-    read: Tensor  # the slots that any of them sees
-    ages: Tensor  # [rows, read]: 1 for a row itself, 2 for its parent, ...; 0 where it does not see
+    """One sequence's rows in a call, without padding, and the cache slots that they use."""
+
+    rows: Tensor
+    written: Tensor
+    read: Tensor
+    ages: Tensor  # [rows, read] holds 1 for a row itself, 2 for its parent, and 0 if it is masked.
+
+
+class _PagedOperators(Operators):
+    """Adds attention over a paged KV cache. `caches` holds each layer's, with its sequences."""
+
+    def __init__(self, tensors: Tensors, caches: dict[int, tuple[Tensor, list[_Sequence]]]) -> None:
+        super().__init__(tensors)
+        self._caches = caches
+
+    def attention(self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec) -> Tensor:
+        by_slot, sequences = self._caches[spec.cache_layer]
+        cache = by_slot.view(-1, 2, spec.kv_heads, spec.head_size)
+        queries, keys, values = rotated_heads(qkv, rotary, spec)
+        entries = None if spec.shares_kv else torch.stack([keys, values], dim=1).to(cache.dtype)
+        output = torch.zeros_like(queries)
+        for rows, written, read, ages in sequences:
+            if entries is not None:
+                cache[written] = entries[rows]
+            mask = (ages > 0) & (ages <= spec.window) if spec.window else ages > 0
+            output[rows] = attend(queries[rows], cache[read].float(), mask, spec)
+        return output.flatten(1).to(qkv.dtype)
 
 
 class PlainEngine:
@@ -73,7 +96,12 @@ class PlainEngine:
             name: hidden[name] if name in hidden else self._tensor(batch.index(name))
             for name in self._contract.inputs
         }
-        outputs = self._decoder(inputs | self._states, partial(self._attend, sequences))
+        caches = {
+            layer: (self._by_slot[name], sequences[self._contract.all_states[name].pool])
+            for layer, name in self._kv_pages.items()
+        }
+        inputs |= self._states
+        outputs = self._decoder(inputs, _PagedOperators(inputs, caches))
         for name in hidden.keys() & outputs.keys():
             hidden[name].copy_(outputs[name])
         logits = outputs.get(LOGITS, torch.empty(0, 1, device=self._device)).float()
@@ -86,7 +114,7 @@ class PlainEngine:
         origins: dict[int, int] = {}
         for source, destination in batch.index(f"{pool}moves").tolist():
             origins[destination] = origins.get(source, source)
-        origins.pop(-1, None)  # padding
+        origins.pop(-1, None)  # It marks padding.
         if origins:
             destinations, sources = self._tensor([list(origins), list(origins.values())])
             for name, rows in self._by_slot.items():
@@ -112,44 +140,8 @@ class PlainEngine:
             sequences.append(_Sequence(*map(self._tensor, parts)))
         return sequences
 
-    def _attend(
-        self, sequences: dict[str, list[_Sequence]], layer: int, qkv: Tensor, rotary: Tensor
-    ) -> Tensor:
-        sizes = self._decoder.layers[layer].sizes
-        name, window = self._kv_pages[sizes.kv_source(layer)], sizes.window(layer)
-        cache = self._by_slot[name].view(-1, 2, sizes.kv_heads, sizes.head_size)
-        split = qkv.float().view(len(qkv), -1, sizes.head_size)
-        queries, keys, values = split.tensor_split([sizes.heads, sizes.heads + sizes.kv_heads], 1)
-        queries = rotate(queries, rotary)
-        entries = torch.stack([rotate(keys, rotary), values], dim=1).to(cache.dtype)
-        output = torch.zeros_like(queries)
-        for rows, written, read, ages in sequences[self._contract.all_states[name].pool]:
-            sees = (ages > 0) & (ages <= window) if window else ages > 0
-            if not sizes.shares_kv(layer):
-                cache[written] = entries[rows]
-            seen_keys, seen_values = cache[read].float().permute(1, 2, 0, 3)[:, None]
-            own = queries[rows].transpose(0, 1)[None]
-            bias = _softcap_bias(own, seen_keys, sees, sizes) if sizes.attention_softcap else sees
-            output[rows] = functional.scaled_dot_product_attention(
-                own, seen_keys, seen_values, bias, scale=sizes.scale, enable_gqa=True
-            )[0].transpose(0, 1)
-        return output.flatten(1).to(qkv.dtype)
-
     def _tensor(self, array: ArrayLike) -> Tensor:
         return torch.tensor(array, device=self._device)
-
-
-def _softcap_bias(queries: Tensor, keys: Tensor, sees: Tensor, sizes: Architecture) -> Tensor:
-    """What capping adds to each score, since torch's attention takes a bias but no cap."""
-    scores = queries @ keys.repeat_interleave(sizes.heads // sizes.kv_heads, dim=1).mT * sizes.scale
-    capped: Tensor = Softcap(sizes.attention_softcap)(scores)
-    return (capped - scores).masked_fill(~sees, -torch.inf)
-
-
-def rotate(heads: Tensor, rotary: Tensor) -> Tensor:
-    cos, sin = rotary[:, None].tensor_split(2, dim=2)
-    first, second, rest = heads.tensor_split([cos.shape[2], rotary.shape[1]], dim=2)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
 
 
 class TensorScores(Scores):
