@@ -1,7 +1,8 @@
-"""`specc compile`: a target and its drafters in, a bundle out."""
+"""`specc compile`, which turns a target and its drafters into a bundle."""
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import Path
 
 from specc.compiler.graph.draft_vocabulary import most_used
@@ -65,7 +66,7 @@ def compile_bundle(
     precision.require_types(backend, weights, draft_weights, kv)
     if no_draft and drafts:
         raise SpeccError("give --draft or --no-draft, but not both")
-    builds_plans = backend == "tensorrt" and stages == 1  # or else each rank builds its own
+    builds_plans = backend == "tensorrt" and stages == 1  # Otherwise each rank builds its own.
     for flag, value in {"--device": device, "--memory-budget": parse_budget(memory_budget)}.items():
         if value is not None and not builds_plans:
             raise SpeccError(f"the {backend} back end takes its {flag} when the bundle is loaded")
@@ -85,17 +86,17 @@ def compile_bundle(
         if draft_vocab is not None and not (drafters or own):
             raise SpeccError("--draft-vocab cuts a draft model's head; name one with --draft")
         text = open_text_assets(tokenizer) if tokenizer else target.read_text_assets()
-        excused = [MissingTokenizerError] if tokenizer else []  # it speaks for the drafters too
+        excused = [MissingTokenizerError] if tokenizer else []  # --tokenizer serves drafters too.
         for drafter in drafters:
             with blaming_the_drafter(), suppress(*excused):
                 require_same_tokens(text, drafter.read_text_assets(), drafter.name)
         _require_embeddings(target, text)
         _prove_tools(target, text, announce)
         shares = divide(target.name, target.architecture, backend, stages, tensor_parallel)
-        drafters, names = drafters + own, [*drafts, *[source] * len(own)]
+        drafters += own
         heads = [
             most_used(name, draft_vocab, drafter, target, text.stop_token_ids)
-            for name, drafter in zip(names, drafters, strict=True)
+            for name, drafter in zip(chain(drafts, repeat(source)), drafters, strict=False)
         ]
         with blaming_the_drafter():
             for drafter in drafters:
@@ -108,7 +109,7 @@ def compile_bundle(
         if builds_plans:
             _require_gpu(plan, device, streaming=memory_budget is not None)
         write_bundle(folder, backend, plan, text, announce)
-        if builds_plans:  # and runs them
+        if builds_plans:  # Opening the bundle builds its plans, and runs them once.
             open_runners(*open_bundle(folder, Hardware(None, device, memory_budget)))
 
 
@@ -138,7 +139,7 @@ def write_bundle(
     announce: Announce = lambda message: None,
 ) -> None:
     writer = BundleWriter(folder, backend, text.entry(_TOKENIZER_NAME))
-    # Drafters first: they are small, so a fault in one shows early.
+    # The drafters come first. They are small, so a fault in one shows early.
     drafters = {}
     with blaming_the_drafter():
         for index, model in enumerate(plan.drafters):
@@ -156,7 +157,7 @@ def write_bundle(
 
 
 def _write_head(writer: BundleWriter, head: Planned, announce: Announce) -> ModelEntry:
-    """It cannot run by itself, so it is neither calibrated nor measured."""
+    """A draft head cannot run by itself, so it is neither calibrated nor measured."""
     announce(f"Compiling {head.source.name} with {head.entry.types['weights']} weights")
     return writer.write_model(head, Calibration())
 
@@ -168,7 +169,7 @@ def _prove_tools(target: Source, text: TextAssets, announce: Announce) -> None:
 
 
 def _require_embeddings(target: Source, text: TextAssets) -> None:
-    """A tokenizer's class may add tokens that no model knows. A prompt that has one is refused."""
+    """Added tokens are exempt, since a tokenizer's class may add some that no model embeds."""
     ordinary = text.vocabulary().keys() - text.tokenizer.get_added_tokens_decoder().keys()
     if (tokens := max(ordinary, default=0) + 1) > target.architecture.vocab_size:
         raise SpeccError(

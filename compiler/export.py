@@ -1,4 +1,4 @@
-"""`specc export`: a model as an ONNX file that follows the engine contract."""
+"""`specc export`, which writes a model as an ONNX file that follows the engine contract."""
 
 from pathlib import Path
 

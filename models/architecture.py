@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from typing_extensions import Self
 
-Mixer = Literal["attention", "delta", "conv"]  # how a layer hears of earlier tokens
-# The sizes that can differ between layers, and the fields that then list them.
+Mixer = Literal["attention", "delta", "conv"]  # A layer's mixer reads the earlier tokens.
+# These sizes can differ between layers. Each then has a field that lists it by layer.
 _UNEVEN = {"head_size": "head_sizes", "kv_heads": "kv_head_counts", "mlp_size": "mlp_sizes"}
 BY_LAYER = ("windows", "ropes", "sparse", "mixers", "kv_sources", *_UNEVEN.values())
 
@@ -18,7 +18,11 @@ class UnsupportedModelError(ValueError):
 
 @dataclass(frozen=True)
 class Architecture:
-    """The defaults are Llama's. A new field needs one, since older bundles and exports lack it."""
+    """A model as manifests and exports store it. `layer_spec` gives a typed view of one layer.
+
+    Each tuple has an entry for every layer, or is empty if it does not apply. The defaults are
+    Llama's. A new field needs a default, since older bundles and exports lack that field.
+    """
 
     family: str
     vocab_size: int
@@ -31,38 +35,37 @@ class Architecture:
     head_size: int
     norm_epsilon: float
     tied_embeddings: bool
-    rope_theta: float | None = None  # for the record: the rotary table is one of the weights
-    rotary_size: int | None = None  # how much of a head turns, if not all
+    rope_theta: float | None = None  # It is only a record, as the rotary table is a weight.
+    rotary_size: int | None = None  # RoPE rotates this much of a head, or by default all of it.
     learned_positions: bool = False
-    windows: tuple[int, ...] = ()  # by layer: the most positions that a row sees, or 0 for all
-    # The widest window, if the windowed layers have pages of their own, which are freed behind it.
-    pooled_window: int = 0
+    windows: tuple[int, ...] = ()  # A window of 0 means full attention.
+    pooled_window: int = 0  # If set, windowed layers free their pages this far behind the text.
     norm: Literal["rms", "layer"] = "rms"
-    head_norms: bool = False  # on each query and key
+    head_norms: bool = False  # Each query and key has an RMS norm.
     activation: str = "silu"
     gated: bool = True
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
-    ropes: tuple[int, ...] = ()  # by layer: which of the rotary table's parts it uses
+    ropes: tuple[int, ...] = ()  # Each layer uses one of the rotary table's `rope_count` parts.
     rope_count: int = 1
-    attention_scale: float | None = None  # if not 1 / sqrt(head_size)
-    attention_softcap: float = 0.0  # scores become cap * tanh(score / cap), unless it is 0
+    attention_scale: float | None = None  # The default is 1 / sqrt(head_size).
+    attention_softcap: float = 0.0  # If set, scores become cap * tanh(score / cap).
     logit_softcap: float = 0.0
-    pre_norms: bool = True  # before attention and the MLP
-    post_norms: bool = False  # after each, before it joins the residual
-    joint_head_norms: bool = False  # the head norms span all queries, and all keys
+    pre_norms: bool = True  # The mixer and the MLP each have a norm on their input.
+    post_norms: bool = False  # Each has a norm on its output, before the residual is added.
+    joint_head_norms: bool = False  # One head norm spans all queries, and one all keys.
     experts: int = 0
     experts_per_token: int = 0
     expert_size: int = 0
-    normalize_experts: bool = True  # whether the chosen experts' weights add up to 1
-    sparse: tuple[bool, ...] = ()  # by layer: whether it has experts, in place of the MLP
-    shared_expert: bool = False  # or beside it
-    shared_expert_gate: bool = False  # whether each token scales that MLP's output
-    expert_norms: bool = False  # whether the router, the experts and that MLP have their own
-    output_gate: bool = False  # on attention's output
-    mixers: tuple[Mixer, ...] = ()  # by layer, if some are recurrent
-    conv_taps: int = 0  # a delta layer has a convolution too
+    normalize_experts: bool = True  # The chosen experts' weights add up to 1.
+    sparse: tuple[bool, ...] = ()  # A sparse layer has experts in place of the dense MLP.
+    shared_expert: bool = False  # A sparse layer keeps the dense MLP too.
+    shared_expert_gate: bool = False  # Each token scales that MLP's output.
+    expert_norms: bool = False  # The router, the experts and that MLP have norms of their own.
+    output_gate: bool = False  # A sigmoid gate multiplies attention's output.
+    mixers: tuple[Mixer, ...] = ()  # It is empty unless some layers are recurrent.
+    conv_taps: int = 0  # A delta layer has a convolution too.
     conv_bias: bool = False
     delta_key_heads: int = 0
     delta_value_heads: int = 0
@@ -71,20 +74,20 @@ class Architecture:
     head_sizes: tuple[int, ...] = ()
     kv_head_counts: tuple[int, ...] = ()
     mlp_sizes: tuple[int, ...] = ()
-    kv_sources: tuple[int | None, ...] = ()  # by layer: the one whose cache it reads, if not itself
-    keys_as_values: bool = False  # whether one matrix gives both, in layers without a window
+    kv_sources: tuple[int | None, ...] = ()  # A layer may read this other layer's KV cache.
+    keys_as_values: bool = False  # In layers without a window, one matrix gives keys and values.
     value_norm: bool = False
-    layer_input_size: int = 0  # of a further embedding of the token, which each layer gets
-    layer_scales: bool = False  # whether a learnt number multiplies each layer's output
+    layer_input_size: int = 0  # Each layer gets its own embedding of the token, of this size.
+    layer_scales: bool = False  # A learnt number multiplies each layer's output.
     # These are folded into the weights as a checkpoint is read, and cost nothing afterwards.
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    norm_offset: float = 0.0  # is added to each norm's weight
+    norm_offset: float = 0.0  # It is added to each norm's weight.
 
     def __post_init__(self) -> None:
         for name in BY_LAYER:
-            object.__setattr__(self, name, tuple(getattr(self, name)))  # JSON gives a list
+            object.__setattr__(self, name, tuple(getattr(self, name)))  # JSON gives a list.
             if name != "windows" and len(getattr(self, name)) not in (0, self.layers):
                 raise UnsupportedModelError(f"{name} must have an entry for each layer")
         for field in fields(self):
@@ -139,7 +142,7 @@ class Architecture:
         return layer if source is None else source
 
     def of_layer(self, layer: int) -> Self:
-        """With that layer's head size, key-value heads and MLP size."""
+        """Returns a copy with that layer's head size, key-value heads and MLP size."""
         listed = {size: getattr(self, name) for size, name in _UNEVEN.items()}
         own: dict[str, Any] = {size: sizes[layer] for size, sizes in listed.items() if sizes}
         return replace(self, **own) if own else self

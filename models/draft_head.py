@@ -1,4 +1,4 @@
-"""What a draft head has besides the sizes of its layers."""
+"""Describes how a draft head connects to its target. An `Architecture` describes its layers."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,21 +11,21 @@ class DraftHead:
     """A drafter that reads *features*: the hidden states that enter some of the target's layers."""
 
     kind: Literal["eagle3", "mtp", "assistant", "block"]
-    feature_layers: tuple[int, ...]  # in the head's order. One past the last is the last norm
-    feature_size: int  # of each
+    feature_layers: tuple[int, ...]  # They are in the head's order. The last norm counts as one.
+    feature_size: int  # This is the width of one layer's features.
     feature_norm: Literal["none", "joint", "each"] = "none"
-    # EAGLE-3
+    # These are for EAGLE-3.
     norm_before_residual: bool = False
-    norm_output: bool = False  # whether a child gets its parent's hidden state after the last norm
-    # Block drafters
-    block_size: int = 1  # rows: the root's token, and then masks
+    norm_output: bool = False  # A child gets its parent's hidden state after the last norm.
+    # These are for block drafters.
+    block_size: int = 1  # A block's rows are the root's token, and then mask tokens.
     mask_token: int = 0
-    predicts_next: bool = True  # or else a row predicts its own position, and the root's is idle
-    causal: bool = False  # within the block
-    markov_rank: int = 0  # of DSpark's bias from the token before
+    predicts_next: bool = True  # Otherwise a row predicts its own position, and the root's is idle.
+    causal: bool = False  # A row of the block sees only the rows before it.
+    markov_rank: int = 0  # DSpark adds a bias of this rank, which depends on the token before.
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "feature_layers", tuple(self.feature_layers))  # JSON gives a list
+        object.__setattr__(self, "feature_layers", tuple(self.feature_layers))  # JSON gives a list.
         numbers = (*self.feature_layers, self.block_size, self.mask_token, self.markov_rank)
         if not (self.feature_layers and all(type(n) is int and n >= 0 for n in numbers)):
             raise UnsupportedModelError(
@@ -34,7 +34,7 @@ class DraftHead:
 
     @property
     def follows_target(self) -> bool:
-        """Whether it reads the target's output, as the target's own head does."""
+        """Whether the head reads the target's last hidden state, as the output head does."""
         return self.kind in ("mtp", "assistant")
 
     @property
@@ -43,5 +43,5 @@ class DraftHead:
 
     @property
     def levels(self) -> int:
-        """Of a tree, that one pass proposes."""
+        """The number of tree levels that one pass proposes."""
         return self.block_size if self.predicts_next else self.block_size - 1

@@ -1,6 +1,6 @@
 """Rotary position embeddings, as a table of each position's cosines and then its sines.
 
-A table, because a vectorised cosine may round a row differently by its place in the call.
+They are a table because a vectorised cosine may round a row differently by its place in the call.
 """
 
 import math
@@ -17,7 +17,7 @@ Config = Mapping[str, Any]
 
 _COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
 _COMMON |= {"factor", "original_max_position_embeddings"}
-_COMMON |= {"mrope_section", "mrope_interleaved"}  # for text, an image's three axes are all alike
+_COMMON |= {"mrope_section", "mrope_interleaved"}  # For text, M-RoPE is the same as plain RoPE.
 _PARAMETERS: dict[str, set[str]] = {
     "default": set(),
     "dynamic": set(),
@@ -28,7 +28,7 @@ _PARAMETERS: dict[str, set[str]] = {
         *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
         *("llama_4_scaling_beta", "max_position_embeddings"),
     },
-    "divided": {"divisors"},  # how a GGUF file stores llama3's
+    "divided": {"divisors"},  # A GGUF file stores llama3's scaling in this way.
 }
 
 
@@ -47,7 +47,7 @@ class Rope:
 
 
 def no_rope(rotary_width: int, context_length: int) -> Rope:
-    """Every angle is 0."""
+    """Returns a RoPE that rotates nothing, since every angle is 0."""
     return Rope(0, torch.zeros(rotary_width // 2), context_length)
 
 
@@ -56,7 +56,7 @@ def unturned_table(architecture: Architecture) -> Tensor:
 
 
 def read_rope(config: Config, head_size: int) -> Rope:
-    """A scaling that changes with the text's length is pinned: the context ends where it would."""
+    """Reads a config's RoPE. If its scaling changes past some length, the context ends there."""
     # transformers 4 writes rope_theta and rope_scaling; transformers 5 writes rope_parameters.
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     kind = given.get("rope_type", given.get("type", "default"))
@@ -78,7 +78,7 @@ def read_rope(config: Config, head_size: int) -> Rope:
 
     if kind == "linear":
         frequencies /= given["factor"]
-    elif kind == "llama3":  # slow waves are stretched, fast ones kept, and those between blended
+    elif kind == "llama3":  # It stretches slow waves, keeps fast ones and blends the rest.
         low, high = given["low_freq_factor"], given["high_freq_factor"]
         kept = ((trained * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
         frequencies = (1 - kept) * frequencies / given["factor"] + kept * frequencies
@@ -88,7 +88,7 @@ def read_rope(config: Config, head_size: int) -> Rope:
         frequencies, gain = _yarn(
             given, frequencies, theta, trained, given["factor"] or context / trained
         )
-        # From there on, such a model scales its queries by their position.
+        # Past its trained length, such a model scales its queries by their position.
         context = min(trained, context) if given.get("llama_4_scaling_beta") else context
         return Rope(theta, frequencies, context, gain)
     elif kind == "longrope":
@@ -104,7 +104,7 @@ def read_rope(config: Config, head_size: int) -> Rope:
 def _yarn(
     given: Config, frequencies: Tensor, theta: float, trained: int, stretch: float
 ) -> tuple[Tensor, float]:
-    """Waves that turned often in training are kept, slow ones stretched, and the rest blended."""
+    """Returns YaRN's frequencies and gain. It keeps fast waves, and stretches slow ones."""
     size = 2 * len(frequencies)
 
     def wave_that_turns(times: float) -> float:

@@ -1,1 +1,1 @@
-"""Our own ONNX graph: traced from a source, and cut for ranks and drafters."""
+"""Traces a source into specc's ONNX graph, and cuts that graph for ranks and drafters."""

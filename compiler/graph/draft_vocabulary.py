@@ -13,13 +13,13 @@ from specc.compiler.sources.files import read_json
 from specc.compiler.sources.head import HeadSource
 from specc.runtime.errors import SpeccError
 
-USAGE_NAME = "token_usage.json"  # `specc tune` leaves it in a drafter's folder
+USAGE_NAME = "token_usage.json"  # `specc tune` leaves it in a drafter's folder.
 
 
 def most_used(
     source: str, count: int | None, drafter: Source, target: Source, stop_tokens: Sequence[int]
 ) -> list[int]:
-    """In rising order, or none if the head stays whole. A draft head's own cut stays as it is."""
+    """Returns the tokens that a drafter will score, or an empty list if it scores them all."""
     if isinstance(drafter, HeadSource) and drafter.head_tokens:
         return drafter.head_tokens
     vocab_size = min(drafter.architecture.vocab_size, target.architecture.vocab_size)
@@ -33,20 +33,19 @@ def most_used(
 
 
 def choose_tokens(preferred: Sequence[int], count: int, vocab_size: int) -> list[int]:
-    """In rising order. Past the preferred ones, a tokenizer's first are taken, since it learnt its
-    commonest pieces first."""
+    """Returns `count` sorted tokens: the preferred ones, and then the lowest, most common ids."""
     ranked = dict.fromkeys(chain(preferred, range(vocab_size)))
     return sorted([token for token in ranked if 0 <= token < vocab_size][:count])
 
 
 def cut_head(model: ir.Model, tokens: Sequence[int]) -> None:
     graph = model.graph
-    logits, product, _, whole = find_head(graph)
+    logits, matmul, _, whole = find_head(graph)
     assert logits.shape
     rows = whole.numpy()[list(tokens)]
     head = ir.val("cut_head.weight", const_value=ir.tensor(rows))
     graph.register_initializer(head)
-    product.replace_input_with(1, head)
+    matmul.replace_input_with(1, head)
     for value in (logits, *(softcap.outputs[0] for softcap in logits.consumers())):
         value.shape = ir.Shape([logits.shape[0], len(tokens)])
     passes.RemoveUnusedNodesPass()(model)

@@ -28,11 +28,13 @@ from specc.runtime.limits import MAX_RANKS
 
 @dataclass(frozen=True)
 class Share:
+    """The part of a target that one rank runs."""
+
     whole: Architecture
     layers: range
     shard: int = 0
     shards: int = 1
-    all_feature_layers: Sequence[int] = ()  # of the whole target, in rising order
+    all_feature_layers: Sequence[int] = ()  # They count within the whole target, and are sorted.
 
     @property
     def feature_layers(self) -> list[int]:
@@ -41,7 +43,7 @@ class Share:
 
     @property
     def _features_end(self) -> int:
-        """The last stage has the input of the last norm too."""
+        """The last stage can also give the input of the last norm as a feature."""
         return self.layers.stop + 1 if self.layers.stop == self.whole.layers else self.layers.stop
 
     @property
@@ -68,7 +70,7 @@ class Share:
         return with_features(plain, self.whole.hidden_size, earlier, len(self.feature_layers))
 
     def cut(self, model: ir.Model, contract: Contract) -> None:
-        """Leaves this share of an exported graph. With shards, only the weights mean anything."""
+        """Cuts a whole graph down to this share. A shard's weights are valid, but not its graph."""
         if self.architecture != self.whole:
             _keep_layers(model, self, contract)
         if any(layer < self._features_end for layer in self.all_feature_layers):
@@ -79,7 +81,7 @@ class Share:
 
 
 def divide(name: str, whole: Architecture, backend: str, stages: int, shards: int) -> list[Share]:
-    """By rank. Rank 0 begins the last stage, which has the fewest layers."""
+    """Returns each rank's share. Rank 0 is in the last stage, which has the fewest layers."""
     if not (stages >= 1 and shards >= 1 and stages * shards <= MAX_RANKS):
         raise SpeccError(f"--stages times --tensor-parallel must be from 1 to {MAX_RANKS}")
     if shards > 1 and not CAPABILITIES[backend].tensor_parallel:
@@ -142,7 +144,7 @@ def _keep_layers(model: ir.Model, share: Share, own: Contract) -> None:
             else:
                 values.remove(value)
         passes.RemoveUnusedNodesPass()(model)
-    for layer in layers:  # in rising order, so that no name is taken twice
+    for layer in layers:  # Rising order keeps a new name from clashing with an old one.
         for name in [name for name in graph.initializers if name.startswith(f"layers.{layer}.")]:
             graph.initializers[name].name = f"layers.{layer - layers.start}.{name.split('.', 2)[2]}"
 
@@ -179,7 +181,7 @@ def _keep_shard(value: ir.Value, share: Share) -> None:
     else:
         return
     whole, shape = share.whole, list(tensor.shape.numpy())
-    # A shard of the fused product holds its own queries, keys and values.
+    # A shard of the fused qkv matrix holds its own queries, keys and values.
     heads = [whole.heads, whole.heads + whole.kv_heads] if found[1] == "qkv" else []
     sections = np.split(np.arange(shape[axis]), [count * whole.head_size for count in heads])
     kept = np.concatenate([np.split(section, share.shards)[share.shard] for section in sections])

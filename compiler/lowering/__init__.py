@@ -1,1 +1,1 @@
-"""Rewrites our graph for a back end, and quantises its weights."""
+"""Rewrites a traced graph for a back end, and quantises its weights."""

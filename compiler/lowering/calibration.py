@@ -20,20 +20,20 @@ from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.models.decoder import UNROUNDED
 from specc.models.operators import Experts
 
-# Model-written: news, an explanation, sums, code, JSON and five languages.
+# A model wrote this text. It has news, an explanation, sums, code, JSON and five languages.
 TEXT = Path(__file__).with_name("calibration.txt")
 MAX_TOKENS, _HEAD_TOKENS = 512, 64
-# Of a ratio of mean squares. It and the floor gave SmolLM2-135M the least divergence from fp32.
+# A gain is this power of a ratio of mean squares. It and the floor were tuned on SmolLM2-135M.
 _EXPONENT = 0.2
-_FLOOR = 0.25  # of the typical mean square: an input that this text never stirs still counts
+_FLOOR = 0.25  # It is added to each relative mean square, so that an idle input still counts.
 
 
 @dataclass(frozen=True)
 class Calibration:
-    # By the name of each matrix in the layers. A gate's also serves the product that it gates.
+    # The keys are the names of the layers' matrices. A gate's entry also serves its up matrix.
     balances: Mapping[str, Balance] = field(default_factory=dict)
     head_outliers: Sequence[int] = ()
-    peaks: Mapping[str, float] = field(default_factory=dict)  # likewise: its largest input
+    peaks: Mapping[str, float] = field(default_factory=dict)  # Each is a matrix's largest input.
 
 
 class Calibrator:
@@ -45,13 +45,13 @@ class Calibrator:
         self._balances: dict[str, Balance] = {}
         self._peaks: dict[str, float] = {}
         self._hooks = [
-            product.register_forward_pre_hook(partial(self._observe, name, sharers))
-            for name, product, sharers in rounded_products(model)
+            matmul.register_forward_pre_hook(partial(self._observe, name, sharers))
+            for name, matmul, sharers in rounded_matmuls(model)
         ]
 
     def finish(self, hidden: Tensor, weights_type: str) -> Calibration:
-        """Takes the last layer's output for that text."""
-        for hook in self._hooks:  # their cycle would keep the embedding in memory
+        """Returns the calibration. `hidden` is the last layer's output for `TEXT`."""
+        for hook in self._hooks:  # Their reference cycle would keep the embedding in memory.
             hook.remove()
         decoder = self._model.decoder
         head, inputs = decoder.head or decoder.embedding, decoder.norm(hidden[-_HEAD_TOKENS:])
@@ -67,12 +67,12 @@ class Calibrator:
             self._peaks[name] = float(inputs[0].abs().max())
 
 
-def rounded_products(model: LayerwiseModel) -> Iterator[tuple[str, nn.Module, list[nn.Module]]]:
-    """Each one's matrix by name, the module that runs it, and all that share its rounded input."""
+def rounded_matmuls(model: LayerwiseModel) -> Iterator[tuple[str, nn.Module, list[nn.Module]]]:
+    """Yields each quantised matrix's name and module, and the modules that share its input."""
     for index, layer in enumerate(model.layers):
         for name, module in layer.named_modules():
             sharers: list[nn.Module]
-            if isinstance(module, Experts):  # all of them read the same inputs
+            if isinstance(module, Experts):  # All experts read the same input.
                 name, sharers = "experts.gate", [module.gate, module.up]
             elif isinstance(module, nn.Linear) and name not in UNROUNDED:
                 sharers = [module, layer.get_submodule("up")] if name == "gate" else [module]
@@ -104,6 +104,6 @@ def _smoothed(inputs: Tensor, matrices: Sequence[Tensor]) -> Balance:
 
 
 def _mean_squares(rows: Tensor) -> Tensor:
-    """Of each column, against the typical one's. Even, if the rows are all zero or not finite."""
+    """Returns each column's relative mean square. All are equal for zero or non-finite rows."""
     sizes: Tensor = torch.linalg.vector_norm(rows, dim=0)
     return (sizes / sizes.mean()).square().nan_to_num(0) + _FLOOR

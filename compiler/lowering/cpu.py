@@ -1,4 +1,4 @@
-"""Rewrites an exported graph into the fused CPU operators, with packed weights.
+"""Rewrites a traced graph into the fused CPU operators, with packed weights.
 
 A plain layer becomes five nodes. No sum is left to ONNX Runtime's own kernels, whose rounding can
 depend on the other rows of a call.
@@ -34,8 +34,8 @@ _BY_ROW = ("Linear", "Mul", "PackedExperts", "PostNorm")
 _GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
 
 
-class _Product(NamedTuple):
-    """source @ weight^T + bias"""
+class _Matmul(NamedTuple):
+    """The operands of source @ weight^T + bias."""
 
     source: ir.Value | None
     weight: ir.Value
@@ -69,17 +69,17 @@ def lower_for_cpu(
         input_scales[head] = np.ones(_shape(head)[1], np.float32)
         input_scales[head][head_outliers] = 0
     matrices = _PackedMatrices(graph, defaultdict(lambda: layout, layouts), input_scales)
-    # Outermost patterns first: a sum or a gate takes in the products under it.
+    # The outermost patterns come first, since a sum or a gate absorbs the matmuls under it.
     sums = (_fuse_experts, _lone_experts, _fuse_post_norm, _fuse_residual)
-    products = (_fuse_gate, _fuse_activation, _fuse_sigmoid, _fuse_product)
-    for fuse in (*sums, *products, _fuse_embedding, _lone_norm):
+    matmuls = (_fuse_gate, _fuse_activation, _fuse_sigmoid, _fuse_matmul)
+    for fuse in (*sums, *matmuls, _fuse_embedding, _lone_norm):
         for node in list(graph):
             if fused := fuse(node, matrices):
                 ir.convenience.replace_nodes_and_values(
                     graph, node, [node], [fused], node.outputs, fused.outputs
                 )
         passes.RemoveUnusedNodesPass()(model)
-    if not is_draft_head:  # which picks them itself
+    if not is_draft_head:  # A draft head picks those rows by itself.
         _pick_scored_rows_early(graph)
     require_runnable(graph, _RUNNABLE, "the CPU back end")
     model.ir_version, model.opset_imports[""] = _IR_VERSION, _OPSET
@@ -90,7 +90,7 @@ def _pick_scored_rows_early(graph: ir.Graph) -> None:
     rows = next((value for value in graph.inputs if value.name == "logit_rows"), None)
     for picking in rows.consumers() if rows else ():
         if (last := picking.inputs[0]) and len(last.consumers()) > 1:
-            continue  # a draft head reads every row's output
+            continue  # A draft head reads every row's output.
         before = reversed(graph[: list(graph).index(picking)])
         tail = list(takewhile(lambda node: node.op_type in _BY_ROW, before))
         for node in tail:
@@ -113,9 +113,9 @@ class _PackedMatrices:
         input_scales: Mapping[ir.Value, NDArray[np.float32]],
     ) -> None:
         self._graph = graph
-        self._layouts = layouts  # a gate's also serves the product that it gates
+        self._layouts = layouts  # A gate's layout also serves its up matrix.
         self._input_scales = input_scales
-        self._pack = lru_cache(maxsize=1)(self._pack_uncached)  # its parts are read in a row
+        self._pack = lru_cache(maxsize=1)(self._pack_uncached)  # Parts are read in turn.
 
     def node(
         self,
@@ -132,8 +132,8 @@ class _PackedMatrices:
     def parts(self, halves: Sequence[ir.Value]) -> list[ir.Value | None]:
         return [self._part(tuple(halves), part) for part in ("values", "scales")]
 
-    def bias(self, halves: Sequence[_Product]) -> ir.Value | None:
-        """A gate's, followed by that of the product which it gates."""
+    def bias(self, halves: Sequence[_Matmul]) -> ir.Value | None:
+        """Returns one matrix's bias, or a gate's bias followed by that of its up matrix."""
         first, *others = (half.bias for half in halves)
         if first is None or not others:
             return first
@@ -154,7 +154,7 @@ class _PackedMatrices:
         if (part := self._layouts[halves[0]].parts.get(part_name)) is None:
             return None
         name = f"{str(halves[0].name).removesuffix('.weight')}.{part_name}"
-        if name not in self._graph.initializers:  # a tied embedding is asked for twice
+        if name not in self._graph.initializers:  # A tied embedding is asked for twice.
             *experts, outputs, inputs = _shape(halves[0])
             outputs, inputs = padded_shape(outputs, inputs, len(halves))
             shape = ir.Shape(part.shape(prod(experts) * outputs, inputs))
@@ -179,7 +179,7 @@ class _PackedMatrices:
 
 
 def _in_memory(tensor: ir.TensorProtocol) -> NDArray[Any]:
-    """A mapped file is let go, or its pages would add up to the whole model."""
+    """Copies a tensor and unmaps its file, whose pages would add up to the whole model."""
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor.numpy()
     array = tensor.numpy().copy()
@@ -188,7 +188,7 @@ def _in_memory(tensor: ir.TensorProtocol) -> NDArray[Any]:
 
 
 def _fuse_experts(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    """residual + experts(norm(source), router's logits)"""
+    """Fuses residual + experts(norm(source), router_logits)."""
     if node.op_type != "Add" or not (experts := _producer(node.inputs[1], "Experts")):
         return None
     return _packed_experts(experts, matrices, residual=node.inputs[0])
@@ -218,7 +218,7 @@ def _packed_experts(
 
 
 def _fuse_post_norm(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    """residual + norm(source)"""
+    """Fuses residual + norm(source)."""
     if node.op_type != "Add" or not (norm := _producer(node.inputs[1], "RMSNormalization")):
         return None
     attributes = {"epsilon": norm.attributes.get_float("epsilon", 1e-5)}
@@ -233,17 +233,17 @@ def _lone_norm(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
 
 
 def _fuse_residual(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    """residual + product"""
-    if node.op_type == "Add" and (product := _product(node.inputs[1])):
-        return _linear(matrices, [product], residual=node.inputs[0])
+    """Fuses residual + matmul."""
+    if node.op_type == "Add" and (matmul := _matmul(node.inputs[1])):
+        return _linear(matrices, [matmul], residual=node.inputs[0])
     return None
 
 
 def _fuse_gate(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    """activation(product) * product, both of one source"""
+    """Fuses activation(matmul) * matmul, if both have the same input."""
     if node.op_type != "Mul" or not (activated := _activated(node.inputs[0])):
         return None
-    (activation, gate), up = activated, _product(node.inputs[1])
+    (activation, gate), up = activated, _matmul(node.inputs[1])
     if not up or gate.source is not up.source:
         return None
     return _linear(matrices, [gate, up], _GATED[activation])
@@ -255,14 +255,14 @@ def _fuse_activation(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None
 
 
 def _fuse_sigmoid(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    """Those that are left once every SiLU has gone."""
-    product = _product(node.inputs[0]) if node.op_type == "Sigmoid" else None
-    return _linear(matrices, [product], "sigmoid") if product else None
+    """Fuses sigmoid(matmul). It must run after SiLU is fused, which holds a sigmoid too."""
+    matmul = _matmul(node.inputs[0]) if node.op_type == "Sigmoid" else None
+    return _linear(matrices, [matmul], "sigmoid") if matmul else None
 
 
-def _fuse_product(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    product = _product(node.outputs[0])
-    return _linear(matrices, [product]) if product else None
+def _fuse_matmul(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
+    matmul = _matmul(node.outputs[0])
+    return _linear(matrices, [matmul]) if matmul else None
 
 
 def _fuse_embedding(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
@@ -276,7 +276,7 @@ def _fuse_embedding(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
 
 def _linear(
     matrices: _PackedMatrices,
-    halves: Sequence[_Product],
+    halves: Sequence[_Matmul],
     activation: str = "none",
     residual: ir.Value | None = None,
 ) -> ir.Node:
@@ -297,7 +297,7 @@ def _is_over_rows(norm: ir.Node) -> bool:
     return norm.attributes.get_int("axis", -1) == -1
 
 
-def _activated(value: ir.Value | None) -> tuple[str, _Product] | None:
+def _activated(value: ir.Value | None) -> tuple[str, _Matmul] | None:
     if node := _producer(value, "Relu"):
         name = "relu"
     elif node := _producer(value, "Gelu"):
@@ -308,18 +308,18 @@ def _activated(value: ir.Value | None) -> tuple[str, _Product] | None:
         name = "silu"
     else:
         return None
-    product = _product(node.inputs[0])
-    return (name, product) if product else None
+    matmul = _matmul(node.inputs[0])
+    return (name, matmul) if matmul else None
 
 
-def _product(value: ir.Value | None) -> _Product | None:
+def _matmul(value: ir.Value | None) -> _Matmul | None:
     if not (node := _producer(value, "Gemm")):
         return None
     source, weight, *bias = node.inputs
     transposes = [node.attributes.get_int(name, 0) for name in ("transA", "transB")]
     factors = [node.attributes.get_float(name, 1.0) for name in ("alpha", "beta")]
     if transposes == [0, 1] and factors == [1, 1] and weight and _is_matrix(weight):
-        return _Product(source, weight, *bias)
+        return _Matmul(source, weight, *bias)
     return None
 
 

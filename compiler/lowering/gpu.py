@@ -1,4 +1,4 @@
-"""Rewrites an exported graph for TensorRT and torch, with plain weights and explicit types."""
+"""Rewrites a traced graph for TensorRT and torch, with plain weights and explicit types."""
 
 from collections.abc import Callable, Container
 from functools import partial
@@ -11,8 +11,8 @@ from specc.compiler.graph.trace import DOMAIN, require_runnable
 from specc.compiler.sources.onnx.exported import read_tensor
 from specc.runtime.errors import SpeccError
 
-# Without RMSNormalization, so that every TensorRT 10 can parse the result.
-_PLAIN, _QUANTISED = (9, 20), (10, 21)  # the IR version and the opset
+# Each is an IR version and an opset. They predate RMSNormalization, which TensorRT 10 may lack.
+_PLAIN, _QUANTISED = (9, 20), (10, 21)
 _NORMS = ("LayerNormalization", "RMSNormalization")
 _RUNNABLE = {
     *(("", op_type) for op_type in ("Add", "Gather", "Gelu", "Gemm", "Mul", "Relu", "Sigmoid")),
@@ -42,7 +42,7 @@ def lower_for_gpu(
     _narrow(graph, dtype)
     for node in list(graph):
         if node.op_type == "HeadNorms" and len(node.inputs) != 3:
-            continue  # Gemma 4's, which TensorRT never gets
+            continue  # TensorRT is never given this form, and torch reads only the weights.
         if node.op_type in (*_NORMS, "HeadNorms", "Softcap"):
             builder = _NormBuilder(dtype, node.attributes.get_float("epsilon", 1e-5))
             result = builder.expand(node)
@@ -51,7 +51,7 @@ def lower_for_gpu(
             )
         elif node.op_type == "Gemm" and dtype == ir.DataType.FLOAT16:
             _sum_in_fp32(graph, node)
-        elif node.op_type == "TreeAttention":  # TensorRT finds a plugin by these, not by its domain
+        elif node.op_type == "TreeAttention":  # TensorRT finds a plugin by these, not by domain.
             node.attributes.add(ir.AttrString("plugin_namespace", DOMAIN))
             node.attributes.add(ir.AttrString("plugin_version", "1"))
             node.attributes.add(ir.AttrInt64("window", node.attributes.get_int("window", 0)))
@@ -59,16 +59,16 @@ def lower_for_gpu(
     model.ir_version, model.opset_imports[""] = _QUANTISED if quantise else _PLAIN
 
 
-def _sum_in_fp32(graph: ir.Graph, product: ir.Node) -> None:
-    """TensorRT may add up fp16 products in fp16, unless it finds these casts around them."""
-    tape, (*factors, bias) = ir.tape.Tape(), (*product.inputs, None)[:3]
+def _sum_in_fp32(graph: ir.Graph, matmul: ir.Node) -> None:
+    """TensorRT may add up an fp16 matmul in fp16, unless it finds these casts around them."""
+    tape, (*factors, bias) = ir.tape.Tape(), (*matmul.inputs, None)[:3]
     wide = [tape.op("Cast", [factor], {"to": ir.DataType.FLOAT}) for factor in factors]
     result = tape.op(
-        "Cast", [tape.op("Gemm", wide, product.attributes)], {"to": ir.DataType.FLOAT16}
+        "Cast", [tape.op("Gemm", wide, matmul.attributes)], {"to": ir.DataType.FLOAT16}
     )
     result = result if bias is None else tape.op("Add", [result, bias])
     ir.convenience.replace_nodes_and_values(
-        graph, product, [product], tape.nodes, product.outputs, [result]
+        graph, matmul, [matmul], tape.nodes, matmul.outputs, [result]
     )
 
 
@@ -112,7 +112,7 @@ def _narrowed(weights: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtoc
 
 
 class _NormBuilder(ir.tape.Tape):
-    """Norms in plain operators, and in fp32: the squares of real activations overflow fp16."""
+    """Expands norms into standard nodes in fp32, since squared activations overflow fp16."""
 
     def __init__(self, dtype: ir.DataType, epsilon: float) -> None:
         super().__init__()
@@ -127,7 +127,7 @@ class _NormBuilder(ir.tape.Tape):
     def norm(
         self, source: ir.Value | None, weight: ir.Value | None, bias: ir.Value | None = None
     ) -> ir.Value:
-        """A layer norm if it has a bias, and otherwise an RMS norm."""
+        """Builds a layer norm if there is a bias, and otherwise an RMS norm."""
         wide = self.op("Cast", [source], {"to": ir.DataType.FLOAT})
         if bias is not None:
             wide = self.op("Sub", [wide, self._mean(wide)])

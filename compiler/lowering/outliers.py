@@ -14,19 +14,19 @@ from torch import Tensor
 from specc.compiler.graph.head import find_head
 from specc.compiler.lowering.packing import GROUP
 
-# The rounding error of a product of two int8 values, against its size.
+# This is the relative rounding error when two int8 values are multiplied.
 _RELATIVE_ERROR = 1 / 78
-# By the layers' type: well below the KL divergence that they cause themselves.
+# Each is well below the KL divergence that layers of that type cause themselves.
 _TOLERATED_DIVERGENCE = {"int8": 0.001, "int4": 0.01, "fp8": 0.01}
 
 
 def find_outliers(inputs: Tensor, weight: Tensor, layers_type: str) -> list[int]:
-    """The head's inputs to keep in fp32, from rows of them. An even head needs none."""
+    """Returns the head's input channels that must stay in fp32. Most models have none."""
     squares = inputs.square().mean(0)
     columns = torch.linalg.vector_norm(weight, dim=0).square() / len(weight)
     # A column's error follows the size of its whole group, with which it shares a scale.
     groups = torch.cat([group.mean().expand(len(group)) for group in columns.split(GROUP)])
-    divergences = squares * groups * _RELATIVE_ERROR**2 / 2  # half the variance of a logit
+    divergences = squares * groups * _RELATIVE_ERROR**2 / 2  # KL is half a logit's variance.
     worst = divergences.topk(min(GROUP, len(divergences) // 8))
     total = divergences.sum()
     if total > _TOLERATED_DIVERGENCE[layers_type] and worst.values.sum() > total / 2:
@@ -35,7 +35,7 @@ def find_outliers(inputs: Tensor, weight: Tensor, layers_type: str) -> list[int]
 
 
 def split_head(graph: ir.Graph, outliers: Sequence[int]) -> tuple[ir.Value, list[ir.Value]]:
-    """Adds the outliers' own product to the logits, and leaves the head's as it is.
+    """Adds a separate matmul of the outliers to the logits, and leaves the head's own as it is.
 
     Returns the head's weight, whose outlying inputs the caller must zero, and the new matrices.
     """

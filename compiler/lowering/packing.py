@@ -10,22 +10,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-PANEL = 16  # outputs
-BLOCK = 32  # inputs
-GROUP = 64  # inputs that share a scale
+# A panel has 16 outputs, and a block 32 inputs. In int8, a group of 64 inputs shares a scale.
+PANEL, BLOCK, GROUP = 16, 32, 64
 _PANELS_PER_TASK = 4
 
 # With activations within 136, half a block's dot product fits in 16 bits. Rounding adds up to 2.
 _HALF_BLOCK_NORM = 240 - 2
-_INT4_EXTREME_LEVELS = (-7.0, -7.5, -8.0, -8.5, -9.0)  # each is tried, for the least squared error
-_CHUNK_ELEMENTS = 1 << 19  # small enough for the processor's cache
+_INT4_EXTREME_LEVELS = (-7.0, -7.5, -8.0, -8.5, -9.0)  # The one with the least error is kept.
+_CHUNK_ELEMENTS = 1 << 19  # A chunk fits in the processor's cache.
 
 
 class Balance(NamedTuple):
-    """For each input of a matrix."""
+    """How each column of a matrix is scaled before it is quantised."""
 
-    gains: Tensor  # its column is stored this many times too large
-    importance: Tensor  # what a squared error in that stored column costs
+    gains: Tensor  # A column is multiplied by its gain, and its input is divided by it.
+    importance: Tensor  # It weights the squared error of a stored column.
 
 
 @dataclass(frozen=True)
@@ -44,10 +43,10 @@ class Part:
 class Layout:
     tag: str
     parts: dict[str, Part]
-    pack_panels: Callable[[Tensor], Sequence[Tensor]]  # [panels, PANEL, inputs] -> the parts
+    pack_panels: Callable[[Tensor], Sequence[Tensor]]  # It takes [panels, PANEL, inputs].
 
     def pack(self, halves: Sequence[NDArray[np.float32]]) -> dict[str, NDArray[Any]]:
-        """Packs one [outputs, inputs] matrix, or a gate's and the one that it gates."""
+        """Packs one [outputs, inputs] matrix, or a gate matrix followed by its up matrix."""
         rows, columns = halves[0].shape
         outputs, inputs = padded_shape(rows, columns, len(halves))
         packed = {n: np.empty(p.shape(outputs, inputs), p.dtype) for n, p in self.parts.items()}
@@ -118,13 +117,13 @@ def _pack_int4(panels: Tensor, balance: Balance | None = None) -> list[Tensor]:
 
 
 def int4_scales(blocks: Tensor, extreme: Tensor, importance: Tensor) -> Tensor:
-    """Those with the least weighted error, of a few that put `extreme` near the level -8."""
+    """Tries a few scales that put `extreme` near the level -8, and returns each block's best."""
     scales, most_explained = torch.zeros_like(extreme), torch.zeros_like(extreme)
     for extreme_level in _INT4_EXTREME_LEVELS:
         levels = int4_levels(blocks, extreme / extreme_level)
         weighted = levels * importance
         overlap = (weighted * blocks).sum(-1, True)
-        fitted = overlap / (weighted * levels).sum(-1, True)  # least squares; NaN for zeros
+        fitted = overlap / (weighted * levels).sum(-1, True)  # A block of zeros gives NaN.
         better = overlap * fitted > most_explained
         scales = torch.where(better, fitted, scales)
         most_explained = torch.where(better, overlap * fitted, most_explained)
@@ -145,7 +144,7 @@ def int4_levels(blocks: Tensor, scales: Tensor) -> Tensor:
 
 
 def _by_quads(values: Tensor) -> Tensor:
-    """Bytes [panels, PANEL, ...] -> [panels, quads, PANEL * 4]."""
+    """Reorders bytes from [panels, PANEL, ...] to [panels, quads, PANEL * 4]."""
     return values.flatten(2).view(torch.int32).transpose(1, 2).contiguous().view(torch.uint8)
 
 

@@ -15,8 +15,8 @@ from specc.runtime.bundle.manifest import ModelEntry
 class Planned(NamedTuple):
     source: Source
     share: Share
-    entry: ModelEntry  # which has no tensors yet
-    named: frozenset[str]  # the keys of the types that the user chose, and which must stay
+    entry: ModelEntry  # It lists no tensors yet.
+    named: frozenset[str]  # The user chose the types with these keys, so no cure changes them.
 
     def retyped(self, types: Mapping[str, str]) -> "Planned":
         contract = _contract(self.source, self.share, types, self.entry.head_tokens)
@@ -24,7 +24,7 @@ class Planned(NamedTuple):
 
 
 class Plan(NamedTuple):
-    ranks: list[Planned]  # the target's shares
+    ranks: list[Planned]  # These are the target's shares.
     drafters: list[Planned]
 
 

@@ -1,4 +1,4 @@
-"""The number types that each back end has, and the lowering that gives a graph them."""
+"""Chooses a model's number types from those of its back end, and lowers its graph to them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
@@ -50,7 +50,7 @@ def types_for(backend: str, weights: str, kv: str | None = None) -> dict[str, st
 
 def without_fp16(types: Mapping[str, str], named: Collection[str]) -> Mapping[str, str]:
     """Replaces fp16 by a type with fp32's range, unless it is among the types that were `named`."""
-    if types["activations"] == "fp16":  # a GPU's, whose floats are all of one type
+    if types["activations"] == "fp16":  # On a GPU, all floats have the same type.
         if types["weights"] == "fp16" and "weights" in named:
             return types
         return {key: "bf16" if kind == "fp16" else kind for key, kind in types.items()}
@@ -77,8 +77,8 @@ def lower(
         lower_for_gpu(model, dtype, wide, None if weights in _FLOATS else quantise)
     for value in (*model.graph.inputs, *model.graph.outputs):
         if isinstance(state := entry.contract.tensors.get(str(value.name)), StateSpec):
-            # A new type, since clones of one trace share theirs.
+            # The type is replaced, not changed, since clones of one trace share it.
             value.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(state.dtype)))
-            fixed = {} if backend == "onnxruntime" else {"page_size": PAGE_SIZE}  # as CUDA's kernel
+            fixed = {} if backend == "onnxruntime" else {"page_size": PAGE_SIZE}
             value.shape = ir.Shape([fixed.get(str(size), size) for size in state.shape])
     model.metadata_props.clear()

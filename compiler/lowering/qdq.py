@@ -1,6 +1,6 @@
 """int4 and fp8 weights for TensorRT, as the quantise and dequantise nodes that it fuses.
 
-int4 rounds only the weights. fp8 rounds a product's input too, or TensorRT would widen the weights.
+int4 rounds only the weights. fp8 rounds a matmul's input too, or TensorRT would widen the weights.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,10 +15,10 @@ from specc.compiler.lowering.gpu import TORCH_TYPES
 from specc.compiler.lowering.packing import Balance, int4_levels, int4_scales
 from specc.compiler.sources.onnx.exported import read_tensor
 
-INT4_BLOCK = 64  # the least that TensorRT takes
+INT4_BLOCK = 64  # It is the smallest block that TensorRT takes.
 FP8_LARGEST = 448
-_HEADROOM = 4  # over the calibration's largest input. A float loses next to nothing by it
-_LEAST_SCALE = 2.0**-14  # fp16's least normal number; TensorRT refuses a scale of 0
+_HEADROOM = 4  # An input may be this many times the calibration's largest before fp8 clips it.
+_LEAST_SCALE = 2.0**-14  # TensorRT refuses a scale of 0, so this is fp16's least normal number.
 
 
 def quantise_layers(
@@ -48,7 +48,7 @@ def quantise_layers(
 
 
 class _Builder(ir.tape.Tape):
-    """One product. Its matrix is stored as [inputs, outputs]."""
+    """Builds the nodes of one quantised matmul. Its matrix is stored as [inputs, outputs]."""
 
     def __init__(self, graph: ir.Graph, weight: ir.Value, floats: ir.DataType) -> None:
         super().__init__()
@@ -116,7 +116,7 @@ class _Builder(ir.tape.Tape):
     def _stored(
         self, part: str, dtype: ir.DataType, sizes: list[int], compute: Callable[[], Tensor]
     ) -> ir.Value:
-        """It is computed only as it is written."""
+        """Adds an initializer whose values are computed only as they are written."""
 
         def read() -> ir.TensorProtocol:
             return ir.Tensor(np.array(compute().float().numpy(), dtype.numpy(), order="C"), dtype)

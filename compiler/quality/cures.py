@@ -18,8 +18,9 @@ from specc.compiler.sources.text_assets import TextAssets
 from specc.runtime.bundle.manifest import ModelEntry, Quality
 from specc.runtime.limits import MAX_KL_DIVERGENCE
 
-_GUILTY_ERRORS = (0.16, 0.04, 0.02)  # of a product, tried in turn. An ordinary one's is about 0.01
-_GUILTY_CACHE = 0.25  # its own share of the bound
+# Matmuls whose relative error passes these bounds go to fp32, in turn. About 0.01 is usual.
+_GUILTY_ERRORS = (0.16, 0.04, 0.02)
+_GUILTY_CACHE = 0.25  # The KV cache is widened if it alone causes this share of the KL bound.
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class _Recipe:
     source: Source
     reference: Reference
     types: Mapping[str, str]
-    widened: Sequence[str] = ()  # the matrices that stay in fp32
+    widened: Sequence[str] = ()  # These matrices stay in fp32.
 
     @property
     def is_smoothed(self) -> bool:
@@ -157,7 +158,7 @@ class _Model:
         return best
 
     def _wider(self, recipe: _Recipe) -> Iterator[_Recipe]:
-        """Each widens more than the one before it."""
+        """Yields recipes with wider types. Each widens more than the one before it."""
         source, reference = recipe.source, recipe.reference
         if (types := without_fp16(recipe.types, self._named)) != recipe.types and (
             not self._on_cpu
@@ -165,7 +166,7 @@ class _Model:
         ):
             yield (recipe := replace(recipe, types=types))
         if self._on_cpu and "weights" not in self._named:
-            errors = diagnosis.product_errors(source, reference.tokens, reference.calibration)
+            errors = diagnosis.matmul_errors(source, reference.tokens, reference.calibration)
             for least in _GUILTY_ERRORS:
                 guilty = [name for name, error in errors.items() if error > least]
                 if len(guilty) > len(recipe.widened):
@@ -180,7 +181,7 @@ class _Model:
     def _write(self, recipe: _Recipe) -> list[Planned]:
         self._written, found = recipe, recipe.reference.calibration
         if diagnosis.head_name(recipe.source) in recipe.widened:
-            found = Calibration(found.balances)  # a head in fp32 needs no guard
+            found = Calibration(found.balances)  # A head in fp32 needs no care for outliers.
         ranks = [rank._replace(source=recipe.source).retyped(recipe.types) for rank in self._ranks]
         return [
             rank._replace(entry=self._writer.write_model(rank, found, recipe.widened))

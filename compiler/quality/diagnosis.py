@@ -1,4 +1,4 @@
-"""Finds what a CPU model loses its quality to. Each answer takes a pass of the source."""
+"""Finds which part of a CPU model loses its quality. Each check is one pass of the source."""
 
 from functools import partial
 from math import inf
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from specc.compiler.lowering.calibration import Calibration, rounded_products
+from specc.compiler.lowering.calibration import Calibration, rounded_matmuls
 from specc.compiler.lowering.packing import GROUP
 from specc.compiler.quality.matmuls import Matmuls
 from specc.compiler.quality.measuring import compare
@@ -16,11 +16,11 @@ from specc.compiler.sources.base import Source
 from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.models.operators import Experts
 
-_HEAD_ROWS = 4096  # of the vocabulary: a sample, since a rounded copy of all would be large
+_HEAD_ROWS = 4096  # Only these rows are sampled, since a rounded copy of all would be large.
 
 
 def cache_divergence(source: Source, reference: Reference) -> float:
-    """The KL divergence that an fp16 cache causes when nothing else is rounded."""
+    """Returns the KL divergence that an fp16 cache causes when nothing else is rounded."""
     types = {"activations": "fp32", "kv": "fp16"}
     model = LayerwiseModel(source.architecture, source.open_weights(), types)
     found = compare(reference.logits, model.logits(*model.hidden_states([reference.tokens])))
@@ -31,18 +31,15 @@ def head_name(source: Source) -> str:
     return "embedding.weight" if source.architecture.tied_embeddings else "head.weight"
 
 
-def product_errors(source: Source, tokens: list[int], calibration: Calibration) -> dict[str, float]:
-    """By matrix: the error that int8 alone leaves in its product, against that product's size.
-
-    A gate's entry also stands for the product that it gates.
-    """
+def matmul_errors(source: Source, tokens: list[int], calibration: Calibration) -> dict[str, float]:
+    """Returns the relative error that int8 causes in each matmul. A gate's includes its up's."""
     model, errors = LayerwiseModel(source.architecture, source.open_weights()), dict[str, float]()
 
     def observe(name: str, module: nn.Module, inputs: tuple[Tensor, ...], exact: Tensor) -> None:
         balance = calibration.balances.get(name)
         gains = balance.gains if balance else torch.ones(())
         parts = [module.gate, module.up] if isinstance(module, Experts) else [module]
-        for part in parts:  # the layer has no further use for these weights
+        for part in parts:  # The layer has no further use for these weights.
             weight = part.get_parameter("weight")
             weight.data = _rounded(weight * gains)
         if isinstance(module, Experts):
@@ -52,9 +49,9 @@ def product_errors(source: Source, tokens: list[int], calibration: Calibration) 
         errors[name] = max(errors.get(name, 0), _relative_error(exact, found))
 
     gates: dict[nn.Module, str] = {}
-    for name, product, sharers in rounded_products(model):
+    for name, own, sharers in rounded_matmuls(model):
         gates |= dict.fromkeys(sharers[1:], name)
-        product.register_forward_hook(partial(observe, gates.get(product, name)))
+        own.register_forward_hook(partial(observe, gates.get(own, name)))
     decoder = model.decoder
     inputs = decoder.norm(*model.hidden_states([tokens]))
     head = (decoder.head or decoder.embedding).weight[:_HEAD_ROWS]
@@ -67,7 +64,7 @@ def product_errors(source: Source, tokens: list[int], calibration: Calibration) 
 
 
 def _rounded(rows: Tensor) -> Tensor:
-    """Nearly as the kernels round: to int8, in groups that share a scale."""
+    """Rounds to int8 in groups that share a scale, nearly as the kernels do."""
     groups = torch.unflatten(functional.pad(rows, (0, -rows.shape[-1] % GROUP)), -1, (-1, GROUP))
     scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=torch.finfo().tiny)
     return (groups / scales).round_().mul_(scales).flatten(-2)[..., : rows.shape[-1]]

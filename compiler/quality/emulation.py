@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from specc.compiler.lowering.calibration import rounded_products
+from specc.compiler.lowering.calibration import rounded_matmuls
 from specc.compiler.lowering.plan import Planned
 from specc.compiler.lowering.qdq import FP8_LARGEST, INT4_BLOCK
 from specc.compiler.quality.matmuls import Matmuls
@@ -21,20 +21,20 @@ def emulated_logits(bundle: Bundle, ranks: Sequence[Planned], tokens: list[int])
     stored, sizes, entry = _StoredWeights(bundle, ranks), ranks[0].share.whole, ranks[0].entry
     sizes = replace(sizes, tied_embeddings=False) if entry.head_tokens else sizes
     model = LayerwiseModel(sizes, stored.read, entry.types)
-    for name, product, _ in rounded_products(model):
-        product.register_forward_pre_hook(partial(stored.round_input, name.removesuffix(".weight")))
+    for name, matmul, _ in rounded_matmuls(model):
+        matmul.register_forward_pre_hook(partial(stored.round_input, name.removesuffix(".weight")))
     with Matmuls(_summed_in_fp32):
         logits = model.logits(*model.hidden_states([tokens]))
     return logits[:, [*entry.head_tokens]] if entry.head_tokens else logits
 
 
 def _summed_in_fp32(matmul: Callable[..., Tensor], rows: Tensor, *others: Tensor | None) -> Tensor:
-    """It rounds once, at the end, as on a GPU. That is also far quicker on most CPUs."""
+    """Runs a matmul that rounds only its result, as a GPU does. On a CPU it is quicker too."""
     return matmul(rows.float(), *(own if own is None else own.float() for own in others)).to(rows)
 
 
 class _StoredWeights:
-    """By the whole decoder's names, whichever ranks hold them. docs/bundle.md has the layouts."""
+    """Reads weights by their names in the whole decoder. docs/bundle.md has the layouts."""
 
     def __init__(self, bundle: Bundle, ranks: Sequence[Planned]) -> None:
         self._bundle = bundle
@@ -77,7 +77,7 @@ class _StoredWeights:
         return (levels.to(scales.dtype) * scales).T
 
     def _joined(self, name: str) -> Tensor:
-        """Tensor-parallel shards are put together again."""
+        """Reads a tensor, and joins its tensor-parallel shards if it has any."""
         places, (*_, module, kind) = self._places[name], f".{name}".split(".")
         share = places[0][0].share
         if share.shards > 1 and module in SHARDED_BY_INPUTS and kind == "weight":

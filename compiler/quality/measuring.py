@@ -16,7 +16,7 @@ from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.engines.memory import SLOTS, MemoryPlan
 from specc.runtime.options import pages_for
 
-_ROWS = 16  # that are compared at a time, since each is as long as the vocabulary
+_ROWS = 16  # Few rows are compared at a time, since each is as long as the vocabulary.
 
 
 def measure(bundle: Bundle, ranks: Sequence[Planned], reference: Reference) -> Quality:
@@ -41,7 +41,7 @@ def compare(exact: Tensor, found: Tensor) -> Quality:
 
 def _engine_logits(bundle: Bundle, stages: Sequence[Planned], tokens: list[int]) -> Tensor:
     """The CPU engine runs one stage at a time, and streams its layers from the disk."""
-    from specc.runtime.engines.cpu.engine import OnnxRuntimeEngine  # a GPU's machine may lack it
+    from specc.runtime.engines.cpu.engine import OnnxRuntimeEngine  # It is optional on a GPU.
 
     cpu, batch = Cpu(), batch_of(stages[0].share.whole, tokens, scored=len(tokens))
     hidden = None
@@ -53,5 +53,5 @@ def _engine_logits(bundle: Bundle, stages: Sequence[Planned], tokens: list[int])
         if hidden is not None:
             engine.hidden["hidden_in"][:] = hidden
         scores, hidden = engine.run(batch), engine.hidden.get("hidden_out")
-        del engine  # before the next one takes its memory
+        del engine  # The next stage needs its memory.
     return torch.from_numpy(np.stack([scores.row(row) for row in range(len(tokens))]))

@@ -1,4 +1,4 @@
-"""One pass of the source in fp32: it gives the logits to compare with, and the calibration."""
+"""Runs the source once in fp32, for the calibration and for the logits to compare with."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from specc.models.layer_specs import AttentionSpec
 from specc.models.operators import Experts
 from specc.runtime.limits import FP16_HEADROOM, QUALITY_TOKENS
 
-# Model-written, and unlike the calibration's: news, an explanation, code, a sum, Spanish, a story.
+# A model wrote this text, which differs from the calibration's. It has prose, code and Spanish.
 _TEXT = Path(__file__).with_name("text.txt")
 _FP16_LARGEST = torch.finfo(torch.float16).max
 
@@ -29,7 +29,7 @@ class Reference:
     tokens: list[int]
     logits: Tensor
     calibration: Calibration
-    fp16_peak: float  # the largest value among those that the planned types hold in fp16
+    fp16_peak: float  # This is the largest value that the planned types would hold in fp16.
 
     @property
     def may_overflow(self) -> bool:

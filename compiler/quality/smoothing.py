@@ -52,7 +52,7 @@ def _column_sizes(matrices: Tensor) -> Tensor:
 
 
 def _qkv_factors(sizes: Architecture, read: ReadWeight, prefix: str) -> Tensor:
-    """For each row: it makes a key's channel about as large as its queries'."""
+    """Returns a factor for each row that makes a key's channel about as large as its queries'."""
     squares = read(f"{prefix}qkv.weight").square().sum(1)
     if sizes.qkv_bias:
         squares += read(f"{prefix}qkv.bias").square()
@@ -68,5 +68,5 @@ def _qkv_factors(sizes: Architecture, read: ReadWeight, prefix: str) -> Tensor:
 
 
 def _power_of_two(factors: Tensor) -> Tensor:
-    """The nearest. A row or column of zeros is left as it is."""
+    """Rounds to the nearest power of two. A row or column of zeros gets a factor of 1."""
     return factors.log2().round().nan_to_num(0, 0, 0).exp2()

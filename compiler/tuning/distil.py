@@ -23,8 +23,8 @@ from specc.compiler.tuning.student import Student
 
 ADAPTER_RANK = 32
 _ADAPTER_RATE, _FULL_RATE = 1e-3, 2e-4
-_WARM_UP = 0.05  # of the training
-_CHOSEN_SHARE = 0.5  # of the aim goes to the token that was written, since greedy decoding needs it
+_WARM_UP = 0.05  # The learning rate rises over this share of the training.
+_CHOSEN_SHARE = 0.5  # The greedy token gets this much of the target distribution by itself.
 SAVE_SECONDS = 60.0
 
 
@@ -32,8 +32,8 @@ SAVE_SECONDS = 60.0
 class Training:
     epochs: int
     seed: int
-    adapters: bool  # or else every weight learns
-    seconds: float  # the learning rate falls faster, if that is needed to end in time
+    adapters: bool  # Without LoRA adapters, every weight learns.
+    seconds: float  # The learning rate falls faster if that is needed to end in this time.
     checkpoint: Path
     label: str
 
@@ -92,12 +92,12 @@ def train(
 def _with_adapters(student: Student) -> peft.LoraModel:
     config = peft.LoraConfig(r=ADAPTER_RANK, lora_alpha=ADAPTER_RANK, target_modules="all-linear")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that it transposes for GPT-2
+        warnings.simplefilter("ignore")  # PEFT warns that it transposes GPT-2's matrices.
         return peft.LoraModel(student.model, config, "default")
 
 
 def _loss(student: Student, answers: Sequence[Answer], samples: Sequence[Samples]) -> Tensor:
-    """Over every token of every sample."""
+    """Returns the mean loss over every token of every sample."""
 
     def joined(parts: Sequence[object], dtype: DTypeLike) -> Tensor:
         pairs = zip(answers, parts, strict=True)
@@ -113,7 +113,7 @@ def _loss(student: Student, answers: Sequence[Answer], samples: Sequence[Samples
 
 
 def cross_entropy(logits: Tensor, tokens: Tensor, probabilities: Tensor) -> Tensor:
-    """Of each row, against the target's top tokens. Those past the logits' end do not count."""
+    """Returns each row's loss against those of the target's top tokens that the logits cover."""
     aim = probabilities * ((1 - _CHOSEN_SHARE) / probabilities.sum(1, keepdim=True).clamp(min=1e-9))
     aim[:, 0] += _CHOSEN_SHARE
     aim *= tokens < logits.shape[1]

@@ -1,4 +1,4 @@
-"""A run's folder: who may write to it, and the target's answers, which outlast a killed run."""
+"""Locks a run's folder, and keeps the target's answers there so that a killed run can resume."""
 
 import json
 import os
@@ -19,7 +19,7 @@ _RUN, _ANSWERS = "run.json", "answers.jsonl"
 class Answer:
     prompt: list[int]
     tokens: list[int]
-    # For each of `tokens`, the target's likeliest.
+    # These are the target's likeliest tokens at each position of the answer.
     top_tokens: list[list[int]]
     top_probabilities: list[list[float]]
 
@@ -98,5 +98,5 @@ def locked(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        (path / ".lock").unlink(missing_ok=True)  # the folder may have turned out not to be ours
+        (path / ".lock").unlink(missing_ok=True)  # The folder may belong to someone else.
         lock.release()

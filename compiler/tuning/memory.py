@@ -1,4 +1,4 @@
-"""Whether a run fits the machine, known before it starts."""
+"""Checks that a run fits in memory, before it starts."""
 
 import torch
 
@@ -16,7 +16,7 @@ def available_bytes() -> int:
 
 
 def training_bytes(drafter: Architecture, longest_text: int, adapters: bool) -> int:
-    """In fp32. What learns has a gradient and two moments too."""
+    """Estimates the memory in fp32. Each trained weight also has a gradient and two moments."""
     shapes = parameter_shapes(drafter).values()
     weights = sum(shape.numel() for shape in shapes)
     learning = sum(ADAPTER_RANK * sum(shape) for shape in shapes) if adapters else weights

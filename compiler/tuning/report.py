@@ -1,4 +1,4 @@
-"""How the drafters do on the held-out prompts, and which to compile."""
+"""Reports how the drafters do on the held-out prompts, and recommends which to compile."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -6,24 +6,24 @@ from dataclasses import dataclass
 
 from specc.compiler.tuning.samples import SAMPLE_TOKENS, Ranks, tokens_per_step
 
-_REAL_GAIN = 1.02  # less is within the noise of a few prompts
-_POOL_GAIN = 1.10  # each further drafter has to pay for its own passes
+_REAL_GAIN = 1.02  # A smaller gain is within the noise of a few prompts.
+_POOL_GAIN = 1.10  # Each further drafter has to pay for its own passes.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
     held_out_prompts: int
-    # Tokens a step, by drafter: with a chain, and with as many nodes as the pool's chains have.
+    # These give each drafter's tokens per step, with a chain and with a tree as large as the pool.
     chain: dict[str, float]
     tree: dict[str, float]
     tree_widths: list[int]
-    pool: float  # of all the tuned ones, with a chain each
+    pool: float  # This is the tokens per step of all tuned drafters together, with a chain each.
     helped: bool
     command: str
 
 
 def judge(target: str, stock: str | None, ranks: Mapping[str, Sequence[Ranks]]) -> Report:
-    """`ranks` is by each drafter's source. A new head has no stock one to beat."""
+    """The keys of `ranks` are the drafters' sources. A new head has no stock one to beat."""
     tuned = [name for name in ranks if name != stock]
     chain_widths = [1] * SAMPLE_TOKENS
     tree_widths = [len(tuned), *chain_widths[1:]]

@@ -10,27 +10,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 SAMPLE_TOKENS = 4
-UNREACHED = np.iinfo(np.int64).max  # the rank of a token beyond a drafter's context or vocabulary
+UNREACHED = np.iinfo(np.int64).max  # It ranks a token beyond a drafter's context or vocabulary.
 
 Ranks = NDArray[np.int64]
-Samples = NDArray[np.bool_]  # of one answer, by their first token
+Samples = NDArray[np.bool_]  # It marks an answer's samples by their first tokens.
 
 
 def missed(ranks: Ranks) -> Samples:
-    """Those that the drafter does not continue correctly. The last ones are shorter."""
+    """Marks the samples that the drafter gets wrong. An answer's last samples are shorter."""
     wrong = np.append(ranks > 0, [False] * SAMPLE_TOKENS)
     windows = np.lib.stride_tricks.sliding_window_view(wrong, SAMPLE_TOKENS)
     return np.asarray(windows[: len(ranks)].any(axis=1))
 
 
 def token_weights(samples: Samples) -> NDArray[np.float32]:
-    """In how many of the samples each token is, so that one pass sums all their losses."""
+    """Counts the samples that hold each token, so that one pass sums all their losses."""
     counts = np.convolve(np.append(samples, False), np.ones(SAMPLE_TOKENS))
     return counts[: len(samples)].astype(np.float32)
 
 
 def tokens_per_step(pool: Sequence[Sequence[Ranks]], widths: Sequence[int]) -> float:
-    """What greedy decoding of these answers gives with `--tree WIDTHS`, after each first token."""
+    """Simulates greedy decoding of the answers with `--tree WIDTHS`, after each first token."""
     tokens = steps = 0
     for answer in zip(*pool, strict=True):
         position, length = 1, len(answer[0])

@@ -1,4 +1,4 @@
-"""A drafter as transformers holds it: loaded, pruned, judged and saved."""
+"""Loads, prunes, evaluates and saves a draft model, through transformers."""
 
 import re
 import shutil
@@ -18,7 +18,7 @@ from specc.runtime.limits import MAX_TUNING_TOKENS
 from specc.runtime.store.recipe import TEXT_FILES
 from specc.runtime.system import cpu_has_bf16
 
-BATCH_TOKENS = 512  # with padding; a longer text is a batch by itself
+BATCH_TOKENS = 512  # Padding counts too. A longer text is a batch by itself.
 
 
 def training_device() -> torch.device:
@@ -26,7 +26,7 @@ def training_device() -> torch.device:
 
 
 def in_bf16(device: torch.device) -> torch.autocast:
-    """Only for training: bf16 would flip close ranks, and those are reported."""
+    """Autocasts only while training, since bf16 would flip close ranks in the report."""
     on_gpu = device.type == "cuda"
     has_it = torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else cpu_has_bf16()
     return torch.autocast(device.type, torch.bfloat16, enabled=has_it and torch.is_grad_enabled())
@@ -43,16 +43,16 @@ class Student:
         self._stored_as = model.dtype
         if keep_layers is not None:
             model = _pruned(model, keep_layers)
-        self.model = model.to(self.device, torch.float32).eval()  # dropout would only add noise
+        self.model = model.to(self.device, torch.float32).eval()  # Dropout would only add noise.
         self.vocab_size: int = model.config.vocab_size
         self._reach = min(model.config.max_position_embeddings, MAX_TUNING_TOKENS)
 
     def reached(self, answer: Answer) -> int:
-        """How many of an answer's tokens it can predict."""
+        """Returns how many of an answer's tokens lie within the drafter's context."""
         return max(min(len(answer.tokens), self._reach + 1 - len(answer.prompt)), 0)
 
     def batches(self, answers: Sequence[Answer], chosen: Sequence[int]) -> Iterator[list[int]]:
-        """Texts of like length go together."""
+        """Groups the chosen answers into batches of similar length."""
 
         def length(index: int) -> int:
             return len(answers[index].prompt) + self.reached(answers[index])
@@ -67,7 +67,7 @@ class Student:
             yield batch
 
     def logits(self, answers: Sequence[Answer], wanted: Tensor | None = None) -> Tensor:
-        """For the reached tokens of each answer in turn, or the `wanted` among them."""
+        """Returns logits for the reached tokens of each answer in turn, or the `wanted` ones."""
         texts = [torch.tensor(a.prompt + a.tokens[: self.reached(a) - 1]) for a in answers]
         # Padding comes last, where a causal model never looks.
         ids = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True).to(self.device)

@@ -27,7 +27,7 @@ TOP_TOKENS = 8
 
 
 def fingerprint(source: str) -> str:
-    """A hub name, or what the files of a local model hold."""
+    """Identifies a model by its hub name, or by a checksum of its local files."""
     path = Path(source)
     if not path.exists():
         return source
@@ -40,7 +40,7 @@ def fingerprint(source: str) -> str:
 
 
 class Teacher:
-    """Opening one is quick. It is compiled, if it is no bundle, only when it has to answer."""
+    """Opening the target is quick, since a source is compiled only when it has to answer."""
 
     def __init__(self, source: str, announce: Announce) -> None:
         self._source = source
@@ -66,7 +66,7 @@ class Teacher:
         self.encoder = PromptEncoder(self.text.tokenizer, self.text.entry(), context)
 
     def open_checkpoint(self) -> Source:
-        """A bundle's weights are packed, so it leads back to the hub."""
+        """Opens the target's source. A bundle's weights are packed, so they come from the hub."""
         if self._is_bundle and self.revision is None:
             raise SpeccError(
                 f"a head needs the target's own weights, and {self._source} was not compiled from "
@@ -89,7 +89,7 @@ class Teacher:
     def answer(
         self, prompts: Sequence[Prompt], raw: bool, max_tokens: int, scratch: Path
     ) -> Generator[Answer, None, None]:
-        """Greedily, and in order. A bundle that it makes stays at `scratch`."""
+        """Yields greedy answers in order. A bundle that it compiles stays at `scratch`."""
         if not self._is_bundle:
             self.compile(scratch)
         options = Options(raw=raw, max_tokens=max_tokens, logprobs=TOP_TOKENS)

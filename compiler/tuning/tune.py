@@ -1,4 +1,4 @@
-"""The run: answer the prompts, then tune each drafter on what the earlier ones miss."""
+"""Has the target answer the prompts, then tunes each drafter on what the earlier ones miss."""
 
 import json
 import math
@@ -34,8 +34,8 @@ from specc.runtime.limits import MIN_TUNING_PROMPTS
 from specc.runtime.text.prompts import Prompt
 
 HELD_OUT_EVERY = 8
-_ANSWERING_SHARE = 0.45  # of the time
-_TRAINING_SHARE = 0.75  # of a drafter's time; the rest finds the samples that it misses
+_ANSWERING_SHARE = 0.45  # Answering may take this share of the time.
+_TRAINING_SHARE = 0.75  # The rest of a drafter's time finds the samples that it misses.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ def tune(
     settings: Settings,
     announce: Announce = lambda message: None,
 ) -> Report:
-    """Each prompt comes with its origin, to go before an error."""
+    """Each prompt comes with its origin, which starts any error message about it."""
     deadline = time.monotonic() + 60 * (settings.minutes or math.inf)
     teacher, stock = Teacher(target, announce), CheckpointSource(draft)
     require_same_tokens(teacher.text, stock.read_text_assets(), stock.name)
@@ -87,7 +87,7 @@ def tune(
 def distinct_prompts(
     teacher: Teacher, prompts: Sequence[tuple[str, Prompt]], settings: Settings
 ) -> dict[tuple[int, ...], Prompt]:
-    """By their tokens, and shuffled. A repeated one could be both held out and trained on."""
+    """Shuffles the prompts and drops repeats, which could be both held out and trained on."""
     distinct = {}
     for origin, prompt in prompts:
         try:
@@ -104,7 +104,7 @@ def distinct_prompts(
 
 
 def asked(target: str, prompts: Iterable[tuple[int, ...]], settings: Settings) -> dict[str, object]:
-    """All that the answers depend on."""
+    """Returns everything that the answers depend on."""
     return {
         "target": fingerprint(target),
         "set of prompts": xxhash.xxh3_64_hexdigest(json.dumps(sorted(prompts)).encode()),
@@ -139,7 +139,7 @@ def answer_all(
     settings: Settings,
     deadline: float,
 ) -> tuple[list[Answer], list[Answer]]:
-    """Those to train on, and those that are held out."""
+    """Returns the answers to train on, and those that are held out."""
     answers, scratch = folder.read_answers(), folder.path / ".target"
     if not folder.has_all_answers and len(answers) < len(prompts):
         end = time.monotonic() + _ANSWERING_SHARE * (deadline - time.monotonic())
@@ -170,7 +170,7 @@ def _boost(
     deadline: float,
     announce: Announce,
 ) -> list[Path]:
-    """Each drafter starts from the stock one."""
+    """Tunes the drafters in turn, each from the stock one, and returns their folders."""
     paths = [output / f"draft-{index}" for index in range(settings.count)]
     samples = [np.ones(len(answer.tokens), bool) for answer in answers]
     for index, path in enumerate(paths):
@@ -208,7 +208,7 @@ def publish(save: Callable[[Path], None], answers: Sequence[Answer], path: Path)
 
 
 def tokens_by_usage(answers: Sequence[Answer]) -> list[int]:
-    """By the probability that the target gave them."""
+    """Sorts tokens by the total probability that the target gave them, highest first."""
     usage: Counter[int] = Counter()
     for answer in answers:
         for tokens, probabilities in zip(answer.top_tokens, answer.top_probabilities, strict=True):

@@ -1,4 +1,4 @@
-"""An untrained head for a target, in the format of `speculators`, which vLLM reads too."""
+"""Writes an untrained head for a target, in the format of `speculators`, which vLLM reads."""
 
 import json
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ from specc.models.architecture import Architecture
 from specc.models.head_formats import HEAD_FAMILY, eagle_layers, flat_config, read_head
 from specc.models.heads import make_head
 
-_SPREAD = 0.02  # of the first weights
+_SPREAD = 0.02  # This is the standard deviation of the initial weights.
 
 
 def blank_config(
     kind: str, target: str, sizes: Architecture, scored_tokens: int, layers: int, block_size: int
 ) -> dict[str, Any]:
-    """Its layers are as wide as the target's. `block_size` is for dflash."""
+    """The head's layers are as wide as the target's. `block_size` is for dflash."""
     features = sorted({min(max(n, 0), sizes.layers - 1) for n in eagle_layers(sizes.layers)})
     own: dict[str, Any] = {
         "architectures": ["Eagle3DraftModel"],
@@ -69,7 +69,7 @@ def blank_config(
 def write_blank(
     folder: Path, config: dict[str, Any], target: Source, tokens: Sequence[int], seed: int
 ) -> None:
-    """It scores `tokens`, in rising order, with the target's own last norm and head."""
+    """The head scores the sorted `tokens` with the target's own last norm and output head."""
     sizes, design, _ = read_head(flat_config(config), target.architecture)
     with torch.device("meta"):
         weights = dict(make_head(sizes, design, len(tokens)).named_parameters())

@@ -1,4 +1,4 @@
-"""The target's features for every answer. They are found once, and wait on the disk."""
+"""Computes the target's features for every answer once, and keeps them on the disk."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -34,12 +34,12 @@ class FeatureFolder:
     def fill(self, answers: Sequence[Answer], bundle_with_head: Path) -> None:
         bundle, backend = open_bundle(bundle_with_head, cache=CacheOptions(MAX_TUNING_TOKENS))
         target = open_runner(bundle, bundle.manifest.target, backend)
-        head = bundle.manifest.drafters[0]  # a checkpoint's own head may follow it
+        head = bundle.manifest.drafters[0]  # A checkpoint's own head may follow it.
         assert target.features and head.draft_head
         tokens = sum(len(text_of(answer)) for answer in answers)
         require_space(self.path, 2 * head.draft_head.feature_width * tokens)
         for answer in tqdm(answers, "features", disable=None):
-            text = text_of(answer)[:-1]  # nothing is guessed after the last token
+            text = text_of(answer)[:-1]  # Nothing is drafted after the last token.
             with closing(KvSequence(target.pool)) as sequence:
                 sequence.match_prefix(text)
                 if text:
@@ -53,7 +53,7 @@ class FeatureFolder:
         return load_file(self._file(answer))["features"].float()
 
     def column_sizes(self, answers: Sequence[Answer]) -> Tensor:
-        """Root mean squares, without a text's first token, whose features are huge."""
+        """Returns each feature's RMS. It skips a text's first token, whose features are huge."""
         rows = torch.cat([self.read(answer)[1:][-64:] for answer in answers[:32]])
         return rows.square().mean(0).sqrt().nan_to_num(1).clamp(min=1e-3)
 

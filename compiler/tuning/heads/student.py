@@ -1,4 +1,4 @@
-"""A draft head in torch: its loss, its ranks, and its checkpoint."""
+"""Computes a draft head's loss and ranks in torch, and saves its checkpoint."""
 
 import shutil
 from collections.abc import Sequence
@@ -20,13 +20,13 @@ from specc.compiler.tuning.student import in_bf16, training_device
 from specc.models.head_formats import HEAD_FAMILY
 from specc.models.heads import make_head
 
-_EAGLE_LEVELS = 3  # that it is trained for, on its own outputs
-_DECAY = 0.75  # of the loss from one level to the next
-ROWS_PER_TEXT = 384  # that get logits at once
+_EAGLE_LEVELS = 3  # EAGLE-3 is trained for this many levels, on its own outputs.
+_DECAY = 0.75  # Each level's loss counts this much of the one before.
+ROWS_PER_TEXT = 384  # At most this many rows get logits at once.
 
 
 class HeadStudent:
-    """Its embedding, its head and DSpark's bias stay as they are."""
+    """A head in training. Its embedding, its output head and DSpark's bias stay frozen."""
 
     def __init__(self, source: HeadSource, features: FeatureFolder) -> None:
         self._source, self._features, self._device = source, features, training_device()
@@ -43,7 +43,8 @@ class HeadStudent:
         self._roots_at_once = ROWS_PER_TEXT // max(source.design.block_size, _EAGLE_LEVELS)
 
         scored = torch.tensor(source.head_tokens or range(sizes.vocab_size), device=self._device)
-        self._places = scored.new_full((sizes.vocab_size,), len(scored))  # in its logits
+        # This maps a token to its column in the head's logits.
+        self._places = scored.new_full((sizes.vocab_size,), len(scored))
         self._places[scored] = torch.arange(len(scored), device=self._device)
         self._markov = None
         if (tables := source.host_tensors().get("markov")) is not None:
@@ -90,7 +91,7 @@ class HeadStudent:
         return ranks
 
     def save(self, folder: Path) -> None:
-        """With the names and types that it came with."""
+        """Writes the head with the tensor names and types that it came with."""
         stored = self._source.stored
         tensors = {tensor.name: tensor.load() for tensor in stored.values()}
         scales: dict[str, Tensor | float] = {
@@ -110,7 +111,7 @@ class HeadStudent:
         shutil.copyfile(self._source.folder / "config.json", folder / "config.json")
 
     def _guess(self, answer: Answer, roots: Tensor, levels: int) -> tuple[Tensor, Tensor, Tensor]:
-        """By root and level: logits, their token's place in the answer, and whether it has one."""
+        """Returns logits, answer positions and a mask of the valid ones, by root and level."""
         text, roots = torch.tensor(text_of(answer), device=self._device), roots.to(self._device)
         features = self._features.read(answer).to(self._device) / self._column_sizes
         with in_bf16(self._device):
@@ -123,5 +124,5 @@ class HeadStudent:
 
 
 def roots_of(answer: Answer) -> Tensor:
-    """The positions from which a tree would grow."""
+    """Returns the positions from which a tree would grow."""
     return torch.arange(len(text_of(answer)) - 1)[len(answer.prompt) :]

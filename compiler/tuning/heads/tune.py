@@ -1,4 +1,4 @@
-"""The run: answer the prompts, find their features, and train one head."""
+"""Has the target answer the prompts, computes their features, and trains one head on them."""
 
 import math
 import shutil
@@ -34,11 +34,11 @@ from specc.models.head_formats import flat_config, read_head
 from specc.runtime.errors import SpeccError
 from specc.runtime.text.prompts import Prompt
 
-_LAYERS, _BLOCK_SIZE = {"eagle3": 1, "dflash": 2}, 8  # of a new head
-_FEWEST_TOKENS, _MOST_TOKENS = 8192, 32_000  # that a new head scores
+_LAYERS, _BLOCK_SIZE = {"eagle3": 1, "dflash": 2}, 8  # These size a new head.
+_FEWEST_TOKENS, _MOST_TOKENS = 8192, 32_000  # These bound a new head's vocabulary.
 _BLANK_RATE, _STOCK_RATE = 1e-3, 1e-4
 _TEXTS_PER_BATCH = 2
-_TRAINING_SHARE = 0.9  # of the time that is left
+_TRAINING_SHARE = 0.9  # Training may take this share of the time that is left.
 
 
 def tune_head(
@@ -50,7 +50,7 @@ def tune_head(
     settings: Settings,
     announce: Announce = lambda message: None,
 ) -> Report:
-    """It starts from the head `draft`, or else from random weights."""
+    """Trains a head, starting from the head `draft`, or else from random weights."""
     if settings.count > 1 or settings.keep_layers is not None:
         raise SpeccError("--count and --keep-layers are for draft models, and not for --head")
     deadline = time.monotonic() + 60 * (settings.minutes or math.inf)
@@ -116,7 +116,7 @@ def _sizes(kind: str, draft: str | None, target: Source, announce: Announce) -> 
 
 
 def _require_memory(teacher: Teacher, head: Architecture) -> None:
-    """In fp32. What learns has a gradient and two moments too."""
+    """Training is in fp32, and each trained weight also has a gradient and two moments."""
     memory.require_memory("the target", teacher.weight_bytes, "use a smaller one, or int8")
     tables = 2 * head.vocab_size * head.hidden_size
     row = head.layers * (16 * head.hidden_size + 6 * head.mlp_size) + 4 * head.vocab_size
@@ -127,7 +127,7 @@ def _require_memory(teacher: Teacher, head: Architecture) -> None:
 def _blank(
     kind: str, name: str, target: Source, answers: Sequence[Answer], seed: int, path: Path
 ) -> str:
-    """It scores the tokens that the target used, and then the tokenizer's first."""
+    """Writes an untrained head that scores the tokens the target used, and then the lowest ids."""
     if not path.exists():
         sizes, used = target.architecture, tokens_by_usage(answers)
         count = min(max(len(used), _FEWEST_TOKENS), _MOST_TOKENS)

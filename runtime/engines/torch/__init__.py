@@ -1,1 +1,1 @@
-"""The torch back end: the decoder of `models`, on a GPU or a CPU."""
+"""The torch back end, which runs the decoder of `models` on a GPU or a CPU."""

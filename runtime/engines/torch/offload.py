@@ -11,7 +11,7 @@ from specc.runtime.engines.offload import LayerStream
 
 
 class PinnedStream(LayerStream):
-    """It only enqueues, and every pass enqueues the same, so a CUDA graph can capture it."""
+    """Every pass enqueues the same copies and never blocks, so a CUDA graph can capture them."""
 
     def __init__(
         self, bundle: Bundle, model: ModelEntry, layers: Sequence[int], device: torch.device

@@ -25,7 +25,7 @@ def join_shards(decoder: Decoder, group: Any, device: torch.device) -> None:
 
 
 def _declare(linear: nn.Module, mesh: DeviceMesh, **placements: Shard | Replicate) -> None:
-    """Says that the parameters are in place already, so that none is sent."""
+    """Marks the parameters as shards that are already in place, so that no rank sends any."""
     for name, local in list(linear.named_parameters()):
         whole = DTensor.from_local(local.data, mesh, [placements[name]], run_check=False)
         linear.register_parameter(name, nn.Parameter(whole, requires_grad=False))

@@ -45,7 +45,7 @@ def load_decoder(
         )
         if model.head_tokens:
             decoder.head = nn.Linear(sizes.hidden_size, len(model.head_tokens), bias=False)
-    is_stage = bool(model.contract.of_kind(HIDDEN))  # which lacks the embedding or the head
+    is_stage = bool(model.contract.of_kind(HIDDEN))  # A stage lacks the embedding or the head.
     decoder.requires_grad_(False).load_state_dict(weights, assign=True, strict=not is_stage)
     if stream:
         for index, layer in enumerate(decoder.layers):
@@ -56,5 +56,5 @@ def load_decoder(
 
 def _borrow(array: NDArray[Any]) -> Tensor:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that it is read-only
+        warnings.simplefilter("ignore")  # torch warns that the array is read-only.
         return torch.from_numpy(array)

@@ -56,7 +56,7 @@ def test_a_model_that_passes_is_neither_diagnosed_nor_written_twice(compile_mode
     monkeypatch.setattr(
         LayerwiseModel, "hidden_states", lambda *own: passes.append(1) or hidden_states(*own)
     )
-    monkeypatch.delattr(diagnosis, "product_errors")
+    monkeypatch.delattr(diagnosis, "matmul_errors")
     result = compile_model(tiny.tiny_model())
     assert len(passes) == 1 and result.manifest.target.types == DEFAULT_TYPES
     assert "ure" not in result.said
