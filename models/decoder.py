@@ -215,18 +215,12 @@ class Decoder(nn.Module):
 
     def forward(self, inputs: Tensors, ops: Operators) -> dict[str, Tensor]:
         """Inputs and outputs have the engine contract's names."""
-        if (hidden := inputs.get("hidden_in")) is None:
-            hidden = ops.embedding(inputs["input_ids"], self.embedding)  # [T, hidden]
-            if self.positions is not None:
-                hidden = torch.add(hidden, self.positions(inputs["positions"]))
-        rotaries = self.rotaries(inputs["positions"])
-        # These come first, so that their tables lie apart from the layers, which may be streamed.
-        own_inputs = [own(ops, inputs["input_ids"], hidden) for own in self.layer_inputs]
+        hidden, rotaries, layer_inputs = self.embed(inputs, ops)
         features = [inputs["features_in"]] if "features_in" in inputs else []
         for index, layer in enumerate(self.layers):
             if index in self.feature_layers:
                 features.append(hidden)
-            hidden = layer(hidden, ops, rotaries, own_inputs[index] if own_inputs else None)
+            hidden = layer(hidden, ops, rotaries, layer_inputs[index])
         if len(self.layers) in self.feature_layers:
             features.append(hidden)
         outputs = {"features_out": torch.cat(features, dim=1)} if features else {}
@@ -234,6 +228,19 @@ class Decoder(nn.Module):
             return outputs | {"hidden_out": hidden}
         scored = functional.embedding(inputs["logit_rows"], hidden)  # [R, hidden]
         return outputs | {"logits": self.logits(ops, Normed(scored, self.norm))}
+
+    def embed(
+        self, inputs: Tensors, ops: Operators
+    ) -> tuple[Tensor, list[Tensor], Sequence[Tensor | None]]:
+        """Returns the first layer's input, the rows' rotations, and each layer's own input."""
+        if (hidden := inputs.get("hidden_in")) is None:
+            hidden = ops.embedding(inputs["input_ids"], self.embedding)  # [T, hidden]
+            if self.positions is not None:
+                hidden = torch.add(hidden, self.positions(inputs["positions"]))
+        rotaries = self.rotaries(inputs["positions"])
+        # These come first, so that their tables lie apart from the layers, which may be streamed.
+        own_inputs = [own(ops, inputs["input_ids"], hidden) for own in self.layer_inputs]
+        return hidden, rotaries, own_inputs or [None] * len(self.layers)
 
     def rotaries(self, positions: Tensor) -> list[Tensor]:
         """Returns the rows' cosines and sines from each part of the rotary table."""

@@ -3,7 +3,6 @@
 Each rank's share is written as a small model of its own, with its layers counted from 0.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -170,20 +169,23 @@ def _hidden_before(graph: ir.Graph, layer: int, layers: int) -> ir.Value:
     return source
 
 
+def sharded_axis(name: str, architecture: Architecture) -> tuple[int, list[int]] | None:
+    """Returns the axis that tensor parallelism divides in a weight, and its sections' borders.
+
+    Each section is divided by itself, so that a shard has its own queries, keys and values.
+    """
+    *_, module, kind = f".{name}".split(".")
+    if module in SHARDED_BY_OUTPUTS:
+        heads = [architecture.heads, architecture.heads + architecture.kv_heads]
+        return 0, [count * architecture.head_size for count in heads if module == "qkv"]
+    return (1, []) if module in SHARDED_BY_INPUTS and kind == "weight" else None
+
+
 def _keep_shard(value: ir.Value, share: Share) -> None:
-    found = re.fullmatch(r"layers\.\d+\.(\w+)\.(weight|bias)", str(value.name))
-    if not (found and (tensor := value.const_value)):
+    if not ((tensor := value.const_value) and (cut := sharded_axis(str(value.name), share.whole))):
         return
-    if found[1] in SHARDED_BY_OUTPUTS:
-        axis = 0
-    elif found[1] in SHARDED_BY_INPUTS and found[2] == "weight":
-        axis = 1
-    else:
-        return
-    whole, shape = share.whole, list(tensor.shape.numpy())
-    # A shard of the fused qkv matrix holds its own queries, keys and values.
-    heads = [whole.heads, whole.heads + whole.kv_heads] if found[1] == "qkv" else []
-    sections = np.split(np.arange(shape[axis]), [count * whole.head_size for count in heads])
+    (axis, borders), shape = cut, list(tensor.shape.numpy())
+    sections = np.split(np.arange(shape[axis]), borders)
     kept = np.concatenate([np.split(section, share.shards)[share.shard] for section in sections])
     shape[axis] = len(kept)
 

@@ -7,20 +7,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from specc.compiler.graph.partition import sharded_axis
 from specc.compiler.lowering.calibration import rounded_matmuls
 from specc.compiler.lowering.plan import Planned
 from specc.compiler.lowering.qdq import FP8_LARGEST, INT4_BLOCK
 from specc.compiler.quality.matmuls import Matmuls
 from specc.compiler.sources.layerwise import LayerwiseModel
-from specc.models.decoder import SHARDED_BY_INPUTS, SHARDED_BY_OUTPUTS
 from specc.runtime.bundle.files import Bundle
 
 
 def emulated_logits(bundle: Bundle, ranks: Sequence[Planned], tokens: list[int]) -> Tensor:
     """The ranks are in the order of their layers, and then of their shards."""
-    stored, sizes, entry = _StoredWeights(bundle, ranks), ranks[0].share.whole, ranks[0].entry
-    sizes = replace(sizes, tied_embeddings=False) if entry.head_tokens else sizes
-    model = LayerwiseModel(sizes, stored.read, entry.types)
+    stored, whole, entry = _StoredWeights(bundle, ranks), ranks[0].share.whole, ranks[0].entry
+    whole = replace(whole, tied_embeddings=False) if entry.head_tokens else whole
+    model = LayerwiseModel(whole, stored.read, entry.types)
     for name, matmul, _ in rounded_matmuls(model):
         matmul.register_forward_pre_hook(partial(stored.round_input, name.removesuffix(".weight")))
     with Matmuls(_summed_in_fp32):
@@ -78,17 +78,12 @@ class _StoredWeights:
 
     def _joined(self, name: str) -> Tensor:
         """Reads a tensor, and joins its tensor-parallel shards if it has any."""
-        places, (*_, module, kind) = self._places[name], f".{name}".split(".")
-        share = places[0][0].share
-        if share.shards > 1 and module in SHARDED_BY_INPUTS and kind == "weight":
-            return torch.cat([self._tensor(*place) for place in places], 1)
-        if share.shards > 1 and module in SHARDED_BY_OUTPUTS:
-            own = share.architecture
-            heads = [own.heads, own.heads + own.kv_heads] if module == "qkv" else []
-            borders = [count * own.head_size for count in heads]
-            shards = [self._tensor(*place).tensor_split(borders) for place in places]
-            return torch.cat([part for section in zip(*shards, strict=True) for part in section])
-        return self._tensor(*places[0])
+        places, share = self._places[name], self._ranks[0].share
+        if share.shards == 1 or not (cut := sharded_axis(name, share.architecture)):
+            return self._tensor(*places[0])
+        axis, borders = cut
+        shards = [self._tensor(*place).tensor_split(borders, axis) for place in places]
+        return torch.cat([part for section in zip(*shards, strict=True) for part in section], axis)
 
     def _tensor(self, rank: Planned, name: str) -> Tensor:
         stored = rank.entry.tensors[name]

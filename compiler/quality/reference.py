@@ -39,9 +39,9 @@ class Reference:
 def run_source(
     source: Source, types: Mapping[str, str], text: TextAssets, calibrates: bool, smooths: bool
 ) -> Reference:
-    sizes, read, peaks = source.architecture, source.open_weights(), _Peaks()
+    architecture, read, peaks = source.architecture, source.open_weights(), _Peaks()
     all_fp16 = types["activations"] == "fp16"
-    model = LayerwiseModel(sizes, (lambda name: peaks.see(read(name))) if all_fp16 else read)
+    model = LayerwiseModel(architecture, (lambda name: peaks.see(read(name))) if all_fp16 else read)
     for layer in model.layers:
         if all_fp16:
             peaks.watch_activations(layer)
@@ -50,8 +50,8 @@ def run_source(
 
     def encoded(path: Path, limit: int) -> list[int]:
         tokens = text.tokenizer.encode(path.read_text(encoding="utf-8")).ids
-        known = [token for token in tokens if token < sizes.vocab_size] or [0]
-        return known[: min(limit, sizes.context_length)]
+        known = [token for token in tokens if token < architecture.vocab_size] or [0]
+        return known[: min(limit, architecture.context_length)]
 
     tokens, found = encoded(_TEXT, QUALITY_TOKENS), Calibration()
     if calibrates:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,16 +24,6 @@ def batch_of(architecture: Architecture, tokens: Sequence[int], scored: int) -> 
     return Batch.pack([KvSequence(pool).extend_chain(tokens, scored)])
 
 
-class _Deferred(nn.Module):
-    """Takes a layer's place in the decoder, and keeps the arguments of its last call."""
-
-    arguments: tuple[Any, ...] = ()
-
-    def forward(self, hidden: Tensor, *others: object) -> Tensor:
-        self.arguments = hidden, *others
-        return hidden
-
-
 class LayerwiseModel:
     def __init__(
         self,
@@ -45,12 +34,10 @@ class LayerwiseModel:
         """`types` are those of the activations and the KV cache, by default fp32."""
         with torch.device("meta"):
             self.decoder = Decoder(architecture).requires_grad_(False)
-        self.layers = list(self.decoder.layers)
+        self.layers = self.decoder.layers
         self.text_index = 0  # It tells a hook which text a layer is running.
         self._read_weight = read_weight
         self._contract = decoder_contract(architecture, types)
-        self._deferred = [_Deferred() for _ in self.layers]
-        self.decoder.add_module("layers", nn.ModuleList(self._deferred))
         _load(read_weight, "", self.decoder)
         for index, part in enumerate(self.decoder.layer_inputs):
             part.register_forward_pre_hook(partial(_load, read_weight, f"layer_inputs.{index}."))
@@ -69,27 +56,24 @@ class LayerwiseModel:
 
         The texts share no matmul, so that one cannot change how another is rounded.
         """
-        calls = [self._layer_calls(tokens) for tokens in texts]
-        states = [own[0][0] for own in calls]
+        passes = [*map(self._operators, texts)]
+        embedded = [self.decoder.embed(ops.tensors, ops) for ops in passes]
+        states = [hidden for hidden, _, _ in embedded]
         for index, layer in enumerate(self.layers):
             _load(self._read_weight, f"layers.{index}.", layer)
-            for text, own in enumerate(calls):
+            for text, (_, rotaries, layer_inputs) in enumerate(embedded):
                 self.text_index = text
-                states[text] = layer(states[text], *own[index][1:])
+                states[text] = layer(states[text], passes[text], rotaries, layer_inputs[index])
             _unload(layer)
         return states
 
-    def _layer_calls(self, tokens: Sequence[int]) -> list[tuple[Any, ...]]:
+    def _operators(self, tokens: Sequence[int]) -> Operators:
         engine = PlainEngine(self.decoder, self._contract, pages_for(len(tokens)))
-        engine.run(batch_of(self.decoder.architecture, tokens, scored=0))
-        calls = [layer.arguments for layer in self._deferred]
-        for layer in self._deferred:
-            layer.arguments = ()  # They hold the text's whole KV cache.
-        return calls
+        return engine.prepare(batch_of(self.decoder.architecture, tokens, scored=0))
 
 
 def _load(read_weight: ReadWeight, prefix: str, module: nn.Module, *_: object) -> None:
-    names = [name for name in module.state_dict() if not name.startswith("layer_inputs")]
+    names = [n for n in module.state_dict() if not n.startswith(("layers.", "layer_inputs."))]
     weights = {name: read_weight(prefix + name) for name in names}
     module.load_state_dict(weights, strict=False, assign=True)
 

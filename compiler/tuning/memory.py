@@ -20,11 +20,13 @@ def training_bytes(drafter: Architecture, longest_text: int, adapters: bool) -> 
     shapes = parameter_shapes(drafter).values()
     weights = sum(shape.numel() for shape in shapes)
     learning = sum(ADAPTER_RANK * sum(shape) for shape in shapes) if adapters else weights
-    token = (
-        drafter.layers * (16 * drafter.hidden_size + 6 * drafter.mlp_size) + 4 * drafter.vocab_size
-    )
     tokens = min(max(longest_text, BATCH_TOKENS), MAX_TUNING_TOKENS)
-    return 4 * (2 * weights + 3 * learning + tokens * token)
+    return 4 * (2 * weights + 3 * learning + tokens * floats_per_row(drafter))
+
+
+def floats_per_row(model: Architecture) -> int:
+    """Estimates the activations that one row keeps for the backward pass."""
+    return model.layers * (16 * model.hidden_size + 6 * model.mlp_size) + 4 * model.vocab_size
 
 
 def require_memory(task: str, needed: int, remedy: str) -> None:

@@ -19,10 +19,10 @@ _SPREAD = 0.02  # This is the standard deviation of the initial weights.
 
 
 def blank_config(
-    kind: str, target: str, sizes: Architecture, scored_tokens: int, layers: int, block_size: int
+    kind: str, target: str, model: Architecture, scored_tokens: int, layers: int, block_size: int
 ) -> dict[str, Any]:
     """The head's layers are as wide as the target's. `block_size` is for dflash."""
-    features = sorted({min(max(n, 0), sizes.layers - 1) for n in eagle_layers(sizes.layers)})
+    features = sorted({min(max(n, 0), model.layers - 1) for n in eagle_layers(model.layers)})
     own: dict[str, Any] = {
         "architectures": ["Eagle3DraftModel"],
         "eagle_aux_hidden_state_layer_ids": features,
@@ -33,7 +33,7 @@ def blank_config(
             "architectures": ["DFlashDraftModel"],
             "aux_hidden_state_layer_ids": features,
             "block_size": block_size,
-            "mask_token_id": sizes.vocab_size - 1,
+            "mask_token_id": model.vocab_size - 1,
         }
     return own | {
         "speculators_model_type": kind,
@@ -41,16 +41,16 @@ def blank_config(
         "draft_vocab_size": scored_tokens,
         "transformer_layer_config": {
             "model_type": "qwen3" if kind == "dflash" else "llama",
-            "vocab_size": sizes.vocab_size,
-            "hidden_size": sizes.hidden_size,
-            "intermediate_size": sizes.mlp_size,
+            "vocab_size": model.vocab_size,
+            "hidden_size": model.hidden_size,
+            "intermediate_size": model.mlp_size,
             "num_hidden_layers": layers,
-            "num_attention_heads": sizes.heads,
-            "num_key_value_heads": sizes.kv_heads,
-            "head_dim": sizes.head_size,
-            "max_position_embeddings": sizes.context_length,
-            "rms_norm_eps": sizes.norm_epsilon,
-            "rope_parameters": {"rope_type": "default", "rope_theta": sizes.rope_theta or 10_000.0},
+            "num_attention_heads": model.heads,
+            "num_key_value_heads": model.kv_heads,
+            "head_dim": model.head_size,
+            "max_position_embeddings": model.context_length,
+            "rms_norm_eps": model.norm_epsilon,
+            "rope_parameters": {"rope_type": "default", "rope_theta": model.rope_theta or 10_000.0},
         },
         "speculators_config": {
             "algorithm": kind,
@@ -70,11 +70,11 @@ def write_blank(
     folder: Path, config: dict[str, Any], target: Source, tokens: Sequence[int], seed: int
 ) -> None:
     """The head scores the sorted `tokens` with the target's own last norm and output head."""
-    sizes, design, _ = read_head(flat_config(config), target.architecture)
+    model, design, _ = read_head(flat_config(config), target.architecture)
     with torch.device("meta"):
-        weights = dict(make_head(sizes, design, len(tokens)).named_parameters())
+        weights = dict(make_head(model, design, len(tokens)).named_parameters())
     generator, tensors = torch.Generator().manual_seed(seed), dict[str, Tensor]()
-    heads = [count * sizes.head_size for count in (sizes.heads, sizes.kv_heads, sizes.kv_heads)]
+    heads = [count * model.head_size for count in (model.heads, model.kv_heads, model.kv_heads)]
     for name in sorted(weights.keys() - {"embedding.weight", "head.weight"}):
         shape = weights[name].shape
         weight = (
@@ -83,7 +83,7 @@ def write_blank(
             else _SPREAD * torch.randn(shape, generator=generator)
         )
         parts = weight.split_with_sizes(heads) if ".qkv." in name else [weight]
-        tensors.update(zip(HEAD_FAMILY.sources_of(name, sizes), parts, strict=True))
+        tensors.update(zip(HEAD_FAMILY.sources_of(name, model), parts, strict=True))
     if design.kind == "eagle3":
         tensors["layers.0.hidden_norm.weight"] = tensors.pop("hidden_norm.weight")
         # Without it, `speculators` loads this kind with an embedding of zeros.
@@ -91,9 +91,9 @@ def write_blank(
     tensors["norm.weight"] = borrow_norm(target)
     tensors["lm_head.weight"] = borrow(target, "head.weight", tokens)
     tensors = {name: tensor.bfloat16() for name, tensor in tensors.items()}
-    if len(tokens) < sizes.vocab_size:
+    if len(tokens) < model.vocab_size:
         tensors["d2t"] = torch.tensor(tokens) - torch.arange(len(tokens))
-        tensors["t2d"] = torch.isin(torch.arange(sizes.vocab_size), torch.tensor(tokens))
+        tensors["t2d"] = torch.isin(torch.arange(model.vocab_size), torch.tensor(tokens))
     folder.mkdir()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

@@ -30,9 +30,9 @@ class HeadStudent:
 
     def __init__(self, source: HeadSource, features: FeatureFolder) -> None:
         self._source, self._features, self._device = source, features, training_device()
-        sizes, read = source.architecture, source.open_weights()
+        architecture, read = source.architecture, source.open_weights()
         with torch.device("meta"):
-            self.model = model = make_head(sizes, source.design, len(source.head_tokens))
+            self.model = model = make_head(architecture, source.design, len(source.head_tokens))
         model.load_state_dict({name: read(name) for name in model.state_dict()}, assign=True)
         model.to(self._device)
         for table in (model.embedding, model.head or model.embedding):
@@ -42,9 +42,11 @@ class HeadStudent:
         self._ranked_levels = min(self._levels, SAMPLE_TOKENS) if is_block else SAMPLE_TOKENS
         self._roots_at_once = ROWS_PER_TEXT // max(source.design.block_size, _EAGLE_LEVELS)
 
-        scored = torch.tensor(source.head_tokens or range(sizes.vocab_size), device=self._device)
+        scored = torch.tensor(
+            source.head_tokens or range(architecture.vocab_size), device=self._device
+        )
         # This maps a token to its column in the head's logits.
-        self._places = scored.new_full((sizes.vocab_size,), len(scored))
+        self._places = scored.new_full((architecture.vocab_size,), len(scored))
         self._places[scored] = torch.arange(len(scored), device=self._device)
         self._markov = None
         if (tables := source.host_tensors().get("markov")) is not None:

@@ -118,8 +118,7 @@ def _sizes(kind: str, draft: str | None, target: Source, announce: Announce) -> 
 def _require_memory(teacher: Teacher, head: Architecture) -> None:
     """Training is in fp32, and each trained weight also has a gradient and two moments."""
     memory.require_memory("the target", teacher.weight_bytes, "use a smaller one, or int8")
-    tables = 2 * head.vocab_size * head.hidden_size
-    row = head.layers * (16 * head.hidden_size + 6 * head.mlp_size) + 4 * head.vocab_size
+    tables, row = 2 * head.vocab_size * head.hidden_size, memory.floats_per_row(head)
     floats = 4 * parameter_count(head) - 2 * tables + _TEXTS_PER_BATCH * ROWS_PER_TEXT * row
     memory.require_memory("tuning", 4 * floats, "use a smaller target")
 

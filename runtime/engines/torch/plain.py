@@ -86,29 +86,30 @@ class PlainEngine:
         self._by_slot |= {name: lender._by_slot[name] for name in self._contract.borrowed}
 
     def run(self, batch: Batch) -> Scores:
-        start = perf_counter()
-        pools = {state.pool for state in self._contract.all_states.values() if state.paged}
-        for pool in pools:
-            self._move(batch, pool)
-        sequences = {pool: self._sequences(batch, pool) for pool in pools}
-        hidden = {name: rows[: len(batch.slots)] for name, rows in self.hidden.items()}
-        inputs = {
-            name: hidden[name] if name in hidden else self._tensor(batch.index(name))
-            for name in self._contract.inputs
-        }
-        caches = {
-            layer: (self._by_slot[name], sequences[self._contract.all_states[name].pool])
-            for layer, name in self._kv_pages.items()
-        }
-        inputs |= self._states
-        outputs = self._decoder(inputs, _PagedOperators(inputs, caches))
-        for name in hidden.keys() & outputs.keys():
-            hidden[name].copy_(outputs[name])
+        start, operators = perf_counter(), self.prepare(batch)
+        outputs = self._decoder(operators.tensors, operators)
+        for name in self.hidden.keys() & outputs.keys():
+            self.hidden[name][: len(batch.slots)].copy_(outputs[name])
         logits = outputs.get(LOGITS, torch.empty(0, 1, device=self._device)).float()
         if logits.is_cuda:
             torch.cuda.current_stream(logits.device).synchronize()
         self.busy_seconds += perf_counter() - start
         return TensorScores(logits, outputs.get(FEATURES_OUT, logits[:0]))
+
+    def prepare(self, batch: Batch) -> Operators:
+        """Commits the last step's accepted rows, and returns the operators for this pass."""
+        states = self._contract.all_states
+        pools = {state.pool for state in states.values() if state.paged}
+        for pool in pools:
+            self._move(batch, pool)
+        sequences = {pool: self._sequences(batch, pool) for pool in pools}
+        caches = {
+            layer: (self._by_slot[name], sequences[states[name].pool])
+            for layer, name in self._kv_pages.items()
+        }
+        inputs = {name: self._tensor(batch.index(name)) for name in self._contract.batch_inputs}
+        inputs |= {name: rows[: len(batch.slots)] for name, rows in self.hidden.items()}
+        return _PagedOperators(inputs | self._states, caches)
 
     def _move(self, batch: Batch, pool: str) -> None:
         origins: dict[int, int] = {}

@@ -36,15 +36,15 @@ def load_decoder(
         name: contents[name].view(getattr(torch, tensor.dtype)).view(*tensor.shape)
         for name, tensor in model.tensors.items()
     }
-    sizes = Architecture(**model.architecture)
+    architecture = Architecture(**model.architecture)
     with torch.device("meta"):
         decoder = (
-            make_head(sizes, model.draft_head)
+            make_head(architecture, model.draft_head)
             if model.draft_head
-            else Decoder(sizes, LOGITS in model.contract.outputs, model.feature_layers)
+            else Decoder(architecture, LOGITS in model.contract.outputs, model.feature_layers)
         )
         if model.head_tokens:
-            decoder.head = nn.Linear(sizes.hidden_size, len(model.head_tokens), bias=False)
+            decoder.head = nn.Linear(architecture.hidden_size, len(model.head_tokens), bias=False)
     is_stage = bool(model.contract.of_kind(HIDDEN))  # A stage lacks the embedding or the head.
     decoder.requires_grad_(False).load_state_dict(weights, assign=True, strict=not is_stage)
     if stream:
