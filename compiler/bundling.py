@@ -1,7 +1,8 @@
-"""`specc compile`: a target and its drafters in, a bundle out."""
+"""`specc compile`, which turns a target and its drafters into a bundle."""
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import Path
 
 from specc.compiler.graph.draft_vocabulary import most_used
@@ -13,6 +14,7 @@ from specc.compiler.output.bundle_writer import BundleWriter
 from specc.compiler.output.staging import staged_bundle
 from specc.compiler.quality.cures import write_proven
 from specc.compiler.sources.base import Announce, Source
+from specc.compiler.sources.checkpoint import CheckpointSource
 from specc.compiler.sources.opening import (
     blaming_the_drafter,
     open_drafter,
@@ -25,10 +27,11 @@ from specc.compiler.sources.text_assets import (
     TextAssets,
     require_same_tokens,
 )
+from specc.models.architecture import Architecture
 from specc.models.decoder import parameter_count
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.backends import open_backend
-from specc.runtime.engines.cuda.requirements import require_tensorrt_layers
+from specc.runtime.engines.backends import open_backend, require_operators
+from specc.runtime.engines.cuda.requirements import require_driver
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.engines.memory import Needs, parse_budget
 from specc.runtime.errors import SpeccError
@@ -60,55 +63,58 @@ def compile_bundle(
     tensor_parallel: int = 1,
     announce: Announce = lambda message: None,
 ) -> None:
-    precision.require_weights(backend, "target", weights)
-    precision.require_weights(backend, "drafter", draft_weights)
-    precision.require_kv(backend, kv)
+    precision.require_types(backend, weights, draft_weights, kv)
     if no_draft and drafts:
         raise SpeccError("give --draft or --no-draft, but not both")
-    builds_plans = backend == "tensorrt" and stages == 1  # or else each rank builds its own
+    builds_plans = backend == "tensorrt" and stages == 1  # Otherwise each rank builds its own.
     for flag, value in {"--device": device, "--memory-budget": parse_budget(memory_budget)}.items():
         if value is not None and not builds_plans:
             raise SpeccError(f"the {backend} back end takes its {flag} when the bundle is loaded")
 
     with staged_bundle(output) as folder:
         target = open_source(source, announce, revision, adapter)
+        # These need only the config, so they come before anything that downloads weights.
+        require_operators(backend, target.name, _stated(target))
+        divide(target.name, _stated(target), backend, stages, tensor_parallel)
         with blaming_the_drafter():
             drafters = [open_drafter(name, target, announce) for name in drafts]
+            for drafter in drafters:
+                require_operators(backend, drafter.name, _stated(drafter))
+        if builds_plans:
+            require_driver()
         own = [] if no_draft else own_drafters(target)
         if draft_vocab is not None and not (drafters or own):
             raise SpeccError("--draft-vocab cuts a draft model's head; name one with --draft")
         text = open_text_assets(tokenizer) if tokenizer else target.read_text_assets()
-        excused = [MissingTokenizerError] if tokenizer else []  # it speaks for the drafters too
+        excused = [MissingTokenizerError] if tokenizer else []  # --tokenizer serves drafters too.
         for drafter in drafters:
             with blaming_the_drafter(), suppress(*excused):
                 require_same_tokens(text, drafter.read_text_assets(), drafter.name)
         _require_embeddings(target, text)
         _prove_tools(target, text, announce)
         shares = divide(target.name, target.architecture, backend, stages, tensor_parallel)
-        drafters, names = drafters + own, [*drafts, *[source] * len(own)]
+        drafters += own
         heads = [
             most_used(name, draft_vocab, drafter, target, text.stop_token_ids)
-            for name, drafter in zip(names, drafters, strict=True)
+            for name, drafter in zip(chain(drafts, repeat(source)), drafters, strict=False)
         ]
         with blaming_the_drafter():
             for drafter in drafters:
                 drafter.open_weights()
         plan = plan_models(backend, target, drafters, weights, draft_weights, shares, heads, kv)
-        _require_back_end(plan, backend)
+        for entry in (drafter.entry for drafter in plan.drafters):
+            if entry.contract.borrowed and len(shares) > 1:
+                raise SpeccError(f"{entry.name} reads the target's KV cache; it takes no --stages")
 
         if builds_plans:
             _require_gpu(plan, device, streaming=memory_budget is not None)
         write_bundle(folder, backend, plan, text, announce)
-        if builds_plans:  # and runs them
+        if builds_plans:  # Opening the bundle builds its plans, and runs them once.
             open_runners(*open_bundle(folder, Hardware(None, device, memory_budget)))
 
 
-def _require_back_end(plan: Plan, backend: str) -> None:
-    for entry in (model.entry for model in (*plan.ranks, *plan.drafters)):
-        if backend == "tensorrt":
-            require_tensorrt_layers(entry.name, entry.architecture)
-        if entry.contract.borrowed and len(plan.ranks) > 1:
-            raise SpeccError(f"{entry.name} reads the target's KV cache, so it takes no --stages")
+def _stated(source: Source) -> Architecture:
+    return source.stated if isinstance(source, CheckpointSource) else source.architecture
 
 
 def _require_gpu(plan: Plan, device: str | None, streaming: bool) -> None:
@@ -133,7 +139,7 @@ def write_bundle(
     announce: Announce = lambda message: None,
 ) -> None:
     writer = BundleWriter(folder, backend, text.entry(_TOKENIZER_NAME))
-    # Drafters first: they are small, so a fault in one shows early.
+    # The drafters come first. They are small, so a fault in one shows early.
     drafters = {}
     with blaming_the_drafter():
         for index, model in enumerate(plan.drafters):
@@ -151,7 +157,7 @@ def write_bundle(
 
 
 def _write_head(writer: BundleWriter, head: Planned, announce: Announce) -> ModelEntry:
-    """It cannot run by itself, so it is neither calibrated nor measured."""
+    """A draft head cannot run by itself, so it is neither calibrated nor measured."""
     announce(f"Compiling {head.source.name} with {head.entry.types['weights']} weights")
     return writer.write_model(head, Calibration())
 
@@ -163,7 +169,7 @@ def _prove_tools(target: Source, text: TextAssets, announce: Announce) -> None:
 
 
 def _require_embeddings(target: Source, text: TextAssets) -> None:
-    """A tokenizer's class may add tokens that no model knows. A prompt that has one is refused."""
+    """Added tokens are exempt, since a tokenizer's class may add some that no model embeds."""
     ordinary = text.vocabulary().keys() - text.tokenizer.get_added_tokens_decoder().keys()
     if (tokens := max(ordinary, default=0) + 1) > target.architecture.vocab_size:
         raise SpeccError(

@@ -3,7 +3,6 @@
 Each rank's share is written as a small model of its own, with its layers counted from 0.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -21,17 +20,20 @@ from specc.runtime.bundle.contract import (
     decoder_contract,
     with_features,
 )
+from specc.runtime.engines.backends import CAPABILITIES
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_RANKS
 
 
 @dataclass(frozen=True)
 class Share:
+    """The part of a target that one rank runs."""
+
     whole: Architecture
     layers: range
     shard: int = 0
     shards: int = 1
-    all_feature_layers: Sequence[int] = ()  # of the whole target, in rising order
+    all_feature_layers: Sequence[int] = ()  # They count within the whole target, and are sorted.
 
     @property
     def feature_layers(self) -> list[int]:
@@ -40,7 +42,7 @@ class Share:
 
     @property
     def _features_end(self) -> int:
-        """The last stage has the input of the last norm too."""
+        """The last stage can also give the input of the last norm as a feature."""
         return self.layers.stop + 1 if self.layers.stop == self.whole.layers else self.layers.stop
 
     @property
@@ -67,7 +69,7 @@ class Share:
         return with_features(plain, self.whole.hidden_size, earlier, len(self.feature_layers))
 
     def cut(self, model: ir.Model, contract: Contract) -> None:
-        """Leaves this share of an exported graph. With shards, only the weights mean anything."""
+        """Cuts a whole graph down to this share. A shard's weights are valid, but not its graph."""
         if self.architecture != self.whole:
             _keep_layers(model, self, contract)
         if any(layer < self._features_end for layer in self.all_feature_layers):
@@ -78,10 +80,10 @@ class Share:
 
 
 def divide(name: str, whole: Architecture, backend: str, stages: int, shards: int) -> list[Share]:
-    """By rank. Rank 0 begins the last stage, which has the fewest layers."""
+    """Returns each rank's share. Rank 0 is in the last stage, which has the fewest layers."""
     if not (stages >= 1 and shards >= 1 and stages * shards <= MAX_RANKS):
         raise SpeccError(f"--stages times --tensor-parallel must be from 1 to {MAX_RANKS}")
-    if shards > 1 and backend != "torch":
+    if shards > 1 and not CAPABILITIES[backend].tensor_parallel:
         raise SpeccError("--tensor-parallel needs --backend torch; --stages works on any")
     if stages > 1 and (whole.layer_input_size or any(map(whole.shares_kv, range(whole.layers)))):
         raise SpeccError(
@@ -141,7 +143,7 @@ def _keep_layers(model: ir.Model, share: Share, own: Contract) -> None:
             else:
                 values.remove(value)
         passes.RemoveUnusedNodesPass()(model)
-    for layer in layers:  # in rising order, so that no name is taken twice
+    for layer in layers:  # Rising order keeps a new name from clashing with an old one.
         for name in [name for name in graph.initializers if name.startswith(f"layers.{layer}.")]:
             graph.initializers[name].name = f"layers.{layer - layers.start}.{name.split('.', 2)[2]}"
 
@@ -167,20 +169,23 @@ def _hidden_before(graph: ir.Graph, layer: int, layers: int) -> ir.Value:
     return source
 
 
+def sharded_axis(name: str, architecture: Architecture) -> tuple[int, list[int]] | None:
+    """Returns the axis that tensor parallelism divides in a weight, and its sections' borders.
+
+    Each section is divided by itself, so that a shard has its own queries, keys and values.
+    """
+    *_, module, kind = f".{name}".split(".")
+    if module in SHARDED_BY_OUTPUTS:
+        heads = [architecture.heads, architecture.heads + architecture.kv_heads]
+        return 0, [count * architecture.head_size for count in heads if module == "qkv"]
+    return (1, []) if module in SHARDED_BY_INPUTS and kind == "weight" else None
+
+
 def _keep_shard(value: ir.Value, share: Share) -> None:
-    found = re.fullmatch(r"layers\.\d+\.(\w+)\.(weight|bias)", str(value.name))
-    if not (found and (tensor := value.const_value)):
+    if not ((tensor := value.const_value) and (cut := sharded_axis(str(value.name), share.whole))):
         return
-    if found[1] in SHARDED_BY_OUTPUTS:
-        axis = 0
-    elif found[1] in SHARDED_BY_INPUTS and found[2] == "weight":
-        axis = 1
-    else:
-        return
-    whole, shape = share.whole, list(tensor.shape.numpy())
-    # A shard of the fused product holds its own queries, keys and values.
-    heads = [whole.heads, whole.heads + whole.kv_heads] if found[1] == "qkv" else []
-    sections = np.split(np.arange(shape[axis]), [count * whole.head_size for count in heads])
+    (axis, borders), shape = cut, list(tensor.shape.numpy())
+    sections = np.split(np.arange(shape[axis]), borders)
     kept = np.concatenate([np.split(section, share.shards)[share.shard] for section in sections])
     shape[axis] = len(kept)
 

@@ -1,4 +1,4 @@
-"""One pass of the source in fp32: it gives the logits to compare with, and the calibration."""
+"""Runs the source once in fp32, for the calibration and for the logits to compare with."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,10 +14,12 @@ from specc.compiler.lowering.calibration import Calibration, Calibrator
 from specc.compiler.sources.base import Source
 from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.compiler.sources.text_assets import TextAssets
-from specc.models.decoder import Experts, Layer
+from specc.models.decoder import Layer
+from specc.models.layer_specs import AttentionSpec
+from specc.models.operators import Experts
 from specc.runtime.limits import FP16_HEADROOM, QUALITY_TOKENS
 
-# Model-written, and unlike the calibration's: news, an explanation, code, a sum, Spanish, a story.
+# A model wrote this text, which differs from the calibration's. It has prose, code and Spanish.
 _TEXT = Path(__file__).with_name("text.txt")
 _FP16_LARGEST = torch.finfo(torch.float16).max
 
@@ -27,7 +29,7 @@ class Reference:
     tokens: list[int]
     logits: Tensor
     calibration: Calibration
-    fp16_peak: float  # the largest value among those that the planned types hold in fp16
+    fp16_peak: float  # This is the largest value that the planned types would hold in fp16.
 
     @property
     def may_overflow(self) -> bool:
@@ -37,9 +39,9 @@ class Reference:
 def run_source(
     source: Source, types: Mapping[str, str], text: TextAssets, calibrates: bool, smooths: bool
 ) -> Reference:
-    sizes, read, peaks = source.architecture, source.open_weights(), _Peaks()
+    architecture, read, peaks = source.architecture, source.open_weights(), _Peaks()
     all_fp16 = types["activations"] == "fp16"
-    model = LayerwiseModel(sizes, (lambda name: peaks.see(read(name))) if all_fp16 else read)
+    model = LayerwiseModel(architecture, (lambda name: peaks.see(read(name))) if all_fp16 else read)
     for layer in model.layers:
         if all_fp16:
             peaks.watch_activations(layer)
@@ -48,8 +50,8 @@ def run_source(
 
     def encoded(path: Path, limit: int) -> list[int]:
         tokens = text.tokenizer.encode(path.read_text(encoding="utf-8")).ids
-        known = [token for token in tokens if token < sizes.vocab_size] or [0]
-        return known[: min(limit, sizes.context_length)]
+        known = [token for token in tokens if token < architecture.vocab_size] or [0]
+        return known[: min(limit, architecture.context_length)]
 
     tokens, found = encoded(_TEXT, QUALITY_TOKENS), Calibration()
     if calibrates:
@@ -81,9 +83,9 @@ class _Peaks:
                 module.register_forward_hook(self._see_ends)
 
     def watch_cache(self, layer: Layer) -> None:
-        if not layer.recurrent:
-            queries = layer.sizes.heads * layer.sizes.head_size
-            layer.head_norms.register_forward_hook(partial(self._see_cached, queries))
+        if isinstance(spec := layer.spec.mixer, AttentionSpec):
+            last = layer.head_norms or layer.qkv
+            last.register_forward_hook(partial(self._see_cached, spec.width))
 
     def _see_ends(self, _: object, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         self.see(inputs[0])

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from specc.compiler.sources.base import ReadWeight
 from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder
+from specc.models.operators import Normed, Operators
 from specc.runtime.bundle.contract import decoder_contract
 from specc.runtime.engines.base import Batch, Scores
 from specc.runtime.engines.torch.plain import PlainEngine, TensorScores
@@ -19,22 +19,9 @@ from specc.runtime.options import pages_for
 
 
 def batch_of(architecture: Architecture, tokens: Sequence[int], scored: int) -> Batch:
-    """One call that runs a whole text, in an engine with just enough pages for it."""
+    """Returns the batch that runs a whole text in one call, on just enough pages."""
     pool = PagePool(pages_for(len(tokens)), recurrent=bool(architecture.mixers))
     return Batch.pack([KvSequence(pool).extend_chain(tokens, scored)])
-
-
-class _Deferred(nn.Module):
-    """Takes a layer's place in the decoder, and keeps the arguments of its last call."""
-
-    def __init__(self, sizes: Architecture) -> None:
-        super().__init__()
-        self.sizes = sizes
-        self.arguments: tuple[Any, ...] = ()
-
-    def forward(self, hidden: Tensor, *others: object) -> Tensor:
-        self.arguments = hidden, *others
-        return hidden
 
 
 class LayerwiseModel:
@@ -47,12 +34,10 @@ class LayerwiseModel:
         """`types` are those of the activations and the KV cache, by default fp32."""
         with torch.device("meta"):
             self.decoder = Decoder(architecture).requires_grad_(False)
-        self.layers = list(self.decoder.layers)
-        self.text_index = 0  # of the text that a layer is running, for hooks
+        self.layers = self.decoder.layers
+        self.text_index = 0  # It tells a hook which text a layer is running.
         self._read_weight = read_weight
         self._contract = decoder_contract(architecture, types)
-        self._deferred = [_Deferred(layer.sizes) for layer in self.layers]
-        self.decoder.add_module("layers", nn.ModuleList(self._deferred))
         _load(read_weight, "", self.decoder)
         for index, part in enumerate(self.decoder.layer_inputs):
             part.register_forward_pre_hook(partial(_load, read_weight, f"layer_inputs.{index}."))
@@ -64,34 +49,31 @@ class LayerwiseModel:
         return TensorScores(logits, logits[:0])
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.decoder.logits(self.decoder.norm(hidden)).float()
+        return self.decoder.logits(Operators(), Normed(hidden, self.decoder.norm)).float()
 
     def hidden_states(self, texts: Sequence[Sequence[int]]) -> list[Tensor]:
-        """The last layer's output for each text. Each layer is read once for all of them.
+        """Returns the last layer's output for each text. Each layer is read once for all texts.
 
         The texts share no matmul, so that one cannot change how another is rounded.
         """
-        calls = [self._layer_calls(tokens) for tokens in texts]
-        states = [own[0][0] for own in calls]
+        passes = [*map(self._operators, texts)]
+        embedded = [self.decoder.embed(ops.tensors, ops) for ops in passes]
+        states = [hidden for hidden, _, _ in embedded]
         for index, layer in enumerate(self.layers):
             _load(self._read_weight, f"layers.{index}.", layer)
-            for text, own in enumerate(calls):
+            for text, (_, rotaries, layer_inputs) in enumerate(embedded):
                 self.text_index = text
-                states[text] = layer(states[text], *own[index][1:])
+                states[text] = layer(states[text], passes[text], rotaries, layer_inputs[index])
             _unload(layer)
         return states
 
-    def _layer_calls(self, tokens: Sequence[int]) -> list[tuple[Any, ...]]:
+    def _operators(self, tokens: Sequence[int]) -> Operators:
         engine = PlainEngine(self.decoder, self._contract, pages_for(len(tokens)))
-        engine.run(batch_of(self.decoder.architecture, tokens, scored=0))
-        calls = [layer.arguments for layer in self._deferred]
-        for layer in self._deferred:
-            layer.arguments = ()  # they lead back to the decoder, which a cycle would keep alive
-        return calls
+        return engine.prepare(batch_of(self.decoder.architecture, tokens, scored=0))
 
 
 def _load(read_weight: ReadWeight, prefix: str, module: nn.Module, *_: object) -> None:
-    names = [name for name in module.state_dict() if not name.startswith("layer_inputs")]
+    names = [n for n in module.state_dict() if not n.startswith(("layers.", "layer_inputs."))]
     weights = {name: read_weight(prefix + name) for name in names}
     module.load_state_dict(weights, strict=False, assign=True)
 
