@@ -1,4 +1,4 @@
-"""The one call that every model answers, on every back end. docs/design.md spells it out."""
+"""The engine interface: one call, the same for every model and back end. See docs/design.md."""
 
 import math
 import struct
@@ -20,27 +20,27 @@ NO_FEATURES: Features = np.empty((0, 0), np.float32)
 
 
 class HeadRows(NamedTuple):
-    """What a draft head takes besides tokens."""
+    """A draft head's inputs, besides its tokens."""
 
-    features: Features  # for the segment's first rows
-    parent_hidden: Features  # for all of its rows; a block drafter's has no columns
-
-
-NONE = -1  # for an update's row or entry
-ZERO_STATE = -1  # Above it are the slots that last. Below it is a stack, which lasts for one call.
+    features: Features  # The target's features, for the segment's first rows.
+    parent_hidden: Features  # One row for each token. For a block drafter it has no columns.
 
 
-class Update(NamedTuple):
+NONE = -1  # A state update has no row, or no entry.
+ZERO_STATE = -1  # Higher numbers are lasting slots. Lower ones are a stack that lasts one call.
+
+
+class StateUpdate(NamedTuple):
     """Advances each recurrent layer's state by one token."""
 
-    row: int  # which gives the input and gets the result. Without one, the entry is replayed
-    entry: int  # of the tail, which keeps the row's input
+    row: int  # The row that gives the input and gets the result, or NONE to replay the entry.
+    entry: int  # The tail entry that keeps the row's input.
     source: int
     destination: int
 
 
 class Level(NamedTuple):
-    """Of a tree that an engine grows: the likeliest `nodes` among each parent's best `children`."""
+    """One level of a draft tree. Each parent proposes `children`; the likeliest `nodes` stay."""
 
     children: int
     nodes: int
@@ -50,16 +50,24 @@ Beam = tuple[Level, ...]
 
 
 class Grown(NamedTuple):
-    """Such a tree. Its root has place 0, and the levels follow."""
+    """A draft tree that the engine grew. Its root has index 0, and the levels follow in order."""
 
-    sources: list[int]  # of the nodes from place 1: the parent's place x GROWN_CHILDREN + a rank
-    tokens: list[list[int]]  # the best after each place
+    sources: list[int]  # For each node but the root: its parent's index x GROWN_CHILDREN + rank.
+    tokens: list[list[int]]  # The likeliest next tokens after each node.
     probabilities: list[list[float]]
 
 
-# How an engine samples at one position: a PCG64's state and increment, then 1 / temperature, top-k,
-# top-p and min-p. All zeros leaves the logits as they are.
+# A *draw* tells an engine how to sample one position: a PCG64's state and increment, then
+# 1 / temperature, top-k, top-p and min-p. A draw of all zeros leaves the logits as they are.
 DRAW_FORMAT = struct.Struct("<16s16sfiff")
+
+
+class Placement(NamedTuple):
+    """Where a segment's rows lie in the pages of the layers with a sliding window."""
+
+    slots: Sequence[int]
+    pages: Sequence[int]
+    moves: Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,26 +77,25 @@ class Segment:
     tokens: Sequence[int]
     positions: Sequence[int]
     slots: Sequence[int]
-    masks: Sequence[int]  # bit n: the row sees the n-th entry after the prefix
+    masks: Sequence[int]  # Bit n is set if the row sees the n-th entry after the prefix.
     prefix_len: int
     pages: Sequence[int]
     moves: Sequence[tuple[int, int]]
-    scored: int  # how many rows, from the last one back, get logits
-    window: "Segment | None" = None  # the same rows, in the sliding windows' own pages
+    scored: int  # This many rows at the end get logits.
+    window: Placement | None = None
     head: HeadRows | None = None
-    updates: Sequence[Update] = ()  # if the model has recurrent layers
-    # For a `Chooser`. A beam grows from its end. Each scored row, then each level, has a draw.
-    beam: Beam | None = None
-    draws: bytes = b""
+    updates: Sequence[StateUpdate] = ()
+    beam: Beam | None = None  # If the engine grows the tree itself: the levels below the last row.
+    draws: bytes = b""  # If the engine samples: a draw for each scored row, then for each level.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """One call's values for the contract's inputs, by their names."""
+    """The inputs of one call. Each tensor has the name that the contract gives it."""
 
     input_ids: Indices
     positions: Indices
-    slots: Indices  # -1 marks a dead row
+    slots: Indices  # -1 marks a padding row.
     tree_mask: Indices
     row_starts: Indices
     prefix_lens: Indices
@@ -99,16 +106,16 @@ class Batch:
     window_page_table: Indices | None = None
     window_moves: Indices | None = None
     updates: Indices | None = None
-    # For a draft head. An id is a row's place in `features_in` or `logit_rows`, from 1, or else 0.
+    # A draft head's inputs. An id is a row's index in `features_in` or `logit_rows` plus 1, or 0.
     features_in: Features | None = None
     parent_hidden: Features | None = None
     feature_ids: Indices | None = None
     scored_ids: Indices | None = None
-    beam: Beam | None = None  # the same for all sequences
+    beam: Beam | None = None  # All sequences of a call grow the same levels.
     draws: bytes = b""
 
     def index(self, name: str) -> Indices:
-        """Without pages of their own, windowed layers use the same ones as the others."""
+        """Returns an input by name. Windowed layers without a pool use the full-attention pages."""
         own: Indices | None = getattr(self, name)
         return self.index(name.removeprefix(WINDOW)) if own is None else own
 
@@ -169,7 +176,7 @@ def _head_inputs(segments: Sequence[Segment], scored: Sequence[range]) -> dict[s
     }
 
 
-def _pool_indices(segments: Sequence[Segment], pool: str) -> dict[str, Any]:
+def _pool_indices(segments: Sequence[Segment | Placement], pool: str) -> dict[str, Any]:
     width = max(len(s.pages) for s in segments)
     table = [[*s.pages, *[-1] * (width - len(s.pages))] for s in segments]
     return {
@@ -192,39 +199,38 @@ class Candidates(NamedTuple):
 
 
 class Scores(Protocol):
-    """A call's R rows of logits. They stay with the engine, and last until its next call."""
+    """A call's logits. They stay in the engine's memory, and are valid until its next call."""
 
     def argmax(self, index: int) -> int:
-        """One row's best token; the lowest wins a tie. It raises if the row has no finite best."""
+        """Returns a row's best token, the lowest in a tie. Raises if its logit is not finite."""
 
     def top_k(self, k: int, vocab_size: int) -> list[Candidates]:
-        """Each row's best k tokens below `vocab_size`."""
+        """Returns each row's best k tokens below `vocab_size`."""
 
     def row(self, index: int) -> Logits:
-        """One row's logits."""
+        """Returns one row's logits."""
 
     def features(self) -> Features:
-        """The call's `features_out`, if its contract has that."""
+        """Returns the call's `features_out`, if the model's contract has that output."""
 
     def drawn(self, index: int) -> int:
-        """The token that was sampled from a row which had a draw."""
-        raise TypeError("only a Chooser draws")
+        """Returns the token that the engine sampled from a row that had a draw."""
+        raise TypeError("only a DeviceSampler draws")
 
     def grown(self, index: int) -> Grown:
-        """The tree below a row which had a beam. Such a call gives nothing else."""
-        raise TypeError("only a Chooser grows")
+        """Returns the tree that the engine grew below a row. Such a call gives nothing else."""
+        raise TypeError("only a DeviceSampler grows")
 
 
 def best_token(logits: Logits) -> int:
-    token = int(logits.argmax())  # the first NaN, if there is one
+    token = int(logits.argmax())  # If there is a NaN, this finds it.
     if not math.isfinite(logits[token]):
         raise non_finite_logits()
     return token
 
 
 class Engine(Protocol):
-    # Time spent in the back end so far, which a benchmark sets against Python's.
-    busy_seconds: float
+    busy_seconds: float  # The time spent in the back end, which benchmarks compare with Python's.
 
     def run(self, batch: Batch) -> Scores:
         """Applies the moves, writes the rows' keys and values in place, and scores the rows."""
@@ -232,26 +238,25 @@ class Engine(Protocol):
 
 @runtime_checkable
 class Stage(Engine, Protocol):
-    """Runs a range of layers."""
+    """An engine that runs a range of layers, as one stage of a pipeline."""
 
-    # A buffer of a call's rows for each hidden input and output in the model's contract. It lies
-    # on the engine's device, and suits `torch.as_tensor`.
+    # A buffer on the device for each hidden input and output. `torch.as_tensor` accepts it.
     hidden: Mapping[str, Any]
 
 
 @runtime_checkable
 class Pipeline(Engine, Protocol):
-    """Each of its stages can work on another batch."""
+    """An engine whose stages can each work on a different batch."""
 
     stages: int
 
     def start(self, batch: Batch) -> Callable[[], Scores]:
-        """Returns at once, with the way to finish the batch. Finish batches in this order."""
+        """Returns a function that finishes the batch. Batches must finish in starting order."""
 
 
 @runtime_checkable
-class Chooser(Engine, Protocol):
-    """Chooses tokens where the logits lie, so that the host need not wait for them."""
+class DeviceSampler(Engine, Protocol):
+    """An engine that can sample tokens and grow draft trees, so that no logits reach the host."""
 
     draws: bool
     grows: bool

@@ -1,1 +1,1 @@
-"""Runs rows on an engine: the pages of the KV cache, block tables, and batching."""
+"""Runs rows on an engine: the paged cache, each sequence's cache groups, and batching."""

@@ -12,8 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 from specc.runtime.engines.base import Candidates, Features, Grown, Logits, Scores, Segment
 from specc.runtime.execution.runner import Runner
 
-# Calls of one turn go together, and the lowest turn goes first. It is a level of the trees, and a
-# drafter's name.
+# A turn is a tree level and a drafter's name. Calls of one turn are batched, the lowest turn first.
 Turn = tuple[float, str]
 TARGETS_TURN: Turn = (math.inf, "")
 
@@ -26,7 +25,7 @@ class Call(NamedTuple):
 
 Key = TypeVar("Key")
 Outcome = TypeVar("Outcome")
-# Scores last until the task's next yield.
+# The scores that a task is sent are valid until its next yield.
 Task = Generator[Call, Scores, Outcome]
 
 
@@ -79,10 +78,10 @@ class MicroBatch(Generic[Key, Outcome]):
 
 
 def _next_group(calls: Mapping[Key, Call]) -> Iterator[Key]:
-    """As many calls of the lowest turn as an engine takes at once."""
+    """Yields as many calls of the lowest turn as the engine takes in one pass."""
     turn, runner, first = min(calls.values(), key=lambda call: call.turn)
     due = [key for key, c in calls.items() if c.turn == turn and c.segment.beam == first.beam]
-    # Padding may double the sequences, and a spare one gets each level's rows too.
+    # Padding may double the sequences, and each padding sequence gets a level's rows too.
     level_rows = 2 * max((level.nodes for level in first.beam or ()), default=0)
     rows = moves = 0
     for count, key in enumerate(due[: runner.limits.sequences]):
@@ -119,5 +118,5 @@ class _OwnScores:
         return self._scores.row(self._rows[index])
 
     def features(self) -> Features:
-        """A draft head's, which has them for its scored rows."""
+        """Only a draft head's task calls this. A head gives features for its scored rows."""
         return self._scores.features()[self._rows.start : self._rows.stop]

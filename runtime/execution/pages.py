@@ -4,11 +4,15 @@ import heapq
 from collections import Counter, OrderedDict
 
 from specc.runtime.bundle.contract import RecurrentRoom
+from specc.runtime.execution.features import FeaturePages
 from specc.runtime.limits import MAX_SEQUENCES
 
 
 class PagePool:
-    """A page is free, in use by one sequence or more, or cached: hashed, and kept for reuse."""
+    """A page is free, in use by one sequence or more, or cached: hashed, and kept for reuse.
+
+    A model's pool has the full-attention pages, and holds what its other cache groups draw on.
+    """
 
     def __init__(
         self,
@@ -17,19 +21,21 @@ class PagePool:
         window: int = 0,
         recurrent: bool = False,
         max_sequences: int = MAX_SEQUENCES,
+        features: FeaturePages | None = None,
     ) -> None:
-        """With `max_cached` 0, no page is ever shared. A `window` adds a pool for its layers."""
+        """If `max_cached` is 0, no page is ever shared."""
         self.pages = pages
         self.window = window
         self.window_pool = PagePool(pages, max_cached) if window else None
         self.state_pools = StatePools(pages, max_cached > 0) if recurrent else None
         self.max_sequences: int = self.state_pools.own.pages if self.state_pools else max_sequences
-        self.peak = 0  # the most that were ever in use or cached
+        self.features = features
+        self.peak = 0  # The most pages that were ever in use or cached.
+        self.by_hash: dict[bytes, int] = {}
         self._max_cached = max_cached
         self._free = list(range(pages))
         self._ref_counts: Counter[int] = Counter()
-        self._cached: OrderedDict[int, None] = OrderedDict()  # the longest unused first
-        self._by_hash: dict[bytes, int] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # The least recently used is first.
         self._hashes: dict[int, bytes] = {}
 
     @property
@@ -46,10 +52,10 @@ class PagePool:
 
     @property
     def available(self) -> int:
-        return self.free + self.cached
+        return len(self._free) + len(self._cached)
 
     def allocate(self) -> int:
-        """The lowest free page, so that memory which was never needed is never touched."""
+        """Takes the lowest free page, so that memory which was never needed is never touched."""
         if not self._free:
             self._evict()
         page = heapq.heappop(self._free)
@@ -57,19 +63,17 @@ class PagePool:
         self.peak = max(self.peak, self.pages - self.free)
         return page
 
-    def holds(self, page_hash: bytes) -> bool:
-        return page_hash in self._by_hash
-
-    def acquire(self, page_hash: bytes) -> int | None:
-        """The page with this hash, if there is one. It must not be written to."""
-        if (page := self._by_hash.get(page_hash)) is not None:
-            self._cached.pop(page, None)
-            self._ref_counts[page] += 1
+    def acquire(self, page_hash: bytes) -> int:
+        """Takes a share of the page with this hash, which must not be written to."""
+        self._cached.pop(page := self.by_hash[page_hash], None)
+        self._ref_counts[page] += 1
         return page
 
     def register(self, page: int, page_hash: bytes) -> None:
-        if self._max_cached and page_hash not in self._by_hash:
-            self._by_hash[page_hash], self._hashes[page] = page, page_hash
+        """Lets others find a full page. It replaces an unused copy, as a partial match leaves."""
+        self.forget(page_hash)
+        if self._max_cached and page_hash not in self.by_hash:
+            self.by_hash[page_hash], self._hashes[page] = page, page_hash
 
     def release(self, page: int) -> None:
         self._ref_counts[page] -= 1
@@ -85,22 +89,22 @@ class PagePool:
 
     def forget(self, page_hash: bytes) -> None:
         """Frees the page with this hash, unless it is in use."""
-        if (page := self._by_hash.get(page_hash, -1)) in self._cached:
+        if (page := self.by_hash.get(page_hash, -1)) in self._cached:
             self._cached.move_to_end(page, last=False)
             self._evict()
 
     def _evict(self) -> None:
         page, _ = self._cached.popitem(last=False)
-        del self._by_hash[self._hashes.pop(page)]
+        del self.by_hash[self._hashes.pop(page)]
         heapq.heappush(self._free, page)
 
 
 class StatePools:
-    """For recurrent layers. Their slots and entries are handed out like pages."""
+    """The state slots and tail entries of recurrent layers, which are handed out like pages."""
 
     def __init__(self, pages: int, shares: bool) -> None:
         room = RecurrentRoom.beside(pages)
         self.shares = shares
-        self.own = PagePool(room.sequences)  # the first slots; the snapshots follow
+        self.own = PagePool(room.sequences)  # These slots come before the snapshots'.
         self.snapshots = PagePool(room.snapshots, max_cached=room.snapshots)
         self.tail = PagePool(room.tail_entries)

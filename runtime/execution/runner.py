@@ -1,6 +1,6 @@
-"""One model, ready to run: its engine, its pool of pages, and what its passes cost."""
+"""A runner holds one loaded model: its engine, its page pool, and what its passes cost."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -11,7 +11,15 @@ from numpy.typing import NDArray
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import Backend
-from specc.runtime.engines.base import Batch, Borrower, Chooser, Engine, Pipeline, Scores, Segment
+from specc.runtime.engines.base import (
+    Batch,
+    Borrower,
+    DeviceSampler,
+    Engine,
+    Pipeline,
+    Scores,
+    Segment,
+)
 from specc.runtime.execution.costs import costs_of
 from specc.runtime.execution.features import FeaturePages
 from specc.runtime.execution.pages import PagePool
@@ -27,6 +35,9 @@ class Runner:
         engine: Engine,
         cache: CacheOptions = UNSHARED,
         limits: CallLimits = SMALL_CALLS,
+        is_streamed: bool = False,
+        features: FeaturePages | None = None,
+        host_tensors: Mapping[str, NDArray[Any]] | None = None,
     ) -> None:
         self.model = model
         self.engine = engine
@@ -35,28 +46,27 @@ class Runner:
         kept = pages_for(cache.tokens or PREFIX_CACHE_TOKENS) if cache.prefix_sharing else 0
         window = model.architecture.get("pooled_window", 0)
         recurrent = bool(model.architecture.get("mixers"))
-        self.pool = PagePool(
-            cache.pages(model.context_length), kept, window, recurrent, limits.sequences
-        )
+        pages = cache.pages(model.context_length)
+        self.pool = PagePool(pages, kept, window, recurrent, limits.sequences, features)
         self.context_length = min(model.context_length, cache.tokens or model.context_length)
         self.prefix_sharing = cache.prefix_sharing
-        self.tree_nodes = cache.tree_nodes  # of one request
+        self.tree_nodes = cache.tree_nodes  # The most nodes in one request's tree.
         is_cramped = cache.tree_nodes < MAX_TREE_NODES
         self.limits = limits._replace(tree_nodes=cache.tree_nodes) if is_cramped else limits
-        self.draws = isinstance(engine, Chooser) and engine.draws
-        self.grows = isinstance(engine, Chooser) and engine.grows
+        self.draws = isinstance(engine, DeviceSampler) and engine.draws
+        self.grows = isinstance(engine, DeviceSampler) and engine.grows
         self.head_tokens = np.array(model.head_tokens, np.int32) if model.head_tokens else None
         self.costs = costs_of(model)
         self.passes = 0
-        self.is_streamed = False
-        self.features: FeaturePages | None = None  # of a target that has draft heads
-        self.host_tensors: dict[str, NDArray[Any]] = {}
+        self.is_streamed = is_streamed  # Whether a pass loads layers that do not fit in memory.
+        self.features = features  # Only a target with draft heads has them.
+        self.host_tensors = host_tensors or {}
 
     def run(self, *segments: Segment) -> Scores:
         return self.start(*segments)()
 
     def start(self, *segments: Segment) -> Callable[[], Scores]:
-        """Returns the way to finish the pass. Only a pipeline works on it in the meantime."""
+        """Returns a function that finishes the pass. Only a pipeline works on it before that."""
         batch = Batch.pack(segments)
         finish = self._pipeline.start(batch) if self._pipeline else partial(self.engine.run, batch)
         return partial(self._finish, batch, finish)
@@ -65,7 +75,7 @@ class Runner:
         start = perf_counter()
         scores = finish()
         if self.features:
-            self.features.write(batch, scores.features())
+            self.features.write(batch.slots, scores.features())
         levels = [len(batch.prefix_lens) * level.nodes for level in batch.beam or ()]
         passes = 1 + len(levels)
         rows = (len(batch.slots) + sum(levels)) // passes
@@ -83,7 +93,7 @@ class Runner:
 
 
 def open_runners(bundle: Bundle, backend: Backend) -> list[Runner]:
-    """The target's, then the drafters'."""
+    """Opens the target, and then each drafter."""
     runners = [open_runner(bundle, model, backend) for model in bundle.manifest.models]
     for runner in runners:
         if runner.model.contract.borrowed:
@@ -93,11 +103,8 @@ def open_runners(bundle: Bundle, backend: Backend) -> list[Runner]:
 
 
 def open_runner(bundle: Bundle, model: ModelEntry, backend: Backend) -> Runner:
-    cache = backend.plan.cache
-    pages = cache.pages(model.context_length)
-    runner = Runner(model, backend.open(bundle, model, pages), cache, backend.plan.limits)
-    runner.is_streamed = bool(backend.plan.streamed_layers(model))
-    if model.contract.host_states:
-        runner.features = FeaturePages(model, pages)
-    runner.host_tensors = {name: bundle.tensor(model, t) for name, t in model.host_tensors.items()}
-    return runner
+    plan, pages = backend.plan, backend.plan.cache.pages(model.context_length)
+    engine, is_streamed = backend.open(bundle, model, pages), bool(plan.streamed_layers(model))
+    features = FeaturePages(model, pages) if model.contract.host_states else None
+    tensors = {name: bundle.tensor(model, entry) for name, entry in model.host_tensors.items()}
+    return Runner(model, engine, plan.cache, plan.limits, is_streamed, features, tensors)

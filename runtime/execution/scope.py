@@ -1,4 +1,4 @@
-"""Who may reuse what a request leaves behind: its pages, its drafts and its compiled grammar."""
+"""A scope says who may reuse a request's pages, draft history and compiled grammar."""
 
 import hashlib
 import secrets
@@ -11,13 +11,11 @@ _SALT_BYTES = 32
 class Scope(NamedTuple):
     salt: bytes  # The request's pages are cached under it.
     readable: tuple[bytes, ...] = ()  # It may also reuse the pages under these, but adds none.
-    is_private: bool = (
-        False  # No other request has its salt, so nothing but pages is worth keeping.
-    )
+    is_private: bool = False  # No other request has its salt, so only its pages are kept.
 
     @classmethod
     def named(cls, cache_salt: str | None) -> "Scope":
-        """Shared by all requests that give this `cache_salt`, or by all that give none."""
+        """Returns the scope of all requests that give this `cache_salt`, or that give none."""
         name = (cache_salt or "").encode(errors="surrogatepass")
         return cls(hashlib.blake2b(name, digest_size=_SALT_BYTES).digest())
 

@@ -1,72 +1,74 @@
-"""One sequence's recurrent state: where it lies, and the updates that each call makes to it.
+"""The cache group of recurrent layers: where a state lies, and how each pass updates it.
 
 A tree never changes the state. Its nodes leave their inputs in the tail, and the next call replays
 the accepted ones. Only a snapshot at the end of a page lets another sequence start from there.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from specc.runtime.engines.base import NONE, ZERO_STATE, Update
+from specc.runtime.engines.base import NONE, ZERO_STATE, StateUpdate
+from specc.runtime.execution.groups import CacheGroup, SegmentFields
 from specc.runtime.execution.pages import StatePools
 from specc.runtime.limits import PAGE_SIZE
 
 
-class StateTable:
+class RecurrentState(CacheGroup):
     def __init__(self, pools: StatePools) -> None:
         self._pools = pools
         self._snapshots = _Snapshots(pools)
-        self._slot: int | None = None  # its own
-        self._state = ZERO_STATE  # where the newest lies: there, or in a snapshot
-        self._length = 0  # the tokens that it has taken in
-        self._parents: list[int] = []  # of the rows since the last commit
-        self._certain = 0  # the first of those, which advanced the state at once
-        self._entries: list[int] = []  # of the tail: for the other rows, and then spare ones
-        self._accepted: list[int] = []  # entries that are yet to be replayed
+        self._slot: int | None = None  # The sequence's own slot.
+        self._state = ZERO_STATE  # The newest state's slot: its own, or a snapshot's.
+        self._length = 0  # How many tokens that state has taken in.
+        self._parents: list[int] = []  # The parent of each row since the last commit.
+        self._certain = 0  # How many of those rows advanced the state at once.
+        self._entries: list[int] = []  # Tail entries for the other rows, and then spare ones.
+        self._accepted: list[int] = []  # The entries that the next pass must replay.
 
-    def match(self, hashes: Sequence[bytes], tokens: int) -> int:
-        """Starts from the last of a text's cached pages that has a snapshot, and counts them."""
-        pages, self._state = self._snapshots.match(hashes, tokens)
+    def match(self, hashes: Sequence[bytes]) -> Iterable[int]:
+        cached = self._pools.snapshots.by_hash
+        return [pages for pages, page_hash in enumerate(hashes, 1) if page_hash in cached]
+
+    def resume(self, hashes: Sequence[bytes], pages: int, tokens: int) -> None:
+        self._state = self._snapshots.resume(hashes, pages, tokens)
         self._length = pages * PAGE_SIZE
-        return pages
 
-    def room(self, sharers: int) -> int:
-        """The nodes that it could have, if so many sequences shared the free entries."""
+    def room(self, prefix_len: int, sharers: int) -> int:
         return len(self._entries) + -(-self._pools.tail.available // sharers)
 
-    def reserve(self, nodes: int) -> bool:
-        """It keeps one entry from the start, so a root always has room."""
-        if max(nodes, 1) > self.room(1) or (self._slot is None and not self._pools.own.available):
-            return False
+    def can_reserve(self, entries: int, nodes: int, spare_pages: int) -> bool:
+        has_slot = self._slot is not None or self._pools.own.available > 0
+        return has_slot and max(nodes, 1) <= len(self._entries) + self._pools.tail.available
+
+    def reserve(self, entries: int, nodes: int) -> None:
+        """Keeps at least one tail entry, so that a root always has room."""
         if self._slot is None:
             self._slot = self._pools.own.allocate()
         while len(self._entries) < max(nodes, 1):
             self._entries.append(self._pools.tail.allocate())
-        return True
 
-    def extend(self, parents: Sequence[int], certain: int) -> list[Update]:
-        """The updates for these rows, after those of the last commit."""
+    def extend(self, entries: range, parents: Sequence[int], certain: int) -> SegmentFields:
         first = len(self._parents)
-        if not self.reserve(first + len(parents) - self._certain - certain):
+        if not self.can_reserve(0, nodes := first + len(parents) - self._certain - certain, 0):
             raise RuntimeError("the tail is full, and these rows had no entries reserved")
+        self.reserve(0, nodes)
         self._parents += parents
         self._certain += certain
         inputs = [(NONE, entry) for entry in self._accepted]
         inputs += [(row, NONE) for row in range(certain)]
         end, self._accepted = self._length + len(inputs), []
-        return [*(self._advance(*given, end) for given in inputs), *self._walk(first)]
+        return {"updates": [*[self._advance(*given, end) for given in inputs], *self._walk(first)]}
 
-    def commit(self, path: Sequence[int]) -> None:
+    def commit(self, prefix_len: int, path: Sequence[int]) -> None:
         if len(self._parents) > self._certain:
             self._accepted = [self._entries[n - self._certain] for n in path[self._certain :]]
             self._keep_entries(self._accepted or self._entries[:1])
         self._parents, self._certain = [], 0
 
-    def register(self, hashes: Sequence[bytes]) -> None:
-        """Offers its new snapshots to others. Call it right after the engine has run."""
+    def share(self, hashes: Sequence[bytes], first_new: int, prefix_len: int) -> None:
         self._snapshots.register(hashes, self._state)
 
-    def close(self) -> None:
+    def release(self) -> None:
         self._keep_entries([])
         self._snapshots.release()
         if self._slot is not None:
@@ -77,15 +79,15 @@ class StateTable:
             self._pools.tail.release(entry)
         self._entries = [*kept]
 
-    def _advance(self, row: int, entry: int, end: int) -> Update:
+    def _advance(self, row: int, entry: int, end: int) -> StateUpdate:
         assert self._slot is not None
         self._length += 1
         snapshot = self._snapshots.take(self._length, end)
         source, self._state = self._state, self._slot if snapshot is None else snapshot
-        return Update(row, entry, source, self._state)
+        return StateUpdate(row, entry, source, self._state)
 
-    def _walk(self, first: int) -> Iterator[Update]:
-        """Depth first over the new nodes and their ancestors, with the states on a stack.
+    def _walk(self, first: int) -> Iterator[StateUpdate]:
+        """Visits the new nodes and their ancestors depth first, with their states on a stack.
 
         A last child takes over its parent's level, so a chain needs only one.
         """
@@ -101,39 +103,39 @@ class StateTable:
         while todo:
             node, source, level = todo.pop()
             row = node - first if node >= first else NONE
-            yield Update(row, self._entries[node - self._certain], source, level)
+            yield StateUpdate(row, self._entries[node - self._certain], source, level)
             for place, child in enumerate(children[node]):
                 todo.append((child, level, level - 1 if place else level))
 
 
 class _Snapshots:
-    """Takes them where a later text is likely to part from this one.
+    """Saves a sequence's state where a later text is likely to diverge from it.
 
-    That is where this one parted from an earlier text, at the last two pages of its prompt, since a
-    template may rewrite the prompt's end, and at the last page of its answer so far.
+    That is where it diverged from an earlier text; at the last two pages of its prompt, since a
+    chat template may rewrite the prompt's end; and at the last page of its answer so far.
     """
 
     def __init__(self, pools: StatePools) -> None:
         self._pool = pools.snapshots
         self._first_slot = pools.own.pages
         self._shares = pools.shares
-        self._wanted: list[int] = []  # each as a number of pages
+        self._wanted: list[int] = []  # Where in the prompt to take them, in pages.
         self._held: list[int] = []
-        self._unhashed: dict[int, int] = {}  # those of them that it has written, by their pages
+        self._unhashed: dict[int, int] = {}  # The held ones that are new, by their page counts.
         self._answers_hash = b""
 
-    def match(self, hashes: Sequence[bytes], tokens: int) -> tuple[int, int]:
+    def resume(self, hashes: Sequence[bytes], pages: int, tokens: int) -> int:
+        """Returns the slot of the state after the first `pages` pages."""
         if self._shares:
             last = (tokens - 1) // PAGE_SIZE
             self._wanted = [len(hashes), last - 1, last]
-        for pages in range(len(hashes), 0, -1):
-            if (snapshot := self._pool.acquire(hashes[pages - 1])) is not None:
-                self._held.append(snapshot)
-                return pages, self._first_slot + snapshot
-        return 0, ZERO_STATE
+        if not pages:
+            return ZERO_STATE
+        self._held.append(snapshot := self._pool.acquire(hashes[pages - 1]))
+        return self._first_slot + snapshot
 
     def take(self, length: int, end: int) -> int | None:
-        """A slot for the state after `length` tokens, in a call that goes on to `end`."""
+        """Returns a slot if the state after `length` tokens is wanted. The pass ends at `end`."""
         pages, offset = divmod(length, PAGE_SIZE)
         if offset or not (self._wanted and self._pool.available):
             return None

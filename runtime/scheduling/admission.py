@@ -1,4 +1,4 @@
-"""Who has a place in the batch and pages in the cache, and who waits for them.
+"""Admission and preemption: which requests hold pages in the cache, and which wait.
 
 A client is the requests that were submitted together, such as the `n` choices of one call. Clients
 stand in a line, and one goes to its back whenever a request of its ends. A client's oldest running
@@ -16,24 +16,24 @@ from specc.runtime.execution.pages import PagePool
 from specc.runtime.options import pages_for
 from specc.runtime.speculation.decode import Request, Step
 
-_SPARE_PAGES = 2  # for each running request to grow into, or a newcomer would soon be preempted
-_LOOKAHEAD = 128  # clients; so a step's work does not grow with the queue
+_SPARE_PAGES = 2  # Kept free for each running request, or a new one would soon be preempted.
+_LOOKAHEAD = 128  # A step looks at this many waiting clients, however long the queue is.
 
 
 @dataclass(eq=False)
 class Client:
-    place: int  # in the line
+    place: int  # The client with the lowest is first in line.
     waiting: deque[Request]
-    running: list[Request] = field(default_factory=list)  # the oldest first
+    running: list[Request] = field(default_factory=list)  # The oldest is first.
 
 
 class Admission:
     def __init__(self, pool: PagePool) -> None:
         self.client_of: dict[Request, Client] = {}
-        self.running: dict[Request, None] = {}  # the oldest first
-        self.in_flight: dict[Request, Task[Step | None]] = {}  # those of them in a pipeline
-        self.queue: OrderedDict[Client, None] = OrderedDict()  # those with a waiting request
-        self.failures: dict[Request, Exception] = {}  # removed, and yet to be reported
+        self.running: dict[Request, None] = {}  # The oldest is first.
+        self.in_flight: dict[Request, Task[Step | None]] = {}  # Their passes are under way.
+        self.queue: OrderedDict[Client, None] = OrderedDict()  # These have a waiting request.
+        self.failures: dict[Request, Exception] = {}  # These are removed, but not yet reported.
         self.preemptions = 0
         self._pool = pool
         self._places = count()
@@ -56,7 +56,7 @@ class Admission:
 
     @contextmanager
     def alone(self, request: Request) -> Iterator[None]:
-        """What raises inside it ends only this request."""
+        """An exception inside this context fails only this request."""
         try:
             yield
         except Exception as error:
@@ -67,11 +67,11 @@ class Admission:
         self.remove(request)
 
     def candidates(self) -> list[Client]:
-        """Those with the fewest running requests come first, and then the line decides."""
+        """Returns waiting clients, by their number of running requests and then by the line."""
         return sorted(islice(self.queue, _LOOKAHEAD), key=lambda c: (len(c.running), c.place))
 
     def admit(self, client: Client) -> Request | None:
-        """Its next request, if there is room. One that has none running can make room."""
+        """Admits the client's next request if it fits. A client with none running may preempt."""
         request = client.waiting[0]
         with self.alone(request):
             while not self._has_entered(request):
@@ -96,7 +96,7 @@ class Admission:
         return self._pool.available > before
 
     def preempt(self) -> None:
-        """A client's extra request goes first, and then the last client in the line."""
+        """Preempts the newest request of the client that runs most, or else is last in line."""
 
         def dispensability(client: Client) -> tuple[int, int]:
             return len(client.running), client.place
@@ -106,7 +106,7 @@ class Admission:
         del self.running[request]
         client.waiting.appendleft(request)
         self.queue[client] = None
-        self.queue.move_to_end(client, last=False)  # so that it stays in sight
+        self.queue.move_to_end(client, last=False)  # This keeps it within the lookahead.
         self.preemptions += 1
         self._release(request)
 
@@ -119,7 +119,7 @@ class Admission:
 
     def _has_entered(self, request: Request) -> bool:
         spare = _SPARE_PAGES * len(self.running)
-        # It spares a prompt that cannot fit from being hashed again in every step.
+        # Without this estimate, a prompt that cannot fit would be hashed again in every step.
         fits = pages_for(request.expected_prefill) - 1 <= self._pool.available - spare
         return (
             len(self.running) < self._pool.max_sequences

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from specc.runtime.execution.batching import MicroBatch, Task
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.scope import Scope
+from specc.runtime.execution.sequence import ExtraKey
 from specc.runtime.limits import (
     LEAST_SHARE_ROWS,
     MAX_AUTO_DEPTH,
@@ -34,9 +35,11 @@ class Scheduler:
         self.target = target
         self.drafters = drafters
         self.admission = Admission(target.pool)
-        self.expects_company = False  # a server's does, and a newcomer must wait out a step
+        self.expects_company = (
+            False  # Servers set it, so a new request never waits long for a step.
+        )
         self._drafting = Drafting(target, drafters)
-        self._last_rows: Counter[Client] = Counter()  # of each client's trees
+        self._last_rows: Counter[Client] = Counter()  # Each client's tree rows in the last step.
         self._started: deque[MicroBatch[Request, Step | None]] = deque()
 
     @property
@@ -57,17 +60,18 @@ class Scheduler:
         options: Options,
         guide: Guide | None = None,
         scope: Scope | None = None,
+        extra_keys: Sequence[ExtraKey] = (),
     ) -> Request:
-        """It runs once it is added. By default its scope is the one that its `cache_salt` names."""
+        """Makes a request, which runs once it is added. Its default scope is its `cache_salt`'s."""
         scope = scope or Scope.named(options.cache_salt)
         verifier = verifier_for(
             options, len(prompt), self.target.model.vocab_size, self.target.draws
         )
-        shape, drafters = self._drafting.plan(options, verifier, scope)
-        return Request(self.target, prompt, options, scope, verifier, shape, drafters, guide)
+        plan = self._drafting.plan(options, verifier, scope)
+        return Request(self.target, prompt, options, scope, verifier, *plan, guide, extra_keys)
 
     def add(self, *requests: Request) -> None:
-        """They count as one client."""
+        """Queues the requests, which count as one client."""
         self.admission.add(requests)
 
     def remove(self, request: Request) -> None:
@@ -76,10 +80,10 @@ class Scheduler:
             self._started.popleft().finish()
 
     def step(self) -> dict[Request, Step | Exception | None]:
-        """One pass of the target, over the trees and one chunk of prompts.
+        """Runs one pass of the target, over the trees and one chunk of prompts.
 
         A request that is still in prefill gets None. One that gets an exception has been removed.
-        Remove those that have finished. A pipeline goes on with other requests between two steps.
+        The caller removes finished ones. A pipeline works on other requests between two steps.
         """
         while len(self._started) < self.target.stages and (tasks := self._tasks()):
             self.admission.in_flight |= tasks
@@ -112,12 +116,12 @@ class Scheduler:
         return {request: outcomes[request] for request in own}
 
     def _idle(self, decoding: bool) -> list[Request]:
-        """The running requests that are in no pass: those that decode, or those in prefill."""
+        """Returns the running requests that are in no pass, and either decode or prefill."""
         in_flight = self.admission.in_flight
         return [r for r in self.running if r.decoding == decoding and r not in in_flight]
 
     def _reserve_roots(self) -> None:
-        """Only a lack of room for one token preempts. A tree shrinks to the room that is left."""
+        """Preempts only where a single token has no room. A tree shrinks to fit instead."""
         for request in self._idle(decoding=True):
             with self.admission.alone(request):
                 while request.decoding and not request.reserve_root():
@@ -125,8 +129,8 @@ class Scheduler:
                         self.admission.preempt()
 
     def _trees(self, chunks: Mapping[Request, int]) -> tuple[dict[Request, BatchLoad], BatchLoad]:
-        """The requests that decode in this step, each with the limits of its own tree."""
-        stages = self.target.stages  # each takes an equal part of the requests
+        """Returns the tree limits of each request that decodes in this step, and of the batch."""
+        stages = self.target.stages  # Each stage takes an equal part of the requests.
         most = -(-sum(request.decoding for request in self.running) // stages)
         decoding = self._by_client(self._idle(decoding=True)[:most])
         requests = -(-min(len(self.admission.client_of), self.target.pool.max_sequences) // stages)
@@ -152,7 +156,7 @@ class Scheduler:
     def _fair_loads(
         self, decoding: dict[Client, list[Request]], chunks: Mapping[Request, int], load: BatchLoad
     ) -> dict[Request, BatchLoad]:
-        """Clients that all ask for the same get it. Only one that asks for more is cut."""
+        """If all clients ask for the same tree, it is not cut. Only larger demands are."""
         demands = []
         for first, *others in decoding.values() if len(decoding) > 1 else ():
             with self.admission.alone(first):
@@ -170,7 +174,7 @@ class Scheduler:
         return {request: load._replace(max_nodes=most) for request, most in nodes.items()}
 
     def _share(self, other_rows: int) -> int:
-        """The rows that would double the time of a pass of these."""
+        """Returns how many more rows would double the time of a pass of `other_rows` rows."""
         seconds = self.target.costs.seconds
         rows = bisect_right(
             range(other_rows, self.target.limits.rows), 2 * seconds(other_rows), key=seconds
@@ -178,9 +182,9 @@ class Scheduler:
         return max(rows, LEAST_SHARE_ROWS)
 
     def _chunks(self) -> dict[Request, int]:
-        """Prompts go in order, but a shorter one may have half of the rows, and a quick step.
+        """Splits this step's prefill rows among prompts, and admits requests while rows are left.
 
-        A request is admitted only when there are rows left for it.
+        Prompts go in order, but a shorter one may take half of the rows of a shortened step.
         """
         prefilling = self._idle(decoding=False)
         if not (prefilling or self.admission.queue):
@@ -211,13 +215,13 @@ class Scheduler:
     def _in_order(self, prefilling: Sequence[Request]) -> Iterator[Request]:
         yield from filter(self.running.__contains__, prefilling)
         clients = self.admission.candidates()
-        for client in clients:  # it grows, so that the clients take turns
+        for client in clients:  # The list grows, so that the clients take turns.
             if client.waiting and (request := self.admission.admit(client)):
                 yield request
                 clients.append(client)
 
     def _shorter_than(self, first: Request) -> Request | None:
-        """Another client's prompt that would otherwise wait for longer than its own prefill."""
+        """Finds another client's prompt that would wait for longer than its own prefill takes."""
         if first.pending_tokens <= self.target.limits.prefill_chunk:
             return None
         admission, own = self.admission, self.admission.client_of[first]

@@ -9,7 +9,7 @@ from specc.runtime.engines.base import Scores, Segment
 from specc.runtime.execution.batching import TARGETS_TURN, Call, Task
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.scope import Scope
-from specc.runtime.execution.sequence import NO_PARENT, KvSequence
+from specc.runtime.execution.sequence import NO_PARENT, ExtraKey, KvSequence
 from specc.runtime.options import Options
 from specc.runtime.results import TokenLogprobs
 from specc.runtime.speculation.draft import Draft
@@ -23,23 +23,23 @@ from specc.runtime.speculation.verifiers import Verifier
 
 @dataclass(frozen=True)
 class Step:
-    """One pass of the target that gave a request tokens."""
+    """The record of one pass of the target that gave a request new tokens."""
 
     draft: Draft
-    drafters: Sequence[str]  # those that could have been asked
-    scored: Sequence[int]  # the draft's nodes that had a row, depth first
-    path: Sequence[int]  # the accepted ones, from the root; a token was written after each
+    drafters: Sequence[str]  # The names of the drafters that could have been asked.
+    scored: Sequence[int]  # The draft's nodes that the target scored, depth first.
+    path: Sequence[int]  # The accepted nodes, from the root. A new token follows each.
     tokens: Sequence[int]
-    logprobs: Sequence[TokenLogprobs]  # empty unless asked for
+    logprobs: Sequence[TokenLogprobs]  # Empty unless the request asked for them.
 
     @property
     def winners(self) -> list[str | None]:
-        """Who drafted each token. The last is the target's own."""
+        """The drafter that proposed each token. The last token is the target's own."""
         return [*map(self.draft.winner, self.path[1:]), None]
 
 
 class Request:
-    """Tokens that grow up to `max_tokens` or the end of the context. It knows no end tokens."""
+    """Generates up to `max_tokens` or the end of the context. Its caller looks for end tokens."""
 
     def __init__(
         self,
@@ -51,17 +51,20 @@ class Request:
         shape: TreeShape,
         drafters: Sequence[Drafter],
         guide: Guide | None = None,
+        extra_keys: Sequence[ExtraKey] = (),
     ) -> None:
-        self.tokens = prompt  # replaced as it grows, so that several requests can share a prompt
-        self.decoding = False  # or else it is waiting, or in prefill
-        self.cached_tokens = 0  # of the prompt, which it found in the cache
+        if not all(0 <= position < len(prompt) for position, _ in extra_keys):
+            raise ValueError(f"an extra key lies outside the prompt's {len(prompt)} tokens")
+        self.tokens = prompt  # It is replaced, never changed, so requests can share a prompt.
+        self.decoding = False  # If not, it is waiting or in prefill.
+        self.cached_tokens = 0  # How many of the prompt's tokens it found in the prefix cache.
         self.was_admitted = False
-        self.prompt_logprobs: list[TokenLogprobs] = []  # from its second token on, if asked for
+        self.prompt_logprobs: list[TokenLogprobs] = []  # They start at the prompt's second token.
         self._prompt_len = len(prompt)
         # The last position of the context still predicts a token.
         self._end = min(len(prompt) + max(options.max_tokens, 1), target.context_length + 1)
         self._target = target
-        self._sequence = KvSequence(target.pool, scope)
+        self._sequence = KvSequence(target.pool, scope, extra_keys)
         self._logprobs = options.logprobs
         self._prompt_alternatives = options.prompt_logprobs
         self.guide = guide
@@ -87,18 +90,18 @@ class Request:
 
     @cached_property
     def expected_prefill(self) -> int:
-        """While it waits: the tokens that the cache lacked when this was first asked."""
+        """The tokens that a waiting request must prefill, by the cache as it was at first."""
         with closing(self._sequence):
             self._match_prefix()
             return self.pending_tokens
 
     def admit(self, spare_pages: int) -> bool:
-        """Takes its pages, shared where they can be, if that leaves enough to spare."""
+        """Matches a cached prefix and reserves the rest, if `spare_pages` would be left."""
         self._match_prefix()
         if not self._sequence.reserve(len(self.tokens), spare_pages):
             self._sequence.close()
             return False
-        if not self.was_admitted:  # after a preemption it finds its own pages
+        if not self.was_admitted:  # After a preemption it finds its own pages, which do not count.
             self.cached_tokens, self.was_admitted = self._sequence.prefix_len, True
         for drafter in self._drafters:
             drafter.admit(self.tokens, self._sequence)
@@ -111,7 +114,7 @@ class Request:
         return self._shape.max_nodes(load)
 
     def reserve_tree(self, load: BatchLoad, sharers: int) -> BatchLoad:
-        """Returns the load, with a tree that fits. To cut it after drafting would bias a sample."""
+        """Limits the tree to what fits, and reserves that. Cutting it later would bias samples."""
         room = self._sequence.room(sharers) - 1
         load = load._replace(max_nodes=min(load.max_nodes, room))
         load = load._replace(max_nodes=self._shape.max_nodes(load))
@@ -123,9 +126,9 @@ class Request:
         self._sequence.trim(len(self.tokens))
 
     def release(self) -> None:
-        """Gives up its pages. It can be admitted again, and then goes on with the same tokens."""
+        """Frees its cache. It can be admitted again, and then continues from the same tokens."""
         self.decoding = False
-        with ExitStack() as holders:  # each lets go, even if another raises
+        with ExitStack() as holders:  # Each is released, even if another raises.
             holders.callback(self._sequence.close)
             for drafter in self._drafters:
                 holders.callback(drafter.release)
@@ -184,7 +187,7 @@ class Request:
         count = self._prompt_alternatives or 0
         places = range(len(self.prompt_logprobs), min(start + rows, self._prompt_len - 1))
         for place in places:
-            scores.argmax(place - start)  # it refuses NaN
+            scores.argmax(place - start)  # This raises if the row holds NaN.
         return [token_logprobs(scores.row(p - start), self.tokens[p + 1], count) for p in places]
 
     def _score(self, segment: Segment) -> Task[Scores]:
@@ -194,7 +197,7 @@ class Request:
 
     def _verify(self, draft: Draft, rows: dict[int, int], scores: Scores) -> Step:
         new = self._verifier.walk(draft, rows, scores)
-        self.tokens = [*self.tokens, *new]  # a new list: the draft keeps the old one
+        self.tokens = [*self.tokens, *new]  # The draft keeps the old list.
         if self.guide:
             self.guide.commit(new)
         path = draft.tree.follow(new[:-1])

@@ -19,7 +19,7 @@ from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.head import HeadDrafter
 from specc.runtime.speculation.verifiers import Verifier
 
-_CANDIDATES = 48  # for each depth, since a later level may ask for more children than the root
+_CANDIDATES = 48  # Tokens kept for each depth, since a level may want more than the root did.
 
 
 class BlockDrafter(HeadDrafter):
@@ -74,7 +74,9 @@ class BlockDrafter(HeadDrafter):
             return Candidates(tokens[:count], logits[:count], probabilities[:count])
         before, after = self._markov
         bias = after[tokens].astype(np.float32) @ before[draft.tree.tokens[node]].astype(np.float32)
-        logits = np.nan_to_num(logits + bias, neginf=-1e9, posinf=1e9)  # a broken head is no fault
+        logits = np.nan_to_num(
+            logits + bias, neginf=-1e9, posinf=1e9
+        )  # A broken head may give NaN.
         weights = np.exp(logits - logits.max())
         best = np.argsort(-logits, kind="stable")[:count]
         return Candidates(tokens[best], logits[best], weights[best] / weights.sum())

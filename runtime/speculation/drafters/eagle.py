@@ -1,4 +1,4 @@
-"""EAGLE-3 (Li et al., 2025): one small layer, which goes on from the target's features.
+"""EAGLE-3 (Li et al., 2025): one small layer, which continues from the target's features.
 
 A multi-token prediction head drafts in the same way.
 """
@@ -10,7 +10,7 @@ import numpy as np
 
 from specc.runtime.engines.base import Features, Scores, Segment
 from specc.runtime.execution.batching import Task
-from specc.runtime.execution.sequence import KvSequence
+from specc.runtime.execution.sequence import ExtraKey
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.head import HeadDrafter
 from specc.runtime.speculation.tree import ROOT
@@ -22,7 +22,7 @@ class EagleDrafter(HeadDrafter):
     Below the root the target has no features yet, and a node takes its parent's output instead.
     """
 
-    _hidden: dict[int, Features]  # of each node that it has scored in this step
+    _hidden: dict[int, Features]  # The head's output at each node that it scored in this step.
 
     def score(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[None]:
         depth_of = draft.tree.depths.__getitem__
@@ -30,22 +30,21 @@ class EagleDrafter(HeadDrafter):
         unscored = [node for node in dict.fromkeys(paths) if not self.is_ready(node)]
         for _, group in groupby(sorted(unscored, key=depth_of), depth_of):
             yield from super().score(draft, level := [*group], children)
-            if not self.is_ready(level[0]):  # its cache is full
+            if not self.is_ready(level[0]):  # Its cache is full.
                 return
 
     def extra_calls(self, draft: Draft, node: int) -> int:
         return sum(not self.is_ready(ancestor) for ancestor in draft.tree.path_to(node)[:-1])
-
-    def admit(self, tokens: Sequence[int], in_target: KvSequence) -> None:
-        # The first token has no entry, but all the features depend on it.
-        self._sequence = KvSequence(self._runner.pool, self._scope, extra_key=int(tokens[0]))
-        super().admit(tokens, in_target)
 
     def commit(
         self, draft: Draft, scored: Sequence[int], scores: Scores, tokens: Sequence[int]
     ) -> None:
         """Accepted nodes run again in the next step, with the target's own features."""
         super().commit(draft, scored, scores, tokens[:1])
+
+    def _extra_keys(self, tokens: Sequence[int]) -> Sequence[ExtraKey]:
+        """The first token has no entry, but all the features depend on it."""
+        return [ExtraKey(0, b"%d" % tokens[0]), *super()._extra_keys(tokens)]
 
     def _cached(self, tokens: Sequence[int]) -> Sequence[int]:
         return tokens[1:]

@@ -1,4 +1,4 @@
-"""What draft heads share: their rows for certain tokens come with the target's features."""
+"""The base of all draft heads, which get the target's features along with committed tokens."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 
 from specc.runtime.engines.base import Features, HeadRows, Scores, Segment
 from specc.runtime.execution.batching import Task
-from specc.runtime.execution.sequence import KvSequence
+from specc.runtime.execution.sequence import ExtraKey, KvSequence
 from specc.runtime.speculation.drafters.model import ModelDrafter
 
 
@@ -17,12 +17,17 @@ class HeadDrafter(ModelDrafter):
 
     def admit(self, tokens: Sequence[int], in_target: KvSequence) -> None:
         self._in_target = in_target
+        self._sequence.extra_keys = self._extra_keys(tokens)
         super().admit(tokens, in_target)
+
+    def _extra_keys(self, tokens: Sequence[int]) -> Sequence[ExtraKey]:
+        """Its cache depends on the features, and so on all that the target's cache depends on."""
+        return self._in_target.extra_keys
 
     def _fed(
         self, segment: Segment, positions: Sequence[int], parent_hidden: Features | None = None
     ) -> Segment:
-        """Its first rows get the target's features at these positions."""
+        """Returns the segment, with the target's features at `positions` for its first rows."""
         assert self._target.features
         model, slots = self._runner.model, self._in_target.slots(positions)
         if parent_hidden is None:

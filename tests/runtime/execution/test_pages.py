@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from specc.runtime import SpeccError
 from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import KvSequence
+from specc.runtime.execution.sequence import ExtraKey, KvSequence
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import CacheOptions
 
@@ -16,8 +16,8 @@ texts = st.lists(
 ).map(lambda runs: [token for token, length in runs for _ in range(length)])
 
 
-def write(pool, text, memory=None):
-    sequence = KvSequence(pool)
+def write(pool, text, memory=None, keys=()):
+    sequence = KvSequence(pool, extra_keys=[ExtraKey(*key) for key in keys])
     sequence.match_prefix(text)
     found = sequence.prefix_len
     if not sequence.reserve(len(text)):
@@ -51,6 +51,24 @@ def test_full_pages_are_shared_but_never_the_last_token(length, found):
     pool = PagePool(20, max_cached=20)
     write(pool, list(range(100)))
     assert write(pool, list(range(length)))[2] == found
+
+
+@pytest.mark.parametrize(
+    ("keys", "found"),
+    [
+        ([(40, b"ab"), (96, b"c")], 128),
+        ([(40, b"ab"), (96, b"d")], 96),
+        ([(40, b"ab")], 96),
+        ([(41, b"ab"), (96, b"c")], 32),
+        ([(40, b"a"), (40, b"b"), (96, b"c")], 32),
+        ([(31, b""), (40, b"ab"), (96, b"c")], 0),
+        ([], 32),
+    ],
+)
+def test_pages_are_shared_up_to_the_first_extra_key_that_differs(keys, found):
+    pool = PagePool(20, max_cached=20)
+    write(pool, [0] * 130, keys=[(40, b"ab"), (96, b"c")])
+    assert write(pool, [0] * 130, keys=keys)[2] == found
 
 
 def test_the_longest_unused_text_is_evicted_first_and_from_its_end():
