@@ -17,7 +17,7 @@ from specc.models.architecture import Architecture
 from specc.models.draft_head import DraftHead
 from specc.runtime import limits
 
-Sizes = Mapping[str, int]  # the value of each named dimension
+Sizes = Mapping[str, int]  # It gives each named dimension a value.
 
 # An index comes from the batch. Hidden states pass from one pipeline stage to the next.
 INDEX, HIDDEN, LOGITS, KV_PAGES = "index", "hidden", "logits", "kv_pages"
@@ -25,18 +25,18 @@ RECURRENT = "recurrent"
 # Features pass through the host, in float32, on their way from the target to a draft head.
 FEATURES = "features"
 FEATURES_IN, FEATURES_OUT, FEATURE_PAGES = "features_in", "features_out", "feature_pages"
-# Windowed layers have a pool of pages apart, and so their own copy of the indices that name pages.
+# Windowed layers have their own page pool, and so their own copy of each input that names pages.
 WINDOW, POOL_INDICES = "window_", ("slots", "page_table", "moves")
 FLOAT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 def storage_type(dtype: str) -> np.dtype[Any]:
-    """NumPy has no bfloat16, so it holds the bits."""
+    """Returns the NumPy type that holds a tensor. NumPy has no bfloat16, so that is int16."""
     return np.dtype("int16" if dtype == "bfloat16" else dtype)
 
 
 class RecurrentRoom(NamedTuple):
-    """It grows with the cache, so that one number sizes all of a model's memory."""
+    """The capacity for recurrent states. It follows the pages, so one number sizes all memory."""
 
     sequences: int
     snapshots: int
@@ -69,7 +69,7 @@ class TensorSpec:
     kind: str
     dtype: str
     shape: Sequence[int | str]
-    padding: int = 0  # what fills it where a call is padded to a fixed size
+    padding: int = 0  # This value fills the tensor where a call is padded to a fixed size.
 
     @property
     def paged(self) -> bool:
@@ -88,11 +88,11 @@ class StateSpec(TensorSpec):
     """An input that the engine owns and the graph updates in place."""
 
     layer: int
-    output: str  # the graph's name for it once updated; both are bound to one buffer
-    pool: str = ""  # WINDOW, if its pages are those of the sliding windows
+    output: str  # The graph's name for the updated state. Both names are bound to one buffer.
+    pool: str = ""  # It is WINDOW if the pages come from the sliding windows' pool.
 
     def index(self, name: str) -> str:
-        """The input that holds this index for its pages."""
+        """Returns the name that an index input has for this state's pool."""
         return self.pool + name if name in POOL_INDICES else name
 
 
@@ -101,8 +101,8 @@ class Contract:
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
     states: Mapping[str, StateSpec]
-    host_states: Mapping[str, TensorSpec] = field(default_factory=dict)  # which the runtime keeps
-    borrowed: Mapping[str, StateSpec] = field(default_factory=dict)  # the target's, only read
+    host_states: Mapping[str, TensorSpec] = field(default_factory=dict)  # The runtime keeps these.
+    borrowed: Mapping[str, StateSpec] = field(default_factory=dict)  # It reads the target's.
 
     @classmethod
     def from_json(cls, table: Mapping[str, Mapping[str, Any]]) -> Self:
@@ -145,7 +145,7 @@ class Contract:
         return {name: spec for name, spec in named.items() if spec.kind == kind}
 
     def by_layer(self, kind: str) -> dict[int, str]:
-        """The name of each layer's state of this kind."""
+        """Returns the name of each layer's state of this kind."""
         return {state.layer: name for name, state in self.all_states.items() if state.kind == kind}
 
     def state_bytes(self, pages: int, with_host: bool = True) -> int:
@@ -164,7 +164,7 @@ INDICES = {
     "page_table": TensorSpec(INDEX, "int32", ["sequences", "table_width"], padding=-1),
     "moves": TensorSpec(INDEX, "int32", ["moves", 2], padding=-1),
 }
-# Those that the TreeAttention operator takes, in its order.
+# The TreeAttention operator takes these indices, in this order.
 ATTENTION_INDICES = ("slots", "tree_mask", "row_starts", "prefix_lens", "page_table", "moves")
 
 
@@ -228,7 +228,7 @@ def _recurrent_states(sizes: Architecture, layer: int) -> dict[str, StateSpec]:
 
 
 def with_features(contract: Contract, hidden_size: int, earlier: int, own: int) -> Contract:
-    """For a target that gives `own` features, after those that earlier stages gave it."""
+    """Adds the output of `own` layers' features, after those of `earlier` stages' layers."""
     if not earlier + own:
         return contract
     width = (earlier + own) * hidden_size
@@ -244,7 +244,7 @@ def with_features(contract: Contract, hidden_size: int, earlier: int, own: int) 
 
 
 def as_draft_head(contract: Contract, hidden_size: int, head: DraftHead) -> Contract:
-    """From the table of a decoder with the head's sizes."""
+    """Turns the contract of a decoder with the head's sizes into the head's contract."""
     ids = TensorSpec(INDEX, "int32", ["rows"])
     inputs, outputs = dict(contract.inputs), dict(contract.outputs)
     inputs |= {FEATURES_IN: _features("feature_rows", head.feature_width), "feature_ids": ids}

@@ -21,11 +21,11 @@ from specc.runtime.limits import (
 from specc.runtime.options import UNSHARED, CacheOptions
 from specc.runtime.system import resident_memory
 
-SLOTS = 2  # for streamed layers: one is read while the other computes
+SLOTS = 2  # Streamed layers have two buffers, so that one loads while the other is in use.
 _LEAST_TOKENS = 256
-_USEFUL_TOKENS = 2048  # up to here, context is worth more than resident layers
-_HOST_ALLOWANCE = 48 << 20  # for sessions, requests, and the growth of Python's heap
-_TOKENIZER_SWELLING = 16  # its tables in memory, against its file
+_USEFUL_TOKENS = 2048  # Up to this length, context is worth more than resident layers.
+_HOST_ALLOWANCE = 48 << 20  # It covers ONNX Runtime's sessions, requests and Python's heap.
+_TOKENIZER_SWELLING = 16  # A loaded tokenizer is this many times as large as its file.
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12} | {
     f"{prefix}i": 1024**power for power, prefix in enumerate("kmgt", 1)
 }
@@ -43,15 +43,15 @@ def parse_budget(size: int | str | None) -> int | None:
 
 @dataclass(frozen=True)
 class Needs:
-    """What one process is about to load."""
+    """The models that one process is about to load, and the limits on their memory."""
 
-    models: Sequence[ModelEntry]  # the target first
+    models: Sequence[ModelEntry]  # The target is first.
     weight_bytes: int
     cache: CacheOptions = UNSHARED
     budget: int | None = None
     tokenizer_bytes: int = 0
     on_gpu: bool = False
-    is_rank: bool = False  # of several
+    is_rank: bool = False  # Whether the process is one of a distributed bundle's ranks.
 
     def cache_bytes(self, cache: CacheOptions) -> int:
         return sum(
@@ -62,9 +62,11 @@ class Needs:
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The cache's size and, for each weights file, the streamed layers or the experts' room."""
+
     cache: CacheOptions = UNSHARED
-    streamed: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by the weights file
-    expert_bytes: Mapping[str, int] = field(default_factory=dict)  # likewise: of cached experts
+    streamed: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    expert_bytes: Mapping[str, int] = field(default_factory=dict)
     limits: CallLimits = SMALL_CALLS
 
     def streamed_layers(self, model: ModelEntry) -> Sequence[int]:
@@ -72,7 +74,7 @@ class MemoryPlan:
 
 
 def plan_on_host(needs: Needs) -> MemoryPlan:
-    """The budget is for the whole process, with all that it holds already."""
+    """Plans for the CPU. The budget covers the whole process, with all that it already holds."""
     if needs.budget is None:
         return MemoryPlan(needs.cache)
     rows = MAX_BUDGET_TREE_NODES + PREFILL_CHUNK
@@ -85,14 +87,14 @@ def plan_on_host(needs: Needs) -> MemoryPlan:
 
 
 def fit(needs: Needs, other_bytes: int) -> MemoryPlan:
-    """A useful context comes first, then resident layers, and then the rest of the context."""
+    """Spends the budget on a useful context, then resident layers, and then more context."""
     assert needs.budget is not None
     target, context = needs.models[0], needs.models[0].context_length
     layer_bytes = [len(target.layer_extent(layer)) for layer in range(target.layers)]
     free, every = needs.budget - other_bytes - needs.weight_bytes, target.layers
 
     def spread(count: int) -> list[int]:
-        """So that the reading goes on while the resident layers compute."""
+        """Picks evenly spaced layers, so that loading overlaps with the resident ones."""
         return [index * every // count for index in range(count)]
 
     def spare(tokens: int, streamed: int) -> int:
@@ -106,18 +108,18 @@ def fit(needs: Needs, other_bytes: int) -> MemoryPlan:
         first = bisect_left(sizes, 0, key=lambda tokens: spare(tokens, streamed))
         return needs.cache.tokens or (sizes[first] if first < len(sizes) else least)
 
-    most = max(0, every, key=partial(spare, PAGE_SIZE))  # with few layers, the slots save nothing
+    most = max(0, every, key=partial(spare, PAGE_SIZE))  # With few layers, streaming saves nothing.
     tokens = most_tokens(min(context, _USEFUL_TOKENS), most)
     if spare(tokens, 0) >= 0:
         return MemoryPlan(replace(needs.cache, tokens=most_tokens(context, 0)))
     cache, shortfall = replace(needs.cache, tokens=tokens), -spare(tokens, most)
     if experts := [len(tensor.extent) for tensor in target.expert_tensors.values()]:
         room = spare(tokens, 0) + sum(experts)
-        if room >= max(experts):  # a long prompt needs all of a layer's at once
+        if room >= max(experts):  # A long prompt needs all of a layer's experts at once.
             return MemoryPlan(cache, expert_bytes={target.weights: room})
         shortfall = min(shortfall, max(experts) - room)
     if shortfall > 0:
-        least_megabytes = (needs.budget + shortfall) // 10**6 + 3  # the process's size varies
+        least_megabytes = (needs.budget + shortfall) // 10**6 + 3  # The process's size varies.
         raise SpeccError(
             f"a memory budget of {needs.budget / 1e6:,.0f} MB is too small; with a cache of "
             f"{tokens:,} tokens, the least that will do is {least_megabytes}MB"
@@ -127,7 +129,7 @@ def fit(needs: Needs, other_bytes: int) -> MemoryPlan:
 
 
 def _row_width(model: ModelEntry) -> int:
-    """The floats of a layer's results, twice over for the allocator's slack."""
+    """Estimates one row's activations in floats, and doubles that for the allocator's slack."""
     sizes = Architecture(**model.architecture)
 
     def within(layer: int) -> int:

@@ -1,4 +1,4 @@
-"""Streams layers through two slots of memory: one is read into while the other computes."""
+"""Streams layers through two buffers, called slots. One loads while the other is in use."""
 
 import os
 import queue
@@ -15,13 +15,13 @@ from specc.runtime.system import Bytes, DirectFile, allocate
 
 
 class LayerStream:
-    """Each layer always comes to the same slot, so an engine binds its weights once."""
+    """A layer is always loaded into the same slot, so an engine binds its weights once."""
 
     def __init__(self, model: ModelEntry, layers: Sequence[int]) -> None:
         self.slot_of = {layer: index % SLOTS for index, layer in enumerate(layers)}
         self._extents = {layer: model.layer_extent(layer) for layer in layers}
         self._slot_bytes = max(map(len, self._extents.values()))
-        # Each streamed tensor's slot, and its offset there.
+        # This gives each streamed tensor's slot, and its offset in that slot.
         self.places = {
             name: (slot, tensor.offset - self._extents[layer].start)
             for layer, slot in self.slot_of.items()
@@ -40,7 +40,7 @@ class LayerStream:
             self._in_use = slot
 
     def end_pass(self) -> None:
-        """The next pass's first layers are on their way from here on."""
+        """Frees the last slot, so that the next pass's first layers start to load."""
         self.use(None)
 
     def _start(self) -> None:
@@ -63,13 +63,13 @@ class DiskStream(LayerStream):
         self.slots = [allocate(self._slot_bytes) for _ in range(SLOTS)]
         self._addresses = [range(s.ctypes.data, s.ctypes.data + s.size) for s in self.slots]
         self._file = bundle.direct_files[model.weights]
-        self._layers: dict[int, int] = {}  # that each slot has, or is being given
+        self._layers: dict[int, int] = {}  # The layer that each slot holds, or is loading.
         self._arrivals: dict[int, Future[None]] = {}
         self._start_reader()
         self._start()
 
     def use(self, slot: int | None) -> None:
-        if self._process != os.getpid():  # a forked child has neither the thread nor its reads
+        if self._process != os.getpid():  # A forked child has lost the thread and its reads.
             self._start_reader()
             for filled, layer in self._layers.items():
                 self._fill(filled, layer)

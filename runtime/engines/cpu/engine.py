@@ -39,12 +39,12 @@ from specc.runtime.system import allocate
 
 def session_options(cpu: Cpu) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1  # the operators bring their own pool
+    options.intra_op_num_threads = 1  # Our operators have their own thread pool.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # The file's order, so that no other product comes between those of a streamed layer.
+    # Nodes run in the file's order, so that a streamed layer's matmuls stay together.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-    options.enable_mem_pattern = False  # it would keep a plan for every shape of tree
-    options.log_severity_level = 4  # failures arrive as exceptions
+    options.enable_mem_pattern = False  # It would keep a memory plan for every shape of tree.
+    options.log_severity_level = 4  # Failures arrive as exceptions, so nothing is logged.
     options.add_session_config_entry("specc.instruction_set", cpu.instruction_set)
     options.add_session_config_entry("specc.threads", str(cpu.threads))
     options.register_custom_ops_library(cpu.library_path)
@@ -97,7 +97,7 @@ class OnnxRuntimeEngine:
             self._session = onnxruntime.InferenceSession(
                 bundle.path / model.graph, options, ["CPUExecutionProvider"], enable_fallback=False
             )
-        except Exception as error:  # ONNX Runtime's errors share no narrower base
+        except Exception as error:  # ONNX Runtime's errors share no narrower base class.
             raise SpeccError(f"cannot load {bundle.path / model.graph}: {error}") from error
 
         self._states = {name: wrap(_zeros(spec, sizes)) for name, spec in contract.states.items()}
@@ -123,7 +123,7 @@ class OnnxRuntimeEngine:
             self._binding.bind_output(
                 name, "cpu", 0, output.dtype, output.shape, output.ctypes.data
             )
-        self._watch.require_unchanged()  # a file that was cut short would end the process
+        self._watch.require_unchanged()  # Reading a truncated mapping would end the process.
         start = perf_counter()
         if self._stream:
             with self._cpu.before_each_product(self._stream.use_address):

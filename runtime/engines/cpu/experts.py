@@ -7,12 +7,12 @@ from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.system import BLOCK, Bytes, allocate, release
 
-_HALF_LIFE = 256  # passes, after which a use counts half
+_HALF_LIFE = 256  # After this many passes, a use of an expert counts half.
 
 
 class _Matrix(NamedTuple):
     tensor: str
-    extent: range  # within the tensor
+    extent: range  # The bytes of one expert, within that tensor.
 
 
 class ExpertCache:
@@ -23,7 +23,7 @@ class ExpertCache:
         self._tensors = model.expert_tensors
         self._room = capacity
         self.buffers: dict[str, Bytes] = {}
-        self._matrices: dict[int, _Matrix] = {}  # by address
+        self._matrices: dict[int, _Matrix] = {}  # The key is the matrix's address.
         for name, tensor in self._tensors.items():
             self.buffers[name] = buffer = allocate(len(tensor.extent), huge_pages=False)
             size = len(tensor.extent) // model.architecture["experts"]
@@ -33,7 +33,7 @@ class ExpertCache:
                 )
         self._cached: set[int] = set()
         self._uses: Counter[int] = Counter()
-        self._in_use: set[int] = set()  # by the product that is about to run
+        self._in_use: set[int] = set()  # The matmul that is about to run needs these.
         self._tensor, self._passes = "", 0
 
     def use_address(self, address: int) -> None:

@@ -1,4 +1,4 @@
-"""A CUDA graph has fixed shapes, so each call is padded with dead rows to one of a few sizes."""
+"""A CUDA graph has fixed shapes, so each call is padded to one of a few sizes, its *bucket*."""
 
 from collections.abc import Mapping
 from itertools import accumulate
@@ -15,8 +15,8 @@ from specc.runtime.limits import MAX_CACHE_TOKENS, MAX_ROWS, SMALL_CALLS, CallLi
 from specc.runtime.options import pages_for
 from specc.runtime.system import Bytes, allocate
 
-_ALIGNMENT = 256  # TensorRT's
-_ROW_STEP = 256  # from about here on, a dead row costs as much as a live one
+_ALIGNMENT = 256  # TensorRT needs its tensors aligned to this many bytes.
+_ROW_STEP = 256  # From about this many rows on, a padding row costs as much as a real one.
 
 
 class Bucket(NamedTuple):
@@ -38,12 +38,12 @@ class Bindings(NamedTuple):
 
 
 class Capacity(NamedTuple):
-    """What an engine is built to hold."""
+    """The largest cache, context and call that an engine is built for."""
 
     pages: int
     context_length: int = MAX_CACHE_TOKENS
     limits: CallLimits = SMALL_CALLS
-    vocab_size: int = 0  # the target's
+    vocab_size: int = 0  # This is the target's, even in a drafter's engine.
 
     @classmethod
     def of(cls, bundle: Bundle, model: ModelEntry, pages: int, plan: MemoryPlan) -> "Capacity":
@@ -80,9 +80,9 @@ def _power_of_two(size: int) -> int:
 
 
 def input_offsets(indices: Mapping[str, TensorSpec], sizes: Sizes) -> tuple[dict[str, int], int]:
-    """Each index's place in a buffer that one copy uploads, and that buffer's size.
+    """Returns each input's offset in the one buffer that a call uploads, and that buffer's size.
 
-    Those with a row for each sequence come first, so they stay in place while a tree grows.
+    Inputs with a row for each sequence come first, so they stay in place while a tree grows.
     """
     indices = dict(sorted(indices.items(), key=lambda item: "sequences" not in item[1].shape))
     aligned = (-(-spec.nbytes(sizes) // _ALIGNMENT) * _ALIGNMENT for spec in indices.values())
@@ -91,7 +91,7 @@ def input_offsets(indices: Mapping[str, TensorSpec], sizes: Sizes) -> tuple[dict
 
 
 class StagedInputs:
-    """A bucket's inputs, as views of a host buffer. It starts with nothing but dead rows."""
+    """A bucket's inputs, as views of a host buffer. At first, all rows are padding."""
 
     def __init__(self, indices: Mapping[str, TensorSpec], sizes: Sizes, buffer: Bytes) -> None:
         self.offsets, size = input_offsets(indices, sizes)
@@ -102,18 +102,18 @@ class StagedInputs:
                 spec.resolve(sizes), spec.dtype, buffer, self.offsets[name]
             )
             self.views[name][:] = spec.padding
-        self._dead = self.buffer.copy()
+        self._padding = self.buffer.copy()
 
     def fill(self, batch: Batch) -> None:
-        self.buffer[:] = self._dead
-        self.views["row_starts"][:] = batch.row_starts[-1]  # spare sequences have no rows
+        self.buffer[:] = self._padding
+        self.views["row_starts"][:] = batch.row_starts[-1]  # Padding sequences have no rows.
         for name, view in self.views.items():
             indices = batch.index(name)
             view[tuple(map(slice, indices.shape))] = indices
 
 
 def padded(batch: Batch, pages: int) -> Batch:
-    """As the engine would upload it."""
+    """Returns the batch padded to its bucket, as the engine would upload it."""
     capacity = Capacity(pages)
     sizes = capacity.sizes(capacity.bucket_for(batch))
     staged = StagedInputs(INDICES, sizes, allocate(input_offsets(INDICES, sizes)[1]))

@@ -82,7 +82,7 @@ class GraphEngine:
             for name, spec in contract.of_kind(HIDDEN).items():
                 self._addresses[name] = address = device.zeros(spec.nbytes(largest))
                 self.hidden[name] = device.array(address, (rows, spec.nbytes({"rows": 1})))
-            # Now, or `auto` would take the time to capture for the cost of a pass.
+            # Common buckets are captured now, or `auto` would count a capture as a slow pass.
             for rows in (1 << power for power in range(PREFILL_CHUNK.bit_length())):
                 for scored in {1, rows}:
                     self._pass(Bucket(rows, scored, sequences=1))
@@ -126,7 +126,7 @@ class GraphEngine:
         indices = {name: self._inputs + offset for name, offset in staged.offsets.items()}
         bindings = Bindings(bucket, shapes, indices | self._addresses)
         work = self._forward(bindings)
-        # Libraries set themselves up in a first pass, which cannot be captured. Its rows are dead.
+        # Libraries set themselves up in a first pass, which cannot be captured. It is all padding.
         self._device.upload(self._inputs, staged.buffer)
         work()
         self._device.wait()

@@ -1,4 +1,4 @@
-"""How much of a GPU the models take: the size of a call, and of the cache."""
+"""Chooses the size of a call and of the KV cache, to fit a GPU's memory."""
 
 from bisect import bisect_right
 from dataclasses import replace
@@ -19,11 +19,11 @@ from specc.runtime.limits import (
 )
 from specc.runtime.system import available_memory
 
-_ALLOWANCE_PER_ROW = 400 << 10  # for a pass's activations and workspaces
+_ALLOWANCE_PER_ROW = 400 << 10  # It covers a pass's activations and workspaces.
 
 
 def most_pages(model: ModelEntry) -> int:
-    """TensorRT counts a tensor's elements in 32 bits."""
+    """Returns the largest cache that TensorRT takes. It counts a tensor's elements in 32 bits."""
     states = model.contract.all_states.values()
     return (2**31 - 1) // max(prod(state.resolve(state_sizes(1))) for state in states)
 
@@ -33,7 +33,7 @@ def uses_kernel(model: ModelEntry) -> bool:
 
 
 def plan_on_gpu(needs: Needs, gpu: str, free_bytes: int, total_bytes: int) -> MemoryPlan:
-    """The budget is for the GPU's memory, besides the driver's own."""
+    """Plans for a GPU. The budget covers its memory, except what the driver takes."""
     needs = replace(needs, on_gpu=True)
     # Ranks must agree on the sizes, whatever GPUs they have.
     is_free = not needs.is_rank and all(map(uses_kernel, needs.models))
@@ -56,12 +56,12 @@ def plan_on_gpu(needs: Needs, gpu: str, free_bytes: int, total_bytes: int) -> Me
 
 
 def _buffer_bytes(needs: Needs, limits: CallLimits) -> int:
-    """The logits are there twice: in their buffer, and among the activations."""
+    """Counts the logits twice, since they lie both in their buffer and among the activations."""
     return limits.rows * sum(4 * model.vocab_size + _ALLOWANCE_PER_ROW for model in needs.models)
 
 
 def _most_tokens(needs: Needs, limits: CallLimits, room: int) -> int | None:
-    """None, unless that is more than one context. Draft heads' features take the host's memory."""
+    """Returns the most tokens that fit, if over one context. Features must fit on the host too."""
     context, host_room = needs.models[0].context_length, available_memory() // 2
     addressable = min(map(most_pages, needs.models)) * PAGE_SIZE - needs.cache.tree_nodes
     sizes = range(

@@ -22,7 +22,7 @@ _CANDIDATES_AT_ONCE = 64 * MAX_ROWS
 
 
 class LogitBuffer:
-    """Room for one call's logits, in half precision. Use it inside the device's `current`."""
+    """Holds one call's logits, in half precision. Use it inside the device's `current`."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class LogitBuffer:
         vocab_size: int,
         head_tokens: Sequence[int] = (),
     ) -> None:
-        """Only the target's `vocab_size` tokens can be chosen, and a drafter may have more."""
+        """Only the first `vocab_size` tokens, which the target knows, can be chosen."""
         rows, self.width = shape
         self.address = device.zeros(2 * rows * self.width)
         self.size = min(self.width, vocab_size)
@@ -45,7 +45,7 @@ class LogitBuffer:
         self._more = pinned_array(device, CANDIDATE, _CANDIDATES_AT_ONCE)
         self._row = pinned_array(device, np.float32, self.width)
         self._token_ids = np.array(head_tokens, np.int32)
-        self.head_tokens: int | None = None  # their address, for a head that is cut to some
+        self.head_tokens: int | None = None  # The address of a cut vocabulary's token ids.
         if head_tokens:
             self._staged_ids = device.pinned(self._token_ids.nbytes)
             self._staged_ids[:] = self._token_ids.view(np.uint8)
@@ -66,7 +66,7 @@ class LogitBuffer:
         self._kernels.top_k(logits, drawing, k, best.ctypes.data, self.device.stream)
 
     def summarise(self, rows: int, draws: bytes) -> tuple[np.ndarray, np.ndarray]:
-        """Enqueues all that a step usually asks: the best tokens, and those with noise added."""
+        """Enqueues what a step usually needs: each row's best tokens, and its sampled ones."""
         if rows:
             self.rank(rows, self._best)
         if rows and draws:
@@ -78,7 +78,7 @@ class LogitBuffer:
         )
 
     def top_k(self, rows: int, k: int, size: int) -> np.ndarray:
-        """CANDIDATE[rows, k]"""
+        """Returns the best k of each row's first `size` tokens, as CANDIDATE[rows, k]."""
         best = np.empty((rows, k), CANDIDATE)
         at_once = _CANDIDATES_AT_ONCE // k
         for first in range(0, rows, at_once):
@@ -117,12 +117,12 @@ class DeviceScores(Scores):
 
     def argmax(self, index: int) -> int:
         token, _, probability = self._firsts[index]
-        if not probability > 0:  # one NaN or infinity spoils the softmax
+        if not probability > 0:  # One NaN or infinity spoils the whole softmax.
             raise non_finite_logits()
         return token
 
     def drawn(self, index: int) -> int:
-        self.argmax(index)  # truncation could hide a NaN
+        self.argmax(index)  # This raises for a NaN, which top-k or top-p could hide.
         return int(self._drawn[index, 0]["token"])
 
     def grown(self, index: int) -> Grown:

@@ -1,1 +1,1 @@
-"""A target that is spread over the processes that torchrun starts."""
+"""Runs a target that is spread over the processes that torchrun starts."""

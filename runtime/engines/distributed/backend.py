@@ -19,7 +19,7 @@ from specc.runtime.engines.distributed.world import World
 
 
 class LeadingBackend:
-    """The drafters stay on rank 0."""
+    """Rank 0's back end. It opens the target on every rank, and the drafters only on rank 0."""
 
     def __init__(self, local: Backend, world: World) -> None:
         self.description = f"{local.description}, in each of {distributed.get_world_size()} ranks"
@@ -40,7 +40,7 @@ class LeadingBackend:
 
 
 def follow(local: Backend, world: World, bundle: Bundle, model: ModelEntry) -> NoReturn:
-    """Until the watchdog ends the process."""
+    """Runs rank 0's commands until the watchdog ends the process."""
     if threading.current_thread() is threading.main_thread():
         # torchrun passes these to every rank, and rank 0 may have requests to finish.
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -56,7 +56,7 @@ def follow(local: Backend, world: World, bundle: Bundle, model: ModelEntry) -> N
 
 
 class _Part:
-    """One rank's engine, between the stage before it and the one after."""
+    """One rank's engine. It receives hidden states from the stage before, and sends them on."""
 
     def __init__(
         self, local: Backend, world: World, bundle: Bundle, model: ModelEntry, pages: int
@@ -69,7 +69,7 @@ class _Part:
         self._inlets = [hidden[name] for name in model.contract.inputs if name in hidden]
         sent = () if world.after is None else model.contract.outputs
         self._outlets = [hidden[name] for name in sent]
-        distributed.barrier(world.everyone)  # so that no pass is timed while a rank still loads
+        distributed.barrier(world.everyone)  # No pass may be timed while a rank still loads.
 
     def run(self, batch: Batch) -> Scores:
         rows, world = len(batch.slots), self._world
@@ -84,7 +84,7 @@ class _Part:
 
 
 def _finish_transfer(tensor: Tensor) -> None:
-    """NCCL only enqueues, and not on the engine's stream."""
+    """Waits for NCCL, which only enqueues a transfer, and not on the engine's stream."""
     if tensor.is_cuda:
         torch.cuda.current_stream(tensor.device).synchronize()
 
@@ -107,7 +107,7 @@ class _LeadingEngine:
         return partial(self._finish, batch, transfers)
 
     def _finish(self, batch: Batch, transfers: Sequence[Any]) -> Scores:
-        if self._world.started.popleft() is not batch:  # it would get another's hidden states
+        if self._world.started.popleft() is not batch:  # It would get the wrong hidden states.
             raise RuntimeError("the ranks have begun another pass, which must be finished first")
         start = perf_counter()
         with self._world.talking():

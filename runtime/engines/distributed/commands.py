@@ -1,4 +1,4 @@
-"""What rank 0 tells the others: plain integers, so that nothing is unpickled."""
+"""The commands that rank 0 sends to the others. They are plain integers, and never pickled."""
 
 from itertools import accumulate, islice
 from math import prod
@@ -20,7 +20,7 @@ class Open(NamedTuple):
 
 
 class Run(NamedTuple):
-    engine: int  # counted as they were opened
+    engine: int  # Engines are numbered in the order in which they were opened.
     batch: Batch
 
 

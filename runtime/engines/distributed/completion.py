@@ -13,6 +13,6 @@ _latest: deque[distributed.Work] = deque(maxlen=16)
 
 
 def complete(collective: distributed.Work) -> None:
-    """Takes what a collective returns with `async_op=True`."""
+    """Waits for the handle that a collective returns with `async_op=True`."""
     _latest.append(collective)
     collective.wait()

@@ -1,4 +1,4 @@
-"""What torchrun tells a process. This needs no torch."""
+"""Reads the environment variables that torchrun sets, without importing torch."""
 
 import os
 

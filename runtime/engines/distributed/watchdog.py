@@ -29,13 +29,13 @@ class Watchdog:
         self._thread.start()
 
     def stop(self) -> None:
-        """If rank 0 leaves, the run is over. If another does, it has failed."""
+        """Leaves the run. If rank 0 leaves, the run is over, and if another does, it has failed."""
         self._leaving.set()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
     def await_verdict(self) -> None:
-        """For when a collective has failed: if a rank is gone, the heartbeat will say why."""
+        """After a collective has failed, gives the heartbeat time to report a lost rank."""
         self._thread.join(HEARTBEAT_TIMEOUT_SECONDS + 4 * _HEARTBEAT_SECONDS)
 
     def _watch(self) -> None:

@@ -1,4 +1,4 @@
-"""The ranks, their places, and the groups through which they talk.
+"""Connects the ranks, and makes the process groups through which they communicate.
 
 Ranks are numbered stage by stage, and rank 0 begins the *last* stage. So a pass ends where its
 scores are needed, and no logits ever travel.
@@ -22,7 +22,7 @@ from specc.runtime.engines.distributed.watchdog import Watchdog
 from specc.runtime.errors import SpeccError, UnavailableError
 from specc.runtime.limits import RENDEZVOUS_SECONDS
 
-_FOR_EVER = timedelta(days=3650)  # the watchdog finds the dead
+_FOR_EVER = timedelta(days=3650)  # Collectives never time out, since the watchdog finds lost ranks.
 
 
 class World:
@@ -46,20 +46,20 @@ class World:
         self.everyone: Any = distributed.new_group(backend="gloo", timeout=_FOR_EVER)
         self.commands = Channel(manifest.target.contract, self.everyone)
         self.pipeline: Any = distributed.new_group(backend=transport, timeout=_FOR_EVER)
-        # Every rank takes part in the making of every group.
+        # torch needs every rank to make every group, even those that it is not in.
         stages = [
             distributed.new_group([*range(first, first + width)], _FOR_EVER, transport)
             for first in range(0, size, width)
         ]
         self.stage: Any = stages[self.rank // width]
-        self.started: deque[Batch] = deque()  # the passes that rank 0 has yet to finish
+        self.started: deque[Batch] = deque()  # Rank 0 has yet to finish these passes.
         self._device = device
         self._watchdog = Watchdog()
         weakref.finalize(self, self._watchdog.stop)
 
     @contextmanager
     def talking(self) -> Iterator[None]:
-        """torch's current GPU is a thread's own, and the scheduler's thread starts with GPU 0."""
+        """Sets this thread's GPU, which starts as GPU 0, and reports a lost peer clearly."""
         try:
             with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
                 yield
@@ -71,7 +71,7 @@ class World:
 
 
 def cut_off(error: RuntimeError) -> UnavailableError:
-    """With NCCL, the cause is on a later line than the first."""
+    """Keeps all of the error's lines, since NCCL does not give the cause on the first."""
     cause = " ".join(str(error).split())
     return UnavailableError(f"the ranks cannot talk ({cause:.600}); start them all again")
 

@@ -1,4 +1,4 @@
-"""Checks that TensorRT can run here, and puts a plan's passes behind the GPU engine."""
+"""Checks that TensorRT can run here, and gives the GPU engine a plan to run."""
 
 from functools import partial
 from typing import Any
@@ -65,7 +65,7 @@ class TensorRtBackend:
             )
             if plan is None:
                 raise builder.failure(f"load its plan for {model.name}")
-            if streamed:  # TensorRT chooses which weights, and its scratch takes the slots' place
+            if streamed:  # TensorRT picks the weights to stream, and brings its own buffers.
                 outside = sum(len(model.layer_extent(layer)) for layer in streamed)
                 plan.weight_streaming_budget_v2 = max(plan.streamable_weights_size - outside, 0)
             forward = _PlanForward(self._device.hold(plan), model, self._device)
@@ -82,7 +82,7 @@ class _PlanForward:
         self._scratch = device.zeros(self._scratch_bytes)
 
     def __call__(self, bindings: Bindings) -> Work:
-        # A graph holds its context's state, so each bucket has its own. They share the scratch.
+        # A CUDA graph holds its context's state, so each bucket has one. They share the scratch.
         strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         context = self._device.hold(self._plan.create_execution_context(strategy))
         if context is None:

@@ -16,7 +16,7 @@ from specc.runtime.engines.tensorrt.progress import BuildProgress
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import SMALL_CALLS, CallLimits
 
-_USUAL_PAGES = 128  # for which it times its kernels
+_USUAL_PAGES = 128  # TensorRT times its kernels with a cache of this size.
 _DECODE_ROWS = 64
 
 
@@ -27,7 +27,7 @@ class Profile(NamedTuple):
 
 
 def profiles(limits: CallLimits) -> tuple[Profile, Profile]:
-    """One for decoding, and one for prefill and large trees."""
+    """Returns an optimization profile for decoding, and one for prefill and large trees."""
     least, largest = Bucket(1, 1, 1), Bucket.largest(limits)
     return (
         Profile(least, Bucket(16, 16, 1), Bucket(_DECODE_ROWS, _DECODE_ROWS, _DECODE_ROWS)),
@@ -40,7 +40,7 @@ def profile_for(bucket: Bucket) -> int:
 
 
 class _Logger(trt.ILogger):  # type: ignore[misc]
-    """TensorRT returns None or False, and tells only its logger why."""
+    """Collects errors, since TensorRT fails with None or False and tells only its logger why."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class _Logger(trt.ILogger):  # type: ignore[misc]
             self.errors.append(message)
 
 
-LOGGER = _Logger()  # TensorRT keeps the first that a process gives it
+LOGGER = _Logger()  # TensorRT keeps the first logger that a process gives it.
 
 
 class _Monitor(BuildProgress, trt.IProgressMonitor):  # type: ignore[misc]
@@ -61,13 +61,13 @@ class _Monitor(BuildProgress, trt.IProgressMonitor):  # type: ignore[misc]
 
 
 def failure(action: str, remedy: str | None = None) -> SpeccError:
-    cause = LOGGER.errors[0] if LOGGER.errors else "it gave no reason"  # the rest follow from it
+    cause = LOGGER.errors[0] if LOGGER.errors else "it gave no reason"  # It caused the others.
     LOGGER.errors.clear()
     return refuse(f"TensorRT cannot {action}: {cause}", remedy)
 
 
 def create(kind: Callable[[_Logger], Any]) -> Any:
-    """A builder or a runtime. Where TensorRT makes none, its bindings raise a TypeError."""
+    """Creates a builder or a runtime. If TensorRT cannot, its bindings raise a TypeError."""
     try:
         return kind(LOGGER)
     except TypeError as error:
@@ -91,9 +91,9 @@ def build_plan(
     current: Callable[[], AbstractContextManager[object]] = nullcontext,
     limits: CallLimits = SMALL_CALLS,
 ) -> tuple[Any, bytes]:
-    """The plan, as a buffer, and the timing cache with what this build has added.
+    """Returns the serialized plan, and the timing cache with what this build has added.
 
-    It takes a cache of any size. `current` makes the GPU a thread's own.
+    The plan takes a KV cache of any size. `current` sets the GPU of the thread that builds it.
     """
     LOGGER.errors.clear()
     builder = create(trt.Builder)
@@ -113,7 +113,7 @@ def build_plan(
         for name, spec in model.contract.graph_inputs.items():
             profile.set_shape(name, *map(spec.resolve, sizes))
         config.add_optimization_profile(profile)
-    for content in (timings, b""):  # a damaged cache only costs time
+    for content in (timings, b""):  # If the cache is damaged, the build starts an empty one.
         timing_cache = config.create_timing_cache(content)
         if timing_cache is not None and config.set_timing_cache(timing_cache, False):
             break

@@ -1,4 +1,4 @@
-"""A GPU through pycuda, in the primary context, which TensorRT and our kernels share."""
+"""Drives a GPU through pycuda, in the primary context, which TensorRT and our kernels share."""
 
 import weakref
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class Gpu:
             driver.Context.pop()
 
     def memory(self) -> tuple[int, int]:
-        """Its free bytes, and all of them."""
+        """Returns the free and the total bytes."""
         with self.current():
             free, total = driver.mem_get_info()
         return free, total
@@ -63,7 +63,7 @@ class PycudaDevice:
         return self._held[0]
 
     def hold(self, resource: Any) -> Any:
-        """Keeps it until the device goes, and then drops it before all that was held earlier."""
+        """Keeps a resource alive as long as the device. The newest is released first."""
         self._held.append(resource)
         return resource
 

@@ -30,7 +30,7 @@ class PlanStore:
         build: Callable[[bytes], tuple[Any, bytes]],
         read: Callable[[Any], Loaded | None],
     ) -> Loaded | None:
-        """Reads the plan for this model and these settings, after building it if none will do."""
+        """Reads the plan for this model and these settings, and builds it first if none loads."""
         key = _digest(
             self._platform, settings, self._files[model.graph], self._files[model.weights]
         )

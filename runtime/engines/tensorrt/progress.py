@@ -1,4 +1,4 @@
-"""Shows a plan's build, and lets Ctrl-C stop it."""
+"""Shows the progress of a plan's build, and lets Ctrl-C stop it."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +10,7 @@ Built = TypeVar("Built")
 
 
 class BuildProgress:
-    """TensorRT's IProgressMonitor. It calls these methods, from any thread."""
+    """Implements TensorRT's IProgressMonitor, whose methods TensorRT calls from any thread."""
 
     def __init__(self, label: str) -> None:
         self._label = label

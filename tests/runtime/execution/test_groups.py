@@ -65,10 +65,12 @@ def mixed(tmp_path_factory):
     @cache
     def build(backend="onnxruntime"):
         target, folder = RandomSource("target"), tmp_path_factory.mktemp("mixed")
-        layers = {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}
+        layers = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
         head = heads.save_head("eagle3", folder / "head", None, eagle_config=layers)
         drafters = [HeadSource(head, target), RandomSource("drafter", noise=0.03)]
-        plan = plan_models(backend, target, drafters, "fp32", "fp32")
+        plan = plan_models(
+            backend, target, drafters, "fp32", "fp32", heads=[drafters[0].head_tokens, ()]
+        )
         (folder / "bundle").mkdir()
         write_bundle(folder / "bundle", backend, plan, target.read_text_assets())
         return folder / "bundle"
@@ -87,12 +89,12 @@ def guesses_of_the_head(step):
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
 def test_it_is_exact_under_preemption_and_prefix_caching(mixed, backend):
-    path, count = mixed(backend), 110 if backend == "onnxruntime" else 70
-    scheduler = open_scheduler(path, tokens=290, tree_nodes=32)
+    path, count = mixed(backend), 70
+    scheduler = open_scheduler(path, tokens=220, tree_nodes=32)
     pool = scheduler.target.pool
     assert pool.window_pool and pool.state_pools and pool.features
 
-    prompts = [(*TEXT[:length], length % 3) for length in (70, 71, 100, 38, 130, 131)]
+    prompts = [(*TEXT[:90],), (*TEXT[200:270],), (*TEXT[:100], 1), (*TEXT[:70], 2)]
     options = Options(max_tokens=count, tree="2,2,1", logprobs=0)
     steps = {scheduler.request(prompt, options): [] for prompt in prompts}
     for request, step in steps_of(scheduler, [*steps]):
