@@ -5,33 +5,33 @@ from typing import NamedTuple
 
 from specc.runtime.bundle.manifest import ModelEntry
 
-# In log space, so each is a ratio: how far one timing strays, how far the whole machine's speed
-# drifts between two passes, and how far the two costs drift apart.
+# These are standard deviations of logarithms: how far one timing strays, how far the machine's
+# speed drifts between two passes, and how far the floor and the cost of a row drift apart.
 _TIMING_NOISE = 0.15
 _COMMON_DRIFT, _OWN_DRIFT = 0.03, 0.01
-_FIRST_GUESS_OF_FREE_ROWS = 8
+_FIRST_GUESS_OF_FREE_ROWS = 8  # At first, this many rows are taken to cost as much as the floor.
 _FIRST_SPREAD, _LEAST_SPREAD, _SPREAD_RATE = 0.85, 0.2, 0.1
-_NUDGE = 0.01  # to the spread, for its slope
+_NUDGE = 0.01  # The spread is moved by this much to find the slope of the cost.
 
 
 class PassCosts:
     """A pass takes the 3-norm of (floor, rows * per_row) seconds: a roofline with a rounded corner.
 
     The floor is the time to read the weights, and per_row is the arithmetic. A Kalman filter tracks
-    their logarithms, so they follow the context length and the load, and nothing is calibrated.
+    their logarithms, so they follow the context length and the load without a run at start-up.
     """
 
     def __init__(self) -> None:
         # A model that has not run counts as nearly free, or it would never get to.
         self._floor, self._per_row = 1e-9, 1e-9 / _FIRST_GUESS_OF_FREE_ROWS
-        # The variance of each, and their covariance. NumPy would take 0.1 ms to update them.
+        # The two variances and the covariance. As a NumPy matrix, their update would take 0.1 ms.
         self._doubt: tuple[float, float, float] | None = None
 
     def seconds(self, rows: int) -> float:
         return pow((self._floor * self._reading(rows)) ** 3 + (rows * self._per_row) ** 3, 1 / 3)
 
     def _reading(self, rows: int) -> float:
-        """How many times one row's weights these rows read."""
+        """The weights that these rows read, as a multiple of those that one row reads."""
         return 1.0
 
     def record(self, rows: int, seconds: float) -> None:
@@ -51,17 +51,20 @@ class PassCosts:
                 of_row - row_gain * row_spread + _COMMON_DRIFT**2 + _OWN_DRIFT**2,
                 of_both - floor_gain * row_spread + _COMMON_DRIFT**2,
             )
-            surprise = min(surprise, 3 * _TIMING_NOISE)  # a stall says little about the next
+            surprise = min(surprise, 3 * _TIMING_NOISE)  # A stall says little about later passes.
         self._floor *= exp(floor_gain * surprise)
         self._per_row *= exp(row_gain * surprise)
 
 
 class ExpertCosts(PassCosts):
-    """More rows read more experts. Nearby tokens choose alike, so n rows reach as many as n to the
-    power of `spread` would at random. That power is learnt too, by descending the error."""
+    """The costs of a mixture of experts, whose floor grows because more rows read more experts.
+
+    Nearby tokens choose alike, so n rows reach as many experts as n ** spread rows would at random.
+    The spread is learnt too, by gradient descent.
+    """
 
     def __init__(self, expert_share: float, chosen_share: float) -> None:
-        """The experts' share of the weights, and one row's share of the experts."""
+        """Takes the experts' share of the weights, and the share of them that one row chooses."""
         super().__init__()
         self._spread = _FIRST_SPREAD
         self._expert_share, self._missed = expert_share, 1 - chosen_share
@@ -94,13 +97,18 @@ def chosen_share(model: ModelEntry) -> float:
 
 
 class CostShare(NamedTuple):
-    """One request's part of a pass to which several bring the same number of rows."""
+    """One request's part of a pass to which several requests bring the same number of rows."""
 
     whole: PassCosts
     requests: int
     other_rows: int = 0
     least_rows: int = 1
+    # The host's own seconds for this request and for each of its rows, which nobody shares.
+    host_fixed: float = 0.0
+    host_per_row: float = 0.0
 
     def seconds(self, rows: int) -> float:
-        rows = max(rows, self.least_rows)
-        return self.whole.seconds(self.other_rows + self.requests * rows) / self.requests
+        whole, requests, other_rows, least_rows, host_fixed, host_per_row = self
+        rows = rows if rows > least_rows else least_rows
+        own = host_fixed + rows * host_per_row
+        return whole.seconds(other_rows + requests * rows) / requests + own

@@ -1,7 +1,7 @@
 """Chooses each request's drafters and tree shape, and holds what requests learn for each other."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.execution.runner import Runner
@@ -13,14 +13,14 @@ from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.drafters.block import BlockDrafter
 from specc.runtime.speculation.drafters.eagle import EagleDrafter
 from specc.runtime.speculation.drafters.grammar import GrammarDrafter
-from specc.runtime.speculation.drafters.growing import GrowingDrafter, GrowingEagleDrafter
 from specc.runtime.speculation.drafters.lookup import LookupDrafter
 from specc.runtime.speculation.drafters.model import ModelDrafter
 from specc.runtime.speculation.drafters.recycling import RecyclingDrafter
 from specc.runtime.speculation.drafters.suffix import SuffixDrafter, SuffixIndex
 from specc.runtime.speculation.shapes.auto import AutoShape
 from specc.runtime.speculation.shapes.base import Expansion, TreeShape
-from specc.runtime.speculation.shapes.beam import BeamShape
+from specc.runtime.speculation.shapes.on_device import DeviceGrowth
+from specc.runtime.speculation.shapes.on_host import HostGrowth
 from specc.runtime.speculation.verifiers import Verifier
 
 _HEAD_DRAFTERS: dict[str, type[ModelDrafter]] = {
@@ -29,7 +29,6 @@ _HEAD_DRAFTERS: dict[str, type[ModelDrafter]] = {
     "assistant": AssistantDrafter,
     "block": BlockDrafter,
 }
-_GROWING = {ModelDrafter: GrowingDrafter, EagleDrafter: GrowingEagleDrafter}
 
 
 class Drafting:
@@ -39,12 +38,16 @@ class Drafting:
         self._tree_nodes = target.tree_nodes
         self._models = {f"draft-{index}": runner for index, runner in enumerate(drafters)}
         self._sharing = target.prefix_sharing
-        # What a tenant's requests have taught the free drafters, by its `cache_salt`.
+        # Each `cache_salt` has its own history of what requests have taught the free drafters.
         self._history = lru_cache(MAX_TENANTS)(
             lambda _: (RecyclingDrafter(vocab_size), SuffixIndex())
         )
-        # For each verifier, with a grammar and without, since each accepts at its own rate.
-        self._auto_shapes: dict[tuple[type, type, bool], TreeShape] = {}
+        # Each verifier accepts at its own rate, with a grammar and without, so each has its `auto`.
+        self._auto = cache(
+            lambda growth, *_: AutoShape(
+                target.costs, self._models, target.limits.tree_nodes, growth
+            )
+        )
 
     def plan(
         self, options: Options, verifier: Verifier, scope: Scope = UNSALTED
@@ -53,16 +56,17 @@ class Drafting:
         recycling, index = self._history(scope.salt) if remembers else (None, None)
         free: list[Drafter] = [LookupDrafter(), recycling or RecyclingDrafter(self._vocab_size)]
         models: list[Drafter] = [
-            _drafter_class(runner, verifier)(name, runner, self._target, verifier, scope)
+            _drafter_class(runner)(name, runner, self._target, verifier, scope)
             for name, runner in self._models.items()
         ]
         if options.widths is None:
-            if index is not None:  # within one request, `lookup` does its work
+            if index is not None:  # Within one request, `lookup` finds the same matches.
                 free.append(SuffixDrafter(index))
             if options.is_constrained:
                 free.insert(0, GrammarDrafter())
-            # The free ones go first: where they are sure, no model need be asked.
-            return self._auto_shape(models, verifier, options), free + models
+            growth = DeviceGrowth if self._grows_on_device(models, verifier) else HostGrowth
+            # The free drafters go first, because no model need be asked where they are sure.
+            return self._auto(growth, type(verifier), options.is_constrained), free + models
         drafters = (models or free) if options.widths else []
         if len(drafters) * tree_nodes(options.widths) > self._tree_nodes:
             raise SpeccError(
@@ -71,17 +75,12 @@ class Drafting:
             )
         return Expansion(options.widths, len(drafters)), drafters
 
-    def _auto_shape(
-        self, models: Sequence[Drafter], verifier: Verifier, options: Options
-    ) -> TreeShape:
-        # A streamed pass is so long that the largest tree pays, and the host's time does not count.
-        is_grown = self._target.draws and verifier.engine_can_guess and not self._target.is_streamed
-        kind = BeamShape if is_grown and all(model.grows for model in models) else AutoShape
-        new = kind(self._target.costs, self._models, self._target.limits.tree_nodes)
-        return self._auto_shapes.setdefault((kind, type(verifier), options.is_constrained), new)
+    def _grows_on_device(self, models: Sequence[Drafter], verifier: Verifier) -> bool:
+        if self._target.is_streamed:  # Such a pass is so long that the host's time does not count.
+            return False
+        return self._target.draws and verifier.engine_can_guess and all(m.grows for m in models)
 
 
-def _drafter_class(runner: Runner, verifier: Verifier) -> type[ModelDrafter]:
+def _drafter_class(runner: Runner) -> type[ModelDrafter]:
     head = runner.model.draft_head
-    kind = _HEAD_DRAFTERS[head.kind] if head else ModelDrafter
-    return _GROWING.get(kind, kind) if runner.grows and verifier.engine_can_guess else kind
+    return _HEAD_DRAFTERS[head.kind] if head else ModelDrafter

@@ -15,17 +15,17 @@ class Guide:
     def __init__(
         self, vocab_size: int, end_tokens: Collection[int], min_tokens: int, matcher: Matcher | None
     ) -> None:
-        self.seconds = 0.0  # that the grammar's masks have taken
+        self.seconds = 0.0  # The time that the grammar's masks have taken.
         self._matcher = matcher
         self._min_tokens = min_tokens
         self._not_ending = np.ones(vocab_size, np.bool_)
         self._not_ending[[token for token in end_tokens if token < vocab_size]] = False
         self._answer: list[int] = []
-        self._masks: dict[tuple[int, ...], Mask] = {}  # of this step, by path
-        self._seconds_before = 0.0  # this step
+        self._masks: dict[tuple[int, ...], Mask] = {}  # This step's masks, by their paths.
+        self._seconds_before = 0.0  # The value of `seconds` when this step began.
 
     def for_target(self, path: tuple[int, ...]) -> Mask | None:
-        """None allows all."""
+        """The tokens that the target may write after this path, or None for all."""
         mask = self._mask(path)
         if self._matcher and mask is not None and not mask.any():
             cause = plainly(self._matcher.failure)
@@ -33,8 +33,9 @@ class Guide:
         return mask
 
     def for_drafters(self, path: tuple[int, ...]) -> Mask | None:
-        """An end token needs no node: its parent's row gives it."""
-        is_slow = self.seconds - self._seconds_before > MASK_SECONDS  # and others are waiting
+        """The same mask without the end tokens, which need no node: the parent's row gives them."""
+        # Other requests wait for this step, so slow masks end the tree's growth.
+        is_slow = self.seconds - self._seconds_before > MASK_SECONDS
         if is_slow and path not in self._masks:
             return np.zeros_like(self._not_ending)
         mask = self._mask(path)

@@ -1,4 +1,4 @@
-"""From logits to the distribution that a request samples from, and the randomness to do it."""
+"""Turns logits into the distribution that a request samples from, and draws its random numbers."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ Probabilities = NDArray[np.float64]
 def penalise(
     logits: Logits, tokens: Indices, history: Sequence[int], prompt_len: int, options: Options
 ) -> Logits:
-    """`logits` belong to `tokens`. Only the repetition penalty counts the prompt too."""
+    """Applies the penalties to the logits of `tokens`. Only repetition counts the prompt too."""
     size = int(tokens.max()) + 1
     past = np.array(history, np.int64)
     seen = np.bincount(past, minlength=size)[tokens] > 0
@@ -30,7 +30,7 @@ def penalise(
 
 
 def distribution(logits: Logits, options: Options) -> Probabilities:
-    """Temperature, then top-k, top-p and min-p, in the order of transformers. Ties are kept."""
+    """Applies temperature, top-k, top-p and min-p in the order of transformers, and keeps ties."""
     sharpness = np.float32(1 / max(options.temperature, 1e-20))
     weights: Probabilities = np.exp((logits - logits.max()) * sharpness).astype(np.float64)
     if 0 < options.top_k < len(weights):
@@ -42,7 +42,7 @@ def distribution(logits: Logits, options: Options) -> Probabilities:
         last = np.searchsorted(ranked.cumsum()[:-1], total * options.top_p)
         weights *= weights >= ranked[last]
     if options.min_p > 0:
-        weights *= weights >= options.min_p  # the largest weight is 1
+        weights *= weights >= options.min_p  # The largest weight is 1.
     weights /= weights.sum()
     return weights
 
@@ -62,7 +62,7 @@ def token_logprobs(logits: Logits, token: int, count: int) -> TokenLogprobs:
 
 
 class Rng:
-    """All of one request's randomness."""
+    """The source of all of one request's random numbers."""
 
     def __init__(self, seed: int | None) -> None:
         self._seeds = np.random.SeedSequence(None if seed is None else int(seed) % 2**64)
@@ -78,7 +78,7 @@ class Rng:
     def gumbel_factors(
         self, position: int, size: int, tokens: Indices | slice = slice(None)
     ) -> Probabilities:
-        """exp of each token's Gumbel noise, which depends only on (seed, position, token).
+        """The exponential of each token's Gumbel noise, which depends on (seed, position, token).
 
         It comes from the generator's raw bits, which NumPy keeps the same in every version.
         """
@@ -87,7 +87,7 @@ class Rng:
         return factors
 
     def draw(self, position: int, options: Options) -> bytes:
-        """What an engine needs to add the same noise to the same distribution."""
+        """Packs what an engine needs to sample at this position with the host's noise."""
         generator = self._bits_at(position).state["state"]
         return DRAW_FORMAT.pack(
             *(generator[name].to_bytes(16, "little") for name in ("state", "inc")),

@@ -14,13 +14,13 @@ class TokenTree:
         self.tokens = [root_token]
         self.parents = [NO_PARENT]
         self.depths = [0]
-        self.children: list[dict[int, int]] = [{}]  # token -> node
+        self.children: list[dict[int, int]] = [{}]  # Each node's children, by their tokens.
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def add(self, parent: int, token: int) -> int:
-        """The child of `parent` that holds `token`, made if there is none."""
+        """Returns the child of `parent` that holds `token`, and makes it if there is none."""
         node = self.children[parent].setdefault(token, len(self.tokens))
         if node == len(self.tokens):
             self.tokens.append(token)
@@ -30,7 +30,7 @@ class TokenTree:
         return node
 
     def path_to(self, node: int) -> list[int]:
-        """From the root to `node`, both included."""
+        """The nodes from the root to `node`, both included."""
         path = [node]
         while path[-1] != ROOT:
             path.append(self.parents[path[-1]])

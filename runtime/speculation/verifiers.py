@@ -1,4 +1,4 @@
-"""The four ways to make children and to judge them. Each leaves the target's output as it is.
+"""The four ways to choose a node's children and to verify them. None changes the target's output.
 
 A verifier only says which token follows a node. The walk, which goes on while a scored child holds
 that token, is the same for all. So a child that was not drawn, such as a look-up's, needs no trial:
@@ -18,7 +18,7 @@ from specc.runtime.speculation.tree import ROOT
 
 # A drafter samples among its best few tokens only. That is then its q, so nothing is inexact.
 _SAMPLED_CANDIDATES = 48
-_KEPT_DRAWS = 32  # the next step needs most of them again
+_KEPT_DRAWS = 32  # This many positions' draws are cached, since the next step needs most of them.
 _UNSHAPED = Options(temperature=1)
 
 
@@ -28,7 +28,7 @@ def _all_tokens(vocab_size: int) -> Indices:
 
 
 class Verifier:
-    engine_can_guess = False  # whether its children are simply the best of a `Grown`
+    engine_can_guess = False  # Whether an engine that grows a tree picks the same children.
 
     def __init__(self, options: Options, prompt_len: int, vocab_size: int) -> None:
         self._options = options
@@ -51,7 +51,7 @@ class Verifier:
         return tokens
 
     def draws(self, draft: Draft, depths: Iterable[int]) -> bytes:
-        """For an engine that samples: how to, after nodes of these depths."""
+        """Tells an engine that samples how to do so after nodes of these depths."""
         return b""
 
     def candidates(self, children: int) -> int:
@@ -59,7 +59,7 @@ class Verifier:
         return max(children, _SAMPLED_CANDIDATES)
 
     def guess(self, draft: Draft, node: int, best: Candidates, children: int) -> list[Guess]:
-        """Up to `children` children of `node`, from a drafter's best tokens there."""
+        """Chooses up to `children` children of `node` from a drafter's best tokens there."""
         raise NotImplementedError
 
     def _choose(self, draft: Draft, node: int, scores: Scores, row: int) -> int:
@@ -80,16 +80,17 @@ class Verifier:
 
     def _p(self, draft: Draft, node: int, logits: Logits) -> Probabilities:
         logits = self._target_logits(draft, node, logits)
-        best_token(logits)  # NaN would become token 0
+        best_token(logits)  # This raises on NaN, which would otherwise become token 0.
         return distribution(logits, self._options)
 
     def _q(self, draft: Draft, node: int, best: Candidates) -> Probabilities:
-        logits = np.nan_to_num(best.logits, neginf=-1e9, posinf=1e9)  # a broken drafter is no fault
+        # A broken drafter must not fail the request.
+        logits = np.nan_to_num(best.logits, neginf=-1e9, posinf=1e9)
         return distribution(self._penalised(draft, node, logits, best.tokens), self._options)
 
 
 def top_guesses(tokens: list[int], probabilities: list[float]) -> list[Guess]:
-    """For a target that takes its best token, which is the drafter's more often than q says."""
+    """Guesses for a target that takes its argmax. The first is right more often than its q says."""
     return [
         Guess(token, rank, q, q if rank else 0.1 + 0.9 * q)
         for rank, (token, q) in enumerate(zip(tokens, probabilities, strict=True))
@@ -145,7 +146,7 @@ class Coupled(Verifier):
         return int((p * self._noise(draft, node, slice(None))).argmax())
 
     def _noise(self, draft: Draft, node: int, tokens: Indices | slice) -> Probabilities:
-        """It is drawn again each time: that is quick, and keeping it would take a row a node."""
+        """The noise is drawn again each time, since keeping it would take a row for each node."""
         return self._rng.gumbel_factors(draft.position_after(node), len(self._vocabulary), tokens)
 
 
@@ -190,7 +191,7 @@ class MultiStep(Verifier):
             if self._rng.flip(p[token] / q[drawn]):
                 return token
             p[support] = np.maximum(p[support] - q, 0)
-            if not (rest := p.sum()):  # p equals q, and only rounding rejected
+            if not (rest := p.sum()):  # Then p equals q, and only rounding caused the rejection.
                 return token
             p /= rest
         return self._rng.pick(p)

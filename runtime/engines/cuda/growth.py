@@ -18,7 +18,7 @@ _WRITTEN = ("input_ids", "positions", "slots", "tree_mask", "row_starts", "logit
 
 
 class Grower:
-    """It follows a pass that scored each sequence's root, and takes over that pass's inputs."""
+    """Runs after a pass that scored each sequence's root, and overwrites that pass's inputs."""
 
     def __init__(
         self, device: Device, kernels: Kernels, logits: LogitBuffer, sequences: int
@@ -37,7 +37,7 @@ class Grower:
     def work(
         self, sequences: int, beam: Beam, pass_of: Callable[[int], tuple[Bindings, Work]]
     ) -> Work:
-        """All levels, for a bucket of so many sequences. `pass_of` gives a pass of so many rows."""
+        """The launches that grow all levels. `pass_of` gives the pass for a number of rows."""
         widths = [1, *(level.nodes for level in beam)]
         # Each depth's candidates lie together, sequence by sequence.
         starts = [sequences * nodes for nodes in accumulate(widths, initial=0)]
@@ -61,6 +61,7 @@ class Grower:
         return lambda: [step() for step in steps]
 
     def fill(self, batch: Batch) -> None:
+        """Writes the inputs that the launches read from pinned memory."""
         assert batch.beam is not None
         count, depths = len(batch.prefix_lens), 1 + len(batch.beam)
         self._tail_lens[:] = 0
@@ -70,6 +71,7 @@ class Grower:
             self._draws[:depths, :count] = np.frombuffer(batch.draws, DRAW).reshape(count, -1).T
 
     def read(self, batch: Batch, sequences: int) -> list[Grown]:
+        """Returns each sequence's tree. The device must have finished the launches."""
         assert batch.beam is not None
         best = self._best[self._orders[sequences, batch.beam][: len(batch.prefix_lens)]]
         sources = self._nodes["source"][: len(best), : best.shape[1] - 1]

@@ -1,4 +1,4 @@
-"""What the decode loop and the tree's shape ask of a drafter, for one request."""
+"""The interface of a drafter. Each request has its own, which its steps and its shape call."""
 
 from collections.abc import Sequence
 
@@ -12,29 +12,26 @@ from specc.runtime.speculation.draft import Draft, Guess
 
 class Drafter:
     name: str
-    costs: PassCosts | None = None  # None if asking it costs next to nothing
-    least_rows = 1  # of a call
-    levels = 1  # of the tree, that a call gives it guesses for
-    scores_ahead = False  # whether a node can share a call with its parent
-    grows = False  # whether one call gives it a whole tree
+    costs: PassCosts | None = None  # A free drafter has none, since asking it takes no pass.
+    least_rows = 1  # A call of its model has at least this many rows.
+    levels = 1  # One call gives guesses for this many levels of the tree.
+    scores_ahead = False  # Whether a node can be scored in the same call as its parent.
+    grows = False  # Whether its engine can grow a whole tree in one call.
 
     def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
-        """Adds up to `children` guesses under each of `nodes`, which share one depth.
-
-        Returns their nodes.
-        """
+        """Adds up to `children` guesses under each node of one level, and returns their nodes."""
         raise NotImplementedError
 
     def score(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[None]:
-        """Runs these nodes, parents first, in one call, so that expanding them takes none."""
+        """Runs these nodes in one call, parents first, so that expanding them needs no call."""
         yield from ()
 
     def grow(self, draft: Draft, beam: Beam) -> Task[None]:
-        """Runs the root and the levels below it in one call. It makes no other in this step."""
+        """Has the engine grow these levels below the root, in the only call of this step."""
         raise NotImplementedError
 
     def guesses_at(self, draft: Draft, node: int, least: float) -> list[Guess]:
-        """Its first guess and any others of at least this chance, if it needs no call for them."""
+        """The first guess after a node and any others above `least`, where no call is needed."""
         raise NotImplementedError
 
     def is_ready(self, node: int) -> bool:
@@ -54,26 +51,26 @@ class Drafter:
         return 0
 
     def admit(self, tokens: Sequence[int], in_target: KvSequence) -> None:
-        """The request starts, or resumes, with these tokens and that place in the cache."""
+        """Called when the request starts or resumes, with its sequence in the target's cache."""
 
     def prefill(self, tokens: Sequence[int]) -> Task[None]:
-        """A chance to prefill these first tokens ahead of the first step."""
+        """Lets the drafter prefill these first tokens before the first decode step."""
         yield from ()
 
     def commit(
         self, draft: Draft, scored: Sequence[int], scores: Scores, tokens: Sequence[int]
     ) -> None:
-        """Hears how a step went: the nodes that `scores` has rows for, and the tokens written."""
+        """Ends a step that wrote `tokens`. `scores` has the target's row for each scored node."""
 
     def release(self) -> None:
-        """Gives up its pages."""
+        """Frees the drafter's KV cache pages, when the request ends or is preempted."""
 
 
 class FreeDrafter(Drafter):
-    """One that needs no engine."""
+    """A drafter that runs no model, so that asking it costs next to nothing."""
 
     def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
-        """Each node's guesses, best first."""
+        """Returns up to `children` guesses after each node, best first."""
         raise NotImplementedError
 
     def guesses_at(self, draft: Draft, node: int, least: float) -> list[Guess]:

@@ -1,4 +1,4 @@
-"""Drafting by the grammar: the text that it forces, such as a schema's keys."""
+"""Proposes the text that a request's grammar forces, such as a schema's keys."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Drafting by look-up: what followed the longest earlier match of the last tokens."""
+"""N-gram lookup: proposes what followed the longest earlier match of the last tokens."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ class LookupDrafter(FreeDrafter):
     name = "lookup"
 
     def __init__(self) -> None:
-        self._haystack = ""  # a character for each token, so that str.rfind does the searching
+        self._haystack = ""  # Each token is one character, so that str.rfind does the searching.
 
     def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
         self._haystack += "".join(map(chr, draft.tokens[len(self._haystack) :]))

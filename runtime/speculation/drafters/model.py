@@ -1,25 +1,28 @@
-"""Drafting with a small model: at most one call of its engine for each level of the trees."""
+"""Drafts with a small model: a call for each level, or one in all if the engine grows trees."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import count
 
-from specc.runtime.engines.base import Candidates, Scores, Segment
+from specc.runtime.engines.base import Beam, Candidates, Grown, Scores, Segment
 from specc.runtime.execution.batching import Call, Task
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.scope import Scope
 from specc.runtime.execution.sequence import NO_PARENT, KvSequence
-from specc.runtime.limits import PREFILL_CHUNK
-from specc.runtime.speculation.draft import Draft
+from specc.runtime.limits import GROWN_CHILDREN, PREFILL_CHUNK
+from specc.runtime.speculation.draft import Draft, Guess
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.tree import ROOT
-from specc.runtime.speculation.verifiers import Verifier
+from specc.runtime.speculation.verifiers import Verifier, top_guesses
 
-_PREFILL = -1  # as a level of the tree: before the root
+_PREFILL = -1  # Calls go in the order of their levels, and prefill comes before the root.
+_GROWING_HEADS = ("eagle3", "mtp")  # An engine can feed these heads each parent's output.
 
 
 class ModelDrafter(Drafter):
-    """Follows one request in its own cache, catching up on whatever it was not asked.
+    """Follows one request in its own KV cache, and catches up on the steps that did not ask it.
 
-    While that cache is full, it has no guesses.
+    While that cache is full, the drafter has no guesses.
     """
 
     scores_ahead = True
@@ -29,22 +32,30 @@ class ModelDrafter(Drafter):
     ) -> None:
         self.name = name
         self.costs = runner.costs
+        head = runner.model.draft_head
+        can_grow = runner.grows and (head is None or head.kind in _GROWING_HEADS)
+        self.grows = can_grow and verifier.engine_can_guess
         self._runner = runner
         self._verifier = verifier
         self._target = target
         self._scope = scope
         self._sequence = KvSequence(runner.pool, scope)
-        self._entries: dict[int, int] = {}  # where this step's nodes lie in the cache's tail
-        self._best: dict[int, Candidates] = {}  # after each node that it has scored
+        self._entries: dict[int, int] = {}  # Where this step's nodes lie in the cache's tail.
+        self._best: dict[int, Candidates] = {}  # The best tokens after each node that was scored.
+        self._grown: Grown | None = None  # The tree that the engine grew in this step, if any.
+        self._places: dict[int, int] = {}  # Each place of that tree, by its source.
 
     def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
+        if self._grown:
+            guessed = ((node, self.guesses_at(draft, node, 0)[:children]) for node in nodes)
+            return [new for node, guesses in guessed for new in draft.add(node, self.name, guesses)]
         if unscored := [node for node in nodes if not self.is_ready(node)]:
             yield from self.score(draft, unscored, children)
         added = []
         for node in filter(self.is_ready, nodes):
             if (best := self._candidates(draft, node, children)) is None:
                 continue
-            if (mask := draft.draftable(node)) is not None:  # it must shape q before a draw
+            if (mask := draft.draftable(node)) is not None:  # It must shape q before any draw.
                 kept = mask[best.tokens]
                 best = Candidates(best.tokens[kept], best.logits[kept], best.probabilities[kept])
             guesses = self._verifier.guess(draft, node, best, children) if len(best.tokens) else []
@@ -57,6 +68,28 @@ class ModelDrafter(Drafter):
             return
         scores = yield from self._run(draft.tree.depths[nodes[0]], segment, draft.tokens)
         self._keep(nodes, scores, self._verifier.candidates(children))
+
+    def grow(self, draft: Draft, beam: Beam) -> Task[None]:
+        beam = beam[: self._runner.context_length - len(draft.tokens)]
+        yield from self._catch_up(draft)
+        if (segment := self._segment(draft, [ROOT])) is None:
+            return
+        sequence, nodes = self._sequence, sum(level.nodes for level in beam)
+        if not sequence.reserve(sequence.prefix_len + sequence.tail_len + nodes):
+            beam = ()
+        draws = self._verifier.draws(draft, range(1 + len(beam)))
+        segment = replace(segment, pages=sequence.block_table, beam=beam, draws=draws)
+        self._grown = (yield from self._run(0, segment, draft.tokens)).grown(0)
+        self._places = dict(zip(self._grown.sources, count(1)))
+
+    def guesses_at(self, draft: Draft, node: int, least: float) -> list[Guess]:
+        """Reads the tree that the engine grew. A node's parent must have been asked about first."""
+        if not (grown := self._grown) or (place := self._place(draft, node, grown)) is None:
+            return []
+        first, *others = grown.probabilities[place]
+        # A broken drafter gives NaN. Its guess must count as a miss, so that it is dropped.
+        chances = [first if first > 0 else 0.0, *[q for q in others if q > least]]
+        return top_guesses(grown.tokens[place][: len(chances)], chances)
 
     def is_ready(self, node: int) -> bool:
         return node in self._best
@@ -87,19 +120,32 @@ class ModelDrafter(Drafter):
             # The last token is the next root, so it stays out of the cache.
             path = [self._entries[n] for n in draft.tree.follow(tokens[:-1]) if n in self._entries]
             self._sequence.commit([*range(self._entries[ROOT]), *path])
-            self._entries, self._best = {}, {}
+            self._entries, self._best, self._grown = {}, {}, None
 
     def release(self) -> None:
         self._sequence.close()
-        self._entries, self._best = {}, {}
+        self._entries, self._best, self._grown = {}, {}, None
+
+    def _place(self, draft: Draft, node: int, grown: Grown) -> int | None:
+        """The node's place in the grown tree, whose nodes follow the root in the cache."""
+        if node == ROOT:
+            return 0
+        entries, token = self._entries, draft.tree.tokens[node]
+        if (parent := draft.tree.parents[node]) not in entries:
+            return None
+        if token not in (best := grown.tokens[above := entries[parent] - entries[ROOT]]):
+            return None
+        if place := self._places.get(above * GROWN_CHILDREN + best.index(token)):
+            entries[node] = entries[ROOT] + place
+        return place
 
     def _catch_up(self, draft: Draft) -> Task[None]:
-        """A few pending tokens can share the root's call."""
+        """Prefills the pending tokens, unless they are few enough to share the root's call."""
         if self.pending_tokens(draft.tokens) > PREFILL_CHUNK:
             yield from self.prefill(draft.tokens[:-1])
 
     def _cached(self, tokens: Sequence[int]) -> Sequence[int]:
-        """Those of a text's tokens that have an entry in its cache."""
+        """The tokens of a text that have an entry in this drafter's cache."""
         return tokens
 
     def _candidates(self, draft: Draft, node: int, children: int) -> Candidates | None:
@@ -115,10 +161,10 @@ class ModelDrafter(Drafter):
         return [row._replace(tokens=head_tokens[row.tokens]) for row in best]
 
     def _segment(self, draft: Draft, nodes: Sequence[int]) -> Segment | None:
-        """First the tokens and the ancestors that the cache lacks, then the nodes."""
+        """The rows that score these nodes, after the tokens and ancestors that the cache lacks."""
         tree, sequence = draft.tree, self._sequence
         tokens = [] if self._entries else list(self._cached(draft.tokens)[sequence.prefix_len :])
-        if len(tokens) > PREFILL_CHUNK:  # it had no room to catch up
+        if len(tokens) > PREFILL_CHUNK:  # The cache had no room to catch up.
             return None
         entries = self._entries.copy() or {ROOT: len(tokens) - 1}
         certain, parents = len(tokens), list(range(NO_PARENT, len(tokens) - 1))

@@ -1,4 +1,4 @@
-"""Token Recycling: the target's own best successors of a token, from when it last scored it."""
+"""Token Recycling: proposes the target's best tokens from the last time that it scored a token."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,11 +11,11 @@ from specc.runtime.speculation.draft import Draft, Guess
 from specc.runtime.speculation.drafters.base import FreeDrafter
 
 _SUCCESSORS = 4
-_CARRY_OVER = 0.3  # how much of a probability tends to hold in another context
+_CARRY_OVER = 0.3  # About this much of a probability holds in another context.
 
 
 class RecyclingDrafter(FreeDrafter):
-    """Rejected nodes teach it as much as accepted ones."""
+    """Learns from every node that the target scores, whether it was accepted or not."""
 
     name = "recycling"
 
@@ -29,7 +29,7 @@ class RecyclingDrafter(FreeDrafter):
 
     @cached_property
     def _probabilities(self) -> NDArray[np.float32]:
-        return np.zeros(self._shape, np.float32)  # 0 until that token has been scored
+        return np.zeros(self._shape, np.float32)  # A row is 0 until its token has been scored.
 
     def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
         return [self._guesses(draft.tree.tokens[node])[:children] for node in nodes]

@@ -13,16 +13,16 @@ from specc.runtime.speculation.draft import Draft, Guess
 from specc.runtime.speculation.drafters.base import FreeDrafter
 from specc.runtime.speculation.tree import ROOT
 
-_LONGEST = 32  # tokens of a match that count
-_MATCHES = 32
-_BORDER = -1  # between two requests
+_LONGEST = 32  # A match of more tokens counts as one of this many.
+_MATCHES = 32  # At most this many matches vote.
+_BORDER = -1  # This stands between two requests' tokens.
 # The odds that a match goes on, for each of its tokens: 3 tokens give 0.5, and 20 give 0.87.
 _ODDS_PER_TOKEN = 1 / 3
 
 
 class Match(NamedTuple):
     length: int
-    end: int  # the place of the token that followed
+    end: int  # The position in the index of the token that followed the match.
 
 
 class SuffixIndex:
@@ -30,15 +30,15 @@ class SuffixIndex:
 
     def __init__(self, capacity: int = SUFFIX_INDEX_TOKENS) -> None:
         self._capacity = capacity
-        self.tokens = np.array([_BORDER], np.int32)  # never changed in place
+        self.tokens = np.array([_BORDER], np.int32)  # The array is replaced, never changed.
 
     def add(self, tokens: Sequence[int]) -> None:
         joined = np.concatenate([self.tokens, tokens, [_BORDER]], dtype=np.int32)
         self.tokens = joined[-self._capacity :].copy()
-        self.tokens[0] = _BORDER  # where every match stops
+        self.tokens[0] = _BORDER  # Every match stops here at the latest.
 
     def matches(self, tokens: Sequence[int]) -> list[Match]:
-        """Where the last tokens occurred: the longest matches, and of equal ones the latest."""
+        """Finds where the last tokens occurred before. Longer and then later matches come first."""
         ends, by_length = np.flatnonzero(self.tokens == tokens[-1]) + 1, []
         for length in range(1, min(len(tokens), _LONGEST) + 1):
             if not len(ends := ends[self.tokens[ends - length] == tokens[-length]]):
@@ -58,8 +58,8 @@ class SuffixDrafter(FreeDrafter):
 
     def __init__(self, index: SuffixIndex) -> None:
         self._index = index
-        self._searched = index.tokens  # others may add to the index during a step
-        self._matches: dict[int, list[Match]] = {}  # by node
+        self._searched = index.tokens  # Other requests may add to the index during a step.
+        self._matches: dict[int, list[Match]] = {}  # The matches that each node's path continues.
         self._tokens: Sequence[int] = ()
         self._new: Sequence[int] = ()
         self._indexed = 0
@@ -79,7 +79,7 @@ class SuffixDrafter(FreeDrafter):
         self._tokens, self._new, self._matches = draft.tokens, tokens, {}
 
     def release(self) -> None:
-        """After a preemption it adds only what is new, with enough context to be matched."""
+        """Indexes the request's new tokens, with enough earlier ones for them to be matched."""
         tokens = [*self._tokens, *self._new]
         if len(tokens) > self._indexed:
             self._index.add(tokens[max(self._indexed - _LONGEST, 0) :])
@@ -98,7 +98,7 @@ class SuffixDrafter(FreeDrafter):
         """Each match adds its odds to its next token, against odds of 1 that all are wrong."""
         odds: dict[int, float] = defaultdict(float)
         for length, end in matches:
-            if 2 * length > matches[0].length:  # or many short ones would outvote a long one
+            if 2 * length > matches[0].length:  # Many short matches must not outvote a long one.
                 odds[self._searched.item(end)] += length * _ODDS_PER_TOKEN
         total = 1 + sum(odds.values())
         odds.pop(_BORDER, None)

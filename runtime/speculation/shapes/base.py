@@ -1,4 +1,4 @@
-"""How a step's tree is grown, and the fixed way to do it: `--tree 2,2,1`."""
+"""The interface that grows a step's tree, and the fixed shape that `--tree 2,2,1` asks for."""
 
 from bisect import bisect_right
 from collections.abc import Container, Sequence
@@ -15,41 +15,23 @@ from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.tree import ROOT
 
-_MEMORY = 0.98  # the weight of the past, a step
-
 
 class BatchLoad(NamedTuple):
     """What shares a step, and how much of it one request's tree may take."""
 
     trees: int
     prefill_rows: int
-    requests: int  # running or waiting: the trees that later steps are likely to hold
+    requests: int  # These run or wait, so later steps are likely to hold this many trees.
     max_nodes: int = MAX_TREE_NODES
-    max_levels: int = MAX_TREE_NODES  # of a fixed tree; `auto` prices its own
-
-
-@dataclass
-class Pace:
-    """Recent tokens, and their time in units of a one-node tree's, which outlasts a slowdown."""
-
-    tokens: float = 6.0
-    passes: float = 4.0
-
-    @property
-    def speed_up(self) -> float:
-        return self.tokens / self.passes
-
-    def add(self, tokens: int, passes: float) -> None:
-        self.tokens = self.tokens * _MEMORY + tokens
-        self.passes = self.passes * _MEMORY + passes
+    max_levels: int = MAX_TREE_NODES  # This binds only a fixed tree, since `auto` prices levels.
 
 
 class TreeShape(Protocol):
     def max_nodes(self, load: BatchLoad) -> int:
-        """The most that `grow` keeps, besides the root."""
+        """The most nodes that `grow` keeps, not counting the root."""
 
     def wants(self, drafter: Drafter, load: BatchLoad) -> bool:
-        """Whether it expects to ask this drafter soon, so that its prefill pays."""
+        """Whether this drafter is likely to be asked soon, so that its prefill pays."""
 
     def grow(
         self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: BatchLoad
@@ -61,7 +43,7 @@ class TreeShape(Protocol):
         """
 
     def learn(self, draft: Draft, tokens: Sequence[int], load: BatchLoad) -> None:
-        """Hears which tokens the target wrote."""
+        """Learns from the tokens that the target wrote in this step."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +64,7 @@ class Expansion:
     ) -> Task[Container[int]]:
         frontiers = {drafter: [ROOT] for drafter in drafters}
         widths = self._widths(load)
-        # The whole shape, even near an answer's end, so that all requests can share the call.
+        # An engine grows every level, even near an answer's end, so that requests share the call.
         if max_depth and (beam := _beam(widths)) is not None:
             for drafter in drafters:
                 if drafter.grows and drafter.reaches(draft.position_after(ROOT)):
@@ -97,14 +79,14 @@ class Expansion:
         pass
 
     def _widths(self, load: BatchLoad) -> Sequence[int]:
-        """The first levels that fit, or else a part of the first."""
+        """The widths of as many levels as fit the load. If none does, the first is narrowed."""
         widths, room = self.widths[: load.max_levels], load.max_nodes // max(self.drafters, 1)
         levels = bisect_right([*accumulate(accumulate(widths, mul))], room)
         return widths[:levels] if levels or not (widths and room) else [room]
 
 
 def _beam(widths: Sequence[int]) -> Beam | None:
-    """The levels that a drafter must score, if an engine can grow them."""
+    """The levels that a draft model must score, or None if an engine cannot grow them."""
     if not widths or max(widths) > GROWN_CHILDREN or tree_nodes(widths[:-1]) > MAX_GROWN_NODES:
         return None
     return tuple(map(Level, widths[:-1], accumulate(widths, mul)))

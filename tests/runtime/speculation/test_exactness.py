@@ -8,7 +8,7 @@ import pytest
 
 from specc.runtime.options import Options
 from specc.runtime.speculation import verifiers
-from specc.runtime.speculation.shapes import auto as auto_shape
+from specc.runtime.speculation.shapes import on_host
 from support import traps
 from support.tables import enumerate_outcomes, steps_of, table_scheduler
 
@@ -64,7 +64,7 @@ def two_tokens(monkeypatch, tables, seen=None, **options):
 def test_two_tokens_in_a_row_are_distributed_as_the_targets(
     monkeypatch, tables, tree, winners, verify
 ):
-    monkeypatch.setattr(auto_shape, "_CHILDREN", 2)  # keeps the outcomes countable
+    monkeypatch.setattr(on_host, "_CHILDREN", 2)  # keeps the outcomes countable
     seen = Counter()
     joint = two_tokens(monkeypatch, tables, seen, tree=tree, verify=verify)
     np.testing.assert_allclose(joint, P[0][:, None] * P, atol=1e-6)

@@ -37,7 +37,8 @@ from specc.tools.main import main as run
 
 _WORDS = 2000
 _CACHE = CacheOptions(100_000)
-_SECONDS = ((6e-3, 3e-5), (1.5e-4, 2e-6))  # of a pass and of a row: the target's, and the drafter's
+# The seconds that a pass and a row take, for the target and then for the drafter.
+_SECONDS = ((6e-3, 3e-5), (1.5e-4, 2e-6))
 _MODES: dict[str, dict[str, Any]] = {
     "off": {"tree": "off"},
     "auto": {},
@@ -120,7 +121,7 @@ class _KnownCosts(PassCosts):
 
 
 def _step(model: Model, runners: Sequence[Runner], clients: int, **options: Any) -> list[float]:
-    """The host's milliseconds for a step, and one request's nodes and tokens in it."""
+    """Returns the host's milliseconds for a step, and one request's nodes and tokens in it."""
 
     def clock() -> float:
         return perf_counter() - sum(cast(_IdleEngine, r.engine).inventing_seconds for r in runners)
@@ -139,7 +140,7 @@ def _step(model: Model, runners: Sequence[Runner], clients: int, **options: Any)
 @click.command(help=__doc__)
 @flag("--clients", "Run this many requests at once.", type=positive, default=1)
 @max_tokens(default=512)
-@flag("--rounds", "Give the median of this many turns.", type=positive, default=9)
+@flag("--rounds", "Report the median of this many runs.", type=positive, default=9)
 def main(clients: int, max_tokens: int, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_random_bundle(Path(folder), "torch", "fp16", LLAMA_68M)

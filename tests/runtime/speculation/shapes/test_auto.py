@@ -10,7 +10,7 @@ from specc.runtime.options import CacheOptions, Options
 from specc.runtime.scheduling.answer import Answer
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.lookup import LookupDrafter
-from specc.runtime.speculation.shapes import staging
+from specc.runtime.speculation.shapes import on_host
 from specc.runtime.text.prompts import Encoded
 from specc.runtime.text.vocabulary import Vocabulary
 from support import tiny
@@ -146,7 +146,7 @@ def test_where_look_up_guesses_for_a_draft_model_one_call_grows_several_levels(m
         return run(scheduler)[1], scheduler.drafters[0].passes
 
     speedup, calls = speedup_and_calls()
-    monkeypatch.setattr(staging, "_LEAST_CHANCE", 1)
+    monkeypatch.setattr(on_host, "_LEAST_STAGED_CHANCE", 1)
     plain_speedup, plain_calls = speedup_and_calls()
     assert calls < 0.8 * plain_calls
     assert speedup > 1.1 * plain_speedup

@@ -1,0 +1,77 @@
+"""What one request's tree may spend in a step of `auto`, and the interface that spends it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import ClassVar, NamedTuple
+
+from specc.runtime.execution.batching import Task
+from specc.runtime.execution.costs import CostShare
+from specc.runtime.speculation.draft import Draft
+from specc.runtime.speculation.drafters.base import Drafter
+from specc.runtime.speculation.shapes.acceptance import Acceptance
+
+USUAL_NODES = 64  # All trees of a batch have this many together, unless rows are very cheap.
+GOOD_CHANCE = 0.85  # A good drafter's first guess is accepted this often.
+
+
+class Budget(NamedTuple):
+    target: CostShare  # This request's part of the target's pass, and of the host's time.
+    price: float  # The tokens that one second is worth.
+    max_nodes: int
+
+    def row_cost(self, rows: int) -> float:
+        """The cost in tokens of one more node in a tree that has this many rows."""
+        return self.price * (self.target.seconds(rows + 1) - self.target.seconds(rows))
+
+    def best(self, ranked: Sequence[float]) -> tuple[int, float]:
+        """How many nodes with these falling chances give the most tokens less time, and how much.
+
+        Where rows bring in more experts, the first rows cost the most, so a loss may be made up.
+        """
+        target, price, max_nodes = self
+        tokens, seconds = 0.0, target.seconds(1)
+        best, marginal = (0, -price * seconds), inf
+        for size, chance in enumerate(ranked[:max_nodes], 1):
+            before, marginal = marginal, target.seconds(size + 1) - seconds
+            if chance <= price * marginal and marginal >= before:
+                break
+            tokens, seconds = tokens + chance, seconds + marginal
+            if tokens - price * seconds > best[1]:
+                best = size, tokens - price * seconds
+        return best
+
+    def share_of(self, model: Drafter, depth: int = 0) -> CostShare:
+        """This request's part of a draft model's pass. The deeper the level, the fewer share it."""
+        assert model.costs
+        sharers = max(self.target.requests // (depth + 1), 1)
+        return CostShare(model.costs, sharers, 0, model.least_rows)
+
+
+@dataclass
+class Growth:
+    """Grows one step's tree within its budget. All that outlasts the step belongs to `auto`."""
+
+    most_nodes: ClassVar[int]
+    # The host's seconds for a step and for each row of it, where they count beside a pass.
+    host_seconds: ClassVar[tuple[float, float]] = (0.0, 0.0)
+
+    budget: Budget
+    acceptance: Acceptance
+    probe_seconds: dict[str, float]  # The time saved up for trying each draft model again.
+
+    def grow(self, draft: Draft, drafters: Sequence[Drafter], levels: int) -> Task[Collection[int]]:
+        """Returns the nodes to score, and adds the draft models' time to `draft.seconds`."""
+        raise NotImplementedError
+
+    def repays(self, model: Drafter, first_choice: float, costs: CostShare) -> bool:
+        """Whether a model whose first guess is right this often is worth a call in every step."""
+        raise NotImplementedError
+
+    def _asks(self, model: Drafter, pays: bool, probe_seconds: float) -> bool:
+        """A model that does not pay is still probed at times, if a good one in its place would."""
+        is_due = self.probe_seconds[model.name] >= probe_seconds
+        if pays or (is_due and self.repays(model, GOOD_CHANCE, self.budget.share_of(model))):
+            self.probe_seconds[model.name] = 0.0
+            return True
+        return False
