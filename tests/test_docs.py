@@ -14,10 +14,10 @@ import pytest
 
 from specc.compiler.bundling import compile_bundle
 from specc.compiler.export import export
-from specc.tools.bench.compare.command import compare
 from specc.tools.bench.processes import SPECC, free_ports, start_server
 from specc.tools.bench.recurrent import write_random_qwen
 from specc.tools.cli.program import cli
+from specc.tools.compare.__main__ import compare
 from support import tiny
 from support.bundles import with_text
 from support.reports import printed

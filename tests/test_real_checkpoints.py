@@ -14,7 +14,7 @@ from specc.compiler.bundling import compile_bundle
 from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
-from specc.tools.bench.perplexity import bundle_perplexity, logits_of
+from specc.tools.bench.perplexity import logits_of, open_with_texts, perplexity
 from support.bundles import open_target, path_to, random_tree, tree_logits
 from support.q4_0 import logits_in_q4_0
 
@@ -80,6 +80,11 @@ def test_int8_output_is_the_same_for_every_tree_and_thread_count(compiled):
         for n, t in [(1, "off"), (2, "off"), (2, "auto"), (1, "2,2,1"), (3, "1,1,5,1,1,1,1,1")]
     }
     assert len(answers) == 1
+
+
+def bundle_perplexity(path, texts, max_tokens):
+    target, openings = open_with_texts(path, texts, max_tokens)
+    return perplexity(lambda tokens: logits_of(target, tokens), openings)
 
 
 def test_int8_perplexity_is_within_one_percent(compiled, reference, tokenizer):

@@ -1,15 +1,8 @@
-"""Print the perplexity of each of BUNDLES on the PROMPTS of the category TASK, as plain text.
+"""Computes a model's logits for a text, and from those its perplexity and KL divergence."""
 
-Each later bundle also gets its KL divergence from the first, if they have the same tokenizer.
-"""
-
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from functools import partial
-from pathlib import Path
 
-import click
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,12 +12,10 @@ from specc.runtime.execution.runner import Runner, open_runner
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PREFILL_CHUNK
 from specc.runtime.speculation.sampling import token_logprobs
-from specc.tools.command import flag
-from specc.tools.prompts.files import read_prompts
 
 
 def logits_of(target: Runner, tokens: Sequence[int]) -> Logits:
-    """A row for each token."""
+    """Runs the model on the tokens, and returns a row of logits for each."""
     rows = []
     with closing(KvSequence(target.pool)) as sequence:
         for start in range(0, len(tokens), PREFILL_CHUNK):
@@ -37,12 +28,12 @@ def logits_of(target: Runner, tokens: Sequence[int]) -> Logits:
 def perplexity(
     logits: Callable[[list[int]], Logits], texts: Iterable[list[int]]
 ) -> tuple[float, int]:
-    """The perplexity, and how many tokens were predicted."""
+    """Returns the perplexity over all the texts, and the number of predicted tokens."""
     return perplexity_of((logits(tokens)[:-1], tokens[1:]) for tokens in texts)
 
 
 def perplexity_of(predictions: Iterable[tuple[Logits, Sequence[int]]]) -> tuple[float, int]:
-    """Likewise, from rows of logits and the tokens that they predict."""
+    """Does the same as `perplexity`, given rows of logits and the tokens that they predict."""
     losses = [
         -token_logprobs(row, token, 0).logprob
         for rows, tokens in predictions
@@ -52,7 +43,7 @@ def perplexity_of(predictions: Iterable[tuple[Logits, Sequence[int]]]) -> tuple[
 
 
 def kl_divergence(reference: Logits, logits: Logits) -> NDArray[np.float64]:
-    """KL(reference || logits) of each row, in nats."""
+    """Returns KL(reference || logits) for each row, in nats."""
     pairs = zip(map(_log_softmax, reference), map(_log_softmax, logits), strict=True)
     return np.array([(np.exp(p) * (p - q)).sum() for p, q in pairs])
 
@@ -62,64 +53,11 @@ def _log_softmax(row: Logits) -> NDArray[np.float64]:
     return shifted - float(np.log(np.exp(shifted).sum()))
 
 
-def bundle_perplexity(path: str, texts: Sequence[str], max_tokens: int) -> tuple[float, int]:
-    target, openings = _open(path, texts, max_tokens)
-    return perplexity(partial(logits_of, target), openings)
-
-
-def _open(path: str, texts: Sequence[str], max_tokens: int) -> tuple[Runner, list[list[int]]]:
+def open_with_texts(
+    path: str, texts: Sequence[str], max_tokens: int
+) -> tuple[Runner, list[list[int]]]:
+    """Returns a bundle's target model, and the first `max_tokens` tokens of each text."""
     bundle, backend = open_bundle(path)
     target = open_runner(bundle, bundle.manifest.target, backend)
     length = min(max_tokens, target.model.context_length)
     return target, [bundle.tokenizer.encode(text).ids[:length] for text in texts]
-
-
-class _Reference:
-    """The first bundle's logits. They wait on disk, since they take gigabytes."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._files: dict[tuple[int, ...], Path] = {}
-
-    def keep(self, target: Runner, tokens: list[int]) -> Logits:
-        logits = logits_of(target, tokens)
-        file = self._files.setdefault(tuple(tokens), self._folder / f"{len(self._files)}.npy")
-        np.save(file, logits)
-        return logits
-
-    def score(self, target: Runner, texts: list[list[int]]) -> tuple[float, int, float | None]:
-        """As `perplexity`, and then the mean KL divergence if every row has a reference."""
-        divergences: list[float] = []
-
-        def compared(tokens: list[int]) -> Logits:
-            logits, file = logits_of(target, tokens), self._files.get(tuple(tokens))
-            if file and (reference := np.load(file)).shape == logits.shape:
-                divergences.extend(kl_divergence(reference[:-1], logits[:-1]))
-            return logits
-
-        value, count = perplexity(compared, texts)
-        return value, count, float(np.mean(divergences)) if len(divergences) == count else None
-
-
-@click.command(help=__doc__)
-@click.argument("prompts", type=click.Path(exists=True, path_type=Path))
-@click.argument("task")
-@click.argument("bundles", nargs=-1, required=True)
-@flag("--max-tokens", "Score this many tokens from the start of each prompt.", default=256)
-def main(prompts: Path, task: str, bundles: Sequence[str], max_tokens: int) -> None:
-    chosen = [line.prompt for line in read_prompts(prompts) if line.task == task]
-    if not (texts := [prompt for prompt in chosen if isinstance(prompt, str)]):
-        raise click.UsageError(f"{prompts} has no text in the task {task}")
-    first, *others = bundles
-    with tempfile.TemporaryDirectory() as folder:
-        reference = _Reference(Path(folder))
-        target, openings = _open(first, texts, max_tokens)
-        value, count = perplexity(
-            partial(reference.keep if others else logits_of, target), openings
-        )
-        del target  # to make room
-        click.echo(f"{first}: {value:.4f} over {count:,} tokens")
-        for bundle in others:
-            value, count, divergence = reference.score(*_open(bundle, texts, max_tokens))
-            ending = "" if divergence is None else f", KL {divergence:.5f}"
-            click.echo(f"{bundle}: {value:.4f} over {count:,} tokens{ending}")

@@ -1,1 +1,1 @@
-"""Keeps the released name of the GPU benchmark, which lives in bench/gpu."""
+"""`make bench-gpu`, which times the attention kernel and whole models on a GPU."""

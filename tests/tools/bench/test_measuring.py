@@ -7,7 +7,8 @@ from ast import literal_eval
 
 import pytest
 
-from specc.tools.bench import heads, long_context, race
+from specc.tools import long_context, race
+from specc.tools.bench import heads
 from specc.tools.bench.report import SAME_OUTPUT
 from specc.tools.serving import bench as serving_bench
 from support.reports import cells, printed

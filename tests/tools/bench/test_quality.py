@@ -8,8 +8,9 @@ from scipy.special import softmax
 from scipy.stats import entropy
 from tokenizers.processors import TemplateProcessing
 
-from specc.tools.bench import perplexity
-from specc.tools.bench.compare.quality import WINDOW, Passage
+from specc.tools import perplexity
+from specc.tools.bench.perplexity import kl_divergence
+from specc.tools.compare.quality import WINDOW, Passage
 from specc.tools.prompts.rows import PromptLine
 from support import tiny
 from support.reports import printed
@@ -18,7 +19,7 @@ from support.reports import printed
 def test_kl_divergence_is_taken_from_the_reference_and_ignores_an_offset():
     reference, logits = np.random.default_rng(0).normal(0, 3, (2, 5, 300)).astype(np.float32)
     expected = entropy(softmax(reference, axis=1), softmax(logits, axis=1), axis=1)
-    assert perplexity.kl_divergence(reference, logits + 900) == pytest.approx(expected, rel=1e-4)
+    assert kl_divergence(reference, logits + 900) == pytest.approx(expected, rel=1e-4)
 
 
 def test_each_bundle_is_compared_with_the_first_where_their_tokens_agree(bundles, tmp_path):
@@ -52,7 +53,7 @@ def test_a_runtime_is_not_charged_for_the_tail_that_llama_cpp_does_not_save(tmp_
     np.save(tmp_path / "exact.npy", exact)
     passage = Passage("", [], tmp_path / "exact.npy")
     saved = np.maximum(exact, -16)
-    assert perplexity.kl_divergence(exact[0], saved[0]).mean() > 0.002  # more than Q8_0's own
+    assert kl_divergence(exact[0], saved[0]).mean() > 0.002  # more than Q8_0's own
     assert passage.divergence(saved) == 0
 
     saved[..., 1] = -np.log(3)  # even odds have become three to one

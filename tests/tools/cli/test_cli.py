@@ -16,11 +16,11 @@ from click.testing import CliRunner
 from specc.compiler.output.staging import scratch_beside
 from specc.runtime import SpeccError, load
 from specc.runtime.execution.sequence import KvSequence
-from specc.tools.bench import long_context, perplexity, race
-from specc.tools.bench.compare.command import compare
-from specc.tools.bench.gpu import command as gpu
+from specc.tools import long_context, perplexity, race
 from specc.tools.bench.processes import SPECC
 from specc.tools.cli.program import cli
+from specc.tools.compare.__main__ import compare
+from specc.tools.gpu import bench as gpu
 from specc.tools.serving import bench as serving
 from support.bundles import with_text
 from support.reports import printed

@@ -1,1 +1,1 @@
-"""`make bench-gpu`: the GPU path, timed on seeded random weights of real shapes."""
+"""Tools for the GPU path: random models of real shapes, the host's time, and `make prove-gpu`."""

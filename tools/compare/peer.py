@@ -10,7 +10,7 @@ from specc.compiler.sources.hub import checkpoint_folder
 from specc.runtime.system import peak_memory
 from specc.runtime.text.prompts import Prompt
 from specc.runtime.values import Json
-from specc.tools.bench.compare.quality import Passage, Quality
+from specc.tools.compare.quality import Passage, Quality
 
 PLAIN = "plain"  # a peer's setting without speculation
 

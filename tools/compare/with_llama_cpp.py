@@ -19,10 +19,10 @@ import numpy as np
 from specc.runtime import SpeccError
 from specc.runtime.engines.base import Logits
 from specc.runtime.system import peak_memory
-from specc.tools.bench.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing
-from specc.tools.bench.compare.programs import MissingPeerError, last_line, run_tool
-from specc.tools.bench.compare.quality import Passage, Quality
 from specc.tools.bench.processes import LOOPBACK, fetch, start_server
+from specc.tools.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing
+from specc.tools.compare.programs import MissingPeerError, last_line, run_tool
+from specc.tools.compare.quality import Passage, Quality
 
 _PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")
 _DRAFT_FLAGS = {"-md", "--model-draft"}

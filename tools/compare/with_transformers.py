@@ -12,9 +12,9 @@ import xxhash
 from specc.compiler.sources.hub import checkpoint_folder
 from specc.runtime.engines.base import Logits
 from specc.runtime.system import cpu_has_bf16
-from specc.tools.bench.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing
-from specc.tools.bench.compare.programs import installed_version
-from specc.tools.bench.compare.quality import Passage, Quality
+from specc.tools.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing
+from specc.tools.compare.programs import installed_version
+from specc.tools.compare.quality import Passage, Quality
 
 NAME = "transformers"
 _TYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}

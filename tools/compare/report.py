@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from specc.tools.bench.compare import with_llama_cpp, with_specc
-from specc.tools.bench.compare.peer import PLAIN, Timing
-from specc.tools.bench.compare.quality import Quality
-from specc.tools.bench.compare.turns import Outcome
 from specc.tools.bench.decoding import ratio
 from specc.tools.bench.report import format_table
 from specc.tools.bench.roofline import Roofline
+from specc.tools.compare import with_llama_cpp, with_specc
+from specc.tools.compare.peer import PLAIN, Timing
+from specc.tools.compare.quality import Quality
+from specc.tools.compare.turns import Outcome
 
 PROCESSORS_HEADER = (
     "| processor | instruction set | bits | lead over the best peer | that peer "

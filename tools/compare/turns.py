@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from multiprocessing import get_context
 from typing import Any
 
-from specc.tools.bench.compare.peer import Entry, Question, Runtime, Timing
-from specc.tools.bench.compare.quality import Passage, Quality
+from specc.tools.compare.peer import Entry, Question, Runtime, Timing
+from specc.tools.compare.quality import Passage, Quality
 
 _runtime = Runtime()  # of a worker process
 

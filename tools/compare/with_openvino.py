@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from specc.runtime.engines.base import Logits
-from specc.tools.bench.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing
-from specc.tools.bench.compare.programs import MissingPeerError, installed_version, run_tool
-from specc.tools.bench.compare.quality import Passage, Quality
+from specc.tools.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing
+from specc.tools.compare.programs import MissingPeerError, installed_version, run_tool
+from specc.tools.compare.quality import Passage, Quality
 
 NAME = "openvino-genai"
 _DEVICE = "CPU"

@@ -1,4 +1,4 @@
-"""The command line of the comparison."""
+"""The command that `make compare` runs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,19 +15,20 @@ from specc.runtime.options import Options
 from specc.runtime.system import processor_name
 from specc.runtime.text.prompts import PromptEncoder
 from specc.runtime.values import Json
-from specc.tools.bench.compare import with_genai, with_openvino, with_specc, with_transformers
-from specc.tools.bench.compare.peer import Entry, Question, Setup
-from specc.tools.bench.compare.programs import MissingPeerError
-from specc.tools.bench.compare.quality import WINDOW, Passage
-from specc.tools.bench.compare.report import (
+from specc.tools.bench.decoding import sample_tasks
+from specc.tools.command import flag, max_tokens, note, per_task
+from specc.tools.compare import with_genai, with_openvino, with_specc, with_transformers
+from specc.tools.compare.peer import Entry, Question, Setup
+from specc.tools.compare.programs import MissingPeerError
+from specc.tools.compare.quality import WINDOW, Passage
+from specc.tools.compare.report import (
     PROCESSORS_HEADER,
     format_outcomes,
     format_processor_row,
 )
-from specc.tools.bench.compare.turns import Outcome, take_turns
-from specc.tools.bench.compare.with_llama_cpp import IK_LLAMA_CPP, LLAMA_CPP, LlamaCpp
-from specc.tools.bench.decoding import sample_tasks
-from specc.tools.command import flag, max_tokens, note, per_task
+from specc.tools.compare.turns import Outcome, take_turns
+from specc.tools.compare.with_llama_cpp import IK_LLAMA_CPP, LLAMA_CPP, LlamaCpp
+from specc.tools.main import main as run
 from specc.tools.prompts.files import BUILT_IN_PROMPTS, read_prompts
 from specc.tools.prompts.rows import PromptLine
 
@@ -190,3 +191,7 @@ def _with_reference(passage: Passage, setup: Setup) -> Passage:
     reference = with_transformers.reference(setup, passage)
     click.echo(f"fp32: perplexity {passage.perplexity(np.load(reference)):.3f}")
     return passage._replace(reference=reference)
+
+
+if __name__ == "__main__":
+    run("__main__:compare", f"python -m {__package__}")

@@ -9,11 +9,11 @@ from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import open_runner
 from specc.runtime.options import Hardware
-from specc.tools.bench.compare.peer import Entry, Question, Runtime, Setup, Timing
-from specc.tools.bench.compare.quality import Passage, Quality
 from specc.tools.bench.decoding import decode_totals
 from specc.tools.bench.perplexity import logits_of
 from specc.tools.bench.roofline import Roofline, measure_roofline
+from specc.tools.compare.peer import Entry, Question, Runtime, Setup, Timing
+from specc.tools.compare.quality import Passage, Quality
 
 NAME = "specc"
 

@@ -8,11 +8,11 @@ import re
 import pytest
 
 from specc.runtime.system import processor_name
-from specc.tools.bench.compare.peer import Question, Timing
-from specc.tools.bench.compare.quality import Quality
-from specc.tools.bench.compare.report import format_outcomes, format_processor_row
-from specc.tools.bench.compare.turns import Outcome
 from specc.tools.bench.roofline import Roofline
+from specc.tools.compare.peer import Question, Timing
+from specc.tools.compare.quality import Quality
+from specc.tools.compare.report import format_outcomes, format_processor_row
+from specc.tools.compare.turns import Outcome
 from support import tiny
 from support.exporters import install, run_module
 from support.reports import cells

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.tools.bench.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing
-from specc.tools.bench.compare.programs import installed_version, run_tool
-from specc.tools.bench.compare.quality import Passage, Quality
+from specc.tools.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing
+from specc.tools.compare.programs import installed_version, run_tool
+from specc.tools.compare.quality import Passage, Quality
 
 NAME = "onnxruntime-genai"
 _CONFIG = "genai_config.json"
