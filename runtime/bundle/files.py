@@ -30,15 +30,20 @@ def _has_checksum(content: Bytes | DirectFile, expected: str) -> bool:
 
 
 def view(content: Bytes, tensor: TensorEntry) -> NDArray[Any]:
-    """The tensor at the start of `content`. bfloat16 comes as its bits."""
+    """Views the start of `content` as the tensor. NumPy lacks bfloat16, so that comes as bits."""
     return content[: len(tensor.extent)].view(storage_type(tensor.dtype)).reshape(tensor.shape)
 
 
 class Bundle:
+    """An open bundle, whose files have been checked."""
+
     def __init__(
         self, path: str | os.PathLike[str], only: Iterable[str] | None = None, mapped: bool = True
     ) -> None:
-        """With `only`, its other files may be missing. Unmapped, it keeps out of the page cache."""
+        """If `only` names some files, the others may be missing.
+
+        Without `mapped`, the files are read directly, so they stay out of the system's page cache.
+        """
         self.path = Path(path)
         self.manifest = Manifest.read(self.path)
         names = list(self.manifest.files if only is None else only)
@@ -59,12 +64,12 @@ class Bundle:
                 raise damaged(self.path / name, "has been altered: its checksum is wrong")
 
     def offer(self) -> None:
-        """For as long as this object lives, `take` gives it, and so spares a second checksum."""
+        """Lets `take` return this object while it lives, which saves checking the files again."""
         _offered[self.path, self.is_mapped] = self
 
     @staticmethod
     def take(path: str | os.PathLike[str], mapped: bool = True) -> "Bundle":
-        """The one that was offered for this path, or else a new one."""
+        """Returns the bundle that was offered for this path, or else opens it."""
         return _offered.pop((Path(path), mapped), None) or Bundle(path, mapped=mapped)
 
     @cached_property
@@ -74,7 +79,7 @@ class Bundle:
         return Tokenizer.from_str(content.tobytes().decode())
 
     def tensors(self, model: ModelEntry, but_for: Collection[str] = ()) -> dict[str, NDArray[Any]]:
-        """If the file is mapped, read-only views that keep it open."""
+        """Returns the weights. If the file is mapped, they are read-only views of it."""
         wanted = {name: tensor for name, tensor in model.tensors.items() if name not in but_for}
         return {name: self.tensor(model, tensor) for name, tensor in wanted.items()}
 

@@ -1,4 +1,4 @@
-"""A bundle's manifest.json. docs/bundle.md describes the format; every version stays readable."""
+"""Reads and writes a bundle's manifest.json, whose format docs/bundle.md describes."""
 
 import json
 import os
@@ -10,14 +10,14 @@ from typing import Any
 
 import xxhash
 
-from specc.models.architecture import Architecture
 from specc.models.draft_head import DraftHead
-from specc.runtime.bundle.contract import Contract, decoder_contract, storage_type
+from specc.runtime.bundle.contract import Contract, storage_type
+from specc.runtime.bundle.migrations import migrate
 from specc.runtime.errors import SpeccError, damaged
 from specc.runtime.limits import MAX_MANIFEST_BYTES, PAGE_SIZE
 
 MANIFEST_NAME = "manifest.json"
-PLANS_FOLDER = "plans"  # a cache, so the manifest does not list it
+PLANS_FOLDER = "plans"  # TensorRT's plans are a cache, so the manifest does not list them.
 FORMAT = "specc-bundle"
 FORMAT_VERSION = 8
 
@@ -36,7 +36,7 @@ class TensorEntry:
 
     @property
     def extent(self) -> range:
-        """Its bytes in the weights file."""
+        """The range of bytes that the tensor takes in the weights file."""
         return range(
             self.offset, self.offset + prod(self.shape) * storage_type(self.dtype).itemsize
         )
@@ -46,10 +46,10 @@ class TensorEntry:
 class Quality:
     """How near a compiled model is to its source in fp32, over the tokens of one text."""
 
-    kl_divergence: float | None  # the mean, in nats. None if some logits were not finite
+    kl_divergence: float | None  # The mean in nats, or None if some logits were not finite.
     top_token_agreement: float
     tokens: int
-    cures: Sequence[str] = ()  # what the compile changed to get there, in words
+    cures: Sequence[str] = ()  # What the compiler changed to reach this quality, in words.
 
     @property
     def summary(self) -> str:
@@ -63,21 +63,23 @@ class Quality:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelEntry:
+    """A target, a draft model, a draft head, or the part of a target that one rank holds."""
+
     name: str
     architecture: Mapping[str, Any]
-    types: Mapping[str, str]  # of the weights, activations and kv
-    graph: str  # empty for a shard
+    types: Mapping[str, str]  # The number types of "weights", "activations" and "kv".
+    graph: str  # The ONNX file. It is empty for a tensor-parallel shard, which has no graph.
     weights: str
     tensors: Mapping[str, TensorEntry]
     contract: Contract
-    head_tokens: Sequence[int] = ()  # what a drafter's cut head scores, in rising order
-    revision: str | None = None  # the commit, for a model from the hub
-    feature_layers: Sequence[int] = ()  # of a target's own layers: those whose inputs it gives
+    head_tokens: Sequence[int] = ()  # Under --draft-vocab, the tokens it scores, in rising order.
+    revision: str | None = None  # The commit, if the model came from the hub.
+    feature_layers: Sequence[int] = ()  # The layers whose inputs a target gives to draft heads.
     draft_head: DraftHead | None = None
-    feature_places: Sequence[int] = ()  # where a draft head's features lie among the target's
-    # In the weights file too, but for the runtime and not the graph.
+    feature_places: Sequence[int] = ()  # Where a draft head's features lie among the target's.
+    # These lie in the weights file too, but the runtime reads them, not the graph.
     host_tensors: Mapping[str, TensorEntry] = field(default_factory=dict)
-    quality: Quality | None = None  # of the whole model, so other ranks have none; nor has a head
+    quality: Quality | None = None  # None for a draft head, and for every rank but the first.
 
     @property
     def vocab_size(self) -> int:
@@ -96,7 +98,7 @@ class ModelEntry:
 
     @property
     def expert_tensors(self) -> dict[str, TensorEntry]:
-        """The CPU's packed matrices of experts, without their scales."""
+        """The experts' weight matrices as the CPU back end packs them, without their scales."""
         return {n: t for n, t in self.tensors.items() if ".experts." in n and n.endswith(".values")}
 
     def layer_extent(self, layer: int) -> range:
@@ -109,7 +111,7 @@ class ModelEntry:
 
     @property
     def recurrent_bytes(self) -> int:
-        """Of one sequence's states."""
+        """The size of one sequence's states, over all recurrent layers."""
         states = (spec for spec in self.contract.states.values() if "state_slots" in spec.shape)
         return sum(state.nbytes({"state_slots": 1}) for state in states)
 
@@ -118,18 +120,18 @@ class ModelEntry:
 class TextEntry:
     tokenizer: str
     chat_template: str | None
-    special_tokens: Mapping[str, str]  # the template's variables, such as bos_token
+    special_tokens: Mapping[str, str]  # Variables of the chat template, such as bos_token.
     stop_token_ids: Sequence[int]
-    split_special_tokens: bool = False  # a setting that the tokenizer's file does not hold
-    generation_config: Mapping[str, Any] = field(default_factory=dict)  # as the checkpoint has it
-    tool_template: str | None = None  # for requests with tools, if the checkpoint has a second one
+    split_special_tokens: bool = False  # A setting of transformers that tokenizer.json lacks.
+    generation_config: Mapping[str, Any] = field(default_factory=dict)  # From the checkpoint.
+    tool_template: str | None = None  # A second chat template, for requests with tools.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     version: int = FORMAT_VERSION
     backend: str
-    target: ModelEntry  # or rank 0's share of it
+    target: ModelEntry  # In a distributed bundle, only the part that rank 0 holds.
     drafters: Sequence[ModelEntry]
     text: TextEntry
     files: Mapping[str, FileEntry]
@@ -138,7 +140,7 @@ class Manifest:
 
     @property
     def models(self) -> list[ModelEntry]:
-        """Those that rank 0 loads."""
+        """The models that rank 0 loads."""
         return [self.target, *self.drafters]
 
     @property
@@ -151,7 +153,7 @@ class Manifest:
 
     @property
     def digest(self) -> str:
-        """It covers every file's checksum."""
+        """A hash that identifies the whole bundle, since it covers every file's checksum."""
         return _checksum(asdict(self))
 
     def write(self, folder: Path) -> None:
@@ -172,6 +174,7 @@ class Manifest:
         if fields.pop("checksum", None) != _checksum(fields):
             raise damaged(folder / MANIFEST_NAME, "has been altered")
         try:
+            migrate(fields)
             return cls(
                 version=fields["version"],
                 backend=fields["backend"],
@@ -179,15 +182,15 @@ class Manifest:
                 drafters=[_model_entry(drafter) for drafter in fields["drafters"]],
                 text=TextEntry(**fields["text"]),
                 files={name: FileEntry(**entry) for name, entry in fields["files"].items()},
-                other_ranks=[_model_entry(share) for share in fields.get("other_ranks", ())],
-                tensor_parallel=fields.get("tensor_parallel", 1),
+                other_ranks=[_model_entry(share) for share in fields["other_ranks"]],
+                tensor_parallel=fields["tensor_parallel"],
             )
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise damaged(folder / MANIFEST_NAME, f"is malformed ({error})") from error
 
 
 def read_fields(folder: Path) -> dict[str, Any]:
-    """The manifest's JSON, checked only for being a specc bundle's."""
+    """Returns the manifest's JSON. It checks only that the folder is a specc bundle."""
     path = folder / MANIFEST_NAME
     if not path.is_file():
         cause = f"it has no {MANIFEST_NAME}" if folder.is_dir() else "there is no such folder"
@@ -207,23 +210,16 @@ def read_fields(folder: Path) -> dict[str, Any]:
 
 
 def _model_entry(fields: dict[str, Any]) -> ModelEntry:
-    if "contract" in fields:
-        contract = Contract.from_json(fields["contract"])
-    else:  # formats 1 to 4
-        ends = fields.pop("has_embedding", True), fields.pop("has_head", True)
-        head_tokens = fields.get("head_tokens", ())
-        sizes = Architecture(**fields["architecture"])
-        contract = decoder_contract(sizes, fields["types"], *ends, head_tokens)
     for key in fields.keys() & {"tensors", "host_tensors"}:
         fields[key] = {name: TensorEntry(**entry) for name, entry in fields[key].items()}
     if fields.get("draft_head"):
         fields["draft_head"] = DraftHead(**fields["draft_head"])
     if quality := fields.get("quality"):
         fields["quality"] = Quality(**{**quality, "cures": tuple(quality["cures"])})
-    return ModelEntry(**{**fields, "contract": contract})
+    return ModelEntry(**{**fields, "contract": Contract.from_json(fields["contract"])})
 
 
 def _checksum(fields: Mapping[str, Any]) -> str:
-    """Of the content rather than the bytes, so that an editor's line endings do no harm."""
+    """Hashes the parsed JSON, not the file, so that an editor's line endings do no harm."""
     canonical = json.dumps(fields, sort_keys=True, separators=(",", ":"))
     return xxhash.xxh3_64_hexdigest(canonical.encode())

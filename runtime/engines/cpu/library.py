@@ -1,4 +1,4 @@
-"""The native CPU library: where it is, and which kernels and how many threads it should use."""
+"""Loads the native CPU library, and chooses its instruction set and its number of threads."""
 
 import ctypes
 import importlib.util
@@ -47,6 +47,8 @@ def checked_threads(threads: int | None) -> int:
 
 
 class Cpu:
+    """The native library, with one choice of instruction set and threads."""
+
     def __init__(
         self,
         threads: int | None = None,
@@ -74,13 +76,13 @@ class Cpu:
 
     @contextmanager
     def before_each_product(self, bring: Callable[[int], None]) -> Iterator[None]:
-        """Sessions that this thread runs call it with the address of the weights."""
+        """Makes this thread's sessions call `bring` with the weights' address before a matmul."""
         errors = []
 
         def hook(address: int) -> bool:
             try:
                 bring(address)
-            except BaseException as error:  # it cannot cross the native frames
+            except BaseException as error:  # An exception cannot pass through native code.
                 errors.append(error)
             return not errors
 
@@ -96,7 +98,7 @@ class Cpu:
     def top_k(
         self, logits: NDArray[np.float32], k: int, size: int
     ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        """The best k of each row's first `size` logits, and their softmax among those `size`."""
+        """Returns each row's top k tokens and their probabilities, among its first `size`."""
         logits = np.ascontiguousarray(logits, np.float32)
         rows, stride = logits.shape
         tokens, probabilities = np.empty((rows, k), np.int32), np.empty((rows, k), np.float32)
@@ -107,11 +109,11 @@ class Cpu:
         return tokens, probabilities
 
     def read_memory(self, data: NDArray[np.uint8], streams: int) -> None:
-        """Reads contiguous `data` once, each thread taking its share as several streams."""
+        """Reads `data` once, to measure bandwidth. Each thread reads `streams` places in turn."""
         self._library.specc_read_memory(
             self._kernels, self.threads, data.ctypes.data, data.size, streams
         )
 
     def spin_multiplies(self) -> int:
-        """Runs nothing but multiply instructions for a moment; returns the int8 products made."""
+        """Runs only multiply instructions for a moment, and returns how many int8 it multiplied."""
         return int(self._library.specc_spin_multiplies(self._kernels, self.threads, 128))
