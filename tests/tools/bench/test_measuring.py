@@ -36,9 +36,9 @@ def test_a_race_tells_another_drafter_from_another_target(
     assert [row[-1] for row in rows] == [SAME_OUTPUT[same] for same in (True, True, False)]
 
 
-def test_a_second_turn_is_cached_only_with_prefix_sharing(endless_bundle):
+def test_a_second_turn_is_cached_unless_it_has_a_new_salt(endless_bundle):
     output = printed(serving_bench.second_turn, endless_bundle, "--history", 100)
-    cached = [int(count) for count in re.findall(r"(\d+) of them cached", output)]
+    cached = [int(count) for count in re.findall(r"(\d+) cached", output)]
     assert [count > 0 for count in cached] == [True, False] * 3
 
 
