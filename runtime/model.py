@@ -11,6 +11,7 @@ from typing_extensions import Self
 from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.results import Result
 from specc.runtime.scheduling.jobs import Job
+from specc.runtime.scheduling.messages import GenerationRequest
 from specc.runtime.scheduling.service import Service
 from specc.runtime.store.locating import ModelChoice
 from specc.runtime.store.recipe import Location
@@ -65,7 +66,7 @@ class Model:
             return stream.result()
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
-        """Like `generate`, as the text is written. Bad input raises here, before any work."""
+        """Starts an answer, and returns its text as it is written. Bad input raises here."""
         return Stream(self._service, self._service.prepare(prompt, self._options(options)))
 
     async def generate_async(self, prompt: Prompt, **options: Any) -> Result:
@@ -73,7 +74,7 @@ class Model:
             return await stream.result()
 
     def stream_async(self, prompt: Prompt, **options: Any) -> AsyncStream:
-        """Call it inside the event loop that will read the stream.
+        """Starts an answer for `async for`. Call it inside the event loop that will read it.
 
         Another thread prepares a long prompt or a grammar, so the first read may refuse those.
         """
@@ -81,13 +82,13 @@ class Model:
         rendered = service.encoder.render(prompt, checked)
 
         def prepare() -> Job:
-            return service.jobs([service.encoder.tokenize(rendered)], [checked])[0]
+            return service.jobs(GenerationRequest([service.encoder.tokenize(rendered)], checked))[0]
 
         is_slow = rendered.is_long or checked.is_constrained
         return AsyncStream(service, prepare if is_slow else prepare())
 
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
-        """The tokens that `generate` would give the model, with the same options."""
+        """Returns the prompt's tokens, as `generate` would give them to the model."""
         encoder = self._service.encoder
         return encoder.tokenize(encoder.render(prompt, self._options(options))).tokens
 

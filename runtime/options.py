@@ -1,26 +1,29 @@
-"""The options of a request and of a loaded model, shared by the API, the CLI and the servers."""
+"""Declares the options of a request and of a loaded model.
+
+Each is declared only here. The command line and the servers read `OPTIONS` and `SERVER_OPTIONS`.
+"""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
-from numbers import Integral, Real
 from operator import mul
 from reprlib import repr as brief
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, NamedTuple, get_args
 
 from typing_extensions import Self
 
 from specc.runtime import values
 from specc.runtime.errors import SpeccError, UnknownOptionError
 from specc.runtime.limits import (
+    DEFAULT_MAX_QUEUE,
     MAX_CACHE_TOKENS,
     MAX_LOGPROBS,
     MAX_PENALTY,
-    MAX_SALT_LENGTH,
     MAX_TEMPERATURE,
     MAX_TREE_CHARACTERS,
     MAX_TREE_NODES,
@@ -28,107 +31,147 @@ from specc.runtime.limits import (
 )
 
 VERIFIERS = ("auto", "mss", "coupled", "naive")
-
-_Range = tuple[type, Callable[[Any], bool], str]  # a type, a test that NaN fails, and its wording
-_PLAIN_TYPES: dict[type, type] = {Integral: int, Real: float, str: str}
-
-
-def _between(low: float, high: float, kind: type = Real) -> _Range:
-    return kind, lambda value: low <= value <= high, f"from {low} to {high}"
-
-
-_RANGES: dict[str, _Range] = {
-    "max_tokens": (Integral, lambda n: n >= 0, "a whole number from 0 up"),
-    "min_tokens": (Integral, lambda n: n >= 0, "a whole number from 0 up"),
-    "temperature": _between(0, MAX_TEMPERATURE),
-    "top_k": (Integral, lambda n: n >= 0, "a whole number from 0 (no limit) up"),
-    "top_p": (Real, lambda x: 0 < x <= 1, "above 0 and at most 1"),
-    "min_p": _between(0, 1),
-    "repetition_penalty": _between(1 / MAX_PENALTY, MAX_PENALTY),
-    "presence_penalty": _between(-MAX_PENALTY, MAX_PENALTY),
-    "frequency_penalty": _between(-MAX_PENALTY, MAX_PENALTY),
-    "seed": (Integral, lambda n: -(2**63) <= n < 2**64, "a whole number that fits in 64 bits"),
-    "cache_salt": (
-        str,
-        lambda text: 0 < len(text) <= MAX_SALT_LENGTH,
-        f"a string of 1 to {MAX_SALT_LENGTH:,} characters",
-    ),
-    "logprobs": _between(0, MAX_LOGPROBS, Integral),
-    "prompt_logprobs": _between(0, MAX_LOGPROBS, Integral),
-}
-_FORMS: dict[str, Callable[[str, object], object]] = {
-    "stop": values.stops,
-    "stop_token_ids": values.token_ids,
-    "logit_bias": values.logit_bias,
-    "choice": values.choices,
-    "tools": values.tools,
-    "tool_choice": values.tool_choice,
-    **dict.fromkeys(("json_schema", "chat_template_kwargs"), values.json_object),
-    **dict.fromkeys(("regex", "grammar", "tool_format", "reasoning_effort"), values.text),
-}
-SWITCHES = (
-    *("ignore_eos", "parallel_tool_calls", "split_reasoning"),
-    *("add_generation_prompt", "continue_final_message"),
-)
-# Where all values come as text, these stay so even if they look like a number.
-TEXT_OPTIONS = ("stop", "tree", "verify", "cache_salt", "regex", "grammar", "tool_choice")
 STRUCTURES = ("json_schema", "regex", "choice", "grammar")
+
+
+class Option(NamedTuple):
+    """What an interface needs to know to offer an option."""
+
+    default: Any
+    types: set[Any]  # Those in its annotation, without None.
+    check: values.Check | None
+    help: str  # The sentence for its flag. An option without one has no flag.
+    needs_chat: bool  # Whether it makes sense only for a prompt that goes through the template.
+
+    @property
+    def scalar(self) -> type | None:
+        """Its type, if it takes nothing but a bool, a number or a string."""
+        return next((kind for kind in (bool, int, float, str) if self.types == {kind}), None)
+
+
+def _option(
+    default: Any, check: values.Check | None, help: str = "", needs_chat: bool = False
+) -> Any:
+    return field(default=default, metadata={"check": check, "help": help, "needs_chat": needs_chat})
+
+
+def _setting(default: Any, help: str) -> Any:
+    """Declares an option of a loaded model, which the code that uses it checks."""
+    return _option(default, None, help)
+
+
+def _declared(owner: Any) -> dict[str, Option]:
+    def types(annotation: Any) -> set[Any]:
+        is_union = isinstance(annotation, UnionType)
+        return {*get_args(annotation)} - {NoneType} if is_union else {annotation}
+
+    return {f.name: Option(f.default, types(f.type), **f.metadata) for f in fields(owner)}
+
+
+_chat_option = partial(_option, needs_chat=True)
+_penalty = values.between(-MAX_PENALTY, MAX_PENALTY)
+_alternatives = values.between(0, MAX_LOGPROBS, int)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    max_tokens: int = 512
-    raw: bool = False
-    stop: str | Sequence[str] = ()
-    logprobs: int | None = None
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int | None = None
-    tree: str = "auto"
-    verify: str = "auto"
-    cache_salt: str | None = None
-    min_tokens: int = 0
-    ignore_eos: bool = False
-    stop_token_ids: Sequence[int] = ()
-    logit_bias: Mapping[int, float] | None = None
-    prompt_logprobs: int | None = None
-    json_schema: Mapping[str, Any] | None = None
-    regex: str | None = None
-    choice: Sequence[str] | None = None
-    grammar: str | None = None
-    tools: Sequence[Mapping[str, Any]] = ()
-    tool_choice: str | Mapping[str, Any] = "auto"
-    parallel_tool_calls: bool = True
-    tool_format: str | None = None
-    split_reasoning: bool = False
-    reasoning_effort: str | None = None
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
+    """The options of one request. docs/usage.md and docs/structure.md describe them."""
+
+    max_tokens: int = _option(512, values.count, "Generate at most this many tokens.")
+    min_tokens: int = _option(0, values.count, "Do not end the answer before this many tokens.")
+    ignore_eos: bool = _option(False, values.switch, "Go on past the model's end token.")
+    stop: str | Sequence[str] = _option(
+        (), values.stops, "End the answer before this text. You can give several."
+    )
+    stop_token_ids: Sequence[int] = _option((), values.token_ids)
+    raw: bool = _option(False, None, "Send each prompt as it is, without the chat template.")
+    cache_salt: str | None = _option(None, values.salt)
+    logprobs: int | None = _option(
+        None, _alternatives, "Add log-probabilities to --json, with this many alternatives."
+    )
+    prompt_logprobs: int | None = _option(None, _alternatives)
+
+    temperature: float = _option(
+        0.0,
+        values.between(0, MAX_TEMPERATURE),
+        "Sample at this temperature; 0 always takes the likeliest token.",
+    )
+    top_k: int = _option(
+        0, values.top_k, "Sample among this many of the likeliest tokens; 0 means all of them."
+    )
+    top_p: float = _option(
+        1.0, values.top_p, "Sample among the likeliest tokens whose probabilities add up to this."
+    )
+    min_p: float = _option(
+        0.0,
+        values.between(0, 1),
+        "Leave out tokens whose probability is under this share of the likeliest one's.",
+    )
+    repetition_penalty: float = _option(
+        1.0,
+        values.between(1 / MAX_PENALTY, MAX_PENALTY),
+        "Penalise tokens in the prompt or the answer by this factor; 1 is off.",
+    )
+    presence_penalty: float = _option(
+        0.0, _penalty, "Subtract this from the logit of each token that is in the answer."
+    )
+    frequency_penalty: float = _option(
+        0.0, _penalty, "Subtract this from a token's logit for each time it is in the answer."
+    )
+    logit_bias: Mapping[int, float] | None = _option(None, values.logit_bias)
+    seed: int | None = _option(None, values.seed, "Seed the sampling, so that a run repeats.")
+
+    tree: str = _option(
+        "auto",
+        None,  # `widths` checks it.
+        "Shape the token tree: auto, off, or the children per node at each depth, as in 2,2,1.",
+    )
+    verify: str = _option(
+        "auto",
+        values.one_of(VERIFIERS),
+        "Choose how sampled drafts are accepted. Each way keeps the model's distribution.",
+    )
+
+    json_schema: Mapping[str, Any] | None = _option(
+        None, values.json_object, "Answer in JSON that fits the schema in this file."
+    )
+    regex: str | None = _option(
+        None, values.text, "Answer with a match of this regular expression."
+    )
+    choice: Sequence[str] | None = _option(
+        None, values.choices, "Answer with one of these texts. Give the flag for each."
+    )
+    grammar: str | None = _option(
+        None, values.text, "Answer within the Lark or GBNF grammar in this file."
+    )
+
+    tools: Sequence[Mapping[str, Any]] = _chat_option(
+        (), values.tools, "Offer the functions in this file, a JSON list in OpenAI's form."
+    )
+    tool_choice: str | Mapping[str, Any] = _chat_option(
+        "auto", values.tool_choice, "Call tools: auto, none, required, or one by name."
+    )
+    parallel_tool_calls: bool = _chat_option(True, values.switch)
+    tool_format: str | None = _chat_option(
+        None, values.text, "Read tool calls in this format, instead of the chat template's."
+    )
+    split_reasoning: bool = _chat_option(
+        False, values.switch, "Keep the model's thinking apart from every answer's text."
+    )
+    reasoning_effort: str | None = _chat_option(
+        None, values.text, "Tell the chat template how much to think, such as none or high."
+    )
+    chat_template_kwargs: Mapping[str, Any] | None = _chat_option(
+        None, values.json_object, "Give the chat template these variables."
+    )
+    add_generation_prompt: bool = _chat_option(True, values.switch)
+    continue_final_message: bool = _chat_option(False, values.switch)
 
     def __post_init__(self) -> None:
-        for name, (kind, in_range, wording) in _RANGES.items():
-            value = getattr(self, name)
-            if value is None and getattr(Options, name) is None:
-                continue
-            if isinstance(value, bool) or not isinstance(value, kind) or not in_range(value):
-                raise SpeccError(f"{name} must be {wording}, not {brief(value)}")
-            # NumPy's numbers wrap around, and have other methods.
-            object.__setattr__(self, name, _PLAIN_TYPES[kind](value))
-        if not isinstance(self.verify, str) or self.verify not in VERIFIERS:
-            choices = ", ".join(VERIFIERS)
-            raise SpeccError(f"verify must be one of {choices}, not {brief(self.verify)}")
-        for name, form in _FORMS.items():
-            if (value := getattr(self, name)) is not (default := getattr(Options, name)):
-                object.__setattr__(self, name, default if value is None else form(name, value))
-        for name in SWITCHES:
-            if getattr(self, name) not in (True, False):
-                raise SpeccError(f"{name} must be true or false")
+        for name, option in OPTIONS.items():
+            if option.check and (value := getattr(self, name)) is not option.default:
+                is_left_out = value is None and option.scalar is None  # such as stop=None
+                vars(self)[name] = option.default if is_left_out else option.check(name, value)
         _ = self.widths
         self._require_agreement()
 
@@ -143,25 +186,25 @@ class Options:
         if self.min_tokens > self.max_tokens:
             raise SpeccError(f"min_tokens is above max_tokens, which is {self.max_tokens:,}")
 
-    def for_choice(self, seed: int | None, max_tokens: int) -> Self:
-        """Unlike `replace`, it does not check a large schema again."""
+    def replace_unchecked(self, **numbers: int) -> Self:
+        """Changes numbers that are known to be valid, without checking a large schema again."""
         changed = copy(self)
-        vars(changed).update(seed=seed, max_tokens=max_tokens)
+        vars(changed).update(numbers)
         return changed
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        names = [option.name for option in fields(cls)]
-        if unknown := given.keys() - names:
+        """Makes them from keyword arguments, and suggests a name for one that is misspelled."""
+        if unknown := given.keys() - OPTIONS:
             hint = "".join(
-                f"; did you mean {n}?" for n in get_close_matches(min(unknown), names, 1)
+                f"; did you mean {n}?" for n in get_close_matches(min(unknown), OPTIONS, 1)
             )
             raise UnknownOptionError(f"there is no option {brief(min(unknown))}{hint}")
         return cls(**given)
 
     @cached_property
     def widths(self) -> tuple[int, ...] | None:
-        """The children at each depth that `tree` spells: none for "off", and None for "auto"."""
+        """The children per node at each depth of `tree`. It is () for off, and None for auto."""
         return _parse_tree(self.tree)
 
     @property
@@ -179,7 +222,7 @@ class Options:
 
     @property
     def keeps_logits(self) -> bool:
-        """Whether nothing changes or masks them before the temperature."""
+        """Whether the logits reach the temperature with no penalty, bias or mask."""
         return not (self.has_penalties or self.logit_bias or self.min_tokens or self.is_constrained)
 
     @cached_property
@@ -200,20 +243,23 @@ class Options:
 
     @property
     def is_constrained(self) -> bool:
-        """Whether a grammar must bind the answer."""
+        """Whether the answer must follow a grammar."""
         binds_calls = self.requires_call or not self.parallel_tool_calls
         return self.has_structure or any(binds_calls or f.strict for f in self.functions)
 
     @property
     def splits_reasoning(self) -> bool:
-        """Not by itself: a program may count on finding the thinking in a plain answer's text."""
+        """Whether thinking is returned apart. In a plain request it stays in the text."""
         knows_of_it = self.tools or self.reasoning_effort or self.chat_template_kwargs
         return self.split_reasoning or self.has_structure or bool(knows_of_it)
 
 
+OPTIONS = _declared(Options)
+
+
 @dataclass(frozen=True)
 class Hardware:
-    """What a bundle may use. None takes the default."""
+    """The hardware that a loaded model may use. None takes the default."""
 
     threads: int | None = None
     device: str | None = None
@@ -226,10 +272,12 @@ def pages_for(entries: int) -> int:
 
 @dataclass(frozen=True)
 class CacheOptions:
-    tokens: int | None = None  # for all requests together; by default, one full context
+    """The size of the KV cache that all requests share, and whether it caches prefixes."""
+
+    tokens: int | None = None  # By default it holds one full context.
     prefix_sharing: bool = True
-    tree_nodes: int = MAX_TREE_NODES  # the most that there is room for
-    fills_gpu: bool = True  # whether the default on a GPU is most of its free memory instead
+    tree_nodes: int = MAX_TREE_NODES  # The largest tree that there must be room for.
+    fills_gpu: bool = True  # On a GPU, the default size is then most of the free memory.
 
     def __post_init__(self) -> None:
         if self.tokens is not None and not (
@@ -241,12 +289,55 @@ class CacheOptions:
             )
 
     def pages(self, context_length: int) -> int:
-        """With room for the largest tree after the context."""
+        """Returns the cache's size in pages, with room for the largest tree after the text."""
         return pages_for((self.tokens or context_length) + self.tree_nodes)
 
 
-# For measurements and checks, in which no run may lean on another.
+# Benchmarks and checks use it, so that no request gains from an earlier one.
 UNSHARED = CacheOptions(prefix_sharing=False, fills_gpu=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    """The flags that `specc serve` and `specc triton` share. Other commands take some of them."""
+
+    threads: int | None = _setting(None, "Use this many CPU threads, instead of one per core.")
+    device: str | None = _setting(
+        None, "Run on this device, instead of the first GPU that the bundle can use."
+    )
+    memory_budget: int | str | None = _setting(
+        None, "Stay within this much memory, such as 1GB, by streaming the layers."
+    )
+    cache_tokens: int | None = _setting(
+        None, "Size the KV cache for this many tokens, instead of one context or most of a GPU."
+    )
+    prefix_sharing: bool = _setting(
+        True,
+        "Reuse the KV cache of earlier requests that start with the same tokens, and draft from "
+        "them.",
+    )
+    max_queue: int = _setting(DEFAULT_MAX_QUEUE, "Refuse requests while this many wait.")
+    shared_cache: bool = _setting(
+        False,
+        "Let all requests reuse each other's cached text. Any client can then read another's.",
+    )
+    generation_config: bool = _setting(
+        True, "Take the sampling defaults from the checkpoint's generation_config.json."
+    )
+
+    def __post_init__(self) -> None:
+        _ = self.cache  # A bad size is refused before the model is compiled or loaded.
+
+    @property
+    def hardware(self) -> Hardware:
+        return Hardware(self.threads, self.device, self.memory_budget)
+
+    @property
+    def cache(self) -> CacheOptions:
+        return CacheOptions(self.cache_tokens, self.prefix_sharing)
+
+
+SERVER_OPTIONS = _declared(ServerOptions)
 
 
 def tree_nodes(widths: Sequence[int]) -> int:

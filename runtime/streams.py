@@ -5,7 +5,7 @@ import queue
 import threading
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
@@ -13,124 +13,77 @@ from typing import TypeVar
 from specc.runtime.errors import SpeccError, as_failure
 from specc.runtime.limits import MAX_SEQUENCES
 from specc.runtime.results import Delta, Result
-from specc.runtime.scheduling.answer import Update
 from specc.runtime.scheduling.jobs import Job, Ticket
+from specc.runtime.scheduling.messages import Message, Queued
 from specc.runtime.scheduling.service import Service
 
-_Event = tuple[int, Update | SpeccError] | None  # None wakes a reader when its feed is closed
+Post = Callable[[Message | None], None]  # None only wakes the reader.
 Started = TypeVar("Started")
 
 
-class _Feed:
-    """The updates of jobs that were submitted together. Closing or dropping it cancels them.
+def poster(loop: asyncio.AbstractEventLoop, messages: asyncio.Queue[Message | None]) -> Post:
+    """Returns a function with which any thread can add to an event loop's queue."""
 
-    Its queue has no bound, so a slow reader holds up nobody; `max_tokens` bounds what piles up.
-    """
+    def post(message: Message | None) -> None:
+        with suppress(RuntimeError):  # The loop has closed, so nobody is reading.
+            loop.call_soon_threadsafe(messages.put_nowait, message)
 
-    def __init__(self, jobs: int, post: Callable[[_Event], None]) -> None:
-        self.error: SpeccError | None = None
-        self._post = post
-        self._unfinished = jobs
-        self._ticket = Ticket(lambda index, update: post((index, update)))
-        self._cancel = weakref.finalize(self, self._ticket.cancel)
-
-    def close(self) -> None:
-        self._unfinished = 0
-        self._cancel()
-        self._post(None)
-
-    def _open(self, event: _Event) -> tuple[int, Update] | None:
-        if event is None or not self._unfinished:
-            return None
-        index, update = event
-        if isinstance(update, SpeccError):
-            self.close()
-            self.error = update
-            raise as_failure(update)
-        if update.result is not None:
-            self._unfinished -= 1
-        return index, update
-
-
-class Feed(_Feed, Iterator[tuple[int, Update]]):
-    def __init__(self, service: Service, jobs: Sequence[Job]) -> None:
-        self._queue: queue.SimpleQueue[_Event] = queue.SimpleQueue()
-        super().__init__(len(jobs), self._queue.put)
-        service.submit(jobs, self._ticket)
-
-    def __next__(self) -> tuple[int, Update]:
-        if self._unfinished > 0 and (opened := self._open(self._queue.get())):
-            return opened
-        raise StopIteration
-
-
-class AsyncFeed(_Feed, AsyncIterator[tuple[int, Update]]):
-    def __init__(self, service: Service, jobs: Sequence[Job] | Callable[[], Job]) -> None:
-        """A function that makes a job is called on another thread."""
-        loop = asyncio.get_running_loop()
-        events: asyncio.Queue[_Event] = asyncio.Queue()
-
-        def post(event: _Event) -> None:
-            with suppress(RuntimeError):  # the loop has closed, so nobody is reading
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        self._queue = events
-        super().__init__(1 if callable(jobs) else len(jobs), post)
-        if callable(jobs):
-            loop.run_in_executor(None, _submit_later, service, jobs, self._ticket)
-        else:
-            service.submit(jobs, self._ticket)
-
-    async def __anext__(self) -> tuple[int, Update]:
-        if self._unfinished > 0 and (opened := self._open(await self._queue.get())):
-            return opened
-        raise StopAsyncIteration
-
-
-def _submit_later(service: Service, prepare: Callable[[], Job], ticket: Ticket) -> None:
-    try:
-        if not ticket.cancelled:
-            service.submit([prepare()], ticket)
-    except Exception as error:
-        ticket.listener(0, as_failure(error))
+    return post
 
 
 class _Stream:
-    _feed: _Feed
-    _result: Result | None = None
+    """Its queue has no bound, so a slow reader holds up nobody. `max_tokens` limits the backlog."""
+
+    def __init__(self, post: Post) -> None:
+        self._post = post
+        self._ticket = Ticket(post)
+        self._cancel = weakref.finalize(self, self._ticket.cancel)
+        self._is_open = True
+        self._outcome: Result | SpeccError | None = None
 
     def close(self) -> None:
-        self._feed.close()
+        self._is_open = False
+        self._cancel()
+        self._post(None)
 
-    def _note(self, update: Update) -> Delta:
-        self._result = update.result
-        return Delta(text=update.text, reasoning=update.reasoning, tool_calls=update.tool_calls)
+    def _take(self, message: Message | None) -> Delta:
+        if message is None or isinstance(message, Queued) or not self._is_open:
+            return Delta()
+        if isinstance(message, SpeccError):
+            self._outcome = message
+            self.close()
+            raise as_failure(message)
+        if message.result is not None:
+            self._outcome, self._is_open = message.result, False
+        return Delta(text=message.text, reasoning=message.reasoning, tool_calls=message.tool_calls)
 
     def _whole(self) -> Result:
-        if self._feed.error is not None:
-            raise as_failure(self._feed.error)
-        if self._result is None:
+        if isinstance(self._outcome, SpeccError):
+            raise as_failure(self._outcome)
+        if self._outcome is None:
             raise SpeccError("this stream ended early, so it has no result")
-        return self._result
+        return self._outcome
 
 
 class Stream(_Stream, Iterator[str]):
     """An answer's text, piece by piece. Closing or dropping it ends the request."""
 
     def __init__(self, service: Service, job: Job) -> None:
-        self._feed: Feed = Feed(service, [job])
-        self._reading = threading.Lock()  # or a second reader would wait for a taken update
+        self._messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._reading = threading.Lock()  # Without it, a second reader could wait for ever.
+        super().__init__(self._messages.put)
+        service.submit([job], self._ticket)
 
     def __next__(self) -> str:
         return next(delta.text for delta in self.deltas() if delta.text)
 
     def deltas(self) -> Iterator[Delta]:
-        """Read it in place of the text, to get the thinking and the tool calls too."""
+        """Yields the thinking and the tool calls as well as the text."""
         while True:
             with self._reading:
-                if (event := next(self._feed, None)) is None:
+                if not self._is_open:
                     return
-                delta = self._note(event[1])
+                delta = self._take(self._messages.get())
             if not delta.is_empty:
                 yield delta
 
@@ -145,8 +98,15 @@ class AsyncStream(_Stream, AsyncIterator[str]):
     """A `Stream` for `async for`."""
 
     def __init__(self, service: Service, job: Job | Callable[[], Job]) -> None:
-        self._feed: AsyncFeed = AsyncFeed(service, job if callable(job) else [job])
+        """If `job` is a function that makes the job, another thread calls it."""
+        loop = asyncio.get_running_loop()
+        self._messages: asyncio.Queue[Message | None] = asyncio.Queue()
         self._reading = asyncio.Lock()
+        super().__init__(poster(loop, self._messages))
+        if callable(job):
+            loop.run_in_executor(None, _submit_later, service, job, self._ticket)
+        else:
+            service.submit([job], self._ticket)
 
     async def __anext__(self) -> str:
         while delta := await self._next_delta():
@@ -160,8 +120,8 @@ class AsyncStream(_Stream, AsyncIterator[str]):
 
     async def _next_delta(self) -> Delta | None:
         async with self._reading:
-            async for _, update in self._feed:
-                if not (delta := self._note(update)).is_empty:
+            while self._is_open:
+                if not (delta := self._take(await self._messages.get())).is_empty:
                     return delta
         return None
 
@@ -171,8 +131,16 @@ class AsyncStream(_Stream, AsyncIterator[str]):
         return self._whole()
 
 
+def _submit_later(service: Service, prepare: Callable[[], Job], ticket: Ticket) -> None:
+    try:
+        if not ticket.cancelled:
+            service.submit([prepare()], ticket)
+    except Exception as error:
+        ticket.listener(as_failure(error))
+
+
 def start_ahead(unstarted: Iterator[Started]) -> Iterator[Started]:
-    """Draws streams well before they are read, so that the batch stays full behind a long one."""
+    """Starts streams well before they are read, so the batch stays full behind a long answer."""
     started = deque(islice(unstarted, 4 * MAX_SEQUENCES))
     while started:
         yield started.popleft()

@@ -1,8 +1,11 @@
-"""Checks the options that hold more than a number, and gives each one form."""
+"""The checks of a request's options.
+
+Each takes an option's name and value. It returns the value in one standard form, or refuses it.
+"""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral, Real
 from reprlib import repr as brief
@@ -13,17 +16,19 @@ from specc.runtime.limits import (
     MAX_JSON_CHARACTERS,
     MAX_LISTED_TOKENS,
     MAX_LOGIT_BIAS,
+    MAX_SALT_LENGTH,
     MAX_STOP_LENGTH,
     MAX_STOPS,
     MAX_TOOLS,
 )
 
 Json = dict[str, Any]
+Check = Callable[[str, Any], Any]
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
 class Function(NamedTuple):
-    """A tool, as a grammar and a parser need it."""
+    """The parts of a tool's definition that its grammar and the parser of calls need."""
 
     name: str
     parameters: Json
@@ -35,6 +40,41 @@ class Function(NamedTuple):
         nothing = {"properties": {}, "additionalProperties": False}
         parameters = {"type": "object"} | (fields.get("parameters") or nothing)
         return cls(fields["name"], parameters, bool(fields.get("strict")))
+
+
+def _scalar(kind: type, is_valid: Callable[[Any], bool], wording: str) -> Check:
+    """Makes the check of an int, a float or a string. `is_valid` must be false for NaN."""
+    accepted = {int: Integral, float: Real}.get(kind, kind)
+
+    def check(name: str, value: Any) -> Any:
+        if isinstance(value, bool) or not isinstance(value, accepted) or not is_valid(value):
+            raise SpeccError(f"{name} must be {wording}, not {brief(value)}")
+        return kind(value)  # NumPy's own numbers would wrap around.
+
+    return check
+
+
+def between(low: float, high: float, kind: type = float) -> Check:
+    return _scalar(kind, lambda value: low <= value <= high, f"from {low} to {high}")
+
+
+def one_of(words: Sequence[str]) -> Check:
+    return _scalar(str, words.__contains__, f"one of {', '.join(words)}")
+
+
+count = _scalar(int, lambda n: n >= 0, "a whole number from 0 up")
+top_k = _scalar(int, lambda n: n >= 0, "a whole number from 0 (no limit) up")
+top_p = _scalar(float, lambda x: 0 < x <= 1, "above 0 and at most 1")
+seed = _scalar(int, lambda n: -(2**63) <= n < 2**64, "a whole number that fits in 64 bits")
+salt = _scalar(
+    str, lambda s: 0 < len(s) <= MAX_SALT_LENGTH, f"a string of 1 to {MAX_SALT_LENGTH:,} characters"
+)
+
+
+def switch(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise SpeccError(f"{name} must be true or false")
+    return bool(value)
 
 
 def stops(name: str, stop: object) -> tuple[str, ...]:
@@ -66,7 +106,7 @@ def token_ids(name: str, tokens: object) -> tuple[int, ...]:
 
 
 def logit_bias(name: str, biases: object) -> dict[int, float]:
-    """In JSON, the tokens are strings of digits."""
+    """A token id may be a string of digits, since JSON's keys are always strings."""
     biases = _parsed(name, biases)
     wrong = SpeccError(
         f"{name} must map up to {MAX_LISTED_TOKENS:,} token ids to numbers "
@@ -102,7 +142,7 @@ def json_object(name: str, value: object) -> Json:
 
 
 def tools(name: str, value: object) -> tuple[Json, ...]:
-    """In the form of OpenAI's chats, which templates expect. A bare function is wrapped."""
+    """Returns the tools in the form of OpenAI's chat API, which chat templates expect."""
     given = _json_copy(name, _parsed(name, value))
     if not isinstance(given, list) or len(given) > MAX_TOOLS:
         raise SpeccError(f"{name} must be a list of up to {MAX_TOOLS} functions")
@@ -113,7 +153,7 @@ def tools(name: str, value: object) -> tuple[Json, ...]:
 
 
 def tool_choice(name: str, value: object) -> str | Json:
-    """A mode stays a word. A named function is a mapping, since it may be called `none`."""
+    """Returns a mode as a string, and a tool as {"name": ...}, since it may be called `none`."""
     match value:
         case "auto" | "none" | "required":
             return str(value)
@@ -139,7 +179,7 @@ def _tool(tool: object) -> Json:
 
 
 def _parsed(name: str, value: object) -> object:
-    """A file, a table's cell or a parameter of Triton gives JSON as text."""
+    """Parses a string as JSON, which is how files, CSV cells and Triton's parameters give it."""
     if not isinstance(value, str):
         return value
     with _refusing(name):
@@ -147,7 +187,7 @@ def _parsed(name: str, value: object) -> object:
 
 
 def _json_copy(name: str, value: object) -> Any:
-    """Plain data that the caller can no longer change. Its size is counted as it is written."""
+    """Copies the value as plain JSON, and refuses it as soon as the copy grows too large."""
     size, pieces = 0, []
     with _refusing(name):
         for piece in json.JSONEncoder(ensure_ascii=False, allow_nan=False).iterencode(value):

@@ -1,14 +1,14 @@
-"""Builds a request's result from the decode loop's steps, and finds where it ends."""
+"""Builds an answer's text and statistics from its decode steps, and finds where it ends."""
 
 import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Container
-from dataclasses import dataclass
 from time import perf_counter
 
 from specc.runtime.options import Options
 from specc.runtime.results import Delta, DrafterStats, FinishReason, Result, Stats, TokenLogprobs
+from specc.runtime.scheduling.messages import StreamUpdate
 from specc.runtime.speculation.decode import Request, Step
 from specc.runtime.speculation.tree import ROOT
 from specc.runtime.text.detokenizer import Detokenizer
@@ -19,21 +19,9 @@ from specc.runtime.text.transcript import Transcript
 from specc.runtime.text.vocabulary import Vocabulary
 
 
-@dataclass(frozen=True, kw_only=True)
-class Update(Delta):
-    """What a step adds to an answer for good: no part of a stop string is ever among it."""
-
-    token_ids: list[int]
-    offsets: list[int]  # where each token begins in the answer's text
-    winners: list[str | None]  # who drafted each token; None for the target's own
-    steps: int  # of the whole answer so far
-    logprobs: list[TokenLogprobs]  # empty unless asked for
-    prompt_logprobs: list[TokenLogprobs]  # likewise, and only in the first update
-    end_logprobs: list[TokenLogprobs]  # likewise: the end token's, which is no part of the answer
-    result: Result | None  # in the last update
-
-
 class Answer:
+    """Turns each step's tokens into an update, and the last one into the whole result."""
+
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -41,9 +29,11 @@ class Answer:
         prompt: Encoded,
         options: Options,
         parser: AnswerParser | None = None,
+        index: int = 0,
     ) -> None:
+        self._index = index
         self.prompt = prompt.tokens
-        # A grammar has allowed the first token with its space.
+        # Under a grammar the first token keeps its leading space, since the grammar matched it.
         continues = prompt.is_continued or options.is_constrained
         # Thinking that stays in a chat's text keeps its markers, or nobody could find its end.
         shown = vocabulary.markers if parser else vocabulary.thinking_markers if prompt.chat else ()
@@ -62,10 +52,10 @@ class Answer:
         self._started_at = self._first_token_at = math.inf
 
     def start(self, time: float) -> None:
-        """The request was in a pass that began then. The first ends its time in the queue."""
+        """Records when a pass with this request began. The first such pass ends its queue time."""
         self._started_at = min(self._started_at, time)
 
-    def add(self, step: Step, request: Request) -> Update:
+    def add(self, step: Step, request: Request) -> StreamUpdate:
         now = perf_counter()
         self._first_token_at = min(self._first_token_at, now)
         self._count(step)
@@ -83,8 +73,9 @@ class Answer:
         delta = Delta(text=text)
         if self._parser:
             delta = self._parser.push(text, final=ended, was_cut=not transcript.stopped)
-        return Update(
+        return StreamUpdate(
             **vars(delta),
+            index=self._index,
             token_ids=transcript.tokens[new],
             offsets=transcript.offsets[new],
             winners=self._winners[new],

@@ -1,41 +1,37 @@
-"""What callers hand to the service, and what it tells them about itself."""
+"""The live state of a submitted request. Only the runtime and its benchmarks handle it."""
 
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from specc.runtime.errors import SpeccError
-from specc.runtime.scheduling.answer import Answer, Update
+from specc.runtime.scheduling.answer import Answer
 from specc.runtime.scheduling.exchanges import Exchange
+from specc.runtime.scheduling.messages import Listener
 from specc.runtime.speculation.decode import Request, Step
 from specc.runtime.text.grammar.matcher import Grammar
-
-# Hears of a job by its place among those submitted together, on the service's thread: it must not
-# block. A job ends with an update that has a result, or with an error, unless it is cancelled.
-Listener = Callable[[int, Update | SpeccError], None]
 
 
 @dataclass
 class Job:
-    """A checked request, ready to be submitted once."""
+    """One answer to one prompt, checked and ready to run. It can be submitted only once."""
 
     request: Request
     answer: Answer
     grammar: Grammar | None = None
-    exchange: Exchange | None = None  # if it shares only with requests that repeat it
-    observer: Callable[[Step], None] = lambda step: None  # called on the service's thread
+    exchange: Exchange | None = None  # Set if only requests that repeat it may reuse its pages.
+    observer: Callable[[Step], None] = lambda step: None  # It runs on the service's thread.
 
 
 @dataclass(eq=False)
 class Ticket:
-    """The jobs that are submitted together. It exists before them, so it can be cancelled early."""
+    """Tracks the jobs of one request. It can be cancelled even before they are submitted."""
 
     listener: Listener
     cancelled: bool = False
-    # The service's: the unfinished jobs with their places, and how to tell it of a cancellation.
-    jobs: dict[Request, tuple[int, Job]] = field(default_factory=dict)
+    # The service sets the rest. `jobs` holds only those that are unfinished.
+    jobs: dict[Request, Job] = field(default_factory=dict)
     on_cancel: Callable[["Ticket"], None] = lambda ticket: None
-    compiling: Future[None] | None = None  # while the jobs wait for their grammar
+    compiling: Future[None] | None = None  # Set while the jobs wait for their grammar.
 
     def cancel(self) -> None:
         """Ends the jobs within a step. A finalizer may call it, so it takes no lock of ours."""
@@ -44,27 +40,3 @@ class Ticket:
             compiling.cancel()
         if self.jobs:
             self.on_cancel(self)
-
-
-@dataclass
-class Counts:
-    """How things stand, and running totals. A step here is one request's part in a pass."""
-
-    running: int = 0
-    waiting: int = 0
-    compiling: Sized = ()  # the requests that wait for their grammar, besides those
-    pages: int = 0
-    pages_in_use: int = 0
-    pages_cached: int = 0
-    preemptions: int = 0
-    failures: int = 0
-    steps: int = 0
-    tokens: int = 0
-    drafted_nodes: int = 0
-    accepted_nodes: int = 0
-
-    def add(self, step: Step) -> None:
-        self.steps += 1
-        self.tokens += len(step.tokens)
-        self.drafted_nodes += len(step.scored) - 1
-        self.accepted_nodes += len(step.path) - 1

@@ -1,4 +1,4 @@
-"""Makes a request's jobs: what binds each answer, where it ends, and who may share its work."""
+"""Makes a request's jobs, each with its grammar, its end tokens and its scope in the cache."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -9,6 +9,7 @@ from specc.runtime.options import Options
 from specc.runtime.scheduling.answer import Answer
 from specc.runtime.scheduling.exchanges import Exchange, Exchanges
 from specc.runtime.scheduling.jobs import Job
+from specc.runtime.scheduling.messages import GenerationRequest
 from specc.runtime.speculation.decode import Request
 from specc.runtime.speculation.guide import Guide
 from specc.runtime.text.formats import CALL_FORMATS, Thinking
@@ -18,7 +19,7 @@ from specc.runtime.text.grammar.writing import answer_grammar
 from specc.runtime.text.parser import AnswerParser
 from specc.runtime.text.prompts import Encoded, PromptEncoder
 
-_TAIL = 16  # tokens of a prompt, which show whether it has opened or closed the thinking
+_TAIL = 16  # This many last tokens of a prompt show whether it has opened the thinking.
 _UNUSED = CALL_FORMATS["hermes"]  # Without tools, no call is written or read.
 
 NewRequest = Callable[[Sequence[int], Options, Guide | None, Scope], Request]
@@ -35,11 +36,10 @@ class Planner:
         self._end_tokens = end_tokens
         self._exchanges = None if shared_cache else Exchanges()
 
-    def jobs(
-        self, prompts: Sequence[Encoded], choices: Sequence[Options], new_request: NewRequest
-    ) -> list[Job]:
-        """One for each choice of each prompt. The choices may differ only in their seeds."""
-        options, jobs = choices[0], []
+    def jobs(self, asked: GenerationRequest, new_request: NewRequest) -> list[Job]:
+        """Returns a job for each choice of each prompt."""
+        prompts, options = asked.prompts, asked.options
+        jobs: list[Job] = []
         for prompt in prompts:
             self._require_fit(prompt, options)
         chat_format = self._chat_format(has_tools=bool(options.functions))
@@ -60,7 +60,7 @@ class Planner:
             exchange = exchanges[index] if exchanges else None
             thinking = self._thinking(prompt, template) if options.splits_reasoning else None
             grammar = grammar_after(thinking) if options.is_constrained else None
-            for choice in choices:
+            for choice in map(asked.options_of, range(asked.n)):
                 parser = guide = None
                 if options.splits_reasoning:
                     parser = AnswerParser(thinking, form, options.functions, options.has_structure)
@@ -70,12 +70,12 @@ class Planner:
                 request = new_request(
                     prompt.tokens, choice, guide, exchange.scope if exchange else named
                 )
-                answer = Answer(self._vocabulary, ends, prompt, choice, parser)
+                answer = Answer(self._vocabulary, ends, prompt, choice, parser, len(jobs))
                 jobs.append(Job(request, answer, grammar, exchange))
         return jobs
 
     def _begin_exchanges(self, prompts: Sequence[Encoded], options: Options) -> list[Exchange]:
-        """None, if the request shares all of its work with others."""
+        """Returns one for each prompt, or none if the request has a salt or the cache is shared."""
         begun: list[Exchange] = []
         if self._exchanges and options.cache_salt is None:
             decode = self._vocabulary.tokenizer.decode

@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -18,21 +19,27 @@ from specc.runtime.engines.loading import open_bundle
 from specc.runtime.errors import QueueFullError, SpeccError, UnavailableError, as_failure
 from specc.runtime.execution.runner import open_runners
 from specc.runtime.options import CacheOptions, Hardware, Options
-from specc.runtime.scheduling.answer import Update
-from specc.runtime.scheduling.jobs import Counts, Job, Ticket
+from specc.runtime.scheduling.jobs import Job, Ticket
+from specc.runtime.scheduling.messages import (
+    Counts,
+    GenerationRequest,
+    Message,
+    Queued,
+    StreamUpdate,
+)
 from specc.runtime.scheduling.planner import Planner
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.speculation.decode import Request, Step
 from specc.runtime.system import after_fork
 from specc.runtime.text.generation_config import refuse_setting, request_defaults
-from specc.runtime.text.prompts import Encoded, Prompt, PromptEncoder
+from specc.runtime.text.prompts import Prompt, PromptEncoder
 from specc.runtime.threads import start_thread
 
 _log = logging.getLogger("specc")
 
 
 class Service:
-    """The thread lives only while there is work, so an idle model needs no closing."""
+    """A loaded model that takes jobs. Its thread lives only while there is work."""
 
     def __init__(
         self,
@@ -46,19 +53,19 @@ class Service:
         self.context_length = scheduler.target.context_length
         self.encoder = PromptEncoder(bundle.tokenizer, text, self.context_length)
         self.vocabulary = self.encoder.vocabulary
-        self.defaults: Mapping[str, Any] = {}  # for requests' options, such as the checkpoint's
+        self.defaults: Mapping[str, Any] = {}  # For options that a request leaves out.
         self.generation_config = text.generation_config
         self.shared_cache = shared_cache
-        self.failure: str | None = None  # why it takes no more jobs
+        self.failure: str | None = None  # Once it takes no more jobs, this says why.
         vocab_size = scheduler.target.model.vocab_size
         self._planner = Planner(self.encoder, vocab_size, text.stop_token_ids, shared_cache)
         self._grammars = self._planner.grammars
-        self.counts = Counts(pages=scheduler.target.pool.pages, compiling=self._grammars.pending)
+        self.counts = Counts(pages=scheduler.target.pool.pages)
         self._max_queue = max_queue
         scheduler.expects_company = max_queue is not None
-        self._active: dict[Request, Ticket] = {}  # the thread's own
+        self._active: dict[Request, Ticket] = {}  # Only the service's thread uses it.
         self._cancelled: deque[Ticket] = deque()
-        self._lock = threading.Lock()  # for `failure`, `counts.waiting` and all below
+        self._lock = threading.Lock()  # It guards `failure`, `counts.waiting` and all below.
         self._scheduler: Scheduler | None = scheduler
         self._inbox: list[Ticket] = []
         self._waiting_tickets = 0
@@ -82,50 +89,47 @@ class Service:
         return service
 
     def follow_checkpoint(self, announce: Callable[[str], None]) -> None:
-        """Takes the defaults of requests from the checkpoint, as far as specc has its settings."""
+        """Takes the defaults from generation_config.json, and announces those that specc lacks."""
         self.defaults = request_defaults(
             self.generation_config, lambda problem: announce(f"Ignoring a setting: {problem}")
         )
 
     def prepare(self, prompt: Prompt, options: Options) -> Job:
-        """All bad input raises here, since it waits for a grammar to be compiled."""
-        jobs = self.jobs([self.encoder.tokenize(self.encoder.render(prompt, options))], [options])
-        compiling = self.compile(jobs)
+        """Makes one prompt's job and waits for its grammar, so that all bad input raises here."""
+        encoded = self.encoder.tokenize(self.encoder.render(prompt, options))
+        jobs = self.jobs(GenerationRequest([encoded], options))
+        compiling = self._compile(jobs)
         try:
             if error := compiling.exception():
                 raise as_failure(error)
         finally:
-            compiling.cancel()  # after Ctrl-C
+            compiling.cancel()  # Ctrl-C may have ended the wait.
         return jobs[0]
 
-    def jobs(self, prompts: Sequence[Encoded], choices: Sequence[Options]) -> list[Job]:
-        """One for each choice of each prompt. All bad input but a bad grammar raises here."""
+    def jobs(self, request: GenerationRequest) -> list[Job]:
+        """Makes a job for each answer. All bad input but a bad grammar raises here."""
         with self._lock:
             scheduler = self._live_scheduler()
-        return self._planner.jobs(prompts, choices, scheduler.request)
-
-    def compile(self, jobs: Sequence[Job]) -> Future[None]:
-        """Starts on their grammars. They count in the queue until then, unless it is cancelled."""
-        grammars = dict.fromkeys(job.grammar for job in jobs if job.grammar)
-        with self._lock:
-            self._live_scheduler()
-            room = None if self._max_queue is None else self._max_queue - self._waiting_tickets
-            return self._grammars.compile([*grammars], room)
+        return self._planner.jobs(request, scheduler.request)
 
     def require_room(self) -> None:
-        """A server asks before it spends anything on a request."""
+        """Raises if the queue is full, or if the model takes no more jobs."""
         with self._lock:
             self._scheduler_with_room()
 
     def submit(self, jobs: Sequence[Job], ticket: Ticket) -> None:
-        """Queues all of them as one client, or none. The listener hears of a bad grammar."""
+        """Queues the jobs as one client, once their grammars are compiled."""
         if all(job.grammar is None or job.grammar.start for job in jobs):
             self._enqueue(jobs, ticket)
             return
-        ticket.compiling = compiling = self.compile(jobs)
+        ticket.compiling = compiling = self._compile(jobs)
         compiling.add_done_callback(partial(self._enqueue_compiled, jobs, ticket))
         if ticket.cancelled:
             compiling.cancel()
+
+    def current_counts(self) -> Counts:
+        """Returns a copy, in which requests that wait for their grammar count as waiting too."""
+        return replace(self.counts, waiting=self.counts.waiting + len(self._grammars.pending))
 
     def close(self) -> None:
         """Ends every job with an error, and lets go of the engines."""
@@ -137,12 +141,20 @@ class Service:
             thread.join()
 
     def restart_after_fork(self) -> None:
-        """A child has none of its parent's threads, so work that was under way is lost to it."""
+        """Resets a forked child, which has no threads and so cannot finish its parent's jobs."""
         self._lock, self._thread = threading.Lock(), None
         self._grammars.restart()
         if self._active or self._inbox:
             self.failure, self._scheduler = "the model was busy at the fork; load it again", None
             self._fail_all()
+
+    def _compile(self, jobs: Sequence[Job]) -> Future[None]:
+        """Starts to compile the jobs' grammars. Meanwhile they take a place in the queue."""
+        grammars = dict.fromkeys(job.grammar for job in jobs if job.grammar)
+        with self._lock:
+            self._live_scheduler()
+            room = None if self._max_queue is None else self._max_queue - self._waiting_tickets
+            return self._grammars.compile([*grammars], room)
 
     def _enqueue(self, jobs: Sequence[Job], ticket: Ticket) -> None:
         with self._lock:
@@ -150,10 +162,11 @@ class Service:
             if self._thread is None:
                 self._thread = start_thread(partial(self._serve, scheduler), "specc")
             ticket.on_cancel = self._cancelled.append
-            ticket.jobs = {job.request: (index, job) for index, job in enumerate(jobs)}
+            ticket.jobs = {job.request: job for job in jobs}
             self._inbox.append(ticket)
             self._waiting_tickets += 1
             self.counts.waiting += len(jobs)
+            _tell(ticket, Queued())  # The lock keeps the first update from overtaking it.
 
     def _enqueue_compiled(self, jobs: Sequence[Job], ticket: Ticket, done: Future[None]) -> None:
         ticket.compiling = None
@@ -162,7 +175,7 @@ class Service:
                 done.result()
                 self._enqueue(jobs, ticket)
         except Exception as error:
-            _tell(ticket, 0, as_failure(error))
+            _tell(ticket, as_failure(error))
 
     def _live_scheduler(self) -> Scheduler:
         if self._scheduler is None:
@@ -179,7 +192,7 @@ class Service:
         try:
             while self._take_inbox(scheduler):
                 self._step(scheduler)
-        except BaseException as error:  # whatever it is, nobody may be left waiting
+        except BaseException as error:  # Whatever it is, no caller may be left waiting.
             failure = str(error)
             if not isinstance(error, SpeccError):
                 _log.exception("the engine failed")
@@ -190,7 +203,7 @@ class Service:
                 self._fail_all()
 
     def _take_inbox(self, scheduler: Scheduler) -> bool:
-        """Returns whether there is work. If not, the thread must end."""
+        """Takes in new and cancelled jobs, and returns whether there is work for the thread."""
         with self._lock:
             if self._scheduler is None:
                 self._fail_all()
@@ -213,21 +226,20 @@ class Service:
     def _step(self, scheduler: Scheduler) -> None:
         start, updates = perf_counter(), []
         for request, outcome in scheduler.step().items():
-            if ticket := self._active.get(request):  # or else it failed as it was being removed
-                index, job = ticket.jobs[request]
-                if update := self._update(job, outcome, start):
-                    updates.append((request, ticket, index, update))
-        with self._lock:  # first, so that whoever gets a result finds its pages free
-            for request, _, _, update in updates:
+            ticket = self._active.get(request)  # It has none if it failed while being removed.
+            if ticket and (update := self._update(ticket.jobs[request], outcome, start)):
+                updates.append((request, ticket, update))
+        with self._lock:  # This goes first, so that whoever gets a result finds its pages free.
+            for request, _, update in updates:
                 if isinstance(update, SpeccError) or update.result is not None:
                     self._remove(scheduler, request)
             self._count(scheduler)
-        for _, ticket, index, update in updates:
-            _tell(ticket, index, update)
+        for _, ticket, update in updates:
+            _tell(ticket, update)
 
     def _update(
         self, job: Job, outcome: Step | Exception | None, start: float
-    ) -> Update | SpeccError | None:
+    ) -> StreamUpdate | SpeccError | None:
         try:
             if isinstance(outcome, Exception):
                 raise outcome
@@ -235,9 +247,9 @@ class Service:
             if outcome is None:
                 return None
             job.observer(outcome)
-            self.counts.add(outcome)
+            self._count_step(outcome)
             update = job.answer.add(outcome, job.request)
-            if update.result and job.exchange:  # before its client can send the next turn
+            if update.result and job.exchange:  # This must precede the chat's next turn.
                 job.exchange.finish(update.result)
             return update
         except Exception as error:
@@ -247,6 +259,12 @@ class Service:
     def _remove(self, scheduler: Scheduler, request: Request) -> None:
         scheduler.remove(request)
         del self._active.pop(request).jobs[request]
+
+    def _count_step(self, step: Step) -> None:
+        self.counts.steps += 1
+        self.counts.tokens += len(step.tokens)
+        self.counts.drafted_nodes += len(step.scored) - 1
+        self.counts.accepted_nodes += len(step.path) - 1
 
     def _count(self, scheduler: Scheduler) -> None:
         counts, pool = self.counts, scheduler.target.pool
@@ -261,18 +279,17 @@ class Service:
         self._active, self._inbox = {}, []
         self.counts.running = self.counts.waiting = 0
         for ticket in tickets:
-            jobs, ticket.jobs = ticket.jobs, {}
-            for index, _ in jobs.values():
-                _tell(ticket, index, UnavailableError(self.failure))
+            ticket.jobs = {}
+            _tell(ticket, UnavailableError(self.failure))
 
 
 def checkpoint_defaults(bundle: str | os.PathLike[str]) -> dict[str, Any]:
     return request_defaults(Manifest.read(bundle).text.generation_config, refuse_setting)
 
 
-def _tell(ticket: Ticket, index: int, update: Update | SpeccError) -> None:
+def _tell(ticket: Ticket, message: Message) -> None:
     try:
-        ticket.listener(index, update)
+        ticket.listener(message)
     except Exception:
         _log.exception("a request's listener failed")
         ticket.cancel()

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from specc.runtime import Model, SpeccError, load
+from specc.runtime import SpeccError, load
 from specc.runtime.options import Options
 from specc.runtime.speculation.decode import Request
-from specc.runtime.streams import Feed, Stream
+from specc.runtime.streams import Stream
 from specc.runtime.text.prompts import PromptEncoder
 from support import tiny
 from support.bundles import open_service, open_with_scheduler
@@ -183,18 +183,6 @@ def test_when_the_engine_fails_everyone_hears_of_it(gated):
     for late in (*(stream.result for stream in streams), lambda: model.generate("Hello")):
         with pytest.raises(SpeccError, match=r"the engine failed \(MemoryError\('no more"):
             late()
-
-
-@pytest.mark.parametrize("place", range(1, 30, 4))
-def test_updates_join_to_the_result_when_a_stop_string_cuts_it(bundle, place):
-    service = open_service(bundle)[0]
-    text = Model(service).generate("Hello", max_tokens=60).text
-    options = Options(stop=[text[place : place + 3], text[0] + "\0"], logprobs=1, tree="1,1")
-    updates = [update for _, update in Feed(service, [service.prepare("Hello", options)])]
-    result = updates[-1].result
-    assert result.finish_reason == "stop"
-    assert [token for update in updates for token in update.token_ids] == result.token_ids
-    assert [entry for update in updates for entry in update.logprobs] == result.logprobs
 
 
 def test_two_threads_or_tasks_may_wait_for_one_result(gated):

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from specc.runtime.client import RuntimeClient
 from specc.tools.bench.processes import fetch
 from support.bundles import open_service
 from support.serving import PATIENCE, Gate
@@ -30,7 +31,8 @@ def client_of(url, key="unused"):
 def serving(bundle, api_key=None, **settings):
     service, scheduler = open_service(bundle, **{"shared_cache": False} | settings)
     gate = Gate(scheduler.target)
-    server = server_module.server_for(app_module.create_app(service, "specc", api_key))
+    app = app_module.create_app(RuntimeClient(service), "specc", api_key)
+    server = server_module.server_for(app)
     with server_module.listen("127.0.0.1", 0) as listener:
         url = server_module.url_of(listener)
         thread = threading.Thread(target=server.run, args=[[listener]])

@@ -1,4 +1,4 @@
-"""`specc chat`."""
+"""`specc chat`, an interactive chat in the terminal."""
 
 import signal
 import sys
@@ -18,23 +18,22 @@ from specc.runtime.scheduling.service import Service
 from specc.runtime.store.locating import ModelChoice
 from specc.tools.cli import flags
 from specc.tools.cli.printing import AnswerPrinter, speed_line
-from specc.tools.command import flag, max_tokens, note
+from specc.tools.command import max_tokens, note
 from specc.tools.prompts.files import standard_input
 
 _GREETING = "Ctrl-C stops an answer, /clear starts a new chat, and /exit or Ctrl-D ends."
-_ROOM_TO_ANSWER = 4  # earlier turns make way until this part of the context is free
+_ROOM_TO_ANSWER = 4  # Old turns are dropped until a quarter of the context is free.
 
 
 @click.command()
 @flags.model
 @flags.system
 @max_tokens(default=2048)
-@flags.generation_config(default=True)
+@flags.options("generation_config")
 @flags.sampling
-@flags.reasoning_effort
-@flag("--tree", flags.TREE_HELP, default=Options.tree)
+@flags.options("reasoning_effort", "tree")
 @flags.hardware
-@flags.cache_tokens
+@flags.options("cache_tokens")
 def chat(
     model: ModelChoice,
     system: str | None,
@@ -86,7 +85,7 @@ class _Conversation:
                 text += delta.text
         try:
             result = stream.result()
-        except SpeccError:  # it was closed; a failure would have raised above
+        except SpeccError:  # Ctrl-C closed the stream. A failure would have raised above.
             note("\n[stopped]")
         else:
             printer.finish(result)
@@ -94,7 +93,7 @@ class _Conversation:
         self.turns += question, {"role": "assistant", "content": text}
 
     def _job(self, question: dict[str, str]) -> Job:
-        """Forgets the oldest turns, if the context needs that."""
+        """Prepares the next answer, and forgets the oldest turns if the context is too full."""
         context = self._service.context_length
         longest = context - min(self._options.max_tokens, context // _ROOM_TO_ANSWER)
         for dropped in count(0, 2):
@@ -125,7 +124,7 @@ class _Conversation:
 
 
 class _LineAbandonedError(Exception):
-    """Ctrl-C at the prompt. A KeyboardInterrupt there means that the program must end."""
+    """Ctrl-C was pressed at the prompt. A KeyboardInterrupt would end the whole program."""
 
 
 def _typed() -> Iterator[str]:

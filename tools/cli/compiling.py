@@ -107,7 +107,7 @@ def _minutes(text: str) -> float:
 @flag("--keep-layers", "Prune the draft model to this many layers first.", type=positive)
 @flag("--minutes", "Train less, if need be, to end in about this time.", type=_minutes, metavar="M")
 @flag("--seed", "Seed the choice of held-out prompts and the order of training.", default=0)
-@flags.raw
+@flags.options("raw")
 @max_tokens(default=128)
 @flags.as_json
 def tune(

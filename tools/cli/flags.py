@@ -9,71 +9,92 @@ from typing import Any
 
 import click
 from click.core import ParameterSource
+from click.decorators import FC
 
+from specc.runtime import SpeccError
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.distributed import launch
 from specc.runtime.engines.loading import open_bundle
-from specc.runtime.options import CacheOptions, Hardware, Options
+from specc.runtime.options import (
+    OPTIONS,
+    SERVER_OPTIONS,
+    VERIFIERS,
+    CacheOptions,
+    Hardware,
+    Options,
+)
 from specc.runtime.store.locating import ModelChoice
 from specc.runtime.text.formats import CALL_FORMATS
-from specc.tools.command import flag, note
+from specc.tools.command import flag, note, positive
+from specc.tools.prompts.files import read_text
 
 path_type = click.Path(path_type=Path)
 output = partial(flag, "-o --output", type=path_type)
 as_json = flag("--json as_json", "Print JSON instead of text.", is_flag=True)
-raw = flag("--raw", "Send each prompt as it is, without the chat template.", is_flag=True)
 prompts = partial(
     flag, "--prompts", "Read prompts from this file: JSON, CSV, or one per line.", type=path_type
 )
-threads = flag("--threads", "Use this many CPU threads, instead of one per core.", type=int)
 device = partial(flag, "--device", metavar="cpu|cuda:N")
 memory_budget = partial(flag, "--memory-budget", metavar="SIZE")
-streaming = memory_budget("Stay within this much memory, such as 1GB, by streaming the layers.")
-cache_tokens = flag(
-    "--cache-tokens",
-    "Size the KV cache for this many tokens, instead of one context or most of a GPU.",
-    type=int,
-)
-prefix_sharing = flag(
-    "--prefix-sharing/--no-prefix-sharing",
-    "Reuse the KV cache of earlier requests that start with the same tokens, and draft from them.",
-    default=True,
-)
-generation_config = partial(
-    flag,
-    "--generation-config/--no-generation-config",
-    "Take the sampling defaults from the checkpoint's generation_config.json.",
-)
-tool_format = flag(
-    "--tool-format",
-    "Read tool calls in this format, instead of the one that the chat template uses.",
-    type=click.Choice(CALL_FORMATS),
-)
-split_reasoning = flag(
-    "--split-reasoning", "Keep the model's thinking apart from every answer's text.", is_flag=True
-)
 system = flag("--system", "Begin the chat with this system prompt.", metavar="TEXT")
-reasoning_effort = flag(
-    "--reasoning-effort", "Tell the chat template how much to think, such as none or high."
-)
 revision = flag(
     "--revision", "Take the model at this branch, tag or commit of the hub.", metavar="REV"
 )
-TREE_HELP = "Shape the token tree: auto, off, or the children per node at each depth, as in 2,2,1."
-VERIFY_HELP = "Choose how sampled drafts are accepted. Each way keeps the model's distribution."
-_SAMPLING_HELP = {
-    "temperature": "Sample at this temperature; 0 always takes the likeliest token.",
-    "top_k": "Sample among this many of the likeliest tokens; 0 means all of them.",
-    "top_p": "Sample among the likeliest tokens whose probabilities add up to this.",
-    "min_p": "Leave out tokens whose probability is under this share of the likeliest one's.",
-    "repetition_penalty": "Penalise tokens in the prompt or the answer by this factor; 1 is off.",
-    "presence_penalty": "Subtract this from the logit of each token that is in the answer.",
-    "frequency_penalty": "Subtract this from a token's logit for each time it is in the answer.",
+
+
+def _text_of(context: click.Context, parameter: click.Parameter, path: Path | None) -> str | None:
+    """Reads an option from a file, and checks it here so that an error can name the file."""
+    if path is None:
+        return None
+    text = read_text(path)
+    try:
+        Options.of({str(parameter.name): text})
+    except SpeccError as error:
+        raise SpeccError(f"{path}: {error}") from error
+    return text
+
+
+_TEXT_FILE = {"type": path_type, "callback": _text_of, "metavar": "FILE"}
+# click's settings for the flags that need more than their option's type.
+_SETTINGS: dict[str, dict[str, Any]] = {
+    **{name: {"type": positive} for name in ("max_tokens", "max_queue")},
+    **{name: {"multiple": True} for name in ("stop", "choice")},
+    **dict.fromkeys(("json_schema", "grammar", "tools"), _TEXT_FILE),
+    "verify": {"type": click.Choice(VERIFIERS)},
+    "tool_format": {"type": click.Choice(CALL_FORMATS)},
+    "chat_template_kwargs": {"metavar": "JSON"},
+    "device": device.keywords,
+    "memory_budget": memory_budget.keywords,
 }
 
 
+def options(*names: str, **overrides: Any) -> Callable[[FC], FC]:
+    """Adds a flag for each of these options, as runtime/options.py declares it."""
+
+    def add_flags(command: FC) -> FC:
+        for name in reversed(names):
+            option, word = (OPTIONS | SERVER_OPTIONS)[name], name.replace("_", "-")
+            settings: dict[str, Any] = {"type": option.scalar, "is_flag": option.scalar is bool}
+            settings |= {} if option.default in (None, ()) else {"default": option.default}
+            spelling = f"--{word}/--no-{word}" if option.default is True else f"--{word}"
+            add = flag(spelling, option.help, **settings | _SETTINGS.get(name, {}) | overrides)
+            command = add(command)
+        return command
+
+    return add_flags
+
+
+sampling = options(
+    *("temperature", "top_k", "top_p", "min_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "seed"),
+)
+
+
 def model(command: Callable[..., None]) -> Callable[..., None]:
-    """The command locates it only once its other input is checked, since that can take minutes."""
+    """Adds the MODEL argument and its flags, which the command gets as one `ModelChoice`.
+
+    Locating it can mean minutes of compiling, so a command checks its other input first.
+    """
 
     @click.argument("name_", metavar="MODEL")
     @flag(
@@ -93,13 +114,6 @@ def model(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def sampling(command: Callable[..., None]) -> Callable[..., None]:
-    flagged = flag("--seed", "Seed the sampling, so that a run repeats.", type=int)(command)
-    for name, text in reversed(_SAMPLING_HELP.items()):
-        flagged = flag(f"--{name.replace('_', '-')}", text, default=getattr(Options, name))(flagged)
-    return flagged
-
-
 def with_defaults(options: Options, defaults: Mapping[str, Any]) -> Options:
     """The checkpoint's defaults take the place of the flags that were left out."""
     source_of = click.get_current_context().get_parameter_source
@@ -108,7 +122,10 @@ def with_defaults(options: Options, defaults: Mapping[str, Any]) -> Options:
 
 
 def hardware(command: Callable[..., None]) -> Callable[..., None]:
-    """Under torchrun, only rank 0 goes on to the command, and so to its files and ports."""
+    """Adds the hardware flags, which the command gets as one `Hardware`.
+
+    Under torchrun, only rank 0 runs the command, so that only it opens files and ports.
+    """
 
     @wraps(command)
     def run(model: ModelChoice, **rest: Any) -> None:
@@ -119,12 +136,11 @@ def hardware(command: Callable[..., None]) -> Callable[..., None]:
             open_bundle(model.name, hardware, CacheOptions(rest.get("cache_tokens")))
         command(model=model, hardware=hardware, **rest)
 
-    where = device("Run on this device, instead of the first GPU that the bundle can use.")
-    return threads(where(streaming(run)))
+    return options(*(field.name for field in fields(Hardware)))(run)
 
 
 def new_file(name: str) -> Path:
-    """Checked at once, so that a long run does not end with nowhere to write."""
+    """Checks an output file at once, so that a long run does not end with nowhere to write."""
     path = Path(name)
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise ValueError(f"cannot write the file {name}.")

@@ -1,4 +1,4 @@
-"""`specc generate`."""
+"""`specc generate`, which answers one prompt or a file of them."""
 
 import json
 import sys
@@ -10,65 +10,27 @@ import click
 
 from specc.runtime import SpeccError
 from specc.runtime.limits import MAX_PROMPT_FILE_BYTES
-from specc.runtime.options import VERIFIERS, CacheOptions, Hardware, Options
+from specc.runtime.options import OPTIONS, CacheOptions, Hardware, Options
 from specc.runtime.scheduling.service import Service
 from specc.runtime.store.locating import ModelChoice
 from specc.tools.cli import flags
 from specc.tools.cli.printing import AnswerPrinter, drafter_lines, speed_line
-from specc.tools.command import flag, max_tokens, note
+from specc.tools.command import flag, note
 from specc.tools.inspect.trace_page import TracePage
 from specc.tools.prompts.answering import stream_all
-from specc.tools.prompts.files import read_prompts, read_text, standard_input
+from specc.tools.prompts.files import read_prompts, standard_input
 from specc.tools.prompts.rows import PromptLine
-
-
-def _text_of(context: click.Context, parameter: click.Parameter, path: Path | None) -> str | None:
-    """It is checked here, where the error can name the file."""
-    if path is None:
-        return None
-    text = read_text(path)
-    try:
-        Options.of({str(parameter.name): text})
-    except SpeccError as error:
-        raise SpeccError(f"{path}: {error}") from error
-    return text
-
-
-_TEXT_FILE: dict[str, Any] = {"type": flags.path_type, "callback": _text_of, "metavar": "FILE"}
 
 
 @click.command()
 @flags.model
 @click.argument("prompt", required=False)
 @flags.prompts()
-@flags.raw
 @flags.system
-@max_tokens(default=Options.max_tokens)
-@flags.generation_config(default=False)
-@flags.sampling
-@flag("--stop", "End the answer before this text. You can give several.", multiple=True)
-@flag("--logprobs", "Add log-probabilities to --json, with this many alternatives.", type=int)
-@flag("--min-tokens", "Do not end the answer before this many tokens.", default=Options.min_tokens)
-@flag("--ignore-eos", "Go on past the model's end token.", is_flag=True)
-@flag("--json-schema", "Answer in JSON that fits the schema in this file.", **_TEXT_FILE)
-@flag("--regex", "Answer with a match of this regular expression.")
-@flag("--choice", "Answer with one of these texts. Give the flag for each.", multiple=True)
-@flag("--grammar", "Answer within the Lark or GBNF grammar in this file.", **_TEXT_FILE)
-@flag("--tools", "Offer the functions in this file, a JSON list in OpenAI's form.", **_TEXT_FILE)
-@flag(
-    "--tool-choice",
-    "Call tools: auto, none, required, or one by name.",
-    default=Options.tool_choice,
-)
-@flags.tool_format
-@flags.split_reasoning
-@flags.reasoning_effort
-@flag("--chat-template-kwargs", "Give the chat template these variables.", metavar="JSON")
-@flag("--tree", flags.TREE_HELP, default=Options.tree)
-@flag("--verify", flags.VERIFY_HELP, type=click.Choice(VERIFIERS), default=Options.verify)
+@flags.options(*(name for name, option in OPTIONS.items() if option.help))
+@flags.options("generation_config", default=False)
 @flags.hardware
-@flags.cache_tokens
-@flags.prefix_sharing
+@flags.options("cache_tokens", "prefix_sharing")
 @flags.as_json
 @flag("--trace", "Write a web page of every step's tree.", type=flags.new_file, metavar="FILE")
 def generate(
@@ -132,7 +94,7 @@ def _given_prompts(prompt: str | None, file: Path | None) -> list[PromptLine]:
 
 
 def _with_system(line: PromptLine, system: str | None) -> PromptLine:
-    """A row's own system prompt comes first."""
+    """Adds the system prompt of --system, unless the row has one of its own."""
     chat: Any = line.prompt
     if isinstance(chat, str) and chat.strip():
         chat = [{"role": "user", "content": chat}]

@@ -12,7 +12,7 @@ from specc.runtime import SpeccError, extras
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import open_runners
-from specc.runtime.options import VERIFIERS, Hardware, Options
+from specc.runtime.options import OPTIONS, VERIFIERS, Hardware, Options
 from specc.runtime.scheduling.service import checkpoint_defaults
 from specc.runtime.store.locating import ModelChoice
 from specc.tools.bench import concurrency, decoding
@@ -44,21 +44,21 @@ def _levels(text: str) -> list[int]:
 @flags.model
 @flags.prompts()
 @per_task()
-@flags.raw
+@flags.options("raw")
 @max_tokens(default=128)
-@flags.generation_config(default=False)
+@flags.options("generation_config", default=False)
 @flags.sampling
-@flag("--tree trees", f"{flags.TREE_HELP} Repeat it to compare shapes.", multiple=True)
+@flag("--tree trees", f"{OPTIONS['tree'].help} Repeat it to compare shapes.", multiple=True)
 @flag(
     "--verify verifiers",
-    f"{flags.VERIFY_HELP} Repeat it to compare them.",
+    f"{OPTIONS['verify'].help} Repeat it to compare them.",
     type=click.Choice(VERIFIERS),
     multiple=True,
     default=[Options.verify],
 )
 @flag("--concurrency levels", "Time these numbers of clients at once.", type=_levels, metavar="1,4")
 @flags.hardware
-@flags.cache_tokens
+@flags.options("cache_tokens")
 @flags.as_json
 @flag(
     "--plot",
@@ -115,7 +115,7 @@ def bench(
 @click.command()
 @flags.model
 @flags.prompts()
-@flags.raw
+@flags.options("raw")
 @max_tokens(default=24)
 @flags.hardware
 def check(model: ModelChoice, prompts: Path | None, hardware: Hardware, **request: Any) -> None:

@@ -3,33 +3,25 @@
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
 from specc.runtime import SpeccError, extras
+from specc.runtime.client import RuntimeClient
 from specc.runtime.engines.cpu.library import checked_threads
-from specc.runtime.engines.memory import parse_budget
-from specc.runtime.limits import DEFAULT_MAX_QUEUE
-from specc.runtime.options import CacheOptions, Hardware
-from specc.runtime.scheduling.service import Service
+from specc.runtime.options import SERVER_OPTIONS, Hardware, ServerOptions
 from specc.runtime.store.locating import ModelChoice
 from specc.runtime.store.recipe import is_source
 from specc.tools.cli import flags
-from specc.tools.command import flag, note, positive
+from specc.tools.command import flag, note
 from specc.tools.serving.choices import DEFAULT_NAME
 from specc.tools.serving.triton.repository import write_model
 
 _name = flag("--name", "Serve the model under this name.", default=DEFAULT_NAME)
-_max_queue = flag(
-    "--max-queue", "Refuse requests while this many wait.", type=positive, default=DEFAULT_MAX_QUEUE
-)
-_shared_cache = flag(
-    "--shared-cache",
-    "Let all requests reuse each other's cached text. Any client can then read another's.",
-    is_flag=True,
-)
+_shared = flags.options(*(name for name in SERVER_OPTIONS if name not in asdict(Hardware())))
 
 
 @click.command()
@@ -60,14 +52,9 @@ _shared_cache = flag(
     "--access-log/--no-access-log", "Log a line for each request, without its text.", default=True
 )
 @_name
-@_max_queue
-@flags.tool_format
-@flags.split_reasoning
+@flags.options("tool_format", "split_reasoning")
 @flags.hardware
-@flags.cache_tokens
-@flags.prefix_sharing
-@_shared_cache
-@flags.generation_config(default=True)
+@_shared
 def serve(
     model: ModelChoice,
     host: str,
@@ -77,13 +64,10 @@ def serve(
     hosts: Sequence[str],
     access_log: bool,
     name: str,
-    max_queue: int,
+    tool_format: str | None,
+    split_reasoning: bool,
     hardware: Hardware,
-    cache_tokens: int | None,
-    prefix_sharing: bool,
-    shared_cache: bool,
-    generation_config: bool,
-    **defaults: Any,
+    **settings: Any,
 ) -> None:
     """Serve MODEL, which is a bundle or any SOURCE, with OpenAI's routes and a chat page."""
     with extras.importing("serve"):
@@ -96,20 +80,16 @@ def serve(
     origins = [origin.removesuffix("/").lower() for origin in origins]
     if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", origin) for origin in origins):
         raise SpeccError("an origin is a scheme and a host, such as http://localhost:3000, or *")
-    cache = CacheOptions(cache_tokens, prefix_sharing)
+    options = ServerOptions(**asdict(hardware), **settings)
+    defaults = {"tool_format": tool_format, "split_reasoning": split_reasoning}
     with ExitStack() as held:
         listener = held.enter_context(openai_server.listen(host, port))
         hosts = allowed_hosts(hosts, host, listener.getsockname()[0])
-        service = Service.open(
-            model.locate(hardware, note), hardware, cache, max_queue, shared_cache=shared_cache
-        )
-        held.callback(service.close)
-        if generation_config:
-            service.follow_checkpoint(note)
-        service.defaults = {**service.defaults, **defaults}
+        runtime = RuntimeClient.open(model.locate(hardware, note), options, note, defaults)
+        held.callback(runtime.close)
         # Clients of other servers are used to naming a model by its source.
         aliases = [str(model.name)] if is_source(model.name) else []
-        app = openai_app.create_app(service, name, api_key, origins, aliases, hosts)
+        app = openai_app.create_app(runtime, name, api_key, origins, aliases, hosts)
         if access_log:
             app.add_middleware(AccessLog)
         url = openai_server.url_of(listener)
@@ -121,21 +101,13 @@ def serve(
 @flags.model
 @flags.output("Add the model to the Triton model repository in this folder.", required=True)
 @_name
-@_max_queue
-@flags.threads
+@flags.options("threads", "memory_budget")
 @flags.device("Run on this device, instead of on every GPU that the bundle can use.")
-@flags.streaming
-@flags.cache_tokens
-@flags.prefix_sharing
-@_shared_cache
-@flags.generation_config(default=True)
-def triton(
-    model: ModelChoice, output: Path, name: str, device: str | None, **settings: Any
-) -> None:
+@_shared
+def triton(model: ModelChoice, output: Path, name: str, **settings: Any) -> None:
     """Write MODEL as a Triton model. Its tensors are those of Triton's vLLM backend."""
-    checked_threads(settings["threads"])
-    CacheOptions(settings["cache_tokens"])
-    bundle = model.locate(Hardware(None, device, settings["memory_budget"]), note)
-    settings["memory_budget"] = parse_budget(settings["memory_budget"])
-    written = write_model(bundle, output, name, device, settings)
+    options = ServerOptions(**settings)
+    checked_threads(options.threads)
+    bundle = model.locate(replace(options.hardware, threads=None), note)
+    written = write_model(bundle, output, name, options)
     note(f"Wrote {written}; serve it with tritonserver --model-repository {output}")

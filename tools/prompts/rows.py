@@ -1,16 +1,15 @@
 """Finds the prompt, the id and the options in one row of a prompt file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from specc.runtime import SpeccError
-from specc.runtime.options import STRUCTURES, Options
+from specc.runtime.options import OPTIONS, STRUCTURES, Options
 from specc.runtime.text.prompts import Prompt
 from specc.tools.prompts.structure import with_structure
 
 ID_FIELDS = ("id", "custom_id", "question_id")
-OPTION_FIELDS = tuple(option.name for option in fields(Options))
 
 _PROMPT_FIELDS = {"prompt", "turns", "messages", "conversations"}
 _DEFAULT_TASK = "prompts"
@@ -48,7 +47,7 @@ def read_row(row: Any, origin: str) -> PromptLine:
             row = beside | _batch_body(row["body"])
         row = _under_option_names(row)
         prompt = _with_system(_prompt(row), row.get("system"))
-        options = {name: _whole(row[name]) for name in OPTION_FIELDS if name in row}
+        options = {name: _whole(row[name]) for name in OPTIONS if name in row}
         if not isinstance(options.get("raw", False), bool):
             raise SpeccError("raw must be true or false")
         Options(**options)
@@ -139,7 +138,7 @@ def _batch_body(body: Mapping[str, Any]) -> dict[str, Any]:
             row["messages"] = [m | {"role": _ROLES.get(m["role"], m["role"])} for m in messages]
     if row.get("n") == 1:
         del row["n"]
-    if unknown := row.keys() - {"prompt", "messages", *OPTION_FIELDS}:
+    if unknown := row.keys() - {"prompt", "messages", *OPTIONS}:
         raise SpeccError(f"specc does not support {min(unknown)!r:.40} in a batch; leave it out")
     return row
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from specc.runtime import SpeccError
 from specc.runtime.limits import MAX_PROMPT_FILE_BYTES, MAX_TITLE_ROWS
-from specc.runtime.options import SWITCHES, TEXT_OPTIONS, Options
-from specc.tools.prompts.rows import ID_FIELDS, OPTION_FIELDS
+from specc.runtime.options import OPTIONS
+from specc.tools.prompts.rows import ID_FIELDS
 
 _SEPARATORS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # a separator that no text holds, so that a prompt keeps its commas
 _OTHER_NAMES = ("prompts", "question", "questions", "instruction", "input", "query", "text")
-_TEXT_FIELDS = ("prompt", "system", "category", *ID_FIELDS, *TEXT_OPTIONS)
+_OWN_FIELDS = ("prompt", "system", "category", *ID_FIELDS)
 
 
 class Header(NamedTuple):
@@ -38,7 +38,7 @@ def find_header(text: str) -> Header | None:
 
 
 def _rank(header: Header) -> tuple[bool, bool, int]:
-    known = {"prompt", *_OTHER_NAMES, *_TEXT_FIELDS, *OPTION_FIELDS}.intersection(header.names)
+    known = {"prompt", *_OTHER_NAMES, *_OWN_FIELDS, *OPTIONS}.intersection(header.names)
     return len(known) < 2, "prompt" not in header.names, header.row
 
 
@@ -94,15 +94,15 @@ def _with_prompt(names: Sequence[str], path: object) -> list[str]:
 
 
 def _value(name: str, cell: str) -> Any:
-    """What is neither text nor a number stays as it is, for `Options` to refuse."""
+    """Converts a cell to its option's type. A cell that does not fit is left for `Options`."""
     name = "max_tokens" if name == "max_completion_tokens" else name
-    if name in _TEXT_FIELDS or name not in OPTION_FIELDS:
+    if (option := OPTIONS.get(name)) is None or str in option.types:
         return cell if name in ("stop", "regex") else cell.strip()
     word = cell.strip().lower()
-    if name in ("raw", *SWITCHES):
+    if option.scalar is bool:
         return {"true": True, "1": True, "false": False, "0": False}.get(word, cell)
     with suppress(ValueError):
-        if isinstance(getattr(Options, name), float):
+        if option.scalar is float:
             return float(word.replace(",", "."))
         return int(re.sub(r"[.,]00?$", "", word))  # pandas writes 64.0 in a column with gaps
     return cell

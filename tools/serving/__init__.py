@@ -1,1 +1,1 @@
-"""The two servers. Both put their requests to one `Service`."""
+"""The OpenAI-compatible server and the Triton model. Both run on a `RuntimeClient`."""

@@ -18,6 +18,7 @@ import click
 
 from specc.runtime import Result, load
 from specc.runtime.bundle.manifest import Manifest
+from specc.runtime.options import ServerOptions
 from specc.runtime.store.recipe import is_source
 from specc.runtime.system import peak_memory, resident_memory
 from specc.tools.bench.decoding import decode_totals, ratio, same_tokens
@@ -65,7 +66,7 @@ def servers(bundle: Path, triton_python: Path, count: int) -> None:
     options: dict[str, Any] = {"max_tokens": 128, "temperature": 0}
     with ExitStack() as held:
         repository = Path(held.enter_context(tempfile.TemporaryDirectory(dir=bundle.parent)))
-        write_model(bundle, repository, "specc", None, {})
+        write_model(bundle, repository, "specc", ServerOptions())
         triton = held.enter_context(triton_server(triton_python, repository)).url
         openai = held.enter_context(openai_server(bundle)).url
         model = held.enter_context(load(bundle))

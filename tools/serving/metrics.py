@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from specc.runtime.scheduling.jobs import Counts
+from specc.runtime.scheduling.messages import Counts
 
 
 class Reading(NamedTuple):
@@ -13,10 +13,9 @@ class Reading(NamedTuple):
 
 def readings(counts: Counts) -> dict[str, Reading]:
     steps, tokens = counts.steps, counts.tokens
-    waiting = counts.waiting + len(counts.compiling)
     gauges = {
         "requests_running": ("Requests in the batch.", counts.running),
-        "queue_length": ("Requests that wait to join the batch, or for a grammar.", waiting),
+        "queue_length": ("Requests that wait to join the batch, or for a grammar.", counts.waiting),
         "pages": ("Pages of the target's cache.", counts.pages),
         "pages_in_use": ("Pages that running requests hold.", counts.pages_in_use),
         "pages_cached": ("Pages kept for later requests.", counts.pages_cached),

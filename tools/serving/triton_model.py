@@ -9,7 +9,7 @@ import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -17,15 +17,12 @@ from typing import Any
 import triton_python_backend_utils as triton
 
 from specc.runtime import SpeccError
+from specc.runtime.client import RuntimeClient
 from specc.runtime.errors import QueueFullError, RequestFailedError, UnavailableError, as_failure
-from specc.runtime.limits import DEFAULT_MAX_QUEUE
-from specc.runtime.options import CacheOptions, Hardware
-from specc.runtime.scheduling.answer import Update
-from specc.runtime.scheduling.jobs import Ticket
-from specc.runtime.scheduling.service import Service
+from specc.runtime.scheduling.messages import Message, StreamUpdate
 from specc.tools.serving.metrics import readings
 from specc.tools.serving.triton.exchange import Exchange
-from specc.tools.serving.triton.repository import BUNDLE_FOLDER
+from specc.tools.serving.triton.repository import BUNDLE_FOLDER, read_options
 
 _FINAL = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 # Triton announces no cancellation, so it is polled for.
@@ -36,34 +33,23 @@ _POLL_SECONDS, _IDLE_SECONDS = 0.05, 1.0
 class _Client:
     sender: Any
     exchange: Exchange
-    ticket: Ticket = field(init=False)
+    has_ended: bool = False
 
 
 class TritonPythonModel:
-    """Triton's thread submits, the service's thread decodes, and a third one sends."""
+    """Triton's thread submits, the runtime's thread decodes, and a third one sends."""
 
     def initialize(self, args: Mapping[str, str]) -> None:
-        parameters = json.loads(args["model_config"]).get("parameters", {})
-        # Those in capitals are Triton's own.
-        settings = {
-            key: int(value["string_value"]) for key, value in parameters.items() if key.islower()
-        }
         on_gpu = args["model_instance_kind"] == "GPU"
         device = f"cuda:{args['model_instance_device_id']}" if on_gpu else "cpu"
-        self._service = Service.open(
+        self._runtime = RuntimeClient.open(
             Path(args["model_repository"], args["model_version"], BUNDLE_FOLDER),
-            Hardware(settings.get("threads"), device, settings.get("memory_budget")),
-            CacheOptions(settings.get("cache_tokens"), bool(settings.get("prefix_sharing", 1))),
-            settings.get("max_queue", DEFAULT_MAX_QUEUE),
-            shared_cache=bool(settings.get("shared_cache")),
+            read_options(json.loads(args["model_config"]), device),
+            triton.Logger.log_warn,
         )
-        if settings.get("generation_config", 1):
-            self._service.follow_checkpoint(triton.Logger.log_warn)
-        self._metrics = _Metrics(self._service, args)
-        self._lock = threading.Lock()  # a client's first update must find it in `_clients`
-        self._clients: set[_Client] = set()
-        self._events: queue.SimpleQueue[tuple[_Client, int, Update | SpeccError] | None]
-        self._events = queue.SimpleQueue()
+        self._metrics = _Metrics(self._runtime, args)
+        self._clients: set[_Client] = set()  # The sending thread polls these, and owns the set.
+        self._events: queue.SimpleQueue[tuple[_Client, Message | None] | None] = queue.SimpleQueue()
         self._stopping = False
         self._sending = threading.Thread(target=self._send_all, name="specc-triton", daemon=True)
         self._sending.start()
@@ -74,25 +60,22 @@ class TritonPythonModel:
             with _failing_alone(sender):
                 arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
                 inputs = {name: array[0] for name, array in arrays.items() if array.size}
-                self._submit(_Client(sender, Exchange(self._service, inputs, request.parameters())))
+                self._submit(_Client(sender, Exchange(self._runtime, inputs, request.parameters())))
 
     def is_ready(self) -> bool:
-        return self._service.failure is None
+        return self._runtime.failure() is None
 
     def finalize(self) -> None:
-        self._service.close()
+        self._runtime.close()
         self._stopping = True
         self._events.put(None)
         self._sending.join()
         del self._metrics
 
     def _submit(self, client: _Client) -> None:
-        ticket = Ticket(lambda index, update: self._events.put((client, index, update)))
-        with self._lock:
-            self._service.submit(client.exchange.jobs, ticket)
-            client.ticket = ticket
-            self._clients.add(client)
-        self._events.put(None)  # to start polling
+        request = client.exchange.request
+        self._runtime.submit(request, lambda message: self._events.put((client, message)))
+        self._events.put((client, None))  # It is polled even while it waits for its grammar.
 
     def _send_all(self) -> None:
         polled, is_busy = 0.0, False
@@ -104,7 +87,7 @@ class TritonPythonModel:
                 is_busy = self._send_next(
                     _POLL_SECONDS if is_busy or self._clients else _IDLE_SECONDS
                 )
-            except Exception:  # one response's fault must not leave the other clients waiting
+            except Exception:  # One response's fault must not leave the other clients waiting.
                 triton.Logger.log_error(traceback.format_exc())
 
     def _send_next(self, timeout: float) -> bool:
@@ -114,21 +97,25 @@ class TritonPythonModel:
         except queue.Empty:
             return False
         if event:
-            self._send(*event)
+            self._handle(*event)
         return True
 
-    def _send(self, client: _Client, index: int, update: Update | SpeccError) -> None:
-        with self._lock:
-            if client not in self._clients:
-                return
+    def _handle(self, client: _Client, message: Message | None) -> None:
+        if client.has_ended:
+            return
+        if isinstance(message, SpeccError):
+            self._end(client, message)
+        elif isinstance(message, StreamUpdate):
+            self._send(client, message)
+        else:
+            self._clients.add(client)
+
+    def _send(self, client: _Client, update: StreamUpdate) -> None:
         try:
-            if isinstance(update, SpeccError):
-                raise update
-            outputs = client.exchange.add(index, update)
+            outputs = client.exchange.add(update)
             tensors = [triton.Tensor(*item) for item in (outputs or {}).items()]
         except Exception as error:
-            self._drop(client)
-            _send_error(client.sender, as_failure(error))
+            self._end(client, as_failure(error))
             return
         if finished := client.exchange.finished:
             self._drop(client)
@@ -136,26 +123,26 @@ class TritonPythonModel:
             client.sender.send(triton.InferenceResponse(tensors), flags=_FINAL if finished else 0)
 
     def _poll(self) -> None:
-        with self._lock:
-            clients = list(self._clients)
-        for client in clients:
+        for client in list(self._clients):
             if client.sender.is_cancelled():
-                self._drop(client)
-                _send_error(client.sender, None)
+                self._end(client, None)
         self._metrics.publish()
 
+    def _end(self, client: _Client, error: SpeccError | None) -> None:
+        self._drop(client)
+        _send_error(client.sender, error)
+
     def _drop(self, client: _Client) -> None:
-        with self._lock:
-            self._clients.remove(client)
-        client.ticket.cancel()
-        del client.ticket  # its listener holds the client
+        client.has_ended = True
+        self._clients.discard(client)
+        self._runtime.abort(client.exchange.request.id)
 
 
 @contextmanager
 def _failing_alone(sender: Any) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # or Triton would fail the other requests too
+    except Exception as error:  # Triton would otherwise fail the other requests too.
         _send_error(sender, as_failure(error))
 
 
@@ -173,8 +160,8 @@ def _send_error(sender: Any, error: SpeccError | None) -> None:
 
 
 class _Metrics:
-    def __init__(self, service: Service, args: Mapping[str, str]) -> None:
-        self._service = service
+    def __init__(self, runtime: RuntimeClient, args: Mapping[str, str]) -> None:
+        self._runtime = runtime
         self._published: dict[str, float] = {}
         labels = {
             "model": args["model_name"],
@@ -183,13 +170,13 @@ class _Metrics:
         }
         kinds = {"counter": triton.MetricFamily.COUNTER, "gauge": triton.MetricFamily.GAUGE}
         self._metrics = {}
-        self._families = []  # a metric lasts only as long as its family
-        for name, (kind, description, _) in readings(service.counts).items():
+        self._families = []  # A metric lasts only as long as its family.
+        for name, (kind, description, _) in readings(runtime.counts()).items():
             self._families.append(triton.MetricFamily(name, description, kinds[kind]))
             self._metrics[name] = self._families[-1].Metric(labels)
 
     def publish(self) -> None:
-        for name, (kind, _, value) in readings(self._service.counts).items():
+        for name, (kind, _, value) in readings(self._runtime.counts()).items():
             if change := value - self._published.get(name, 0):
                 if kind == "gauge":
                     self._metrics[name].set(value)

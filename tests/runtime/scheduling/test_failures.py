@@ -18,6 +18,7 @@ from specc.runtime import Model, SpeccError, load
 from specc.runtime.errors import RequestFailedError
 from specc.runtime.options import Options
 from specc.runtime.scheduling.jobs import Ticket
+from specc.runtime.scheduling.messages import Queued
 from specc.runtime.streams import Stream
 from specc.runtime.system import resident_memory
 from support import tiny
@@ -105,7 +106,7 @@ def test_a_failing_release_or_listener_loses_no_page(bundle):
     service, scheduler = open_service(bundle)
     first, second = (service.prepare("Hi", Options(**SAMPLED)) for _ in range(2))
     inject(first, "request._drafters.0.release")
-    service.submit([second], Ticket(lambda index, update: 1 / 0))
+    service.submit([second], Ticket(lambda message: message == Queued() or 1 / 0))
     assert Stream(service, first).result().logprobs == alone(bundle, "Hi")
     assert Model(service).generate("Hi", **SAMPLED).logprobs == alone(bundle, "Hi")
     assert_every_page_is_free_or_cached(scheduler)

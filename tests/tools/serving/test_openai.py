@@ -177,6 +177,7 @@ def chat(**fields):
         (chat(n=10**9), 400, "from 1 to 64"),
         (chat(top_logprobs=2), 400, "needs logprobs"),
         (chat(tree="2x", stream=True), 400, "is malformed"),
+        ((COMPLETIONS, {"prompt": [1, 2000], "echo": True}), 400, "no weights for"),
         (chat(tools=[{"type": "function"}]), 400, "a tool's name"),
         (chat(response_format={"type": "json_schema"}), 400, "with a schema"),
         (chat(structured_outputs={"structural_tag": "{}"}), 400, "structured_outputs.structural"),

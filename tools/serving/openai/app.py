@@ -3,8 +3,8 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
@@ -18,13 +18,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from specc.runtime import SpeccError
+from specc.runtime.client import RuntimeClient
 from specc.runtime.errors import QueueFullError, RequestFailedError, UnavailableError
-from specc.runtime.scheduling.answer import Update
-from specc.runtime.scheduling.jobs import Job
-from specc.runtime.scheduling.service import Service
-from specc.runtime.streams import AsyncFeed
+from specc.runtime.scheduling.messages import StreamUpdate
 from specc.runtime.values import Json
-from specc.tools.serving.choices import join_updates, prepare_choices
+from specc.tools.serving.choices import join_updates, make_request
 from specc.tools.serving.metrics import readings
 from specc.tools.serving.openai.access_log import USAGE
 from specc.tools.serving.openai.bodies import ApiError
@@ -39,25 +37,23 @@ from specc.tools.serving.openai.requests import (
     TokenizeBody,
 )
 from specc.tools.serving.openai.responses import ResponsesBody, ResponsesReply
+from specc.tools.serving.openai.updates import Updates
 from specc.tools.serving.page import chat_page
 
-_CLIENT_GONE = 499  # for the log; nobody receives it
+_CLIENT_GONE = 499  # Only the access log shows this status, since the client has gone.
 _FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
-
-_Prepared = tuple[Generating, list[Job], Reply]
-Updates = AsyncIterator[tuple[int, Update]]
 
 
 def create_app(
-    service: Service,
+    runtime: RuntimeClient,
     name: str,
     api_key: str | None,
     origins: Sequence[str] = (),
     aliases: Sequence[str] = (),
     hosts: Sequence[str] = (),
 ) -> FastAPI:
-    """It answers to the names of loopback, and to `hosts`, among which `*` stands for any."""
-    routes = _Routes(service, name, aliases, api_key)
+    """The app answers requests for loopback's names and for `hosts`, where `*` means any."""
+    routes = _Routes(runtime, name, aliases, api_key)
     guarded = APIRouter(dependencies=[Depends(routes.authorise)])
     guarded.post("/v1/chat/completions")(routes.chat)
     guarded.post("/v1/completions")(routes.complete)
@@ -88,22 +84,22 @@ def create_app(
 
 class _Routes:
     def __init__(
-        self, service: Service, name: str, aliases: Sequence[str], api_key: str | None
+        self, runtime: RuntimeClient, name: str, aliases: Sequence[str], api_key: str | None
     ) -> None:
-        self._service = service
+        self._runtime = runtime
         self._card = {
             "id": name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "specc",
-            "max_model_len": service.context_length,
+            "max_model_len": runtime.context_length,
         }
         self._name = name
         self._aliases = aliases
         self._api_key = api_key
         self._intake = Intake()
         self._registry = CollectorRegistry()
-        self._registry.register(_Counts(service))
+        self._registry.register(_Counts(runtime))
         self._first_token_seconds = Histogram(
             "specc_time_to_first_token_seconds",
             "From a request's arrival, with its time in the queue.",
@@ -147,7 +143,7 @@ class _Routes:
         return HTMLResponse(content, headers=headers)
 
     async def health(self) -> Response:
-        if failure := self._service.failure:
+        if failure := self._runtime.failure():
             return JSONResponse({"status": "failed", "error": failure}, 503)
         return JSONResponse({"status": "ok"})
 
@@ -165,107 +161,73 @@ class _Routes:
         def answer(content: bytes) -> Response:
             body = form.parse(content)
             self._require_model(body.model)
-            return JSONResponse(body.answer(self._service))
+            return JSONResponse(body.answer(self._runtime))
 
         return await self._intake.take(request, answer)
 
     async def _generate(
         self, request: Request, form: type[Generating], style: type[Reply]
     ) -> Response:
-        arrival = time.perf_counter()
-        service = self._service
+        arrival, loop, runtime = time.perf_counter(), asyncio.get_running_loop(), self._runtime
 
-        def prepare(content: bytes) -> _Prepared:
-            service.require_room()
+        def submit(content: bytes) -> tuple[Generating, Updates, Reply]:
+            runtime.require_room()
             body = form.parse(content)
             self._require_model(body.model)
-            options = body.options(service)
-            jobs = prepare_choices(service, body.prompts(), body.n, options, body.echoes)
-            return body, jobs, style(self._name, service.vocabulary, body, options, jobs)
+            options = body.options(runtime)
+            asked = make_request(runtime, body.prompts(), body.n, options, body.echoes)
+            updates = Updates(runtime, asked, loop)
+            return body, updates, style(self._name, runtime.vocabulary, body, asked)
 
-        body, jobs, reply = await self._intake.take(request, prepare)
-        if any(job.grammar for job in jobs):  # A bad one must be refused before a stream begins.
-            await _compile(service, jobs, request.receive)
+        body, updates, reply = await self._intake.take(request, submit)
         request.scope[USAGE] = reply.usage
-        feed = AsyncFeed(self._service, jobs)
-        updates = self._timed(feed, arrival)
+        timed = self._timed(updates, arrival)
         if body.stream:
-            return _EventStream(feed, _events(reply, updates))
+            return _EventStream(updates, _events(reply, timed))
 
-        choices: list[list[Update]] = [[] for _ in jobs]
-        async with _ends_with_the_client(feed.close, request.receive):
-            async for index, update in updates:
-                choices[index].append(update)
-        if not all(updates and updates[-1].result for updates in choices):
-            raise ClientDisconnect
+        answers: list[list[StreamUpdate]] = [[] for _ in range(updates.answers)]
+        async with updates.while_connected(request.receive):
+            async for update in timed:
+                answers[update.index].append(update)
         # Encoding holds the GIL, and for a large reply `json` would hold it five times as long.
-        content = await asyncio.to_thread(
-            lambda: to_json(reply.whole([*map(join_updates, choices)]))
-        )
+        content = await asyncio.to_thread(lambda: to_json(reply.whole(join_updates(answers))))
         return Response(content, media_type="application/json")
 
-    async def _timed(self, updates: Updates, arrival: float) -> Updates:
+    async def _timed(self, updates: Updates, arrival: float) -> AsyncIterator[StreamUpdate]:
         first = True
         async for update in updates:
             if first:
                 self._first_token_seconds.observe(time.perf_counter() - arrival)
             first = False
             yield update
-            await asyncio.sleep(0)  # a backlog of updates would otherwise hold the loop
 
 
 class _Counts(Collector):
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, runtime: RuntimeClient) -> None:
+        self._runtime = runtime
 
     def collect(self) -> Iterator[Metric]:
-        for name, (kind, description, value) in readings(self._service.counts).items():
+        for name, (kind, description, value) in readings(self._runtime.counts()).items():
             family = CounterMetricFamily if kind == "counter" else GaugeMetricFamily
             yield family(name, description, value)
 
 
-async def _compile(service: Service, jobs: Sequence[Job], receive: Receive) -> None:
-    compiling = service.compile(jobs)
-    async with _ends_with_the_client(compiling.cancel, receive):
-        await asyncio.wait([done := asyncio.wrap_future(compiling)])
-    if done.cancelled():
-        raise ClientDisconnect
-    done.result()
-
-
-@asynccontextmanager
-async def _ends_with_the_client(end: Callable[[], object], receive: Receive) -> AsyncIterator[None]:
-    """Notices that it has gone even while nothing is being sent, as in the queue."""
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        end()
-
-    watcher = asyncio.create_task(watch())
-    try:
-        yield
-    finally:
-        watcher.cancel()
-        end()
-
-
 class _EventStream(StreamingResponse):
-    def __init__(self, feed: AsyncFeed, events: AsyncIterator[str]) -> None:
+    def __init__(self, updates: Updates, events: AsyncIterator[str]) -> None:
         super().__init__(events, 200, {"cache-control": "no-cache"}, "text/event-stream")
-        self._feed = feed
+        self._updates = updates
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with _ends_with_the_client(self._feed.close, receive):
-            with suppress(OSError):  # it has gone
+        async with self._updates.while_connected(receive):
+            with suppress(OSError, ClientDisconnect):
                 await self.stream_response(send)
 
 
-async def _events(reply: Reply, updates: Updates) -> AsyncIterator[str]:
+async def _events(reply: Reply, updates: AsyncIterator[StreamUpdate]) -> AsyncIterator[str]:
     yield "".join(reply.opening())
     try:
-        async for index, update in updates:
-            yield "".join(reply.events(index, update))
+        async for update in updates:
+            yield "".join(reply.events(update))
     except SpeccError as error:
         yield "".join(reply.failure(_error_fields(_as_api_error(error))))
     else:

@@ -1,4 +1,4 @@
-"""Reads a request's body and makes its jobs, so that large bodies delay only each other."""
+"""Reads a request's body and submits it, so that large bodies delay only each other."""
 
 import asyncio
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class Intake:
         self._large_thread = ThreadPoolExecutor(1, "specc-large")
 
     async def take(self, request: Request, prepare: Callable[[bytes], Prepared]) -> Prepared:
-        """`prepare` runs on another thread."""
+        """Reads the body, and calls `prepare` with it on another thread."""
         # Without this, any web page could post a form to a server on loopback.
         kind = request.headers.get("content-type", "").split(";")[0]
         if kind.strip().lower() != "application/json":

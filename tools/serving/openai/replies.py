@@ -10,9 +10,7 @@ from itertools import accumulate
 from typing import Any
 
 from specc.runtime import Result, TokenLogprobs, ToolCall
-from specc.runtime.options import Options
-from specc.runtime.scheduling.answer import Update
-from specc.runtime.scheduling.jobs import Job
+from specc.runtime.scheduling.messages import GenerationRequest, StreamUpdate
 from specc.runtime.text.detokenizer import Detokenizer
 from specc.runtime.text.vocabulary import Vocabulary
 from specc.runtime.values import Json
@@ -27,31 +25,26 @@ class Reply:
     id_prefix: str
 
     def __init__(
-        self,
-        model: str,
-        vocabulary: Vocabulary,
-        body: Generating,
-        options: Options,
-        jobs: Sequence[Job],
+        self, model: str, vocabulary: Vocabulary, body: Generating, request: GenerationRequest
     ) -> None:
         self.results: dict[int, Result] = {}
         self._id, self._created = f"{self.id_prefix}{secrets.token_hex(12)}", int(time.time())
         self._model = model
         self._vocabulary = vocabulary
         self._body = body
-        self._options = options
-        self._prompts = [job.answer.prompt for job in jobs]
+        self._options = request.options
+        self._prompts = [prompt.tokens for prompt in request.prompts]
         self._counts: Counter[int] = Counter()  # each choice's tokens so far, once it has begun
         self._calls: Counter[int] = Counter()
         self._with_text: set[int] = set()  # the choices that have had a token of text
 
-    def whole(self, updates: Sequence[Update]) -> Json:
+    def whole(self, updates: Sequence[StreamUpdate]) -> Json:
         raise NotImplementedError
 
     def opening(self) -> Iterator[str]:
         yield from ()
 
-    def events(self, index: int, update: Update) -> Iterator[str]:
+    def events(self, update: StreamUpdate) -> Iterator[str]:
         raise NotImplementedError
 
     def closing(self) -> Iterator[str]:
@@ -63,7 +56,7 @@ class Reply:
     def usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
         n, results = self._body.n, self.results
-        prompt, completion = sum(map(len, self._prompts[::n])), self._counts.total()
+        prompt, completion = sum(map(len, self._prompts)), self._counts.total()
         cached = sum(result.stats.cached_tokens for i, result in results.items() if i % n == 0)
         reasoning = sum(result.stats.reasoning_tokens for result in results.values())
         return {
@@ -74,24 +67,24 @@ class Reply:
             "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 
-    def _count(self, index: int, update: Update) -> None:
-        self._counts[index] += len(update.token_ids)
-        self._calls[index] += len(update.tool_calls)
+    def _count(self, update: StreamUpdate) -> None:
+        self._counts[update.index] += len(update.token_ids)
+        self._calls[update.index] += len(update.tool_calls)
         if update.result:
-            self.results[index] = update.result
+            self.results[update.index] = update.result
 
 
 class _ChoicesReply(Reply):
     whole_kind: str
     chunk_kind: str
 
-    def whole(self, updates: Sequence[Update]) -> Json:
-        choices = [self._choice(i, update, streamed=False) for i, update in enumerate(updates)]
+    def whole(self, updates: Sequence[StreamUpdate]) -> Json:
+        choices = [self._choice(update, streamed=False) for update in updates]
         return self._head(self.whole_kind) | {"choices": choices, "usage": self.usage()}
 
-    def events(self, index: int, update: Update) -> Iterator[str]:
+    def events(self, update: StreamUpdate) -> Iterator[str]:
         if update.token_ids or update.result or update.prompt_logprobs or not update.is_empty:
-            choice, asked = self._choice(index, update, streamed=True), self._body.stream_options
+            choice, asked = self._choice(update, streamed=True), self._body.stream_options
             if asked.include_drafting:
                 names = ("offsets", "winners", "steps")
                 choice["drafting"] = {name: getattr(update, name) for name in names}
@@ -108,28 +101,28 @@ class _ChoicesReply(Reply):
     def _head(self, kind: str) -> Json:
         return {"id": self._id, "created": self._created, "model": self._model, "object": kind}
 
-    def _choice(self, index: int, update: Update, streamed: bool) -> Json:
+    def _choice(self, update: StreamUpdate, streamed: bool) -> Json:
         choice = {
-            "index": index,
-            **self._text(index, update, streamed),
-            "logprobs": None if self._options.logprobs is None else self._logprobs(index, update),
+            "index": update.index,
+            **self._text(update, streamed),
+            "logprobs": None if self._options.logprobs is None else self._logprobs(update),
             "finish_reason": update.result.finish_reason if update.result else None,
         }
-        self._count(index, update)
+        self._count(update)
         return choice
 
-    def _text(self, index: int, update: Update, streamed: bool) -> Json:
+    def _text(self, update: StreamUpdate, streamed: bool) -> Json:
         raise NotImplementedError
 
-    def _logprobs(self, index: int, update: Update) -> Json:
+    def _logprobs(self, update: StreamUpdate) -> Json:
         raise NotImplementedError
 
 
 class ChatReply(_ChoicesReply):
     id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def _text(self, index: int, update: Update, streamed: bool) -> Json:
-        message: Json = {} if index in self._counts else {"role": "assistant"}
+    def _text(self, update: StreamUpdate, streamed: bool) -> Json:
+        message: Json = {} if update.index in self._counts else {"role": "assistant"}
         message["content"] = update.text or (None if update.tool_calls else "")
         if update.reasoning:  # clients differ in the name that they read
             message |= dict.fromkeys(("reasoning_content", "reasoning"), update.reasoning)
@@ -137,18 +130,18 @@ class ChatReply(_ChoicesReply):
             message["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": function_of(call)}
                 | ({"index": place} if streamed else {})
-                for place, call in enumerate(update.tool_calls, self._calls[index])
+                for place, call in enumerate(update.tool_calls, self._calls[update.index])
             ]
         return {"delta" if streamed else "message": message}
 
-    def _logprobs(self, index: int, update: Update) -> Json:
+    def _logprobs(self, update: StreamUpdate) -> Json:
         content = []
         for entry in update.logprobs:
-            token = partial(self._token, first=index not in self._with_text)
+            token = partial(self._token, first=update.index not in self._with_text)
             top = list(map(token, entry.top_token_ids, entry.top_logprobs))
             content.append(token(entry.token_id, entry.logprob) | {"top_logprobs": top})
             if self._vocabulary.is_text(entry.token_id):
-                self._with_text.add(index)
+                self._with_text.add(update.index)
         return {"content": content}
 
     def _token(self, token: int, logprob: float, first: bool) -> Json:
@@ -162,20 +155,22 @@ class CompletionReply(_ChoicesReply):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        prompts = zip(self._prompts[:: self._body.n], self._body.prompts(), strict=True)
+        prompts = zip(self._prompts, self._body.prompts(), strict=True)
         self._echoes = [self._spelled(*prompt) if self._body.echoes else [] for prompt in prompts]
 
-    def _text(self, index: int, update: Update, streamed: bool) -> Json:
-        echo = "" if index in self._counts else "".join(self._echoes[index // self._body.n])
+    def _text(self, update: StreamUpdate, streamed: bool) -> Json:
+        pieces = self._echoes[update.index // self._body.n]
+        echo = "" if update.index in self._counts else "".join(pieces)
         return {"text": echo + update.text}
 
-    def _logprobs(self, index: int, update: Update) -> Json:
+    def _logprobs(self, update: StreamUpdate) -> Json:
         """Nothing predicts the first token of a prompt, so it has nulls."""
-        echo, entries = self._echoes[index // self._body.n], update.logprobs
+        prompt = update.index // self._body.n
+        echo, entries = self._echoes[prompt], update.logprobs
         *starts, end = accumulate(map(len, echo), initial=0)
         first, offsets = [], [end + offset for offset in update.offsets]
-        if echo and index not in self._counts:
-            first, offsets = self._prompts[index][:1], [*starts, *offsets]
+        if echo and update.index not in self._counts:
+            first, offsets = self._prompts[prompt][:1], [*starts, *offsets]
             entries = [*update.prompt_logprobs, *entries]
         if echo and update.result:  # a harness asks for one token, and drops the last entry
             entries = [*entries, *update.end_logprobs]

@@ -1,26 +1,43 @@
 """The bodies of the routes for chats, completions and tokens."""
 
-from collections.abc import Sequence
-from dataclasses import fields
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar, cast
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, create_model, field_validator, model_validator
 
+from specc.runtime.client import RuntimeClient
 from specc.runtime.limits import MAX_MESSAGES, MAX_SALT_LENGTH
-from specc.runtime.options import Options
-from specc.runtime.scheduling.service import Service
+from specc.runtime.options import OPTIONS, Options
 from specc.runtime.text.prompts import Prompt
 from specc.runtime.values import Json
 from specc.tools.prompts.structure import with_structure
-from specc.tools.serving.choices import with_aliases
+from specc.tools.serving.choices import with_aliases, without_defaults
 from specc.tools.serving.openai.bodies import ApiError, Body, Echoed, ListOf, Object
 
-_OPTIONS = frozenset(field.name for field in fields(Options))
+Model = TypeVar("Model", bound=type[Object])
+
+# These options are no fields of a body: the route or the server's flags set them.
+_SET_ELSEWHERE = ("raw", "logprobs", "prompt_logprobs", "tool_format")
+_TEMPERATURE, _COMPLETION_TOKENS = 1.0, 16  # OpenAI's defaults
 _VLLM_IDLE: dict[str, list[Any]] = {
     "priority": [0],
     "skip_special_tokens": [True],
     "include_stop_str_in_output": [False],
 }
+
+
+def _with_options(needs_chat: bool) -> Callable[[Model], Model]:
+    """Gives a body a field for each such option that it does not declare in a form of its own."""
+
+    def extend(body: Model) -> Model:
+        added: dict[str, Any] = {
+            name: (option.scalar or Any, option.default)
+            for name, option in OPTIONS.items()
+            if option.needs_chat == needs_chat and name not in (*_SET_ELSEWHERE, *body.model_fields)
+        }
+        return cast(Model, create_model(body.__name__, __base__=body, **added))
+
+    return extend
 
 
 class _StreamOptions(Object):
@@ -51,7 +68,7 @@ class _Message(Echoed):
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    # They would be lost, unlike the other fields that are not listed.
+    # These are refused, since ignoring them as other unknown fields would lose content.
     audio: None = None
     function_call: None = None
 
@@ -65,8 +82,9 @@ class _Message(Echoed):
         return given | {"role": role, "content": joined(self.content or [])}
 
 
+@_with_options(needs_chat=False)
 class Generating(Body):
-    """`Options` checks the ranges."""
+    """The fields of every route that generates. `Options` checks their ranges."""
 
     labels = (
         *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
@@ -75,30 +93,8 @@ class Generating(Body):
     n: int = 1
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    max_tokens: int | None = None
-    temperature: float = 1.0
-    top_p: float = Options.top_p
-    presence_penalty: float = Options.presence_penalty
-    frequency_penalty: float = Options.frequency_penalty
-    seed: int | None = None
     stop: ListOf[str] = Field(default_factory=list)
-    logit_bias: Any = None
     prompt_cache_key: str | None = Field(None, max_length=MAX_SALT_LENGTH)
-    # vLLM's
-    cache_salt: str | None = None
-    min_tokens: int = Options.min_tokens
-    ignore_eos: bool = Options.ignore_eos
-    stop_token_ids: Any = Options.stop_token_ids
-    top_k: int = Options.top_k
-    min_p: float = Options.min_p
-    repetition_penalty: float = Options.repetition_penalty
-    # specc's own. OpenAI's and vLLM's fields for a structure become these four.
-    json_schema: Any = None
-    regex: Any = None
-    choice: Any = None
-    grammar: Any = None
-    tree: str = Options.tree
-    verify: str = Options.verify
 
     @model_validator(mode="wrap")
     @classmethod
@@ -118,32 +114,30 @@ class Generating(Body):
     def prompts(self) -> Sequence[Prompt]:
         raise NotImplementedError
 
-    def options(self, service: Service) -> Options:
+    def options(self, runtime: RuntimeClient) -> Options:
         raise NotImplementedError
 
-    def _options(self, service: Service, **changes: Any) -> Options:
-        """The server's defaults come after the request's own values, and before OpenAI's."""
-        given = {name: value for name, value in self if name in _OPTIONS}
-        own = {name: given[name] for name in self.model_fields_set & _OPTIONS}
-        own = with_aliases(own | {"prompt_cache_key": self.prompt_cache_key}, service)
-        return Options(**{**given, **service.defaults, **own, **changes})
+    def _options(
+        self, runtime: RuntimeClient, default_max_tokens: int | None = None, **changes: Any
+    ) -> Options:
+        """The request's own values come first, then the server's defaults, and then OpenAI's."""
+        usual = {
+            "temperature": _TEMPERATURE,
+            "max_tokens": default_max_tokens or runtime.context_length,
+        }
+        own = _given_options(self) | {"prompt_cache_key": self.prompt_cache_key} | changes
+        return Options(**{**usual, **runtime.defaults, **with_aliases(own, runtime)})
 
-    def _most_tokens(self, service: Service, asked: int | None) -> int:
-        default = service.defaults.get("max_tokens", service.context_length)
-        return next(limit for limit in (asked, self.max_tokens, default) if limit is not None)
+
+def _given_options(body: Object) -> dict[str, Any]:
+    return {name: getattr(body, name) for name in body.model_fields_set & OPTIONS.keys()}
 
 
+@_with_options(needs_chat=True)
 class Templated(Object):
-    """What reaches the chat template."""
+    """The fields of the routes that use the chat template."""
 
-    tools: Any = Options.tools
-    tool_choice: Any = Options.tool_choice
-    parallel_tool_calls: bool = Options.parallel_tool_calls
-    reasoning_effort: str | None = None
     chat_template_kwargs: Json | None = None
-    add_generation_prompt: bool = Options.add_generation_prompt
-    continue_final_message: bool = Options.continue_final_message
-    split_reasoning: bool = Options.split_reasoning
 
 
 class ChatBody(Generating, Templated):
@@ -161,20 +155,17 @@ class ChatBody(Generating, Templated):
     def prompts(self) -> Sequence[Prompt]:
         return [[message.for_template() for message in self.messages]]
 
-    def options(self, service: Service) -> Options:
+    def options(self, runtime: RuntimeClient) -> Options:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        return self._options(
-            service,
-            max_tokens=self._most_tokens(service, self.max_completion_tokens),
-            logprobs=self.top_logprobs if self.logprobs else None,
-        )
+        logprobs = self.top_logprobs if self.logprobs else None
+        limit = without_defaults({"max_tokens": self.max_completion_tokens})
+        return self._options(runtime, logprobs=logprobs, **limit)
 
 
 class CompletionBody(Generating):
     idle = _VLLM_IDLE | {"best_of": [1], "suffix": [""], "add_special_tokens": [True]}
     prompt: ListOf[str] | ListOf[ListOf[int]]
-    max_tokens: int | None = 16
     logprobs: int | None = None
     echo: bool = False
 
@@ -193,31 +184,32 @@ class CompletionBody(Generating):
     def prompts(self) -> Sequence[Prompt]:
         return self.prompt
 
-    def options(self, service: Service) -> Options:
+    def options(self, runtime: RuntimeClient) -> Options:
         in_prompt = self.logprobs if self.echo else None
-        return self._options(service, raw=True, split_reasoning=False, prompt_logprobs=in_prompt)
+        return self._options(
+            runtime, _COMPLETION_TOKENS, raw=True, split_reasoning=False, prompt_logprobs=in_prompt
+        )
 
 
 class TokenizeBody(Body, Templated):
     prompt: str | None = None
     messages: ListOf[_Message] | None = Field(None, max_length=MAX_MESSAGES)
-    add_special_tokens: bool = True  # to a prompt; a chat has its template's
+    add_special_tokens: bool = True  # It applies to a prompt. A chat's come from its template.
     return_token_strs: bool = False
 
-    def answer(self, service: Service) -> Json:
+    def answer(self, runtime: RuntimeClient) -> Json:
         if (self.prompt is None) == (self.messages is None):
             raise ApiError(400, "give either a prompt or messages")
-        encoder, chat = service.encoder, [m.for_template() for m in self.messages or ()]
-        own = {name: value for name, value in self if name in self.model_fields_set & _OPTIONS}
-        options = Options(**{**service.defaults, **own, "raw": self.messages is None})
-        tokens = []
+        chat = [message.for_template() for message in self.messages or ()]
+        given = _given_options(self) | {"raw": self.messages is None}
+        options, tokens = Options(**{**runtime.defaults, **given}), []
         if self.prompt != "":
-            rendered = encoder.render(self.prompt or chat, options)
-            tokens = encoder.tokenize(rendered._replace(is_bare=not self.add_special_tokens)).tokens
-        names = [*map(service.vocabulary.tokenizer.id_to_token, tokens)]
+            (encoded,) = runtime.encode([self.prompt or chat], options, self.add_special_tokens)
+            tokens = encoded.tokens
+        names = [*map(runtime.vocabulary.tokenizer.id_to_token, tokens)]
         return {
             "count": len(tokens),
-            "max_model_len": service.context_length,
+            "max_model_len": runtime.context_length,
             "tokens": tokens,
             "token_strs": names if self.return_token_strs else None,
         }
@@ -226,8 +218,8 @@ class TokenizeBody(Body, Templated):
 class DetokenizeBody(Body):
     tokens: ListOf[int]
 
-    def answer(self, service: Service) -> Json:
-        tokenizer = service.vocabulary.tokenizer
+    def answer(self, runtime: RuntimeClient) -> Json:
+        tokenizer = runtime.vocabulary.tokenizer
         size = tokenizer.get_vocab_size()
         if not all(0 <= token < size for token in self.tokens):
             raise ApiError(400, f"tokens must be from 0 to {size - 1}", param="tokens")

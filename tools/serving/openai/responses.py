@@ -8,13 +8,14 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field, field_validator
 
 from specc.runtime import ToolCall
+from specc.runtime.client import RuntimeClient
 from specc.runtime.limits import MAX_MESSAGES
 from specc.runtime.options import Options
-from specc.runtime.scheduling.answer import Update
-from specc.runtime.scheduling.service import Service
+from specc.runtime.scheduling.messages import StreamUpdate
 from specc.runtime.text.prompts import Prompt
 from specc.runtime.values import Json
 from specc.tools.prompts.structure import with_structure
+from specc.tools.serving.choices import without_defaults
 from specc.tools.serving.openai.bodies import Echoed, ListOf, Object
 from specc.tools.serving.openai.replies import Reply, function_of
 from specc.tools.serving.openai.requests import Generating, Templated, TextPart, as_parts, joined
@@ -91,14 +92,14 @@ class ResponsesBody(Generating, Templated):
             _add(chat, item)
         return [chat]
 
-    def options(self, service: Service) -> Options:
-        return self._options(
-            service,
-            max_tokens=self._most_tokens(service, self.max_output_tokens),
-            reasoning_effort=self.reasoning.effort or self.reasoning_effort,
-            split_reasoning=True,
-            **with_structure({"response_format": self.text.format}),
-        )
+    def options(self, runtime: RuntimeClient) -> Options:
+        renamed = {
+            "max_tokens": self.max_output_tokens,
+            "reasoning_effort": self.reasoning.effort or None,
+            "response_format": self.text.format,
+        }
+        changes = with_structure(without_defaults(renamed))
+        return self._options(runtime, split_reasoning=True, **changes)
 
 
 def _add(chat: list[Json], item: _Item) -> None:
@@ -151,8 +152,8 @@ class ResponsesReply(Reply):
         self._pieces: list[str] = []  # of the open item
         self._numbers = count()
 
-    def whole(self, updates: Sequence[Update]) -> Json:
-        for _ in self.events(0, updates[0]):
+    def whole(self, updates: Sequence[StreamUpdate]) -> Json:
+        for _ in self.events(updates[0]):
             pass
         return self._response()
 
@@ -160,8 +161,8 @@ class ResponsesReply(Reply):
         yield self._event("created", response=self._response())
         yield self._event("in_progress", response=self._response())
 
-    def events(self, index: int, update: Update) -> Iterator[str]:
-        self._count(index, update)
+    def events(self, update: StreamUpdate) -> Iterator[str]:
+        self._count(update)
         for kind, text in ((_THINKING, update.reasoning), (_MESSAGE, update.text)):
             if text:
                 yield from self._switch(kind)

@@ -3,24 +3,19 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specc.runtime import SpeccError, TokenLogprobs
+from specc.runtime.client import RuntimeClient
 from specc.runtime.limits import MAX_CHARACTERS_PER_TOKEN, MAX_PARAMETER_BYTES
-from specc.runtime.options import TEXT_OPTIONS, Options
-from specc.runtime.scheduling.answer import Update
-from specc.runtime.scheduling.service import Service
+from specc.runtime.options import OPTIONS, Options
+from specc.runtime.scheduling.messages import StreamUpdate
 from specc.tools.prompts.structure import with_structure
-from specc.tools.serving.choices import (
-    join_updates,
-    prepare_choices,
-    with_aliases,
-    without_defaults,
-)
+from specc.tools.serving.choices import join_updates, make_request, with_aliases, without_defaults
 
 # Each tensor's type and length. An output of -1 has an element for each of the `n` choices.
 OUTPUTS = {
@@ -43,7 +38,7 @@ INPUTS = {
 }
 
 _DTYPES = {"STRING": np.object_, "FP32": np.float32, "UINT32": np.uint32}
-# As in vLLM.
+# These are vLLM's defaults.
 _DEFAULTS: dict[str, Any] = {"max_tokens": 16, "temperature": 1.0, "raw": True, "n": 1}
 _IDLE: dict[str, list[Any]] = {
     "best_of": [1],
@@ -53,12 +48,12 @@ _IDLE: dict[str, list[Any]] = {
 
 
 class Exchange:
-    def __init__(self, service: Service, inputs: Mapping[str, Any], parameters: str) -> None:
+    def __init__(self, runtime: RuntimeClient, inputs: Mapping[str, Any], parameters: str) -> None:
         """`inputs` holds each given tensor's first element, and `parameters` the request's own."""
         if "image" in inputs:
             raise SpeccError("specc does not support images; leave out the image input")
-        service.require_room()
-        most_bytes = 4 * MAX_CHARACTERS_PER_TOKEN * service.context_length
+        runtime.require_room()
+        most_bytes = 4 * MAX_CHARACTERS_PER_TOKEN * runtime.context_length
         self._prompt = _text(inputs.get("text_input", b""), "text_input", most_bytes)
         self._stream = bool(inputs.get("stream"))
         self._with_prompt = not inputs.get("exclude_input_in_output", self._stream)
@@ -68,40 +63,39 @@ class Exchange:
             parameters = _text(
                 inputs["sampling_parameters"], "sampling_parameters", MAX_PARAMETER_BYTES
             )
-        n, options = _parse_parameters(parameters, service)
+        n, options = _parse_parameters(parameters, runtime)
         self._outputs = ["text_output", *(name for name in OUTPUTS if inputs.get(f"return_{name}"))]
         if options.functions and "tool_calls" not in self._outputs:
             raise SpeccError("with tools, set return_tool_calls to true")
-        self._vocabulary = service.vocabulary
+        self._vocabulary = runtime.vocabulary
         self._with_logprobs = options.logprobs is not None
         if "cumulative_logprob" in self._outputs:
             options = replace(options, logprobs=options.logprobs or 0)
-        self.jobs = jobs = prepare_choices(service, [self._prompt], n, options, self._with_prompt)
-        self._prompt_tokens = len(jobs[0].answer.prompt)
-        self._unsent: list[list[Update]] = [[] for _ in jobs]
-        self._reasons: list[str | None] = [None] * len(jobs)
-        self._sums = [0.0] * len(jobs)
+        self.request = make_request(runtime, [self._prompt], n, options, self._with_prompt)
+        self._unsent: list[list[StreamUpdate]] = [[] for _ in range(n)]
+        self._reasons: list[str | None] = [None] * n
+        self._sums = [0.0] * n
 
     @property
     def finished(self) -> bool:
         return all(self._reasons)
 
-    def add(self, index: int, update: Update) -> dict[str, NDArray[Any]] | None:
-        """The tensors of a response, if one is due."""
-        self._unsent[index].append(update)
-        self._sums[index] += sum(entry.logprob for entry in update.logprobs)
+    def add(self, update: StreamUpdate) -> dict[str, NDArray[Any]] | None:
+        """Takes an update, and returns the tensors of a response if one is due."""
+        self._unsent[update.index].append(update)
+        self._sums[update.index] += sum(entry.logprob for entry in update.logprobs)
         if update.result:
-            self._reasons[index] = update.result.finish_reason
+            self._reasons[update.index] = update.result.finish_reason
         if not (self.finished or (self._stream and not update.is_empty)):
             return None
-        updates, self._unsent = list(map(join_updates, self._unsent)), [[] for _ in self._unsent]
+        updates, self._unsent = join_updates(self._unsent), [[] for _ in self._unsent]
         before = self._prompt if self._with_prompt else ""
         values: dict[str, Any] = {
             "text_output": ((before + update.text).encode() for update in updates),
             "finish_reason": map(str, self._reasons),
             "cumulative_logprob": self._sums,
             "logprobs": map(self._logprobs, updates),
-            "num_input_tokens": [self._prompt_tokens],
+            "num_input_tokens": [len(self.request.prompts[0].tokens)],
             "num_output_tokens": (len(update.token_ids) for update in updates),
             "reasoning": (update.reasoning.encode() for update in updates),
             "tool_calls": (json.dumps([*map(asdict, update.tool_calls)]) for update in updates),
@@ -110,7 +104,7 @@ class Exchange:
             name: np.array(list(values[name]), _DTYPES[OUTPUTS[name][0]]) for name in self._outputs
         }
 
-    def _logprobs(self, update: Update) -> str:
+    def _logprobs(self, update: StreamUpdate) -> str:
         if not self._with_logprobs:
             return "null"
         return json.dumps(list(map(self._position, update.logprobs)))
@@ -137,7 +131,7 @@ def _text(content: bytes, name: str, most_bytes: int) -> str:
         raise SpeccError(f"{name} is not UTF-8") from error
 
 
-def _parse_parameters(text: str, service: Service) -> tuple[Any, Options]:
+def _parse_parameters(text: str, runtime: RuntimeClient) -> tuple[Any, Options]:
     if len(text) > MAX_PARAMETER_BYTES:
         raise SpeccError(f"the sampling parameters exceed {MAX_PARAMETER_BYTES >> 20} MiB")
     try:
@@ -146,20 +140,20 @@ def _parse_parameters(text: str, service: Service) -> tuple[Any, Options]:
         raise SpeccError(f"the sampling parameters are not valid JSON ({error})") from error
     if not isinstance(given, dict):
         raise SpeccError("the sampling parameters must be a JSON object")
-    known = {"n", *(field.name for field in fields(Options))} - {"prompt_logprobs"}
+    known = {"n", *OPTIONS} - {"prompt_logprobs"}
     given |= {name: _unquoted(name, given[name]) for name in given.keys() & {*known, *_IDLE}}
-    given = with_aliases(with_structure(without_defaults(given, _IDLE)), service)
+    given = with_aliases(with_structure(without_defaults(given, _IDLE)), runtime)
     if unknown := given.keys() - known:
         raise SpeccError(f"specc does not support {min(unknown)!r:.80}; leave it out")
-    settings = {**_DEFAULTS, **service.defaults, **given}
+    settings = {**_DEFAULTS, **runtime.defaults, **given}
     if not isinstance(settings["raw"], bool):
         raise SpeccError("raw must be true or false")
     return settings.pop("n"), Options(**settings)
 
 
 def _unquoted(name: str, value: Any) -> Any:
-    """vLLM's clients send numbers as strings."""
-    if isinstance(value, str) and name not in TEXT_OPTIONS:
+    """Converts the numbers and booleans that clients of vLLM's backend send as strings."""
+    if isinstance(value, str) and not (name in OPTIONS and str in OPTIONS[name].types):
         for number in (int, float):
             with suppress(ValueError):
                 return number(value)

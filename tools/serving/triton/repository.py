@@ -4,26 +4,26 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from specc.compiler.output.staging import staged
 from specc.runtime import SpeccError
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import MANIFEST_NAME, PLANS_FOLDER
 from specc.runtime.engines.backends import gpu_index
+from specc.runtime.engines.memory import parse_budget
+from specc.runtime.options import SERVER_OPTIONS, ServerOptions
 from specc.tools.serving.triton.exchange import INPUTS, OUTPUTS
 
 BUNDLE_FOLDER = "bundle"
 _MODEL_SOURCE = "from specc.tools.serving.triton_model import TritonPythonModel  # noqa: F401\n"
+# Each is written as a whole number. The device is not among them, since Triton assigns it.
+_PARAMETERS = [name for name in SERVER_OPTIONS if name != "device"]
 
 
-def write_model(
-    bundle: Path,
-    repository: Path,
-    name: str,
-    device: str | None,
-    settings: Mapping[str, int | None],
-) -> Path:
+def write_model(bundle: Path, repository: Path, name: str, options: ServerOptions) -> Path:
     """Adds one model, with its own copy of the bundle, and leaves the repository's others alone."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name):
         raise SpeccError(f"a model's name takes letters, digits and _.-, not {name!r:.40}")
@@ -35,7 +35,7 @@ def write_model(
         raise SpeccError(
             "Triton cannot start a distributed bundle; run `specc serve` with torchrun"
         )
-    config = _config(name, _instance_group(manifest.backend, device), settings)
+    config = _config(name, _instance_group(manifest.backend, options.device), options)
     plans = [f"{PLANS_FOLDER}/{plan.name}" for plan in (bundle / PLANS_FOLDER).glob("*")]
     with staged(destination) as folder:
         version = folder / "1"
@@ -44,6 +44,16 @@ def write_model(
         (version / "model.py").write_text(_MODEL_SOURCE, encoding="utf-8")
         (folder / "config.pbtxt").write_text(config, encoding="utf-8")
     return destination
+
+
+def read_options(config: Mapping[str, Any], device: str) -> ServerOptions:
+    """Reads the options back from the model's config, as Triton has parsed it."""
+    parameters = config.get("parameters", {})
+    given = {
+        key: (SERVER_OPTIONS[key].scalar or int)(int(parameters[key]["string_value"]))
+        for key in parameters.keys() & _PARAMETERS
+    }
+    return replace(ServerOptions(device=device), **given)
 
 
 def _instance_group(backend: str, device: str | None) -> str:
@@ -57,7 +67,7 @@ def _instance_group(backend: str, device: str | None) -> str:
     return "count: 1, kind: KIND_GPU" + ("" if gpu is None else f", gpus: [ {gpu} ]")
 
 
-def _config(name: str, instance_group: str, settings: Mapping[str, int | None]) -> str:
+def _config(name: str, instance_group: str, options: ServerOptions) -> str:
     lines = [
         f'name: "{name}"',
         'backend: "python"',
@@ -71,8 +81,9 @@ def _config(name: str, instance_group: str, settings: Mapping[str, int | None]) 
             lines.append(f"output {{ {fields} }}")
         else:
             lines.append(f"input {{ {fields}, optional: {str(tensor != 'text_input').lower()} }}")
-    for key, value in settings.items():
-        if value is not None:
+    options = replace(options, memory_budget=parse_budget(options.memory_budget))
+    for key in _PARAMETERS:
+        if (value := getattr(options, key)) is not None:
             lines.append(f'parameters {{ key: "{key}", value {{ string_value: "{value:d}" }} }}')
     return "\n".join(lines) + "\n"
 
@@ -81,5 +92,5 @@ def _link_or_copy(source: Path, destination: Path) -> None:
     destination.parent.mkdir(parents=True, exist_ok=True)
     try:
         destination.hardlink_to(source.resolve())
-    except OSError:  # as across file systems
+    except OSError:  # Hard links cannot cross file systems.
         shutil.copyfile(source, destination)
