@@ -14,7 +14,7 @@ from specc.compiler.output.bundle_writer import BundleWriter
 from specc.compiler.output.staging import staged_bundle
 from specc.compiler.quality.cures import write_proven
 from specc.compiler.sources.base import Announce, Source
-from specc.compiler.sources.checkpoint import CheckpointSource
+from specc.compiler.sources.checkpoints.checkpoint import CheckpointSource
 from specc.compiler.sources.opening import (
     blaming_the_drafter,
     open_drafter,
@@ -22,7 +22,7 @@ from specc.compiler.sources.opening import (
     open_text_assets,
     own_drafters,
 )
-from specc.compiler.sources.text_assets import (
+from specc.compiler.sources.text.text_assets import (
     MissingTokenizerError,
     TextAssets,
     require_same_tokens,
@@ -38,7 +38,7 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.execution.runner import open_runners
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import CacheOptions, Hardware
-from specc.runtime.text.chat_format import ChatFormat
+from specc.runtime.text.chat.chat_format import ChatFormat
 
 _TOKENIZER_NAME = "tokenizer.json"
 

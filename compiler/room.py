@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from specc.compiler.lowering.precision import default_weights
 from specc.compiler.sources import hub
-from specc.compiler.sources.checkpoint import CheckpointSource
+from specc.compiler.sources.checkpoints.checkpoint import CheckpointSource
 from specc.compiler.sources.opening import DrafterError, blaming_the_drafter, is_checkpoint
 from specc.models.decoder import parameter_count
 from specc.runtime.errors import SpeccError

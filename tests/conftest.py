@@ -13,7 +13,7 @@ from specc.runtime import SpeccError
 from specc.runtime.engines.cpu.library import Cpu
 from support import tiny
 from support.bundles import with_text
-from support.native import X86_SETS, build_emulated_x86
+from support.kernels.native import X86_SETS, build_emulated_x86
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -21,7 +21,7 @@ from specc.tools.compare.__main__ import compare
 from support import tiny
 from support.bundles import with_text
 from support.reports import printed
-from support.serving import in_triton
+from support.services.serving import in_triton
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

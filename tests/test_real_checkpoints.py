@@ -16,7 +16,7 @@ from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
 from specc.tools.bench.perplexity import logits_of, open_with_texts, perplexity
 from support.bundles import open_target, path_to, random_tree, tree_logits
-from support.q4_0 import logits_in_q4_0
+from support.kernels.q4_0 import logits_in_q4_0
 
 MODEL = os.environ.get("SPECC_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -20,7 +20,7 @@ def test_make_test_allows_only_optional_skips(kind, tmp_path):
         "-m",
         "pytest",
         "-p",
-        "support.skips",
+        "support.plugins.skips",
         "--no-skips",
         "-c",
         "/dev/null",

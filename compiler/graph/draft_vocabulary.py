@@ -9,8 +9,8 @@ from onnx_ir.passes import common as passes
 
 from specc.compiler.graph.head import find_head
 from specc.compiler.sources.base import Source
+from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.compiler.sources.files import read_json
-from specc.compiler.sources.head import HeadSource
 from specc.runtime.errors import SpeccError
 
 USAGE_NAME = "token_usage.json"  # `specc tune` leaves it in a drafter's folder.

@@ -13,7 +13,7 @@ from onnx_ir.passes import common as passes
 from torch import Tensor
 
 from specc.compiler.sources.base import Source
-from specc.compiler.sources.head import HeadSource
+from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.compiler.sources.onnx.exported import ExportedSource
 from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from specc.compiler.graph.partition import Share
 from specc.compiler.lowering import precision
 from specc.compiler.sources.base import Source
-from specc.compiler.sources.head import HeadSource
+from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.runtime.bundle.contract import Contract, as_draft_head
 from specc.runtime.bundle.manifest import ModelEntry
 

@@ -12,7 +12,7 @@ from specc.compiler.lowering import precision
 from specc.compiler.lowering.calibration import Calibration
 from specc.compiler.lowering.plan import Planned
 from specc.compiler.output.weights_file import append_tensors, write_weights
-from specc.compiler.sources.head import HeadSource
+from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.runtime.bundle.files import Bundle, checksum
 from specc.runtime.bundle.manifest import FileEntry, Manifest, ModelEntry, TextEntry
 from specc.runtime.system import DirectFile

@@ -14,7 +14,7 @@ from specc.compiler.quality.measuring import measure
 from specc.compiler.quality.reference import Reference, run_source
 from specc.compiler.quality.smoothing import SmoothedSource
 from specc.compiler.sources.base import Announce, Source
-from specc.compiler.sources.text_assets import TextAssets
+from specc.compiler.sources.text.text_assets import TextAssets
 from specc.runtime.bundle.manifest import ModelEntry, Quality
 from specc.runtime.limits import MAX_KL_DIVERGENCE
 

@@ -13,7 +13,7 @@ from specc.compiler.lowering import calibration
 from specc.compiler.lowering.calibration import Calibration, Calibrator
 from specc.compiler.sources.base import Source
 from specc.compiler.sources.layerwise import LayerwiseModel
-from specc.compiler.sources.text_assets import TextAssets
+from specc.compiler.sources.text.text_assets import TextAssets
 from specc.models.decoder import Layer
 from specc.models.layer_specs import AttentionSpec
 from specc.models.operators import Experts

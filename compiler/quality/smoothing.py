@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from specc.compiler.sources.base import ReadWeight, Source
-from specc.compiler.sources.text_assets import TextAssets
+from specc.compiler.sources.text.text_assets import TextAssets
 from specc.models.architecture import Architecture
 
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from specc.compiler.sources.text_assets import TextAssets
+from specc.compiler.sources.text.text_assets import TextAssets
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.rope import Config
 from specc.runtime.limits import HEAD_SIZE_STEP, MAX_HEAD_SIZE, PREFILL_CHUNK

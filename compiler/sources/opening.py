@@ -5,16 +5,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from specc.compiler.sources.base import Announce, Source
-from specc.compiler.sources.checkpoint import CheckpointSource
+from specc.compiler.sources.checkpoints.checkpoint import CheckpointSource
+from specc.compiler.sources.checkpoints.head import HeadSource
+from specc.compiler.sources.checkpoints.mtp import MtpSource
 from specc.compiler.sources.files import read_json
 from specc.compiler.sources.gguf.source import GgufSource
-from specc.compiler.sources.head import HeadSource
 from specc.compiler.sources.hub import GGUF_ON_HUB, checkpoint_folder, refuse_revision
-from specc.compiler.sources.mtp import MtpSource
 from specc.compiler.sources.onnx.exported import METADATA_KEY, ExportedSource
 from specc.compiler.sources.onnx.file import read_model
 from specc.compiler.sources.onnx.imported import ImportedSource
-from specc.compiler.sources.text_assets import TextAssets, read_text_assets
+from specc.compiler.sources.text.text_assets import TextAssets, read_text_assets
 from specc.models.head_formats import is_head
 from specc.runtime.errors import SpeccError
 

@@ -11,7 +11,7 @@ import torch
 from specc.compiler.bundling import compile_bundle
 from specc.compiler.sources.base import Announce, Source
 from specc.compiler.sources.opening import open_source
-from specc.compiler.sources.text_assets import TextAssets
+from specc.compiler.sources.text.text_assets import TextAssets
 from specc.compiler.tuning.folder import Answer
 from specc.models.decoder import parameter_count
 from specc.runtime.bundle.files import Bundle, checksum

@@ -18,9 +18,9 @@ from tqdm import tqdm
 from specc.compiler.graph.draft_vocabulary import USAGE_NAME
 from specc.compiler.output.staging import staged
 from specc.compiler.sources.base import Announce
-from specc.compiler.sources.checkpoint import CheckpointSource
+from specc.compiler.sources.checkpoints.checkpoint import CheckpointSource
 from specc.compiler.sources.hub import checkpoint_folder
-from specc.compiler.sources.text_assets import require_same_tokens
+from specc.compiler.sources.text.text_assets import require_same_tokens
 from specc.compiler.tuning import memory
 from specc.compiler.tuning.distil import Training, distil
 from specc.compiler.tuning.folder import Answer, RunFolder, locked

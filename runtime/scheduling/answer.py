@@ -12,7 +12,7 @@ from specc.runtime.scheduling.messages import StreamUpdate
 from specc.runtime.speculation.decode import Request, Step
 from specc.runtime.speculation.tree import ROOT
 from specc.runtime.text.detokenizer import Detokenizer
-from specc.runtime.text.parser import AnswerParser
+from specc.runtime.text.parsing.parser import AnswerParser
 from specc.runtime.text.prompts import Encoded
 from specc.runtime.text.stops import Stops
 from specc.runtime.text.transcript import Transcript

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from specc.runtime.execution.scope import Scope
 from specc.runtime.limits import MAX_EXCHANGES
 from specc.runtime.results import Result
-from specc.runtime.text.formats import THINKING
+from specc.runtime.text.parsing.formats import THINKING
 from specc.runtime.text.prompts import Chat
 
 _new_hash = partial(hashlib.blake2b, digest_size=32)

@@ -12,11 +12,11 @@ from specc.runtime.scheduling.jobs import Job
 from specc.runtime.scheduling.messages import GenerationRequest
 from specc.runtime.speculation.decode import Request
 from specc.runtime.speculation.guide import Guide
-from specc.runtime.text.formats import CALL_FORMATS, Thinking
 from specc.runtime.text.grammar.compiling import GrammarCompiler
 from specc.runtime.text.grammar.matcher import Grammar
 from specc.runtime.text.grammar.writing import answer_grammar
-from specc.runtime.text.parser import AnswerParser
+from specc.runtime.text.parsing.formats import CALL_FORMATS, Thinking
+from specc.runtime.text.parsing.parser import AnswerParser
 from specc.runtime.text.prompts import Encoded, PromptEncoder
 
 _TAIL = 16  # This many last tokens of a prompt show whether it has opened the thinking.

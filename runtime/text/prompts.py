@@ -18,9 +18,9 @@ from specc.runtime.limits import (
 from specc.runtime.options import Options
 from specc.runtime.results import ToolCall
 from specc.runtime.system import ForkSafeLock
-from specc.runtime.text.chat_format import ChatFormat
+from specc.runtime.text.chat.chat_format import ChatFormat
+from specc.runtime.text.chat.histories import with_calls
 from specc.runtime.text.controls import ControlGuard
-from specc.runtime.text.histories import with_calls
 from specc.runtime.text.vocabulary import Vocabulary
 from specc.runtime.values import Json, is_token
 

@@ -5,7 +5,7 @@ from functools import cache
 
 from tokenizers import Tokenizer
 
-from specc.runtime.text.formats import MARKERS, THINKING_MARKERS
+from specc.runtime.text.parsing.formats import MARKERS, THINKING_MARKERS
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")

@@ -11,7 +11,7 @@ from transformers import GPT2Tokenizer
 from specc.compiler import bundling as compiler
 from specc.compiler.bundling import compile_bundle
 from specc.compiler.export import export
-from specc.compiler.sources.text_assets import read_text_assets
+from specc.compiler.sources.text.text_assets import read_text_assets
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
 from support import tiny

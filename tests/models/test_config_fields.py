@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from specc.compiler.sources.checkpoint import CheckpointSource
+from specc.compiler.sources.checkpoints.checkpoint import CheckpointSource
 from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.runtime import SpeccError
 from support import tiny

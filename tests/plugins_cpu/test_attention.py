@@ -7,9 +7,9 @@ from specc.runtime.engines.base import Batch
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
-from support import reference
 from support.bundles import random_tree, scattered_pool
-from support.operators import run_operator
+from support.kernels import reference
+from support.kernels.operators import run_operator
 
 PAGES = 24
 INDICES = ("slots", "tree_mask", "row_starts", "prefix_lens", "page_table", "moves")

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from specc.compiler.lowering.packing import LAYOUTS
-from support import reference
-from support.operators import run_operator
+from support.kernels import reference
+from support.kernels.operators import run_operator
 
 ROWS, HIDDEN, INNER, COUNT = 40, 70, 50, 6
 _rng = np.random.default_rng(0)

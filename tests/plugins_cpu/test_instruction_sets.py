@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 
-from support.native import X86_SETS, build_arm
+from support.kernels.native import X86_SETS, build_arm
 
 
 def digests(*command):

@@ -15,9 +15,9 @@ from specc.runtime.bundle.contract import decoder_contract, state_sizes
 from specc.runtime.engines.base import Batch
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence
-from support import reference
 from support.bundles import path_to, random_tree
-from support.operators import run_operator
+from support.kernels import reference
+from support.kernels.operators import run_operator
 
 PAGES, VOCAB_SIZE = 32, 50
 DELTA = {"key_heads": 2, "value_heads": 6, "key_size": 32, "value_size": 48}

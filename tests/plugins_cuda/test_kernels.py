@@ -18,8 +18,8 @@ from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import Options
 from specc.runtime.speculation.sampling import Rng, distribution
-from support import cuda, reference
 from support.bundles import random_tree, scattered_pool
+from support.kernels import cuda, reference
 
 PAGES = 40
 TOLERANCES = {np.float16: 4e-3, bfloat16: 3e-2}

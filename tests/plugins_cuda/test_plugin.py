@@ -17,7 +17,7 @@ from specc.runtime.engines.cuda.kernels import TreeAttention, checked_function
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
-from support import cuda
+from support.kernels import cuda
 
 ROOT = os.environ.get("TensorRT_ROOT")  # noqa: SIM112
 SIZES = {"heads": 6, "kv_heads": 2, "head_size": 64, "rotary_size": 64, "pages": 9, "rows": 5}

@@ -12,7 +12,7 @@ from specc.compiler.bundling import compile_bundle
 from specc.runtime import load
 from specc.tools.bench.processes import fetch
 from support.frozen import FORMATS, thaw, thaw_export
-from support.serving import in_triton
+from support.services.serving import in_triton
 
 HERE = Path(__file__).parent
 

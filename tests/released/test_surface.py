@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from specc.tools.bench.processes import fetch, openai_server
-from support.exporters import run_module
+from support.files.exporters import run_module
 
 RELEASES = sorted(Path(__file__).parent.glob("surface-*.json"))
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_completion_tokens": 2}

@@ -11,7 +11,7 @@ from specc.runtime.client import RuntimeClient
 from specc.runtime.options import Options
 from specc.runtime.scheduling.messages import GenerationRequest, Queued
 from support.bundles import open_service
-from support.serving import PATIENCE, Gate, assert_every_page_is_free_or_cached, wait_until
+from support.services.serving import PATIENCE, Gate, assert_every_page_is_free_or_cached, wait_until
 
 
 def submit(client, prompts, n=1, **given):

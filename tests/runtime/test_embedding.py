@@ -19,7 +19,7 @@ from specc.runtime.streams import Stream
 from specc.runtime.text.prompts import PromptEncoder
 from support import tiny
 from support.bundles import open_service, open_with_scheduler
-from support.serving import PATIENCE, Gate, assert_every_page_is_free_or_cached, wait_until
+from support.services.serving import PATIENCE, Gate, assert_every_page_is_free_or_cached, wait_until
 
 LONG = {"raw": True, "tree": "off", "max_tokens": 150}
 

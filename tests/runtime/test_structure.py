@@ -12,13 +12,13 @@ import pytest
 from specc.compiler.bundling import compile_bundle
 from specc.runtime import SpeccError, load
 from specc.runtime.speculation import guide
-from specc.runtime.text.formats import CALL_FORMATS
 from specc.runtime.text.grammar.trials import TrialOverloadError, TrialProcess
+from specc.runtime.text.parsing.formats import CALL_FORMATS
 from support import tiny
 from support.bundles import open_with_scheduler, with_text
-from support.schemas import SCHEMAS, Ticket
-from support.tables import TableEngine
-from support.vocabularies import KINDS, SIZE, save_tokenizer
+from support.exactness.tables import TableEngine
+from support.files.vocabularies import KINDS, SIZE, save_tokenizer
+from support.structure.schemas import SCHEMAS, Ticket
 
 SAMPLED = {"temperature": 1.5, "max_tokens": 900}
 END = tiny.END_TOKEN

@@ -9,8 +9,8 @@ from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import open_runners
 from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.scheduling.scheduler import Scheduler
-from support.serving import assert_every_page_is_free_or_cached
-from support.tables import steps_of
+from support.exactness.tables import steps_of
+from support.services.serving import assert_every_page_is_free_or_cached
 
 TEXT = np.random.default_rng(0).integers(256, size=800).tolist()
 

@@ -24,7 +24,7 @@ from specc.runtime.options import (
     Options,
 )
 from specc.runtime.store.locating import ModelChoice
-from specc.runtime.text.formats import CALL_FORMATS
+from specc.runtime.text.parsing.formats import CALL_FORMATS
 from specc.tools.command import flag, note, positive
 from specc.tools.prompts.files import read_text
 

@@ -8,7 +8,7 @@ from typing import Any
 from specc.models.architecture import BY_LAYER
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import Manifest, ModelEntry, Quality
-from specc.runtime.text.chat_format import ChatFormat
+from specc.runtime.text.chat.chat_format import ChatFormat
 
 _HEADS = {
     "eagle3": "EAGLE-3, on the inputs of the target's layers {layers}",

@@ -9,7 +9,7 @@ from specc.compiler.sources.gguf.file import PackedTensor, read_files
 from specc.compiler.sources.gguf.location import gguf_paths
 from specc.compiler.sources.gguf.tensors import family_of, stored_tensors
 from specc.compiler.sources.gguf.text import text_assets_of
-from specc.compiler.sources.text_assets import TextAssets
+from specc.compiler.sources.text.text_assets import TextAssets
 from specc.compiler.sources.weights import Weights
 from specc.models.architecture import UnsupportedModelError
 from specc.models.families import read_architecture, reading_config

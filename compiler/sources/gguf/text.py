@@ -6,8 +6,8 @@ from typing import Any
 from tokenizers import Tokenizer, processors
 
 from specc.compiler.sources.gguf.vocabulary import Fields, adds_start_token, build_tokenizer
-from specc.compiler.sources.text_assets import TextAssets, proved_assets
-from specc.compiler.sources.tokenizer import wrap_tokenizer
+from specc.compiler.sources.text.text_assets import TextAssets, proved_assets
+from specc.compiler.sources.text.tokenizer import wrap_tokenizer
 from specc.models.architecture import UnsupportedModelError
 from specc.models.families import reading_config
 from specc.runtime.errors import SpeccError

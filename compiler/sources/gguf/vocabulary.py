@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from specc.compiler.sources.splitting import GPT2, GPT4O, LLAMA3, QWEN2, QWEN3_5, TEKKEN
+from specc.compiler.sources.text.splitting import GPT2, GPT4O, LLAMA3, QWEN2, QWEN3_5, TEKKEN
 from specc.models.architecture import UnsupportedModelError
 
 Fields = Mapping[str, Any]  # the metadata under tokenizer.ggml

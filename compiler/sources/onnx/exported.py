@@ -11,7 +11,7 @@ from torch import Tensor
 
 from specc.compiler.sources.base import ReadWeight, Source
 from specc.compiler.sources.onnx.file import check_external_data
-from specc.compiler.sources.text_assets import TextAssets
+from specc.compiler.sources.text.text_assets import TextAssets
 from specc.models.architecture import Architecture
 from specc.runtime.errors import SpeccError
 

@@ -19,7 +19,7 @@ from specc.compiler.sources.onnx.patterns.skeleton import read_skeleton
 from specc.compiler.sources.onnx.positions import read_positions
 from specc.compiler.sources.onnx.probe import Probe
 from specc.compiler.sources.onnx.windows import stated_window, with_stated_windows
-from specc.compiler.sources.text_assets import TextAssets, has_tokenizer, read_text_assets
+from specc.compiler.sources.text.text_assets import TextAssets, has_tokenizer, read_text_assets
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import DEFAULT_ONNX_CONTEXT, MAX_ONNX_CONTEXT

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from specc.compiler.sources.base import Source
-from specc.compiler.sources.head import borrow, borrow_norm
+from specc.compiler.sources.checkpoints.head import borrow, borrow_norm
 from specc.models.architecture import Architecture
 from specc.models.head_formats import HEAD_FAMILY, eagle_layers, flat_config, read_head
 from specc.models.heads import make_head

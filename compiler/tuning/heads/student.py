@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from specc.compiler.sources.head import HeadSource
+from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.compiler.tuning.distil import cross_entropy
 from specc.compiler.tuning.folder import Answer
 from specc.compiler.tuning.heads.features import FeatureFolder, text_of

@@ -10,7 +10,7 @@ from pathlib import Path
 from specc.compiler.graph.draft_vocabulary import choose_tokens
 from specc.compiler.output.staging import staged
 from specc.compiler.sources.base import Announce, Source
-from specc.compiler.sources.head import HeadSource
+from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.compiler.sources.opening import open_drafter
 from specc.compiler.tuning import memory
 from specc.compiler.tuning.distil import Training, train

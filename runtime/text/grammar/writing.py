@@ -7,9 +7,9 @@ from typing import Any
 import llguidance
 
 from specc.runtime.options import Options
-from specc.runtime.text.formats import CallFormat, Thinking
 from specc.runtime.text.grammar.refusals import refusal
 from specc.runtime.text.json_schema.requests import Use
+from specc.runtime.text.parsing.formats import CallFormat, Thinking
 from specc.runtime.values import Function, Json
 
 

@@ -8,7 +8,7 @@ from specc.runtime import SpeccError
 from specc.tools.bench.perplexity import logits_of
 from support import tiny
 from support.bundles import open_target
-from support.q4_0 import logits_in_q4_0
+from support.kernels.q4_0 import logits_in_q4_0
 
 TOKENS = list(
     b"This text is long enough to average out chance, and the calibration has not seen it. " * 2

@@ -20,7 +20,9 @@ from specc.runtime.execution.runner import open_runners
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import Hardware
-from support import heads, reference, tiny
+from support import tiny
+from support.files import heads
+from support.kernels import reference
 
 TEXT = list(range(40, 60))
 

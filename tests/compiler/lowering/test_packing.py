@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from specc.compiler.lowering.packing import LAYOUTS
-from support.reference import unpack_integers
+from support.kernels.reference import unpack_integers
 
 
 @pytest.mark.parametrize("size", [0, 1e-9, 1e-4, 1, 1e4])

@@ -17,8 +17,9 @@ from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import pages_for
 from specc.runtime.speculation.tree import TokenTree
-from support import reference, tiny
+from support import tiny
 from support.bundles import open_target, tree_logits
+from support.kernels import reference
 from support.quality import figures, measured_tokens
 
 TEXT = list(range(40, 60))

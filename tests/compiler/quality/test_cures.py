@@ -13,10 +13,11 @@ from specc.runtime import load
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.limits import MAX_KL_DIVERGENCE
 from specc.tools.cli.program import cli
-from support import heads, tiny
+from support import tiny
+from support.files import heads
+from support.files.rescaled import with_huge_keys, with_huge_mlp_rows, with_huge_values
 from support.quality import against_transformers, compiled
 from support.reports import printed
-from support.rescaled import with_huge_keys, with_huge_mlp_rows, with_huge_values
 
 OTHER_TEXT = list(b"Neither the calibration nor the measurement has seen this text. " * 2)
 SMOOTHED, WIDE_CACHE = "smoothing its outliers", "keeping its KV cache in fp32"

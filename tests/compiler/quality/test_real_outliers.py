@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specc.runtime.limits import MAX_KL_DIVERGENCE
+from support.files.rescaled import with_huge_keys, with_huge_mlp_rows
 from support.quality import against_transformers, compiled
-from support.rescaled import with_huge_keys, with_huge_mlp_rows
 
 MODEL, LAYERS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2
 

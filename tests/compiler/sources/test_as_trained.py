@@ -8,11 +8,11 @@ import sentencepiece
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer
 
-from specc.compiler.sources import splitting
 from specc.compiler.sources.opening import open_text_assets
-from specc.compiler.sources.text_assets import read_text_assets
+from specc.compiler.sources.text import splitting
+from specc.compiler.sources.text.text_assets import read_text_assets
 from specc.runtime.text.prompts import PromptEncoder
-from support import vocabularies
+from support.files import vocabularies
 
 
 def encode(folder, prompt):

@@ -17,15 +17,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specc.compiler.bundling import compile_bundle
 from specc.compiler.export import export
-from specc.compiler.sources.text_assets import read_text_assets
+from specc.compiler.sources.text.text_assets import read_text_assets
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.text.prompts import PromptEncoder
 from specc.tools.bench.processes import fetch, openai_server
 from specc.tools.cli.program import cli
-from support import tiny, vocabularies
+from support import tiny
+from support.files import vocabularies
 from support.reports import printed
-from support.serving import in_triton
+from support.services.serving import in_triton
 
 SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.3}
 NO_CONFIG = "--no-generation-config"
@@ -126,7 +127,7 @@ def test_a_tokenizer_that_the_runtime_would_not_match_fails_the_proof(tmp_path):
 def test_a_template_that_renders_otherwise_fails_the_proof(source, monkeypatch):
     (source / "chat_template.jinja").write_text("{{ messages | tojson }}")
     read_text_assets(source)
-    monkeypatch.setattr("specc.runtime.text.templates._to_json", json.dumps)
+    monkeypatch.setattr("specc.runtime.text.chat.templates._to_json", json.dumps)
     with pytest.raises(SpeccError, match="differ on a chat of"):
         read_text_assets(source)
 

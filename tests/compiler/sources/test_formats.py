@@ -17,7 +17,8 @@ from specc.compiler.bundling import compile_bundle
 from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError
 from specc.runtime.bundle.files import Bundle
-from support import reference, tiny
+from support import tiny
+from support.kernels import reference
 from support.sources import assert_logits
 
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 128, "head_dim": 32}

@@ -18,7 +18,9 @@ from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.store.recipe import Recipe
-from support import gguf_files, reference, tiny, vocabularies
+from support import tiny
+from support.files import gguf_files, vocabularies
+from support.kernels import reference
 
 TOKENS = list(range(40, 70))
 VOCABULARY = 402

@@ -6,10 +6,10 @@ from gguf import TokenType
 from tokenizers import pre_tokenizers
 
 from specc.compiler.sources.gguf.text import text_assets_of
-from specc.compiler.sources.text_assets import read_text_assets, require_same_tokens
+from specc.compiler.sources.text.text_assets import read_text_assets, require_same_tokens
 from specc.runtime import SpeccError
 from specc.runtime.text.prompts import PromptEncoder
-from support import vocabularies
+from support.files import vocabularies
 
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
 CHAT = [{"role": "user", "content": "a"}]

@@ -6,12 +6,13 @@ from click.testing import CliRunner
 
 from specc.compiler.bundling import compile_bundle
 from specc.compiler.export import export
-from specc.compiler.sources.head import HeadSource
+from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
 from specc.tools.cli.program import cli
-from support import heads, tiny
+from support import tiny
+from support.files import heads
 
 MIXED = ["sliding_attention", "full_attention"]
 OTHER_EMBEDDING = {"embed_tokens.weight": heads.seeded("other", tiny.VOCAB_SIZE, heads.HIDDEN)}

@@ -13,7 +13,7 @@ from specc.compiler.sources.opening import open_source, own_drafters
 from specc.runtime import SpeccError
 from specc.runtime.store.recipe import SHARD_INDEX, Recipe
 from support import tiny
-from support.hub import serve_hub
+from support.files.hub import serve_hub
 from support.sources import assert_logits
 
 NAME, WHOLE = "org/model", "model.safetensors"

@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 from specc.compiler.bundling import compile_bundle
 from specc.runtime import SpeccError, load
 from specc.tools.cli.program import cli
-from support import heads, tiny
+from support import tiny
+from support.files import heads
 
 pytest.importorskip("peft")
 from specc.compiler.tuning import distil

@@ -35,7 +35,7 @@ from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import UNSHARED
 from specc.runtime.system import map_file
 from support.frozen import FORMATS
-from support.host_gpu import HostDevice
+from support.kernels.host_gpu import HostDevice
 
 CAPACITY = Capacity(pages=2, vocab_size=9)
 

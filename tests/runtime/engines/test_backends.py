@@ -20,9 +20,10 @@ from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Service
 from specc.tools.inspect.check import check_bundle
 from specc.tools.prompts.rows import PromptLine
-from support import cuda, tiny
+from support import tiny
 from support.bundles import path_to, random_tree, tree_logits
-from support.host_gpu import HostGpuBackend
+from support.kernels import cuda
+from support.kernels.host_gpu import HostGpuBackend
 
 PREFIX = list(range(40, 70))
 DRAFTERS = ("perfect", "partly right", "always wrong")

@@ -6,7 +6,7 @@ import torch
 
 from support import tiny
 from support.bundles import open_with_scheduler
-from support.serving import assert_every_page_is_free_or_cached
+from support.services.serving import assert_every_page_is_free_or_cached
 
 TREES = ("auto", "off", "2,2,1", "auto", "1,1,1,1")
 

@@ -8,18 +8,19 @@ import torch
 
 from specc.compiler.bundling import write_bundle
 from specc.compiler.lowering.plan import plan_models
-from specc.compiler.sources.head import HeadSource
+from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.compiler.sources.layerwise import LayerwiseModel
-from specc.compiler.sources.text_assets import TextAssets
+from specc.compiler.sources.text.text_assets import TextAssets
 from specc.models.architecture import Architecture
 from specc.models.decoder import parameter_shapes
 from specc.models.rope import read_rope
 from specc.runtime.execution.sequence import ExtraKey
 from specc.runtime.options import Options
-from support import heads, tiny
+from support import tiny
 from support.answers import TEXT, answer, open_scheduler
-from support.serving import assert_every_page_is_free_or_cached
-from support.tables import steps_of
+from support.exactness.tables import steps_of
+from support.files import heads
+from support.services.serving import assert_every_page_is_free_or_cached
 
 # No family has this mix.
 MIXED = Architecture(

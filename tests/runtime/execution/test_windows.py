@@ -5,9 +5,10 @@ from functools import cache
 import numpy as np
 import pytest
 
-from support import cuda, tiny
+from support import tiny
 from support.answers import TEXT, answer, assert_theirs, open_scheduler
-from support.host_gpu import HostGpuBackend
+from support.kernels import cuda
+from support.kernels.host_gpu import HostGpuBackend
 
 SIZES = {"max_position_embeddings": 1000}
 

@@ -23,7 +23,7 @@ from specc.runtime.streams import Stream
 from specc.runtime.system import resident_memory
 from support import tiny
 from support.bundles import open_service
-from support.serving import Gate, assert_every_page_is_free_or_cached, wait_until
+from support.services.serving import Gate, assert_every_page_is_free_or_cached, wait_until
 
 # Each is a path from a job to a method that its steps call.
 POINTS = [

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from specc.runtime.limits import MAX_SHARED_TREE_DEPTH
 from specc.runtime.options import CacheOptions, Options
-from support.serving import Gate, assert_every_page_is_free_or_cached
-from support.tables import table_scheduler
+from support.exactness.tables import table_scheduler
+from support.services.serving import Gate, assert_every_page_is_free_or_cached
 
 DEEP = ",".join("1" * 512)
 

@@ -10,7 +10,7 @@ from specc.runtime.execution.runner import Runner, open_runners
 from specc.runtime.options import CacheOptions, Options
 from specc.runtime.scheduling.scheduler import Scheduler
 from support.answers import TEXT, answer, open_scheduler
-from support.serving import assert_every_page_is_free_or_cached
+from support.services.serving import assert_every_page_is_free_or_cached
 
 
 class Delayed:

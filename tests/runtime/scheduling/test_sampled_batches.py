@@ -8,11 +8,11 @@ import pytest
 from specc.runtime.options import Options
 from specc.runtime.speculation.decode import Request
 from specc.runtime.speculation.sampling import Rng
-from support import traps
 from support.bundles import open_service
-from support.distributions import SAMPLING, fit
-from support.serving import assert_every_page_is_free_or_cached
-from support.tables import FixedCosts, steps_of
+from support.exactness import traps
+from support.exactness.distributions import SAMPLING, fit
+from support.exactness.tables import FixedCosts, steps_of
+from support.services.serving import assert_every_page_is_free_or_cached
 
 # They share a page, and their trees cross into a third.
 PROMPTS = [[*range(40, 100), 7, 8], [*range(40, 100), 9]]

@@ -11,8 +11,8 @@ from specc.runtime.limits import MAX_ROWS, MAX_SEQUENCES, PREFILL_CHUNK
 from specc.runtime.options import Options
 from support import tiny
 from support.bundles import open_service
-from support.serving import Gate, assert_every_page_is_free_or_cached
-from support.tables import FixedCosts, steps_of
+from support.exactness.tables import FixedCosts, steps_of
+from support.services.serving import Gate, assert_every_page_is_free_or_cached
 
 SIZES = {"max_position_embeddings": 400}
 

@@ -9,8 +9,8 @@ import pytest
 from specc.runtime.options import Options
 from specc.runtime.speculation import verifiers
 from specc.runtime.speculation.shapes import on_host
-from support import traps
-from support.tables import enumerate_outcomes, steps_of, table_scheduler
+from support.exactness import traps
+from support.exactness.tables import enumerate_outcomes, steps_of, table_scheduler
 
 # By the token before.
 P = np.array([[0.2, 0.4, 0.4], [0.7, 0.1, 0.2], [0.25, 0.6, 0.15]])

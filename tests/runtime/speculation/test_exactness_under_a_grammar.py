@@ -10,12 +10,12 @@ from tokenizers import Tokenizer, decoders, models
 from specc.runtime.options import Options
 from specc.runtime.speculation import guide, verifiers
 from specc.runtime.speculation.shapes import on_host
-from specc.runtime.text.formats import CALL_FORMATS
 from specc.runtime.text.grammar.compiling import GrammarCompiler
 from specc.runtime.text.grammar.matcher import Grammar
 from specc.runtime.text.grammar.writing import answer_grammar
+from specc.runtime.text.parsing.formats import CALL_FORMATS
 from specc.runtime.text.vocabulary import Vocabulary
-from support.tables import enumerate_outcomes, steps_of, table_scheduler
+from support.exactness.tables import enumerate_outcomes, steps_of, table_scheduler
 
 LETTERS, END = "abc", 3
 # By the token before. The drafter likes what the grammar forbids.

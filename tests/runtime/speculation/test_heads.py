@@ -19,10 +19,12 @@ from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.speculation import verifiers
 from specc.runtime.speculation.shapes.base import Expansion
 from specc.runtime.speculation.tree import ROOT
-from support import cuda, heads, tiny
+from support import tiny
 from support.bundles import open_target, open_with_scheduler
-from support.host_gpu import HostGpuBackend
-from support.tables import enumerate_outcomes, steps_of
+from support.exactness.tables import enumerate_outcomes, steps_of
+from support.files import heads
+from support.kernels import cuda
+from support.kernels.host_gpu import HostGpuBackend
 
 EXPECTED = json.loads(Path(__file__).with_name("head_logits.json").read_text())
 KINDS = ("eagle3", "dflash", "dspark speculators")

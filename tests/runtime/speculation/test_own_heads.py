@@ -16,8 +16,8 @@ from specc.tools.bench.recurrent import mtp_head_like
 from specc.tools.cli.program import cli
 from support import tiny
 from support.answers import TEXT, open_scheduler
+from support.exactness.tables import steps_of
 from support.reports import printed
-from support.tables import steps_of
 
 KINDS = {"mtp": "qwen3_5_text", "mtp with experts": "qwen3_5_moe_text", "assistant": "gemma4_text"}
 

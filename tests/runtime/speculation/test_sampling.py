@@ -8,8 +8,9 @@ from transformers.generation import logits_process as processors
 from specc.runtime import load
 from specc.runtime.options import Options
 from specc.runtime.speculation.sampling import Rng, distribution, penalise
-from support import tiny, traps
-from support.distributions import SAMPLING, fit
+from support import tiny
+from support.exactness import traps
+from support.exactness.distributions import SAMPLING, fit
 
 PROMPT = "abcabcab"
 

@@ -9,7 +9,7 @@ from specc.runtime import SpeccError, load
 from specc.runtime.options import CacheOptions, Options
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.suffix import SuffixDrafter, SuffixIndex
-from support.tables import steps_of, table_scheduler
+from support.exactness.tables import steps_of, table_scheduler
 
 sequences = st.lists(st.integers(0, 2), min_size=1, max_size=60)
 VOCAB = 200

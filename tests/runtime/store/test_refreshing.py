@@ -23,8 +23,8 @@ from specc.runtime.store.entries import entries
 from specc.runtime.store.locating import ModelChoice
 from specc.runtime.store.recipe import Recipe
 from specc.tools.cli.program import cli
+from support.files.hub import serve_hub
 from support.frozen import FORMATS, thaw
-from support.hub import serve_hub
 
 NAME, FIRST, SECOND = "org/model", "a1" * 20, "b2" * 20
 

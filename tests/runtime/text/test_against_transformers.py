@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
-from specc.compiler.sources.text_assets import read_text_assets
+from specc.compiler.sources.text.text_assets import read_text_assets
 from specc.runtime.text.detokenizer import Detokenizer
 from specc.runtime.text.prompts import PromptEncoder
 from specc.runtime.text.stops import Stops
 from specc.runtime.text.transcript import Transcript
-from support.vocabularies import CONTROLS, KINDS, save_tokenizer
+from support.files.vocabularies import CONTROLS, KINDS, save_tokenizer
 
 words = st.sampled_from([" ", "  ", "\n", "the", " if", "true", ".", "é", "鹿", "☃", "😀", "ﬁ"])
 plain = st.lists(words | st.characters(codec="utf-8"), min_size=1, max_size=12).map("".join)

@@ -21,12 +21,12 @@ import pytest
 from pydantic import Field
 
 from specc.runtime import SpeccError
-from specc.runtime.text.formats import CALL_FORMATS
 from specc.runtime.text.grammar.refusals import plainly
-from specc.runtime.text.parser import AnswerParser
+from specc.runtime.text.parsing.formats import CALL_FORMATS
+from specc.runtime.text.parsing.parser import AnswerParser
 from specc.runtime.values import Function
-from support import schema_walks
-from support.schema_walks import Walker
+from support.structure import schema_walks
+from support.structure.schema_walks import Walker
 
 FLOAT32, FLOAT64 = 3.4028234663852886e38, sys.float_info.max
 LOOK_AHEAD = {"type": "string", "pattern": "^(?=a)", "maxLength": 2}

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specc.runtime.text.formats import CALL_FORMATS, MARKERS, Thinking
-from specc.runtime.text.parser import AnswerParser
+from specc.runtime.text.parsing.formats import CALL_FORMATS, MARKERS, Thinking
+from specc.runtime.text.parsing.parser import AnswerParser
 from specc.runtime.values import Function
 
 FAMILIES = {

@@ -8,9 +8,9 @@ import pytest
 
 from specc.tools.bench.gpu import prove
 from specc.tools.bench.gpu.prove import Step, format_report, run_steps
-from support.gpu import why_no_gpu
+from support.plugins.gpu import why_no_gpu
 from support.reports import printed
-from support.serving import wait_until
+from support.services.serving import wait_until
 
 HANGS = "import subprocess as s; p = s.Popen(['sleep', '99']); print(p.pid, flush=True); p.wait()"
 

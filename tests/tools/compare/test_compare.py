@@ -14,7 +14,7 @@ from specc.tools.compare.quality import Quality
 from specc.tools.compare.report import format_outcomes, format_processor_row
 from specc.tools.compare.turns import Outcome
 from support import tiny
-from support.exporters import install, run_module
+from support.files.exporters import install, run_module
 from support.reports import cells
 
 

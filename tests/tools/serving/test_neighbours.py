@@ -15,8 +15,8 @@ from specc.tools.bench.processes import fetch
 from specc.tools.serving import choices
 from support import tiny
 from support.bundles import with_text
-from support.openai_server import CHAT, COMPLETIONS, HELLO, metrics, send, serving
-from support.serving import PATIENCE, wait_until
+from support.services.openai_server import CHAT, COMPLETIONS, HELLO, metrics, send, serving
+from support.services.serving import PATIENCE, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for /completions
 

@@ -21,8 +21,16 @@ from specc.runtime.system import raise_descriptor_limit
 from specc.tools.bench.processes import SPECC, fetch, openai_server, start_server
 from support import tiny
 from support.bundles import with_text
-from support.openai_server import CHAT, COMPLETIONS, HELLO, client_of, metrics, send, serving
-from support.serving import PATIENCE, wait_until
+from support.services.openai_server import (
+    CHAT,
+    COMPLETIONS,
+    HELLO,
+    client_of,
+    metrics,
+    send,
+    serving,
+)
+from support.services.serving import PATIENCE, wait_until
 
 openai = pytest.importorskip("openai")
 ChatBody = pytest.importorskip("specc.tools.serving.openai.requests").ChatBody

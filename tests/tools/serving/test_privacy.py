@@ -9,12 +9,12 @@ import pytest
 
 from specc.runtime import SpeccError
 from specc.runtime.scheduling import exchanges
-from specc.runtime.text.formats import CALL_FORMATS
+from specc.runtime.text.parsing.formats import CALL_FORMATS
 from specc.tools.bench.processes import fetch
 from support import tiny
 from support.bundles import with_text
-from support.openai_server import CHAT, COMPLETIONS, serving
-from support.tables import TableEngine
+from support.exactness.tables import TableEngine
+from support.services.openai_server import CHAT, COMPLETIONS, serving
 
 hosts = pytest.importorskip("specc.tools.serving.openai.hosts")
 

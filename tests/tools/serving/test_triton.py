@@ -15,7 +15,7 @@ from specc.tools.cli.program import cli
 from support import tiny
 from support.bundles import with_text
 from support.reports import printed
-from support.serving import PATIENCE, in_triton, wait_until
+from support.services.serving import PATIENCE, in_triton, wait_until
 
 grpc = pytest.importorskip("tritonclient.grpc")
 parser = pytest.importorskip("prometheus_client.parser")

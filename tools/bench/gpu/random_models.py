@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from specc.compiler.bundling import write_bundle
 from specc.compiler.lowering.plan import plan_models
 from specc.compiler.sources.base import ReadWeight
-from specc.compiler.sources.text_assets import TextAssets
+from specc.compiler.sources.text.text_assets import TextAssets
 from specc.models.architecture import Architecture
 from specc.models.decoder import parameter_shapes
 from specc.models.rope import read_rope

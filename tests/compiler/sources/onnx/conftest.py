@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.exporters import CASES, export_all
+from support.files.exporters import CASES, export_all
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
 from support import tiny
 from support.bundles import with_text
-from support.exporters import CASES
+from support.files.exporters import CASES
 
 PROMPT = "Hello there"
 FILES = [

@@ -16,9 +16,10 @@ from specc.runtime.limits import GROWN_CHILDREN
 from specc.runtime.options import Hardware, Options
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.speculation.sampling import Rng, distribution
-from support import cuda, tiny
-from support.host_gpu import HostGpuBackend
-from support.tables import FixedCosts, steps_of
+from support import tiny
+from support.exactness.tables import FixedCosts, steps_of
+from support.kernels import cuda
+from support.kernels.host_gpu import HostGpuBackend
 
 PLACES = [
     "torch stand-in",

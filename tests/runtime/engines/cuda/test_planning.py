@@ -13,8 +13,8 @@ from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import LARGE_CALLS, SMALL_CALLS
 from specc.runtime.options import UNSHARED, CacheOptions, Options
 from specc.tools.bench.gpu.random_models import LLAMA_1B, LLAMA_7B, _RandomSource
-from support.serving import Gate
-from support.tables import steps_of, table_scheduler
+from support.exactness.tables import steps_of, table_scheduler
+from support.services.serving import Gate
 
 GB = 10**9
 

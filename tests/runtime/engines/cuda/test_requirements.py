@@ -16,8 +16,8 @@ from specc.runtime.engines.cuda import requirements
 from specc.runtime.engines.cuda.planning import uses_kernel
 from specc.runtime.engines.memory import Needs
 from support import tiny
-from support.gpu import why_no_gpu
-from support.hub import serve_hub
+from support.files.hub import serve_hub
+from support.plugins.gpu import why_no_gpu
 
 WAY_OUT = ".*--backend onnxruntime"
 without_driver = pytest.mark.skipif(

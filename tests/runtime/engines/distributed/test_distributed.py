@@ -29,11 +29,14 @@ from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.options import UNSHARED
 from specc.tools.bench.processes import SPECC, fetch, free_ports, start_server
 from specc.tools.inspect.describe import describe
-from support import cuda, heads, late_workers, tiny
+from support import tiny
 from support.bundles import random_tree, tree_logits, with_text
+from support.files import heads
 from support.frozen import FORMATS, thaw
-from support.host_gpu import HostGpuBackend
-from support.serving import PATIENCE
+from support.kernels import cuda
+from support.kernels.host_gpu import HostGpuBackend
+from support.services import late_workers
+from support.services.serving import PATIENCE
 
 PROMPTS = ["The quick brown fox", "x" * 150, "jumps"]
 GENERATE = ["--raw", "--json", "--max-tokens", 30, "--logprobs", 2, "--threads", 1]

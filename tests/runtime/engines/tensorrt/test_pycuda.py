@@ -17,7 +17,7 @@ from specc.runtime.engines.cuda.scores import DeviceScores, LogitBuffer
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
-from support import reference
+from support.kernels import reference
 
 pytestmark = pytest.mark.gpu("pycuda")
 

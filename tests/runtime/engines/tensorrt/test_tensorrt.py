@@ -20,7 +20,8 @@ from specc.runtime.engines.cuda.buckets import Bucket
 from specc.runtime.engines.tensorrt.plans import PlanStore
 from specc.runtime.engines.tensorrt.progress import BuildProgress
 from specc.runtime.limits import LARGE_CALLS, SMALL_CALLS
-from support import heads, tiny
+from support import tiny
+from support.files import heads
 
 
 @pytest.fixture(scope="module")

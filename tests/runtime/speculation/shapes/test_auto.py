@@ -14,7 +14,7 @@ from specc.runtime.speculation.shapes import on_host
 from specc.runtime.text.prompts import Encoded
 from specc.runtime.text.vocabulary import Vocabulary
 from support import tiny
-from support.tables import FixedCosts, steps_of, table_scheduler
+from support.exactness.tables import FixedCosts, steps_of, table_scheduler
 
 VOCAB = 250
 RNG = np.random.default_rng(0)

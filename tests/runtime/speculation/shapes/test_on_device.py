@@ -8,8 +8,8 @@ import pytest
 from specc.runtime.engines.base import Grown
 from specc.runtime.limits import GROWN_CHILDREN, LARGE_CALLS
 from specc.runtime.options import CacheOptions, Options
-from support.serving import Gate, assert_every_page_is_free_or_cached
-from support.tables import steps_of, table_scheduler
+from support.exactness.tables import steps_of, table_scheduler
+from support.services.serving import Gate, assert_every_page_is_free_or_cached
 
 WORDS = 4000
 TEXT = np.random.default_rng(0).integers(WORDS, size=4096)

@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from specc.compiler.sources.files import read_json
-from specc.compiler.sources.tokenizer import load_tokenizer, prove_text
+from specc.compiler.sources.text.tokenizer import load_tokenizer, prove_text
 from specc.runtime.bundle.manifest import TextEntry
 from specc.runtime.errors import SpeccError
 from specc.runtime.text.generation_config import settings_in

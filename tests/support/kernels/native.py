@@ -12,7 +12,7 @@ X86_SETS = ("avx512-vnni", "avx-vnni", "avx512", "avx2")
 
 
 def build(folder, target, *options):
-    source = Path(__file__).parents[1] / "plugins_cpu"
+    source = Path(__file__).parents[2] / "plugins_cpu"
     subprocess.run(["cmake", "-S", source, "-B", folder, *options], check=True)
     subprocess.run(["cmake", "--build", folder, "--parallel", "2", "-t", target], check=True)
     return folder

@@ -9,7 +9,7 @@ import pytest
 from specc.tools.bench.processes import triton_server
 
 PATIENCE = 60  # seconds, before a test counts as hung
-TRITON_PYTHON = Path(__file__).parents[2] / "build" / "triton" / "bin" / "python"
+TRITON_PYTHON = Path(__file__).parents[3] / "build" / "triton" / "bin" / "python"
 
 
 def in_triton(repository):

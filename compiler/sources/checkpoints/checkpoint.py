@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterable
 from functools import cached_property
 
-from specc.compiler.sources.adapter import Adapter
-from specc.compiler.sources.adapter_config import ADAPTER_CONFIG
 from specc.compiler.sources.base import ReadWeight, stored_type, with_window_pool, within_limits
+from specc.compiler.sources.checkpoints.adapter import Adapter
+from specc.compiler.sources.checkpoints.adapter_config import ADAPTER_CONFIG
+from specc.compiler.sources.checkpoints.quantised import Quantisation
+from specc.compiler.sources.checkpoints.tensor_files import tensors_in, weight_files
 from specc.compiler.sources.files import read_json
 from specc.compiler.sources.hub import checkpoint_folder, name_and_revision, tensors_to_fetch
-from specc.compiler.sources.quantised import Quantisation
-from specc.compiler.sources.tensor_files import tensors_in, weight_files
-from specc.compiler.sources.text_assets import TextAssets, read_text_assets
+from specc.compiler.sources.text.text_assets import TextAssets, read_text_assets
 from specc.compiler.sources.weights import Stored, Weights, by_expert, require_names
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.families import FAMILIES, read_architecture, reading_config, text_config

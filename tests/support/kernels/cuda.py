@@ -24,7 +24,7 @@ from specc.runtime.engines.cuda.kernels import (
     attention_call,
 )
 
-STAND_IN = Path(__file__).parents[1] / "plugins_cuda" / "host"
+STAND_IN = Path(__file__).parents[2] / "plugins_cuda" / "host"
 
 
 def build_on_stand_in(folder, *flags):

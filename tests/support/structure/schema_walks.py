@@ -8,10 +8,10 @@ import llguidance
 import numpy as np
 
 from specc.runtime.options import Options
-from specc.runtime.text.formats import CALL_FORMATS
 from specc.runtime.text.grammar.refusals import refusal
 from specc.runtime.text.grammar.trial import tried
 from specc.runtime.text.grammar.writing import answer_grammar
+from specc.runtime.text.parsing.formats import CALL_FORMATS
 
 BYTES = llguidance.LLTokenizer("byte")
 # No walk would end these formats' strings by chance.

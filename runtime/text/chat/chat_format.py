@@ -14,11 +14,11 @@ from tokenizers import Tokenizer
 
 from specc.runtime.bundle.manifest import TextEntry
 from specc.runtime.errors import SpeccError
-from specc.runtime.text import histories
-from specc.runtime.text.formats import CALL_FORMATS, CallFormat, Thinking
-from specc.runtime.text.histories import Messages
-from specc.runtime.text.parser import AnswerParser
-from specc.runtime.text.templates import ChatTemplate
+from specc.runtime.text.chat import histories
+from specc.runtime.text.chat.histories import Messages
+from specc.runtime.text.chat.templates import ChatTemplate
+from specc.runtime.text.parsing.formats import CALL_FORMATS, CallFormat, Thinking
+from specc.runtime.text.parsing.parser import AnswerParser
 from specc.runtime.values import Function, Json
 
 _Rewrite = Callable[[Messages], Messages]

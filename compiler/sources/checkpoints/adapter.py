@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from specc.compiler.sources.adapter_config import AdapterConfig
+from specc.compiler.sources.checkpoints.adapter_config import AdapterConfig
+from specc.compiler.sources.checkpoints.tensor_files import tensors_in
 from specc.compiler.sources.hub import adapter_file, checkpoint_folder
-from specc.compiler.sources.tensor_files import tensors_in
 from specc.compiler.sources.weights import Part, Stored, by_expert, expert_parts, table_keys
 from specc.models.architecture import Architecture
 from specc.models.families.family import Family

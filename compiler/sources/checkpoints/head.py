@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from specc.compiler.sources.base import ReadWeight, Source, stored_type, within_limits
+from specc.compiler.sources.checkpoints.tensor_files import tensors_in, weight_files
 from specc.compiler.sources.files import read_json
 from specc.compiler.sources.hub import checkpoint_folder, name_and_revision
-from specc.compiler.sources.tensor_files import tensors_in, weight_files
-from specc.compiler.sources.text_assets import TextAssets
+from specc.compiler.sources.text.text_assets import TextAssets
 from specc.compiler.sources.weights import Stored, Weights
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.families import reading_config

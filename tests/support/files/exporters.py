@@ -54,6 +54,6 @@ def install(environment, site):
 
 def export_all(environment, folder):
     site = install(environment, folder / "site")
-    path = os.pathsep.join(map(str, (site, Path(__file__).parents[1])))
+    path = os.pathsep.join(map(str, (site, Path(__file__).parents[2])))
     variables = os.environ | {"PYTHONPATH": path}
-    run_module("support.run_exporter", folder, *CASES[environment], env=variables)
+    run_module("support.files.run_exporter", folder, *CASES[environment], env=variables)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from specc.compiler.sources.splitting import LLAMA3, QWEN2, QWEN3_5, TEKKEN
+from specc.compiler.sources.text.splitting import LLAMA3, QWEN2, QWEN3_5, TEKKEN
 
 _STEPS = ("normalizer", "pre_tokenizer", "model", "decoder")
 _TEKKEN_MARK = (3, "[INST]")  # an id and its token

@@ -14,7 +14,7 @@ from typing import Any
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_BODY_VALUES
-from specc.runtime.text.formats import CALL_ID_LENGTH, CallFormat
+from specc.runtime.text.parsing.formats import CALL_ID_LENGTH, CallFormat
 from specc.runtime.values import Json
 
 Messages = list[Json]

@@ -10,8 +10,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from specc.compiler.sources.as_trained import as_trained
 from specc.compiler.sources.files import read_json, read_text, refuse_lfs_pointer
+from specc.compiler.sources.text.as_trained import as_trained
 from specc.runtime.bundle.manifest import TextEntry
 from specc.runtime.errors import SpeccError
 from specc.runtime.store.recipe import TEXT_FILES

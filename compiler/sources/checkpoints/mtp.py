@@ -1,7 +1,7 @@
 """A checkpoint's own multi-token prediction head, whose tensors lie among the target's."""
 
-from specc.compiler.sources.checkpoint import CheckpointSource
-from specc.compiler.sources.head import HeadSource
+from specc.compiler.sources.checkpoints.checkpoint import CheckpointSource
+from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.compiler.sources.weights import Stored
 from specc.models.head_formats import mtp_format
 

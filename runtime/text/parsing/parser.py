@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from specc.runtime.results import Delta, ToolCall
-from specc.runtime.text import formats
-from specc.runtime.text.calls import read_calls
-from specc.runtime.text.cursor import Cursor, Wait
-from specc.runtime.text.formats import THINKING, CallFormat, Thinking
-from specc.runtime.text.literals import NoCallError
+from specc.runtime.text.parsing import formats
+from specc.runtime.text.parsing.calls import read_calls
+from specc.runtime.text.parsing.cursor import Cursor, Wait
+from specc.runtime.text.parsing.formats import THINKING, CallFormat, Thinking
+from specc.runtime.text.parsing.literals import NoCallError
 from specc.runtime.values import Function
 
 

@@ -7,15 +7,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from specc.runtime.results import ToolCall
-from specc.runtime.text import formats
-from specc.runtime.text.cursor import Cursor, Wait
 from specc.runtime.text.json_schema.readings import (
     END_PARAMETER,
     PARAMETER,
     Reading,
     properties,
 )
-from specc.runtime.text.literals import WORDS, NoCallError, has_more, loads, portable, read_members
+from specc.runtime.text.parsing import formats
+from specc.runtime.text.parsing.cursor import Cursor, Wait
+from specc.runtime.text.parsing.literals import (
+    WORDS,
+    NoCallError,
+    has_more,
+    loads,
+    portable,
+    read_members,
+)
 from specc.runtime.values import TOOL_NAME, Function
 
 _NAME = re.compile(r"[\w.:/-]*")

@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from specc.runtime.limits import MAX_CALL_DEPTH
-from specc.runtime.text.cursor import Cursor, Wait
 from specc.runtime.text.json_schema.notations import GEMMA_QUOTE
+from specc.runtime.text.parsing.cursor import Cursor, Wait
 from specc.runtime.values import Json
 
 WORDS = {"True": True, "False": False, "None": None}  # Python's, which JSON spells otherwise

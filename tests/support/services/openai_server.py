@@ -12,7 +12,7 @@ import pytest
 from specc.runtime.client import RuntimeClient
 from specc.tools.bench.processes import fetch
 from support.bundles import open_service
-from support.serving import PATIENCE, Gate
+from support.services.serving import PATIENCE, Gate
 
 openai = pytest.importorskip("openai")
 app_module = pytest.importorskip("specc.tools.serving.openai.app")

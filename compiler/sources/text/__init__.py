@@ -1,0 +1,1 @@
+"""Reads a source's tokenizer, chat template and generation config."""

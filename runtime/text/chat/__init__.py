@@ -1,0 +1,1 @@
+"""Renders a conversation through the model's chat template."""

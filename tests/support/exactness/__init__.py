@@ -1,0 +1,1 @@
+"""Holds sampled answers against their exact distribution."""

@@ -1,0 +1,1 @@
+"""Writes the files that specc reads, at tiny sizes or with their makers' own code."""

@@ -1,0 +1,1 @@
+"""Builds and runs the native operators, and says what each must compute."""

@@ -1,0 +1,1 @@
+"""Runs a service, a server or a rank under a test's control."""
