@@ -1,6 +1,7 @@
 """Writes the best draft logits of each seeded head, by its makers' own code.
 
-    PYTHONPATH=tests python -m support.files.run_head_makers > tests/runtime/speculation/head_logits.json
+    PYTHONPATH=tests python -m support.files.run_head_makers \\
+        > tests/runtime/speculation/head_logits.json
 
 It needs an environment of its own, with `speculators` 0.9 and `dflash` 0.1, in which DeepSpec's
 `deepspec` and SafeAILab's `eagle` can be imported too. Every answer starts from the whole text.
