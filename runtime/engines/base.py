@@ -46,7 +46,7 @@ class Level(NamedTuple):
     nodes: int
 
 
-Beam = tuple[Level, ...]
+TreePlan = tuple[Level, ...]
 
 
 class Grown(NamedTuple):
@@ -85,7 +85,9 @@ class Segment:
     window: Placement | None = None
     head: HeadRows | None = None
     updates: Sequence[StateUpdate] = ()
-    beam: Beam | None = None  # If the engine grows the tree itself: the levels below the last row.
+    plan: TreePlan | None = (
+        None  # If the engine grows the tree itself: the levels below the last row.
+    )
     draws: bytes = b""  # If the engine samples: a draw for each scored row, then for each level.
 
 
@@ -111,7 +113,7 @@ class Batch:
     parent_hidden: Features | None = None
     feature_ids: Indices | None = None
     scored_ids: Indices | None = None
-    beam: Beam | None = None  # All sequences of a call grow the same levels.
+    plan: TreePlan | None = None  # All sequences of a call grow the same levels.
     draws: bytes = b""
 
     def index(self, name: str) -> Indices:
@@ -135,7 +137,7 @@ class Batch:
             prefix_lens=_indices([s.prefix_len for s in segments]),
             logit_rows=_indices([row for rows in scored for row in rows]),
             updates=_updates(segments, ends) if segments[0].updates else None,
-            beam=segments[0].beam,
+            plan=segments[0].plan,
             draws=_draws(segments) if any(s.draws for s in segments) else b"",
             **_pool_indices(segments, ""),
             **(_pool_indices(windows, WINDOW) if windows else {}),
@@ -144,7 +146,7 @@ class Batch:
 
 
 def _draws(segments: Sequence[Segment]) -> bytes:
-    sizes = (DRAW_FORMAT.size * (s.scored + len(s.beam or ())) for s in segments)
+    sizes = (DRAW_FORMAT.size * (s.scored + len(s.plan or ())) for s in segments)
     return b"".join(s.draws or bytes(size) for s, size in zip(segments, sizes, strict=True))
 
 

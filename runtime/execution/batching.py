@@ -80,9 +80,9 @@ class MicroBatch(Generic[Key, Outcome]):
 def _next_group(calls: Mapping[Key, Call]) -> Iterator[Key]:
     """Yields as many calls of the lowest turn as the engine takes in one pass."""
     turn, runner, first = min(calls.values(), key=lambda call: call.turn)
-    due = [key for key, c in calls.items() if c.turn == turn and c.segment.beam == first.beam]
+    due = [key for key, c in calls.items() if c.turn == turn and c.segment.plan == first.plan]
     # Padding may double the sequences, and each padding sequence gets a level's rows too.
-    level_rows = 2 * max((level.nodes for level in first.beam or ()), default=0)
+    level_rows = 2 * max((level.nodes for level in first.plan or ()), default=0)
     rows = moves = 0
     for count, key in enumerate(due[: runner.limits.sequences]):
         rows += max(len(calls[key].segment.tokens), level_rows)

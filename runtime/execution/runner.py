@@ -76,7 +76,7 @@ class Runner:
         scores = finish()
         if self.features:
             self.features.write(batch.slots, scores.features())
-        levels = [len(batch.prefix_lens) * level.nodes for level in batch.beam or ()]
+        levels = [len(batch.prefix_lens) * level.nodes for level in batch.plan or ()]
         passes = 1 + len(levels)
         rows = (len(batch.slots) + sum(levels)) // passes
         self.costs.record(rows, (perf_counter() - start) / passes)

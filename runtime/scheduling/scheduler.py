@@ -35,9 +35,8 @@ class Scheduler:
         self.target = target
         self.drafters = drafters
         self.admission = Admission(target.pool)
-        self.expects_company = (
-            False  # Servers set it, so a new request never waits long for a step.
-        )
+        # Servers set it, so that a new request never waits long for a step to end.
+        self.bounds_step_time = False
         self._drafting = Drafting(target, drafters)
         self._last_rows: Counter[Client] = Counter()  # Each client's tree rows in the last step.
         self._started: deque[MicroBatch[Request, Step | None]] = deque()
@@ -138,7 +137,7 @@ class Scheduler:
         loads = {request: load for own in decoding.values() for request in own}
         if loads and len({*map(self.admission.client_of.__getitem__, self.running)}) > 1:
             loads = self._fair_loads(decoding, chunks, load)
-        elif loads and self.expects_company:
+        elif loads and self.bounds_step_time:
             nodes = max(self._share(1), PREFILL_CHUNK) // len(loads)
             loads = dict.fromkeys(loads, load._replace(max_nodes=nodes, max_levels=MAX_AUTO_DEPTH))
         trees = {}

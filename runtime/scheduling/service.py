@@ -62,7 +62,7 @@ class Service:
         self._grammars = self._planner.grammars
         self.counts = Counts(pages=scheduler.target.pool.pages)
         self._max_queue = max_queue
-        scheduler.expects_company = max_queue is not None
+        scheduler.bounds_step_time = max_queue is not None
         self._active: dict[Request, Ticket] = {}  # Only the service's thread uses it.
         self._cancelled: deque[Ticket] = deque()
         self._lock = threading.Lock()  # It guards `failure`, `counts.waiting` and all below.

@@ -126,7 +126,7 @@ class OnnxRuntimeEngine:
         self._watch.require_unchanged()  # Reading a truncated mapping would end the process.
         start = perf_counter()
         if self._stream:
-            with self._cpu.before_each_product(self._stream.use_address):
+            with self._cpu.before_each_matmul(self._stream.use_address):
                 self._session.run_with_iobinding(self._binding)
             self._stream.end_pass()
         else:

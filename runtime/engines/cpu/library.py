@@ -75,7 +75,7 @@ class Cpu:
         self._kernels = self._library.specc_kernels(self.instruction_set.encode())
 
     @contextmanager
-    def before_each_product(self, bring: Callable[[int], None]) -> Iterator[None]:
+    def before_each_matmul(self, bring: Callable[[int], None]) -> Iterator[None]:
         """Makes this thread's sessions call `bring` with the weights' address before a matmul."""
         errors = []
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from specc.runtime.bundle.contract import FEATURES_OUT, HIDDEN, LOGITS
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.base import NO_FEATURES, Batch, Beam, Features, Scores
+from specc.runtime.engines.base import NO_FEATURES, Batch, Features, Scores, TreePlan
 from specc.runtime.engines.cuda.buckets import (
     Bindings,
     Bucket,
@@ -52,7 +52,7 @@ class GraphEngine:
         self._forward = forward
         self._capacity = capacity
         self._passes: dict[Bucket, _Pass] = {}
-        self._growths: dict[tuple[int, Beam], Work] = {}
+        self._growths: dict[tuple[int, TreePlan], Work] = {}
         self._captures = True
         self._contract = contract = model.contract
         self._has_logits = bool(contract.of_kind(LOGITS))
@@ -90,9 +90,9 @@ class GraphEngine:
         self.grows = self.draws and not model.architecture.get("pooled_window")
 
     def run(self, batch: Batch) -> Scores:
-        bucket, beam = self._capacity.bucket_for(batch), batch.beam
+        bucket, plan = self._capacity.bucket_for(batch), batch.plan
         with self._device.current():
-            growth = None if beam is None else self._growth(bucket.sequences, beam)
+            growth = None if plan is None else self._growth(bucket.sequences, plan)
             _, staged, _, replay = self._pass(bucket)
             staged.fill(batch)
             start = perf_counter()
@@ -133,14 +133,14 @@ class GraphEngine:
         self._passes[bucket] = _Pass(bindings, staged, work, self._captured(work))
         return self._passes[bucket]
 
-    def _growth(self, sequences: int, beam: Beam) -> Work:
+    def _growth(self, sequences: int, plan: TreePlan) -> Work:
         def pass_of(rows: int) -> tuple[Bindings, Work]:
             rows = self._capacity.padded_rows(rows)
             bindings, _, work, _ = self._pass(Bucket(rows, rows, sequences))
             return bindings, work
 
-        if (key := (sequences, beam)) not in self._growths:
-            self._growths[key] = self._captured(self._grower.work(sequences, beam, pass_of))
+        if (key := (sequences, plan)) not in self._growths:
+            self._growths[key] = self._captured(self._grower.work(sequences, plan, pass_of))
         return self._growths[key]
 
     def _captured(self, work: Work) -> Work:

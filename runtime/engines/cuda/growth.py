@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from specc.runtime.bundle.contract import FEATURES_OUT
-from specc.runtime.engines.base import Batch, Beam, Grown
+from specc.runtime.engines.base import Batch, Grown, TreePlan
 from specc.runtime.engines.cuda.buckets import Bindings
 from specc.runtime.engines.cuda.device import Device, Work, pinned_array
 from specc.runtime.engines.cuda.kernels import CANDIDATE, DRAW, GROWN_NODE, Growth, Kernels
@@ -32,17 +32,17 @@ class Grower:
         self._best = pinned_array(
             device, CANDIDATE, (1 + MAX_GROWN_NODES) * sequences, GROWN_CHILDREN
         )
-        self._orders: dict[tuple[int, Beam], np.ndarray] = {}
+        self._orders: dict[tuple[int, TreePlan], np.ndarray] = {}
 
     def work(
-        self, sequences: int, beam: Beam, pass_of: Callable[[int], tuple[Bindings, Work]]
+        self, sequences: int, plan: TreePlan, pass_of: Callable[[int], tuple[Bindings, Work]]
     ) -> Work:
         """The launches that grow all levels. `pass_of` gives the pass for a number of rows."""
-        widths = [1, *(level.nodes for level in beam)]
+        widths = [1, *(level.nodes for level in plan)]
         # Each depth's candidates lie together, sequence by sequence.
         starts = [sequences * nodes for nodes in accumulate(widths, initial=0)]
         best = [self._best[start:] for start in starts]
-        self._orders[sequences, beam] = np.hstack(
+        self._orders[sequences, plan] = np.hstack(
             [np.arange(*starts[d : d + 2]).reshape(sequences, -1) for d in range(len(widths))]
         )
 
@@ -51,7 +51,7 @@ class Grower:
             return partial(self._logits.rank, rows, best[depth], draws, widths[depth])
 
         steps = [ranking(0)]
-        for depth, level in enumerate(beam, 1):
+        for depth, level in enumerate(plan, 1):
             bindings, forward = pass_of(sequences * level.nodes)
             call = self._call(bindings)
             call.candidates, call.depth = best[depth - 1].ctypes.data, depth
@@ -62,8 +62,8 @@ class Grower:
 
     def fill(self, batch: Batch) -> None:
         """Writes the inputs that the launches read from pinned memory."""
-        assert batch.beam is not None
-        count, depths = len(batch.prefix_lens), 1 + len(batch.beam)
+        assert batch.plan is not None
+        count, depths = len(batch.prefix_lens), 1 + len(batch.plan)
         self._tail_lens[:] = 0
         self._tail_lens[:count] = batch.row_starts[1:] - batch.row_starts[:-1]
         self._draws["sharpness"][:depths] = 0
@@ -72,8 +72,8 @@ class Grower:
 
     def read(self, batch: Batch, sequences: int) -> list[Grown]:
         """Returns each sequence's tree. The device must have finished the launches."""
-        assert batch.beam is not None
-        best = self._best[self._orders[sequences, batch.beam][: len(batch.prefix_lens)]]
+        assert batch.plan is not None
+        best = self._best[self._orders[sequences, batch.plan][: len(batch.prefix_lens)]]
         sources = self._nodes["source"][: len(best), : best.shape[1] - 1]
         tokens = self._logits.token_ids(best["token"])
         return [*map(Grown, sources.tolist(), tokens.tolist(), best["probability"].tolist())]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from specc.runtime.engines.base import Beam, Scores
+from specc.runtime.engines.base import Scores, TreePlan
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.costs import PassCosts
 from specc.runtime.execution.sequence import KvSequence
@@ -26,7 +26,7 @@ class Drafter:
         """Runs these nodes in one call, parents first, so that expanding them needs no call."""
         yield from ()
 
-    def grow(self, draft: Draft, beam: Beam) -> Task[None]:
+    def grow(self, draft: Draft, plan: TreePlan) -> Task[None]:
         """Has the engine grow these levels below the root, in the only call of this step."""
         raise NotImplementedError
 

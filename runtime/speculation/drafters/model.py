@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 
-from specc.runtime.engines.base import Beam, Candidates, Grown, Scores, Segment
+from specc.runtime.engines.base import Candidates, Grown, Scores, Segment, TreePlan
 from specc.runtime.execution.batching import Call, Task
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.scope import Scope
@@ -69,16 +69,16 @@ class ModelDrafter(Drafter):
         scores = yield from self._run(draft.tree.depths[nodes[0]], segment, draft.tokens)
         self._keep(nodes, scores, self._verifier.candidates(children))
 
-    def grow(self, draft: Draft, beam: Beam) -> Task[None]:
-        beam = beam[: self._runner.context_length - len(draft.tokens)]
+    def grow(self, draft: Draft, plan: TreePlan) -> Task[None]:
+        plan = plan[: self._runner.context_length - len(draft.tokens)]
         yield from self._catch_up(draft)
         if (segment := self._segment(draft, [ROOT])) is None:
             return
-        sequence, nodes = self._sequence, sum(level.nodes for level in beam)
+        sequence, nodes = self._sequence, sum(level.nodes for level in plan)
         if not sequence.reserve(sequence.prefix_len + sequence.tail_len + nodes):
-            beam = ()
-        draws = self._verifier.draws(draft, range(1 + len(beam)))
-        segment = replace(segment, pages=sequence.block_table, beam=beam, draws=draws)
+            plan = ()
+        draws = self._verifier.draws(draft, range(1 + len(plan)))
+        segment = replace(segment, pages=sequence.block_table, plan=plan, draws=draws)
         self._grown = (yield from self._run(0, segment, draft.tokens)).grown(0)
         self._places = dict(zip(self._grown.sources, count(1)))
 

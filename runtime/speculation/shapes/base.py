@@ -7,7 +7,7 @@ from itertools import accumulate
 from operator import mul
 from typing import NamedTuple, Protocol
 
-from specc.runtime.engines.base import Beam, Level
+from specc.runtime.engines.base import Level, TreePlan
 from specc.runtime.execution.batching import Task
 from specc.runtime.limits import GROWN_CHILDREN, MAX_GROWN_NODES, MAX_TREE_NODES
 from specc.runtime.options import tree_nodes
@@ -65,10 +65,10 @@ class Expansion:
         frontiers = {drafter: [ROOT] for drafter in drafters}
         widths = self._widths(load)
         # An engine grows every level, even near an answer's end, so that requests share the call.
-        if max_depth and (beam := _beam(widths)) is not None:
+        if max_depth and (plan := _tree_plan(widths)) is not None:
             for drafter in drafters:
                 if drafter.grows and drafter.reaches(draft.position_after(ROOT)):
-                    yield from drafter.grow(draft, beam)
+                    yield from drafter.grow(draft, plan)
         for width in widths[:max_depth]:
             for drafter, nodes in frontiers.items():
                 if nodes and drafter.reaches(draft.position_after(nodes[0])):
@@ -85,7 +85,7 @@ class Expansion:
         return widths[:levels] if levels or not (widths and room) else [room]
 
 
-def _beam(widths: Sequence[int]) -> Beam | None:
+def _tree_plan(widths: Sequence[int]) -> TreePlan | None:
     """The levels that a draft model must score, or None if an engine cannot grow them."""
     if not widths or max(widths) > GROWN_CHILDREN or tree_nodes(widths[:-1]) > MAX_GROWN_NODES:
         return None

@@ -6,7 +6,7 @@ A GPU's pass is so short that the host's own time counts too, so this does littl
 from collections.abc import Collection, Sequence
 from heapq import heappop, heappush
 
-from specc.runtime.engines.base import Beam, Level
+from specc.runtime.engines.base import Level, TreePlan
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.costs import CostShare
 from specc.runtime.limits import GROWN_CHILDREN, MAX_GROWN_NODES
@@ -51,7 +51,7 @@ class DeviceGrowth(Growth):
     def repays(self, model: Drafter, first_choice: float, costs: CostShare) -> bool:
         return self._plan(first_choice, costs) is not None
 
-    def _plan(self, first_choice: float, costs: CostShare) -> Beam | None:
+    def _plan(self, first_choice: float, costs: CostShare) -> TreePlan | None:
         """The levels that pay below the root, or None if the call does not.
 
         They are settled before the call, because a GPU cannot stop where the model is unsure.

@@ -92,7 +92,7 @@ def test_a_deep_tree_is_cut_only_while_it_has_company():
     assert len(machine.drafter.batches) == MAX_SHARED_TREE_DEPTH
     machine.step()
     assert len(machine.drafter.batches) == 512
-    machine.scheduler.expects_company = True
+    machine.scheduler.bounds_step_time = True
     machine.step()
     assert len(machine.drafter.batches) == 20
 

@@ -19,7 +19,7 @@ import numpy as np
 from specc.runtime import Model
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.base import Batch, Beam, Grown, Scores
+from specc.runtime.engines.base import Batch, Grown, Scores, TreePlan
 from specc.runtime.engines.cuda.buckets import Capacity
 from specc.runtime.engines.cuda.engine import GraphEngine
 from specc.runtime.engines.cuda.kernels import CANDIDATE
@@ -78,9 +78,9 @@ class _Language:
         best["token"][:, 0] = choices[range(len(best)), rank]
         return best
 
-    def grown(self, root: int, beam: Beam) -> Grown:
+    def grown(self, root: int, plan: TreePlan) -> Grown:
         tokens, chances, sources, parents = [root], [1.0], list[int](), range(1)
-        for children, nodes in beam:
+        for children, nodes in plan:
             offers = [
                 (chances[place] * probability, place * GROWN_CHILDREN + rank, token)
                 for place in parents
@@ -106,8 +106,8 @@ class _IdleEngine(GraphEngine):
         super().run(batch)
         start, tokens = perf_counter(), batch.input_ids[batch.logit_rows]
         best = self._language.scored(tokens)
-        roots = () if batch.beam is None else tokens.tolist()
-        grown = [self._language.grown(root, batch.beam or ()) for root in roots]
+        roots = () if batch.plan is None else tokens.tolist()
+        grown = [self._language.grown(root, batch.plan or ()) for root in roots]
         self.inventing_seconds += perf_counter() - start
         return DeviceScores(self._logits, best, best, grown=grown)
 

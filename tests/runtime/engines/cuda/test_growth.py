@@ -46,18 +46,18 @@ def setup(request, bundles):
 
 
 def test_each_grown_node_is_among_the_likeliest_and_scored_on_its_own_path(setup):
-    beam = (Level(3, 3), Level(4, 2), Level(1, 2))
+    plan = (Level(3, 3), Level(4, 2), Level(1, 2))
     texts = [list(range(7, 7 + length)) for length in (1, 29, 70)]  # and a fourth that is spare
     sequences, segments = [KvSequence(setup.drafter.pool) for _ in texts], []
     for sequence, text in zip(sequences, texts, strict=True):
         setup.drafter.prefill(sequence, [5])
         sequence.reserve(len(text) + 8)
-        segments.append(replace(sequence.extend(text, range(-1, len(text) - 1), 1), beam=beam))
+        segments.append(replace(sequence.extend(text, range(-1, len(text) - 1), 1), plan=plan))
     scores = setup.drafter.run(*segments)
     for index, text in enumerate(texts):
         sources, tokens, probabilities = scores.grown(index)
         paths, chances, parents = [[5, *text]], [1.0], range(1)
-        for children, nodes in beam:
+        for children, nodes in plan:
             offers = {
                 place * GROWN_CHILDREN + rank: chances[place] * probabilities[place][rank]
                 for place in parents

@@ -38,9 +38,9 @@ def make_it_grow(runner):
     """A table that ignores its token gives every node of a level the same children."""
     run, table = runner.engine.run, runner.engine.next_token
 
-    def grown(position, beam):
+    def grown(position, plan):
         sources, tokens, shares, chances, parents = [], [], [], [1.0], range(1)
-        for depth, (children, nodes) in enumerate((*beam, (0, 0))):
+        for depth, (children, nodes) in enumerate((*plan, (0, 0))):
             row = table(0, position + depth)
             best = np.argsort(-row)[:GROWN_CHILDREN]
             tokens += [best.tolist()] * len(parents)
@@ -54,7 +54,7 @@ def make_it_grow(runner):
 
     def growing(batch):
         scores = run(batch)
-        scores.grown = lambda i: grown(batch.positions[batch.logit_rows[i]], batch.beam)
+        scores.grown = lambda i: grown(batch.positions[batch.logit_rows[i]], batch.plan)
         return scores
 
     runner.engine.run, runner.grows = growing, True
@@ -71,7 +71,7 @@ def decode(drafters, clients=1, tokens=300, per_row=3e-5, prompt=TEXT[:5]):
     steps = [step for _, step in steps_of(scheduler, requests)]
     assert all(r.tokens[len(prompt) :] == [*TEXT[len(prompt) :][:tokens]] for r in requests)
     assert_every_page_is_free_or_cached(scheduler)
-    return steps, [[b for b in gate.batches if b.beam is not None] for gate in gates]
+    return steps, [[b for b in gate.batches if b.plan is not None] for gate in gates]
 
 
 def test_a_good_drafter_gets_one_deep_call_a_step_and_its_second_choices_are_kept():
