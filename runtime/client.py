@@ -9,17 +9,18 @@ from specc.runtime.options import Options, ServerOptions
 from specc.runtime.scheduling.jobs import Ticket
 from specc.runtime.scheduling.messages import Counts, GenerationRequest, Listener
 from specc.runtime.scheduling.service import Service
+from specc.runtime.text.generation_config import checkpoint_defaults
 from specc.runtime.text.prompts import Encoded, Prompt
 
 
 class RuntimeClient:
-    """It has the role of vLLM's `EngineClient`. Any thread may call it."""
+    """Takes requests and returns updates, like vLLM's `EngineClient`. Any thread may call it."""
 
     def __init__(self, service: Service, defaults: Mapping[str, Any] = {}) -> None:
         self.context_length = service.context_length
         self.shared_cache = service.shared_cache
         self.vocabulary = service.vocabulary  # It only spells tokens, and no request changes it.
-        self.defaults = {**service.defaults, **defaults}  # For options that a request leaves out.
+        self.defaults = defaults  # These fill in the options that a request leaves out.
         self._service = service
         # The service holds a ticket for as long as its request is unfinished.
         self._tickets: WeakValueDictionary[int, Ticket] = WeakValueDictionary()
@@ -33,11 +34,10 @@ class RuntimeClient:
         defaults: Mapping[str, Any] = {},
     ) -> "RuntimeClient":
         """Loads the bundle. `warn` is told of each setting of the checkpoint that specc ignores."""
-        hardware, cache, shared = options.hardware, options.cache, options.shared_cache
-        service = Service.open(bundle, hardware, cache, options.max_queue, shared_cache=shared)
         if options.generation_config:
-            service.follow_checkpoint(warn)
-        return cls(service, defaults)
+            defaults = {**checkpoint_defaults(bundle, warn), **defaults}
+        settings = options.hardware, options.cache, options.max_queue, options.shared_cache
+        return cls(Service.open(bundle, *settings), defaults)
 
     def require_room(self) -> None:
         """Raises if the queue is full. Call it before spending any work on a request."""

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -16,6 +16,7 @@ from specc.runtime.scheduling.service import Service
 from specc.runtime.store.locating import ModelChoice
 from specc.runtime.store.recipe import Location
 from specc.runtime.streams import AsyncStream, Stream
+from specc.runtime.text.generation_config import checkpoint_defaults
 from specc.runtime.text.prompts import Prompt
 
 
@@ -45,14 +46,16 @@ def load(
     choice = ModelChoice(bundle, draft or (), no_draft, revision, weights)
     log = logging.getLogger("specc")
     path = choice.locate(hardware, log.info, log.warning)
-    return Model(Service.open(path, hardware, cache, generation_config=generation_config))
+    defaults = checkpoint_defaults(path) if generation_config else {}
+    return Model(Service.open(path, hardware, cache), defaults)
 
 
 class Model:
     """A loaded bundle; get one from `load`. Requests from any threads and tasks run as a batch."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, defaults: Mapping[str, Any] = {}) -> None:
         self._service = service
+        self._defaults = defaults
 
     def __enter__(self) -> Self:
         return self
@@ -97,4 +100,4 @@ class Model:
         self._service.close()
 
     def _options(self, given: dict[str, Any]) -> Options:
-        return Options.of({**self._service.defaults, **given})
+        return Options.of({**self._defaults, **given})

@@ -32,7 +32,7 @@ def poster(loop: asyncio.AbstractEventLoop, messages: asyncio.Queue[Message | No
 
 
 class _Stream:
-    """Its queue has no bound, so a slow reader holds up nobody. `max_tokens` limits the backlog."""
+    """Reads one answer's messages from an unbounded queue, so a slow reader holds up nobody."""
 
     def __init__(self, post: Post) -> None:
         self._post = post

@@ -1,1 +1,1 @@
-"""Which requests run when, and the thread that runs them."""
+"""Decides which requests run in each step, and runs the steps on a thread of its own."""

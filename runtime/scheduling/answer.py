@@ -42,7 +42,7 @@ class Answer:
         self._parser = parser
         self._end_tokens = end_tokens
         self._options = options
-        # For each token: who drafted it, and its log-probabilities.
+        # These two lists have an entry for each token: its drafter, and its log-probabilities.
         self._winners: list[str | None] = []
         self._logprobs: list[TokenLogprobs] = []
         self._steps = self._drafted_nodes = 0

@@ -1,4 +1,4 @@
-"""Lets a chat go on from the cache in a server whose clients share nothing else.
+"""Lets a chat reuse its own KV cache, in a server whose clients share nothing else.
 
 An exchange is a prompt and its answer. A request that repeats one in full knows its text already,
 so it may read that exchange's pages. A guess at a part of one finds nothing. Only digests are kept.
@@ -23,25 +23,25 @@ _new_hash = partial(hashlib.blake2b, digest_size=32)
 
 class _Key(NamedTuple):
     digest: bytes
-    length: int = 0  # of a raw text, in bytes. A chat's exchanges end at its messages instead.
+    length: int = 0  # A raw text's length in bytes. A chat's exchanges end at messages instead.
 
 
 class Exchange(NamedTuple):
-    """One prompt that is being answered."""
+    """A prompt that is being answered, with the cache scope that it runs in."""
 
     scope: Scope
     finish: Callable[[Result], None]  # Call it with each of the prompt's answers.
 
 
 class Exchanges:
-    """The latest finished ones. Any thread may use it."""
+    """Remembers the cache salts of the latest finished exchanges. Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._salts: OrderedDict[_Key, bytes] = OrderedDict()  # the longest unused first
+        self._salts: OrderedDict[_Key, bytes] = OrderedDict()  # It is in LRU order.
 
     def begin(self, prompt: Chat | str, siblings: Sequence[Exchange]) -> Exchange:
-        """`siblings` are the same request's earlier prompts, whose pages it may read too."""
+        """Opens a prompt's scope. It may also read the pages of `siblings`, from its request."""
         given = _ChatPrompt(prompt) if isinstance(prompt, Chat) else _RawPrompt(prompt)
         earlier = [*(_chat_keys(prompt) if isinstance(prompt, Chat) else self._raw_keys(prompt))]
         with self._lock:
@@ -50,7 +50,7 @@ class Exchanges:
         scope = Scope.private([*repeated.values(), *(each.scope.salt for each in siblings)])
 
         def finish(result: Result) -> None:
-            if _visible(result.text) or result.tool_calls:  # Or the prompt alone would be enough.
+            if _visible(result.text) or result.tool_calls:  # An empty answer proves nothing.
                 self._remember(dict.fromkeys(given.keys(result), scope.salt))
 
         return Exchange(scope, finish)
@@ -64,7 +64,7 @@ class Exchanges:
                 self._salts.popitem(last=False)
 
     def _raw_keys(self, prompt: str) -> Iterator[_Key]:
-        """Those of the text's starts that are as long as some exchange."""
+        """Yields a key for each prefix of the text that is as long as some known exchange."""
         text, running, done = prompt.encode(), _new_hash(), 0
         with self._lock:
             lengths = {key.length for key in self._salts if 0 < key.length <= len(text)}
@@ -84,7 +84,7 @@ class _ChatPrompt:
 
 
 class _RawPrompt:
-    """A client may have rendered a chat itself, so a later prompt may lack the thinking."""
+    """Makes keys with and without the thinking, since a client may render a chat itself."""
 
     def __init__(self, prompt: str) -> None:
         texts = prompt.encode(), _unopened(prompt).encode()
@@ -98,7 +98,7 @@ class _RawPrompt:
 
 
 def _chat_keys(chat: Chat) -> Iterator[_Key]:
-    """One for each answer in its history."""
+    """Yields a key for each answer in the chat's history."""
     for message, before in zip(chat.messages, _digests_before_messages(chat), strict=False):
         if message["role"] == "assistant":
             functions = [call["function"] for call in message.get("tool_calls") or ()]
@@ -107,7 +107,7 @@ def _chat_keys(chat: Chat) -> Iterator[_Key]:
 
 
 def _digests_before_messages(chat: Chat) -> Iterator[bytes]:
-    """Of all that the template gets before each message, and lastly of the whole chat."""
+    """Yields a digest of the chat up to each message, and lastly one of the whole chat."""
     running = _new_hash()
     for part in (chat.variables, *chat.messages):
         running.update(ascii(part).encode())
@@ -115,7 +115,7 @@ def _digests_before_messages(chat: Chat) -> Iterator[bytes]:
 
 
 def _with_answer(prompt_digest: bytes, text: str, calls: Iterable[tuple[str, Any]]) -> _Key:
-    """A client may drop the thinking, give a call another id, and reorder its arguments."""
+    """Makes a key that ignores the thinking, the calls' ids and the order of their arguments."""
     answer = json.dumps([_visible(text), *calls], sort_keys=True)
     return _Key(_new_hash(prompt_digest + answer.encode()).digest())
 
@@ -127,7 +127,7 @@ def _visible(answer: str) -> str:
 
 
 def _unopened(prompt: str) -> str:
-    """A template may open the thinking for the new answer, and not for earlier ones."""
+    """Removes the thinking marker that a template may write for the newest answer only."""
     for opener, closer in THINKING.items():
         before, found, rest = prompt.rpartition(opener)
         if found and rest.strip() in ("", closer):

@@ -18,7 +18,7 @@ class Job:
     request: Request
     answer: Answer
     grammar: Grammar | None = None
-    exchange: Exchange | None = None  # Set if only requests that repeat it may reuse its pages.
+    exchange: Exchange | None = None  # If set, only repeats of this exchange reuse its pages.
     observer: Callable[[Step], None] = lambda step: None  # It runs on the service's thread.
 
 

@@ -6,15 +6,13 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any
 
 from specc.runtime.bundle.files import Bundle
-from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.errors import QueueFullError, SpeccError, UnavailableError, as_failure
 from specc.runtime.execution.runner import open_runners
@@ -31,7 +29,6 @@ from specc.runtime.scheduling.planner import Planner
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.speculation.decode import Request, Step
 from specc.runtime.system import after_fork
-from specc.runtime.text.generation_config import refuse_setting, request_defaults
 from specc.runtime.text.prompts import Prompt, PromptEncoder
 from specc.runtime.threads import start_thread
 
@@ -48,13 +45,11 @@ class Service:
         max_queue: int | None = None,
         shared_cache: bool = True,
     ) -> None:
-        """Without `shared_cache`, requests that give no salt do not share with each other."""
+        """Without `shared_cache`, requests with no `cache_salt` share no cached prefixes."""
         text = bundle.manifest.text
         self.context_length = scheduler.target.context_length
         self.encoder = PromptEncoder(bundle.tokenizer, text, self.context_length)
         self.vocabulary = self.encoder.vocabulary
-        self.defaults: Mapping[str, Any] = {}  # For options that a request leaves out.
-        self.generation_config = text.generation_config
         self.shared_cache = shared_cache
         self.failure: str | None = None  # Once it takes no more jobs, this says why.
         vocab_size = scheduler.target.model.vocab_size
@@ -79,20 +74,10 @@ class Service:
         hardware: Hardware,
         cache: CacheOptions,
         max_queue: int | None = None,
-        generation_config: bool = False,
         shared_cache: bool = True,
     ) -> "Service":
-        defaults = checkpoint_defaults(path) if generation_config else {}
         bundle, backend = open_bundle(path, hardware, cache)
-        service = cls(bundle, Scheduler(*open_runners(bundle, backend)), max_queue, shared_cache)
-        service.defaults = defaults
-        return service
-
-    def follow_checkpoint(self, announce: Callable[[str], None]) -> None:
-        """Takes the defaults from generation_config.json, and announces those that specc lacks."""
-        self.defaults = request_defaults(
-            self.generation_config, lambda problem: announce(f"Ignoring a setting: {problem}")
-        )
+        return cls(bundle, Scheduler(*open_runners(bundle, backend)), max_queue, shared_cache)
 
     def prepare(self, prompt: Prompt, options: Options) -> Job:
         """Makes one prompt's job and waits for its grammar, so that all bad input raises here."""
@@ -281,10 +266,6 @@ class Service:
         for ticket in tickets:
             ticket.jobs = {}
             _tell(ticket, UnavailableError(self.failure))
-
-
-def checkpoint_defaults(bundle: str | os.PathLike[str]) -> dict[str, Any]:
-    return request_defaults(Manifest.read(bundle).text.generation_config, refuse_setting)
 
 
 def _tell(ticket: Ticket, message: Message) -> None:

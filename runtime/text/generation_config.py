@@ -1,8 +1,10 @@
-"""The defaults for requests that a checkpoint's generation_config.json recommends."""
+"""Reads the default options that a checkpoint's generation_config.json recommends."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import Options
 
@@ -11,7 +13,7 @@ _OPTIONS = {
     **{name: name for name in ("presence_penalty", "frequency_penalty")},
     "max_new_tokens": "max_tokens",
 }
-# What else changes transformers' output, and the value at which each does nothing.
+# The other settings that change transformers' output, and the value at which each does nothing.
 _IDLE = {
     **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "penalty_alpha"), 0),
@@ -25,7 +27,7 @@ _IDLE = {
 
 
 def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that would change the output."""
+    """Returns the fields of a generation config that would change the output."""
     return {
         name: value
         for name, value in config.items()
@@ -34,8 +36,17 @@ def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def request_defaults(settings: Mapping[str, Any], report: Callable[[str], None]) -> dict[str, Any]:
-    """The options that these settings give. `report` hears of each one that is left out."""
+def checkpoint_defaults(
+    bundle: str | os.PathLike[str], warn: Callable[[str], None] | None = None
+) -> dict[str, Any]:
+    """Returns the defaults. A setting that specc cannot follow goes to `warn`, or else raises."""
+
+    def report(problem: str) -> None:
+        if warn is None:
+            raise SpeccError(f"{problem}; leave out --generation-config")
+        warn(f"Ignoring a setting: {problem}")
+
+    settings = Manifest.read(bundle).text.generation_config
     defaults: dict[str, Any] = {}
     for name, value in settings.items():
         if name in _IDLE:
@@ -51,7 +62,3 @@ def request_defaults(settings: Mapping[str, Any], report: Callable[[str], None])
     if "do_sample" in settings:
         defaults["temperature"] = defaults.get("temperature", 1.0) if settings["do_sample"] else 0.0
     return defaults
-
-
-def refuse_setting(problem: str) -> None:
-    raise SpeccError(f"{problem}; leave out --generation-config")

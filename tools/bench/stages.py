@@ -20,7 +20,7 @@ from specc.tools.bench.processes import (
 )
 from specc.tools.command import flag, max_tokens, positive
 from specc.tools.main import main as run
-from specc.tools.prompts.files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_prompts
+from specc.tools.prompts.files import built_in_prompts
 
 _FLAGS = ("--threads", 1, "--no-prefix-sharing")
 
@@ -32,7 +32,7 @@ _FLAGS = ("--threads", 1, "--no-prefix-sharing")
 @max_tokens(default=32)
 @flag("--rounds", "Take this many turns.", type=positive, default=2)
 def main(whole: Path, staged: Path, batch: int, max_tokens: int, rounds: int) -> None:
-    lines = cycle([*read_prompts(BUILT_IN_PROMPTS), *read_prompts(MORE_PROMPTS)])
+    lines = cycle(built_in_prompts(many=True))
     prompts = [f"{number}. {next(lines).prompt}" for number in range(batch)]
     body = {"prompt": prompts, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr", LOOPBACK]

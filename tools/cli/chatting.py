@@ -16,6 +16,7 @@ from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.scheduling.jobs import Job
 from specc.runtime.scheduling.service import Service
 from specc.runtime.store.locating import ModelChoice
+from specc.runtime.text.generation_config import checkpoint_defaults
 from specc.tools.cli import flags
 from specc.tools.cli.printing import AnswerPrinter, speed_line
 from specc.tools.command import max_tokens, note
@@ -44,12 +45,12 @@ def chat(
 ) -> None:
     """Chat with MODEL, which is a bundle or any SOURCE. Each line of piped input is a turn."""
     options, cache = Options(**request, split_reasoning=True), CacheOptions(cache_tokens)
-    with closing(Service.open(model.locate(hardware, note), hardware, cache)) as service:
+    bundle = model.locate(hardware, note)
+    with closing(Service.open(bundle, hardware, cache)) as service:
         if not service.encoder.chat_format(has_tools=False):
             raise SpeccError("this model has no chat template; use `specc generate`")
         if generation_config:
-            service.follow_checkpoint(note)
-        options = flags.with_defaults(options, service.defaults)
+            options = flags.with_defaults(options, checkpoint_defaults(bundle, note))
         is_typed = sys.stdin is not None and sys.stdin.isatty()
         conversation = _Conversation(service, options, system, stoppable=is_typed)
         for line in filter(None, map(str.strip, _typed() if is_typed else _piped())):

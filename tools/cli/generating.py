@@ -13,6 +13,7 @@ from specc.runtime.limits import MAX_PROMPT_FILE_BYTES
 from specc.runtime.options import OPTIONS, CacheOptions, Hardware, Options
 from specc.runtime.scheduling.service import Service
 from specc.runtime.store.locating import ModelChoice
+from specc.runtime.text.generation_config import checkpoint_defaults
 from specc.tools.cli import flags
 from specc.tools.cli.printing import AnswerPrinter, drafter_lines, speed_line
 from specc.tools.command import flag, note
@@ -58,8 +59,9 @@ def generate(
     lines = [_with_system(line, system) for line in _given_prompts(prompt, prompts)]
     cache = CacheOptions(cache_tokens, prefix_sharing)
     bundle = model.locate(hardware, note)
-    service = Service.open(bundle, hardware, cache, generation_config=generation_config)
-    options = flags.with_defaults(options, service.defaults)
+    if generation_config:
+        options = flags.with_defaults(options, checkpoint_defaults(bundle))
+    service = Service.open(bundle, hardware, cache)
     page = TracePage(service.vocabulary)
     answers = stream_all(service, lines, options, keep_steps=bool(trace), own_options=True)
     for line, (stream, steps) in zip(lines, answers, strict=True):

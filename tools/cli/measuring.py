@@ -13,8 +13,8 @@ from specc.runtime.bundle.files import Bundle
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import open_runners
 from specc.runtime.options import OPTIONS, VERIFIERS, Hardware, Options
-from specc.runtime.scheduling.service import checkpoint_defaults
 from specc.runtime.store.locating import ModelChoice
+from specc.runtime.text.generation_config import checkpoint_defaults
 from specc.tools.bench import concurrency, decoding
 from specc.tools.bench.report import format_report
 from specc.tools.cli import flags
@@ -22,7 +22,7 @@ from specc.tools.command import flag, max_tokens, note, per_task
 from specc.tools.inspect.agreement import measure_agreement
 from specc.tools.inspect.check import check_bundle
 from specc.tools.inspect.describe import describe, format_description
-from specc.tools.prompts.files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_prompts
+from specc.tools.prompts.files import built_in_prompts, read_prompts
 
 
 @click.command()
@@ -81,31 +81,27 @@ def bench(
     **request: Any,
 ) -> None:
     """Time MODEL with and without speculation. The default trees are 1,1,1,1 and auto."""
-    options = Options(**request)
-    if generation_config:
-        options = flags.with_defaults(options, checkpoint_defaults(model.locate(hardware, note)))
-    if levels:
-        if plot:
-            raise SpeccError("--plot draws one request at a time; leave out --concurrency")
-        modes = decoding.modes_for(options, trees or concurrency.DEFAULT_TREES, verifiers)
-        files = [prompts] if prompts else [BUILT_IN_PROMPTS, MORE_PROMPTS]
-        lines = decoding.sample_tasks([x for file in files for x in read_prompts(file)], per_task)
-        bundle = model.locate(hardware, note)
-        figures = concurrency.run(
-            bundle, lines, modes, levels, hardware, cache_tokens, announce=note
-        )
-        click.echo(json.dumps(asdict(figures)) if as_json else concurrency.format_report(figures))
-        return
-    if cache_tokens is not None:
+    if levels and plot:
+        raise SpeccError("--plot draws one request at a time; leave out --concurrency")
+    if cache_tokens is not None and not levels:
         raise SpeccError("--cache-tokens matters only to several clients; add --concurrency")
     if plot:
         with extras.importing("plot"):
             from specc.tools.bench import plot as bench_plot
         bench_plot.check_format(plot)
         trees = trees or bench_plot.TREES
-    modes = decoding.modes_for(options, trees or decoding.DEFAULT_TREES, verifiers)
-    lines = decoding.sample_tasks(read_prompts(prompts or BUILT_IN_PROMPTS), per_task)
+    trees = trees or (concurrency if levels else decoding).DEFAULT_TREES
+    modes = decoding.modes_for(Options(**request), trees, verifiers)
+    lines = read_prompts(prompts) if prompts else built_in_prompts(many=bool(levels))
+    lines = decoding.sample_tasks(lines, per_task)
     bundle = model.locate(hardware, note)
+    if generation_config:
+        defaults = checkpoint_defaults(bundle)
+        modes = {name: flags.with_defaults(mode, defaults) for name, mode in modes.items()}
+    if levels:
+        figures = concurrency.run(bundle, lines, modes, levels, hardware, cache_tokens, note)
+        click.echo(json.dumps(asdict(figures)) if as_json else concurrency.format_report(figures))
+        return
     report = decoding.run(bundle, lines, modes, hardware, time_paths=bool(plot), announce=note)
     click.echo(json.dumps(asdict(report)) if as_json else format_report(report))
     if plot:
@@ -123,7 +119,7 @@ def check(model: ModelChoice, prompts: Path | None, hardware: Hardware, **reques
 
     It also says how often each drafter guesses right.
     """
-    lines = read_prompts(prompts) if prompts else read_prompts(BUILT_IN_PROMPTS)[:3]
+    lines = read_prompts(prompts) if prompts else built_in_prompts()[:3]
     options = Options(**request)
     opened, backend = open_bundle(model.locate(hardware, note), hardware)
     runners, failed = open_runners(opened, backend), []

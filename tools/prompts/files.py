@@ -15,7 +15,7 @@ from specc.tools.prompts.rows import PromptLine, read_row
 from specc.tools.prompts.tables import find_header, table_rows
 
 BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
-MORE_PROMPTS = Path(__file__).with_name("more_prompts.jsonl")  # for many clients at once
+_MORE_PROMPTS = Path(__file__).with_name("more_prompts.jsonl")
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
@@ -55,6 +55,11 @@ def read_prompts(path: Path) -> list[PromptLine]:
     if not lines:
         raise SpeccError(f"{path} holds no prompts; write one on each line")
     return lines
+
+
+def built_in_prompts(many: bool = False) -> list[PromptLine]:
+    """With `many`, there are enough of them for many clients at once."""
+    return [*read_prompts(BUILT_IN_PROMPTS), *(read_prompts(_MORE_PROMPTS) if many else ())]
 
 
 def _rows(path: Path, text: str) -> Iterator[tuple[str, Any]]:

@@ -33,7 +33,7 @@ from specc.tools.bench.processes import (
 from specc.tools.bench.report import SAME_OUTPUT
 from specc.tools.command import flag
 from specc.tools.main import main as run
-from specc.tools.prompts.files import BUILT_IN_PROMPTS, MORE_PROMPTS, read_prompts
+from specc.tools.prompts.files import built_in_prompts
 from specc.tools.serving.neighbours import grammars_table, refusals_table, sharing_table
 from specc.tools.serving.triton.repository import write_model
 
@@ -43,8 +43,7 @@ _bundle = click.argument("bundle", type=click.Path(exists=True, path_type=Path))
 
 
 def _prompts() -> list[str]:
-    lines = [*read_prompts(BUILT_IN_PROMPTS), *read_prompts(MORE_PROMPTS)]
-    return [str(line.prompt) for line in lines]
+    return [str(line.prompt) for line in built_in_prompts(many=True)]
 
 
 def _events(url: str, body: Any) -> list[Any]:

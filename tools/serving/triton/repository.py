@@ -49,11 +49,11 @@ def write_model(bundle: Path, repository: Path, name: str, options: ServerOption
 def read_options(config: Mapping[str, Any], device: str) -> ServerOptions:
     """Reads the options back from the model's config, as Triton has parsed it."""
     parameters = config.get("parameters", {})
-    given = {
+    given: dict[str, Any] = {
         key: (SERVER_OPTIONS[key].scalar or int)(int(parameters[key]["string_value"]))
         for key in parameters.keys() & _PARAMETERS
     }
-    return replace(ServerOptions(device=device), **given)
+    return ServerOptions(device=device, **given)
 
 
 def _instance_group(backend: str, device: str | None) -> str:
