@@ -38,14 +38,18 @@ class Bundle:
     """An open bundle, whose files have been checked."""
 
     def __init__(
-        self, path: str | os.PathLike[str], only: Iterable[str] | None = None, mapped: bool = True
+        self,
+        path: str | os.PathLike[str],
+        only: Iterable[str] | None = None,
+        mapped: bool = True,
+        manifest: Manifest | None = None,
     ) -> None:
         """If `only` names some files, the others may be missing.
 
         Without `mapped`, the files are read directly, so they stay out of the system's page cache.
         """
         self.path = Path(path)
-        self.manifest = Manifest.read(self.path)
+        self.manifest = manifest or Manifest.read(self.path)
         names = list(self.manifest.files if only is None else only)
         # Sizes come first: they find most damage without reading gigabytes.
         for name in names:
@@ -68,9 +72,11 @@ class Bundle:
         _offered[self.path, self.is_mapped] = self
 
     @staticmethod
-    def take(path: str | os.PathLike[str], mapped: bool = True) -> "Bundle":
+    def take(
+        path: str | os.PathLike[str], mapped: bool = True, manifest: Manifest | None = None
+    ) -> "Bundle":
         """Returns the bundle that was offered for this path, or else opens it."""
-        return _offered.pop((Path(path), mapped), None) or Bundle(path, mapped=mapped)
+        return _offered.pop((Path(path), mapped), None) or Bundle(path, None, mapped, manifest)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

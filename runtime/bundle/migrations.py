@@ -4,11 +4,21 @@ A field that an older format merely lacks needs no migration: it takes its datac
 docs/bundle.md lists what each format changed.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from specc.models.architecture import Architecture
 from specc.runtime.bundle.contract import decoder_contract
+from specc.runtime.errors import SpeccError
+
+
+def migrate_record(record: dict[str, Any], read_commit: Callable[[], str | None]) -> None:
+    """A cached bundle's record once lacked its compiler and its commit. The manifest has that."""
+    if record.get("compiler") is None:
+        with suppress(SpeccError):
+            record["commit"] = read_commit()
 
 
 def migrate(manifest: dict[str, Any]) -> None:

@@ -18,17 +18,17 @@ _REMEDY = (
 
 
 class FileWatch:
-    """It follows the file and not its name, so renaming or removing a bundle does no harm."""
+    """Watches an open file and not its name, so renaming or removing a bundle does no harm."""
 
     def __init__(self, path: Path, is_intact: Callable[[], bool]) -> None:
         self._path = path
-        self._is_intact = is_intact  # slow
+        self._is_intact = is_intact  # It reads the whole file, so it is slow.
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._seen = os.fstat(self._descriptor)
 
     def require_unchanged(self) -> None:
-        """A write sets the file's time first, so a pass that ends with this has seen none of it."""
+        """Raises after a write. Writes set mtime first, so a pass before this call saw none."""
         now, seen = os.fstat(self._descriptor), self._seen
         is_written = now.st_size != seen.st_size or now.st_mtime_ns != seen.st_mtime_ns
         # A new link changes only ctime, but so does a copy that restores mtime.
@@ -39,7 +39,7 @@ class FileWatch:
 
 
 def name_in_bus_errors(path: Path, mapping: Bytes) -> None:
-    """If the file is cut short during a read, the process ends with a line in place of SIGBUS."""
+    """Makes a read of the truncated file end the process with a message, instead of SIGBUS."""
     if library := _library():
         line = f"specc: {path} was cut short or became unreadable while in use; {_REMEDY}\n"
         handle = library.specc_watch_mapping(mapping.ctypes.data, mapping.size, os.fsencode(line))
@@ -48,7 +48,7 @@ def name_in_bus_errors(path: Path, mapping: Bytes) -> None:
 
 @cache
 def _library() -> ctypes.CDLL | None:
-    """A GPU back end can run from a source tree, in which the library has not been built."""
+    """Loads the CPU library, if it is built. A GPU back end can run from source without it."""
     try:
         spec = importlib.util.find_spec(NATIVE_LIBRARY)
     except ModuleNotFoundError:
@@ -57,9 +57,7 @@ def _library() -> ctypes.CDLL | None:
         return None
     library = ctypes.CDLL(spec.origin)
     watch, forget = library.specc_watch_mapping, library.specc_forget_mapping
-    watch.restype, watch.argtypes = (
-        ctypes.c_void_p,
-        [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p],
-    )
+    watch.restype = ctypes.c_void_p
+    watch.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
     forget.restype, forget.argtypes = None, [ctypes.c_void_p]
     return library

@@ -26,7 +26,7 @@ def open_bundle(
     if manifest.world_size == 1:
         needs = replace(needs_of(manifest, manifest.models, cache), budget=budget)
         backend = open_backend(manifest.backend, needs, threads, device)
-        return Bundle.take(path, mapped=budget is None), backend
+        return Bundle.take(path, mapped=budget is None, manifest=manifest), backend
 
     if budget is not None:
         raise SpeccError("a distributed bundle takes no memory budget; give it more stages instead")

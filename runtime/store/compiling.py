@@ -1,4 +1,4 @@
-"""The compiler as the runtime sees it: a digest of its code, and the process that runs it."""
+"""Runs the compiler in a process of its own, and hashes its code to notice upgrades."""
 
 import json
 import os
@@ -18,21 +18,21 @@ from specc.runtime.store.recipe import Recipe
 from specc.runtime.system import child_environment
 
 _PACKAGE = Path(__file__).parents[2]
-_IDLE_FOLDERS = ("__pycache__", "tuning")  # they have no say in a bundle
+_IDLE_FOLDERS = ("__pycache__", "tuning")  # These do not affect a bundle.
 _RUNTIME_IMPORT = re.compile(rb"from specc\.(runtime\.[\w.]+) import")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompileJob:
     recipe: Recipe
-    output: str  # the folder above it is the job's own too
-    streams: bool = False  # whether the bundle may be larger than the memory
-    reason: str | None = None  # why a cached bundle is compiled again
-    kept_drafters: Sequence[str] = ()  # those of the bundle that goes on if this job fails
+    output: str  # The job owns the folder above it too.
+    streams: bool = False  # Whether the bundle may be larger than the memory.
+    reason: str | None = None  # Why a cached bundle is compiled again.
+    kept_drafters: Sequence[str] = ()  # The drafters of the bundle that stays if this job fails.
 
 
 def compiler_digest(package: Path = _PACKAGE) -> str:
-    """Of the compiler's and the models' files, and of the runtime's modules that they import."""
+    """Hashes the files of the compiler and the models, and the runtime modules they import."""
     contents = {}
     for top in ("compiler", "models"):
         for folder, subfolders, names in os.walk(package / top):
@@ -52,7 +52,7 @@ def require_compiler(source: str) -> None:
 
 
 def run_compiler(job: CompileJob) -> str:
-    """Returns a sentence about the drafters. Another process keeps torch out of this one."""
+    """Compiles in a child process, to keep torch out of this one. Returns a note on drafters."""
     arguments = json.dumps(asdict(job)), str(os.getpid())
     command = [sys.executable, "-m", "specc.compiler.on_demand", *arguments]
     # Standard input may hold the user's prompts.

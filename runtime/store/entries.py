@@ -10,6 +10,8 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from specc.runtime.bundle.manifest import Manifest
+from specc.runtime.bundle.migrations import migrate_record
 from specc.runtime.errors import SpeccError
 from specc.runtime.system import cache_folder
 
@@ -17,7 +19,7 @@ _RECORD = "record.json"
 
 
 class Failure(NamedTuple):
-    """A compile that was to replace the bundle."""
+    """A failed compile that should have replaced the cached bundle."""
 
     compiler: str
     commit: str | None
@@ -27,15 +29,15 @@ class Failure(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """The first release wrote only the fields that have no default."""
+    """Says how a cached bundle was made. A new field needs a default, for older records."""
 
     source: str
     fingerprint: str
-    drafting: str  # a sentence for the user
-    folder: str = "bundle"  # within the entry's
+    drafting: str  # A sentence that tells the user which drafters it has.
+    folder: str = "bundle"  # The bundle's folder, relative to the entry's.
     contents: str | None = None
-    compiler: str | None = None  # its digest
-    commit: str | None = None  # for a model from the hub
+    compiler: str | None = None  # The digest of the compiler's code.
+    commit: str | None = None  # Only a model from the hub has one.
     failure: Failure | None = None
 
 
@@ -49,11 +51,11 @@ class Entry:
 
     @property
     def record(self) -> Record | None:
-        """None, unless a compile has finished."""
+        """The entry's record, or None if no compile has finished."""
         with suppress(OSError, ValueError, TypeError):
-            stored = json.loads(
-                (self.folder / _RECORD).read_bytes()
-            )  # a later specc may add fields
+            stored = dict(json.loads((self.folder / _RECORD).read_bytes()))
+            migrate_record(stored, lambda: Manifest.read(self.folder / "bundle").target.revision)
+            # A later specc may have added fields.
             record = Record(**{f.name: stored[f.name] for f in fields(Record) if f.name in stored})
             return replace(record, failure=record.failure and Failure(*record.failure))
         return None
@@ -66,7 +68,7 @@ class Entry:
         return self.folder / record.folder
 
     def write(self, record: Record) -> None:
-        """With its lock held. This one rename moves every later start to the record's bundle."""
+        """Switches later starts to the record's bundle, in one rename. Hold the lock."""
         with (new := self.folder / f"{_RECORD}.new").open("w", encoding="utf-8") as file:
             json.dump(asdict(record), file)
             file.flush()
@@ -75,7 +77,7 @@ class Entry:
 
     @contextmanager
     def new_folder(self) -> Iterator[str]:
-        """With its lock held. Afterwards, only the bundle that the record names is left."""
+        """Names a folder for a new bundle, and then keeps only the recorded one. Hold the lock."""
         self._sweep()
         try:
             yield f"{secrets.token_hex(4)}/bundle"
@@ -83,7 +85,7 @@ class Entry:
             self._sweep()
 
     def _sweep(self) -> None:
-        """A process keeps the files that it has open. On Windows they stay until the next sweep."""
+        """Removes unrecorded bundles. Open files stay usable, and on Windows wait for next time."""
         if (record := self.record) is None:
             shutil.rmtree(self.folder, ignore_errors=True)
             return
@@ -92,15 +94,15 @@ class Entry:
                 shutil.rmtree(path, ignore_errors=True)
 
     def clear(self) -> None:
-        """With its lock held. The record goes first, so that no half of a bundle is ever used."""
+        """Removes the record first, so that half a bundle is never used. Hold the lock."""
         (self.folder / _RECORD).unlink(missing_ok=True)
         if self.folder.exists():
             shutil.rmtree(self.folder)
 
     @contextmanager
     def locked(self, wait: bool) -> Iterator[None]:
-        """Without `wait`, it raises `BusyError` if another process or thread has the lock."""
-        from filelock import FileLock, Timeout  # a slow import, which a cached start can spare
+        """Holds the entry's lock. Without `wait`, it raises `BusyError` if the lock is taken."""
+        from filelock import FileLock, Timeout  # A cached start skips this slow import.
 
         try:
             _root().mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The forms of a name on the Hugging Face hub, and the commit at which a branch or tag stands."""
+"""Recognises names on the Hugging Face hub, and resolves a branch or tag to its commit."""
 
 import re
 import threading
@@ -7,13 +7,13 @@ from contextlib import suppress
 from specc.runtime.limits import HUB_LOOKUP_SECONDS
 
 _WORD = r"\w[\w.-]*"
-REPOSITORY = re.compile(rf"{_WORD}(/{_WORD})?")  # the oldest models have no owner
+REPOSITORY = re.compile(rf"{_WORD}(/{_WORD})?")  # The oldest models have no owner.
 GGUF_ON_HUB = re.compile(rf"({_WORD}/{_WORD}):([\w.-]+)")
-_SHORTEST_COMMIT = 7  # digits, as git abbreviates one
+_SHORTEST_COMMIT = 7  # git abbreviates a commit to at least this many digits.
 
 
 def owner_of(name: str) -> str | None:
-    """Of `org/model` or `org/model:Q4_K_M`. Any other name has none."""
+    """Returns the `org` of `org/model` or `org/model:Q4_K_M`, and None for any other name."""
     is_on_hub = "/" in name and (REPOSITORY.fullmatch(name) or GGUF_ON_HUB.fullmatch(name))
     return name.partition("/")[0] if is_on_hub else None
 
@@ -23,7 +23,7 @@ def names_commit(revision: str, commit: str) -> bool:
 
 
 def current_commit(source: str, revision: str) -> str | None:
-    """None if the hub does not say in time. A thread asks, since no timeout covers DNS."""
+    """Returns None if the hub is too slow. A thread asks, since no timeout covers DNS."""
     try:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url, model_info
     except ImportError:
@@ -31,11 +31,11 @@ def current_commit(source: str, revision: str) -> str | None:
     answers: list[str | None] = []
 
     def ask() -> None:
-        with suppress(Exception):  # the hub's client raises its HTTP library's errors too
+        with suppress(Exception):  # The hub's client raises its HTTP library's errors too.
             if gguf := GGUF_ON_HUB.fullmatch(source):
                 info = model_info(gguf[1], revision=revision, timeout=HUB_LOOKUP_SECONDS)
                 answers.append(info.sha)
-            else:  # the config's commit, which is the one that the compiler takes
+            else:  # The compiler takes the commit of the config.
                 url = hf_hub_url(source, "config.json", revision=revision)
                 answers.append(get_hf_file_metadata(url, timeout=HUB_LOOKUP_SECONDS).commit_hash)
 

@@ -27,7 +27,7 @@ class ModelChoice:
     weights: str | None = None
 
     def locate(self, hardware: Hardware, announce: Announce, warn: Announce | None = None) -> Path:
-        """`warn` hears, in place of `announce`, that a cached bundle may be out of date."""
+        """Returns the bundle's path, compiling it if needed. `warn` is told if it may be stale."""
         if not is_source(self.name):
             settings = ("draft", "no_draft", "revision", "weights")
             if (given := [*filter(vars(self).get, settings)]) and Path(self.name).exists():
@@ -48,11 +48,11 @@ class ModelChoice:
 
     @cached_property
     def _found(self) -> dict[str, Found]:
-        """A command may locate its model several times, but asks the hub and the disk once."""
+        """The bundles found so far, so that a command asks the hub and the disk only once."""
         return {}
 
     def _recipe(self, hardware: Hardware) -> Recipe:
-        checked_threads(hardware.threads)  # now, rather than after minutes of compiling
+        checked_threads(hardware.threads)  # Bad values are refused before minutes of compiling.
         parse_budget(hardware.memory_budget)
         if on_gpu := gpu_index(hardware.device) is not None:
             require_driver()

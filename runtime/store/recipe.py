@@ -25,23 +25,23 @@ TEXT_FILES = [
 SETTINGS_FILES = ["config.json", "adapter_config.json", *TEXT_FILES]
 SHARD_INDEX = "model.safetensors.index.json"
 GGUF_PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.gguf)", re.I)
-_KEY_SEED = 7  # users' caches hold keys that were made with it, so it never changes
+_KEY_SEED = 7  # Users' caches hold keys that were made with it, so it never changes.
 _MODEL_SUFFIXES = (".onnx", ".gguf")
 
 
 def is_source(name: Location) -> bool:
-    """Anything else is taken for a bundle, and refused as one."""
+    """Whether the name is a model to compile. Any other is opened, or refused, as a bundle."""
     path = Path(name)
     if os.path.isdir(path):  # noqa: PTH112 (it does not raise for a name that is too long)
         return (path / "config.json").is_file() and not _has_manifest(path)
     if path.suffix.lower() in _MODEL_SUFFIXES:
         return path.is_file() or ":" in path.name
     owner = isinstance(name, str) and owner_of(name)
-    return bool(owner and not Path(owner).is_dir())  # or else it is a mistyped path
+    return bool(owner and not Path(owner).is_dir())  # If that folder exists, it is a mistyped path.
 
 
 def gguf_parts(name: str) -> list[str]:
-    """The names of all parts of the model that this file belongs to, in order."""
+    """Returns the names of all parts of the model that this file belongs to, in order."""
     if not (part := GGUF_PART.fullmatch(name)):
         return [name]
     stem, count, suffix = part.groups()
@@ -67,7 +67,7 @@ class Recipe:
 
     @property
     def absolute(self) -> "Recipe":
-        """The same from any working directory."""
+        """The recipe with absolute paths, so that it is the same in any working directory."""
         source, *drafts = (
             str(Path(name).resolve()) if Path(name).exists() else name
             for name in (self.source, *self.drafts)
@@ -76,17 +76,17 @@ class Recipe:
 
     @property
     def key(self) -> str:
-        """A folder's name."""
+        """The name of the recipe's folder in the cache."""
         content = json.dumps([_KEY_SEED, asdict(self.absolute)]).encode()
         label = re.sub(r"[^A-Za-z0-9_.]+", "-", Path(self.absolute.source).name)
         return f"{label.lstrip('-.'):.60}-{xxhash.xxh3_64_hexdigest(content)[:12]}"
 
     def fingerprint(self) -> str:
-        """It changes when a source on the disk does."""
+        """Hashes the sizes and times of the sources' files, so that it changes when they do."""
         return self._digest(_stamp)
 
     def contents(self) -> str:
-        """Slower than `fingerprint`, but it comes back when an edit of a setting is undone."""
+        """Like `fingerprint`, but reads the settings files, so that undoing an edit restores it."""
         return self._digest(_content_of_settings)
 
     def _digest(self, facts_of: Callable[[Path], tuple[object, ...]]) -> str:
@@ -106,7 +106,7 @@ def _content_of_settings(path: Path) -> tuple[int, int]:
 
 
 def _files_of(source: Path) -> Iterator[Path]:
-    """Not all that lies near, or an unrelated file would cause a compile."""
+    """Yields only the source's own files, so that an unrelated neighbour causes no compile."""
     if source.is_dir():
         weights = {*source.glob("*.safetensors*"), *_shards_in(source)}
         settings = (path for pattern in SETTINGS_FILES for path in source.glob(pattern))
@@ -120,7 +120,7 @@ def _files_of(source: Path) -> Iterator[Path]:
 
 
 def _shards_in(folder: Path) -> set[Path]:
-    """They can have any names. It is the compiler that refuses a bad index."""
+    """Returns the shards that the index names. A bad index is left for the compiler to refuse."""
     try:
         index = json.loads((folder / SHARD_INDEX).read_bytes())
         return {folder / name for name in set(index["weight_map"].values())}

@@ -1,13 +1,12 @@
 """Decides whether a cached bundle is still the right one, and compiles another if it is not."""
 
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 from specc.runtime.bundle.files import Bundle
-from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.errors import DamagedError, SpeccError
 from specc.runtime.limits import RECOMPILE_RETRY_HOURS
 from specc.runtime.store import compiling, hub
@@ -16,19 +15,19 @@ from specc.runtime.store.recipe import Announce, Recipe
 
 
 class Found(NamedTuple):
-    bundle: Bundle  # open, so its checksums are right
+    bundle: Bundle  # It is open, so its checksums are right.
     record: Record
-    warning: str | None = None  # why it may be out of date
+    warning: str | None = None  # Why it may be out of date.
 
 
 class _Verdict(NamedTuple):
-    usable: Found | None  # which goes on if no better one can be had
-    reason: str | None  # why the cached bundle should be replaced
-    commit: str | None  # that a new bundle must have
+    usable: Found | None  # The cached bundle, which is used if no better one can be had.
+    reason: str | None  # Why the cached bundle should be replaced.
+    commit: str | None  # The commit that a new bundle must have.
 
 
 class Refresh:
-    """One start's dealings with the cache. `streams` says that the bundle must not be mapped."""
+    """Finds or compiles one recipe's bundle. With `streams`, the bundle is not memory-mapped."""
 
     def __init__(self, recipe: Recipe, streams: bool, announce: Announce) -> None:
         self._recipe = recipe
@@ -46,7 +45,7 @@ class Refresh:
             compiling.require_compiler(self._recipe.source)
             with ExitStack() as held:
                 self._lock(held)
-                if (latest := self._entry.record) != record:  # another process has been at work
+                if (latest := self._entry.record) != record:  # Another process has changed it.
                     verdict = self._judge(latest)
                 return self._settled(verdict) or self._compile(verdict)
         except (SpeccError, OSError) as error:
@@ -62,9 +61,6 @@ class Refresh:
         if record is None:
             return _Verdict(None, None, None)
         path, commit = self._entry.bundle_of(record), record.commit
-        if record.compiler is None:  # such a record does not hold the commit
-            with suppress(SpeccError):
-                commit = Manifest.read(path).target.revision
         wanted, warning = self._wanted_commit(commit)
         if not self._is_of_these_files(record):
             return _Verdict(None, "its files have changed", wanted)
@@ -83,7 +79,7 @@ class Refresh:
         return record.fingerprint == recipe.fingerprint() or record.contents == recipe.contents()
 
     def _wanted_commit(self, commit: str | None) -> tuple[str | None, str | None]:
-        """With a warning, if a branch or tag may have moved unseen."""
+        """Returns the commit to run, and a warning if a branch or tag may have moved unseen."""
         revision = self._recipe.revision
         if not (revision and commit) or hub.names_commit(revision, commit):
             return commit, None
@@ -96,7 +92,7 @@ class Refresh:
         return hub.current_commit(self._recipe.source, str(self._recipe.revision))
 
     def _settled(self, verdict: _Verdict) -> Found | None:
-        """The bundle to run, unless a compile is due."""
+        """Returns the bundle to run, or None if a compile is due."""
         usable, reason, commit = verdict
         if not (usable and reason):
             return usable
@@ -124,6 +120,7 @@ class Refresh:
         recipe, entry, usable = self._recipe, self._entry, verdict.usable
         # These come first, so that a file that changes during the compile is not missed.
         fingerprint, contents = recipe.fingerprint(), recipe.contents()
+        kept = [model.name for model in usable.bundle.manifest.drafters] if usable else []
         try:
             with entry.new_folder() as folder:
                 job = compiling.CompileJob(
@@ -131,9 +128,7 @@ class Refresh:
                     output=str(entry.folder / folder),
                     streams=self._streams,
                     reason=verdict.reason,
-                    kept_drafters=[m.name for m in usable.bundle.manifest.drafters]
-                    if usable
-                    else [],
+                    kept_drafters=kept,
                 )
                 drafting = compiling.run_compiler(job)
                 bundle = Bundle(job.output, mapped=not self._streams)
