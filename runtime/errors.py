@@ -1,25 +1,27 @@
+"""The errors that specc raises."""
+
 import logging
 from pathlib import Path
 
 
 class SpeccError(Exception):
-    """Something that the user can put right. The message names the cause and the remedy."""
+    """A problem that the user can fix. The message names the cause and the remedy."""
 
 
 class PromptTooLongError(SpeccError):
-    """A chat can go on without its oldest turns."""
+    """The prompt does not fit in the context. A chat can drop its oldest turns and retry."""
 
 
 class QueueFullError(SpeccError):
-    """The same request may succeed later."""
+    """The queue is full. The same request may succeed later."""
 
 
 class RequestFailedError(SpeccError):
-    """A request could not go on. The model, and all other requests, can."""
+    """One request has failed. The model and all other requests go on."""
 
 
 class UnknownOptionError(SpeccError, TypeError):
-    """Python raises a TypeError for an unknown keyword, and some callers expect one."""
+    """An option has an unknown name. It is a TypeError too, as for any unknown keyword."""
 
 
 class UnavailableError(SpeccError):
@@ -27,7 +29,7 @@ class UnavailableError(SpeccError):
 
 
 class DamagedError(SpeccError):
-    """A bundle's file is not as it was written. The cache mends that, so it needs no remedy."""
+    """A bundle's file is damaged. `cause` omits the remedy, since the cache mends its own."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(cause)
@@ -42,7 +44,7 @@ def damaged(path: Path, how: str) -> SpeccError:
 
 
 def as_failure(error: BaseException) -> SpeccError:
-    """A new error, since the old one's traceback would keep the request's memory."""
+    """Makes a fresh error to raise, since the old one's traceback keeps the request in memory."""
     if isinstance(error, SpeccError):
         return type(error)(*error.args)
     logging.getLogger("specc").error("a request failed", exc_info=error)

@@ -10,14 +10,14 @@ from specc.runtime.errors import SpeccError
 
 
 def install_line(extra: str) -> str:
-    """By name alone, pip could fetch somebody else's package."""
+    """Returns a pip command with specc's own URL, since the bare name could be another package."""
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
     installed = next(iter(metadata.distributions(name="specc")), None)
     origin = json.loads((installed and installed.read_text("direct_url.json")) or "{}")
     url = origin.get("url")
     if vcs := origin.get("vcs_info"):
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
-        url = url.replace("file:///", "file://localhost/")  # older pips insist on a host
+        url = url.replace("file:///", "file://localhost/")  # Older pips insist on a host.
     editable = "-e " if origin.get("dir_info", {}).get("editable") else ""
     requirement = f"specc[{extra}] @ {url}" if url else f"specc[{extra}]"
     return f'{python} -m pip install {editable}"{requirement}"'

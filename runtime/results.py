@@ -1,4 +1,4 @@
-"""What a request returns."""
+"""The types in which a request returns its answer and its statistics."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,26 +8,26 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterStats:
-    proposed: int  # nodes of its own that the target scored
-    won: int  # tokens of the answer; one that several drafters proposed counts for one of them
-    skipped_steps: int  # steps in which it was not asked, because it would not have paid
+    proposed: int  # The number of its nodes that the target scored.
+    won: int  # The answer's tokens that it drafted. Each token counts for one drafter only.
+    skipped_steps: int  # The steps in which it was not asked, because it would not have paid.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
     prompt_tokens: int
     new_tokens: int
-    # Passes of the target that gave tokens. The prompt's last pass is one: it gives the first.
+    # The target's passes that gave tokens. The last pass of the prefill gives the first token.
     target_steps: int
-    # From leaving the queue until the first token, and from there on, however slow the caller is.
+    # The times from the queue to the first token, and from there on. A slow reader adds nothing.
     prefill_seconds: float
     decode_seconds: float
-    drafted_nodes: int  # scored by the target, over all steps
+    drafted_nodes: int  # The nodes that the target scored, over all steps.
     drafters: dict[str, DrafterStats]
-    cached_tokens: int = 0  # of the prompt, which were in the cache and so needed no prefill
+    cached_tokens: int = 0  # The prompt's tokens that were cached, and so needed no prefill.
     queued_seconds: float = 0.0
-    mask_seconds: float = 0.0  # finding the tokens that a grammar allows
-    reasoning_tokens: int = 0  # of the new ones, if the thinking was split off
+    mask_seconds: float = 0.0  # The time spent on finding the tokens that a grammar allows.
+    reasoning_tokens: int = 0  # The new tokens that are thinking, if that was split off.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class ToolCall:
 
 @dataclass(frozen=True, kw_only=True)
 class Delta:
-    """What is new in a stream. Thinking comes first, and a tool call comes whole."""
+    """The next piece of a stream. Thinking comes first, and a tool call comes whole."""
 
     text: str = ""
     reasoning: str = ""
@@ -66,7 +66,7 @@ class Result:
     token_ids: list[int]
     finish_reason: FinishReason
     stats: Stats
-    logprobs: list[TokenLogprobs] | None = None  # one for each of token_ids, if asked for
-    prompt_logprobs: list[TokenLogprobs] | None = None  # from the prompt's second token on
-    reasoning: str | None = None  # if the model thought, and that was split from the text
-    tool_calls: list[ToolCall] | None = None  # a list, if the request had tools
+    logprobs: list[TokenLogprobs] | None = None  # If requested, there is one for each token.
+    prompt_logprobs: list[TokenLogprobs] | None = None  # They begin at the prompt's second token.
+    reasoning: str | None = None  # The model's thinking, if it was split from the text.
+    tool_calls: list[ToolCall] | None = None  # It is a list if the request had tools.

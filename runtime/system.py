@@ -29,7 +29,7 @@ if sys.platform != "win32":
 
 Bytes = NDArray[np.uint8]
 CUDA_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-BLOCK = 4096  # direct reads need offsets, sizes and addresses in multiples of it
+BLOCK = 4096  # Direct reads need offsets, sizes and addresses that are multiples of this.
 _CHUNK = 8 << 20
 _MACOS_OPEN_MAX = 10_240
 
@@ -40,7 +40,7 @@ def cache_folder() -> Path:
 
 
 def child_environment() -> dict[str, str]:
-    """For another Python that imports what this one does, and nothing from its own folder."""
+    """Returns the environment in which a child Python imports exactly what this one does."""
     paths = os.pathsep.join(filter(None, sys.path))
     return {**os.environ, "PYTHONPATH": paths, "PYTHONSAFEPATH": "1"}
 
@@ -51,7 +51,7 @@ def after_fork(in_child: Callable[[], object]) -> None:
 
 
 class ForkSafeLock:
-    """For a module's own lock. A child finds it free, since it lacks the thread that held it."""
+    """A lock that is free again in a forked child, which lacks the thread that held it."""
 
     def __init__(self) -> None:
         self._renew()
@@ -68,10 +68,10 @@ class ForkSafeLock:
 
 
 def raise_descriptor_limit(wanted: int) -> int:
-    """Returns how many files the process may then have open, up to that."""
+    """Raises the limit of open files towards `wanted`, and returns how much of it is allowed."""
     if sys.platform == "darwin":
         wanted = min(wanted, _MACOS_OPEN_MAX)
-    if sys.platform != "win32":  # whose sockets are not descriptors
+    if sys.platform != "win32":  # Windows does not count sockets as descriptors.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
         if soft != resource.RLIM_INFINITY and soft < wanted:
@@ -86,8 +86,8 @@ def cpu_has_bf16() -> bool:
 
 
 def processor_name(root: Path = Path("/")) -> str:
-    """With x86's family and model, since a virtual machine may give little more than the maker."""
-    with suppress(OSError, KeyError):  # another system, or Arm
+    """Names the CPU with x86's family and model, since a virtual machine may show little else."""
+    with suppress(OSError, KeyError):  # Only Linux on x86 has these fields.
         lines = (root / "proc/cpuinfo").read_text()
         facts = dict(re.findall(r"^(.+?)\s*: (.*)", lines, re.MULTILINE))
         return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
@@ -95,13 +95,13 @@ def processor_name(root: Path = Path("/")) -> str:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Those that it may run on, or fewer if a container's quota would not pay for them all."""
+    """Counts the cores that the process may run on, or fewer under a container's CPU quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([allowed or 1, *map(ceil, _quotas(root))])
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """In cores: of the process's control groups, and of those above them."""
+    """Yields the CPU quotas, in cores, of the process's cgroups and of their ancestors."""
     try:
         memberships = (root / "proc/self/cgroup").read_text(errors="surrogateescape").splitlines()
     except OSError:
@@ -117,7 +117,7 @@ def _quotas(root: Path) -> Iterator[float]:
         group = Path(path.lstrip("/"))
         # A container may see its own group at the mount point, and nothing at the full path.
         for level in (group, *group.parents):
-            with suppress(OSError, ValueError):  # no such group, or a quota of "max"
+            with suppress(OSError, ValueError):  # The group is missing, or its quota is "max".
                 text = " ".join((root / mount / level / name).read_text() for name in files)
                 quota, period = map(int, text.split())
                 if quota > 0:
@@ -126,7 +126,7 @@ def _quotas(root: Path) -> Iterator[float]:
 
 def available_memory() -> int:
     available = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # no container, or one without a limit
+    with suppress(OSError, ValueError):  # There is no container, or it has no limit.
         available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return available
 
@@ -136,12 +136,12 @@ def resident_memory(process: int | None = None) -> int:
 
 
 def peak_memory(process: int | None = None) -> int:
-    """Resident bytes, which psutil does not track on Linux; 0 if they are unknown."""
+    """Returns the peak resident bytes, or 0 if unknown. psutil does not track them on Linux."""
     if sys.platform == "win32":
         with suppress(psutil.Error):
             return int(psutil.Process(process).memory_info().peak_wset)
         return 0
-    if sys.platform == "darwin":  # which counts bytes, and tells only a process's own peak
+    if sys.platform == "darwin":  # macOS counts bytes, and tells only a process's own peak.
         own = _own_usage("ru_maxrss")
         with suppress(psutil.Error):
             return resident_memory(process) if process else own
@@ -149,7 +149,7 @@ def peak_memory(process: int | None = None) -> int:
     status = Path(f"/proc/{process or 'self'}/status").read_text()
     if words := status.partition("\nVmHWM:")[2].split():
         return int(words[0]) * 1024
-    # For sandboxes without that line. Elsewhere this would count the parent's peak too.
+    # Some sandboxes lack that line. This is only a fallback, since it counts the parent's peak too.
     return 0 if process else _own_usage("ru_maxrss") * 1024
 
 
@@ -179,7 +179,7 @@ def kill_with_children(pid: int) -> None:
 
 
 def wait_for_exit(pid: int) -> None:
-    """Of any process, even one whose own parent has yet to collect its status."""
+    """Waits until any process ends, even if its parent has yet to collect its status."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
@@ -187,7 +187,7 @@ def wait_for_exit(pid: int) -> None:
 
 
 def allocate(size: int, huge_pages: bool = True) -> Bytes:
-    """Zeros in whole blocks, which take memory only where they have been written."""
+    """Returns zeros in whole blocks, which take memory only where they have been written."""
     size = size + -size % BLOCK or BLOCK
     if sys.platform == "win32":
         return _as_bytes(mmap.mmap(-1, size), huge_pages)
@@ -202,7 +202,7 @@ def release(memory: Bytes, extent: range) -> None:
     )
     if start >= stop:
         return
-    if sys.platform == "win32":  # unlocking pages that were not locked takes them out of memory
+    if sys.platform == "win32":  # Unlocking pages that were not locked takes them out of memory.
         address = ctypes.c_void_p(memory.ctypes.data + start)
         ctypes.windll.kernel32.VirtualUnlock(address, ctypes.c_size_t(stop - start))
     else:
@@ -211,7 +211,7 @@ def release(memory: Bytes, extent: range) -> None:
 
 
 def map_file(path: Path) -> Bytes:
-    """Read-only. It stays mapped for as long as any view of it lives."""
+    """Maps a file read-only. It stays mapped for as long as any view of it lives."""
     if not path.stat().st_size:
         return np.empty(0, np.uint8)
     with path.open("rb") as file:
@@ -220,13 +220,13 @@ def map_file(path: Path) -> Bytes:
 
 def _as_bytes(memory: mmap.mmap, huge_pages: bool) -> Bytes:
     if sys.platform == "linux" and huge_pages:
-        with suppress(AttributeError, OSError):  # a hint, which some kernels lack
+        with suppress(AttributeError, OSError):  # It is only a hint, which some kernels lack.
             memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8)
 
 
 class DirectFile:
-    """Reads straight from the disk, and leaves nothing in the page cache. Windows does cache it."""
+    """Reads a file straight from the disk, bypassing the page cache, except on Windows."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -236,7 +236,7 @@ class DirectFile:
         self._size = os.fstat(self._descriptor).st_size
 
     def read(self, extent: range, buffer: Bytes | None = None) -> Bytes:
-        """Into the start of a buffer from `allocate`, which it may fill up to a whole block."""
+        """Reads into the start of a buffer from `allocate`, and may fill it to a whole block."""
         size = len(extent)
         buffer = allocate(size) if buffer is None else buffer
         blocks, done = buffer.data[: size + -size % BLOCK], 0
@@ -249,7 +249,7 @@ class DirectFile:
         return buffer[:size]
 
     def chunks(self) -> Iterator[Bytes]:
-        """The whole file. Each chunk lasts until the next."""
+        """Yields the whole file. Each chunk is valid only until the next."""
         buffer = allocate(_CHUNK)
         for start in range(0, self._size, _CHUNK):
             yield self.read(range(start, min(start + _CHUNK, self._size)), buffer)
@@ -263,14 +263,14 @@ class DirectFile:
 
 
 def _open_uncached(path: Path) -> tuple[int, bool]:
-    """Its descriptor, and whether what is read must be evicted from the page cache afterwards."""
+    """Returns a descriptor, and whether each read must be evicted from the page cache by hand."""
     if sys.platform == "win32":
         return os.open(path, os.O_RDONLY | os.O_BINARY), False
     if sys.platform == "darwin":
         fcntl.fcntl(descriptor := os.open(path, os.O_RDONLY), fcntl.F_NOCACHE, 1)
         return descriptor, False
-    with suppress(OSError):  # the file system may lack it
+    with suppress(OSError):  # The file system may lack O_DIRECT.
         return os.open(path, os.O_RDONLY | os.O_DIRECT), False
     descriptor = os.open(path, os.O_RDONLY)
-    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # no reading ahead
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # This turns off read-ahead.
     return descriptor, True

@@ -13,7 +13,7 @@ _threads: weakref.WeakSet[Thread] = weakref.WeakSet()
 
 
 def start_thread(work: Callable[[], object], name: str) -> Thread:
-    """Its owner must end its work at exit, in a handler that is registered after this module's."""
+    """Starts a thread. Its owner must end its work at exit, in a handler registered after ours."""
     thread = Thread(target=work, name=name, daemon=True)
     thread.start()
     _threads.add(thread)
