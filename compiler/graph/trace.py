@@ -1,17 +1,16 @@
 """Traces the decoder into an ONNX graph that follows the engine contract."""
 
-import logging
-import warnings
 from collections.abc import Container, Sequence
-from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor
 
+from specc.compiler.graph.symbols import Recorder, Symbol
 from specc.compiler.sources.base import Source
 from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.compiler.sources.onnx.exported import ExportedSource
@@ -34,8 +33,6 @@ from specc.runtime.errors import SpeccError
 IR_VERSION, OPSET = 11, 23
 DOMAIN = "specc"
 
-_EXAMPLE_SIZE = 3  # torch.export would take a size of 0 or 1 for a constant.
-
 
 class _OnnxOperators(Operators):
     """Emits a node in specc's domain for each operator that standard ONNX lacks.
@@ -43,23 +40,25 @@ class _OnnxOperators(Operators):
     The others trace to standard nodes. Each updated state replaces the old one in `tensors`.
     """
 
-    def __init__(self, tensors: Tensors, contract: Contract) -> None:
+    def __init__(self, tensors: Tensors, contract: Contract, recorder: Recorder) -> None:
         super().__init__(tensors)
-        self._contract = contract
+        self._contract, self._recorder = contract, recorder
 
     def experts(
         self, rows: Rows, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
     ) -> Tensor:
         spec, inputs = experts.spec, [value_of(rows), router_logits, *experts.parameters()]
         routing = {"chosen": spec.chosen, "normalize": int(spec.normalize)}
-        return plus(residual, _node("Experts", inputs, **routing, activation=spec.activation))
+        return plus(residual, self._node("Experts", inputs, **routing, activation=spec.activation))
 
     def head_norms(self, qkv: Tensor, norms: HeadNorms) -> Tensor:
         (heads, kv_heads, _), inputs = norms.spec.head_counts, [qkv, *norms.parameters()]
-        return _node("HeadNorms", inputs, heads=heads, kv_heads=kv_heads, epsilon=norms.epsilon)
+        return self._node(
+            "HeadNorms", inputs, heads=heads, kv_heads=kv_heads, epsilon=norms.epsilon
+        )
 
     def softcap(self, values: Tensor, cap: float) -> Tensor:
-        return _node("Softcap", [values], cap=cap)
+        return self._node("Softcap", [values], cap=cap)
 
     def attention(self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec) -> Tensor:
         cache = self._contract.by_layer(KV_PAGES)[spec.cache_layer]
@@ -69,7 +68,7 @@ class _OnnxOperators(Operators):
         attributes = {name: getattr(spec, name) for name in names}
         attributes |= {"softcap": spec.softcap} if spec.softcap else {}
         if spec.shares_kv:
-            return _node("SharedAttention", inputs, **attributes)
+            return self._node("SharedAttention", inputs, **attributes)
         return self._updating("TreeAttention", inputs, attributes, qkv, spec.width, [cache])
 
     def causal_conv(self, rows: Tensor, conv: CausalConv) -> Tensor:
@@ -81,12 +80,12 @@ class _OnnxOperators(Operators):
         return self._recurrent(rule, [qkv, gates], attributes, width)
 
     def split(self, rows: Tensor, parts: int) -> Sequence[Tensor]:
-        """The exporter would emit a sequence type for `chunk`, and TensorRT has none."""
         shapes = [[rows.shape[0], rows.shape[1] // parts]] * parts
-        attributes: dict[str, Any] = {"axis": 1, "num_outputs": parts}
-        return torch.onnx.ops.symbolic_multi_out(
-            "Split", [rows], attributes, dtypes=[rows.dtype] * parts, shapes=shapes
-        )
+        return self._recorder.nodes("Split", [rows], shapes, axis=1, num_outputs=parts)
+
+    def _node(self, op_type: str, inputs: list[Tensor], **attributes: Any) -> Tensor:
+        result: Tensor = self._recorder.node(f"{DOMAIN}::{op_type}", inputs, **attributes)
+        return result
 
     def _recurrent(
         self, module: Recurrence, rows: list[Tensor], attributes: dict[str, Any], width: int
@@ -105,55 +104,24 @@ class _OnnxOperators(Operators):
         states: list[str],
     ) -> Tensor:
         """Emits a node whose outputs are `width` numbers for each row, and the updated states."""
-        before = [self.tensors[name] for name in states]
-        result, *after = torch.onnx.ops.symbolic_multi_out(
-            f"{DOMAIN}::{op_type}",
-            inputs,
-            attributes,
-            dtypes=[rows.dtype, *(state.dtype for state in before)],
-            shapes=[[rows.shape[0], width], *(state.shape for state in before)],
-            version=1,
-        )
-        self.tensors.update(zip(states, after, strict=True))
-        return result
-
-
-def _node(op_type: str, inputs: list[Tensor], **attributes: Any) -> Tensor:
-    """Emits a node whose output has the type and shape of its first input."""
-    name, like = f"{DOMAIN}::{op_type}", inputs[0]
-    return torch.onnx.ops.symbolic(
-        name, inputs, attributes, dtype=like.dtype, shape=like.shape, version=1
-    )
-
-
-class _Traced(torch.nn.Module):
-    def __init__(self, decoder: Decoder, contract: Contract) -> None:
-        super().__init__()
-        self.contract = contract
-        self.decoder = decoder
-
-    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        named = dict(zip(self.contract.graph_inputs, inputs, strict=True))
-        operators = _OnnxOperators(named, self.contract)
-        outputs = self.decoder(named, operators)
-        states = [operators.tensors[name] for name in self.contract.states]
-        return [*(outputs[name] for name in self.contract.outputs), *states]
+        shapes = [(rows.shape[0], width), *(self.tensors[name].shape for name in states)]
+        op_type = f"{DOMAIN}::{op_type}"
+        outputs: list[Tensor] = self._recorder.nodes(op_type, inputs, shapes, **attributes)
+        self.tensors.update(zip(states, outputs[1:], strict=True))
+        return outputs[0]
 
 
 def graph_of(source: Source) -> ir.Model:
     """Returns a new copy of a source's graph. Its fp32 weights are read only when asked for."""
     if isinstance(source, ExportedSource):
         return source.model.clone()
-    architecture, read_weight = source.architecture, source.open_weights()
-    # Neither the family's name nor its rope shapes the graph, so these models can share a trace.
-    architecture = replace(architecture, family="", rope_theta=None)
+    read_weight = source.open_weights()
     head = (source.design, len(source.head_tokens)) if isinstance(source, HeadSource) else (None, 0)
-    model = _export_without_weights(architecture, *head).clone()
-    for value in list(model.graph.initializers.values()):
-        assert value.name is not None and value.shape is not None
-        value.name = value.name.removeprefix("decoder.")
-        read = partial(lambda name: ir.Tensor(read_weight(name).numpy()), value.name)
-        value.const_value = ir.LazyTensor(read, ir.DataType.FLOAT, value.shape, name=value.name)
+    model = _trace(source.architecture, *head)
+    for name, value in model.graph.initializers.items():
+        assert value.shape is not None
+        read = partial(lambda name: ir.Tensor(read_weight(name).numpy()), name)
+        value.const_value = ir.LazyTensor(read, ir.DataType.FLOAT, value.shape, name=name)
     return model
 
 
@@ -166,40 +134,26 @@ def require_runnable(graph: ir.Graph, operators: Container[tuple[str, str]], bac
             )
 
 
-@lru_cache(maxsize=64)
-def _export_without_weights(
-    architecture: Architecture, head: DraftHead | None, scored_tokens: int
-) -> ir.Model:
+def _trace(architecture: Architecture, head: DraftHead | None, scored_tokens: int) -> ir.Model:
     contract = decoder_contract(architecture, head_tokens=range(scored_tokens))
     if head:
         contract = as_draft_head(contract, architecture.hidden_size, head)
-    specs = contract.graph_inputs.values()
-    dims = {n: torch.export.Dim(n) for spec in specs for n in spec.shape if isinstance(n, str)}
-    sizes = dict.fromkeys(dims, _EXAMPLE_SIZE)
-    examples = [torch.empty(s.resolve(sizes), dtype=getattr(torch, s.dtype)) for s in specs]
-    dynamic = [{i: dims[n] for i, n in enumerate(s.shape) if isinstance(n, str)} for s in specs]
     with torch.device("meta"):
         decoder = make_head(architecture, head, scored_tokens) if head else Decoder(architecture)
-        module = _Traced(decoder, contract).eval()
-    module.to_empty(device="cpu")  # The weights are never touched, so they take no memory.
-    # The exporter's notices are about its own internals and optional packages.
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        program = torch.onnx.export(
-            module,
-            (examples,),
-            dynamic_shapes=(dynamic,),
-            input_names=list(contract.graph_inputs),
-            output_names=list(contract.graph_outputs),
-            opset_version=OPSET,
-            optimize=False,
-            verbose=False,
-        )
-    assert program is not None
-    model: ir.Model = program.model
-    model.ir_version = IR_VERSION
-    passes.ClearMetadataAndDocStringPass()(model)  # Its stack traces hold absolute paths.
-    for value in model.graph.initializers.values():
-        value.const_value = None
+    inputs = {
+        name: ir.val(name, ir.DataType.from_numpy(np.dtype(spec.dtype)), spec.shape)
+        for name, spec in contract.graph_inputs.items()
+    }
+    opsets = {"": OPSET, DOMAIN: 1}
+    graph = ir.Graph([*inputs.values()], [], nodes=[], opset_imports=opsets, name="main_graph")
+    recorder = Recorder(graph, decoder)
+    symbols: dict[str, Any] = {name: Symbol(recorder, value) for name, value in inputs.items()}
+    operators = _OnnxOperators(symbols, contract, recorder)
+    results = decoder(symbols, operators)
+    results |= {state.output: operators.tensors[name] for name, state in contract.states.items()}
+    for name in contract.graph_outputs:
+        results[name].value.name = name
+        graph.outputs.append(results[name].value)
+    model = ir.Model(graph, ir_version=IR_VERSION, producer_name="specc")
+    passes.RemoveUnusedNodesPass()(model)
     return model

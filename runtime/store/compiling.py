@@ -46,7 +46,7 @@ def compiler_digest(package: Path = _PACKAGE) -> str:
 
 
 def require_compiler(source: str) -> None:
-    for module in ("torch", "transformers", "onnxscript"):
+    for module in ("torch", "transformers", "onnx_ir"):
         if not find_spec(module):
             raise extras.missing("compile", f"compiling {source}", module)
 
