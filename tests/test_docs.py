@@ -14,6 +14,8 @@ import pytest
 
 from specc.compiler.bundling import compile_bundle
 from specc.compiler.export import export
+from specc.runtime.execution.pages import PagePool
+from specc.runtime.execution.sequence import NO_PARENT, KvSequence
 from specc.tools.bench.processes import SPECC, free_ports, start_server
 from specc.tools.bench.recurrent import write_random_qwen
 from specc.tools.cli.program import cli
@@ -24,10 +26,11 @@ from support.reports import printed
 from support.services.serving import in_triton
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")]
+PAGES += sorted(ROOT.glob("docs/*.md"))
 TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
-# These need a GPU, the CUDA toolkit or a network of their own, so they are only parsed.
-PARSED_ONLY = ("--backend tensorrt", "specc build-plugins", "ip netns")
+# These need a GPU or the CUDA toolkit, so they are only parsed.
+PARSED_ONLY = ("--backend tensorrt", "specc build-plugins")
 
 
 def blocks_of(page):
@@ -96,7 +99,7 @@ class Reader:
         parsed_only = any(sign in block for sign in PARSED_ONLY)
         with ExitStack() as servers:
             for line in block.replace("\\\n", "").splitlines():
-                words = shlex.split(line.removesuffix("&"), comments=True)
+                words = shlex.split(line, comments=True)
                 if words[0] in ("pip", "make"):
                     getattr(self, words[0])(*words[1:])
                 elif not parsed_only:
@@ -151,3 +154,34 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_source_file_and_folder_that_a_page_names_exists():
+    """A page may leave out the start of a path, as in `shapes/`."""
+    folders = ("compiler", "models", "runtime", "tools", "plugins_*", "tests", "examples", "deploy")
+    paths = [path for folder in folders for path in ROOT.glob(f"{folder}/**/*")]
+    known = "\n".join(f"{path}{'/' * path.is_dir()}" for path in paths) + "\n"
+    known += "".join(f"{path}/\n" for path in ROOT.iterdir())
+    elsewhere = ("build/", "plans/", "draft-", "include/", "lib/")  # Outputs, and TensorRT's files.
+    for page in PAGES:
+        named = re.findall(r"`(\w[\w/-]*(?:/|\.py|\.cpp|/\w+\.h))`", page.read_text())
+        missing = [n for n in named if f"/{n}\n" not in known and not n.startswith(elsewhere)]
+        assert not missing, page.name
+
+
+def test_the_tree_in_the_design_goes_through_the_cache_as_drawn():
+    pool = PagePool(4)
+    sequence = KvSequence(pool)
+    sequence.extend_chain([0] * 30, scored=0)
+    assert KvSequence(pool).reserve(64)  # Another sequence takes pages 1 and 2.
+    words = ["is", "clear", "today", "blue", "and", "because"]
+    tree = sequence.extend(range(6), [NO_PARENT, 0, 1, 0, 3, 3], scored=6)
+    sequence.commit([0, 3, 5])
+    following = sequence.extend([6], [NO_PARENT], scored=1)
+
+    page = (ROOT / "docs/design.md").read_text()
+    for row, word in enumerate(words):
+        seen = ", ".join(str(other) for other in range(6) if tree.masks[row] >> other & 1)
+        assert f"| {row} | {word} | {tree.positions[row]} | {tree.slots[row]} | {seen} |" in page
+    assert f"`{list(tree.pages)}`" in page and f"`{following.moves}`" in page
+    assert following.slots == [97]
