@@ -1,4 +1,4 @@
-"""Every call that differs between operating systems. docs/platforms.md says which have run."""
+"""Every call that differs between operating systems. docs/what-has-run.md says which have run."""
 
 import ctypes
 import mmap

@@ -1,4 +1,4 @@
-"""The table of model families, by `model_type`. docs/models.md shows how to add one."""
+"""The table of model families, by `model_type`. CONTRIBUTING.md shows how to add one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
