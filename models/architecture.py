@@ -1,159 +1,152 @@
-"""The sizes and choices that define a decoder, whichever family or file it came from."""
+"""Describes a decoder, whichever family or file it came from. The runtime reads it too."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, Literal
 
 from typing_extensions import Self
 
-Mixer = Literal["attention", "delta", "conv"]  # A layer's mixer reads the earlier tokens.
-# These sizes can differ between layers. Each then has a field that lists it by layer.
-_UNEVEN = {"head_size": "head_sizes", "kv_heads": "kv_head_counts", "mlp_size": "mlp_sizes"}
-BY_LAYER = ("windows", "ropes", "sparse", "mixers", "kv_sources", *_UNEVEN.values())
+from specc.models.layer_specs import AttentionSpec, DeltaSpec, ExpertsSpec, LayerSpec, MlpSpec
 
 
 class UnsupportedModelError(ValueError):
     """A model is malformed, or asks for something that the decoder does not implement."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A model as manifests and exports store it. `layer_spec` gives a typed view of one layer.
+    """A model's layers, and what they have in common. The defaults are Llama's.
 
-    Each tuple has an entry for every layer, or is empty if it does not apply. The defaults are
-    Llama's. A new field needs a default, since older bundles and exports lack that field.
+    A family starts from `uniform`, and changes that with the `with_` methods.
     """
 
     family: str
     vocab_size: int
     context_length: int
-    layers: int
     hidden_size: int
-    mlp_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
     norm_epsilon: float
     tied_embeddings: bool
+    layers: tuple[LayerSpec, ...]
+    # The config states these for the whole model. A layer may differ from them, or lack them.
+    attention: AttentionSpec
+    mlp: MlpSpec
+    # A pipeline stage keeps these two from the whole model, since all stages get the same batch.
+    recurrent: bool = False  # Some layers are recurrent.
+    pooled_window: int = 0  # If set, windowed layers free their pages this far behind the text.
     rope_theta: float | None = None  # It is only a record, as the rotary table is a weight.
     rotary_size: int | None = None  # RoPE rotates this much of a head, or by default all of it.
+    rope_count: int = 1  # The rotary table has this many parts.
     learned_positions: bool = False
-    windows: tuple[int, ...] = ()  # A window of 0 means full attention.
-    pooled_window: int = 0  # If set, windowed layers free their pages this far behind the text.
     norm: Literal["rms", "layer"] = "rms"
-    head_norms: bool = False  # Each query and key has an RMS norm.
-    activation: str = "silu"
-    gated: bool = True
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    ropes: tuple[int, ...] = ()  # Each layer uses one of the rotary table's `rope_count` parts.
-    rope_count: int = 1
-    attention_scale: float | None = None  # The default is 1 / sqrt(head_size).
-    attention_softcap: float = 0.0  # If set, scores become cap * tanh(score / cap).
-    logit_softcap: float = 0.0
     pre_norms: bool = True  # The mixer and the MLP each have a norm on their input.
     post_norms: bool = False  # Each has a norm on its output, before the residual is added.
-    joint_head_norms: bool = False  # One head norm spans all queries, and one all keys.
-    experts: int = 0
-    experts_per_token: int = 0
-    expert_size: int = 0
-    normalize_experts: bool = True  # The chosen experts' weights add up to 1.
-    sparse: tuple[bool, ...] = ()  # A sparse layer has experts in place of the dense MLP.
-    shared_expert: bool = False  # A sparse layer keeps the dense MLP too.
-    shared_expert_gate: bool = False  # Each token scales that MLP's output.
-    expert_norms: bool = False  # The router, the experts and that MLP have norms of their own.
-    output_gate: bool = False  # A sigmoid gate multiplies attention's output.
-    mixers: tuple[Mixer, ...] = ()  # It is empty unless some layers are recurrent.
-    conv_taps: int = 0  # A delta layer has a convolution too.
-    conv_bias: bool = False
-    delta_key_heads: int = 0
-    delta_value_heads: int = 0
-    delta_key_size: int = 0
-    delta_value_size: int = 0
-    head_sizes: tuple[int, ...] = ()
-    kv_head_counts: tuple[int, ...] = ()
-    mlp_sizes: tuple[int, ...] = ()
-    kv_sources: tuple[int | None, ...] = ()  # A layer may read this other layer's KV cache.
-    keys_as_values: bool = False  # In layers without a window, one matrix gives keys and values.
-    value_norm: bool = False
     layer_input_size: int = 0  # Each layer gets its own embedding of the token, of this size.
     layer_scales: bool = False  # A learnt number multiplies each layer's output.
+    logit_softcap: float = 0.0
     # These are folded into the weights as a checkpoint is read, and cost nothing afterwards.
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     norm_offset: float = 0.0  # It is added to each norm's weight.
 
+    @classmethod
+    def uniform(cls, layers: int, attention: AttentionSpec, mlp: MlpSpec, **others: Any) -> Self:
+        if not (type(layers) is int and layers > 0):
+            raise UnsupportedModelError(f"layers must be positive, not {layers!r}")
+        alike = (LayerSpec(attention, mlp),) * layers
+        return cls(layers=alike, attention=attention, mlp=mlp, **others)
+
     def __post_init__(self) -> None:
-        for name in BY_LAYER:
-            object.__setattr__(self, name, tuple(getattr(self, name)))  # JSON gives a list.
-            if name != "windows" and len(getattr(self, name)) not in (0, self.layers):
-                raise UnsupportedModelError(f"{name} must have an entry for each layer")
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type in (int, float) and not (
-                type(value) in (int, field.type) and (value > 0 or value == field.default)
-            ):
-                raise UnsupportedModelError(f"{field.name} must be positive, not {value!r}")
-        if not self.scale > 0:
-            raise UnsupportedModelError(f"the attention's scale must be positive, not {self.scale}")
-        if any(self.sparse) and not 0 < self.experts_per_token <= self.experts:
+        numbered = (_with_attention(layer, layer=n) for n, layer in enumerate(self.layers))
+        object.__setattr__(self, "layers", tuple(numbered))
+        parts = (part for layer in self.layers for part in vars(layer).values())
+        for part in filter(None, (self, self.attention, self.mlp, *parts)):
+            _check(part)
+        if self.rotary_width % 2 or not 0 < self.rotary_width <= self.attention.head_size:
             raise UnsupportedModelError(
-                f"a token cannot use {self.experts_per_token} of {self.experts} experts"
+                f"RoPE cannot rotate {self.rotary_width} of a head of {self.attention.head_size}"
             )
-        for count in (self.kv_heads, *self.kv_head_counts):
-            if self.heads % count:
-                raise UnsupportedModelError(
-                    f"{self.heads} attention heads cannot share {count} key-value heads evenly"
-                )
-        if "delta" in self.mixers and self.delta_value_heads % self.delta_key_heads:
-            raise UnsupportedModelError(
-                f"{self.delta_value_heads} value heads cannot share {self.delta_key_heads} keys"
-            )
-        if self.rotary_width % 2 or not 0 < self.rotary_width <= self.head_size:
-            raise UnsupportedModelError(f"rope cannot turn {self.rotary_width} of {self.head_size}")
-        if len(self.windows) not in (0, self.layers) or not all(
-            type(window) is int and window >= 0 for window in self.windows
-        ):
-            raise UnsupportedModelError(f"the sliding windows {self.windows} do not fit the layers")
 
     @property
     def rotary_width(self) -> int:
-        return self.head_size if self.rotary_size is None else self.rotary_size
+        return self.attention.head_size if self.rotary_size is None else self.rotary_size
 
-    def window(self, layer: int) -> int:
-        return self.windows[layer] if self.windows else 0
-
-    def mixer(self, layer: int) -> Mixer:
-        return self.mixers[layer] if self.mixers else "attention"
-
-    def conv_channels(self, layer: int) -> int:
-        if self.mixer(layer) == "conv":
-            return self.hidden_size
-        keys = self.delta_key_heads * self.delta_key_size
-        return 2 * keys + self.delta_value_heads * self.delta_value_size
-
-    def shares_kv(self, layer: int) -> bool:
-        return bool(self.kv_sources) and self.kv_sources[layer] is not None
-
-    def kv_source(self, layer: int) -> int:
-        source = self.kv_sources[layer] if self.kv_sources else None
-        return layer if source is None else source
-
-    def of_layer(self, layer: int) -> Self:
-        """Returns a copy with that layer's head size, key-value heads and MLP size."""
-        listed = {size: getattr(self, name) for size, name in _UNEVEN.items()}
-        own: dict[str, Any] = {size: sizes[layer] for size, sizes in listed.items() if sizes}
-        return replace(self, **own) if own else self
+    @cached_property
+    def attentions(self) -> tuple[AttentionSpec, ...]:
+        """Each layer's attention. The config's stands in for a recurrent layer."""
+        mixers = (layer.mixer for layer in self.layers)
+        return tuple(own if isinstance(own, AttentionSpec) else self.attention for own in mixers)
 
     @property
-    def scale(self) -> float:
-        return float(self.head_size**-0.5 if self.attention_scale is None else self.attention_scale)
+    def windows(self) -> tuple[int, ...]:
+        return tuple(attention.window for attention in self.attentions)
 
-    def with_layers(self, kept: Sequence[int]) -> Self:
-        entries = {name: getattr(self, name) for name in BY_LAYER}
-        cut: dict[str, Any] = {
-            name: own and [own[n] for n in kept] for name, own in entries.items()
-        }
-        return replace(self, layers=len(kept), **cut)
+    @cached_property
+    def experts(self) -> ExpertsSpec:
+        """The experts of any layer that has some, since all are alike. Their count may be 0."""
+        return next((own.experts for own in self.layers if own.experts), ExpertsSpec(0, 0, 0))
+
+    def with_attention(self, **changes: Any) -> Self:
+        """Returns a copy with these fields changed in every layer's attention."""
+        layers = tuple(_with_attention(layer, **changes) for layer in self.layers)
+        return replace(self, attention=replace(self.attention, **changes), layers=layers)
+
+    def with_mlp(self, **changes: Any) -> Self:
+        """Returns a copy with these fields changed in every dense MLP."""
+        mlps = [layer.mlp and replace(layer.mlp, **changes) for layer in self.layers]
+        return replace(self.with_each("mlp", mlps), mlp=replace(self.mlp, **changes))
+
+    def with_each(self, part: Literal["mixer", "mlp"], specs: Sequence[Any]) -> Self:
+        """Returns a copy in which each layer has its own entry of `specs` as that part."""
+        layers = (replace(layer, **{part: own}) for layer, own in self._paired(f"{part}s", specs))
+        return replace(self, layers=tuple(layers))
+
+    def with_each_attention(self, field: str, values: Sequence[Any]) -> Self:
+        """Returns a copy in which each layer's attention has its own entry of `values`."""
+        pairs = self._paired(f"{field}s", values)
+        return replace(self, layers=tuple(_with_attention(own, **{field: v}) for own, v in pairs))
+
+    def with_experts(self, experts: ExpertsSpec, sparse: Sequence[bool], shared: bool) -> Self:
+        """Gives the `sparse` layers experts, in place of their MLP, or beside it if `shared`."""
+        layers = (
+            LayerSpec(layer.mixer, layer.mlp if shared else None, experts) if is_sparse else layer
+            for layer, is_sparse in self._paired("sparse", sparse)
+        )
+        return replace(self, layers=tuple(layers))
+
+    def with_layers(self, kept: Iterable[int]) -> Self:
+        return replace(self, layers=tuple(self.layers[layer] for layer in kept))
+
+    def _paired(self, what: str, values: Sequence[Any]) -> Iterable[tuple[LayerSpec, Any]]:
+        if len(values) != len(self.layers):
+            raise UnsupportedModelError(f"{what} must have an entry for each layer")
+        return zip(self.layers, values, strict=True)
+
+
+def _with_attention(spec: LayerSpec, /, **changes: Any) -> LayerSpec:
+    if not isinstance(spec.mixer, AttentionSpec):
+        return spec
+    return replace(spec, mixer=replace(spec.mixer, **changes))
+
+
+def _check(part: Any) -> None:
+    for field in fields(part):
+        value = getattr(part, field.name)
+        if field.type in (int, float) and not (
+            type(value) in (int, field.type) and (value > 0 or value == field.default)
+        ):
+            name = "sliding windows" if field.name == "window" else field.name
+            owner = type(part).__name__.removesuffix("Spec").lower()
+            raise UnsupportedModelError(f"the {owner} {name} must be positive, not {value!r}")
+    match part:
+        case AttentionSpec(scale=scale) if not scale > 0:
+            raise UnsupportedModelError(f"the attention's scale must be positive, not {scale}")
+        case AttentionSpec(heads, kv_heads) if heads % kv_heads:
+            raise UnsupportedModelError(
+                f"{heads} attention heads cannot share {kv_heads} key-value heads evenly"
+            )
+        case DeltaSpec(key_heads, value_heads) if value_heads % key_heads:
+            raise UnsupportedModelError(f"{value_heads} value heads cannot share {key_heads} keys")
+        case ExpertsSpec(count, chosen) if chosen > count:
+            raise UnsupportedModelError(f"a token cannot use {chosen} of {count} experts")

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from specc.models.architecture import Architecture
-from specc.models.layer_specs import AttentionSpec, ConvSpec, DeltaSpec, layer_spec
-from specc.models.operators import ACTIVATIONS as ACTIVATIONS
+from specc.models.layer_specs import AttentionSpec, ConvSpec, DeltaSpec
 from specc.models.operators import Experts, HeadNorms, Normed, Operators, Rows
 from specc.models.recurrent import CausalConv, DeltaRule, Tensors
 
@@ -30,7 +29,7 @@ class GatedDeltaNet(nn.Module):
     def __init__(self, spec: DeltaSpec, hidden_size: int, layer: int) -> None:
         super().__init__()
         project = partial(nn.Linear, hidden_size, bias=False)
-        self.width = spec.value_heads * spec.value_size
+        self.width = spec.width
         self.qkv = project(spec.conv.channels)
         self.conv = CausalConv(spec.conv, layer)
         self.gates = project(2 * spec.value_heads)
@@ -64,7 +63,7 @@ class Layer(nn.Module):
 
     def __init__(self, architecture: Architecture, index: int) -> None:
         super().__init__()
-        self.architecture, self.spec = architecture, layer_spec(architecture, index)
+        self.architecture, self.spec = architecture, architecture.layers[index]
         hidden, mixer = architecture.hidden_size, self.spec.mixer
         self.attention_norm = _norm(architecture) if architecture.pre_norms else None
         if isinstance(mixer, AttentionSpec):
@@ -75,7 +74,7 @@ class Layer(nn.Module):
                 if isinstance(mixer, DeltaSpec)
                 else GatedConv(mixer, index)
             )
-            self.out = nn.Linear(self.recurrent.width, hidden, architecture.conv_bias)
+            self.out = nn.Linear(self.recurrent.width, hidden, mixer.bias)
         self.attention_post_norm = _norm(architecture) if architecture.post_norms else None
         self._add_mlp()
         if size := architecture.layer_input_size:
@@ -86,12 +85,11 @@ class Layer(nn.Module):
 
     def _add_attention(self, spec: AttentionSpec) -> None:
         model = self.architecture
-        project = partial(nn.Linear, model.hidden_size, bias=model.qkv_bias)
+        project = partial(nn.Linear, model.hidden_size, bias=spec.qkv_bias)
         self.qkv = project(sum(spec.head_counts) * spec.head_size)
-        norms = spec, model.joint_head_norms, model.value_norm, model.norm_epsilon
-        self.head_norms = HeadNorms(*norms) if model.head_norms else None
-        self.output_gate = project(spec.width) if model.output_gate else None
-        self.out = nn.Linear(spec.width, model.hidden_size, model.out_bias)
+        self.head_norms = HeadNorms(spec, model.norm_epsilon) if spec.head_norms else None
+        self.output_gate = project(spec.width) if spec.output_gate else None
+        self.out = nn.Linear(spec.width, model.hidden_size, spec.out_bias)
 
     def _add_mlp(self) -> None:
         model, hidden = self.architecture, self.architecture.hidden_size
@@ -103,9 +101,9 @@ class Layer(nn.Module):
             self.down = nn.Linear(mlp.size, hidden, mlp.bias)
             self.mlp_post_norm = _norm(model) if model.post_norms else None
         if experts := self.spec.experts:
-            self.router = nn.Linear(hidden, experts.experts, bias=False)
+            self.router = nn.Linear(hidden, experts.count, bias=False)
             self.experts = Experts(experts, hidden)
-        if model.expert_norms:
+        if experts and experts.norms:
             self.router_norm, self.experts_norm = _norm(model), _norm(model)
             self.dense_post_norm, self.experts_post_norm = _norm(model), _norm(model)
 
@@ -135,17 +133,18 @@ class Layer(nn.Module):
         hidden = _add_output(ops, hidden, mixed, self.out, self.attention_post_norm)
         hidden = self._add_mlp_output(ops, hidden)
         if layer_input is not None:
-            gated = ops.linear(hidden, self.input_gate, self.architecture.activation) * layer_input
+            gate = ops.linear(hidden, self.input_gate, self.architecture.mlp.activation)
+            gated = gate * layer_input
             hidden = _add_output(ops, hidden, gated, self.input_out, self.input_post_norm)
         return hidden if self.scale is None else hidden * self.scale
 
     def _add_mlp_output(self, ops: Operators, hidden: Tensor) -> Tensor:
         normed = Normed(hidden, self.mlp_norm)
-        if self.spec.mlp:
-            inner = ops.linear(normed, self.up, self.architecture.activation, self.gate)
+        if mlp := self.spec.mlp:
+            inner = ops.linear(normed, self.up, mlp.activation, self.gate)
             if self.mlp_gate:
                 inner = inner * ops.linear(normed, self.mlp_gate, "sigmoid")
-            if self.architecture.expert_norms:
+            if self.spec.experts and self.spec.experts.norms:
                 return ops.norm(self._both_mlps(ops, hidden, inner), self.mlp_post_norm, hidden)
             hidden = _add_output(ops, hidden, inner, self.down, self.mlp_post_norm)
         if self.spec.experts:
@@ -203,11 +202,10 @@ class Decoder(nn.Module):
         self.feature_layers = feature_layers
         self.embedding = nn.Embedding(vocab_size, hidden)
         self.positions = nn.Embedding(context, hidden) if architecture.learned_positions else None
-        with_inputs = range(architecture.layers if architecture.layer_input_size else 0)
+        indices = range(len(architecture.layers))
+        with_inputs = indices if architecture.layer_input_size else ()
         self.layer_inputs = nn.ModuleList(LayerInput(architecture) for _ in with_inputs)
-        self.add_module(
-            "layers", nn.ModuleList(Layer(architecture, i) for i in range(architecture.layers))
-        )
+        self.add_module("layers", nn.ModuleList(Layer(architecture, index) for index in indices))
         self.norm = _norm(architecture)
         self.head = None if architecture.tied_embeddings else nn.Linear(hidden, vocab_size, False)
         table = torch.empty(architecture.rope_count * context, architecture.rotary_width)

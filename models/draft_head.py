@@ -41,6 +41,10 @@ class DraftHead:
     def feature_width(self) -> int:
         return len(self.feature_layers) * self.feature_size
 
+    def output_width(self, hidden_size: int) -> int:
+        """Returns the width of what a node gives its children. An assistant's is the target's."""
+        return self.feature_size if self.kind == "assistant" else hidden_size
+
     @property
     def levels(self) -> int:
         """The number of tree levels that one pass proposes."""

@@ -90,39 +90,37 @@ def flat_config(config: Config) -> dict[str, Any]:
     return {**FAMILIES[flat["model_type"]].defaults, **flat}
 
 
-def eagle_layers(target_layers: int) -> list[int]:
-    return [2, target_layers // 2, target_layers - 3]
+def eagle_layers(target: Architecture) -> list[int]:
+    return [2, len(target.layers) // 2, len(target.layers) - 3]
 
 
 def read_head(config: Config, target: Architecture) -> HeadFormat:
-    """From a flat config. The target's context is the head's too, as it is in vLLM."""
+    """Reads a config from `flat_config`. As in vLLM, the head takes the target's context length."""
     if config["model_type"] == _ASSISTANT:
         return _assistant(config, target)
-    sizes = llama.with_windows(llama.read_llama(config), config, lambda _: False)
+    model = llama.with_windows(llama.read_llama(config), config, lambda _: False)
     kind = config.get("speculators_model_type") or _kind_by_class(config)
     if kind == "eagle3":
         design = _eagle3(config, target)
     elif kind in ("dflash", "dspark"):
-        design = _block(config, target, kind, sizes)
+        design, model = _block(config, target, kind, model), model.with_mlp(bias=False)
     else:
         raise UnsupportedModelError(
             f"{kind} heads are not implemented; EAGLE-3, DFlash and DSpark are"
         )
-    sizes = replace(
-        sizes,
+    model = replace(
+        model.with_attention(head_norms=design.kind == "block" or model.family == "qwen3"),
         context_length=target.context_length + design.block_size,
         tied_embeddings=False,
-        head_norms=design.kind == "block" or sizes.family == "qwen3",
-        mlp_bias=sizes.mlp_bias and design.kind != "block",
         embedding_scale=config.get("input_embedding_scale", 1.0),
         logit_scale=config.get("output_multiplier", 1.0),
         logit_softcap=config.get("final_logit_softcapping") or 0.0,
     )
-    return HeadFormat(sizes, design, HEAD_FAMILY)
+    return HeadFormat(model, design, HEAD_FAMILY)
 
 
 def _after_target(kind: Literal["mtp", "assistant"], target: Architecture, size: int) -> DraftHead:
-    layers = (target.layers,)
+    layers = (len(target.layers),)
     return DraftHead(kind=kind, feature_layers=layers, feature_size=size, feature_norm="joint")
 
 
@@ -135,7 +133,7 @@ def mtp_format(target: Architecture) -> HeadFormat:
         "hidden_norm": ("pre_fc_norm_hidden",),
     }
     return HeadFormat(
-        replace(target.with_layers([0]), mixers=()),
+        replace(target.with_layers([0]).with_each("mixer", [target.attention]), recurrent=False),
         _after_target("mtp", target, target.hidden_size),
         replace(family, modules={**family.modules, **own, **_AFTER_TARGET}),
     )
@@ -143,31 +141,26 @@ def mtp_format(target: Architecture) -> HeadFormat:
 
 def _assistant(config: Config, target: Architecture) -> HeadFormat:
     """Each layer reads the target's last cache of its kind: with a window, or without."""
-    sizes = gemma4.read_gemma4_layers({**config, "model_type": "gemma4_text"})
-    if target.family != sizes.family:
+    model = gemma4.read_gemma4_layers({**config, "model_type": "gemma4_text"})
+    if target.family != model.family:
         raise UnsupportedModelError(f"it is for Gemma 4, and the target is a {target.family}")
-    sources = {target.window(layer): target.kv_source(layer) for layer in range(target.layers)}
-    for layer in range(sizes.layers):
-        source, own = sources.get(sizes.window(layer)), sizes.of_layer(layer)
-        theirs = target.of_layer(source or 0)
-        if source is None or any(
-            mine != other
-            for mine, other in [
-                (own.kv_heads, theirs.kv_heads),
-                (own.head_size, theirs.head_size),
-                (sizes.rotary_width, target.rotary_width),
-            ]
-        ):
-            raise UnsupportedModelError(f"the target has no KV cache that fits its layer {layer}")
-    sizes = replace(
-        sizes,
+    caches = {(own.window, own.kv_heads, own.head_size): own for own in target.attentions}
+    sources = []
+    for own in model.attentions:
+        source = caches.get((own.window, own.kv_heads, own.head_size))
+        if source is None or model.rotary_width != target.rotary_width:
+            raise UnsupportedModelError(
+                f"the target has no KV cache that fits its layer {own.layer}"
+            )
+        sources.append(source.cache_layer)
+    model = replace(
+        model.with_each_attention("kv_source", sources),
         context_length=target.context_length,
         tied_embeddings=False,
         pooled_window=target.pooled_window,
-        kv_sources=tuple(sources[sizes.window(layer)] for layer in range(sizes.layers)),
     )
     design = _after_target("assistant", target, config["backbone_hidden_size"])
-    return HeadFormat(sizes, design, _ASSISTANT_FAMILY)
+    return HeadFormat(model, design, _ASSISTANT_FAMILY)
 
 
 def _kind_by_class(config: Config) -> str:
@@ -195,7 +188,7 @@ def _eagle3(config: Config, target: Architecture) -> DraftHead:
     norm: Any = next(filter(norms.get, norms))
     return DraftHead(
         kind="eagle3",
-        feature_layers=tuple(config.get(key) or _after(named) or eagle_layers(target.layers)),
+        feature_layers=tuple(config.get(key) or _after(named) or eagle_layers(target)),
         feature_size=config.get("target_hidden_size") or config["hidden_size"],
         feature_norm=norm,
         norm_before_residual=bool(config.get("norm_before_residual")),
@@ -203,18 +196,19 @@ def _eagle3(config: Config, target: Architecture) -> DraftHead:
     )
 
 
-def _block(config: Config, target: Architecture, kind: str, sizes: Architecture) -> DraftHead:
+def _block(config: Config, target: Architecture, kind: str, model: Architecture) -> DraftHead:
     from_speculators = "speculators_model_type" in config
     if from_speculators:
-        layers = config.get("aux_hidden_state_layer_ids") or eagle_layers(target.layers)
+        layers = config.get("aux_hidden_state_layer_ids") or eagle_layers(target)
     else:
-        layers = _after(config.get("target_layer_ids") or _spread_out(target.layers, sizes.layers))
+        usual = _spread_out(len(target.layers), len(model.layers))
+        layers = _after(config.get("target_layer_ids") or usual)
     predicts_next = bool(config.get("sample_from_anchor", kind == "dspark"))
     for name, implemented in {"use_swa": False, "shift_label": predicts_next}.items():
         if config.get(name) not in (None, implemented):
             raise UnsupportedModelError(f"{name}={config[name]!r} is not implemented")
     if (causal := config.get("is_causal", config.get("causal"))) is None:
-        windowed = {bool(sizes.window(layer)) for layer in range(sizes.layers)}
+        windowed = {*map(bool, model.windows)}
         causal = any(windowed) and not config.get("sliding_window_non_causal")
         if causal and not all(windowed):
             raise UnsupportedModelError(

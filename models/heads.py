@@ -28,7 +28,7 @@ class Head(Decoder):
         self.hidden_norm = norm(hidden)
         if self.head is not None:
             self.head = nn.Linear(hidden, scored_tokens, bias=False)
-        self.register_buffer("no_row", torch.empty(1, hidden))
+        self.register_buffer("no_row", torch.empty(1, design.output_width(hidden)))
 
     def _features(self, inputs: Tensors, ops: Operators) -> Tensor:
         """Returns the target's features, after their norms."""
@@ -52,8 +52,8 @@ class Eagle3(Head):
 
     def __init__(self, architecture: Architecture, design: DraftHead, scored_tokens: int) -> None:
         super().__init__(architecture, design, scored_tokens)
-        qkv = self.layers[0].qkv
-        self.layers[0].qkv = nn.Linear(2 * qkv.in_features, qkv.out_features, architecture.qkv_bias)
+        qkv, bias = self.layers[0].qkv, architecture.attention.qkv_bias
+        self.layers[0].qkv = nn.Linear(2 * qkv.in_features, qkv.out_features, bias)
 
     def forward(self, inputs: Tensors, ops: Operators) -> dict[str, Tensor]:
         rotaries = self.rotaries(inputs["positions"])
@@ -105,7 +105,6 @@ class Assistant(Head):
         self.embedding = nn.Embedding(architecture.vocab_size, wide)
         self.projection = nn.Linear(2 * wide, hidden, bias=False)
         self.widening = nn.Linear(hidden, wide, bias=False)
-        self.no_row = torch.empty(1, wide)
 
     def forward(self, inputs: Tensors, ops: Operators) -> dict[str, Tensor]:
         rotaries = self.rotaries(inputs["positions"])

@@ -1,20 +1,38 @@
-"""A typed description of each layer: its mixer, which reads earlier tokens, and its MLP."""
+"""A typed description of one layer: its mixer, which reads earlier tokens, and its MLP."""
 
-from typing import NamedTuple
-
-from specc.models.architecture import Architecture
+from dataclasses import dataclass
 
 
-class AttentionSpec(NamedTuple):
+@dataclass(frozen=True)
+class AttentionSpec:
     heads: int
     kv_heads: int
     head_size: int
-    scale: float
-    window: int
-    softcap: float
-    rope: int  # This is the part of the rotary table that the layer uses.
-    cache_layer: int
-    shares_kv: bool  # Such a layer computes only queries, and reads the cache of `cache_layer`.
+    qkv_bias: bool = False
+    out_bias: bool = False
+    stated_scale: float | None = None  # The default is 1 / sqrt(head_size).
+    softcap: float = 0.0  # If set, scores become softcap * tanh(score / softcap).
+    head_norms: bool = False  # Each query and key has an RMS norm.
+    joint_head_norms: bool = False  # One of those norms spans all queries, and one all keys.
+    value_norm: bool = False
+    output_gate: bool = False  # A sigmoid gate multiplies the output.
+    keys_as_values: bool = False  # In a layer without a window, one matrix gives keys and values.
+    window: int = 0  # A sliding window of 0 means full attention.
+    rope: int = 0  # The layer uses this part of the rotary table.
+    kv_source: int | None = None  # If set, it computes only queries, and reads that layer's cache.
+    layer: int = 0  # `Architecture` fills this in.
+
+    @property
+    def scale(self) -> float:
+        return float(self.head_size**-0.5 if self.stated_scale is None else self.stated_scale)
+
+    @property
+    def shares_kv(self) -> bool:
+        return self.kv_source is not None
+
+    @property
+    def cache_layer(self) -> int:
+        return self.layer if self.kv_source is None else self.kv_source
 
     @property
     def width(self) -> int:
@@ -25,68 +43,69 @@ class AttentionSpec(NamedTuple):
         """The numbers of query, key and value heads in the output of the qkv projection."""
         return [self.heads, *[0 if self.shares_kv else self.kv_heads] * 2]
 
+    @property
+    def projections(self) -> str:
+        """The initials of the checkpoint's matrices that are stacked to make that projection."""
+        tied = self.keys_as_values and not self.window
+        return "q" if self.shares_kv else "qkk" if tied else "qkv"
 
-class ConvSpec(NamedTuple):
+
+@dataclass(frozen=True)
+class ConvSpec:
     channels: int
     taps: int
-    bias: bool
-    activation: str
+    bias: bool = False
+    activation: str = "none"
 
 
-class DeltaSpec(NamedTuple):
-    conv: ConvSpec
+@dataclass(frozen=True)
+class DeltaSpec:
+    """A gated delta rule. Its queries, keys and values first pass through a convolution."""
+
     key_heads: int
     value_heads: int
     key_size: int
     value_size: int
     epsilon: float
+    taps: int
+    bias: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def conv(self) -> ConvSpec:
+        channels = 2 * self.key_heads * self.key_size + self.width
+        return ConvSpec(channels, self.taps, self.bias, "silu")
 
 
-class MlpSpec(NamedTuple):
+@dataclass(frozen=True)
+class MlpSpec:
     size: int
-    gated: bool
-    bias: bool
-    output_gate: bool
+    activation: str = "silu"
+    gated: bool = True
+    bias: bool = False
+    output_gate: bool = False  # Each token scales the output, as for Qwen3.5's shared expert.
 
 
-class ExpertsSpec(NamedTuple):
-    experts: int
-    size: int
+@dataclass(frozen=True)
+class ExpertsSpec:
+    count: int
     chosen: int
-    normalize: bool
-    activation: str
+    size: int
+    activation: str = "silu"
+    normalize: bool = True  # The chosen experts' weights add up to 1.
+    norms: bool = False  # The router, the experts and the dense MLP have norms of their own.
 
 
-class LayerSpec(NamedTuple):
-    """A layer has a dense MLP, experts, or both."""
+Mixer = AttentionSpec | ConvSpec | DeltaSpec
 
-    mixer: AttentionSpec | ConvSpec | DeltaSpec
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """A layer has a dense MLP, experts, or both. Beside experts, the MLP is a shared expert."""
+
+    mixer: Mixer
     mlp: MlpSpec | None
-    experts: ExpertsSpec | None
-
-
-def layer_spec(architecture: Architecture, layer: int) -> LayerSpec:
-    own = architecture.of_layer(layer)
-    mlp = MlpSpec(own.mlp_size, own.gated, own.mlp_bias, own.shared_expert_gate)
-    if not (own.sparse and own.sparse[layer]):
-        return LayerSpec(_mixer(own, layer), mlp, None)
-    experts = ExpertsSpec(
-        own.experts, own.expert_size, own.experts_per_token, own.normalize_experts, own.activation
-    )
-    return LayerSpec(_mixer(own, layer), mlp if own.shared_expert else None, experts)
-
-
-def _mixer(own: Architecture, layer: int) -> AttentionSpec | ConvSpec | DeltaSpec:
-    if own.mixer(layer) == "attention":
-        return AttentionSpec(
-            *(own.heads, own.kv_heads, own.head_size, own.scale, own.window(layer)),
-            softcap=float(own.attention_softcap),
-            rope=own.ropes[layer] if own.ropes else 0,
-            cache_layer=own.kv_source(layer),
-            shares_kv=own.shares_kv(layer),
-        )
-    conv = ConvSpec(own.conv_channels(layer), own.conv_taps, own.conv_bias, "none")
-    if own.mixer(layer) == "conv":
-        return conv
-    sizes = own.delta_key_heads, own.delta_value_heads, own.delta_key_size, own.delta_value_size
-    return DeltaSpec(conv._replace(activation="silu"), *sizes, float(own.norm_epsilon))
+    experts: ExpertsSpec | None = None

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from specc.models.architecture import Architecture
+from specc.models.layer_specs import DeltaSpec
 
 # docs/cpu-operators.md defines them. A dotted name is an option that an implementation may lack.
 OPERATORS = (
@@ -25,7 +26,7 @@ class OperatorSet(NamedTuple):
         for operator, part in _needed(architecture):
             if operator not in self.operators:
                 return part
-        for size in architecture.head_sizes or [architecture.head_size]:
+        for size in (attention.head_size for attention in architecture.attentions):
             if self.head_sizes and size not in self.head_sizes:
                 *others, last = map(str, self.head_sizes)
                 return f"head size {size} (not {', '.join(others)} or {last})"
@@ -36,15 +37,17 @@ class OperatorSet(NamedTuple):
 
 def _needed(model: Architecture) -> Iterator[tuple[str, str]]:
     """Yields each operator that not all models need, and the part of this model that needs it."""
+    attention, mixers = model.attention, {type(layer.mixer) for layer in model.layers}
+    shares_kv = any(own.shares_kv for own in model.attentions)
     for operator, part, is_needed in (
-        ("CausalConv", "recurrent layers", model.mixers),
-        ("DeltaRule", "recurrent layers", "delta" in model.mixers),
-        ("Experts", "experts", any(model.sparse)),
-        ("SharedAttention", "layers that share a KV cache", {*model.kv_sources} - {None}),
-        ("TreeAttention.softcap", "capped attention scores", model.attention_softcap),
-        ("Linear.sigmoid", "gated attention", model.output_gate),
-        ("HeadNorms", "norms on its queries and keys", model.head_norms),
-        ("HeadNorms.value_weight", "norms on its attention's values", model.value_norm),
+        ("CausalConv", "recurrent layers", model.recurrent),
+        ("DeltaRule", "recurrent layers", DeltaSpec in mixers),
+        ("Experts", "experts", model.experts.count),
+        ("SharedAttention", "layers that share a KV cache", shares_kv),
+        ("TreeAttention.softcap", "capped attention scores", attention.softcap),
+        ("Linear.sigmoid", "gated attention", attention.output_gate),
+        ("HeadNorms", "norms on its queries and keys", attention.head_norms),
+        ("HeadNorms.value_weight", "norms on its attention's values", attention.value_norm),
         ("PostNorm", "norms after each block", model.post_norms),
         ("Softcap", "capped logits", model.logit_softcap),
     ):

@@ -42,14 +42,14 @@ Rows = Tensor | Normed
 class HeadNorms(nn.Module):
     """RMS norms of the queries, keys and values: of each head, or of all heads jointly."""
 
-    def __init__(self, spec: AttentionSpec, joint: bool, values: bool, epsilon: float) -> None:
+    def __init__(self, spec: AttentionSpec, epsilon: float) -> None:
         super().__init__()
         self.spec, self.epsilon = spec, epsilon
         self.widths = [count * spec.head_size for count in spec.head_counts]
-        sizes = self.widths if joint else [spec.head_size] * 3
+        sizes = self.widths if spec.joint_head_norms else [spec.head_size] * 3
         self.query = nn.RMSNorm(sizes[0], epsilon)
         self.key = None if spec.shares_kv else nn.RMSNorm(sizes[1], epsilon)
-        self.value = nn.RMSNorm(sizes[2], epsilon) if self.key and values else None
+        self.value = nn.RMSNorm(sizes[2], epsilon) if self.key and spec.value_norm else None
 
     def forward(self, qkv: Tensor) -> Tensor:
         parts = qkv.split_with_sizes(self.widths, dim=1)
@@ -70,9 +70,9 @@ class Experts(nn.Module):
     def __init__(self, spec: ExpertsSpec, hidden_size: int) -> None:
         super().__init__()
         self.spec = spec
-        self.gate = _ExpertMatrices(spec.experts, hidden_size, spec.size)
-        self.up = _ExpertMatrices(spec.experts, hidden_size, spec.size)
-        self.down = _ExpertMatrices(spec.experts, spec.size, hidden_size)
+        self.gate = _ExpertMatrices(spec.count, hidden_size, spec.size)
+        self.up = _ExpertMatrices(spec.count, hidden_size, spec.size)
+        self.down = _ExpertMatrices(spec.count, spec.size, hidden_size)
 
     def forward(self, normed: Tensor, router_logits: Tensor) -> Tensor:
         spec, output = self.spec, torch.zeros_like(normed)

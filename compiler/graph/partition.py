@@ -4,7 +4,7 @@ Each rank's share is written as a small model of its own, with its layers counte
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -43,7 +43,7 @@ class Share:
     @property
     def _features_end(self) -> int:
         """The last stage can also give the input of the last norm as a feature."""
-        return self.layers.stop + 1 if self.layers.stop == self.whole.layers else self.layers.stop
+        return self.layers.stop + (self.layers.stop == len(self.whole.layers))
 
     @property
     def has_embedding(self) -> bool:
@@ -51,21 +51,21 @@ class Share:
 
     @property
     def has_head(self) -> bool:
-        return self.layers.stop == self.whole.layers and self.shard == 0
+        return self.layers.stop == len(self.whole.layers) and self.shard == 0
 
     @property
     def architecture(self) -> Architecture:
-        return replace(
-            self.whole.with_layers(self.layers),
-            heads=self.whole.heads // self.shards,
-            kv_heads=self.whole.kv_heads // self.shards,
-            mlp_size=self.whole.mlp_size // self.shards,
-        )
+        stage, shards = self.whole.with_layers(self.layers), self.shards
+        if shards == 1:
+            return stage
+        heads, kv_heads = stage.attention.heads // shards, stage.attention.kv_heads // shards
+        shard = stage.with_attention(heads=heads, kv_heads=kv_heads)
+        return shard.with_mlp(size=stage.mlp.size // shards)
 
     def contract(self, types: Mapping[str, str], head_tokens: Sequence[int]) -> Contract:
-        sizes, ends = self.architecture, (self.has_embedding, self.has_head)
+        ends = self.has_embedding, self.has_head
         earlier = sum(layer < self.layers.start for layer in self.all_feature_layers)
-        plain = decoder_contract(sizes, types, *ends, head_tokens)
+        plain = decoder_contract(self.architecture, types, *ends, head_tokens)
         return with_features(plain, self.whole.hidden_size, earlier, len(self.feature_layers))
 
     def cut(self, model: ir.Model, contract: Contract) -> None:
@@ -85,25 +85,27 @@ def divide(name: str, whole: Architecture, backend: str, stages: int, shards: in
         raise SpeccError(f"--stages times --tensor-parallel must be from 1 to {MAX_RANKS}")
     if shards > 1 and not CAPABILITIES[backend].tensor_parallel:
         raise SpeccError("--tensor-parallel needs --backend torch; --stages works on any")
-    if stages > 1 and (whole.layer_input_size or any(map(whole.shares_kv, range(whole.layers)))):
+    attention, layers = whole.attention, len(whole.layers)
+    if stages > 1 and (whole.layer_input_size or any(own.shares_kv for own in whole.attentions)):
         raise SpeccError(
             f"--stages cannot part the layers of {name}, which share embeddings or KV caches; "
             "use a --memory-budget"
         )
     obstacles = {
-        "experts": any(whole.sparse),
-        "norms that span all heads": whole.joint_head_norms,
-        "recurrent layers": whole.mixers,
-        "uneven layers": whole.head_sizes,
+        "experts": whole.experts.count,
+        "norms that span all heads": attention.joint_head_norms,
+        "recurrent layers": whole.recurrent,
+        "uneven layers": len({(*own.head_counts, own.head_size) for own in whole.attentions}) > 1,
+        "value norms": attention.value_norm,
     }
     if shards > 1 and (obstacle := next(filter(obstacles.get, obstacles), None)):
         raise SpeccError(f"--tensor-parallel cannot divide the {obstacle} of {name}; use --stages")
-    if stages > whole.layers:
-        raise SpeccError(f"{name} has {whole.layers} layers, too few for --stages {stages}")
+    if stages > layers:
+        raise SpeccError(f"{name} has {layers} layers, too few for --stages {stages}")
     counts = {
-        "heads": whole.heads,
-        "key-value heads": whole.kv_heads,
-        "MLP columns": whole.mlp_size,
+        "heads": attention.heads,
+        "key-value heads": attention.kv_heads,
+        "MLP columns": whole.mlp.size,
     }
     for what, count in counts.items():
         if count % shards:
@@ -112,7 +114,7 @@ def divide(name: str, whole: Architecture, backend: str, stages: int, shards: in
                 f"--tensor-parallel {shards} does not divide the {count} {what} of {name}; "
                 f"use {' or '.join(map(str, fitting))}"
             )
-    borders = [-(-stage * whole.layers // stages) for stage in range(stages + 1)]
+    borders = [-(-stage * layers // stages) for stage in range(stages + 1)]
     return [
         Share(whole, range(borders[stage], borders[stage + 1]), shard, shards)
         for stage in (stages - 1, *range(stages - 1))
@@ -123,12 +125,12 @@ def divide(name: str, whole: Architecture, backend: str, stages: int, shards: in
 def _keep_layers(model: ir.Model, share: Share, own: Contract) -> None:
     graph, layers = model.graph, share.layers
     if not share.has_head:
-        result = _hidden_before(graph, layers.stop, share.whole.layers)
+        result = _hidden_before(graph, layers.stop, len(share.whole.layers))
         result.name, result.shape = "hidden_out", ir.Shape(own.outputs["hidden_out"].shape)
         graph.outputs[0] = result
     if not share.has_embedding:
         graph.inputs.append(ir.val("hidden_in", ir.DataType.FLOAT, own.inputs["hidden_in"].shape))
-        entering = _hidden_before(graph, layers.start, share.whole.layers)
+        entering = _hidden_before(graph, layers.start, len(share.whole.layers))
         entering.replace_all_uses_with(graph.inputs[-1])
 
     whole = decoder_contract(share.whole)
@@ -176,8 +178,9 @@ def sharded_axis(name: str, architecture: Architecture) -> tuple[int, list[int]]
     """
     *_, module, kind = f".{name}".split(".")
     if module in SHARDED_BY_OUTPUTS:
-        heads = [architecture.heads, architecture.heads + architecture.kv_heads]
-        return 0, [count * architecture.head_size for count in heads if module == "qkv"]
+        own = architecture.attention
+        borders = [own.width, own.width + own.kv_heads * own.head_size]
+        return 0, borders if module == "qkv" else []
     return (1, []) if module in SHARDED_BY_INPUTS and kind == "weight" else None
 
 

@@ -66,7 +66,7 @@ class _OnnxOperators(Operators):
         inputs = [qkv, rotary, *(self.tensors[name] for name in (cache, *indices))]
         names = ["heads", "kv_heads", "head_size", "scale", "window"]
         attributes = {name: getattr(spec, name) for name in names}
-        attributes |= {"softcap": spec.softcap} if spec.softcap else {}
+        attributes |= {"softcap": float(spec.softcap)} if spec.softcap else {}
         if spec.shares_kv:
             return self._node("SharedAttention", inputs, **attributes)
         return self._updating("TreeAttention", inputs, attributes, qkv, spec.width, [cache])
@@ -75,9 +75,10 @@ class _OnnxOperators(Operators):
         return self._recurrent(conv, [rows], {"activation": conv.spec.activation}, rows.shape[1])
 
     def delta_rule(self, qkv: Tensor, gates: Tensor, rule: DeltaRule) -> Tensor:
-        attributes = {name: size for name, size in rule.spec._asdict().items() if name != "conv"}
-        width = rule.spec.value_heads * rule.spec.value_size
-        return self._recurrent(rule, [qkv, gates], attributes, width)
+        names = ["key_heads", "value_heads", "key_size", "value_size"]
+        attributes = {name: getattr(rule.spec, name) for name in names}
+        attributes["epsilon"] = float(rule.spec.epsilon)
+        return self._recurrent(rule, [qkv, gates], attributes, rule.spec.width)
 
     def split(self, rows: Tensor, parts: int) -> Sequence[Tensor]:
         shapes = [[rows.shape[0], rows.shape[1] // parts]] * parts

@@ -1,7 +1,7 @@
 """Chooses each model's types, files and contract, before anything is written."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from specc.compiler.graph.partition import Share
@@ -45,7 +45,7 @@ def plan_models(
     def plan(
         source: Source, share: Share | None, role: str, weights: str | None, head: Sequence[int]
     ) -> Planned:
-        share = share or Share(source.architecture, range(source.architecture.layers))
+        share = share or Share(source.architecture, range(len(source.architecture.layers)))
         if source is target:
             share = replace(share, all_feature_layers=features)
         named = frozenset(key for key, given in {"weights": weights, "kv": kv}.items() if given)
@@ -56,7 +56,7 @@ def plan_models(
         entry = ModelEntry(
             name=source.name,
             revision=source.revision,
-            architecture=asdict(share.architecture),
+            architecture=share.architecture,
             types=types,
             graph=f"{role}/model.onnx" if share.shards == 1 else "",
             weights=f"{role}/weights.bin",

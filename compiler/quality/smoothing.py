@@ -31,15 +31,15 @@ def _read_smoothed(architecture: Architecture, read: ReadWeight, name: str) -> T
     weight = read(name)
     if not name.startswith("layers."):
         return weight
-    _, layer, *path, kind = name.split(".")
-    sizes, module = architecture.of_layer(int(layer)), ".".join(path)
+    _, _, *path, kind = name.split(".")
+    attention, module = architecture.attention, ".".join(path)
     prefix = name.removesuffix(f"{path[-1]}.{kind}") if path else ""
-    # A head norm would see the change, and a shared cache has other layers' queries too.
-    if module == "qkv" and not (sizes.head_norms or sizes.kv_sources):
-        factors = _qkv_factors(sizes, read, prefix)
-    elif module in ("up", "experts.up") and sizes.gated:
+    # A head norm would see the change. Models whose layers share a KV cache all have head norms.
+    if module == "qkv" and not attention.head_norms:
+        factors = _qkv_factors(architecture, read, prefix)
+    elif module in ("up", "experts.up") and architecture.mlp.gated:
         factors = _column_sizes(read(f"{prefix}down.weight"))
-    elif module in ("down", "experts.down") and sizes.gated and kind == "weight":
+    elif module in ("down", "experts.down") and architecture.mlp.gated and kind == "weight":
         return weight / _column_sizes(weight).unsqueeze(-2)
     else:
         return weight
@@ -51,17 +51,17 @@ def _column_sizes(matrices: Tensor) -> Tensor:
     return _power_of_two(sizes / sizes.median(-1, keepdim=True).values)
 
 
-def _qkv_factors(sizes: Architecture, read: ReadWeight, prefix: str) -> Tensor:
+def _qkv_factors(architecture: Architecture, read: ReadWeight, prefix: str) -> Tensor:
     """Returns a factor for each row that makes a key's channel about as large as its queries'."""
-    squares = read(f"{prefix}qkv.weight").square().sum(1)
-    if sizes.qkv_bias:
+    spec, squares = architecture.attention, read(f"{prefix}qkv.weight").square().sum(1)
+    if spec.qkv_bias:
         squares += read(f"{prefix}qkv.bias").square()
-    by_head, half = squares.view(-1, sizes.head_size), sizes.rotary_width // 2
+    by_head, half = squares.view(-1, spec.head_size), architecture.rotary_width // 2
     # The rotation mixes these pairs of channels, so they must share a factor.
     pairs = by_head[:, :half] + by_head[:, half : 2 * half]
     by_head = torch.cat([pairs, pairs, by_head[:, 2 * half :]], 1)
-    queries, keys, values = by_head.tensor_split([sizes.heads, sizes.heads + sizes.kv_heads])
-    queries = queries.view(sizes.kv_heads, -1, sizes.head_size)
+    queries, keys, values = by_head.split_with_sizes(spec.head_counts)
+    queries = queries.view(spec.kv_heads, -1, spec.head_size)
     excess = _power_of_two((keys / queries.mean(1)) ** 0.25)
     for_queries = excess.repeat_interleave(queries.shape[1], 0)
     return torch.cat([for_queries, 1 / excess, torch.ones_like(values)]).flatten()

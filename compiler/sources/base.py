@@ -8,6 +8,7 @@ from torch import Tensor
 
 from specc.compiler.sources.text.text_assets import TextAssets
 from specc.models.architecture import Architecture, UnsupportedModelError
+from specc.models.layer_specs import ConvSpec, DeltaSpec
 from specc.models.rope import Config
 from specc.runtime.limits import HEAD_SIZE_STEP, MAX_HEAD_SIZE, PREFILL_CHUNK
 from specc.runtime.store.recipe import Announce as Announce
@@ -36,19 +37,28 @@ def stored_type(config: Config) -> str:
 
 
 def within_limits(architecture: Architecture) -> Architecture:
-    delta_sizes = architecture.delta_key_size, architecture.delta_value_size
-    for size in (architecture.head_size, *architecture.head_sizes, *delta_sizes):
-        if size % HEAD_SIZE_STEP or size > MAX_HEAD_SIZE:
-            raise UnsupportedModelError(
-                f"head size {size} is not a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}"
-            )
-    if "conv" in architecture.mixers and (size := architecture.hidden_size) % HEAD_SIZE_STEP:
-        raise UnsupportedModelError(f"hidden size {size} is not a multiple of {HEAD_SIZE_STEP}")
+    for mixer in (architecture.attention, *(layer.mixer for layer in architecture.layers)):
+        if isinstance(mixer, ConvSpec):
+            if (size := mixer.channels) % HEAD_SIZE_STEP:
+                raise UnsupportedModelError(
+                    f"hidden size {size} is not a multiple of {HEAD_SIZE_STEP}"
+                )
+            continue
+        sizes = (
+            [mixer.key_size, mixer.value_size]
+            if isinstance(mixer, DeltaSpec)
+            else [mixer.head_size]
+        )
+        for size in sizes:
+            if size % HEAD_SIZE_STEP or size > MAX_HEAD_SIZE:
+                raise UnsupportedModelError(
+                    f"head size {size} is not a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}"
+                )
     return architecture
 
 
 def with_window_pool(architecture: Architecture) -> Architecture:
     """Unless the window spans so much of the context that no page would be freed."""
-    window = max(architecture.windows, default=0)
+    window = max(architecture.windows)
     frees = window + PREFILL_CHUNK < architecture.context_length
     return replace(architecture, pooled_window=window if frees else 0)

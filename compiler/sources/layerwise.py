@@ -20,7 +20,7 @@ from specc.runtime.options import pages_for
 
 def batch_of(architecture: Architecture, tokens: Sequence[int], scored: int) -> Batch:
     """Returns the batch that runs a whole text in one call, on just enough pages."""
-    pool = PagePool(pages_for(len(tokens)), recurrent=bool(architecture.mixers))
+    pool = PagePool(pages_for(len(tokens)), recurrent=architecture.recurrent)
     return Batch.pack([KvSequence(pool).extend_chain(tokens, scored)])
 
 

@@ -74,7 +74,7 @@ def require_names(
     """Refuses what the names alone can. `names` gives each key's name in its file."""
     split = {}
     for key, name in names.items():
-        parts = expert_parts(key, [stated.experts, 0, 0], family)
+        parts = expert_parts(key, [stated.experts.count, 0, 0], family)
         split.update({matrix: name for matrix, _ in parts} or {key: name})
     embedding, head = table_keys(family, stated)
     if stated.tied_embeddings and head in split:

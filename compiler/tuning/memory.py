@@ -26,7 +26,7 @@ def training_bytes(drafter: Architecture, longest_text: int, adapters: bool) -> 
 
 def floats_per_row(model: Architecture) -> int:
     """Estimates the activations that one row keeps for the backward pass."""
-    return model.layers * (16 * model.hidden_size + 6 * model.mlp_size) + 4 * model.vocab_size
+    return len(model.layers) * (16 * model.hidden_size + 6 * model.mlp.size) + 4 * model.vocab_size
 
 
 def require_memory(task: str, needed: int, remedy: str) -> None:

@@ -116,13 +116,13 @@ def asked(target: str, prompts: Iterable[tuple[int, ...]], settings: Settings) -
 def _uses_adapters(drafter: Architecture, longest_text: int, keep_layers: int | None) -> bool:
     """Adapters are quicker, but a pruned model mends better if all its weights learn."""
     if keep_layers is not None:
-        if drafter.head_sizes:
+        if drafter.family == "gemma4_text":
             raise SpeccError(
                 "--keep-layers cannot prune Gemma 4, whose layers depend on each other"
             )
-        if not 1 <= keep_layers < drafter.layers:
+        if not 1 <= keep_layers < len(drafter.layers):
             raise SpeccError(
-                f"the drafter has {drafter.layers} layers; --keep-layers must be fewer"
+                f"the drafter has {len(drafter.layers)} layers; --keep-layers must be fewer"
             )
         drafter = drafter.with_layers(range(keep_layers))
         if memory.training_bytes(drafter, longest_text, adapters=False) <= memory.available_bytes():

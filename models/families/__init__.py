@@ -97,5 +97,5 @@ def rotary_table(config: Config, architecture: Architecture) -> Tensor:
     if architecture.learned_positions:
         return unturned_table(architecture)
     family = FAMILIES[architecture.family]
-    ropes = family.ropes({**family.defaults, **config}, architecture.head_size)
+    ropes = family.ropes({**family.defaults, **config}, architecture.attention.head_size)
     return torch.cat([rope.table(architecture.context_length) for rope in ropes])

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,14 +18,24 @@ _ACTIVATIONS = {
 }
 
 Modules = Mapping[str, tuple[str, ...]]
+T = TypeVar("T")
 
 
-def in_layer(names: Mapping[str, str]) -> Modules:
-    """Entries for `modules`, from names within a layer. Spaces part those that are stacked."""
+def in_layer(names: Mapping[str, str], stem: str = "layers") -> Modules:
+    """Makes entries for `modules` from names within a layer. Spaces separate stacked names."""
     return {
-        f"layers.{{}}.{ours}": tuple(f"layers.{{}}.{name}" for name in theirs.split())
+        f"layers.{{}}.{ours}": tuple(f"{stem}.{{}}.{name}" for name in theirs.split())
         for ours, theirs in names.items()
     }
+
+
+def by_layer_type(layer_types: Sequence[str], meanings: Mapping[str, T]) -> list[T]:
+    """Looks up each entry of a config's `layer_types`, and refuses an unknown one."""
+    if unknown := {*layer_types} - meanings.keys():
+        raise UnsupportedModelError(
+            f"layer_types holds {unknown.pop()!r}, which is not implemented"
+        )
+    return [meanings[kind] for kind in layer_types]
 
 
 def layer_of(weight: str) -> int:
@@ -76,41 +87,45 @@ class Family:
         return tensor
 
     def sources_of(self, weight: str, architecture: Architecture) -> list[str]:
+        """Returns the names of the checkpoint's tensors that make one of the decoder's weights."""
+        return [
+            name.format(expert=expert)
+            for name in self._source_patterns(weight, architecture)
+            for expert in range(architecture.experts.count if "{expert}" in name else 1)
+        ]
+
+    def combine(self, weight: str, parts: Sequence[Tensor], architecture: Architecture) -> Tensor:
+        """Makes the decoder's weight, in fp32, from the tensors that `sources_of` names."""
+        tensor = self.join(weight, parts, architecture).float()
+        module = weight.rpartition(".")[0].rpartition(".")[2]
+        if ".experts." in weight and tensor.ndim == 2:
+            tensor = torch.unflatten(tensor, 0, (architecture.experts.count, -1))
+        if module in ("gate", "up") and architecture.mlp.gated:
+            halves = (weight.replace(f".{module}.", half) for half in (".gate.", ".up."))
+            gate, up = (self._source_patterns(half, architecture) for half in halves)
+            if gate == up:
+                tensor = tensor.tensor_split(2, dim=-2)[module == "up"]
+        return _folded(weight, module, self.adapt(weight, tensor, architecture), architecture)
+
+    def _source_patterns(self, weight: str, architecture: Architecture) -> list[str]:
         modules, pattern, layer = self.modules, weight, 0
         if re.match(r"(layers|layer_inputs)\.", weight):
             layer = layer_of(weight)
             pattern = weight.replace(str(layer), "{}", 1)
             modules = {**modules, **self.layer_modules(architecture, layer)}
         module, _, kind = pattern.rpartition(".")
-        return [
-            name.format(layer, expert=expert)
-            for name in modules.get(pattern) or [f"{name}.{kind}" for name in modules[module]]
-            for expert in range(architecture.experts if "{expert}" in name else 1)
-        ]
-
-    def combine(self, weight: str, parts: Sequence[Tensor], architecture: Architecture) -> Tensor:
-        """The decoder's weight, in fp32, from the tensors that `sources_of` names."""
-        tensor = self.join(weight, parts, architecture).float()
-        module = weight.rpartition(".")[0].rpartition(".")[2]
-        if ".experts." in weight and tensor.ndim == 2:
-            tensor = torch.unflatten(tensor, 0, (architecture.experts, -1))
-        if module in ("gate", "up") and architecture.gated:
-            gate, up = (weight.replace(f".{module}.", half) for half in (".gate.", ".up."))
-            if self.sources_of(gate, architecture) == self.sources_of(up, architecture):
-                tensor = tensor.tensor_split(2, dim=-2)[module == "up"]
-        return _folded(weight, module, self.adapt(weight, tensor, architecture), architecture)
+        names = modules.get(pattern) or [f"{name}.{kind}" for name in modules[module]]
+        return [name.replace("{}", str(layer)) for name in names]
 
 
-def _folded(weight: str, module: str, tensor: Tensor, sizes: Architecture) -> Tensor:
-    """Scaling the embedding's table scales a tied head too, so the last norm undoes that."""
-    if "norm" in weight and sizes.norm_offset:
-        tensor = tensor + sizes.norm_offset
+def _folded(weight: str, module: str, tensor: Tensor, model: Architecture) -> Tensor:
+    """Folds a model's scales into a weight. The last norm undoes the scale of a tied embedding."""
+    if "norm" in weight and model.norm_offset:
+        tensor = tensor + model.norm_offset
     if module == "norm":
-        return tensor * sizes.logit_scale / (sizes.embedding_scale if sizes.tied_embeddings else 1)
-    scales = {"embedding": sizes.embedding_scale} | dict.fromkeys(
-        ("out", "down"), sizes.residual_scale
-    )
-    scale = scales.get(module, 1)
+        return tensor * model.logit_scale / (model.embedding_scale if model.tied_embeddings else 1)
+    residual = model.residual_scale
+    scale = {"embedding": model.embedding_scale, "out": residual, "down": residual}.get(module, 1)
     return (tensor if scale == 1 else tensor * scale).contiguous()
 
 

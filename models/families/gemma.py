@@ -18,26 +18,26 @@ def _scaled(architecture: Architecture) -> Architecture:
 
 
 def _read_sandwiched(config: Config, period: int) -> Architecture:
-    """One layer in each `period` sees the whole text."""
+    """Reads a model with norms on both sides of a block. Every `period`-th layer has no window."""
     architecture = replace(
         _scaled(read_llama({**config, "hidden_act": config["hidden_activation"]})),
         post_norms=True,
-        attention_scale=config["query_pre_attn_scalar"] ** -0.5,
         logit_softcap=config.get("final_logit_softcapping") or 0.0,
-    )
+    ).with_attention(stated_scale=config["query_pre_attn_scalar"] ** -0.5)
     return with_windows(architecture, config, lambda layer: (layer + 1) % period)
 
 
 def _read_gemma2(config: Config) -> Architecture:
     cap = config["attn_logit_softcapping"] or 0.0
-    return replace(_read_sandwiched(config, period=2), attention_softcap=cap)
+    return _read_sandwiched(config, period=2).with_attention(softcap=cap)
 
 
 def _read_gemma3(config: Config) -> Architecture:
     whole_text, _ = _rope_configs(config)
     architecture = _read_sandwiched(whole_text, config["sliding_window_pattern"])
-    ropes = tuple(1 if window else 0 for window in architecture.windows)
-    return replace(architecture, head_norms=True, ropes=ropes, rope_count=2)
+    ropes = [1 if window else 0 for window in architecture.windows]
+    architecture = replace(architecture, rope_count=2).with_attention(head_norms=True)
+    return architecture.with_each_attention("rope", ropes)
 
 
 def _rope_configs(config: Config) -> list[Config]:

@@ -10,6 +10,7 @@ from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.families.family import Modules, in_layer, layer_of
 from specc.models.families.gemma import GEMMA2
 from specc.models.families.llama import read_llama, with_windows
+from specc.models.layer_specs import ExpertsSpec
 from specc.models.rope import Config, Rope, read_rope
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -38,11 +39,11 @@ def _layer_configs(config: Config) -> list[Config]:
 
 
 def _ropes(config: Config, width: int) -> list[Rope]:
-    """A wide head turns only some of its pairs, and `_adapt` moves those to its start."""
+    """A wide head rotates only some of its pairs, and `_adapt` moves those to its start."""
     ropes = []
-    sizes = dict(zip(_layer_types(config), _layer_configs(config), strict=True))
+    configs = dict(zip(_layer_types(config), _layer_configs(config), strict=True))
     for kind in (_FULL, _SLIDING):
-        given, size = dict(config["rope_parameters"][kind]), sizes.get(kind, config)["head_dim"]
+        given, size = dict(config["rope_parameters"][kind]), configs.get(kind, config)["head_dim"]
         share = given.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1))
         is_partial = given.get("rope_type") == "proportional"
         if is_partial:
@@ -61,88 +62,78 @@ def _ropes(config: Config, width: int) -> list[Rope]:
 
 
 def read_gemma4_layers(config: Config) -> Architecture:
-    """All but the sharing of caches, which is different for an assistant."""
+    """Reads all but the sharing of KV caches, which is different for an assistant."""
     layers, kinds = _layer_configs(config), _layer_types(config)
-    _ropes(config, config["head_dim"])
     usual = {"rope_parameters": None, "partial_rotary_factor": 1}
     plain = read_llama({**config, **usual, "hidden_act": config["hidden_activation"]})
-    return replace(
+    model = replace(
         with_windows(plain, {**config, "layer_types": kinds}),
         rope_theta=None,
-        ropes=tuple(0 if kind == _FULL else 1 for kind in kinds),
-        rope_count=2,
-        head_sizes=tuple(own["head_dim"] for own in layers),
-        kv_head_counts=tuple(own["num_key_value_heads"] for own in layers),
-        keys_as_values=bool(config.get("attention_k_eq_v")),
-        head_norms=True,
-        value_norm=True,
+        rope_count=len(_ropes(config, config["head_dim"])),
         post_norms=True,
         layer_scales=True,
-        attention_scale=1.0,
+    )
+    return (
+        model.with_attention(head_norms=True, value_norm=True, stated_scale=1.0)
+        .with_attention(keys_as_values=bool(config.get("attention_k_eq_v")))
+        .with_each_attention("rope", [0 if kind == _FULL else 1 for kind in kinds])
+        .with_each_attention("head_size", [own["head_dim"] for own in layers])
+        .with_each_attention("kv_heads", [own["num_key_value_heads"] for own in layers])
     )
 
 
 def _read_gemma4(config: Config) -> Architecture:
     if config.get("use_bidirectional_attention") == "all":
         raise UnsupportedModelError("use_bidirectional_attention='all' is not implemented")
-    sizes, kinds = read_gemma4_layers(config), _layer_types(config)
-    own = sizes.layers - (config.get("num_kv_shared_layers") or 0)
+    model, kinds = read_gemma4_layers(config), _layer_types(config)
+    own = len(kinds) - (config.get("num_kv_shared_layers") or 0)
     last_of = {kind: layer for layer, kind in enumerate(kinds[: max(own, 0)])}
     if last_of.keys() != {*kinds}:
         raise UnsupportedModelError("num_kv_shared_layers leaves a kind of layer without a cache")
-    wide = sizes.mlp_size * (2 if config.get("use_double_wide_mlp") else 1)
-    sizes = replace(
-        sizes,
-        kv_sources=(None,) * own + tuple(last_of[kind] for kind in kinds[own:]),
-        mlp_sizes=(sizes.mlp_size,) * own + (wide,) * len(kinds[own:]),
+    sources = [last_of[kind] for kind in kinds[own:]]
+    wide = replace(model.mlp, size=model.mlp.size * (2 if config.get("use_double_wide_mlp") else 1))
+    model = model.with_each("mlp", [model.mlp] * own + [wide] * len(sources))
+    model = replace(
+        model.with_each_attention("kv_source", [None] * own + sources),
         layer_input_size=config["hidden_size_per_layer_input"] or 0,
-        embedding_scale=sizes.hidden_size**0.5,
+        embedding_scale=model.hidden_size**0.5,
         logit_softcap=config.get("final_logit_softcapping") or 0.0,
     )
     if not config.get("enable_moe_block"):
-        return sizes
-    return replace(
-        sizes,
-        experts=config["num_experts"],
-        experts_per_token=config["top_k_experts"],
-        expert_size=config["moe_intermediate_size"],
-        sparse=(True,) * sizes.layers,
-        shared_expert=True,
-        expert_norms=True,
+        return model
+    count, chosen = config["num_experts"], config["top_k_experts"]
+    experts = ExpertsSpec(
+        count, chosen, config["moe_intermediate_size"], model.mlp.activation, norms=True
     )
+    return model.with_experts(experts, [True] * len(kinds), shared=True)
 
 
-def _layer_modules(sizes: Architecture, layer: int) -> Modules:
-    parts = "qkk" if sizes.keys_as_values and not sizes.window(layer) else "qkv"
-    parts = "q" if sizes.shares_kv(layer) else parts
+def _layer_modules(architecture: Architecture, layer: int) -> Modules:
+    parts = architecture.attentions[layer].projections
     return in_layer({"qkv": " ".join(f"self_attn.{part}_proj" for part in parts)})
 
 
-def _join(name: str, parts: Sequence[Tensor], sizes: Architecture) -> Tensor:
-    """One layer's part of a table is taken first, since the whole has billions of numbers."""
+def _join(name: str, parts: Sequence[Tensor], architecture: Architecture) -> Tensor:
+    """Takes one layer's part of a table before converting it, since the whole table is huge."""
     if name.startswith("layer_inputs.") and (module := name.split(".")[2]) != "input_norm":
         axis = 1 if module == "table" else 0
-        return parts[0].tensor_split(sizes.layers, axis)[layer_of(name)]
+        return parts[0].tensor_split(len(architecture.layers), axis)[layer_of(name)]
     if ".experts.down." in name:
         return torch.stack([*parts[:-1]]).float() * parts[-1][:, None, None]
     return torch.ones_like(parts[0]) if ".head_norms.value." in name else torch.cat([*parts])
 
 
-def _adapt(name: str, tensor: Tensor, sizes: Architecture) -> Tensor:
-    module = name.split(".")[-2]
-    factors = {
-        "table": (sizes.layer_input_size / 2) ** 0.5,
-        "input_norm": 0.5**0.5,
-        **dict.fromkeys(("projection", "router_norm"), sizes.hidden_size**-0.5),
-    }
-    if module in factors and name != "projection.weight":
-        return tensor.mul(factors[module])
+def _adapt(name: str, tensor: Tensor, architecture: Architecture) -> Tensor:
+    module, shrink = name.split(".")[-2], architecture.hidden_size**-0.5
+    if name.startswith("layer_inputs."):
+        table = (architecture.layer_input_size / 2) ** 0.5
+        return tensor.mul({"table": table, "input_norm": 0.5**0.5, "projection": shrink}[module])
     if module not in ("qkv", "query", "key"):
-        return tensor
-    own = sizes.of_layer(layer_of(name))
-    turned, values = tensor.tensor_split([(own.heads + own.kv_heads) * own.head_size])
-    halves = torch.unflatten(turned, 0, (-1, 2, own.head_size // 2))
-    parts = [part.flatten(1, 2) for part in halves.tensor_split([sizes.rotary_width // 2], dim=2)]
+        return tensor.mul(shrink) if module == "router_norm" else tensor
+    own, pairs = architecture.attentions[layer_of(name)], architecture.rotary_width // 2
+    rotated, values = tensor.tensor_split([(own.heads + own.kv_heads) * own.head_size])
+    halves = torch.unflatten(rotated, 0, (-1, 2, own.head_size // 2))
+    parts = [part.flatten(1, 2) for part in halves.tensor_split([pairs], dim=2)]
     return torch.cat([torch.cat(parts, dim=1).flatten(0, 1), values])
 
 

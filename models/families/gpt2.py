@@ -1,39 +1,36 @@
 """GPT-2 and OPT: learned positions, layer norms, biases, and an MLP without a gate."""
 
-from functools import partial
-
 from torch import Tensor
 
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.families.family import Family, read_activation
+from specc.models.layer_specs import AttentionSpec, MlpSpec
 from specc.models.rope import Config
 
-_architecture = partial(
-    Architecture,
-    learned_positions=True,
-    norm="layer",
-    gated=False,
-    qkv_bias=True,
-    out_bias=True,
-    mlp_bias=True,
-)
+
+def _read(config: Config, mlp_size: int, epsilon: float) -> Architecture:
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    return Architecture.uniform(
+        config["num_hidden_layers"],
+        AttentionSpec(heads, heads, hidden // heads, qkv_bias=True, out_bias=True),
+        MlpSpec(mlp_size, read_activation(config, "activation_function"), gated=False, bias=True),
+        family=config["model_type"],
+        vocab_size=config["vocab_size"],
+        context_length=config["max_position_embeddings"],
+        hidden_size=hidden,
+        norm_epsilon=epsilon,
+        tied_embeddings=bool(config["tie_word_embeddings"]),
+        learned_positions=True,
+        norm="layer",
+    )
 
 
 def _read_gpt2(config: Config) -> Architecture:
-    return _architecture(
-        family="gpt2",
-        vocab_size=config["vocab_size"],
-        context_length=config["n_positions"],
-        layers=config["n_layer"],
-        hidden_size=config["n_embd"],
-        mlp_size=config.get("n_inner") or 4 * config["n_embd"],
-        heads=config["n_head"],
-        kv_heads=config["n_head"],
-        head_size=config["n_embd"] // config["n_head"],
-        norm_epsilon=config["layer_norm_epsilon"],
-        tied_embeddings=bool(config["tie_word_embeddings"]),
-        activation=read_activation(config, "activation_function"),
-    )
+    usual = {"hidden_size": config["n_embd"], "num_attention_heads": config["n_head"]}
+    usual |= {"num_hidden_layers": config["n_layer"]}
+    usual |= {"max_position_embeddings": config["n_positions"]}
+    mlp_size = config.get("n_inner") or 4 * config["n_embd"]
+    return _read({**config, **usual}, mlp_size, config["layer_norm_epsilon"])
 
 
 def _adapt_gpt2(name: str, tensor: Tensor, architecture: Architecture) -> Tensor:
@@ -44,20 +41,7 @@ def _adapt_gpt2(name: str, tensor: Tensor, architecture: Architecture) -> Tensor
 def _read_opt(config: Config) -> Architecture:
     if config.get("word_embed_proj_dim") not in (None, config["hidden_size"]):
         raise UnsupportedModelError("a word_embed_proj_dim unlike hidden_size is not implemented")
-    return _architecture(
-        family="opt",
-        vocab_size=config["vocab_size"],
-        context_length=config["max_position_embeddings"],
-        layers=config["num_hidden_layers"],
-        hidden_size=config["hidden_size"],
-        mlp_size=config["ffn_dim"],
-        heads=config["num_attention_heads"],
-        kv_heads=config["num_attention_heads"],
-        head_size=config["hidden_size"] // config["num_attention_heads"],
-        norm_epsilon=1e-5,
-        tied_embeddings=bool(config["tie_word_embeddings"]),
-        activation=read_activation(config, "activation_function"),
-    )
+    return _read(config, config["ffn_dim"], 1e-5)
 
 
 def _adapt_opt(name: str, tensor: Tensor, architecture: Architecture) -> Tensor:

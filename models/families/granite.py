@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from specc.models.architecture import Architecture, UnsupportedModelError
+from specc.models.architecture import Architecture
+from specc.models.families.family import by_layer_type
 from specc.models.families.llama import LLAMA, read_llama
 from specc.models.families.mixtures import with_experts
 from specc.models.rope import Config, Rope, no_rope, read_rope
@@ -13,10 +14,9 @@ _MOE = "layers.{}.block_sparse_moe"
 
 def _read_granite(config: Config) -> Architecture:
     return replace(
-        read_llama(config),
+        read_llama(config).with_attention(stated_scale=config["attention_multiplier"]),
         embedding_scale=config["embedding_multiplier"],
         residual_scale=config["residual_multiplier"],
-        attention_scale=config["attention_multiplier"],
         logit_scale=1 / config["logits_scaling"],
     )
 
@@ -26,11 +26,10 @@ def _read_moe(config: Config) -> Architecture:
 
 
 def _read_hybrid(config: Config) -> Architecture:
-    if others := {*(config.get("layer_types") or ["mamba"])} - {"attention", "full_attention"}:
-        raise UnsupportedModelError(f"layer_types holds {others.pop()!r}, which is not implemented")
-    return replace(
-        _read_moe(config), mlp_size=config["shared_intermediate_size"], shared_expert=True
-    )
+    attending = dict.fromkeys(("attention", "full_attention"))
+    by_layer_type(config.get("layer_types") or ["mamba"], attending)  # It refuses Mamba layers.
+    dense = _read_granite(config).with_mlp(size=config["shared_intermediate_size"])
+    return with_experts(dense, config, config["intermediate_size"], shared=True)
 
 
 def _hybrid_ropes(config: Config, head_size: int) -> list[Rope]:

@@ -2,26 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from specc.models.architecture import Architecture, Mixer, UnsupportedModelError
-from specc.models.families.family import Modules, in_layer
+from specc.models.architecture import Architecture, UnsupportedModelError
+from specc.models.families.family import Modules, by_layer_type, in_layer
 from specc.models.families.llama import LLAMA, read_llama
 from specc.models.families.mixtures import QWEN3_MOE, with_experts
+from specc.models.layer_specs import AttentionSpec, ConvSpec, DeltaSpec, Mixer
 from specc.models.rope import Config
 
-_LFM2_PARTS = ("input_gate", "output_gate", "values")  # in the order of its one matrix
+_LFM2_PARTS = ("input_gate", "output_gate", "values")  # One matrix holds them, in this order.
 
 
-def _mixers(kinds: Sequence[str], known: Mapping[str, Mixer]) -> tuple[Mixer, ...]:
-    known = {"full_attention": "attention", **known}
-    if unknown := set(kinds) - known.keys():
-        raise UnsupportedModelError(
-            f"layer_types holds {unknown.pop()!r}, which is not implemented"
-        )
-    return tuple(known[kind] for kind in kinds)
+def _hybrid(model: Architecture, kinds: Sequence[str], others: Mapping[str, Mixer]) -> Architecture:
+    mixers = by_layer_type(kinds, {"full_attention": model.attention, **others})
+    return replace(model.with_each("mixer", mixers), recurrent=True)
 
 
 def _read_qwen3_5(config: Config) -> Architecture:
@@ -31,26 +29,22 @@ def _read_qwen3_5(config: Config) -> Architecture:
         "linear_attention" if (layer + 1) % config["full_attention_interval"] else "full_attention"
         for layer in range(config["num_hidden_layers"])
     ]
-    return replace(
-        read_llama(config, partly_turned=True),
-        head_norms=True,
-        norm_offset=1.0,
-        output_gate=True,
-        mixers=_mixers(kinds, {"linear_attention": "delta"}),
-        conv_taps=config["linear_conv_kernel_dim"],
-        delta_key_heads=config["linear_num_key_heads"],
-        delta_value_heads=config["linear_num_value_heads"],
-        delta_key_size=config["linear_key_head_dim"],
-        delta_value_size=config["linear_value_head_dim"],
+    model = read_llama(config, partial_rope=True).with_attention(head_norms=True, output_gate=True)
+    delta = DeltaSpec(
+        key_heads=config["linear_num_key_heads"],
+        value_heads=config["linear_num_value_heads"],
+        key_size=config["linear_key_head_dim"],
+        value_size=config["linear_value_head_dim"],
+        epsilon=model.norm_epsilon,
+        taps=config["linear_conv_kernel_dim"],
     )
+    return _hybrid(replace(model, norm_offset=1.0), kinds, {"linear_attention": delta})
 
 
 def _read_qwen3_5_moe(config: Config) -> Architecture:
-    dense = _read_qwen3_5(
-        {**config, "intermediate_size": config["shared_expert_intermediate_size"]}
-    )
-    mixed = with_experts(dense, config, config["moe_intermediate_size"])
-    return replace(mixed, shared_expert=True, shared_expert_gate=True)
+    shared = {"intermediate_size": config["shared_expert_intermediate_size"]}
+    dense = _read_qwen3_5({**config, **shared}).with_mlp(output_gate=True)
+    return with_experts(dense, config, config["moe_intermediate_size"], shared=True)
 
 
 def _read_lfm2(config: Config) -> Architecture:
@@ -70,31 +64,28 @@ def _read_lfm2(config: Config) -> Architecture:
         "hidden_act": "silu",
         "tie_word_embeddings": config.get("tie_embedding", config["tie_word_embeddings"]),
     }
-    return replace(
-        read_llama({**config, **usual}),
-        head_norms=True,
-        mixers=_mixers(kinds, {"conv": "conv"}),
-        conv_taps=config["conv_L_cache"],
-        conv_bias=bool(config.get("conv_bias")),
-    )
+    model = read_llama({**config, **usual}).with_attention(head_norms=True)
+    conv = ConvSpec(model.hidden_size, config["conv_L_cache"], bool(config.get("conv_bias")))
+    return _hybrid(model, kinds, {"conv": conv})
 
 
-def _adapt(name: str, tensor: Tensor, sizes: Architecture) -> Tensor:
+def _adapt(name: str, tensor: Tensor, architecture: Architecture) -> Tensor:
     if name.endswith(".conv.weight"):
         return tensor.squeeze(1).T
-    module = name.split(".")[-2]
+    module, attention = name.split(".")[-2], architecture.attention
     if ".recurrent." in name:
-        is_fused = "conv" in sizes.mixers and module in _LFM2_PARTS
+        is_fused = architecture.family == "lfm2" and module in _LFM2_PARTS
         return tensor.tensor_split(3)[_LFM2_PARTS.index(module)] if is_fused else tensor
-    if sizes.output_gate and module in ("qkv", "output_gate"):  # each query is followed by its gate
-        paired, others = tensor.tensor_split([2 * sizes.heads * sizes.head_size])
-        queries, gates = torch.unflatten(paired, 0, (sizes.heads, 2, -1)).unbind(1)
+    if attention.output_gate and module in ("qkv", "output_gate"):  # A gate follows each query.
+        paired, others = tensor.tensor_split([2 * attention.width])
+        queries, gates = torch.unflatten(paired, 0, (attention.heads, 2, -1)).unbind(1)
         return torch.cat([(queries if module == "qkv" else gates).flatten(0, 1), others])
     return tensor
 
 
-def _output_of(recurrent: str, sizes: Architecture, layer: int) -> Modules:
-    return {} if sizes.mixer(layer) == "attention" else in_layer({"out": f"{recurrent}.out_proj"})
+def _output_of(recurrent: str, architecture: Architecture, layer: int) -> Modules:
+    attends = isinstance(architecture.layers[layer].mixer, AttentionSpec)
+    return {} if attends else in_layer({"out": f"{recurrent}.out_proj"})
 
 
 QWEN3_5 = replace(
@@ -124,7 +115,7 @@ QWEN3_5 = replace(
             }
         ),
     },
-    layer_modules=lambda sizes, layer: _output_of("linear_attn", sizes, layer),
+    layer_modules=partial(_output_of, "linear_attn"),
     adapt=_adapt,
     has_mtp=True,
 )
@@ -173,6 +164,6 @@ LFM2 = replace(
             }
         ),
     },
-    layer_modules=lambda sizes, layer: _output_of("conv", sizes, layer),
+    layer_modules=partial(_output_of, "conv"),
     adapt=_adapt,
 )

@@ -4,37 +4,34 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from specc.models.architecture import Architecture, UnsupportedModelError
-from specc.models.families.family import Family, read_activation
+from specc.models.families.family import Family, by_layer_type, read_activation
+from specc.models.layer_specs import AttentionSpec, MlpSpec
 from specc.models.rope import Config, Rope, no_rope, read_rope
 
 
-def read_llama(config: Config, partly_turned: bool = False) -> Architecture:
+def read_llama(config: Config, partial_rope: bool = False) -> Architecture:
     heads = config["num_attention_heads"]
     head_size = config.get("head_dim") or config["hidden_size"] // heads
     rope = read_rope(config, head_size)
     rotary_size = 2 * len(rope.frequencies)
-    if rotary_size != head_size and not partly_turned:
+    if rotary_size != head_size and not partial_rope:
         raise UnsupportedModelError(
             f"partial_rotary_factor is not implemented for {config['model_type']}"
         )
-    return Architecture(
+    kv_heads, bias = config.get("num_key_value_heads") or heads, bool(config.get("attention_bias"))
+    activation = read_activation(config, "hidden_act")
+    return Architecture.uniform(
+        config["num_hidden_layers"],
+        AttentionSpec(heads, kv_heads, head_size, qkv_bias=bias, out_bias=bias),
+        MlpSpec(config["intermediate_size"], activation, bias=bool(config.get("mlp_bias"))),
         family=config["model_type"],
         vocab_size=config["vocab_size"],
         context_length=rope.context_length,
-        layers=config["num_hidden_layers"],
         hidden_size=config["hidden_size"],
-        mlp_size=config["intermediate_size"],
-        heads=heads,
-        kv_heads=config.get("num_key_value_heads") or heads,
-        head_size=head_size,
         norm_epsilon=config["rms_norm_eps"],
         tied_embeddings=bool(config.get("tie_word_embeddings")),
         rope_theta=rope.theta,
         rotary_size=None if rotary_size == head_size else rotary_size,
-        activation=read_activation(config, "hidden_act"),
-        qkv_bias=bool(config.get("attention_bias")),
-        out_bias=bool(config.get("attention_bias")),
-        mlp_bias=bool(config.get("mlp_bias")),
     )
 
 
@@ -43,17 +40,14 @@ def with_windows(
     config: Config,
     is_windowed: Callable[[int], object] = lambda _: True,
 ) -> Architecture:
-    """`is_windowed` says of a layer what a config without layer_types means."""
+    """Adds the config's sliding window. Without `layer_types`, `is_windowed` picks its layers."""
     if not (window := config.get("sliding_window")):
         return architecture
-    names = ("full_attention", "sliding_attention")
-    layers = range(architecture.layers)
-    kinds = config.get("layer_types") or [names[bool(is_windowed(layer))] for layer in layers]
-    if unknown := set(kinds) - set(names):
-        raise UnsupportedModelError(
-            f"layer_types holds {unknown.pop()!r}, which is not implemented"
-        )
-    return replace(architecture, windows=tuple(window * names.index(kind) for kind in kinds))
+    if kinds := config.get("layer_types"):
+        windows = by_layer_type(kinds, {"full_attention": 0, "sliding_attention": window})
+    else:
+        windows = [window if is_windowed(n) else 0 for n in range(len(architecture.layers))]
+    return architecture.with_each_attention("window", windows)
 
 
 def read_mistral(config: Config) -> Architecture:
@@ -68,9 +62,9 @@ def _read_qwen(config: Config) -> Architecture:
 
 def _read_smollm3(config: Config) -> Architecture:
     layers, interval = range(config["num_hidden_layers"]), config["no_rope_layer_interval"]
-    turned = config.get("no_rope_layers") or [(layer + 1) % interval for layer in layers]
-    ropes = tuple(0 if turned[layer] else 1 for layer in layers)
-    architecture = replace(read_llama(config), ropes=ropes, rope_count=2)
+    rotates = config.get("no_rope_layers") or [(layer + 1) % interval for layer in layers]
+    ropes = [0 if rotates[layer] else 1 for layer in layers]
+    architecture = replace(read_llama(config), rope_count=2).with_each_attention("rope", ropes)
     return with_windows(
         architecture, config, lambda n: config.get("use_sliding_window") and ropes[n]
     )
@@ -82,9 +76,8 @@ def _rope_and_none(config: Config, head_size: int) -> list[Rope]:
 
 
 def _read_olmo2(config: Config) -> Architecture:
-    return replace(
-        read_llama(config), pre_norms=False, post_norms=True, head_norms=True, joint_head_norms=True
-    )
+    architecture = replace(read_llama(config), pre_norms=False, post_norms=True)
+    return architecture.with_attention(head_norms=True, joint_head_norms=True)
 
 
 LLAMA = Family(
@@ -128,14 +121,14 @@ QWEN2 = replace(
         "num_key_value_heads": 32,
         "max_window_layers": 28,
     },
-    read=lambda config: replace(_read_qwen(config), qkv_bias=True),
+    read=lambda config: _read_qwen(config).with_attention(qkv_bias=True),
     fixed={"use_mrope": False, "dual_chunk_attention_config": None, "auto_map": None},
 )
 QWEN3 = replace(
     QWEN2,
     model_class="Qwen3ForCausalLM",
     defaults={**QWEN2.defaults, "head_dim": 128},
-    read=lambda config: replace(_read_qwen(config), head_norms=True),
+    read=lambda config: _read_qwen(config).with_attention(head_norms=True),
 )
 PHI3 = replace(
     MISTRAL,
@@ -146,7 +139,7 @@ PHI3 = replace(
         "max_position_embeddings": 4096,
         "original_max_position_embeddings": 4096,
     },
-    read=lambda config: with_windows(read_llama(config, partly_turned=True), config),
+    read=lambda config: with_windows(read_llama(config, partial_rope=True), config),
     fixed={"layer_types": None},  # its auto_map names the code that transformers has taken in
     modules={
         **LLAMA.modules,

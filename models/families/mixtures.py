@@ -1,30 +1,38 @@
 """Mixtures of experts: a router sends each token to a few of many small MLPs."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from specc.models.architecture import Architecture
 from specc.models.families.llama import LLAMA, MISTRAL, QWEN3, read_llama, read_mistral
+from specc.models.layer_specs import ExpertsSpec
 from specc.models.rope import Config
 
 
-def with_experts(architecture: Architecture, config: Config, size: int) -> Architecture:
+def with_experts(
+    dense: Architecture,
+    config: Config,
+    size: int,
+    shared: bool = False,
+    normalize: bool = True,
+    is_sparse: Callable[[int], bool] = lambda layer: True,
+) -> Architecture:
     count = config.get("num_experts", config["num_local_experts"])
-    return replace(
-        architecture,
-        experts=count,
-        experts_per_token=config["num_experts_per_tok"],
-        expert_size=size,
-        sparse=(count > 0,) * architecture.layers,
-    )
+    spec = ExpertsSpec(count, config["num_experts_per_tok"], size, dense.mlp.activation, normalize)
+    sparse = [count != 0 and is_sparse(layer) for layer in range(len(dense.layers))]
+    return dense.with_experts(spec, sparse, shared)
 
 
 def _read_qwen3_moe(config: Config) -> Architecture:
     dense = (read_mistral if config.get("use_sliding_window") else read_llama)(config)
-    mixed = with_experts(dense, config, config["moe_intermediate_size"])
     step, exempt = config["decoder_sparse_step"], config.get("mlp_only_layers") or ()
-    sparse = [own and (n + 1) % step == 0 and n not in exempt for n, own in enumerate(mixed.sparse)]
-    normalize = bool(config.get("norm_topk_prob"))
-    return replace(mixed, head_norms=True, sparse=tuple(sparse), normalize_experts=normalize)
+    return with_experts(
+        dense.with_attention(head_norms=True),
+        config,
+        config["moe_intermediate_size"],
+        normalize=bool(config.get("norm_topk_prob")),
+        is_sparse=lambda layer: (layer + 1) % step == 0 and layer not in exempt,
+    )
 
 
 def _modules(block: str, gate: str, up: str, down: str) -> dict[str, tuple[str, ...]]:

@@ -15,6 +15,7 @@ from typing_extensions import Self
 
 from specc.models.architecture import Architecture
 from specc.models.draft_head import DraftHead
+from specc.models.layer_specs import AttentionSpec, ConvSpec, DeltaSpec
 from specc.runtime import limits
 
 Sizes = Mapping[str, int]  # It gives each named dimension a value.
@@ -169,7 +170,7 @@ ATTENTION_INDICES = ("slots", "tree_mask", "row_starts", "prefix_lens", "page_ta
 
 
 def decoder_contract(
-    sizes: Architecture,
+    architecture: Architecture,
     types: Mapping[str, str] | None = None,
     has_embedding: bool = True,
     has_head: bool = True,
@@ -178,18 +179,18 @@ def decoder_contract(
     """A decoder's table, by default in fp32. Manifests of formats 1 to 4 get theirs from it too."""
     types = types or {"activations": "fp32", "kv": "fp32"}
     floats = FLOAT_TYPES.get(types["activations"], "float32")  # int8 stays inside the operators
-    hidden = TensorSpec(HIDDEN, floats, ["rows", sizes.hidden_size])
-    logits = TensorSpec(LOGITS, floats, ["logit_rows", len(head_tokens) or sizes.vocab_size])
+    hidden = TensorSpec(HIDDEN, floats, ["rows", architecture.hidden_size])
+    logits = TensorSpec(LOGITS, floats, ["logit_rows", len(head_tokens) or architecture.vocab_size])
     inputs, states = dict(INDICES), dict[str, StateSpec]()
-    if sizes.pooled_window:
+    if architecture.pooled_window:
         inputs |= {WINDOW + name: INDICES[name] for name in POOL_INDICES}
-    if sizes.mixers:
+    if architecture.recurrent:
         inputs["updates"] = TensorSpec(INDEX, "int32", ["updates", 4])
-    for layer in range(sizes.layers):
-        if sizes.mixer(layer) != "attention":
-            states |= _recurrent_states(sizes, layer)
-        elif (name := f"{KV_PAGES}.{sizes.kv_source(layer)}") not in states:
-            states[name] = _kv_pages(sizes.of_layer(layer), layer, types["kv"])
+    for layer, mixer in enumerate(layer.mixer for layer in architecture.layers):
+        if not isinstance(mixer, AttentionSpec):
+            states |= _recurrent_states(mixer, layer)
+        elif (name := f"{KV_PAGES}.{mixer.cache_layer}") not in states:
+            states[name] = _kv_pages(mixer, types["kv"], bool(architecture.pooled_window))
     return Contract(
         inputs=inputs if has_embedding else inputs | {"hidden_in": hidden},
         outputs={"logits": logits} if has_head else {"hidden_out": hidden},
@@ -197,26 +198,26 @@ def decoder_contract(
     )
 
 
-def _kv_pages(sizes: Architecture, layer: int, kv: str) -> StateSpec:
-    width = sizes.head_size + (4 if kv == "int8" else 0)  # a float32 scale lies beside integers
+def _kv_pages(spec: AttentionSpec, kv: str, has_window_pool: bool) -> StateSpec:
+    width = spec.head_size + (4 if kv == "int8" else 0)  # A float32 scale lies beside integers.
     return StateSpec(
         KV_PAGES,
         FLOAT_TYPES.get(kv, kv),
-        ["pages", sizes.kv_heads, 2, "page_size", width],
-        layer=sizes.kv_source(layer),
-        output=f"kv_pages_out.{sizes.kv_source(layer)}",
-        pool=WINDOW if sizes.pooled_window and sizes.window(layer) else "",
+        ["pages", spec.kv_heads, 2, "page_size", width],
+        layer=spec.cache_layer,
+        output=f"kv_pages_out.{spec.cache_layer}",
+        pool=WINDOW if has_window_pool and spec.window else "",
     )
 
 
-def _recurrent_states(sizes: Architecture, layer: int) -> dict[str, StateSpec]:
-    channels = sizes.conv_channels(layer)
+def _recurrent_states(spec: ConvSpec | DeltaSpec, layer: int) -> dict[str, StateSpec]:
+    conv = spec.conv if isinstance(spec, DeltaSpec) else spec
     shapes = {
-        "conv_states": ("state_slots", sizes.conv_taps * channels),
-        "conv_tail": ("tail_entries", channels),
+        "conv_states": ("state_slots", conv.taps * conv.channels),
+        "conv_tail": ("tail_entries", conv.channels),
     }
-    if sizes.mixer(layer) == "delta":
-        heads, keys, values = sizes.delta_value_heads, sizes.delta_key_size, sizes.delta_value_size
+    if isinstance(spec, DeltaSpec):
+        heads, keys, values = spec.value_heads, spec.key_size, spec.value_size
         shapes["delta_states"] = "state_slots", heads * keys * values
         shapes["delta_tail"] = "tail_entries", heads * (keys + values + 2)
     return {
@@ -251,7 +252,7 @@ def as_draft_head(contract: Contract, hidden_size: int, head: DraftHead) -> Cont
     if head.kind == "block":
         inputs["scored_ids"] = ids
     else:
-        width = head.feature_size if head.kind == "assistant" else hidden_size
+        width = head.output_width(hidden_size)
         inputs["parent_hidden"] = _features("rows", width)
         outputs[FEATURES_OUT] = _features("logit_rows", width)
     if head.kind == "assistant":

@@ -10,8 +10,10 @@ from typing import Any
 
 import xxhash
 
+from specc.models.architecture import Architecture
 from specc.models.draft_head import DraftHead
 from specc.runtime.bundle.contract import Contract, storage_type
+from specc.runtime.bundle.flat_architecture import flatten, unflatten
 from specc.runtime.bundle.migrations import migrate
 from specc.runtime.errors import SpeccError, damaged
 from specc.runtime.limits import MAX_MANIFEST_BYTES, PAGE_SIZE
@@ -66,7 +68,7 @@ class ModelEntry:
     """A target, a draft model, a draft head, or the part of a target that one rank holds."""
 
     name: str
-    architecture: Mapping[str, Any]
+    architecture: Architecture
     types: Mapping[str, str]  # The number types of "weights", "activations" and "kv".
     graph: str  # The ONNX file. It is empty for a tensor-parallel shard, which has no graph.
     weights: str
@@ -83,15 +85,15 @@ class ModelEntry:
 
     @property
     def vocab_size(self) -> int:
-        return int(self.architecture["vocab_size"])
+        return self.architecture.vocab_size
 
     @property
     def context_length(self) -> int:
-        return int(self.architecture["context_length"])
+        return self.architecture.context_length
 
     @property
     def layers(self) -> int:
-        return int(self.architecture["layers"])
+        return len(self.architecture.layers)
 
     def layer_tensors(self, layer: int) -> dict[str, TensorEntry]:
         return {name: t for name, t in self.tensors.items() if name.startswith(f"layers.{layer}.")}
@@ -157,7 +159,10 @@ class Manifest:
         return _checksum(asdict(self))
 
     def write(self, folder: Path) -> None:
-        fields = {"format": FORMAT, **asdict(self)}
+        fields: dict[str, Any] = {"format": FORMAT, **asdict(self)}
+        stored = fields["target"], *fields["drafters"], *fields["other_ranks"]
+        for own, model in zip(stored, (*self.models, *self.other_ranks), strict=True):
+            own["architecture"] = flatten(model.architecture)
         text = json.dumps({**fields, "checksum": _checksum(fields)}, indent=1)
         (folder / MANIFEST_NAME).write_text(text + "\n", encoding="utf-8")
 
@@ -216,6 +221,7 @@ def _model_entry(fields: dict[str, Any]) -> ModelEntry:
         fields["draft_head"] = DraftHead(**fields["draft_head"])
     if quality := fields.get("quality"):
         fields["quality"] = Quality(**{**quality, "cures": tuple(quality["cures"])})
+    fields["architecture"] = unflatten(fields["architecture"])
     return ModelEntry(**{**fields, "contract": Contract.from_json(fields["contract"])})
 
 

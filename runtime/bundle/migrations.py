@@ -1,4 +1,4 @@
-"""Rewrites the JSON of an older manifest in the present format, so no other code reads old ones.
+"""Rewrites the JSON of an older manifest or export in the present format.
 
 A field that an older format merely lacks needs no migration: it takes its dataclass's default.
 docs/bundle.md lists what each format changed.
@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from specc.models.architecture import Architecture
 from specc.runtime.bundle.contract import decoder_contract
+from specc.runtime.bundle.flat_architecture import unflatten
 from specc.runtime.errors import SpeccError
 
 
@@ -31,10 +31,15 @@ def migrate(manifest: dict[str, Any]) -> None:
             _add_contract(model)
 
 
+def migrate_export(description: dict[str, Any]) -> dict[str, Any]:
+    """Returns an export's metadata, with the fields that the first exports lacked."""
+    return {"revision": None, "stored_as": "fp32"} | description
+
+
 def _add_contract(model: dict[str, Any]) -> None:
     """Before format 5, a model's tensors followed from its sizes and its place in the pipeline."""
     contract = decoder_contract(
-        Architecture(**model["architecture"]),
+        unflatten(model["architecture"]),
         model["types"],
         model.pop("has_embedding", True),
         model.pop("has_head", True),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import partial
 
-from specc.models.architecture import Architecture
+from specc.models.layer_specs import AttentionSpec, DeltaSpec, LayerSpec
 from specc.runtime.bundle.contract import FEATURES
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
@@ -130,16 +130,17 @@ def fit(needs: Needs, other_bytes: int) -> MemoryPlan:
 
 def _row_width(model: ModelEntry) -> int:
     """Estimates one row's activations in floats, and doubles that for the allocator's slack."""
-    sizes = Architecture(**model.architecture)
+    architecture, experts = model.architecture, model.architecture.experts
+    hidden = architecture.hidden_size
 
-    def within(layer: int) -> int:
-        own = sizes.of_layer(layer)
-        if sizes.mixer(layer) != "attention":
-            return 4 * sizes.conv_channels(layer) + own.mlp_size
-        heads = own.heads * (3 if own.output_gate else 1) + 2 * own.kv_heads
-        return heads * own.head_size + own.mlp_size
+    def within(layer: LayerSpec) -> int:
+        mixer, mlp = layer.mixer, (layer.mlp or architecture.mlp).size
+        if not isinstance(mixer, AttentionSpec):
+            return 4 * (mixer.conv if isinstance(mixer, DeltaSpec) else mixer).channels + mlp
+        heads = mixer.heads * (3 if mixer.output_gate else 1) + 2 * mixer.kv_heads
+        return heads * mixer.head_size + mlp
 
-    experts = sizes.experts_per_token * (sizes.hidden_size + sizes.expert_size)
     features = sum(int(spec.shape[-1]) for spec in model.contract.of_kind(FEATURES).values())
-    whole_pass = 4 * sizes.hidden_size + sizes.layers * sizes.layer_input_size + 2 * features
-    return 2 * (whole_pass + max(map(within, range(sizes.layers))) + experts)
+    whole_pass = 4 * hidden + model.layers * architecture.layer_input_size + 2 * features
+    routed = experts.chosen * (hidden + experts.size)
+    return 2 * (whole_pass + max(map(within, architecture.layers)) + routed)

@@ -93,7 +93,7 @@ def costs_of(model: ModelEntry) -> PassCosts:
 
 
 def chosen_share(model: ModelEntry) -> float:
-    return float(model.architecture["experts_per_token"] / model.architecture["experts"])
+    return model.architecture.experts.chosen / model.architecture.experts.count
 
 
 class CostShare(NamedTuple):

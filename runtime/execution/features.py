@@ -15,7 +15,7 @@ class FeaturePages:
     def __init__(self, model: ModelEntry, pages: int) -> None:
         size = model.contract.host_states[FEATURE_PAGES].nbytes(state_sizes(pages))
         floats = allocate(size, huge_pages=False)[:size].view(np.float32)
-        self._by_slot = floats.reshape(pages * PAGE_SIZE, -1, model.architecture["hidden_size"])
+        self._by_slot = floats.reshape(pages * PAGE_SIZE, -1, model.architecture.hidden_size)
 
     def write(self, slots: Indices, features: Features) -> None:
         self._by_slot[slots] = features.reshape(-1, *self._by_slot.shape[1:])

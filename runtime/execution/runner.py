@@ -44,8 +44,8 @@ class Runner:
         self._pipeline = engine if isinstance(engine, Pipeline) else None
         self.stages = self._pipeline.stages if self._pipeline else 1
         kept = pages_for(cache.tokens or PREFIX_CACHE_TOKENS) if cache.prefix_sharing else 0
-        window = model.architecture.get("pooled_window", 0)
-        recurrent = bool(model.architecture.get("mixers"))
+        window = model.architecture.pooled_window
+        recurrent = model.architecture.recurrent
         pages = cache.pages(model.context_length)
         self.pool = PagePool(pages, kept, window, recurrent, limits.sequences, features)
         self.context_length = min(model.context_length, cache.tokens or model.context_length)

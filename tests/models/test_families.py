@@ -1,8 +1,12 @@
+import json
+
 import pytest
 from transformers import AutoConfig
 
 from specc.models.architecture import UnsupportedModelError
-from specc.models.families import FAMILIES, read_architecture
+from specc.models.families import FAMILIES, read_architecture, text_config
+from specc.runtime.bundle.flat_architecture import flatten, unflatten
+from support import tiny
 
 CONFIG = {
     "model_type": "llama",
@@ -25,6 +29,13 @@ def test_absent_fields_take_the_defaults_of_transformers(family):
             key: config[key] for key in ("model_type", "vocab_size", "n_embd", "n_layer", "n_head")
         }
     assert read_architecture(config) == read_architecture(AutoConfig.for_model(**config).to_dict())
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_model_and_each_of_its_layers_come_back_from_a_manifest(family):
+    whole = read_architecture(text_config(tiny.family_model(family).config.to_dict()))
+    for model in (whole, *(whole.with_layers([layer]) for layer in range(len(whole.layers)))):
+        assert unflatten(json.loads(json.dumps(flatten(model)))) == model
 
 
 def test_a_scaling_that_changes_with_the_length_is_pinned():

@@ -1,7 +1,5 @@
 """The recurrent operators over random trees, against a recurrence that takes a token at a time."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -9,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specc.models.architecture import Architecture
-from specc.models.layer_specs import layer_spec
+from specc.models.layer_specs import AttentionSpec, DeltaSpec, MlpSpec
 from specc.models.recurrent import CausalConv, DeltaRule
 from specc.runtime.bundle.contract import decoder_contract, state_sizes
 from specc.runtime.engines.base import Batch
@@ -21,14 +19,12 @@ from support.kernels.operators import run_operator
 
 PAGES, VOCAB_SIZE = 32, 50
 DELTA = {"key_heads": 2, "value_heads": 6, "key_size": 32, "value_size": 48}
-SIZES = replace(
-    Architecture("", VOCAB_SIZE, 99, 1, 16, 16, 1, 1, 16, 0.01, False),
-    **{f"delta_{name}": size for name, size in DELTA.items()},
-    mixers=("delta",),
-    conv_taps=4,
-    conv_bias=True,
-)
-SPEC = layer_spec(SIZES, 0).mixer
+SPEC = DeltaSpec(**DELTA, epsilon=0.01, taps=4, bias=True)
+ARCHITECTURE = Architecture.uniform(
+    *(1, AttentionSpec(1, 1, 16), MlpSpec(16)),
+    **{"family": "", "vocab_size": VOCAB_SIZE, "context_length": 99, "hidden_size": 16},
+    **{"norm_epsilon": 0.01, "tied_embeddings": False, "recurrent": True},
+).with_each("mixer", [SPEC])
 SPECS = {CausalConv: SPEC.conv, DeltaRule: SPEC}
 CHANNELS = SPEC.conv.channels  # a task and a half
 
@@ -57,7 +53,7 @@ class Layer:
     def __init__(self, operator, cpu=None):
         self.operator, self.cpu, self.module = operator, cpu, operator(SPECS[operator], 0)
         self.module.requires_grad_(False).load_state_dict(tensors_of(WEIGHTS[operator]))
-        specs = map(decoder_contract(SIZES).states.get, self.module.state_names)
+        specs = map(decoder_contract(ARCHITECTURE).states.get, self.module.state_names)
         self.states = [np.full(s.resolve(state_sizes(PAGES)), np.nan, s.dtype) for s in specs]
         self.pool = PagePool(PAGES, recurrent=True)
 

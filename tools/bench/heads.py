@@ -65,11 +65,11 @@ def _write_heads(source: str, scratch: Path) -> Iterator[str]:
     sizes = target.architecture
     for kind, tokens, layers in (
         ("eagle3", sizes.vocab_size // 4, 1),
-        ("dflash", sizes.vocab_size, max(round(sizes.layers * 5 / 36), 1)),
+        ("dflash", sizes.vocab_size, max(round(len(sizes.layers) * 5 / 36), 1)),
     ):
         config = blank_config(kind, source, sizes, tokens, layers, block_size=16)
         if kind == "dflash":
-            config["aux_hidden_state_layer_ids"] = [sizes.layers * n // 6 for n in range(1, 6)]
+            config["aux_hidden_state_layer_ids"] = [len(sizes.layers) * n // 6 for n in range(1, 6)]
         write_blank(scratch / kind, config, target, range(tokens), seed=0)
         yield str(scratch / kind)
 

@@ -124,7 +124,7 @@ def _interleaved_medians(jobs: Jobs, rounds: int) -> dict[tuple[str, int], float
 def _streamed_weights(entry: ModelEntry) -> tuple[float, float]:
     """The weights that one row multiplies, and their bytes. Look-up tables are left out."""
     tables = ("rotary_table", "positions.") + (
-        () if entry.architecture["tied_embeddings"] else ("embedding.",)
+        () if entry.architecture.tied_embeddings else ("embedding.",)
     )
     streamed = [
         (name, tensor, chosen_share(entry) if ".experts." in name else 1.0)

@@ -1,12 +1,12 @@
 """`specc inspect`: what a bundle holds."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from specc.models.architecture import BY_LAYER
+from specc.models.architecture import Architecture
 from specc.runtime.bundle.files import Bundle
+from specc.runtime.bundle.flat_architecture import flatten
 from specc.runtime.bundle.manifest import Manifest, ModelEntry, Quality
 from specc.runtime.text.chat.chat_format import ChatFormat
 
@@ -22,11 +22,11 @@ def describe(bundle: Bundle) -> dict[str, Any]:
     manifest = bundle.manifest
     chat = ChatFormat.of(bundle.tokenizer, manifest.text, has_tools=True)
 
-    def model(architecture: Mapping[str, Any], *shares: ModelEntry) -> dict[str, Any]:
+    def model(architecture: Architecture, *shares: ModelEntry) -> dict[str, Any]:
         return {
             "name": shares[0].name,
             "revision": shares[0].revision,
-            "architecture": architecture,
+            "architecture": flatten(architecture),
             "draft_head": shares[0].draft_head and asdict(shares[0].draft_head),
             "types": shares[0].types,
             "quality": shares[0].quality and asdict(shares[0].quality),
@@ -49,16 +49,17 @@ def describe(bundle: Bundle) -> dict[str, Any]:
     }
 
 
-def _whole_architecture(manifest: Manifest) -> dict[str, Any]:
-    """The target's, put together from its ranks' shares."""
-    whole, shards = dict(manifest.target.architecture), manifest.tensor_parallel
-    stages = [*manifest.other_ranks[shards - 1 :: shards], manifest.target]
-    for size in ("heads", "kv_heads", "mlp_size"):
-        whole[size] *= shards
-    whole["layers"] = sum(stage.layers for stage in stages)
-    for name in filter(whole.get, BY_LAYER):
-        whole[name] = [entry for stage in stages for entry in stage.architecture[name]]
-    return whole
+def _whole_architecture(manifest: Manifest) -> Architecture:
+    """Joins the ranks' shares of the target."""
+    last, shards = manifest.target.architecture, manifest.tensor_parallel
+    stages = [*(rank.architecture for rank in manifest.other_ranks[shards - 1 :: shards]), last]
+    whole = replace(last, layers=tuple(layer for stage in stages for layer in stage.layers))
+    if shards == 1:
+        return whole
+    heads, kv_heads = last.attention.heads * shards, last.attention.kv_heads * shards
+    return whole.with_attention(heads=heads, kv_heads=kv_heads).with_mlp(
+        size=last.mlp.size * shards
+    )
 
 
 def format_description(description: dict[str, Any]) -> str:

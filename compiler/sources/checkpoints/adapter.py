@@ -112,7 +112,7 @@ class Adapter:
             if target is None or [len(tensor.shape) for tensor in pair.values()] != [2, 2]:
                 raise self._misfit(next(iter(pair.values())))
             down, up = pair["A"], pair["B"]
-            experts = self._stated.experts if target.is_stack else 0
+            experts = self._stated.experts.count if target.is_stack else 0
             if not down.shape[0] == up.shape[1] == target.rank * (experts or 1):
                 raise SpeccError(
                     f"{down.name} in {self._source} does not have the rank of {target.rank} that "

@@ -29,18 +29,17 @@ _LEAST_LIKENESS = 0.5  # a cosine; fine-tuning and quantising leave an embedding
 
 def borrow(target: Source, name: str, rows: Sequence[int] = ()) -> Tensor:
     """The target's embedding or head as its checkpoint has it, before a scale was folded in."""
-    sizes, read = target.architecture, target.open_weights()
-    if name == "head.weight" and not sizes.tied_embeddings:
+    model, read = target.architecture, target.open_weights()
+    if name == "head.weight" and not model.tied_embeddings:
         table = read(name)
     else:
-        table = read("embedding.weight") / sizes.embedding_scale
+        table = read("embedding.weight") / model.embedding_scale
     return table[[*rows]] if rows else table
 
 
 def borrow_norm(target: Source) -> Tensor:
     """The gains of the target's last norm, likewise."""
-    sizes = target.architecture
-    folded = sizes.embedding_scale if sizes.tied_embeddings else 1
+    folded = target.architecture.embedding_scale if target.architecture.tied_embeddings else 1
     return target.open_weights()("norm.weight") * folded
 
 
@@ -96,8 +95,7 @@ class HeadSource:
         return self._target.read_text_assets()
 
     def open_weights(self) -> ReadWeight:
-        is_wide = self.design.kind == "assistant"
-        zeros = torch.zeros(1, self.design.feature_size if is_wide else self._stated.hidden_size)
+        zeros = torch.zeros(1, self.design.output_width(self._stated.hidden_size))
         read = self._weights.read
         return lambda name: zeros if name == "no_row" else read(name)
 
@@ -117,21 +115,21 @@ class HeadSource:
 
     @cached_property
     def _weights(self) -> Weights:
-        sizes, apart = self.architecture, ("d2t", *(_MARKOV if self.design.markov_rank else ()))
+        model, apart = self.architecture, ("d2t", *(_MARKOV if self.design.markov_rank else ()))
         stored = {name: tensor for name, tensor in self.stored.items() if name not in apart}
         width = self._target.architecture.hidden_size
         if self.design.follows_target:
             stored |= self._targets_ends(stored)
-        elif _EMBEDDING in stored and stored[_EMBEDDING].shape == [sizes.vocab_size, width]:
+        elif _EMBEDDING in stored and stored[_EMBEDDING].shape == [model.vocab_size, width]:
             self._require_like_embedding(stored[_EMBEDDING].load())
         borrowed: dict[str, tuple[str, list[int]]] = {_EMBEDDING: ("embedding.weight", [])}
-        if not sizes.tied_embeddings:
+        if not model.tied_embeddings:
             borrowed[_HEAD] = ("head.weight", self.head_tokens)
         for name, (own, rows) in borrowed.items():
-            shape = [len(rows) or sizes.vocab_size, width]
+            shape = [len(rows) or model.vocab_size, width]
             load = partial(borrow, self._target, own, rows)
             stored.setdefault(name, Stored(name, shape, True, load))
-        return Weights(stored, self._family, self._config, sizes, self.name, self._shapes)
+        return Weights(stored, self._family, self._config, model, self.name, self._shapes)
 
     def _targets_ends(self, stored: Mapping[str, Stored]) -> dict[str, Stored]:
         """Its last norm. An assistant takes its embedding too, and scores with its own."""
@@ -155,20 +153,18 @@ class HeadSource:
 
     def _require_fit(self) -> None:
         target, design = self._target.architecture, self.design
+        layers = len(target.layers)
         sizes = {
             "hidden size": (design.feature_size, target.hidden_size),
             "vocabulary": (self._stated.vocab_size, target.vocab_size),
-            "number of layers": (
-                self._config.get("num_target_layers", target.layers),
-                target.layers,
-            ),
+            "number of layers": (self._config.get("num_target_layers", layers), layers),
         }
         for what, (expected, found) in sizes.items():
             if expected != found:
                 raise self._for_another(f"it expects a {what} of {expected}, not {found}")
-        if (deepest := max(design.feature_layers)) >= target.layers and not design.follows_target:
+        if (deepest := max(design.feature_layers)) >= layers and not design.follows_target:
             raise self._for_another(
-                f"it reads the input of layer {deepest}, and the last is {target.layers - 1}"
+                f"it reads the input of layer {deepest}, and the last is {layers - 1}"
             )
         if not (design.levels > 0 and design.block_size <= MAX_BLOCK_SIZE):
             raise SpeccError(f"the block_size of {self.name} must be from 2 to {MAX_BLOCK_SIZE}")

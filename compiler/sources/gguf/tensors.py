@@ -11,7 +11,8 @@ from specc.compiler.sources.gguf.file import PackedTensor
 from specc.compiler.sources.weights import Stored
 from specc.models.architecture import Architecture
 from specc.models.families import FAMILIES
-from specc.models.families.family import Family, Modules
+from specc.models.families.family import Family, Modules, in_layer, layer_of
+from specc.models.layer_specs import AttentionSpec, ConvSpec, DeltaSpec
 
 _MLP = ("gate", "up", "down")
 _LAYER = {
@@ -56,7 +57,7 @@ _GEMMA4 = {
     "experts_post_norm": "post_ffw_norm_2",
 }
 _LAYERS = {"qwen35": _QWEN3_5, "qwen35moe": _QWEN3_5, "lfm2": _LFM2, "gemma4": _GEMMA4}
-_OUTPUTS = {"attention": "attn_output", "delta": "ssm_out", "conv": "shortconv.out_proj"}
+_OUTPUTS = {AttentionSpec: "attn_output", DeltaSpec: "ssm_out", ConvSpec: "shortconv.out_proj"}
 _TABLE = "per_layer_token_embd"
 _MODEL: Modules = {
     **{"embedding": ("token_embd",), "norm": ("output_norm",), "head": ("output",)},
@@ -72,23 +73,26 @@ _INTERLEAVED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
 def family_of(kind: str, architecture: Architecture) -> Family:
     """The checkpoints' family, with the names and layouts of a file of this `kind`."""
     family = FAMILIES[architecture.family]
-    modules = {**_MODEL, **_in_block(_LAYER | _LAYERS.get(kind, {}))}
+    modules = {**_MODEL, **in_layer(_LAYER | _LAYERS.get(kind, {}), "blk")}
     if kind == "lfm2":
         modules["norm"] = ("token_embd_norm",)
 
-    def join(name: str, parts: Sequence[Tensor], sizes: Architecture) -> Tensor:
-        if name.endswith(".table.weight"):  # `stored_tensors` has taken this layer's part
+    def join(name: str, parts: Sequence[Tensor], architecture: Architecture) -> Tensor:
+        if name.endswith(".table.weight"):  # `stored_tensors` has already cut out this layer's.
             return parts[0]
         if kind == "gemma4" and ".experts.down." in name:
             return parts[0] * parts[1][:, None, None]
-        return family.join(name, parts, sizes)
+        return family.join(name, parts, architecture)
 
-    def adapt(name: str, tensor: Tensor, sizes: Architecture) -> Tensor:
+    def adapt(name: str, tensor: Tensor, architecture: Architecture) -> Tensor:
+        mixer = architecture.layers[layer_of(name)].mixer if name.startswith("layers.") else None
         if kind in _INTERLEAVED and ".qkv." in name:
-            tensor = _in_halves(tensor, sizes)
-        elif "delta" in sizes.mixers:
-            tensor = _as_in_qwen3_5(name, tensor, sizes)
-        return family.adapt(name, tensor, sizes)
+            tensor = _in_halves(tensor, architecture.attention)
+        elif ".mlp_gate." in name:  # Older converters drop its axis of size 1.
+            tensor = tensor.reshape(1, -1)
+        elif isinstance(mixer, DeltaSpec):
+            tensor = _as_in_qwen3_5(name, tensor, mixer)
+        return family.adapt(name, tensor, architecture)
 
     # Gemma 4 keeps the keys and values of layers that never compute any.
     unread = ("attn_k.weight", "attn_v.weight", "attn_k_norm.weight") if kind == "gemma4" else ()
@@ -103,44 +107,43 @@ def family_of(kind: str, architecture: Architecture) -> Family:
 
 
 def stored_tensors(
-    tensors: Mapping[str, PackedTensor], sizes: Architecture, head_layers: int
+    tensors: Mapping[str, PackedTensor], architecture: Architecture, head_layers: int
 ) -> dict[str, Stored]:
-    """It leaves out the layers of a multi-token prediction head, which follow the model's."""
-    head = tuple(f"blk.{sizes.layers + layer}." for layer in range(head_layers))
+    """Lists the tensors by name, without those of a multi-token prediction head's layers."""
+    head = tuple(f"blk.{len(architecture.layers) + layer}." for layer in range(head_layers))
     return {
         name: Stored(part.name, part.shape, True, part.load)
         for tensor in tensors.values()
         if not tensor.name.startswith(head)
-        for name, part in _unfused(tensor, sizes)
+        for name, part in _unfused(tensor, architecture)
     }
 
 
-def _unfused(tensor: PackedTensor, sizes: Architecture) -> Iterator[tuple[str, PackedTensor]]:
-    """Which matrices share a tensor depends on the converter's version and options."""
-    if tensor.name == f"{_TABLE}.weight":  # which has billions of numbers
-        ends = [layer * sizes.layer_input_size for layer in range(1, sizes.layers)]
+def _unfused(tensor: PackedTensor, model: Architecture) -> Iterator[tuple[str, PackedTensor]]:
+    """Splits a tensor into its matrices. Which are fused depends on the converter's options."""
+    if tensor.name == f"{_TABLE}.weight":  # It is too large to unpack whole.
+        ends = [layer * model.layer_input_size for layer in range(1, len(model.layers))]
         for layer, part in enumerate(tensor.split(ends, axis=-1)):
             yield f"blk.{layer}.{tensor.name}", part
         return
     found = re.fullmatch(r"blk\.(\d+)\.(\w+)\.(weight|bias)", tensor.name)
-    if not found or int(found[1]) >= sizes.layers:
+    if not found or int(found[1]) >= len(model.layers):
         yield tensor.name, tensor
         return
     layer, module, kind = int(found[1]), found[2], found[3]
     axis = -min(len(tensor.shape), 2)
-    rows, own = tensor.shape[axis], sizes.of_layer(layer)
-    queries = own.heads * own.head_size * (2 if sizes.output_gate else 1)
+    rows, mixer = tensor.shape[axis], model.layers[layer].mixer
     match module:
-        case "attn_qkv" if sizes.mixer(layer) == "attention":
+        case "attn_qkv" if isinstance(mixer, AttentionSpec):
+            queries = mixer.width * (2 if mixer.output_gate else 1)
             names, ends = "attn_q attn_k attn_v", [queries, (queries + rows) // 2]
-        case "attn_qkv_gate":
-            gates = sizes.delta_value_heads * sizes.delta_value_size
-            names, ends = "attn_qkv attn_gate", [rows - gates]
+        case "attn_qkv_gate" if isinstance(mixer, DeltaSpec):
+            names, ends = "attn_qkv attn_gate", [rows - mixer.width]
         case "ssm_beta_alpha":
             names, ends = "ssm_beta ssm_alpha", [rows // 2]
         case "ffn_gate_up_exps":
             names, ends = "ffn_gate_exps ffn_up_exps", [rows // 2]
-        case "ffn_up" if sizes.family == "phi3":
+        case "ffn_up" if model.family == "phi3":
             names, ends = "ffn_gate ffn_up", [rows // 2]
         case "ffn_gate_shexp" | "ffn_up_shexp" | "ffn_down_shexp":
             names, ends = module.removesuffix("_shexp"), []
@@ -150,35 +153,27 @@ def _unfused(tensor: PackedTensor, sizes: Architecture) -> Iterator[tuple[str, P
         yield f"blk.{layer}.{name}.{kind}", part
 
 
-def _in_block(names: Mapping[str, str]) -> Modules:
-    return {
-        f"layers.{{}}.{ours}": tuple(f"blk.{{}}.{name}" for name in theirs.split())
-        for ours, theirs in names.items()
-    }
+def _layer_modules(architecture: Architecture, layer: int) -> Modules:
+    qkv = " ".join(f"attn_{part}" for part in architecture.attentions[layer].projections)
+    return in_layer({"qkv": qkv, "out": _OUTPUTS[type(architecture.layers[layer].mixer)]}, "blk")
 
 
-def _layer_modules(sizes: Architecture, layer: int) -> Modules:
-    parts = "qkk" if sizes.keys_as_values and not sizes.window(layer) else "qkv"
-    qkv = " ".join(f"attn_{part}" for part in ("q" if sizes.shares_kv(layer) else parts))
-    return _in_block({"qkv": qkv, "out": _OUTPUTS[sizes.mixer(layer)]})
-
-
-def _in_halves(tensor: Tensor, sizes: Architecture) -> Tensor:
-    turned, values = tensor.tensor_split([(sizes.heads + sizes.kv_heads) * sizes.head_size])
-    pairs = torch.unflatten(turned, 0, (-1, sizes.head_size // 2, 2))
+def _in_halves(tensor: Tensor, spec: AttentionSpec) -> Tensor:
+    rotated, values = tensor.tensor_split([(spec.heads + spec.kv_heads) * spec.head_size])
+    pairs = torch.unflatten(rotated, 0, (-1, spec.head_size // 2, 2))
     return torch.cat([pairs.transpose(1, 2).flatten(end_dim=2), values])
 
 
-def _as_in_qwen3_5(name: str, tensor: Tensor, sizes: Architecture) -> Tensor:
+def _as_in_qwen3_5(name: str, tensor: Tensor, spec: DeltaSpec) -> Tensor:
     """The file has the first value head of every key head, then the second, and so on."""
 
     def by_key_head(values: Tensor) -> Tensor:
-        groups = sizes.delta_value_heads // sizes.delta_key_heads, sizes.delta_key_heads
+        groups = spec.value_heads // spec.key_heads, spec.key_heads
         return torch.unflatten(values, 0, (*groups, -1)).transpose(0, 1).flatten(end_dim=2)
 
     match name.removesuffix(".weight").split("."):
         case [_, _, "recurrent", "qkv" | "conv"]:
-            others, values = tensor.tensor_split([2 * sizes.delta_key_heads * sizes.delta_key_size])
+            others, values = tensor.tensor_split([2 * spec.key_heads * spec.key_size])
             return torch.cat([others, by_key_head(values)])
         case [_, _, "recurrent", "gates"]:
             return torch.cat([*map(by_key_head, tensor.tensor_split(2))])
@@ -186,8 +181,6 @@ def _as_in_qwen3_5(name: str, tensor: Tensor, sizes: Architecture) -> Tensor:
             return by_key_head(tensor)
         case [_, _, "recurrent", "delta", "log_rate"]:  # the file holds minus the rate itself
             return by_key_head(tensor).neg().log()
-        case [_, layer, "out"] if sizes.mixer(int(layer)) == "delta":
+        case [_, _, "out"]:
             return by_key_head(tensor.T).T
-        case [_, _, "mlp_gate"]:  # older converters drop its axis of size 1
-            return tensor.reshape(1, -1)
     return tensor

@@ -8,6 +8,7 @@ from specc.compiler.sources.onnx.patterns.skeleton import Skeleton
 from specc.compiler.sources.onnx.positions import Positions
 from specc.compiler.sources.onnx.probe import Probe
 from specc.models.architecture import Architecture, UnsupportedModelError
+from specc.models.layer_specs import AttentionSpec, MlpSpec
 
 Shared = TypeVar("Shared")
 
@@ -27,29 +28,29 @@ def read_architecture(
     head_size = width // heads if heads else probe.short[first.attention.queries].shape[-1]
     qkv_width = sum(product.shape[0] for product in first.attention.products)
     rotary_size = head_size if positions.rotary is None else positions.rotary.shape[1]
-    return Architecture(
-        family=family,
-        vocab_size=skeleton.head.shape[0],
-        context_length=positions.context_length,
-        layers=len(layers),
-        hidden_size=skeleton.head.shape[1],
-        mlp_size=first.down.shape[1],
+    attention = AttentionSpec(
         heads=width // head_size,
         kv_heads=(qkv_width - width) // 2 // head_size,
         head_size=head_size,
+        head_norms=_shared("norms of heads", (bool(e.attention.head_norms) for e in layers)),
+        qkv_bias=any(p.biases for layer in layers for p in layer.attention.products),
+        out_bias=any(layer.out.biases for layer in layers),
+    )
+    mlp_bias = any(p.biases for layer in layers for p in (*layer.widening, layer.down))
+    return Architecture.uniform(
+        len(layers),
+        attention,
+        MlpSpec(first.down.shape[1], mlp.activation, gated=len(mlp.order) == 2, bias=mlp_bias),
+        family=family,
+        vocab_size=skeleton.head.shape[0],
+        context_length=positions.context_length,
+        hidden_size=skeleton.head.shape[1],
         norm_epsilon=_shared("epsilon", (float(f"{n.epsilon:.6g}") for n in norms + head_norms)),
         tied_embeddings=tied,
         rotary_size=None if rotary_size == head_size else rotary_size,
         learned_positions=positions.learned is not None,
-        windows=positions.windows,
         norm=_shared("kind of norm", (norm.kind for norm in norms)),
-        head_norms=_shared("norms of heads", (bool(e.attention.head_norms) for e in layers)),
-        activation=mlp.activation,
-        gated=len(mlp.order) == 2,
-        qkv_bias=any(p.biases for layer in layers for p in layer.attention.products),
-        out_bias=any(layer.out.biases for layer in layers),
-        mlp_bias=any(p.biases for layer in layers for p in (*layer.widening, layer.down)),
-    )
+    ).with_each_attention("window", positions.windows)
 
 
 def _shared(what: str, values: Iterable[Shared]) -> Shared:

@@ -68,14 +68,14 @@ class ImportedDecoder:
         return weight
 
     def _add_layer(self, name: str, layer: Layer, order: Sequence[int], query_gain: float) -> None:
-        sizes, head_norms = self.architecture, layer.attention.head_norms
+        spec, head_norms = self.architecture.attention, layer.attention.head_norms
         self._add_norm(f"{name}.attention_norm", layer.attention_norm)
-        gains = np.ones((sizes.heads + 2 * sizes.kv_heads) * sizes.head_size, np.float32)
+        gains = np.ones(sum(spec.head_counts) * spec.head_size, np.float32)
         if head_norms:
-            self._add_norm(f"{name}.head_norms.query", head_norms[0], query_gain, sizes.head_size)
-            self._add_norm(f"{name}.head_norms.key", head_norms[1], 1, sizes.head_size)
+            self._add_norm(f"{name}.head_norms.query", head_norms[0], query_gain, spec.head_size)
+            self._add_norm(f"{name}.head_norms.key", head_norms[1], 1, spec.head_size)
         else:
-            gains[: sizes.heads * sizes.head_size] = query_gain
+            gains[: spec.width] = query_gain
         self._add_product(f"{name}.qkv", layer.attention.products, lambda rows: (rows.T * gains).T)
         self._add_product(f"{name}.out", [layer.out])
         self._add_norm(f"{name}.mlp_norm", layer.mlp_norm)
@@ -83,7 +83,8 @@ class ImportedDecoder:
             if len(layer.widening) == len(order):
                 self._add_product(f"{name}.{role}", [layer.widening[part]])
             else:
-                rows = slice(part * sizes.mlp_size, (part + 1) * sizes.mlp_size)
+                size = self.architecture.mlp.size
+                rows = slice(part * size, (part + 1) * size)
                 self._add_product(f"{name}.{role}", layer.widening, itemgetter(rows))
         self._add_product(f"{name}.down", [layer.down])
 
@@ -131,12 +132,12 @@ class ImportedDecoder:
         return factor or None
 
 
-def _query_gain(probe: Probe, attention: Attention, sizes: Architecture) -> float:
-    """What the queries must be multiplied by, since our attention divides by sqrt(head size)."""
-    gain = 1.0 if attention.scale is None else attention.scale * sizes.head_size**0.5
+def _query_gain(probe: Probe, attention: Attention, model: Architecture) -> float:
+    """Returns the factor for the queries that makes 1 / sqrt(head size) the attention's scale."""
+    gain = 1.0 if attention.scale is None else attention.scale * model.attention.head_size**0.5
     for value, divides in attention.factors:
         if (factor := probe.side(value)).size == 1:
-            if not np.array_equal(factor, probe.side(value, sizes.context_length)):
+            if not np.array_equal(factor, probe.side(value, model.context_length)):
                 raise UnsupportedModelError("its attention's scale changes with the text's length")
             gain *= factor.item() ** (-1 if divides else 1)
     return 1.0 if abs(gain - 1) < 1e-6 else gain

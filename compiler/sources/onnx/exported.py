@@ -12,7 +12,8 @@ from torch import Tensor
 from specc.compiler.sources.base import ReadWeight, Source
 from specc.compiler.sources.onnx.file import check_external_data
 from specc.compiler.sources.text.text_assets import TextAssets
-from specc.models.architecture import Architecture
+from specc.runtime.bundle.flat_architecture import flatten, unflatten
+from specc.runtime.bundle.migrations import migrate_export
 from specc.runtime.errors import SpeccError
 
 METADATA_KEY = "specc.source"
@@ -25,7 +26,7 @@ def describe(source: Source, text: TextAssets) -> str:
             "version": _METADATA_VERSION,
             "name": source.name,
             "revision": source.revision,
-            "architecture": asdict(source.architecture),
+            "architecture": flatten(source.architecture),
             "stored_as": source.stored_as,
             "text": asdict(text),
         }
@@ -38,13 +39,13 @@ class ExportedSource:
         self.model = ir.from_proto(model)
         ir.external_data.set_base_dir(self.model.graph, path.absolute().parent)
         try:
-            description = json.loads(self.model.metadata_props[METADATA_KEY])
+            description = migrate_export(json.loads(self.model.metadata_props[METADATA_KEY]))
             if description["version"] > _METADATA_VERSION:
                 raise SpeccError(f"{path} was exported by a newer specc; upgrade specc")
             self.name: str = description["name"]
-            self.revision: str | None = description.get("revision")
-            self.stored_as: str = description.get("stored_as", "fp32")
-            self.architecture = Architecture(**description["architecture"])
+            self.revision: str | None = description["revision"]
+            self.stored_as: str = description["stored_as"]
+            self.architecture = unflatten(description["architecture"])
             self._text = TextAssets(**description["text"])
         except (ValueError, KeyError, TypeError) as error:
             raise SpeccError(f"{path} has damaged metadata ({error}); export it again") from error

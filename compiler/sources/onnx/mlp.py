@@ -10,7 +10,7 @@ from specc.compiler.sources.onnx.graph import Graph
 from specc.compiler.sources.onnx.patterns.skeleton import Layer
 from specc.compiler.sources.onnx.probe import Probe
 from specc.models.architecture import UnsupportedModelError
-from specc.models.decoder import ACTIVATIONS
+from specc.models.operators import ACTIVATIONS
 
 
 class Mlp(NamedTuple):

@@ -53,7 +53,7 @@ def read_positions(probe: Probe, skeleton: Skeleton, context: int, stated_window
         context_length=context,
         rotary=rope(context) if rope else None,
         learned=learned(context) if learned else None,
-        windows=tuple(windows) if any(windows) else (),
+        windows=tuple(windows),
     )
 
 

@@ -23,9 +23,13 @@ def with_stated_windows(found: Architecture, config: Config) -> Architecture:
         stated = read_architecture({**text_config(config), "quantization_config": None})
     except UnsupportedModelError:
         stated = None
-    if stated is None or (stated.layers, stated.hidden_size) != (found.layers, found.hidden_size):
-        window = 0 if found.windows else stated_window(config)
+    if stated is None or _outline(stated) != _outline(found):
+        window = 0 if any(found.windows) else stated_window(config)
         return replace(found, context_length=min(found.context_length, window)) if window else found
     wanted = (window if window < found.context_length else 0 for window in stated.windows)
-    windows = tuple(found.window(layer) or window for layer, window in enumerate(wanted))
-    return replace(found, windows=windows) if any(windows) else found
+    windows = [own or window for own, window in zip(found.windows, wanted, strict=True)]
+    return found.with_each_attention("window", windows)
+
+
+def _outline(architecture: Architecture) -> tuple[int, int]:
+    return len(architecture.layers), architecture.hidden_size

@@ -22,7 +22,7 @@ def blank_config(
     kind: str, target: str, model: Architecture, scored_tokens: int, layers: int, block_size: int
 ) -> dict[str, Any]:
     """The head's layers are as wide as the target's. `block_size` is for dflash."""
-    features = sorted({min(max(n, 0), model.layers - 1) for n in eagle_layers(model.layers)})
+    features = sorted({min(max(n, 0), len(model.layers) - 1) for n in eagle_layers(model)})
     own: dict[str, Any] = {
         "architectures": ["Eagle3DraftModel"],
         "eagle_aux_hidden_state_layer_ids": features,
@@ -43,11 +43,11 @@ def blank_config(
             "model_type": "qwen3" if kind == "dflash" else "llama",
             "vocab_size": model.vocab_size,
             "hidden_size": model.hidden_size,
-            "intermediate_size": model.mlp_size,
+            "intermediate_size": model.mlp.size,
             "num_hidden_layers": layers,
-            "num_attention_heads": model.heads,
-            "num_key_value_heads": model.kv_heads,
-            "head_dim": model.head_size,
+            "num_attention_heads": model.attention.heads,
+            "num_key_value_heads": model.attention.kv_heads,
+            "head_dim": model.attention.head_size,
             "max_position_embeddings": model.context_length,
             "rms_norm_eps": model.norm_epsilon,
             "rope_parameters": {"rope_type": "default", "rope_theta": model.rope_theta or 10_000.0},
@@ -74,7 +74,7 @@ def write_blank(
     with torch.device("meta"):
         weights = dict(make_head(model, design, len(tokens)).named_parameters())
     generator, tensors = torch.Generator().manual_seed(seed), dict[str, Tensor]()
-    heads = [count * model.head_size for count in (model.heads, model.kv_heads, model.kv_heads)]
+    heads = [count * model.attention.head_size for count in model.attention.head_counts]
     for name in sorted(weights.keys() - {"embedding.weight", "head.weight"}):
         shape = weights[name].shape
         weight = (

@@ -128,10 +128,10 @@ def _blank(
 ) -> str:
     """Writes an untrained head that scores the tokens the target used, and then the lowest ids."""
     if not path.exists():
-        sizes, used = target.architecture, tokens_by_usage(answers)
+        model, used = target.architecture, tokens_by_usage(answers)
         count = min(max(len(used), _FEWEST_TOKENS), _MOST_TOKENS)
-        tokens = choose_tokens(used, count, sizes.vocab_size)
-        config = blank_config(kind, name, sizes, len(tokens), _LAYERS[kind], _BLOCK_SIZE)
+        tokens = choose_tokens(used, count, model.vocab_size)
+        config = blank_config(kind, name, model, len(tokens), _LAYERS[kind], _BLOCK_SIZE)
         with staged(path) as folder:
             write_blank(folder, config, target, tokens, seed % 2**63)
     return str(path)

@@ -26,7 +26,7 @@ class ExpertCache:
         self._matrices: dict[int, _Matrix] = {}  # The key is the matrix's address.
         for name, tensor in self._tensors.items():
             self.buffers[name] = buffer = allocate(len(tensor.extent), huge_pages=False)
-            size = len(tensor.extent) // model.architecture["experts"]
+            size = len(tensor.extent) // model.architecture.experts.count
             for start in range(0, len(tensor.extent), size):
                 self._matrices[buffer.ctypes.data + start] = _Matrix(
                     name, range(start, start + size)

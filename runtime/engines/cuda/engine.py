@@ -87,7 +87,7 @@ class GraphEngine:
                 for scored in {1, rows}:
                     self._pass(Bucket(rows, scored, sequences=1))
         self.draws = logits.size >= GROWN_CHILDREN and capacity.vocab_size <= MAX_DRAWN_TOKENS
-        self.grows = self.draws and not model.architecture.get("pooled_window")
+        self.grows = self.draws and not model.architecture.pooled_window
 
     def run(self, batch: Batch) -> Scores:
         bucket, plan = self._capacity.bucket_for(batch), batch.plan

@@ -1,8 +1,7 @@
 """What the GPU back ends need, checked before any long work."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from specc.models.architecture import Architecture
 from specc.models.operator_set import OperatorSet
@@ -49,9 +48,9 @@ def require_gpu(index: int, count: int) -> None:
         raise refuse(f"there is no cuda:{index} among {count} GPUs", "choose another --device")
 
 
-def needs_plain_torch(architecture: Mapping[str, Any]) -> str | None:
+def needs_plain_torch(architecture: Architecture) -> str | None:
     """Names the part of a model that the CUDA engine cannot run, if there is one."""
-    return CUDA_OPERATORS.unsupported(Architecture(**architecture))
+    return CUDA_OPERATORS.unsupported(architecture)
 
 
 def require_kernels_fit(

@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder
 from specc.models.heads import make_head
 from specc.runtime.bundle.contract import HIDDEN, LOGITS
@@ -36,7 +35,7 @@ def load_decoder(
         name: contents[name].view(getattr(torch, tensor.dtype)).view(*tensor.shape)
         for name, tensor in model.tensors.items()
     }
-    architecture = Architecture(**model.architecture)
+    architecture = model.architecture
     with torch.device("meta"):
         decoder = (
             make_head(architecture, model.draft_head)

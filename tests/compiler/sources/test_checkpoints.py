@@ -71,7 +71,7 @@ def test_a_tied_config_takes_the_files_head(source, change, tied):
     expected = tiny.greedy(theirs, tiny.byte_tokenizer().encode("Hi").ids, 12)
     bundle = compiled(source)
     assert load(bundle).generate("Hi", raw=True, max_tokens=12).token_ids == expected
-    assert Manifest.read(bundle).target.architecture["tied_embeddings"] == tied
+    assert Manifest.read(bundle).target.architecture.tied_embeddings == tied
 
 
 @pytest.mark.parametrize(

@@ -175,7 +175,7 @@ def test_other_families_are_tuned_and_pruned(target, tmp_path, family, keep_laye
     source = tiny.save(tiny.family_model(family, num_hidden_layers=3), tmp_path / "stock")
     run(target, source, tmp_path / "out", keep_layers=keep_layers)
     before, after = (tune.Student(path).model for path in (source, tmp_path / "out/draft-0"))
-    assert tune.CheckpointSource(str(tmp_path / "out/draft-0")).architecture.layers == (
+    assert len(tune.CheckpointSource(str(tmp_path / "out/draft-0")).architecture.layers) == (
         keep_layers or 3
     )
     # The last layer is kept, and has moved a little.

@@ -161,7 +161,7 @@ def test_the_least_budget_that_is_named_will_do(bundles):
 def needs(bundles):
     manifest = Manifest.read(bundles("int8", head_dim=64, **DEEP))
     long = replace(
-        manifest.target, architecture={**manifest.target.architecture, "context_length": 4096}
+        manifest.target, architecture=replace(manifest.target.architecture, context_length=4096)
     )
     return needs_of(manifest, [long], CacheOptions())
 

@@ -11,9 +11,9 @@ from specc.compiler.lowering.plan import plan_models
 from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.compiler.sources.text.text_assets import TextAssets
-from specc.models.architecture import Architecture
 from specc.models.decoder import parameter_shapes
 from specc.models.rope import read_rope
+from specc.runtime.bundle.flat_architecture import unflatten
 from specc.runtime.execution.sequence import ExtraKey
 from specc.runtime.options import Options
 from support import tiny
@@ -23,15 +23,14 @@ from support.files import heads
 from support.services.serving import assert_every_page_is_free_or_cached
 
 # No family has this mix.
-MIXED = Architecture(
-    **{"family": "llama", "vocab_size": tiny.VOCAB_SIZE, "context_length": 1000, "layers": 4},
-    **{"hidden_size": heads.HIDDEN, "mlp_size": 56, "heads": 4, "kv_heads": 2, "head_size": 16},
-    **{"norm_epsilon": 1e-6, "tied_embeddings": False, "conv_taps": 3},
-    **{"delta_key_heads": 1, "delta_value_heads": 2, "delta_key_size": 16, "delta_value_size": 16},
-    **{"experts": 4, "experts_per_token": 2, "expert_size": 24, "sparse": (True, False) * 2},
-    mixers=("attention", "delta", "conv", "attention"),
-    windows=(tiny.WINDOW, 0, 0, 0),
-    pooled_window=tiny.WINDOW,
+MIXED = unflatten(
+    {"family": "llama", "vocab_size": tiny.VOCAB_SIZE, "context_length": 1000, "layers": 4}
+    | {"hidden_size": heads.HIDDEN, "mlp_size": 56, "heads": 4, "kv_heads": 2, "head_size": 16}
+    | {"norm_epsilon": 1e-6, "tied_embeddings": False, "conv_taps": 3}
+    | {"delta_key_heads": 1, "delta_value_heads": 2, "delta_key_size": 16, "delta_value_size": 16}
+    | {"experts": 4, "experts_per_token": 2, "expert_size": 24, "sparse": (True, False) * 2}
+    | {"mixers": ("attention", "delta", "conv", "attention")}
+    | {"windows": (tiny.WINDOW, 0, 0, 0), "pooled_window": tiny.WINDOW}
 )
 
 

@@ -55,7 +55,7 @@ def table_scheduler(
             head_tokens=(),
             draft_head=None,
             tensors={},
-            architecture={},
+            architecture=SimpleNamespace(pooled_window=0, recurrent=False),
         )
         result = Runner(model, TableEngine(table), cache, limits)
         result.costs = FixedCosts(*costs)

@@ -19,6 +19,7 @@ from specc.compiler.sources.base import ReadWeight
 from specc.compiler.sources.text.text_assets import TextAssets
 from specc.models.architecture import Architecture
 from specc.models.decoder import parameter_shapes
+from specc.models.layer_specs import AttentionSpec, MlpSpec
 from specc.models.rope import read_rope
 
 VOCAB_SIZE = 32_000
@@ -27,7 +28,7 @@ _DISTURBANCE = 0.15  # of a token's embedding, by all the layers together
 _LOGIT_SPREAD = 5.0
 
 _llama = partial(
-    Architecture,
+    Architecture.uniform,
     family="llama",
     vocab_size=VOCAB_SIZE,
     context_length=4096,
@@ -35,9 +36,9 @@ _llama = partial(
     rope_theta=10_000.0,
     tied_embeddings=False,
 )
-LLAMA_7B = _llama(layers=32, hidden_size=4096, mlp_size=11008, heads=32, kv_heads=32, head_size=128)
-LLAMA_1B = _llama(layers=16, hidden_size=2048, mlp_size=8192, heads=32, kv_heads=8, head_size=64)
-LLAMA_68M = _llama(layers=2, hidden_size=768, mlp_size=3072, heads=12, kv_heads=12, head_size=64)
+LLAMA_7B = _llama(32, AttentionSpec(32, 32, 128), MlpSpec(11008), hidden_size=4096)
+LLAMA_1B = _llama(16, AttentionSpec(32, 8, 64), MlpSpec(8192), hidden_size=2048)
+LLAMA_68M = _llama(2, AttentionSpec(12, 12, 64), MlpSpec(3072), hidden_size=768)
 
 
 @dataclass(eq=False)
@@ -79,7 +80,9 @@ def _weight(
     model: str, sizes: Architecture, shapes: dict[str, torch.Size], name: str
 ) -> torch.Tensor:
     if name == "rotary_table":
-        return read_rope({"max_position_embeddings": sizes.context_length}, sizes.head_size).table()
+        return read_rope(
+            {"max_position_embeddings": sizes.context_length}, sizes.attention.head_size
+        ).table()
     if "norm" in name:
         return torch.ones(shapes[name])
     if name in ("embedding.weight", "head.weight"):
@@ -89,7 +92,7 @@ def _weight(
         rest = _normal(model + name, (VOCAB_SIZE, sizes.hidden_size % _SHARED_WIDTH), spread / 10)
         return torch.cat([*[table] * copies, rest], dim=1)
     joins_residual = name.endswith((".out.weight", ".down.weight"))
-    gain = _DISTURBANCE / sizes.layers**0.5 if joins_residual else 1.25
+    gain = _DISTURBANCE / len(sizes.layers) ** 0.5 if joins_residual else 1.25
     return _normal(model + name, shapes[name], gain / shapes[name][1] ** 0.5)
 
 

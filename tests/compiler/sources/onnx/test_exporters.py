@@ -80,7 +80,7 @@ def test_fp32_greedy_tokens_are_the_source_s(foreign, tmp_path, case, name):
         path = foreign("qwen2/optimum past") / "model.onnx"
     if "bf16" in case:  # which ONNX Runtime cannot run
         path = foreign("llama 3/torch dynamo") / "model.onnx"
-    logits = source_logits(path, prompt + written, target.architecture["head_size"])[
+    logits = source_logits(path, prompt + written, target.architecture.attention.head_size)[
         len(prompt) - 1 : -1
     ]
     shortfall = logits.max(axis=1) - logits[range(len(written)), written]
