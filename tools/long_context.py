@@ -1,16 +1,16 @@
 """Measure the time of a decode step and the peak memory of BUNDLE, as the context grows."""
 
-from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise, product
-from statistics import median
 
 import click
 
-from specc.runtime import Model, load
+from specc.runtime import Model, Result, load
 from specc.runtime.system import peak_memory
 from specc.tools.bench.decoding import decode_totals, ratio
 from specc.tools.bench.report import format_table
+from specc.tools.bench.timing import medians_in_turns
 from specc.tools.command import flag, positive
 from specc.tools.main import main as run
 
@@ -31,14 +31,13 @@ def main(bundle: str, lengths: Sequence[int]) -> None:
     # Each prompt continues the one before, so the cache holds them all and each is read once.
     tokens, peaks = {}, {}
     for length, tree in product(lengths, _TREES):
-        tokens[length], _ = _step(model, length, tree)
+        tokens[length] = _answer(model, length, tree).stats.prompt_tokens
         peaks[length] = peak_memory()
-    timings = defaultdict(list)
-    for _, length, tree in product(range(_ROUNDS), lengths, _TREES):
-        timings[length, tree].append(_step(model, length, tree)[1])
+    timers = {case: partial(_seconds, model, *case) for case in product(lengths, _TREES)}
+    seconds = medians_in_turns(timers, _ROUNDS)
 
     figures = {
-        tokens[length]: [*(median(timings[length, t]) * 1e3 for t in _TREES), peaks[length] / 1e6]
+        tokens[length]: [*(seconds[length, t] * 1e3 for t in _TREES), peaks[length] / 1e6]
         for length in lengths
     }
     rows = [["tokens", *(f"{tree}, ms" for tree in _TREES), "peak MB"]]
@@ -49,11 +48,13 @@ def main(bundle: str, lengths: Sequence[int]) -> None:
     click.echo(format_table(rows, labels=1))
 
 
-def _step(model: Model, length: int, tree: str) -> tuple[int, float]:
-    """The prompt's tokens, and the seconds of a mean step after it."""
-    result = model.generate(_WORD * length, raw=True, tree=tree, max_tokens=_NEW_TOKENS)
-    _, steps, seconds = decode_totals([result])
-    return result.stats.prompt_tokens, ratio(seconds, steps)
+def _answer(model: Model, length: int, tree: str) -> Result:
+    return model.generate(_WORD * length, raw=True, tree=tree, max_tokens=_NEW_TOKENS)
+
+
+def _seconds(model: Model, length: int, tree: str) -> float:
+    _, steps, seconds = decode_totals([_answer(model, length, tree)])
+    return ratio(seconds, steps)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Time BUNDLES of one target model against each other, taking turns on PROMPTS."""
 
-from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import click
 from specc.runtime import Result, load
 from specc.tools.bench.decoding import decode_totals, ratio, same_tokens, sample_tasks
 from specc.tools.bench.report import SAME_OUTPUT, format_table
+from specc.tools.bench.timing import rotations
 from specc.tools.command import max_tokens, per_task
 from specc.tools.main import main as run
 from specc.tools.prompts.files import read_prompts
@@ -22,11 +22,10 @@ from specc.tools.prompts.files import read_prompts
 def main(prompts: Path, bundles: Sequence[str], per_task: int | None, max_tokens: int) -> None:
     models = {bundle: load(bundle) for bundle in bundles}
     results: dict[str, list[Result]] = {bundle: [] for bundle in models}
-    order = deque(models)
-    for line in sample_tasks(read_prompts(prompts), per_task):
+    lines = sample_tasks(read_prompts(prompts), per_task)
+    for line, order in zip(lines, rotations(models), strict=False):
         for bundle in order:
             results[bundle].append(models[bundle].generate(line.prompt, max_tokens=max_tokens))
-        order.rotate()
 
     first = results[bundles[0]]
     first_tokens, _, first_seconds = decode_totals(first)

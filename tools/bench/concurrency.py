@@ -15,14 +15,8 @@ from specc.runtime.scheduling.jobs import Job
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Service
 from specc.runtime.speculation.decode import Request
-from specc.tools.bench.decoding import (
-    BASELINE,
-    decode_totals,
-    generated_tokens,
-    must_match,
-    ratio,
-    same_tokens,
-)
+from specc.tools.bench import decoding
+from specc.tools.bench.decoding import BASELINE, decode_totals, must_match, ratio, same_tokens
 from specc.tools.bench.report import SAME_OUTPUT, format_table
 from specc.tools.prompts.answering import prepare
 from specc.tools.prompts.rows import PromptLine
@@ -129,9 +123,8 @@ def run(
     runners = {mode: open_runners(bundle, backend) for mode in modes}
     figures = {}
     for clients in levels:
-        count = min(max(clients * _PROMPTS_PER_CLIENT, _LEAST_PROMPTS), len(lines))
-        chosen = [lines[index * len(lines) // count] for index in range(count)]
-        announce(f"{count} prompts, {clients} at a time")
+        chosen = decoding.sample(lines, max(clients * _PROMPTS_PER_CLIENT, _LEAST_PROMPTS))
+        announce(f"{len(chosen)} prompts, {clients} at a time")
         runs = {}
         for mode, options in modes.items():
             scheduler = Scheduler(*runners[mode])
@@ -148,7 +141,7 @@ def run(
 
 
 def _throughput(run: _Run) -> float:
-    return sum(generated_tokens(timed.result) for timed in run.requests) / run.clock
+    return sum(decoding.generated_tokens(timed.result) for timed in run.requests) / run.clock
 
 
 def _figures(run: _Run, baseline: _Run, comparable: bool) -> Figures:

@@ -1,6 +1,6 @@
 """`specc bench`: incremental, chain and tree decoding of the same prompts, interleaved."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, product
@@ -21,6 +21,7 @@ from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Service
 from specc.runtime.system import disk_bytes_read, peak_memory
 from specc.tools.bench.roofline import Roofline, measure_path_costs, measure_roofline
+from specc.tools.bench.timing import rotations
 from specc.tools.prompts.answering import prepare
 from specc.tools.prompts.rows import PromptLine
 
@@ -71,15 +72,16 @@ class Report:
 
 
 def sample_tasks(lines: Sequence[PromptLine], per_task: int | None) -> list[PromptLine]:
-    """Evenly spaced, since a file may be sorted within a task."""
     by_task = defaultdict(list)
     for line in lines:
         by_task[line.task].append(line)
-    sample = []
-    for group in by_task.values():
-        count = min(per_task or len(group), len(group))
-        sample += [group[i * len(group) // count] for i in range(count)]
-    return sample
+    return [line for group in by_task.values() for line in sample(group, per_task or len(group))]
+
+
+def sample(lines: Sequence[PromptLine], most: int) -> list[PromptLine]:
+    """Picks evenly spaced lines, since a file may be sorted."""
+    count = min(most, len(lines))
+    return [lines[index * len(lines) // count] for index in range(count)]
 
 
 def modes_for(
@@ -114,14 +116,13 @@ def run(
             prepare(services[mode], line, replace(options, **line.structure))
     results: dict[str, list[Result]] = {mode: [] for mode in modes}
     engine_seconds = {mode: np.zeros(len(runners)) for mode in modes}
-    order, read_before = deque(modes), disk_bytes_read()
+    orders, read_before = rotations(modes), disk_bytes_read()
     for index, line in enumerate(lines):
         announce(f"[{index + 1}/{len(lines)}] {line.task}")
-        for mode in order:
+        for mode in next(orders):
             result, seconds = _answer(services[mode], runners, line, modes[mode])
             results[mode].append(result)
             engine_seconds[mode] += seconds
-        order.rotate()  # so that no mode always runs first
     disk_bytes = disk_bytes_read() - read_before
     streamed = backend.plan.streamed_layers(target.model)
     whole_and_resident = hardware.memory_budget is None and bundle.manifest.world_size == 1

@@ -1,11 +1,11 @@
 """Time draft heads of the published sizes for the target SOURCE, with random weights."""
 
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
 from itertools import count
 from pathlib import Path
-from statistics import median
 from time import perf_counter
 
 import click
@@ -23,6 +23,8 @@ from specc.runtime.speculation.drafting import Drafting
 from specc.runtime.speculation.shapes.base import BatchLoad
 from specc.runtime.speculation.verifiers import verifier_for
 from specc.tools.bench.report import format_table
+from specc.tools.bench.roofline import pass_timer
+from specc.tools.bench.timing import Timer, against_first
 from specc.tools.command import flag, note, positive
 from specc.tools.main import main as run
 
@@ -35,26 +37,21 @@ _PROMPT_TOKENS, _ACCEPTED = 128, 4  # a head catches up on the accepted tokens i
 @flag("--draft-weights", "Store the heads' weights in this type.", default="int8")
 @flag("--rounds", "Take the median of this many turns.", type=positive, default=60)
 def main(source: str, draft_weights: str, rounds: int) -> None:
-    with tempfile.TemporaryDirectory(dir=".") as scratch:
+    with tempfile.TemporaryDirectory(dir=".") as scratch, ExitStack() as held:
         plain, fed = Path(scratch) / "plain", Path(scratch) / "heads"
         heads = [*_write_heads(source, Path(scratch))]
         compile_bundle(source, plain, announce=note)
         compile_bundle(source, fed, drafts=heads, draft_weights=draft_weights, announce=note)
         (alone,), (target, eagle, block) = (open_runners(*open_bundle(p)) for p in (plain, fed))
-        timers = {
-            f"the target's pass over {_NODES} nodes": _pass_timer(alone),
-            "the same, giving both heads' features": _pass_timer(target),
+        bare, giving = (held.enter_context(pass_timer(r, _PROMPT_TOKENS)) for r in (alone, target))
+        chain = range(NO_PARENT, _NODES)
+        timers: dict[str, Timer] = {
+            f"the target's pass over {_NODES} nodes": partial(bare, chain),
+            "the same, giving both heads' features": partial(giving, chain),
             f"drafting {_NODES} nodes with EAGLE-3": _draft_timer(target, eagle),
             f"drafting {_NODES} nodes with DFlash": _draft_timer(target, block),
         }
-        seconds = defaultdict(list)
-        for turn in range(rounds):
-            for name, timer in [*timers.items()][:: 1 if turn % 2 else -1]:
-                seconds[name].append(timer())
-    rows, first = [["", "ms", "of the pass"]], seconds[next(iter(timers))]
-    for name in timers:
-        share = median(own / base for own, base in zip(seconds[name], first, strict=True))
-        rows.append([name, f"{median(seconds[name]) * 1e3:.1f}", f"{share:.1%}"])
+        rows = [["", "ms", "of the pass"], *against_first(timers, rounds, ".1%")]
     click.echo(format_table(rows, labels=1))
 
 
@@ -74,20 +71,7 @@ def _write_heads(source: str, scratch: Path) -> Iterator[str]:
         yield str(scratch / kind)
 
 
-def _pass_timer(target: Runner) -> Callable[[], float]:
-    sequence, rows = KvSequence(target.pool), range(_NODES + 1)
-    target.prefill(sequence, range(_PROMPT_TOKENS))
-
-    def timer() -> float:
-        start = perf_counter()
-        target.run(sequence.extend(rows, [NO_PARENT, *rows[:-1]], len(rows)))
-        sequence.commit([])
-        return perf_counter() - start
-
-    return timer
-
-
-def _draft_timer(target: Runner, head: Runner) -> Callable[[], float]:
+def _draft_timer(target: Runner, head: Runner) -> Timer:
     """All that a step spends on drafting, in Python too."""
     options, vocab_size = Options(tree=_TREE), target.model.vocab_size
     shape, drafters = Drafting(target, [head]).plan(options, verifier_for(options, 1, vocab_size))

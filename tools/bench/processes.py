@@ -8,7 +8,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from http.client import HTTPResponse
+from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from specc.runtime import SpeccError
 
 SPECC = Path(sys.executable).with_name("specc")
 LOOPBACK = "127.0.0.1"
-JSON_HEADERS = {"content-type": "application/json"}
+_JSON_HEADERS = {"content-type": "application/json"}
 _START_SECONDS, _STOP_SECONDS = 120, 60
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -29,11 +29,21 @@ class Server(NamedTuple):
     def url(self) -> str:
         return f"http://{LOOPBACK}:{self.ports[0]}"
 
+    def post(self, route: str, body: object) -> Any:
+        """Posts JSON, and waits for the JSON reply however long it takes."""
+        return json.load(fetch(self.url + route, body, timeout=None))
+
+    def send(self, route: str, content: bytes) -> HTTPConnection:
+        """Posts JSON without waiting. Closing the connection abandons the request."""
+        connection = HTTPConnection(LOOPBACK, self.ports[0])
+        connection.request("POST", route, content, _JSON_HEADERS)
+        return connection
+
 
 def fetch(url: str, body: Any = None, timeout: float | None = _START_SECONDS) -> HTTPResponse:
     """A GET, or a POST of JSON."""
     content = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(url, content, JSON_HEADERS)
+    request = urllib.request.Request(url, content, _JSON_HEADERS)
     response: HTTPResponse = _direct.open(request, timeout=timeout)
     return response
 

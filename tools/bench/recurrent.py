@@ -1,12 +1,11 @@
 """Time passes of the checkpoint in FOLDER. If there is none, write a random Qwen3.5-2B."""
 
 import tempfile
-from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import ExitStack
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
-from statistics import median
-from time import perf_counter
 from typing import Any
 
 import click
@@ -17,9 +16,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from specc.compiler.bundling import compile_bundle
 from specc.compiler.output.staging import staged
 from specc.runtime.engines.loading import open_bundle
-from specc.runtime.execution.runner import Runner, open_runners
-from specc.runtime.execution.sequence import NO_PARENT, KvSequence
+from specc.runtime.execution.runner import open_runners
+from specc.runtime.execution.sequence import NO_PARENT
 from specc.tools.bench.report import format_table
+from specc.tools.bench.roofline import pass_timer
+from specc.tools.bench.timing import against_first
 from specc.tools.command import flag, note, positive
 from specc.tools.main import main as run
 
@@ -44,14 +45,16 @@ _NODES = (1, 4, 8, 16)  # with the root
 def main(folder: Path, tokenizer: str, rounds: int) -> None:
     if not folder.exists():
         write_random_qwen(folder, tokenizer, QWEN3_5_2B)
-    with tempfile.TemporaryDirectory(dir=".") as scratch:
+    with tempfile.TemporaryDirectory(dir=".") as scratch, ExitStack() as held:
         compile_bundle(str(folder), Path(scratch) / "bundle", no_draft=True, announce=note)
         (target,) = open_runners(*open_bundle(Path(scratch) / "bundle"))
-        seconds = _time_passes(target, rounds)
-    rows = [["nodes", "ms", "of one node's"]]
-    for nodes, own in seconds.items():
-        ratio = median(many / one for many, one in zip(own, seconds[1], strict=True))
-        rows.append([str(nodes), f"{median(own) * 1e3:.1f}", f"{ratio:.2f}"])
+        timers = {}
+        for nodes in _NODES:
+            # The tree is a path with a leaf beside each node. The next pass replays that path.
+            parents = [NO_PARENT, *(row - row % 2 for row in range(nodes - 1))]
+            score = held.enter_context(pass_timer(target, _PROMPT_TOKENS))
+            timers[nodes] = partial(score, parents, range(0, nodes, 2))
+        rows = [["nodes", "ms", "of one node's"], *against_first(timers, rounds, ".2f")]
     click.echo(format_table(rows, labels=1))
 
 
@@ -60,17 +63,15 @@ def write_random_qwen(folder: Path, tokenizer: str, sizes: Mapping[str, Any]) ->
     config = AutoConfig.for_model("qwen3_5_text", **sizes, mtp_num_hidden_layers=1)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
     model.mtp = mtp_head_like(model.model)  # llama.cpp's converter needs one
-    with staged(folder) as partial:
-        model.save_pretrained(partial)
-        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(partial)
+    with staged(folder) as output:
+        model.save_pretrained(output)
+        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(output)
 
 
 def mtp_head_like(decoder: Any) -> nn.Module:
     """transformers has no such head, so this one is made of copies of a Qwen3.5's last parts."""
-    hidden, norms = (
-        len(decoder.norm.weight),
-        ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"),
-    )
+    hidden = len(decoder.norm.weight)
+    norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
     return nn.ModuleDict(
         {
             "fc": nn.Linear(2 * hidden, hidden, bias=False, dtype=decoder.dtype),
@@ -78,21 +79,6 @@ def mtp_head_like(decoder: Any) -> nn.Module:
             **{name: deepcopy(decoder.norm) for name in norms},
         }
     )
-
-
-def _time_passes(target: Runner, rounds: int) -> dict[int, list[float]]:
-    """A tree is a path with a leaf beside each node. Each pass also replays the last one's path."""
-    sequences, seconds = {nodes: KvSequence(target.pool) for nodes in _NODES}, defaultdict(list)
-    for sequence in sequences.values():
-        target.prefill(sequence, range(_PROMPT_TOKENS))
-    for turn in range(rounds):
-        for nodes, sequence in [*sequences.items()][:: 1 if turn % 2 else -1]:
-            parents = [NO_PARENT, *(row - row % 2 for row in range(nodes - 1))]
-            start = perf_counter()
-            target.run(sequence.extend(range(nodes), parents, nodes))
-            sequence.commit(range(0, nodes, 2))
-            seconds[nodes].append(perf_counter() - start)
-    return dict(sorted(seconds.items()))
 
 
 if __name__ == "__main__":

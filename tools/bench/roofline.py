@@ -1,12 +1,10 @@
 """Times a target pass by its rows, beside the two limits of this machine."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from math import prod
-from statistics import median
 from time import perf_counter
 
 import numpy as np
@@ -17,15 +15,13 @@ from specc.runtime.execution.costs import chosen_share
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.sequence import NO_PARENT, KvSequence
 from specc.runtime.speculation.tree import ROOT
+from specc.tools.bench.timing import Timer, medians_in_turns, seconds_of
 
 _ROWS = (1, 2, 4, 8, 16, 32)
 _STREAMS = (1, 2, 4, 8)
 _ROUNDS = 15
 _PREFIX = 32
 _PROBE_BYTES = 512 << 20
-
-Jobs = dict[tuple[str, int], Callable[[], object]]
-Scorer = Callable[[Sequence[int]], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,34 +40,32 @@ def measure_roofline(target: Runner, cpu: Cpu | None) -> Roofline:
         return Roofline(pass_seconds=measure_passes(target, _ROWS))
     memory = np.ones(_PROBE_BYTES, np.uint8)
     products = cpu.spin_multiplies()
-    with _scorer(target) as score:
-        jobs: Jobs = {
-            **{("read", n): partial(cpu.read_memory, memory, n) for n in _STREAMS},
-            **_pass_jobs(score, _ROWS),
-            ("multiply", 0): cpu.spin_multiplies,
+    with pass_timer(target) as score:
+        timers: dict[tuple[str, int], Timer] = {
+            **{("read", n): partial(seconds_of, cpu.read_memory, memory, n) for n in _STREAMS},
+            **{("pass", rows): partial(score, _flat_tree(rows)) for rows in _ROWS},
+            ("multiply", 0): partial(seconds_of, cpu.spin_multiplies),
         }
-        seconds = _interleaved_medians(jobs, _ROUNDS)
+        seconds = medians_in_turns(timers, _ROUNDS)
 
     bandwidth = _PROBE_BYTES / min(seconds["read", streams] for streams in _STREAMS)
     peak = products / seconds["multiply", 0]
     weights, weight_bytes = _streamed_weights(target.model)
     share_of_peak = 16 * weights / seconds["pass", 16] / peak
+    is_int8 = target.model.types["weights"] == "int8"
     return Roofline(
         pass_seconds={rows: seconds["pass", rows] for rows in _ROWS},
         memory_bytes_per_second=bandwidth,
         one_row_share_of_bandwidth=weight_bytes / seconds["pass", 1] / bandwidth,
         peak_products_per_second=peak,
-        sixteen_row_share_of_peak=share_of_peak
-        if target.model.types["weights"] == "int8"
-        else None,
+        sixteen_row_share_of_peak=share_of_peak if is_int8 else None,
     )
 
 
 def measure_passes(target: Runner, sizes: Sequence[int], prefix: int = _PREFIX) -> dict[int, float]:
     """Seconds of a pass, by its rows."""
-    with _scorer(target, prefix) as score:
-        seconds = _interleaved_medians(_pass_jobs(score, sizes), _ROUNDS)
-    return {rows: seconds["pass", rows] for rows in sizes}
+    with pass_timer(target, prefix) as score:
+        return medians_in_turns({n: partial(score, _flat_tree(n)) for n in sizes}, _ROUNDS)
 
 
 def measure_path_costs(target: Runner, widths: Sequence[int]) -> tuple[float, float]:
@@ -82,43 +76,32 @@ def measure_path_costs(target: Runner, widths: Sequence[int]) -> tuple[float, fl
         parents += [node for node in level for _ in range(width)]
         level = list(range(start, len(parents)))
     chain = range(NO_PARENT, len(widths))
-    with _scorer(target) as score:
-        jobs: Jobs = {
-            ("tree", 0): partial(score, parents),
-            ("paths", 0): lambda: [score(chain) for _ in level],
-        }
-        seconds = _interleaved_medians(jobs, rounds=5)
-    return seconds["tree", 0], seconds["paths", 0]
+    with pass_timer(target) as score:
+        timers = {"tree": lambda: score(parents), "paths": lambda: sum(score(chain) for _ in level)}
+        seconds = medians_in_turns(timers, rounds=5)
+    return seconds["tree"], seconds["paths"]
 
 
-def _pass_jobs(score: Scorer, sizes: Sequence[int]) -> Jobs:
-    return {("pass", n): partial(score, [NO_PARENT] + [ROOT] * (n - 1)) for n in sizes}
+def _flat_tree(rows: int) -> list[int]:
+    return [NO_PARENT] + [ROOT] * (rows - 1)
 
 
 @contextmanager
-def _scorer(target: Runner, prefix: int = _PREFIX) -> Iterator[Scorer]:
-    """Gives a function that scores the tree with these parents, after a prefix."""
+def pass_timer(target: Runner, prefix: int = _PREFIX) -> Iterator[Callable[..., float]]:
+    """Gives a function that times a pass over the tree with these parents, after a prefix."""
     rng = np.random.default_rng(0)
     with closing(KvSequence(target.pool)) as sequence:
         target.prefill(sequence, [0] * min(prefix, target.model.context_length // 2))
 
-        def score(parents: Sequence[int]) -> None:
+        def score(parents: Sequence[int], accepted: Sequence[int] = ()) -> float:
             # Equal tokens would all choose the same experts.
             tokens = rng.integers(target.model.vocab_size, size=len(parents)).tolist()
+            start = perf_counter()
             target.run(sequence.extend(tokens, parents, len(parents)))
-            sequence.commit([])
+            sequence.commit(accepted)
+            return perf_counter() - start
 
         yield score
-
-
-def _interleaved_medians(jobs: Jobs, rounds: int) -> dict[tuple[str, int], float]:
-    timings = defaultdict(list)
-    for _ in range(rounds):
-        for name, job in jobs.items():
-            start = perf_counter()
-            job()
-            timings[name].append(perf_counter() - start)
-    return {name: median(samples) for name, samples in timings.items()}
 
 
 def _streamed_weights(entry: ModelEntry) -> tuple[float, float]:

@@ -1,6 +1,5 @@
 """Serve one batch from the bundles WHOLE and STAGED in turns, with a thread for each process."""
 
-import json
 import sys
 from itertools import cycle
 from pathlib import Path
@@ -13,7 +12,6 @@ from specc.tools.bench.processes import (
     LOOPBACK,
     SPECC,
     Server,
-    fetch,
     free_ports,
     openai_server,
     start_server,
@@ -52,7 +50,7 @@ def main(whole: Path, staged: Path, batch: int, max_tokens: int, rounds: int) ->
 
 def _timed(server: Server, body: object) -> tuple[float, list[str]]:
     start = perf_counter()
-    answer = json.load(fetch(f"{server.url}/v1/completions", body, timeout=None))
+    answer = server.post("/v1/completions", body)
     return perf_counter() - start, [choice["text"] for choice in answer["choices"]]
 
 

@@ -30,11 +30,8 @@ def cache(context: click.Context, as_json: bool) -> None:
     else:
         rows = [["name", "source", "revision", "weights", "drafters", "MB"]]
         for facts in found:
-            words = [
-                facts["name"],
-                facts["source"] or "(unfinished)",
-                (facts["revision"] or "")[:8],
-            ]
+            words = [facts["name"], facts["source"] or "(unfinished)"]
+            words.append((facts["revision"] or "")[:8])
             words += facts["weights"] or "", ", ".join(facts["drafters"])
             rows.append([*words, f"{facts['bytes'] / 1e6:,.0f}"])
         click.echo(format_table(rows, labels=5))

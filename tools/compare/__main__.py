@@ -21,11 +21,7 @@ from specc.tools.compare import with_genai, with_openvino, with_specc, with_tran
 from specc.tools.compare.peer import Entry, Question, Setup
 from specc.tools.compare.programs import MissingPeerError
 from specc.tools.compare.quality import WINDOW, Passage
-from specc.tools.compare.report import (
-    PROCESSORS_HEADER,
-    format_outcomes,
-    format_processor_row,
-)
+from specc.tools.compare.report import PROCESSORS_HEADER, format_outcomes, format_processor_row
 from specc.tools.compare.turns import Outcome, take_turns
 from specc.tools.compare.with_llama_cpp import IK_LLAMA_CPP, LLAMA_CPP, LlamaCpp
 from specc.tools.main import main as run

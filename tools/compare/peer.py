@@ -1,7 +1,8 @@
 """What every runtime is given, and what it must do."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,3 +79,20 @@ class Entry(NamedTuple):
     setting: str
     load: Callable[[], Runtime]
     scored: bool  # for quality, which speculation does not change
+
+
+def entries_of(
+    peer: str,
+    setup: Setup,
+    convert: Callable[[Setup, str, int], Path],
+    runtime: Callable[[Setup, Path, Path | None, Mapping[str, int]], Runtime],
+    settings: Mapping[str, Mapping[str, int]],
+) -> list[Entry]:
+    """Converts the models, and makes an entry for each setting. Only `draft` has a draft model."""
+    target, found = convert(setup, setup.target, setup.bits), []
+    for setting, speculative in settings.items():
+        draft = convert(setup, setup.draft, 8) if setting == "draft" and setup.draft else None
+        if draft or setting != "draft":
+            load = partial(runtime, setup, target, draft, speculative)
+            found.append(Entry(peer, f"int{setup.bits}", setting, load, scored=not speculative))
+    return found

@@ -1,6 +1,5 @@
 """Gives each runtime a process of its own, and has them answer each question in turn."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field
 from multiprocessing import get_context
 from typing import Any
 
+from specc.tools.bench.timing import rotations
 from specc.tools.compare.peer import Entry, Question, Runtime, Timing
 from specc.tools.compare.quality import Passage, Quality
 
@@ -38,12 +38,11 @@ def take_turns(
             announce(f"Loading {entry.peer}, {entry.weights}, {entry.setting}")
             workers.append(stack.enter_context(_worker(entry)))
             workers[-1]("answer", warm_up)
-        order = deque(zip(workers, outcomes, strict=True))
+        orders = rotations(zip(workers, outcomes, strict=True))
         for number, question in enumerate(questions, 1):
             announce(f"[{number}/{len(questions)}] {question.task}")
-            for ask, outcome in order:
+            for ask, outcome in next(orders):
                 outcome.timings.append(ask("answer", question))
-            order.rotate()  # so that none always runs first
         for entry, ask, outcome in zip(entries, workers, outcomes, strict=True):
             outcome.peak_memory_bytes = ask("peak_memory")
             if entry.scored and passage.windows:

@@ -4,7 +4,6 @@ import json
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.tools.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing
+from specc.tools.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing, entries_of
 from specc.tools.compare.programs import installed_version, run_tool
 from specc.tools.compare.quality import Passage, Quality
 
@@ -30,15 +29,7 @@ def describe() -> str:
 
 
 def entries(setup: Setup) -> list[Entry]:
-    target = _built(setup, setup.target, setup.bits)
-    drafts = {"draft": _built(setup, setup.draft, 8)} if setup.draft else {}
-    found = []
-    for setting, speculative in _SETTINGS.items():
-        if setting == "draft" and not drafts:
-            continue
-        load = partial(_Genai, setup, target, drafts.get(setting), speculative)
-        found.append(Entry(NAME, f"int{setup.bits}", setting, load, scored=not speculative))
-    return found
+    return entries_of(NAME, setup, _built, _Genai, _SETTINGS)
 
 
 def _built(setup: Setup, source: str, bits: int) -> Path:

@@ -19,7 +19,7 @@ import numpy as np
 from specc.runtime import SpeccError
 from specc.runtime.engines.base import Logits
 from specc.runtime.system import peak_memory
-from specc.tools.bench.processes import LOOPBACK, fetch, start_server
+from specc.tools.bench.processes import LOOPBACK, start_server
 from specc.tools.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing
 from specc.tools.compare.programs import MissingPeerError, last_line, run_tool
 from specc.tools.compare.quality import Passage, Quality
@@ -165,13 +165,9 @@ class _Server(Runtime):
         self._model = model
         settings = ["-c", setup.context, "--parallel", 1, "--cache-ram", 0, *flags]
         program = [programs / "llama-server", *model, *settings, "--host", LOOPBACK]
-        self._held = ExitStack()
+        self._held, environment = ExitStack(), os.environ | _HUGE_PAGES
         with tempfile.TemporaryFile("w+", errors="replace") as log:
-            options: dict[str, Any] = {
-                "stdout": log,
-                "stderr": log,
-                "env": os.environ | _HUGE_PAGES,
-            }
+            options: dict[str, Any] = {"stdout": log, "stderr": log, "env": environment}
             try:
                 starting = start_server(lambda port: [*program, "--port", port], **options)
                 self._server = self._held.enter_context(starting)
@@ -187,7 +183,10 @@ class _Server(Runtime):
         request |= {"temperature": 0, "top_k": 1, "cache_prompt": cached}
         if question.json_schema is not None:
             request["json_schema"] = question.json_schema
-        timings = self._post("/completion", request)["timings"]
+        try:
+            timings = self._server.post("/completion", request)["timings"]
+        except HTTPError as error:
+            raise SpeccError(f"llama-server refused /completion: {json.load(error)}") from error
         return Timing(
             timings["prompt_n"],
             timings["prompt_ms"] / 1e3,
@@ -212,12 +211,6 @@ class _Server(Runtime):
 
     def close(self) -> None:
         self._held.close()
-
-    def _post(self, route: str, fields: object) -> Any:
-        try:
-            return json.load(fetch(self._server.url + route, fields, timeout=None))
-        except HTTPError as error:
-            raise SpeccError(f"llama-server refused {route}: {json.load(error)}") from error
 
 
 class _LateDrafter(_Server):

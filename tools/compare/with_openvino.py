@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from specc.runtime.engines.base import Logits
-from specc.tools.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing
+from specc.tools.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing, entries_of
 from specc.tools.compare.programs import MissingPeerError, installed_version, run_tool
 from specc.tools.compare.quality import Passage, Quality
 
@@ -31,14 +30,7 @@ class OpenVino:
         return installed_version(NAME)
 
     def entries(self, setup: Setup) -> list[Entry]:
-        target = self._exported(setup, setup.target, setup.bits)
-        drafts = {"draft": self._exported(setup, setup.draft, 8)} if setup.draft else {}
-        found = []
-        for setting in (PLAIN, *drafts):
-            speculative = _SETTINGS[setting]
-            load = partial(_Pipeline, setup, target, drafts.get(setting), speculative)
-            found.append(Entry(NAME, f"int{setup.bits}", setting, load, scored=not speculative))
-        return found
+        return entries_of(NAME, setup, self._exported, _Pipeline, _SETTINGS)
 
     def _exported(self, setup: Setup, source: str, bits: int) -> Path:
         def export(checkpoint: Path, output: Path) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from statistics import median
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import NO_PARENT, KvSequence
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import pages_for
+from specc.tools.bench.timing import medians_in_turns
 
 _WORKING_SET = 1 << 30  # of each job, so that none is served from the L2 cache
 _ROUNDS = 21
@@ -152,14 +152,14 @@ def _interleaved_medians(
     for job in jobs.values():
         job(0)
     graphs = {name: device.capture(partial(every_layer, job)) for name, job in jobs.items()}
-    timings: dict[str, list[float]] = {name: [] for name in jobs}
     start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
-    for _ in range(_ROUNDS):
-        for name, replay in graphs.items():
-            replay()  # keeps the GPU busy while the timed one is launched
-            start.record()
-            replay()
-            end.record()
-            device.wait()
-            timings[name].append(start.elapsed_time(end) / 1e3 / layers)
-    return {name: median(samples) for name, samples in timings.items()}
+
+    def seconds(replay: Callable[[], object]) -> float:
+        replay()  # This keeps the GPU busy while the timed one is launched.
+        start.record()
+        replay()
+        end.record()
+        device.wait()
+        return start.elapsed_time(end) / 1e3 / layers
+
+    return medians_in_turns({name: partial(seconds, graphs[name]) for name in jobs}, _ROUNDS)

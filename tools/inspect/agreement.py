@@ -10,7 +10,7 @@ from specc.runtime.execution.runner import Runner
 from specc.runtime.options import Options
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Service
-from specc.tools.prompts.answering import stream_all
+from specc.tools.prompts.answering import answer_all
 from specc.tools.prompts.rows import PromptLine
 
 _LEAST_SKILL = 0.1  # of the way from chance to always right
@@ -33,8 +33,7 @@ def measure_agreement(
     target, *drafters = runners
     options = replace(options, tree="1", temperature=0)
     for index, drafter in enumerate(drafters):
-        service = Service(bundle, Scheduler(target, drafter))
-        results = [stream.result() for stream, _ in stream_all(service, lines, options)]
+        results = answer_all(Service(bundle, Scheduler(target, drafter)), lines, options)
         stats = [own for result in results for own in result.stats.drafters.values()]
         if proposed := sum(own.proposed for own in stats):
             tokens = Counter(token for result in results for token in result.token_ids)

@@ -18,7 +18,7 @@ from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Service
 from specc.runtime.speculation.sampling import token_logprobs
 from specc.runtime.speculation.tree import ROOT, TokenTree
-from specc.tools.prompts.answering import prepare, stream_all
+from specc.tools.prompts.answering import answer_all, prepare
 from specc.tools.prompts.rows import PromptLine
 
 # How far rounding may move a logit, as a share of the row's largest. Our CPU operators get none.
@@ -44,16 +44,12 @@ def check_bundle(
     return compare(service, target, lines, cases)
 
 
-def _answers(service: Service, lines: Sequence[PromptLine], options: Options) -> list[Result]:
-    return [stream.result() for stream, _ in stream_all(service, lines, options)]
-
-
 def _to_the_bit(
     service: Service, target: Runner, lines: Sequence[PromptLine], cases: Mapping[str, Options]
 ) -> Iterator[tuple[str, bool]]:
     @cache
     def tokens(options: Options) -> list[list[int]]:
-        return [result.token_ids for result in _answers(service, lines, options)]
+        return [result.token_ids for result in answer_all(service, lines, options)]
 
     alone, in_tree = _path_logits(target)
     yield "logits of a tree's nodes, to the bit", alone.tobytes() == in_tree.tobytes()
@@ -72,7 +68,7 @@ def _up_to_rounding(
     alone, in_tree = _path_logits(target)
     yield verdict("logits of a tree's nodes", np.abs(in_tree - alone).max() / np.abs(alone).max())
     for name, options in cases.items():
-        answers = _answers(service, lines, replace(options, logprobs=0))
+        answers = answer_all(service, lines, replace(options, logprobs=0))
         errors = [
             error
             for line, answer in zip(lines, answers, strict=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from specc.runtime import SpeccError, Stream
+from specc.runtime import Result, SpeccError, Stream
 from specc.runtime.options import Options
 from specc.runtime.scheduling.jobs import Job
 from specc.runtime.scheduling.service import Service
@@ -17,6 +17,10 @@ def prepare(service: Service, line: PromptLine, options: Options) -> Job:
         return service.prepare(line.prompt, options)
     except SpeccError as error:
         raise SpeccError(f"{line.origin}{error}") from error
+
+
+def answer_all(service: Service, lines: Sequence[PromptLine], options: Options) -> list[Result]:
+    return [stream.result() for stream, _ in stream_all(service, lines, options)]
 
 
 def stream_all(

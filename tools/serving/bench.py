@@ -4,11 +4,10 @@ import json
 import random
 import tempfile
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from http.client import HTTPConnection
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -22,15 +21,9 @@ from specc.runtime.options import ServerOptions
 from specc.runtime.store.recipe import is_source
 from specc.runtime.system import peak_memory, resident_memory
 from specc.tools.bench.decoding import decode_totals, ratio, same_tokens
-from specc.tools.bench.processes import (
-    JSON_HEADERS,
-    LOOPBACK,
-    Server,
-    fetch,
-    openai_server,
-    triton_server,
-)
+from specc.tools.bench.processes import Server, fetch, openai_server, triton_server
 from specc.tools.bench.report import SAME_OUTPUT
+from specc.tools.bench.timing import rotations
 from specc.tools.command import flag
 from specc.tools.main import main as run
 from specc.tools.prompts.files import built_in_prompts
@@ -39,6 +32,7 @@ from specc.tools.serving.triton.repository import write_model
 
 _TASK = "Write a Python function that reads every row of the SQLite table {} and saves them as CSV."
 _TABLES = "users orders invoices products payments reviews tickets events flights books songs shops"
+_CHAT = "/v1/chat/completions"
 _bundle = click.argument("bundle", type=click.Path(exists=True, path_type=Path))
 
 
@@ -72,7 +66,7 @@ def servers(bundle: Path, triton_python: Path, count: int) -> None:
 
         def through_openai(prompt: str) -> str:
             body = {"messages": [{"role": "user", "content": prompt}], "stream": True, **options}
-            events = _events(f"{openai}/v1/chat/completions", body)
+            events = _events(openai + _CHAT, body)
             return "".join(event["choices"][0]["delta"]["content"] for event in events)
 
         def through_triton(prompt: str) -> str:
@@ -85,16 +79,15 @@ def servers(bundle: Path, triton_python: Path, count: int) -> None:
             "specc serve": through_openai,
             "Triton": through_triton,
         }
-        seconds, order = dict.fromkeys(ways, 0.0), deque(ways)
+        seconds, orders = dict.fromkeys(ways, 0.0), rotations(ways)
         for prompt in _prompts()[:count]:
             answers = set()
-            for way in order:
+            for way in next(orders):
                 start = time.perf_counter()
                 answers.add(ways[way](prompt))
                 seconds[way] += time.perf_counter() - start
             if len(answers) > 1:
                 click.echo(f"the answers differ for: {prompt}")
-            order.rotate()
     for way, total in seconds.items():
         click.echo(f"{way}: {total:.1f} s, {seconds['embedded'] / total:.2f} of the embedded speed")
 
@@ -109,8 +102,9 @@ def second_turn(bundle: Path, history: int) -> None:
     with openai_server(bundle) as server:
 
         def ask(chat: list[Any], **fields: Any) -> Any:
-            body = {"messages": chat, "temperature": 0, "max_tokens": 1} | fields
-            return json.load(fetch(f"{server.url}/v1/chat/completions", body))
+            return server.post(
+                _CHAT, {"messages": chat, "temperature": 0, "max_tokens": 1} | fields
+            )
 
         seconds = {"no key": 0.0, "no cache": 0.0}
         for seed in range(3):
@@ -197,21 +191,14 @@ def _mixed_request(server: Server, seed: int) -> str:
         "stream": rng.random() < 0.5,
     }
     if rng.random() < 0.25:
-        _abandon(
-            server.ports[0], json.dumps(body | {"max_tokens": 200}).encode(), rng.random() * 0.3
-        )
+        with closing(server.send(_CHAT, json.dumps(body | {"max_tokens": 200}).encode())):
+            time.sleep(rng.random() * 0.3)
         return "abandoned"
     try:
-        fetch(f"{server.url}/v1/chat/completions", body).read()
+        fetch(server.url + _CHAT, body).read()
     except HTTPError as refusal:
         return f"status {refusal.code}"
     return "answered"
-
-
-def _abandon(port: int, content: bytes, seconds: float) -> None:
-    with closing(HTTPConnection(LOOPBACK, port)) as connection:
-        connection.request("POST", "/v1/chat/completions", content, JSON_HEADERS)
-        time.sleep(seconds)
 
 
 if __name__ == "__main__":

@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from http.client import HTTPConnection
 from itertools import count
 from statistics import median
 from typing import Any
 
 from specc.runtime.system import peak_memory, reset_peak_memory, resident_memory
-from specc.tools.bench.processes import JSON_HEADERS, LOOPBACK, Server, fetch
+from specc.tools.bench.processes import Server, fetch
 from specc.tools.bench.report import format_table
+from specc.tools.bench.timing import seconds_of
 
 _ROUNDS = 3
 _PATIENCE = 60  # seconds
@@ -74,9 +74,8 @@ def grammars_table(server: Server) -> str:
         alone = min(_neighbour_seconds(server, **own) for _ in range(2))
         with ExitStack() as connections:
             bodies = (json.dumps({"prompt": "a", "max_tokens": 1} | each) for each in crowd)
-            sent = [_send(server, _COMPLETIONS, body.encode()) for body in bodies]
-            for connection in sent:
-                connections.enter_context(closing(connection))
+            for body in bodies:
+                connections.enter_context(closing(server.send(_COMPLETIONS, body.encode())))
             if leaves:
                 time.sleep(0.5)  # so that they are being compiled
                 connections.close()
@@ -99,27 +98,20 @@ def grammars_table(server: Server) -> str:
 
 def _neighbour_seconds(server: Server, **fields: Any) -> float:
     """Without trees, whose size varies from run to run."""
-    start = time.perf_counter()
-    fetch(server.url + _COMPLETIONS, _NEIGHBOUR | {"tree": "off"} | fields).read()
-    return time.perf_counter() - start
-
-
-def _send(server: Server, route: str, content: bytes) -> HTTPConnection:
-    connection = HTTPConnection(LOOPBACK, server.ports[0])
-    connection.request("POST", route, content, JSON_HEADERS)
-    return connection
+    body = _NEIGHBOUR | {"tree": "off"} | fields
+    return seconds_of(lambda: fetch(server.url + _COMPLETIONS, body).read())
 
 
 def _refusal_seconds(server: Server, route: str, content: bytes) -> float:
     start = time.perf_counter()
-    if (status := _send(server, route, content).getresponse().status) != 400:
+    if (status := server.send(route, content).getresponse().status) != 400:
         raise RuntimeError(f"the server answered {status}")
     return time.perf_counter() - start
 
 
 @contextmanager
 def _running(server: Server, body: dict[str, Any]) -> Iterator[None]:
-    connection = _send(server, _COMPLETIONS, json.dumps(body | {"max_tokens": 9999}).encode())
+    connection = server.send(_COMPLETIONS, json.dumps(body | {"max_tokens": 9999}).encode())
     _wait_for(server, "specc_requests_running", are_zero=False)
     yield
     connection.close()

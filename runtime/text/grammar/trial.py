@@ -16,10 +16,12 @@ import llguidance
 if TYPE_CHECKING or __package__:
     from ..json_schema.document import UnenforceableError
     from ..json_schema.requests import Use, with_schemas
+    from ..json_schema.rules import Probe
 else:
     sys.path.insert(0, str(Path(__file__).parents[1]))
     from json_schema.document import UnenforceableError
     from json_schema.requests import Use, with_schemas
+    from json_schema.rules import Probe
 
 _STACK_BYTES = 1 << 20  # less than the real compile has
 
@@ -37,18 +39,10 @@ def tried(request: str) -> str:
             if "lark_or_gbnf" in part:
                 part["lark_grammar"] = llguidance.grammar_from("grammar", part.pop("lark_or_gbnf"))
         uses = [Use(*each) for each in fields.get("schemas", [])]
-        return grammar(with_schemas(main["lark_grammar"], uses, lambda lark: _fault(grammar(lark))))
+        # A probe's error need not recur in the real compile, which has the model's special tokens.
+        return grammar(with_schemas(main["lark_grammar"], uses, lambda t: Probe(grammar(t)).error))
     except (ValueError, UnenforceableError) as error:
         return json.dumps({"error": str(error)})
-
-
-def _fault(grammar: str) -> str:
-    """It need not be one for the real compile, whose tokenizer has the model's special tokens."""
-    limits = llguidance.LLParserLimits(verbose_errors=False)
-    tokenizer = llguidance.LLTokenizer("byte")
-    matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-    matcher.compute_bitmask()
-    return matcher.get_error()
 
 
 def _answer(line: str) -> None:

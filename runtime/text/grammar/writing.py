@@ -9,6 +9,7 @@ import llguidance
 from specc.runtime.options import Options
 from specc.runtime.text.grammar.refusals import refusal
 from specc.runtime.text.json_schema.requests import Use
+from specc.runtime.text.json_schema.rules import literal, one_of
 from specc.runtime.text.parsing.formats import CallFormat, Thinking
 from specc.runtime.values import Function, Json
 
@@ -20,7 +21,7 @@ def answer_grammar(options: Options, call_format: CallFormat, thinking: Thinking
         answers += writer.calls(options, call_format)
     start = f"({' | '.join(answers)})"
     if thinking:
-        opener = "" if thinking.is_open else _literal(thinking.opener)
+        opener = "" if thinking.is_open else literal(thinking.opener)
         thought = writer.up_to(thinking.closer, f"{opener} TEXT")
         start = f"({thought} /\\n{{1,2}}/?){'' if thinking.is_open else '?'} {start}"
     rules = "\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *writer.rules])
@@ -51,7 +52,7 @@ class _Writer:
         if options.json_schema is not None:
             return self._schema(options.json_schema)
         if options.choice is not None:
-            self.rules.append(f"CHOICE: {' | '.join(map(_literal, options.choice))}")
+            self.rules.append(f"CHOICE: {one_of(options.choice)}")
             return "CHOICE"
         if options.regex is not None:
             pattern = llguidance.regex_to_lark(options.regex, "dw")  # \d and \w mean ASCII
@@ -62,21 +63,21 @@ class _Writer:
         """The alternatives of an answer that may call tools."""
         call = self._rule(" | ".join(self._call(function, form) for function in options.functions))
         is_single = not options.parallel_tool_calls or not isinstance(options.tool_choice, str)
-        more = "" if is_single or not form.separator else f"({_literal(form.separator)} {call})*"
-        calls = self._rule(f"{_literal(form.start)} {call} {more} {_literal(form.end)}")
+        more = "" if is_single or not form.separator else f"({literal(form.separator)} {call})*"
+        calls = self._rule(f"{literal(form.start)} {call} {more} {literal(form.end)}")
         answers = [calls] if form.is_bare else []
         if options.requires_call or options.has_structure:
-            return [*answers, f"{_literal(form.opener)} {calls}"]
+            return [*answers, f"{literal(form.opener)} {calls}"]
         text = r"/\s*([^{\s](?s:.*))?/" if form.is_bare else "TEXT"
         openers = (form.opener, *form.other_openers)
         return [*answers, text, *(f"{self.up_to(opener, text)} {calls}" for opener in openers)]
 
     def up_to(self, marker: str, text: str = "TEXT") -> str:
-        return self._rule(f"{text} {_literal(marker)}", "[lazy]")
+        return self._rule(f"{text} {literal(marker)}", "[lazy]")
 
     def _call(self, function: Function, form: CallFormat) -> str:
         arguments = self._schema(function.parameters, function.strict, function.name, form.notation)
-        return f"{_literal(form.head % function.name)} {arguments} {_literal(form.tail)}"
+        return f"{literal(form.head % function.name)} {arguments} {literal(form.tail)}"
 
     def _schema(self, schema: Mapping[str, Any], *details: Any) -> str:
         """The trial writes its rules: that calls llguidance, and is needed only once."""
@@ -90,7 +91,3 @@ class _Writer:
     def _part(self, **content: Any) -> str:
         self.parts.append({"name": f"part_{len(self.parts)}", **content})
         return f"@{self.parts[-1]['name']}"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text)

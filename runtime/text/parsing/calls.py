@@ -7,12 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from specc.runtime.results import ToolCall
-from specc.runtime.text.json_schema.readings import (
-    END_PARAMETER,
-    PARAMETER,
-    Reading,
-    properties,
-)
+from specc.runtime.text.json_schema.readings import END_PARAMETER, PARAMETER, Reading, properties
 from specc.runtime.text.parsing import formats
 from specc.runtime.text.parsing.cursor import Cursor, Wait
 from specc.runtime.text.parsing.literals import (

@@ -49,13 +49,8 @@ def _tests(files: str, chosen: str = "") -> list[str]:
 
 
 def _building(backend: str) -> list[str]:
-    return [
-        "-c",
-        "from specc.tools.main import main; main()",
-        "build-plugins",
-        "--backend",
-        backend,
-    ]
+    program = "from specc.tools.main import main; main()"
+    return ["-c", program, "build-plugins", "--backend", backend]
 
 
 def _timing(backend: str) -> list[str]:
