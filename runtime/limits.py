@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 # One call of an engine
-PAGE_SIZE = 32  # tokens
-PREFILL_CHUNK = 128  # tokens
+PAGE_SIZE = 32  # A KV cache page holds this many tokens.
+PREFILL_CHUNK = 128  # A step prefills at most this many tokens.
 MAX_TREE_NODES = 512
 MAX_ROWS = PREFILL_CHUNK + MAX_TREE_NODES  # It also bounds a call's moves and a sequence's tail.
 MAX_SEQUENCES = 64

@@ -170,7 +170,7 @@ class Options:
     def __post_init__(self) -> None:
         for name, option in OPTIONS.items():
             if option.check and (value := getattr(self, name)) is not option.default:
-                is_left_out = value is None and option.scalar is None  # such as stop=None
+                is_left_out = value is None and option.scalar is None  # An example is stop=None.
                 vars(self)[name] = option.default if is_left_out else option.check(name, value)
         _ = self.widths
         self._require_agreement()

@@ -1,1 +1,1 @@
-"""The command line, and the measurements behind it."""
+"""The command line, the servers and the benchmarks."""

@@ -14,9 +14,9 @@ from specc.tools.bench.timing import medians_in_turns
 from specc.tools.command import flag, positive
 from specc.tools.main import main as run
 
-_TREES = ("off", "1,1,1,1")  # fixed, so that a step does the same work at every length
-_WORD = " the"  # one token in the common tokenizers; the table gives the true lengths
-_NEW_TOKENS = 21  # the last trees of an answer are cut short, so it needs many steps
+_TREES = ("off", "1,1,1,1")  # They are fixed, so a step does the same work at every length.
+_WORD = " the"  # It is one token in common tokenizers. The table gives the true lengths.
+_NEW_TOKENS = 21  # An answer's last trees are cut short, so it needs many steps.
 _ROUNDS = 5
 _LENGTHS = (800, 2000, 4000, 8000)
 

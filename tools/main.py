@@ -11,15 +11,15 @@ from contextlib import suppress
 from typing import NoReturn
 
 _INTERRUPTED = 130
-_PIPE_ENCODING = "utf-8" if sys.platform == "win32" else None  # its default is a legacy code page
+_PIPE_ENCODING = "utf-8" if sys.platform == "win32" else None  # Windows defaults to a code page.
 
 
 def main(command: str = "specc.tools.cli.program:cli", program: str = "specc") -> None:
-    atexit.register(gc.freeze)  # a last collection of all that torch has made would take a second
+    atexit.register(gc.freeze)  # A last garbage collection of torch's objects would take a second.
     interruption = _Interruption()
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)
-        if number and signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        if number and signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP.
             signal.signal(number, interruption.handle)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model can write what the terminal cannot show.
@@ -41,19 +41,19 @@ class _Interruption:
         if not self._begun:
             self._begun = True
             raise KeyboardInterrupt
-        if number == signal.SIGINT:  # a terminal that hangs up can send several signals
+        if number == signal.SIGINT:  # A terminal that hangs up can send several signals.
             self.report()
             os._exit(_INTERRUPTED)
 
     def report(self) -> None:
         if not self._reported:
             self._reported = True
-            with suppress(OSError):  # the terminal may have gone
+            with suppress(OSError):  # The terminal may have gone.
                 os.write(2, b"specc: interrupted\n")
 
 
 def _run(command: str, program: str) -> None:
-    # Imported here, so that Ctrl-C during start-up is caught too.
+    # These are imported here, so that Ctrl-C during start-up is caught too.
     import click
 
     from specc.runtime import SpeccError
@@ -64,7 +64,7 @@ def _run(command: str, program: str) -> None:
     except click.Abort:
         raise KeyboardInterrupt from None
     except SystemExit:
-        if sys.stdout is not stdout:  # click's answer to a broken pipe is to wrap it, and exit
+        if sys.stdout is not stdout:  # On a broken pipe, click wraps stdout and exits.
             _fail("the reader of the output has closed the pipe")
         raise
     except click.exceptions.NoArgsIsHelpError as error:
@@ -81,6 +81,6 @@ def _run(command: str, program: str) -> None:
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
-    with suppress(OSError):  # it may be the same pipe
+    with suppress(OSError):  # stderr may be the same broken pipe.
         print("specc:", *message.splitlines(), file=sys.stderr)
     sys.exit(status)

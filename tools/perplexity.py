@@ -62,7 +62,7 @@ def main(prompts: Path, task: str, bundles: Sequence[str], max_tokens: int) -> N
         value, count = perplexity(
             partial(reference.keep if others else logits_of, target), openings
         )
-        del target  # to make room
+        del target  # This frees its memory for the next bundle.
         click.echo(f"{first}: {value:.4f} over {count:,} tokens")
         for bundle in others:
             value, count, divergence = reference.score(*open_with_texts(bundle, texts, max_tokens))

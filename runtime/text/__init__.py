@@ -1,1 +1,1 @@
-"""Between text and tokens: chat templates, tokenizing, detokenizing and stop strings."""
+"""Converts between text and tokens: chat templates, grammars, detokenizing and stop strings."""

@@ -1,4 +1,4 @@
-"""Keeps a control token that a message spells as text: only the chat template may write one.
+"""Stops a message from injecting control (special) tokens, which only the template may write.
 
 Such spellings are disguised while the template renders. The template's own control tokens then get
 secret names, under which a second tokenizer finds them, and it reads all else as text. So the chat
@@ -21,7 +21,7 @@ class ControlGuard:
         # A tokenizer that splits its special tokens has nothing to guard.
         controls = {} if self._tokenizer.encode_special_tokens else vocabulary.controls
         self._controls = dict(sorted(controls.items(), key=lambda item: -len(item[1])))
-        # Digits, which no filter or normalizer changes.
+        # They are digits, which no template filter or normalizer changes.
         self._disguise, self._alias = (f"7{secrets.randbelow(10**20):020}" for _ in range(2))
         self._disguised = re.compile(f"{self._disguise}([0-9]{{8}})")
 
@@ -37,7 +37,7 @@ class ControlGuard:
         return self._disguised.sub(self._name, text)
 
     def is_needed(self, chat: str, tokens: list[int]) -> bool:
-        """A normalizer can also make a control token, from a look-alike."""
+        """Whether a normalizer has made a control token out of text that only looks like one."""
         found = Counter(token for token in tokens if token in self._controls)
         return any(count > chat.count(self._controls[token]) for token, count in found.items())
 
@@ -62,7 +62,7 @@ class ControlGuard:
         return self._controls.get(int(disguised[1]), "")
 
     def _with_aliases(self, chat: str) -> str:
-        """The tokenizer itself says where the template's control tokens are."""
+        """Renames the template's control tokens, wherever the tokenizer itself finds them."""
         blanked = self._disguised.sub(lambda found: "?" * len(self._name(found)), chat)
         (encoding,) = self._tokenizer.encode_batch([blanked], add_special_tokens=False)
         chat, parts, done = self.reveal(chat), [], 0

@@ -9,7 +9,7 @@ _ESCAPES = dict.fromkeys(range(0xDC80, 0xDD00), REPLACEMENT)
 
 
 class Detokenizer:
-    """It works on bytes, so a token costs the same whatever came before it."""
+    """An incremental detokenizer. It works on bytes, so each token costs the same."""
 
     def __init__(
         self, vocabulary: Vocabulary, continues: bool = False, shown: Container[int] = ()
@@ -21,10 +21,10 @@ class Detokenizer:
         self._shown = shown
         self.started = continues
         self._vocabulary = vocabulary
-        self._unfinished = b""  # the start of a character; at the end of a text it is dropped
+        self._unfinished = b""  # An incomplete character, which is dropped if the text ends there.
 
     def push(self, token: int) -> tuple[str, str]:
-        """Replacements for an unfinished character that it does not go on with, and its text."""
+        """Returns the U+FFFDs for a character that the token leaves broken, and its own text."""
         if not (self._vocabulary.is_text(token) or token in self._shown):
             return "", ""
         new = self._vocabulary.bytes_of(token, first=not self.started)
@@ -42,6 +42,6 @@ class Detokenizer:
     def _decode(self, content: bytes, final: bool) -> tuple[str, int]:
         if not self._vocabulary.has_byte_tokens:
             return utf_8_decode(content, "replace", final)
-        # Their decoder gives a replacement for each bad byte, and not for each bad sequence.
+        # A byte-fallback decoder gives a U+FFFD for each bad byte, not for each bad sequence.
         text, used = utf_8_decode(content, "surrogateescape", final)
         return text.translate(_ESCAPES), used

@@ -27,8 +27,8 @@ from specc.runtime.values import Json, is_token
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message] | Sequence[int]
 
-_CHUNK = 8192  # characters, whose tokens are counted at a time
-_TOKENS_PER_CUT = 32  # far more than cutting a text there can add
+_CHUNK = 8192  # A long prompt's tokens are counted this many characters at a time.
+_TOKENS_PER_CUT = 32  # Cutting a text at a chunk's end adds far fewer tokens than this.
 
 # Tokenizing takes a hundred times the text's memory, so long texts take turns.
 _long_text = ForkSafeLock()
@@ -42,14 +42,14 @@ class Chat(NamedTuple):
 
 
 class Rendered(NamedTuple):
-    """A prompt as one text."""
+    """A prompt after the chat template, and before tokenizing."""
 
     text: str
-    chat: Chat | None = None  # that it was rendered from
+    chat: Chat | None = None  # The chat that it was rendered from.
     is_disguised: bool = False
-    is_unfinished: bool = False  # a chat whose last message the answer goes on with
-    is_bare: bool = False  # a raw text that gets no start token
-    tokens: list[int] | None = None  # in place of the text
+    is_unfinished: bool = False  # Whether the answer continues the chat's last message.
+    is_bare: bool = False  # Whether a raw text goes without the start token.
+    tokens: list[int] | None = None  # Set if the prompt came as token ids.
 
     @property
     def is_long(self) -> bool:
@@ -58,9 +58,9 @@ class Rendered(NamedTuple):
 
 class Encoded(NamedTuple):
     tokens: list[int]
-    is_continued: bool  # or else the answer is a text of its own
+    is_continued: bool  # Whether the answer continues the prompt's text, or starts its own.
     chat: Chat | None = None
-    text: str = ""  # of a raw prompt, unless it came as tokens
+    text: str = ""  # The text of a raw prompt, unless it came as token ids.
 
 
 class PromptEncoder:
@@ -70,13 +70,13 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._guard = ControlGuard(self.vocabulary)
         self._context_length = context_length
-        self.chat_format = cache(partial(ChatFormat.of, tokenizer, entry))  # by `has_tools`
+        self.chat_format = cache(partial(ChatFormat.of, tokenizer, entry))  # It takes `has_tools`.
 
     def encode(self, prompt: Prompt, raw: bool) -> list[int]:
         return self.tokenize(self.render(prompt, Options(raw=raw))).tokens
 
     def render(self, prompt: Prompt, options: Options) -> Rendered:
-        """The quick half. Of a long prompt, it counts only the tokens at the start."""
+        """Applies the chat template. It is quick, since it tokenizes only a long prompt's start."""
         if isinstance(prompt, list | tuple) and prompt and is_token(prompt[0]):
             return Rendered("", tokens=self._given_tokens(prompt))
         raw, variables = options.raw, _template_variables(options)
@@ -120,7 +120,7 @@ class PromptEncoder:
         return [*map(int, tokens)]
 
     def _chat_in(self, messages: object, variables: Json) -> tuple[list[Json], str]:
-        """The messages as plain data and all their strings, if their size is one that could fit."""
+        """Checks the messages. Returns them as plain data, and all their strings in one text."""
         if isinstance(messages, list | tuple) and len(messages) > MAX_MESSAGES:
             raise SpeccError(f"a chat has at most {MAX_MESSAGES:,} messages")
         if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
@@ -155,7 +155,7 @@ class PromptEncoder:
         render = template.render_unfinished if is_unfinished else template.render
         try:
             text = render(chat, variables)
-        except SpeccError as error:  # it may quote a message, and the disguise is a secret
+        except SpeccError as error:  # It may quote a message, and the disguise is a secret.
             raise SpeccError(self._guard.reveal(str(error))) from None
         return Rendered(text, given, bool(spelled), is_unfinished)
 
@@ -214,7 +214,7 @@ def _is_message(value: object) -> bool:
 
 
 def _copy(value: Any, change: Callable[[str], Any], depth: int = 0) -> Any:
-    """As plain data with each string changed, so that a template gets no object to call."""
+    """Copies it as plain data, so a template gets no object to call. `change` maps its strings."""
     if depth > MAX_MESSAGE_DEPTH:
         raise SpeccError(f"a message or a tool is nested more than {MAX_MESSAGE_DEPTH} deep")
     if isinstance(value, str):

@@ -3,13 +3,15 @@
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
-_MARKS = range(0xD800, 0xE000)  # surrogates, which no decoded text holds
+_MARKS = range(0xD800, 0xE000)  # These are surrogates, which no decoded text holds.
 _UNMARKED = dict.fromkeys(_MARKS)
 
 
 class Stops:
-    """An answer's text leaves control tokens out. So one that a stop string spells is searched as a
-    mark of one character, which is taken out again afterwards."""
+    """A request's stop strings, which may spell control tokens that the answer's text leaves out.
+
+    Such a token is searched for as a one-character mark, which is removed afterwards.
+    """
 
     def __init__(self, stops: Sequence[str], controls: Mapping[int, str]) -> None:
         joined = "\0".join(stops)
@@ -25,7 +27,7 @@ class Stops:
         return min((at for stop in self._stops if (at := text.find(stop)) >= 0), default=None)
 
     def safe_length(self, text: str) -> int:
-        """How much of its start can never become a part of a stop string."""
+        """Returns the length of the text's prefix that can never become part of a stop string."""
         for start in range(len(text) if self._stops else 0):
             nearest = bisect_left(self._stops, text[start:])
             if nearest < len(self._stops) and self._stops[nearest].startswith(text[start:]):

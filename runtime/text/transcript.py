@@ -1,4 +1,4 @@
-"""An answer's tokens and text as they grow, and how much of both is settled."""
+"""Collects an answer's tokens and text, and holds back whatever may begin a stop string."""
 
 from collections import deque
 from typing import NamedTuple
@@ -15,16 +15,16 @@ class Settled(NamedTuple):
 class Transcript:
     def __init__(self, detokenizer: Detokenizer, stops: Stops) -> None:
         self.tokens: list[int] = []
-        self.offsets: list[int] = []  # where each token's first character lies in the text
+        self.offsets: list[int] = []  # Where each token's first character lies in the text.
         self.stopped = False
         self._detokenizer = detokenizer
         self._stops = stops
-        self._length = 0  # of the text, without marks
-        self._parts: list[str] = []  # the settled text
-        self._held = ""  # the rest, with marks
-        self._searched = 0  # characters before `_held`, with marks
-        self._settled = (0, 0)  # where text with marks and tokens last ended together
-        self._borders: deque[tuple[int, int]] = deque()  # later such places
+        self._length = 0  # The text's length, without the marks of control tokens.
+        self._parts: list[str] = []  # The settled text.
+        self._held = ""  # The text that is held back, with its marks.
+        self._searched = 0  # The number of characters before `_held`, with marks.
+        self._settled = (0, 0)  # The last settled end of a token: its marked offset, and its count.
+        self._borders: deque[tuple[int, int]] = deque()  # The later ends of tokens.
 
     @property
     def text(self) -> str:
@@ -39,7 +39,7 @@ class Transcript:
             self._append(self._stops.marks.get(token, text))
 
     def settle(self, final: bool) -> Settled:
-        """What has become certain since the last call. No part of a stop string is among it."""
+        """Returns what has become certain since the last call, with no part of a stop string."""
         length = len(self._held) if final else self._stops.safe_length(self._held)
         self._parts.append(self._stops.unmarked(self._held[:length]))
         self._held, self._searched = self._held[length:], self._searched + length

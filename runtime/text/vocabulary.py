@@ -1,4 +1,4 @@
-"""Each token's bytes, which need not be whole characters."""
+"""Gives each token's bytes, which need not be whole characters."""
 
 import re
 from functools import cache
@@ -34,11 +34,11 @@ class Vocabulary:
         self._bytes = cache(lambda token, first: _bytes(tokenizer, [] if first else anchor, token))
 
     def is_text(self, token: int) -> bool:
-        """A model may have more tokens than its tokenizer, for padding."""
+        """Whether it is neither a control token, nor padding that the tokenizer lacks."""
         return token not in self.controls and self.tokenizer.id_to_token(token) is not None
 
     def bytes_of(self, token: int, first: bool = False) -> bytes:
-        """What it adds to a text, or starts one with. A control token gives its own spelling."""
+        """Returns what the token adds to a text. A control token gives its own spelling."""
         if token in self.controls:
             return self.controls[token].encode()
         return self._bytes(token, first)
@@ -48,7 +48,7 @@ class Vocabulary:
 
 
 def _bytes(tokenizer: Tokenizer, before: list[int], token: int) -> bytes:
-    """The tokenizer's own decoder has the say, except where it can only give a replacement."""
+    """Asks the tokenizer's decoder, unless the token splits a character and so gives U+FFFD."""
     text: str = tokenizer.decode([*before, token])[len(tokenizer.decode(before)) :]
     if REPLACEMENT not in text:
         return text.encode()

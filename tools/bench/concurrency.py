@@ -30,10 +30,10 @@ _LEAST_PROMPTS = 8
 class Figures:
     """One mode at one concurrency. Times are a request's means, and include its wait."""
 
-    tokens_per_second: float  # of all the clients, prefill included
+    tokens_per_second: float  # This is for all clients together, prefill included.
     speedup: float
     first_token_seconds: float
-    seconds_per_token: float  # after the first
+    seconds_per_token: float  # This counts from the first token.
     request_seconds: float
     tokens_per_step: float
     nodes_per_step: float
@@ -44,7 +44,7 @@ class Figures:
 @dataclass(frozen=True, kw_only=True)
 class Report:
     hardware: str
-    concurrency: dict[int, dict[str, Figures]]  # by clients, then mode
+    concurrency: dict[int, dict[str, Figures]]  # The keys are the clients, and then the mode.
 
 
 @dataclass
@@ -112,7 +112,7 @@ def run(
     cache_tokens: int | None,
     announce: Callable[[str], None],
 ) -> Report:
-    if max(levels) > len(lines):  # to repeat one would let the drafters learn its answer
+    if max(levels) > len(lines):  # A repeated prompt would let the drafters learn its answer.
         raise SpeccError(f"{max(levels)} clients need as many prompts, and there are {len(lines)}")
     if hardware.memory_budget is not None:
         raise SpeccError(

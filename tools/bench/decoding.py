@@ -39,36 +39,36 @@ class Figures:
     speedup: float
     first_token_seconds: float
     speedup_with_prefill: float
-    same_output: bool | None  # None where they need not be: other samples, or rounding
+    same_output: bool | None  # It is None where sampling or rounding may change the output.
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepTime:
-    """Seconds of a mean decode step. Python's share is all that is outside the engines."""
+    """The seconds of a mean decode step. Python's share is all that is outside the engines."""
 
     target: float
     drafter: float
     python: float
-    masks: float  # a part of Python's
+    masks: float  # Grammar masks are a part of Python's share.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
     hardware: str
-    instruction_set: str | None  # these two are of our CPU operators
+    instruction_set: str | None  # This and `threads` are set only for specc's CPU operators.
     threads: int | None
     prompts: int
-    tasks: dict[str, dict[str, Figures]]  # by task, then mode
+    tasks: dict[str, dict[str, Figures]]  # The keys are the task, and then the mode.
     overall: dict[str, Figures]
     step_seconds: dict[str, StepTime]
     load_seconds: float
     peak_memory_bytes: int
     weight_bytes: int
     peak_kv_bytes: int
-    streamed_bytes: int  # of the weights, in each pass of the target
-    disk_bytes_per_pass: float  # as the operating system counts them
+    streamed_bytes: int  # The bytes of weights that each pass of the target streams.
+    disk_bytes_per_pass: float  # This is the operating system's count.
     roofline: Roofline
-    path_seconds: dict[str, tuple[float, float]]  # a fixed tree in one pass, and path by path
+    path_seconds: dict[str, tuple[float, float]]  # A fixed tree in one pass, and path by path.
 
 
 def sample_tasks(lines: Sequence[PromptLine], per_task: int | None) -> list[PromptLine]:
@@ -87,7 +87,7 @@ def sample(lines: Sequence[PromptLine], most: int) -> list[PromptLine]:
 def modes_for(
     options: Options, trees: Sequence[str], verifiers: Sequence[str]
 ) -> dict[str, Options]:
-    """The baseline, then each tree under each verifier, by the name that the report gives it."""
+    """Returns the baseline and each tree under each verifier, by their names in the report."""
     modes = {BASELINE: replace(options, tree="off")}
     for tree, verify in product(trees, verifiers):
         name = f"{tree} {verify}" if len(verifiers) > 1 else tree
@@ -107,12 +107,12 @@ def run(
     bundle, backend = open_bundle(path, hardware)
     runners = open_runners(bundle, backend)
     target = runners[0]
-    # One for each mode, so that none learns the answers from another's run of the same prompt.
+    # Each mode has its own service, so that none learns the answers from another's run.
     services = {mode: Service(bundle, Scheduler(*runners)) for mode in modes}
     load_seconds = perf_counter() - start
 
     for mode, options in modes.items():
-        for line in lines:  # so that a bad one is refused before any is timed
+        for line in lines:  # A bad prompt is refused before any is timed.
             prepare(services[mode], line, replace(options, **line.structure))
     results: dict[str, list[Result]] = {mode: [] for mode in modes}
     engine_seconds = {mode: np.zeros(len(runners)) for mode in modes}
@@ -142,7 +142,7 @@ def run(
         overall=figures(None),
         step_seconds={mode: _step_time(results[mode], engine_seconds[mode]) for mode in modes},
         load_seconds=load_seconds,
-        peak_memory_bytes=peak_memory(),  # before the roofline allocates its own
+        peak_memory_bytes=peak_memory(),  # The roofline's own memory must not count.
         weight_bytes=sum(bundle.manifest.files[r.model.weights].size for r in runners),
         peak_kv_bytes=sum(r.pool.peak * PAGE_SIZE * r.model.kv_bytes_per_token for r in runners),
         streamed_bytes=sum(len(target.model.layer_extent(layer)) for layer in streamed),
@@ -159,7 +159,7 @@ def run(
 def _answer(
     service: Service, runners: Sequence[Runner], line: PromptLine, options: Options
 ) -> tuple[Result, NDArray[np.float64]]:
-    """With each engine's time after the first token."""
+    """Returns the answer, and each engine's busy time after the first token."""
     job, busy = prepare(service, line, replace(options, **line.structure)), []
     job.observer = lambda step: busy.append([runner.engine.busy_seconds for runner in runners])
     return Stream(service, job).result(), np.subtract(busy[-1], busy[0])
@@ -175,7 +175,7 @@ def same_tokens(results: Sequence[Result], others: Sequence[Result]) -> bool:
 
 
 def generated_tokens(result: Result) -> int:
-    """An end token counts as one."""
+    """Counts the answer's tokens, including its end token."""
     return result.stats.new_tokens + (0 if result.finish_reason == "length" else 1)
 
 
@@ -210,7 +210,7 @@ def _step_time(results: Sequence[Result], engines: NDArray[np.float64]) -> StepT
 
 
 def decode_totals(results: Sequence[Result]) -> tuple[int, int, float]:
-    """Tokens, steps and seconds after each answer's first token."""
+    """Sums the tokens, steps and seconds that came after each answer's first token."""
     return (
         sum(generated_tokens(r) - 1 for r in results),
         sum(r.stats.target_steps - 1 for r in results),
@@ -219,5 +219,5 @@ def decode_totals(results: Sequence[Result]) -> tuple[int, int, float]:
 
 
 def ratio(amount: float, unit: float) -> float:
-    """0 where there was nothing to measure, as when every answer is one token long."""
+    """Divides, or returns 0 if there was nothing to measure, as with one-token answers."""
     return float(amount / unit) if unit else 0.0

@@ -29,7 +29,7 @@ from specc.tools.command import flag, note, positive
 from specc.tools.main import main as run
 
 _TREE, _NODES = "4,1,1,1", 16
-_PROMPT_TOKENS, _ACCEPTED = 128, 4  # a head catches up on the accepted tokens in every step
+_PROMPT_TOKENS, _ACCEPTED = 128, 4  # In every step, a head catches up on the accepted tokens.
 
 
 @click.command(help=__doc__)
@@ -56,8 +56,10 @@ def main(source: str, draft_weights: str, rounds: int) -> None:
 
 
 def _write_heads(source: str, scratch: Path) -> Iterator[str]:
-    """Llama 3's EAGLE-3 scores a quarter of the vocabulary. Qwen3's DFlash scores all of it, has 5
-    layers for the target's 36, reads 5 features, and has a block of 16."""
+    """Writes heads in the proportions of Llama 3's EAGLE-3 and Qwen3's DFlash.
+
+    The first scores a quarter of the vocabulary. The second has 5 layers for the target's 36.
+    """
     target = open_source(source)
     sizes = target.architecture
     for kind, tokens, layers in (
@@ -72,7 +74,7 @@ def _write_heads(source: str, scratch: Path) -> Iterator[str]:
 
 
 def _draft_timer(target: Runner, head: Runner) -> Timer:
-    """All that a step spends on drafting, in Python too."""
+    """Returns a timer of all that a step spends on drafting, Python included."""
     options, vocab_size = Options(tree=_TREE), target.model.vocab_size
     shape, drafters = Drafting(target, [head]).plan(options, verifier_for(options, 1, vocab_size))
     sequence, ends = KvSequence(target.pool), count(_PROMPT_TOKENS, _ACCEPTED)
@@ -89,7 +91,7 @@ def _draft_timer(target: Runner, head: Runner) -> Timer:
             raise click.ClickException("the head did not draft the whole tree; use fewer --rounds")
         return seconds
 
-    timer()  # its prefill
+    timer()  # The first call prefills the head.
     return timer
 
 

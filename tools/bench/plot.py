@@ -1,4 +1,4 @@
-"""`specc bench --plot`: what a larger tree wins, and what it costs."""
+"""`specc bench --plot`, which draws what a larger tree gains and what it costs."""
 
 from pathlib import Path
 

@@ -23,7 +23,7 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 class Server(NamedTuple):
     process: subprocess.Popen[bytes]
-    ports: list[int]  # HTTP's first
+    ports: list[int]  # The first is for HTTP.
 
     @property
     def url(self) -> str:
@@ -41,7 +41,7 @@ class Server(NamedTuple):
 
 
 def fetch(url: str, body: Any = None, timeout: float | None = _START_SECONDS) -> HTTPResponse:
-    """A GET, or a POST of JSON."""
+    """Sends a GET, or a POST if there is a JSON body."""
     content = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, content, _JSON_HEADERS)
     response: HTTPResponse = _direct.open(request, timeout=timeout)
@@ -80,7 +80,7 @@ def openai_server(bundle: Path, *flags: object) -> AbstractContextManager[Server
 
 
 def triton_server(python: Path, repository: Path) -> AbstractContextManager[Server]:
-    """`python` is that of `make triton`'s environment. The ports are HTTP, gRPC and metrics."""
+    """Starts Triton with `make triton`'s Python. Its ports are for HTTP, gRPC and metrics."""
     program = [python, "-m", "specc.tools.serving.triton_server", repository, "--log-info=false"]
     flags = "--http-port={} --grpc-port={} --metrics-port={}"
     return start_server(lambda *p: [*program, *flags.format(*p).split()], "/v2/health/ready", 3)

@@ -31,7 +31,7 @@ QWEN3_5_2B: Mapping[str, Any] = {
     "tie_word_embeddings": True,
 }
 _PROMPT_TOKENS = 128
-_NODES = (1, 4, 8, 16)  # with the root
+_NODES = (1, 4, 8, 16)  # Each count includes the root.
 
 
 @click.command(help=__doc__)
@@ -62,14 +62,14 @@ def write_random_qwen(folder: Path, tokenizer: str, sizes: Mapping[str, Any]) ->
     torch.manual_seed(0)
     config = AutoConfig.for_model("qwen3_5_text", **sizes, mtp_num_hidden_layers=1)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
-    model.mtp = mtp_head_like(model.model)  # llama.cpp's converter needs one
+    model.mtp = mtp_head_like(model.model)  # llama.cpp's converter needs an MTP head.
     with staged(folder) as output:
         model.save_pretrained(output)
         AutoTokenizer.from_pretrained(tokenizer).save_pretrained(output)
 
 
 def mtp_head_like(decoder: Any) -> nn.Module:
-    """transformers has no such head, so this one is made of copies of a Qwen3.5's last parts."""
+    """Builds an MTP head, which transformers lacks, from copies of a Qwen3.5's last layers."""
     hidden = len(decoder.norm.weight)
     norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
     return nn.ModuleDict(

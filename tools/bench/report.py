@@ -1,4 +1,4 @@
-"""A benchmark's report as text."""
+"""Formats the report of `specc bench`, and the tables of all benchmarks."""
 
 from collections.abc import Sequence
 
@@ -27,7 +27,7 @@ def _memory(report: Report) -> str:
             f"{report.disk_bytes_per_pass / 1e6:,.0f} MB from the disk"
         )
     parts = f"weights {report.weight_bytes / 1e6:,.0f}, cache {report.peak_kv_bytes / 1e6:,.0f}"
-    if report.instruction_set is None:  # they may lie on a GPU, outside the process's memory
+    if report.instruction_set is None:  # They may lie on a GPU, outside the process's memory.
         return f"MB in use: {parts}"
     rest = report.peak_memory_bytes - report.weight_bytes - report.peak_kv_bytes
     return (
@@ -87,7 +87,7 @@ def _roofline(roofline: Roofline) -> str:
 
 
 def format_table(rows: Sequence[Sequence[str]], labels: int) -> str:
-    """The first `labels` columns are aligned left, and the figures right."""
+    """Aligns the first `labels` columns on the left, and the figures on the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(

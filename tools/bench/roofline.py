@@ -1,4 +1,4 @@
-"""Times a target pass by its rows, beside the two limits of this machine."""
+"""Times the target's pass at several sizes, against the machine's bandwidth and compute peaks."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -26,16 +26,16 @@ _PROBE_BYTES = 512 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class Roofline:
-    pass_seconds: dict[int, float]  # by rows
-    # The rest is measured for our CPU operators only.
+    pass_seconds: dict[int, float]  # The keys are the numbers of rows.
+    # The rest is measured only for specc's CPU operators.
     memory_bytes_per_second: float | None = None
     one_row_share_of_bandwidth: float | None = None
     peak_products_per_second: float | None = None
-    sixteen_row_share_of_peak: float | None = None  # int8 weights only
+    sixteen_row_share_of_peak: float | None = None  # Only int8 weights have it.
 
 
 def measure_roofline(target: Runner, cpu: Cpu | None) -> Roofline:
-    """Medians over interleaved rounds. The bandwidth is that of the best number of streams."""
+    """Takes medians over interleaved rounds. The bandwidth is the best of several read patterns."""
     if cpu is None:
         return Roofline(pass_seconds=measure_passes(target, _ROWS))
     memory = np.ones(_PROBE_BYTES, np.uint8)
@@ -63,13 +63,13 @@ def measure_roofline(target: Runner, cpu: Cpu | None) -> Roofline:
 
 
 def measure_passes(target: Runner, sizes: Sequence[int], prefix: int = _PREFIX) -> dict[int, float]:
-    """Seconds of a pass, by its rows."""
+    """Returns the median seconds of a pass, for each number of rows."""
     with pass_timer(target, prefix) as score:
         return medians_in_turns({n: partial(score, _flat_tree(n)) for n in sizes}, _ROUNDS)
 
 
 def measure_path_costs(target: Runner, widths: Sequence[int]) -> tuple[float, float]:
-    """Seconds to score an expanded tree in one pass, and with a pass for each of its paths."""
+    """Times a fixed tree when scored in one pass, and when scored with a pass for each path."""
     parents, level = [NO_PARENT], [ROOT]
     for width in widths:
         start = len(parents)
@@ -105,7 +105,7 @@ def pass_timer(target: Runner, prefix: int = _PREFIX) -> Iterator[Callable[..., 
 
 
 def _streamed_weights(entry: ModelEntry) -> tuple[float, float]:
-    """The weights that one row multiplies, and their bytes. Look-up tables are left out."""
+    """Counts the weights that one row multiplies, and their bytes. Lookup tables are left out."""
     tables = ("rotary_table", "positions.") + (
         () if entry.architecture.tied_embeddings else ("embedding.",)
     )

@@ -43,7 +43,7 @@ def main(whole: Path, staged: Path, batch: int, max_tokens: int, rounds: int) ->
         ) as pipeline,
     ):
         turns = [(_timed(alone, body), _timed(pipeline, body)) for _ in range(rounds)]
-    for (slow, expected), (fast, texts) in turns:  # after all that torchrun prints as it stops
+    for (slow, expected), (fast, texts) in turns:  # This comes after torchrun's last output.
         same = "the same" if texts == expected else "DIFFERENT"
         click.echo(f"{slow:.1f} s and {fast:.1f} s: {slow / fast:.2f}x, with {same} answers")
 

@@ -1,4 +1,4 @@
-"""`specc cache`."""
+"""`specc cache`, which lists and removes the bundles that were compiled on demand."""
 
 import json
 from collections.abc import Sequence
@@ -65,7 +65,7 @@ def _facts(entry: Entry) -> dict[str, Any]:
     path = entry.bundle_of(record) if record else entry.folder
     try:
         manifest = Manifest.read(path)
-    except SpeccError:  # it must still be listed, so that it can be removed
+    except SpeccError:  # A damaged entry is still listed, so that it can be removed.
         manifest = None
     return {
         "name": entry.name,

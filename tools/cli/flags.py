@@ -115,7 +115,7 @@ def model(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def with_defaults(options: Options, defaults: Mapping[str, Any]) -> Options:
-    """The checkpoint's defaults take the place of the flags that were left out."""
+    """Applies the checkpoint's defaults to the options whose flags were left out."""
     source_of = click.get_current_context().get_parameter_source
     left_out = (name for name in defaults if source_of(name) is ParameterSource.DEFAULT)
     return replace(options, **{name: defaults[name] for name in left_out})

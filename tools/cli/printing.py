@@ -13,7 +13,7 @@ _CONTROLS = {code: None for code in (*range(32), *range(127, 160)) if chr(code) 
 
 
 class AnswerPrinter:
-    """The text goes to stdout, and the thinking to stderr."""
+    """Prints an answer's text to stdout, and its thinking to stderr."""
 
     def __init__(self) -> None:
         self._is_thinking = False
@@ -27,7 +27,7 @@ class AnswerPrinter:
         _write(delta.text, sys.stdout)
 
     def finish(self, result: Result) -> None:
-        """Each tool call gets a line of JSON."""
+        """Ends the text's line, and prints a line of JSON for each tool call."""
         if result.text or not result.tool_calls:
             _write("\n", sys.stdout)
         for call in result.tool_calls or ():

@@ -1,1 +1,1 @@
-"""`make compare`: specc and its peers on the same models, prompts and threads, in turns."""
+"""`make compare`, which times specc and other runtimes, its peers, on the same prompts."""

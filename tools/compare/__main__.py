@@ -31,12 +31,12 @@ from specc.tools.prompts.rows import PromptLine
 _USUAL_PEERS = (LLAMA_CPP.name, with_genai.NAME, with_transformers.NAME)
 _WITH_SCHEMAS = {LLAMA_CPP.name, IK_LLAMA_CPP.name}
 _WARM_UP = PromptLine("Name one colour.")
-_MOST_RIVALS = 4  # loaded at once
+_MOST_RIVALS = 4  # This many of a peer's settings are loaded at once.
 
 
 class Peer(Protocol):
     def describe(self) -> str:
-        """Its version, or a MissingPeerError."""
+        """Returns the peer's version, or raises a MissingPeerError."""
 
     def entries(self, setup: Setup) -> list[Entry]:
         """Converts the models, and returns the settings that will compete."""
@@ -131,7 +131,7 @@ def compare(
         rounds = _run_rounds(setup, peers.values(), warm_up, questions, passage)
         labels = (processor_name(), Cpu().instruction_set, str(setup.bits))
         rows.append(format_processor_row(labels, rounds, with_specc.roofline(setup)))
-        peers.pop(with_transformers.NAME, None)  # it is the same at every width
+        peers.pop(with_transformers.NAME, None)  # It is the same at every width.
     click.echo("\n".join(["", PROCESSORS_HEADER, *rows]))
 
 
@@ -160,7 +160,7 @@ def _run_rounds(
         rounds.append(take_turns([*ours, *rivals], warm_up, questions, passage, note))
         click.echo(f"\n{setup.bits} bits, {setup.threads} threads, {len(questions)} prompts")
         click.echo(format_outcomes(rounds[-1], [question.task for question in questions]))
-        del ours[1:]  # `off` needs only one round
+        del ours[1:]  # specc's `off` setting needs only one round.
     return rounds
 
 

@@ -1,4 +1,4 @@
-"""What every runtime is given, and what it must do."""
+"""The interface of a runtime in the comparison, and the inputs that it gets."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -13,25 +13,25 @@ from specc.runtime.text.prompts import Prompt
 from specc.runtime.values import Json
 from specc.tools.compare.quality import Passage, Quality
 
-PLAIN = "plain"  # a peer's setting without speculation
+PLAIN = "plain"  # It names a peer's setting without speculation.
 
 
 class Question(NamedTuple):
     task: str
     prompt: Prompt
-    tokens: list[int]  # after the chat template
+    tokens: list[int]  # The prompt's tokens, after the chat template.
     json_schema: Json | None = None
 
 
 class Timing(NamedTuple):
     prompt_tokens: int
-    prefill_seconds: float  # until the first token
-    later_tokens: int  # an end token counts as one
+    prefill_seconds: float  # The time until the first token.
+    later_tokens: int  # The tokens after the first, including an end token.
     decode_seconds: float
 
     @classmethod
     def of(cls, question: Question, times: Iterable[float]) -> "Timing":
-        """From the clock at the start, and then at each token."""
+        """Makes it from the clock's readings at the start and at each token."""
         start, first, *later = times
         return cls(len(question.tokens), first - start, len(later), max([first, *later]) - first)
 
@@ -44,7 +44,7 @@ class Setup:
     threads: int
     max_tokens: int
     context: int
-    models: Path  # converted models are kept here
+    models: Path  # Converted models are kept here.
 
     def converted(self, source: str, kind: str, convert: Callable[[Path, Path], object]) -> Path:
         """Calls convert(checkpoint, output) unless an earlier run has left the output."""
@@ -75,10 +75,10 @@ class Runtime:
 
 class Entry(NamedTuple):
     peer: str
-    weights: str  # their type, by the peer's name for it
+    weights: str  # The peer's own name for their type.
     setting: str
     load: Callable[[], Runtime]
-    scored: bool  # for quality, which speculation does not change
+    scored: bool  # Whether to measure its quality, which speculation does not change.
 
 
 def entries_of(

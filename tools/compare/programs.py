@@ -10,7 +10,7 @@ from specc.runtime import SpeccError
 
 
 class MissingPeerError(Exception):
-    """Its message says how to get the peer."""
+    """A peer is not installed. The message says how to get it."""
 
 
 def installed_version(package: str) -> str:
@@ -21,7 +21,7 @@ def installed_version(package: str) -> str:
 
 
 def run_tool(command: Sequence[object], **variables: str) -> str:
-    """Returns all that it printed."""
+    """Runs the command, and returns all that it printed."""
     words = list(map(str, command))
     done = subprocess.run(
         words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=os.environ | variables

@@ -1,4 +1,4 @@
-"""How near a runtime's predictions are to those of the fp32 model."""
+"""Measures how near a runtime's predictions are to those of the fp32 model."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from specc.runtime.engines.base import Logits
 from specc.tools.bench.perplexity import kl_divergence, perplexity_of
 from specc.tools.prompts.rows import PromptLine
 
-WINDOW = 256  # tokens
+WINDOW = 256  # It is in tokens.
 # llama.cpp's file keeps nothing further below a row's best logit, so every runtime is cut there.
 _RANGE = 16
 
@@ -20,23 +20,23 @@ LogitsOf = Callable[[list[int]], Logits]
 
 class Quality(NamedTuple):
     perplexity: float
-    divergence: float | None  # KL from fp32, in nats
+    divergence: float | None  # The KL divergence from fp32, in nats.
 
 
 class Passage(NamedTuple):
-    """Scored as llama.cpp does it: on the second half of each window."""
+    """A text that is scored as llama.cpp does it, on the second half of each window."""
 
     text: str
     windows: list[list[int]]
-    reference: Path | None = None  # the fp32 model's `scored_logits`
+    reference: Path | None = None  # A file of the fp32 model's `scored_logits`.
 
     @classmethod
     def of(cls, lines: Sequence[PromptLine], tokenizer: Tokenizer, windows: int) -> "Passage":
-        """The longest prompts, which are mostly prose. llama.cpp needs at least two windows."""
+        """Joins the longest prompts, which are mostly prose. llama.cpp needs two windows."""
         texts = sorted((line.prompt for line in lines if isinstance(line.prompt, str)), key=len)
         text = "\n\n".join(reversed(texts))[: 16 * WINDOW * windows].strip()
         tokens = tokenizer.encode(text).ids
-        start = tokenizer.encode("").ids[:1]  # llama.cpp writes it over each window's first token
+        start = tokenizer.encode("").ids[:1]  # llama.cpp writes it over each window's first token.
         count = min(windows, (len(tokens) - 1) // WINDOW)
         cut = [start + tokens[index * WINDOW :][len(start) : WINDOW] for index in range(count)]
         return cls(text, cut if count > 1 else [])
@@ -46,7 +46,7 @@ class Passage(NamedTuple):
         return len(self.windows[0]) // 2
 
     def scored_logits(self, logits_of: LogitsOf) -> Logits:
-        """[windows, scored rows, vocabulary]"""
+        """Returns logits of the shape [windows, scored rows, vocabulary]."""
         return np.array([logits_of(window)[self.first_row : -1] for window in self.windows])
 
     def quality(self, logits_of: LogitsOf) -> Quality:
@@ -54,7 +54,7 @@ class Passage(NamedTuple):
         return Quality(self.perplexity(scored), self.divergence(scored))
 
     def perplexity(self, scored: Iterable[Logits]) -> float:
-        """From each window's scored rows."""
+        """Computes it from each window's scored rows."""
         predicted = (window[self.first_row + 1 :] for window in self.windows)
         return perplexity_of(zip(scored, predicted, strict=True))[0]
 

@@ -1,4 +1,4 @@
-"""A round's outcomes as a table, and a width's rounds as a row of the table of processors."""
+"""Formats each round as a table, and all rounds of a bit width as a row for the docs."""
 
 from collections.abc import Iterable, Sequence
 from itertools import compress
@@ -25,7 +25,7 @@ class _Lead(NamedTuple):
 
 
 def format_outcomes(outcomes: Sequence[Outcome], tasks: Sequence[str]) -> str:
-    """`tasks` has each question's. The lead is the first outcome's decoding speed over a row's."""
+    """Tabulates a round. `tasks` has each question's task. Leads are the first outcome's."""
     names = list(dict.fromkeys(tasks))
     leader = _decoding(outcomes[0].timings)
     rows = [
@@ -50,7 +50,7 @@ def format_outcomes(outcomes: Sequence[Outcome], tasks: Sequence[str]) -> str:
 def format_processor_row(
     labels: Sequence[str], rounds: Sequence[Sequence[Outcome]], roofline: Roofline
 ) -> str:
-    """Each round starts with `auto`. A lead is taken within a round, since a machine drifts."""
+    """Sums up rounds that each start with `auto`. Leads are within a round, as a machine drifts."""
     leads = [
         _Lead(ratio(_decoding(auto.timings), _decoding(other.timings)), other)
         for auto, *others in rounds

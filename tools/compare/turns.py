@@ -11,7 +11,7 @@ from specc.tools.bench.timing import rotations
 from specc.tools.compare.peer import Entry, Question, Runtime, Timing
 from specc.tools.compare.quality import Passage, Quality
 
-_runtime = Runtime()  # of a worker process
+_runtime = Runtime()  # In a worker process, this is the loaded runtime.
 
 
 @dataclass(kw_only=True)
@@ -19,7 +19,7 @@ class Outcome:
     peer: str
     weights: str
     setting: str
-    timings: list[Timing] = field(default_factory=list)  # one for each question
+    timings: list[Timing] = field(default_factory=list)  # There is one for each question.
     peak_memory_bytes: int = 0
     quality: Quality | None = None
 
@@ -63,7 +63,7 @@ def _worker(entry: Entry) -> Iterator[Callable[..., Any]]:
             process.submit(_load, entry).result()
             yield ask
         finally:
-            with suppress(RuntimeError):  # the process has died
+            with suppress(RuntimeError):  # The process may have died.
                 ask("close")
 
 

@@ -1,4 +1,4 @@
-"""onnxruntime-genai, with models from its own builder."""
+"""Runs onnxruntime-genai, with models from its own builder."""
 
 import json
 import sys
@@ -84,7 +84,7 @@ class _Genai(Runtime):
         self._folder.cleanup()
 
     def _decoder(self, built: Path, role: str) -> Any:
-        """Both models must lie under the folder of the configuration."""
+        """Links a model under the config's folder, as genai requires, and returns its config."""
         (folder := Path(self._folder.name, role)).mkdir()
         for file in built.glob("model.onnx*"):
             (folder / file.name).hardlink_to(file)

@@ -1,4 +1,4 @@
-"""llama.cpp and its fork ik_llama.cpp, through their server and the timings that it reports."""
+"""Runs llama.cpp and its fork ik_llama.cpp through their server, which reports the timings."""
 
 import json
 import os
@@ -32,16 +32,16 @@ _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 @dataclass(frozen=True, kw_only=True)
 class Fork:
-    """Its settings are the fastest that were found; docs/performance.md lists the others."""
+    """A fork of llama.cpp, with the fastest settings that were found for it."""
 
     name: str
-    option: str  # that gives its folder
-    suffix: str  # of its models' files. The forks mix a type such as Q4_K_M differently
-    load_flags: str  # for every setting, and for scoring
+    option: str  # The flag that gives its folder.
+    suffix: str  # The forks' model files differ, since each mixes a type like Q4_K_M its own way.
+    load_flags: str  # These apply to every setting, and to scoring.
     # {draft} stands for the draft model at the target's width, {Q8_0} and {Q4_0} for it in those.
-    flags: Mapping[str, str]  # by setting
-    lineup: Mapping[int, Mapping[str, Sequence[str]]]  # settings, by bits and then by type
-    drafter_prefills_late: bool = False  # after the first token, on the clock of decoding
+    flags: Mapping[str, str]  # Each setting's flags.
+    lineup: Mapping[int, Mapping[str, Sequence[str]]]  # The settings, by bits and then by type.
+    drafter_prefills_late: bool = False  # If so, the drafter's prefill is timed as decoding.
 
 
 LLAMA_CPP = Fork(
@@ -141,7 +141,7 @@ class LlamaCpp:
 
 
 def read_saved_logits(path: Path, passage: Passage) -> Iterator[Logits]:
-    """Each window's scored rows, from the file of llama-perplexity's --kl-divergence-base."""
+    """Yields each window's scored rows, from llama-perplexity's --kl-divergence-base file."""
     with path.open("rb") as file:
         file.seek(len("_logits_"))
         length, vocabulary, count = map(int, np.fromfile(file, np.int32, 3))
@@ -218,7 +218,7 @@ class _LateDrafter(_Server):
 
     def answer(self, question: Question) -> Timing:
         tokens = self._setup.max_tokens
-        opening = self._complete(question, min(3, tokens), cached=False)  # the least that drafts
+        opening = self._complete(question, min(3, tokens), cached=False)  # Fewer would not draft.
         return self._complete(question, tokens, cached=True)._replace(
             prompt_tokens=opening.prompt_tokens,
             prefill_seconds=opening.prefill_seconds + opening.decode_seconds,

@@ -1,4 +1,4 @@
-"""OpenVINO GenAI, with models from optimum-intel."""
+"""Runs OpenVINO GenAI, with models from optimum-intel."""
 
 import os
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ NAME = "openvino-genai"
 _DEVICE = "CPU"
 _FORMATS = {8: "int8", 4: "int4 --group-size 128 --ratio 1"}
 _SETTINGS: dict[str, dict[str, int]] = {PLAIN: {}, "draft": {"num_assistant_tokens": 3}}
-_NO_TELEMETRY = {"CI": "true"}  # the one switch that leaves the user's own settings alone
+_NO_TELEMETRY = {"CI": "true"}  # It is the only switch that leaves the user's settings alone.
 
 
 class OpenVino:
@@ -45,13 +45,13 @@ class _Pipeline(Runtime):
     def __init__(
         self, setup: Setup, target: Path, draft: Path | None, speculative: Mapping[str, int]
     ) -> None:
-        os.environ.update(_NO_TELEMETRY)  # of this worker process
+        os.environ.update(_NO_TELEMETRY)  # This affects only the worker process.
         import openvino
         import openvino_genai
 
         self._openvino, self._genai = openvino, openvino_genai
         self._target = target
-        self._prefill_steps = 2 if draft else 1  # a draft model reads the prompt in the second
+        self._prefill_steps = 2 if draft else 1  # A draft model prefills in the second step.
         self._properties: dict[str, Any] = {"INFERENCE_NUM_THREADS": setup.threads}
         self._generation = {"max_new_tokens": setup.max_tokens, "do_sample": False, **speculative}
         more = {}

@@ -1,4 +1,4 @@
-"""specc itself, through its public interface."""
+"""Runs specc itself, through its public interface."""
 
 from functools import partial
 from importlib.metadata import version
@@ -23,8 +23,8 @@ def describe() -> str:
 
 
 def entries(setup: Setup) -> list[Entry]:
-    """Always a new bundle, since a kept one would hide a change to the compiler."""
-    from specc.compiler.bundling import compile_bundle  # or torch would count in a worker's memory
+    """Compiles a new bundle every time, since a kept one would hide a change to the compiler."""
+    from specc.compiler.bundling import compile_bundle  # Workers must not import torch.
 
     weights = f"int{setup.bits}"
     bundle = _bundle(setup)
@@ -37,7 +37,7 @@ def entries(setup: Setup) -> list[Entry]:
 
 
 def roofline(setup: Setup) -> Roofline:
-    """Of the bundle that `entries` has made."""
+    """Measures the roofline of the bundle that `entries` has made."""
     bundle, backend = open_bundle(_bundle(setup), Hardware(setup.threads))
     return measure_roofline(open_runner(bundle, bundle.manifest.target, backend), backend.cpu)
 

@@ -1,4 +1,4 @@
-"""transformers' assisted generation. It also gives the fp32 logits that all are held to."""
+"""Runs transformers' assisted generation, and computes the fp32 logits that all are held to."""
 
 from functools import partial
 from pathlib import Path
@@ -25,14 +25,14 @@ def describe() -> str:
 
 
 def entries(setup: Setup) -> list[Entry]:
-    """bf16 is the faster type only where the processor has instructions for it."""
+    """Uses bf16 only where the processor has instructions for it, since elsewhere it is slower."""
     kind = "bf16" if cpu_has_bf16() else "fp32"
     load = partial(_Transformers, setup, _TYPES[kind])
     return [Entry(NAME, kind, "assisted" if setup.draft else PLAIN, load, scored=True)]
 
 
 def reference(setup: Setup, passage: Passage) -> Path:
-    """A file of the fp32 target's scored logits, which later runs on this passage use again."""
+    """Returns a file of the fp32 target's scored logits, which later runs reuse."""
 
     def score(checkpoint: Path, output: Path) -> None:
         model = _load(str(checkpoint), torch.float32)

@@ -21,11 +21,11 @@ from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import pages_for
 from specc.tools.bench.timing import medians_in_turns
 
-_WORKING_SET = 1 << 30  # of each job, so that none is served from the L2 cache
+_WORKING_SET = 1 << 30  # Each job reads this many bytes, so that none is served from the L2 cache.
 _ROUNDS = 21
 _SDPA_BACKENDS = (attention.SDPBackend.CUDNN_ATTENTION, attention.SDPBackend.EFFICIENT_ATTENTION)
 
-Job = Callable[[int], object]  # takes the layer whose keys and values it reads
+Job = Callable[[int], object]  # It takes the layer whose keys and values it reads.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +44,11 @@ class Case:
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
-    """Seconds a call. Ours also commits a path, rotates and writes the rows; torch's does not."""
+    """The seconds of one call. Only ours also commits a path, applies RoPE and writes the cache."""
 
     ours: float
-    sdpa: float  # the fastest of its back ends that take a dense mask
-    copy_bytes_per_second: float  # read and written
+    sdpa: float  # This is the fastest SDPA back end that takes a dense mask.
+    copy_bytes_per_second: float  # This counts the bytes read and the bytes written.
 
 
 def time_attention(case: Case, kernels: Kernels) -> Timing:
@@ -75,7 +75,7 @@ def _noise(*shape: int) -> Tensor:
 
 
 def _batch(case: Case) -> Batch:
-    """Binary trees, each after a path of three moves, padded as the engine pads them."""
+    """Packs binary trees, each after a commit of three moves, padded as the engine pads them."""
     pages = pages_for(case.prefix + case.nodes)
     pool, segments = PagePool(case.sequences * pages), []
     for _ in range(case.sequences):
@@ -119,7 +119,7 @@ def _ours(case: Case, batch: Batch, layers: int, kernels: Kernels, device: Torch
 
 
 def _sdpa(case: Case, batch: Batch, layers: int) -> dict[str, Job]:
-    """At its best: contiguous keys, a ready additive mask, and a group's heads stacked as rows."""
+    """Gives SDPA its best case: contiguous keys, a ready mask, and grouped heads as rows."""
     group, entries = case.heads // case.kv_heads, case.prefix + case.nodes
     queries = _noise(case.sequences, case.kv_heads, group * case.nodes, case.head_size)
     cache = _noise(layers, 2, case.sequences, case.kv_heads, entries, case.head_size)
@@ -134,7 +134,7 @@ def _sdpa(case: Case, batch: Batch, layers: int) -> dict[str, Job]:
 
     jobs: dict[str, Job] = {}
     for backend in _SDPA_BACKENDS:
-        with suppress(RuntimeError):  # this build of torch, or this GPU, lacks it
+        with suppress(RuntimeError):  # This build of torch, or this GPU, may lack it.
             run(backend, 0)
             jobs[backend.name] = partial(run, backend)
     return jobs
@@ -143,7 +143,7 @@ def _sdpa(case: Case, batch: Batch, layers: int) -> dict[str, Job]:
 def _interleaved_medians(
     jobs: Mapping[str, Job], layers: int, device: TorchDevice
 ) -> dict[str, float]:
-    """Each job is one CUDA graph over all the layers, so no launch waits for Python."""
+    """Times each job as one CUDA graph over all the layers, so no launch waits for Python."""
 
     def every_layer(job: Job) -> None:
         for layer in range(layers):

@@ -126,13 +126,13 @@ def main(kernel_only: bool, quick: bool, backends: Sequence[str]) -> None:
             continue
         with tempfile.TemporaryDirectory() as folder:
             write_random_bundle(Path(folder), backend, "fp16", LLAMA_1B if quick else LLAMA_7B)
-            if quick:  # any GPU holds it, so a refusal is a failure
+            if quick:  # Any GPU holds this model, so a refusal is a failure.
                 click.echo(decoding_report(Path(folder)))
                 continue
             for report in (decoding_report, pass_report, load_report, offload_report):
                 try:
                     click.echo(f"\n{report(Path(folder))}")
-                except SpeccError as refusal:  # a smaller GPU cannot hold them all
+                except SpeccError as refusal:  # A smaller GPU cannot hold them all.
                     click.echo(f"\nskipped: {refusal}")
                 gc.collect()
 

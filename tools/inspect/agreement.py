@@ -1,4 +1,4 @@
-"""How often each drafter guesses the target's next token. A wrong head shows in nothing else."""
+"""Measures how often each drafter guesses the target's next token, which exposes a wrong head."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,13 +13,13 @@ from specc.runtime.scheduling.service import Service
 from specc.tools.prompts.answering import answer_all
 from specc.tools.prompts.rows import PromptLine
 
-_LEAST_SKILL = 0.1  # of the way from chance to always right
+_LEAST_SKILL = 0.1  # A drafter must get this share of the way from chance to always right.
 
 
 class Agreement(NamedTuple):
     drafter: str
     share: float
-    chance: float  # that of always guessing the answers' commonest token
+    chance: float  # The share that always guessing the answers' commonest token would get.
 
     @property
     def is_near_chance(self) -> bool:
@@ -29,7 +29,7 @@ class Agreement(NamedTuple):
 def measure_agreement(
     bundle: Bundle, runners: Sequence[Runner], lines: Sequence[PromptLine], options: Options
 ) -> Iterator[Agreement]:
-    """Of each drafter that made any guess, with greedy decoding."""
+    """Yields the agreement of each drafter that made any guess, under greedy decoding."""
     target, *drafters = runners
     options = replace(options, tree="1", temperature=0)
     for index, drafter in enumerate(drafters):

@@ -1,4 +1,4 @@
-"""`specc check`: does tree decoding equal incremental decoding, on this machine?"""
+"""`specc check`, which tests that tree decoding equals incremental decoding on this machine."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -33,7 +33,7 @@ def check_bundle(
     options: Options,
     runners: Sequence[Runner] = (),
 ) -> Iterator[tuple[str, bool]]:
-    """Each comparison's name, and whether both sides were the same. Give `runners` if open."""
+    """Yields each comparison's name, and whether it matched. Pass `runners` if they are open."""
     scheduler = Scheduler(*(runners or open_runners(bundle, backend)))
     service, target = Service(bundle, scheduler), scheduler.target
     cases = {f"tokens with --tree {tree}": replace(options, tree=tree) for tree in _TREES}
@@ -102,7 +102,7 @@ def _path_logits(target: Runner) -> tuple[Logits, Logits]:
     The second tree depends on the first one's path having been committed.
     """
     vocab_size = target.model.vocab_size
-    length = min(40, target.model.context_length)  # the trees cross a page
+    length = min(40, target.model.context_length)  # This makes the trees cross a page.
     tokens = np.random.default_rng(0).integers(vocab_size, size=length).tolist()
     first, second = length // 2, length * 7 // 8
     with closing(KvSequence(target.pool)) as sequence:

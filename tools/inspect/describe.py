@@ -1,4 +1,4 @@
-"""`specc inspect`: what a bundle holds."""
+"""`specc inspect`, which describes what a bundle holds."""
 
 import json
 from dataclasses import asdict, replace

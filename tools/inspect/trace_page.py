@@ -20,7 +20,7 @@ _HUES = (215, 140, 35, 290, 0, 180)
 class _Node:
     depth: int
     text: str
-    probabilities: dict[str, float]  # by drafter
+    probabilities: dict[str, float]  # Each drafter's probability for it.
     source: str
     accepted: bool
 
@@ -57,7 +57,7 @@ class TracePage:
         return environment.from_string(source).render(answers=self._answers, hues=hues)
 
     def _pieces(self, steps: Sequence[Step], result: Result) -> list[_Piece]:
-        """Its text, cut at its tokens. It may end sooner than they do, at a stop."""
+        """Cuts the answer's text at its tokens. A stop string may end the text before they do."""
         is_split = bool(result.stats.reasoning_tokens or result.tool_calls)
         shown = self._vocabulary.markers if is_split else self._vocabulary.thinking_markers
         detokenizer = Detokenizer(self._vocabulary, continues=True, shown=shown)
@@ -66,7 +66,7 @@ class TracePage:
             for number, step in enumerate(steps, 1)
             for token, winner in zip(step.tokens, step.winners, strict=True)
         ]
-        if is_split:  # the page shows all that the model wrote
+        if is_split:  # The page shows all that the model wrote.
             return spelled[: result.stats.new_tokens]
         text = result.text
         # A chat's answer may have lost its first space.
@@ -79,7 +79,7 @@ class TracePage:
         return [piece for piece in pieces if piece.text]
 
     def _nodes(self, step: Step) -> list[_Node]:
-        """Depth first, with the target's own token under the last accepted node."""
+        """Lists the nodes depth first, with the target's own token under the last accepted one."""
         draft, nodes = step.draft, []
         for node in step.scored:
             depth, guesses = draft.tree.depths[node], draft.guesses[node]

@@ -30,7 +30,7 @@ def stream_all(
     keep_steps: bool = False,
     own_options: bool = False,
 ) -> Iterator[tuple[Stream, list[Step]]]:
-    """As one batch. With `keep_steps`, each stream's list fills up as it runs."""
+    """Starts the lines as one batch. With `keep_steps`, each stream's list collects its steps."""
 
     def prepared(line: PromptLine) -> Job:
         return prepare(service, line, replace(options, **line.options) if own_options else options)
@@ -41,6 +41,6 @@ def stream_all(
             job.observer = steps.append
         return Stream(service, job), steps
 
-    for line in lines:  # so that a bad one is refused before any is answered
+    for line in lines:  # A bad line is refused before any is answered.
         prepared(line)
     return start_ahead(map(start, map(prepared, lines)))

@@ -19,7 +19,7 @@ _MORE_PROMPTS = Path(__file__).with_name("more_prompts.jsonl")
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
-# An object, an array of objects, or an array of strings. "[INST] Hi" is a prompt.
+# It matches an object, or an array of objects or strings. "[INST] Hi" is a prompt.
 _JSON_START = re.compile(r"""\s*(\{\s*"|\[\s*\{\s*"|\[\s*"(?=.*"\s*\]\s*\Z))""", re.DOTALL)
 
 
@@ -36,7 +36,7 @@ def read_text(path: Path) -> str:
 
 @contextmanager
 def standard_input() -> Iterator[TextIO]:
-    """In a file's encodings and line ends. A pipe is read no further than the caller asks."""
+    """Opens stdin with a file's encodings and line ends. A pipe is read only as far as is asked."""
     source: Any = sys.stdin.buffer
     source = source if hasattr(source, "peek") else io.BufferedReader(source)
     # Bad bytes are kept as they are in arguments, for the same refusal.
@@ -75,7 +75,7 @@ def _rows(path: Path, text: str) -> Iterator[tuple[str, Any]]:
 
 
 def _json_rows(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    """One array, or JSON Lines, whose objects may be spread over several lines."""
+    """Reads one array, or JSON Lines, whose objects may be spread over several lines."""
     decoder, start, line = json.JSONDecoder(), 0, 1
     text, visible = re.sub(r"\r\n?", "\n", text), re.compile(r"\S")
     counted = 0

@@ -19,20 +19,20 @@ _MT_BENCH = (
     *("coding", "extraction", "stem", "humanities"),
 )
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "developer": "system"}
-_LABELS = ("model", "user", "metadata", "store", "stream")  # in a batch, these ask for nothing
+_LABELS = ("model", "user", "metadata", "store", "stream")  # A batch file's rows may have these.
 
 
 @dataclass(frozen=True)
 class PromptLine:
     prompt: Prompt
     task: str = _DEFAULT_TASK
-    origin: str = ""  # the file and line, ready to go before an error
-    ids: Mapping[str, Any] = field(default_factory=dict)  # to echo, under their own names
-    options: Mapping[str, Any] = field(default_factory=dict)  # the row's own
+    origin: str = ""  # The file and line, as a prefix for an error.
+    ids: Mapping[str, Any] = field(default_factory=dict)  # The output echoes these fields.
+    options: Mapping[str, Any] = field(default_factory=dict)  # These are the row's own options.
 
     @property
     def structure(self) -> dict[str, Any]:
-        """Its schema or grammar, which benchmarks take as a part of the prompt."""
+        """The row's schema or grammar, which benchmarks take as a part of the prompt."""
         return {name: self.options[name] for name in STRUCTURES if name in self.options}
 
 
@@ -65,7 +65,7 @@ def _prompt(row: Mapping[str, Any]) -> Prompt:
             return prompt
         case {"messages": list(messages)}:
             return list(map(_message, messages))
-        case {"conversations": list(turns)}:  # ShareGPT's, which end with the answer
+        case {"conversations": list(turns)}:  # ShareGPT's chats end with the answer.
             messages = list(map(_message, turns))
             while messages and messages[-1]["role"] == "assistant":
                 messages.pop()
@@ -74,9 +74,9 @@ def _prompt(row: Mapping[str, Any]) -> Prompt:
 
 
 def _with_system(prompt: Prompt, system: Any) -> Prompt:
-    """Most templates take one system message, so it joins any that the chat begins with."""
+    """Adds a system prompt, merged with the chat's own, since most templates take only one."""
     is_empty = not (prompt.strip() if isinstance(prompt, str) else prompt)
-    if is_empty or not system:  # an empty prompt stays so, and is refused
+    if is_empty or not system:  # An empty prompt stays empty, so that it is refused.
         return prompt
     if not isinstance(system, str | list):
         raise SpeccError("system must be a string")
@@ -90,7 +90,7 @@ def _with_system(prompt: Prompt, system: Any) -> Prompt:
 
 
 def _under_option_names(row: Mapping[str, Any]) -> dict[str, Any]:
-    """OpenAI's and vLLM's names for a structure and for the answer's length."""
+    """Renames OpenAI's and vLLM's fields for a structure and for the answer's length."""
     row = with_structure(row)
     if "max_completion_tokens" in row:
         row["max_tokens"] = row.pop("max_completion_tokens")
@@ -98,7 +98,7 @@ def _under_option_names(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _whole(value: Any) -> Any:
-    """pandas writes 6.0 for 6 in a column with gaps. A larger float may have lost digits."""
+    """Turns 6.0 into 6, since pandas writes it so. A very large float may have lost digits."""
     if isinstance(value, list):
         return [item if isinstance(item, list) else _whole(item) for item in value]
     is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
@@ -124,7 +124,7 @@ def _text_part(part: Any) -> str:
 
 
 def _batch_body(body: Mapping[str, Any]) -> dict[str, Any]:
-    """A request in OpenAI's batch format, under the names that other rows use."""
+    """Renames a request in OpenAI's batch format to the fields that other rows use."""
     row = {name: value for name, value in body.items() if value is not None and name not in _LABELS}
     row = _under_option_names(row)
     if "messages" not in row:

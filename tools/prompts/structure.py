@@ -1,4 +1,4 @@
-"""The fields in which OpenAI's and vLLM's clients ask for structure, as specc's options."""
+"""Converts OpenAI's and vLLM's fields for structured output to specc's options."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,14 +8,14 @@ from specc.runtime.values import json_object
 
 _ANY_OBJECT = {"type": "object"}
 _VLLM_NAMES = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
-_GUIDED = {f"guided_{name}": option for name, option in _VLLM_NAMES.items()}  # its older ones
-# They ask about white space and about vLLM's own back ends.
+_GUIDED = {f"guided_{name}": option for name, option in _VLLM_NAMES.items()}  # Older vLLM's names.
+# These concern white space and vLLM's own back ends, and are ignored.
 _IDLE = ("disable_any_whitespace", "disable_fallback")
 STRUCTURE_FIELDS = ("response_format", "structured_outputs", *_GUIDED)
 
 
 def with_structure(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The same request, with an option in place of any of these fields."""
+    """Returns the same request, with an option in place of any of these fields."""
     found = [(_GUIDED[name], fields[name]) for name in _GUIDED if fields.get(name) is not None]
     if (form := fields.get("response_format")) is not None:
         found += _from_format(json_object("response_format", form))
@@ -35,7 +35,7 @@ def _from_format(form: Mapping[str, Any]) -> list[tuple[str, Any]]:
             return [("json_schema", form.get("schema") or _ANY_OBJECT)]
         case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:
             return [("json_schema", schema)]
-        case {"type": "json_schema", "schema": dict(schema)}:  # as the Responses route has it
+        case {"type": "json_schema", "schema": dict(schema)}:  # The Responses route has this form.
             return [("json_schema", schema)]
     raise SpeccError(
         "response_format needs the type text, json_object, or json_schema with a schema"

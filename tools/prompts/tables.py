@@ -14,7 +14,7 @@ from specc.runtime.options import OPTIONS
 from specc.tools.prompts.rows import ID_FIELDS
 
 _SEPARATORS = ",;\t|"
-_ONE_COLUMN = "\x1f"  # a separator that no text holds, so that a prompt keeps its commas
+_ONE_COLUMN = "\x1f"  # No text holds this separator, so a prompt keeps its commas.
 _OTHER_NAMES = ("prompts", "question", "questions", "instruction", "input", "query", "text")
 _OWN_FIELDS = ("prompt", "system", "category", *ID_FIELDS)
 
@@ -26,7 +26,7 @@ class Header(NamedTuple):
 
 
 def find_header(text: str) -> Header | None:
-    """The first row that names a column of prompts. A row of several columns beats a title."""
+    """Finds the first row that names a column of prompts. Several columns beat a lone title."""
     found = []
     for separator in _SEPARATORS:
         with suppress(csv.Error):
@@ -43,7 +43,7 @@ def _rank(header: Header) -> tuple[bool, bool, int]:
 
 
 def table_rows(text: str, header: Header | None, path: object) -> Iterator[tuple[int, Any]]:
-    """Each row's first line, and its fields as JSON would give them."""
+    """Yields each row's line number, and its fields as JSON would give them."""
     header = header or _no_header(text, path)
     names = _with_prompt(header.names, path)
     reader, line = _reader(text, header.separator, strict=True), 1
@@ -70,7 +70,7 @@ def _reader(text: str, separator: str, strict: bool = False) -> Any:
 
 
 def _no_header(text: str, path: object) -> Header:
-    """A bare column of prompts needs none, but its first cell must not look like one."""
+    """Accepts a bare column of prompts, unless its first cell looks like a header."""
     for separator in _SEPARATORS:
         rows = [row for row in islice(_reader(text, separator), 20) if any(map(str.strip, row))]
         is_table = len({len(row) for row in rows}) == 1 and len(rows[0]) > 1
@@ -104,5 +104,5 @@ def _value(name: str, cell: str) -> Any:
     with suppress(ValueError):
         if option.scalar is float:
             return float(word.replace(",", "."))
-        return int(re.sub(r"[.,]00?$", "", word))  # pandas writes 64.0 in a column with gaps
+        return int(re.sub(r"[.,]00?$", "", word))  # pandas writes 64.0 in a column with gaps.
     return cell

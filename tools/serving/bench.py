@@ -157,7 +157,7 @@ def neighbours(bundle: Path, memory_budget: str) -> None:
     with openai_server(bundle, "--memory-budget", memory_budget) as server:
         click.echo(refusals_table(server))
         click.echo(f"{peak_memory(server.process.pid) / 1e6:,.0f} MB in use, of {memory_budget}\n")
-    with openai_server(bundle) as server:  # a budget has no room for so large a tree
+    with openai_server(bundle) as server:  # A budget has no room for so large a tree.
         click.echo(sharing_table(server))
 
 
@@ -172,7 +172,7 @@ def soak(bundle: Path, count: int) -> None:
             seeds = range(part * count // 10, (part + 1) * count // 10)
             outcomes.update(clients.map(lambda seed: _mixed_request(server, seed), seeds))
             click.echo(f"{seeds.stop} requests: {resident_memory(server.process.pid) / 1e6:.1f} MB")
-        time.sleep(1)  # for the last to be cancelled
+        time.sleep(1)  # The last abandoned requests need time to be cancelled.
         click.echo(dict(outcomes))
         for line in fetch(f"{server.url}/metrics").read().decode().splitlines():
             if line.startswith(("specc_pages", "specc_preemptions", "specc_requests")):

@@ -1,4 +1,4 @@
-"""The figures that both servers export."""
+"""The Prometheus metrics that both servers export."""
 
 from typing import Literal, NamedTuple
 

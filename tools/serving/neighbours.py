@@ -15,7 +15,7 @@ from specc.tools.bench.report import format_table
 from specc.tools.bench.timing import seconds_of
 
 _ROUNDS = 3
-_PATIENCE = 60  # seconds
+_PATIENCE = 60  # It is in seconds.
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _NEIGHBOUR = {"prompt": "The history of Rome begins", "max_tokens": 32, "temperature": 0}
 _REFUSED: dict[str, list[tuple[str, Any]]] = {
@@ -65,7 +65,7 @@ def sharing_table(server: Server) -> str:
 
 
 def grammars_table(server: Server) -> str:
-    """The crowds ask for one token each, or their decoding would be timed too."""
+    """Times a request beside crowds of grammars. Those ask for one token, to add no decoding."""
 
     def schema() -> dict[str, Any]:
         return {"json_schema": {"properties": {f"field {next(_fresh)}": {"type": "boolean"}}}}
@@ -77,7 +77,7 @@ def grammars_table(server: Server) -> str:
             for body in bodies:
                 connections.enter_context(closing(server.send(_COMPLETIONS, body.encode())))
             if leaves:
-                time.sleep(0.5)  # so that they are being compiled
+                time.sleep(0.5)  # By then they are being compiled.
                 connections.close()
             seconds = _neighbour_seconds(server, **own)
         _wait_for(server, "specc_queue_length", "specc_requests_running", are_zero=True)
@@ -97,7 +97,7 @@ def grammars_table(server: Server) -> str:
 
 
 def _neighbour_seconds(server: Server, **fields: Any) -> float:
-    """Without trees, whose size varies from run to run."""
+    """Times one small request. It uses no trees, since their size varies from run to run."""
     body = _NEIGHBOUR | {"tree": "off"} | fields
     return seconds_of(lambda: fetch(server.url + _COMPLETIONS, body).read())
 

@@ -91,7 +91,7 @@ class TritonPythonModel:
                 triton.Logger.log_error(traceback.format_exc())
 
     def _send_next(self, timeout: float) -> bool:
-        """Nothing may keep a finished client: Triton counts it in flight until its sender goes."""
+        """Handles one event. It keeps no client, since Triton counts a live sender as in flight."""
         try:
             event = self._events.get(timeout=timeout)
         except queue.Empty:

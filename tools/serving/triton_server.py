@@ -25,7 +25,7 @@ def main(repository: str, *flags: str) -> None:
 
     libraries = (packages / "nvidia_pytriton.libs", sysconfig.get_config_var("LIBDIR"))
     environment = os.environ | {
-        "PATH": before("PATH", Path(sys.executable).parent),  # where the stub finds its packages
+        "PATH": before("PATH", Path(sys.executable).parent),  # The stub finds packages there.
         "LD_LIBRARY_PATH": before("LD_LIBRARY_PATH", *libraries),
     }
     command = [

@@ -53,7 +53,7 @@ _SYSTEM, _ASK, _ANSWER = map(_said, ("system", "user", "assistant"), ("probea", 
 _AGAIN, _LATE = _said("user", "probed"), _said("system", "probee")
 _CALL, _SILENT_CALL = _calling(_ARGUMENTS), _calling({"text": "a"})
 
-# Each rewrite, with the chats that show whether it is needed. A chat goes through the last first.
+# Each rewrite has chats that show whether it is needed. The last rewrite is applied first.
 _CHECKS: list[tuple[_Rewrite, list[Messages]]] = [
     (histories.without_empty_answers, [[_ASK, _said("assistant", ""), _AGAIN]]),
     (histories.alternating, [[_ASK, _AGAIN], [_ANSWER, _ASK], [_said("system", "a")]]),
@@ -89,13 +89,13 @@ class ChatFormat:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, entry: TextEntry, has_tools: bool) -> "ChatFormat | None":
-        """None if the model has no chat template. As in transformers, tools may have their own."""
+        """Returns None without a chat template. As in transformers, tools may have their own."""
         source = (has_tools and entry.tool_template) or entry.chat_template
         added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         return cls(ChatTemplate(source, entry.special_tokens), added) if source else None
 
     def call_format(self, name: str | None) -> CallFormat:
-        """The one with this name, or else the one that the template proves."""
+        """Returns the named format of tool calls, or else the one that the template uses."""
         if name is None and (name := self.proven_format) is None:
             raise SpeccError(
                 "this model's chat template uses tools in a way that specc cannot read; it reads "
@@ -107,7 +107,7 @@ class ChatFormat:
         return CALL_FORMATS[name]
 
     def fitted(self, chat: Messages, variables: Json, name: str | None) -> tuple[Messages, Json]:
-        """The messages and variables to render. `name` is the request's `tool_format`."""
+        """Returns the messages and variables to render. `name` is the request's `tool_format`."""
         tools = variables.get("tools")
         if tools or any("tool_calls" in message or message["role"] == "tool" for message in chat):
             # With no tools on offer no call is read, so earlier ones may be shown in any format.
@@ -198,7 +198,7 @@ class ChatFormat:
 
     @cached_property
     def _shows_results(self) -> bool:
-        """A template that knows no tools may print any role, but its model never saw this one."""
+        """Whether it renders tool results. One that knows no tools may only echo the role."""
         shown = self._rendered([_ASK, _SILENT_CALL, _result()], _TOOLS)
         return (self._shows_tools or self._shows_calls) and "proberesult" in shown
 
@@ -207,7 +207,7 @@ class ChatFormat:
         return bool(text) and all(word in text for word in _WORD.findall(str(chat)))
 
     def _rendered(self, chat: Messages, tools: Sequence[Json] | None) -> str:
-        """It is empty if the template refuses the chat."""
+        """Renders the chat, or returns an empty string if the template refuses it."""
         with suppress(SpeccError):
             return self.template.render(chat, {"tools": tools})
         return ""
@@ -217,7 +217,7 @@ def _needed(
     checks: Sequence[tuple[_Rewrite, list[Messages]]],
     passes: Callable[[Messages, Sequence[_Rewrite]], bool],
 ) -> list[_Rewrite]:
-    """The rewrites that mend a known chat, in the order in which to apply them."""
+    """Returns the rewrites that mend a known chat, in the order in which to apply them."""
     needed: list[_Rewrite] = []
     for rewrite, chats in checks:
         if any(not passes(chat, needed) and passes(chat, [rewrite, *needed]) for chat in chats):
@@ -232,7 +232,7 @@ def _rewritten(chat: Messages, rewrites: Sequence[_Rewrite]) -> Messages:
 
 
 def _described(tool: Json) -> Json:
-    """With the fields that OpenAI lets a tool leave out."""
+    """Fills in the fields that OpenAI lets a tool leave out."""
     function = {"name": "", "description": "", "parameters": {}} | tool["function"]
     function["parameters"] = {"type": "object", "properties": {}} | function["parameters"]
     return tool | {"function": function}

@@ -31,7 +31,7 @@ _MOST_ENCODINGS = 3
 
 
 def with_calls(chat: Messages) -> Messages:
-    """Calls in OpenAI's form, with the arguments as an object, which is what templates expect."""
+    """Puts tool calls in OpenAI's form, with the arguments as an object, as templates expect."""
     for message in chat:
         if not message.get("tool_calls"):
             message.pop("tool_calls", None)
@@ -60,7 +60,7 @@ def _call(call: Any) -> Json:
 
 
 def _decoded(arguments: str) -> Json | str:
-    """Some clients encode them twice. If a model wrote no whole object, they stay a string."""
+    """Parses arguments, which some clients encode twice. If they are no object, they stay text."""
     value: Any = arguments
     with suppress(ValueError, RecursionError):
         for _ in range(_MOST_ENCODINGS):
@@ -74,14 +74,14 @@ def _calls_in(message: Json) -> list[Json]:
 
 
 def _turns(chat: Messages) -> Iterator[tuple[Json, Messages]]:
-    """Each message, with the results that follow it."""
+    """Yields each message, with the tool results that follow it."""
     starts = [place for place, message in enumerate(chat) if message["role"] != "tool" or not place]
     for start, end in zip(starts, [*starts[1:], len(chat)], strict=True):
         yield chat[start], chat[start + 1 : end]
 
 
 def with_ids(chat: Messages) -> Messages:
-    """Pairs calls and results that lack ids in their order. Templates look up names by them."""
+    """Gives ids to calls and results that lack them, in order. Templates look up names by id."""
     paired: Messages = []
     for message, results in _turns(chat):
         named = [str(result.get("tool_call_id") or "") for result in results]
@@ -114,7 +114,7 @@ def _short_id(given: str) -> str:
 
 
 def with_object_arguments(chat: Messages) -> Messages:
-    """Arguments that are cut off become the value of one argument."""
+    """Wraps arguments that are not valid JSON in an object, as the value of one argument."""
 
     def wrapped(call: Json) -> Json:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
@@ -164,7 +164,7 @@ def results_as_text(chat: Messages) -> Messages:
 def tools_as_text(
     chat: Messages, tools: Sequence[Mapping[str, Any]], call_format: CallFormat
 ) -> Messages:
-    """They go into the first message, since the template may know no system message."""
+    """Lists the tools in the first message, since the template may know no system message."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     offer = _OFFER.format(tools=listed, example=call_format.write([_EXAMPLE]))
     return [chat[0] | {"content": f"{offer}\n\n{chat[0]['content']}"}, *chat[1:]]
@@ -175,13 +175,13 @@ def developer_as_system(chat: Messages) -> Messages:
 
 
 def one_system_message(chat: Messages) -> Messages:
-    """Those at the start become one. A later one keeps its place, as the user's."""
+    """Merges the leading system messages. A later one keeps its place, as the user's."""
     count = next((n for n, message in enumerate(chat) if message["role"] != "system"), len(chat))
     return [*_merged(chat[:count]), *system_as_user(chat[count:])]
 
 
 def system_as_user(chat: Messages) -> Messages:
-    """It joins the user's messages next to it."""
+    """Merges each system message into the user's messages next to it."""
     plain: Messages = []
     for is_prompt, run in groupby(chat, lambda message: message["role"] in ("system", "user")):
         messages = [*run]
@@ -192,7 +192,7 @@ def system_as_user(chat: Messages) -> Messages:
 
 
 def alternating(chat: Messages) -> Messages:
-    """The user and the assistant take turns, and the user begins."""
+    """Makes the user and the assistant take turns, with the user first."""
     merged = _merged(chat)
     start = next(
         (n for n, message in enumerate(merged) if message["role"] != "system"), len(merged)
@@ -203,7 +203,7 @@ def alternating(chat: Messages) -> Messages:
 
 
 def answering_results(chat: Messages) -> Messages:
-    """For a template to which a call does not count as the assistant's turn."""
+    """Adds a blank answer after tool use, for templates that do not count a call as a turn."""
     answered = chat[:1]
     for message in chat[1:]:
         if message["role"] == "user" and (

@@ -15,7 +15,7 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.values import Json
 
 _REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")
-_CUT = "7346019285512"  # digits, which no filter changes
+_CUT = "7346019285512"  # It is digits, which no template filter changes.
 
 
 class ChatTemplate:
@@ -25,20 +25,20 @@ class ChatTemplate:
         self._variables = {**usual, **variables}
 
     def render_unfinished(self, messages: Sequence[Json], variables: Json) -> str:
-        """Up to the end of the last message's content, so that the model goes on with it."""
+        """Renders up to the end of the last message's content, so that the model continues it."""
         *before, last = messages
         marked = [*before, {**last, "content": f"{last['content']}{_CUT} "}]
         chat = self.render(marked, variables | {"add_generation_prompt": False})
         text, found, rest = chat.rpartition(_CUT)
         if not found:
             raise SpeccError("the chat template leaves the last message out, so it cannot go on")
-        return text if rest.startswith(" ") else text.rstrip()  # as the template trims
+        return text if rest.startswith(" ") else text.rstrip()  # It trims if the template does.
 
     def render(self, messages: Sequence[Json], variables: Json) -> str:
         template = self._template
         try:
             return template.render(self._variables | variables, messages=[*map(_usual, messages)])
-        except Exception as error:  # a template is a program, and can fail in any way
+        except Exception as error:  # A template is a program, and can fail in any way.
             raise SpeccError(f"the chat template refused these messages: {error!s:.300}") from error
 
     @cached_property
@@ -74,7 +74,7 @@ class _Generation(Extension):
 
 
 def _usual(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Templates expect a null field to be absent, and differ in their name for the reasoning."""
+    """Drops null fields, as templates expect, and gives the reasoning under each usual name."""
     fields = {name: value for name, value in message.items() if value is not None}
     for name in _REASONING_NAMES:
         if name in fields:

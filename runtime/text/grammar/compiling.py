@@ -48,7 +48,7 @@ class _Lane:
         self._keeps_process = False
 
     def add(self, task: Callable[[], None], keeps_process: bool = False) -> None:
-        """With `keeps_process`, the trials' process stays for the next task, however late."""
+        """Queues a task. With `keeps_process`, the trial process stays alive while idle."""
         with self._lock:
             self._keeps_process |= keeps_process
             if not self._tasks:
@@ -76,10 +76,10 @@ class _Lane:
 
 
 class GrammarCompiler:
-    """One model's. Any thread may ask."""
+    """Compiles and caches one model's grammars. Any thread may call it."""
 
     def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: Sequence[int]) -> None:
-        self.pending: set[Future[None]] = set()  # one for each request that waits for it
+        self.pending: set[Future[None]] = set()  # There is one for each request that is waiting.
         self._vocabulary = vocabulary
         self._size = size
         self._end_tokens = [token for token in end_tokens if token < size]
@@ -87,19 +87,19 @@ class GrammarCompiler:
         self.restart()
 
     def restart(self) -> None:
-        """For a forked child, which has neither its parent's threads nor its processes."""
+        """Starts afresh in a forked child, which has none of its parent's threads or processes."""
         self._lock = threading.Lock()
         self._quick, self._slow = _Lane(), _Lane()
         self.pending.clear()
 
     def matcher(self, grammar: Grammar) -> Matcher:
-        """It works once the grammar is compiled."""
+        """Returns a matcher, which can be used once the grammar is compiled."""
         if not self._end_tokens:
             raise SpeccError("a structured answer needs an end token, and this model has none")
         return Matcher(grammar, self._size, self._end_tokens)
 
     def compile(self, grammars: Sequence[Grammar], room: int | None = None) -> Future[None]:
-        """Cancelling the future ends the work. At most `room` requests may wait here."""
+        """Starts to compile, unless `room` requests wait. Cancelling the future stops it."""
         task = _Task([grammar for grammar in grammars if not self._is_ready(grammar)])
         if not task.grammars:
             task.finish()
@@ -133,7 +133,7 @@ class GrammarCompiler:
             task.finish()
 
     def _tried(self, text: str, lane: _Lane, is_abandoned: Callable[[], bool]) -> str:
-        """A tool that is not strict is never refused, not even for taking too much."""
+        """Compiles it in the trial process. If it is too costly, non-strict tools lose schemas."""
         seconds = GRAMMAR_SECONDS if lane is self._slow else QUICK_GRAMMAR_SECONDS
         try:
             return lane.trials.run(text, seconds, is_abandoned)
@@ -148,7 +148,7 @@ class GrammarCompiler:
         return self._tried(loose, lane, is_abandoned)
 
     def _is_ready(self, grammar: Grammar) -> bool:
-        """Requests with different salts share no grammar, since its timing would tell of it."""
+        """Looks in the cache, which is kept per salt, since a hit would show in the timing."""
         with self._lock:
             if grammar.salt is not None and (key := (grammar.text, grammar.salt)) in self._compiled:
                 self._compiled.move_to_end(key)

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from specc.runtime.text.vocabulary import Vocabulary
 
-Mask = NDArray[np.bool_]  # by token: whether it may come next
+Mask = NDArray[np.bool_]  # It says for each token whether it may come next.
 
 
 @dataclass(eq=False)
 class Grammar:
     text: str
     salt: bytes | None = None  # Requests with this salt share it once compiled. With None, none do.
-    start: llguidance.LLMatcher | None = None  # once it is compiled
+    start: llguidance.LLMatcher | None = None  # It is set once the grammar is compiled.
 
 
 def llguidance_tokenizer(
@@ -28,7 +28,7 @@ def llguidance_tokenizer(
 
 
 class _Tokens:
-    """The vocabulary as llguidance asks for it: with the very bytes that an answer would get."""
+    """The vocabulary in llguidance's form, with exactly the bytes that an answer would get."""
 
     def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: Sequence[int]) -> None:
         self.eos_token_id, self.bos_token_id = end_tokens[0], None
@@ -44,8 +44,8 @@ class _Tokens:
         self._by_text = {text: token for token, text in self._texts.items() if len(text) <= 4}
 
     def __call__(self, text: bytes) -> list[int]:
-        """The usual tokens for forced text, unless the tokenizer would change it."""
-        for before in ("", "\n"):  # after a line break, SentencePiece adds no space
+        """Tokenizes forced text as usual, or by characters if the tokenizer would change it."""
+        for before in ("", "\n"):  # After a line break, SentencePiece adds no space.
             tokens = self._encode(before + text.decode())[len(self._encode(before)) :]
             if b"".join(self._texts.get(token, b"") for token in tokens) == text:
                 return tokens
@@ -63,22 +63,22 @@ class Matcher:
     """One answer's place in its grammar. It steps back and forth between the paths of a tree."""
 
     def __init__(self, grammar: Grammar, size: int, end_tokens: list[int]) -> None:
-        self.failure = ""  # why the latest empty mask was so
+        self.failure = ""  # Why the latest empty mask was empty.
         self._grammar = grammar
         self._size = size
         self._end_tokens = end_tokens
-        self._matcher: llguidance.LLMatcher | None = None  # a request that waits needs none
+        self._matcher: llguidance.LLMatcher | None = None  # It is made at the first mask.
         self._consumed: list[int] = []
-        self._agreed = 0  # how many of them are the answer's, for certain
+        self._agreed = 0  # How many of the consumed tokens are committed to the answer.
 
     def mask(self, answer: Sequence[int], path: Sequence[int]) -> Mask:
-        """After the answer so far, which only grows, and then this path."""
+        """Returns the tokens allowed after the answer, which only grows, and then this path."""
         matcher = self._move([*answer[self._agreed :], *path])
         self._agreed = len(answer)
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         mask = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
         mask[self._end_tokens] = mask[self._end_tokens[0]]
-        if matcher.is_error():  # for good; but the answer may never take this path
+        if matcher.is_error():  # The matcher cannot recover, but the answer may not take this path.
             self.failure, self._matcher, mask[:] = _reason(matcher), None, False
         return mask
 
@@ -99,4 +99,4 @@ class Matcher:
 
 
 def _reason(matcher: llguidance.LLMatcher) -> str:
-    return " ".join(matcher.get_error().partition("\n<")[0].split())[:300]  # less a backtrace
+    return " ".join(matcher.get_error().partition("\n<")[0].split())[:300]  # Drop a backtrace.

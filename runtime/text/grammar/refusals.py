@@ -25,7 +25,7 @@ def refusal(reason: str) -> SpeccError:
 
 
 def plainly(reason: str) -> str:
-    """A failure of llguidance in the user's terms. Any other text stays as it is."""
+    """Rewords a failure of llguidance for the user. Any other text stays as it is."""
     for sign, cause in _CAUSES.items():
         if match := re.match(f"{_PREFIX}(?:{sign})", reason):
             return (match[1] or "") + cause

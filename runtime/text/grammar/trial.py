@@ -23,7 +23,7 @@ else:
     from json_schema.requests import Use, with_schemas
     from json_schema.rules import Probe
 
-_STACK_BYTES = 1 << 20  # less than the real compile has
+_STACK_BYTES = 1 << 20  # It is less than the real compile has, so an overflow happens here first.
 
 
 def tried(request: str) -> str:

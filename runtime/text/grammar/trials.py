@@ -1,4 +1,4 @@
-"""Runs `trial.py`, and ends it when a grammar takes too much, or is no longer wanted.
+"""Runs `trial.py`, and kills it when a grammar takes too much time or memory, or is abandoned.
 
 llguidance bounds most of its work, but a long chain of rules overflows its stack, and nested
 repetitions take seconds. Nothing can interrupt it inside this process.
@@ -18,7 +18,7 @@ from specc.runtime.limits import MAX_GRAMMAR_BYTES
 from specc.runtime.system import child_environment, peak_memory
 from specc.runtime.text.grammar.refusals import refusal
 
-_WATCH_SECONDS = 0.002  # It can take a megabyte in a millisecond.
+_WATCH_SECONDS = 0.002  # A compile can allocate a megabyte in a millisecond.
 _START_SECONDS = 60
 _TRIVIAL = json.dumps({"grammars": [{"lark_grammar": 'start: "a"'}]})
 
@@ -32,7 +32,7 @@ class TrialOverloadError(Exception):
 
 
 class TrialProcess:
-    """It starts when it is needed, and tries one grammar after another. It remembers none."""
+    """A process that starts on demand, and tries one grammar after another. It caches none."""
 
     def __init__(self) -> None:
         self._process: Popen[bytes] | None = None
@@ -48,7 +48,7 @@ class TrialProcess:
         return line
 
     def _start(self, is_abandoned: Callable[[], bool]) -> None:
-        """Apart from the first grammar, whose time must not include Python's start."""
+        """Starts the process and waits for it, so that Python's start counts against no grammar."""
         self.stop()
         command = [sys.executable, str(Path(__file__).with_name("trial.py"))]
         process = Popen(command, env=child_environment(), stdin=PIPE, stdout=PIPE, stderr=DEVNULL)

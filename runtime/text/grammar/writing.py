@@ -33,7 +33,7 @@ def answer_grammar(options: Options, call_format: CallFormat, thinking: Thinking
 
 
 def loosened(grammar: str) -> str:
-    """The same grammar, with any arguments for the tools that are not strict."""
+    """Returns the same grammar, but with any arguments allowed for tools that are not strict."""
     fields = json.loads(grammar)
     uses = (Use(*each) for each in fields["schemas"])
     schemas = [use if use.is_strict else use._replace(schema=None) for use in uses]
@@ -41,7 +41,7 @@ def loosened(grammar: str) -> str:
 
 
 class _Writer:
-    """Each method returns an expression. A user's regex or grammar is a part of its own."""
+    """Collects Lark rules. Each method returns an expression. A user's grammar is kept apart."""
 
     def __init__(self) -> None:
         self.rules: list[str] = []
@@ -55,12 +55,12 @@ class _Writer:
             self.rules.append(f"CHOICE: {one_of(options.choice)}")
             return "CHOICE"
         if options.regex is not None:
-            pattern = llguidance.regex_to_lark(options.regex, "dw")  # \d and \w mean ASCII
+            pattern = llguidance.regex_to_lark(options.regex, "dw")  # \d and \w are ASCII.
             return self._part(lark_grammar=f"start: /{pattern}/")
-        return self._part(lark_or_gbnf=options.grammar)  # the trial converts it
+        return self._part(lark_or_gbnf=options.grammar)  # The trial process converts it to Lark.
 
     def calls(self, options: Options, form: CallFormat) -> list[str]:
-        """The alternatives of an answer that may call tools."""
+        """Returns the alternatives of an answer that may call tools."""
         call = self._rule(" | ".join(self._call(function, form) for function in options.functions))
         is_single = not options.parallel_tool_calls or not isinstance(options.tool_choice, str)
         more = "" if is_single or not form.separator else f"({literal(form.separator)} {call})*"
@@ -80,7 +80,7 @@ class _Writer:
         return f"{literal(form.head % function.name)} {arguments} {literal(form.tail)}"
 
     def _schema(self, schema: Mapping[str, Any], *details: Any) -> str:
-        """The trial writes its rules: that calls llguidance, and is needed only once."""
+        """Names a schema's rule. The trial process writes it, since that calls llguidance."""
         self.schemas.append(Use(f"schema_{len(self.schemas)}", dict(schema), *details))
         return self.schemas[-1].rule
 

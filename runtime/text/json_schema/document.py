@@ -7,12 +7,12 @@ from urllib.parse import unquote, urldefrag, urljoin
 from . import strings
 from .rules import Probe, probe
 
-Schema = Any  # as the user gave it
-Keywords = dict[str, Any]  # a schema's valid keywords
+Schema = Any  # A schema as the user gave it.
+Keywords = dict[str, Any]  # Only the valid keywords of a schema.
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-_MOST_STEPS = 300_000  # a second or two
-_BASE = "https://schema.invalid/"  # never fetched; urljoin needs a scheme that it knows
+_MOST_STEPS = 300_000  # This many take a second or two.
+_BASE = "https://schema.invalid/"  # It is never fetched. urljoin needs a scheme that it knows.
 _MAPS = ("$defs", "definitions", "properties", "patternProperties")
 _LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
 _SINGLES = ("items", "additionalItems", "additionalProperties", "propertyNames")
@@ -56,16 +56,16 @@ class Branch(NamedTuple):
     """One way through a schema's unions. A value must fit each of its parts."""
 
     parts: tuple[Keywords, ...] = ()
-    choices: tuple[tuple[int, int], ...] = ()  # a part that has `oneOf`, by id, and which of them
+    choices: tuple[tuple[int, int], ...] = ()  # Each `oneOf`'s id, and the alternative taken.
 
 
 class Document:
     def __init__(self, root: Keywords, is_strict: bool) -> None:
         self.is_strict = is_strict
         self._is_old = any(old in str(root.get("$schema")) for old in ("draft-0", "2019-09"))
-        self._places: dict[int, tuple[str, str]] = {}  # by id: the pointer, and the base URI
+        self._places: dict[int, tuple[str, str]] = {}  # Each schema's pointer and base URI, by id.
         self._named: dict[str, Schema] = {_BASE: root}
-        self._expanded: dict[int, tuple[Schema, list[Branch] | None]] = {}  # None while under way
+        self._expanded: dict[int, tuple[Schema, list[Branch] | None]] = {}  # None marks a cycle.
         self._steps = 0
         self._index(root, "#", _BASE)
 
@@ -74,7 +74,7 @@ class Document:
         return next(known, "#")
 
     def give_up(self, what: str, schemas: Sequence[Schema]) -> None:
-        """A strict schema is refused. Of any other, the caller enforces the rest."""
+        """Refuses a strict schema. For any other it returns, and the caller enforces the rest."""
         if self.is_strict:
             raise UnenforceableError(f"{what}, at {self.place(schemas):.100}")
 
@@ -84,7 +84,7 @@ class Document:
             raise UnenforceableError("the schema is too large, or combines too many alternatives")
 
     def branches(self, schemas: Sequence[Schema]) -> list[Branch]:
-        """The ways in which a value can fit all of these schemas."""
+        """Returns the ways in which a value can fit all of these schemas."""
         return self._product([self._expand(schema) for schema in schemas])
 
     def _product(self, factors: Sequence[list[Branch]]) -> list[Branch]:
@@ -115,7 +115,7 @@ class Document:
         return found
 
     def _factors(self, schema: Keywords) -> Iterator[list[Branch]]:
-        """They come in the order of the keywords, which becomes that of the properties."""
+        """Yields each keyword's branches in the schema's order, which the properties then keep."""
         own = self._checked(schema)
         self._places[id(own)] = self._places.get(id(schema), ("#", _BASE))
         for keyword, value in own.items():
@@ -133,7 +133,7 @@ class Document:
                     for index, each in enumerate(value)
                     for parts, choices in self._expand(each)
                 ]
-        self._expanded[id(own)] = own, [Branch((own,))]  # this also keeps its id from reuse
+        self._expanded[id(own)] = own, [Branch((own,))]  # This also keeps its id from reuse.
         yield [Branch((own,))]
 
     def _checked(self, schema: Keywords) -> Keywords:
@@ -154,7 +154,7 @@ class Document:
             own["patternProperties"] = {
                 key: value for key, value in own["patternProperties"].items() if key not in bad
             }
-            own.pop("additionalProperties", None)  # or it would bind the keys that match
+            own.pop("additionalProperties", None)  # It would otherwise bind the keys that match.
         return own
 
     def _target(self, schema: Keywords) -> Schema:
@@ -170,7 +170,7 @@ class Document:
         if not _is_schema(target):
             self.give_up(f'"$ref" names {reference!r:.100}, which is not in the schema', [schema])
             return True
-        self._index(target, reference, uri)  # it may lie under an unknown keyword
+        self._index(target, reference, uri)  # It may lie under an unknown keyword.
         return target
 
     def _index(self, root: Schema, pointer: str, base: str) -> None:
@@ -207,6 +207,6 @@ def _resolved(base: str, reference: str) -> tuple[str, str]:
 
 
 def key_probe(pattern: str) -> Probe | None:
-    """It tells which keys a pattern of `patternProperties` matches, if that is supported."""
+    """Returns a probe of the keys that a `patternProperties` regex matches, if it is supported."""
     keys = probe(f'start: KEY\nKEY: "<" {strings.searching(pattern, "")}')
     return None if keys.error and not keys.is_empty else keys

@@ -11,7 +11,7 @@ from .notations import Notation
 from .rules import NEVER_REACHED, Expansion, Rules, literal
 
 _ESCAPES = ("json_allowed_escapes", "json_allow_general_unicode_escapes")
-_SETTINGS = {  # those of llguidance's `x-guidance`
+_SETTINGS = {  # These are the settings of llguidance's `x-guidance`.
     **dict.fromkeys(("item_separator", "key_separator", "whitespace_pattern", _ESCAPES[0]), str),
     **dict.fromkeys(("whitespace_flexible", "coerce_one_of", "lenient", _ESCAPES[1]), bool),
 }
@@ -24,7 +24,7 @@ class Member(NamedTuple):
 
 
 class Layout:
-    """By default that of json.dumps. Free white space costs tokens, and lets a model loop in it."""
+    """Defaults to json.dumps' spacing. Free white space costs tokens, and a model can loop in it."""
 
     def __init__(self, rules: Rules, settings: Any, notation: Notation) -> None:
         if not isinstance(settings, dict):
@@ -53,7 +53,7 @@ class Layout:
         )
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        """A rule's definition that leaves a string or a number to llguidance."""
+        """Returns a rule's definition that leaves a string or a number to llguidance."""
         settings = {"whitespace_flexible": False, **self._escapes}
         return "%json " + json.dumps({**schema, "x-guidance": settings})
 
@@ -70,7 +70,7 @@ class Layout:
     def object(
         self, members: Sequence[Member], others: Sequence[Member], least: int, most: int
     ) -> Expansion:
-        """The members come in order, and then any number of the others."""
+        """Writes an object with the members in order, and then any number of the others."""
         pairs = [[key, *self._colon, value] for key, value, _ in members]
         other = self._rules.add(*([key, *self._colon, value] for key, value, _ in others))
         braces = self.notation.braces
@@ -94,7 +94,7 @@ class Layout:
     def states(
         self, members: Sequence[Member], others: Sequence[Member], least: int, most: int
     ) -> int:
-        """How many counts of members an object's rules must tell apart."""
+        """Returns how many counts of members an object's rules must tell apart."""
         if most < (NEVER_REACHED if others else len(members)) or most < least:
             return max(min(most, len(members)) + 1, 2)
         is_met = least <= max(sum(member.is_required for member in members), 1)
@@ -109,7 +109,7 @@ class Layout:
         most: int,
         states: int,
     ) -> str:
-        """Each tail is a rule for each count of the members before it. The last count sticks."""
+        """Writes a rule for each tail and each count of members before it. The count saturates."""
         commas, tails = [[], *[self._comma] * (states - 1)], []
         for count, comma in enumerate(commas):
             room = most if most == NEVER_REACHED else most - count - 1

@@ -1,4 +1,4 @@
-"""The ways in which a call's arguments differ from JSON."""
+"""Describes how each format's tool arguments differ from JSON."""
 
 import re
 from collections.abc import Mapping
@@ -16,9 +16,9 @@ class Notation(NamedTuple):
     colon: str = ": "
     braces: str = "{}"
     has_bare_keys: bool = False
-    is_sorted: bool = False  # by key, as its models are trained to write an object
-    quote: str = ""  # goes around a string, which then has no escapes
-    words: Mapping[str, str] = {}  # further spellings of true, false and null
+    is_sorted: bool = False  # Whether keys are sorted, as its models are trained to write them.
+    quote: str = ""  # If set, it encloses a string, which then has no escapes.
+    words: Mapping[str, str] = {}  # Further spellings of true, false and null.
 
     def key(self, name: str) -> str:
         return name if self.has_bare_keys and re.fullmatch(BARE_KEY, name) else spelled(name)
@@ -42,5 +42,5 @@ NOTATIONS = {
 
 
 def text_without(marker: str, pattern: str = _ANY) -> str:
-    """A part of a terminal: the pattern's texts that do not hold the marker."""
+    """Returns a terminal's expression for the pattern's texts that do not hold the marker."""
     return f"({pattern} & ~({_ANY} {literal(marker)} {_ANY}))"

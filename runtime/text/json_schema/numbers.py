@@ -1,4 +1,4 @@
-"""The numbers that a schema allows, and regexes of their spellings."""
+"""Finds the numbers that a schema allows, and writes regexes for their spellings."""
 
 import math
 import sys
@@ -7,12 +7,12 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-_LARGEST = 10**308  # where no bound is given, since a client would read 1e309 as infinity
+_LARGEST = 10**308  # The default bound, since a client would read 1e309 as infinity.
 _SMALLEST = Decimal("5e-324")
-_UP, _DOWN = (Context(40, rounding) for rounding in (ROUND_CEILING, ROUND_FLOOR))  # 128 bits fit
+_UP, _DOWN = (Context(40, rounding) for rounding in (ROUND_CEILING, ROUND_FLOOR))  # 128 bits fit.
 _MOST_LISTED = 1000
-_MOST_REMAINDERS = 4096  # llguidance searches them all, and with more it stalls in mid-answer
-_MOST_EXACT, _MOST_WHOLE = 10**15, 2**63 - 1024  # llguidance's bounds are doubles, and then int64
+_MOST_REMAINDERS = 4096  # llguidance searches them all, and stalls in mid-answer on more.
+_MOST_EXACT, _MOST_WHOLE = 10**15, 2**63 - 1024  # llguidance's bounds are doubles, then int64.
 
 
 class Bound(NamedTuple):
@@ -25,26 +25,26 @@ class Bound(NamedTuple):
         return number > self.value if self.is_exclusive else number >= self.value
 
     def first_multiple(self, step: Fraction) -> int:
-        """The least count of steps that is admitted, also once it has been read as a double."""
+        """Returns the least admitted count of steps, even if the number is read as a double."""
         if step.denominator == 1:
             count = Fraction(self.value) / step
             return math.floor(count) + 1 if self.is_exclusive else math.ceil(count)
-        least = self.double()  # past 2^53, its shortest spelling may be an integer below it
+        least = self.double()  # Past 2^53, its shortest spelling may be an integer below it.
         return math.ceil(Fraction(str(least) if abs(least) < 2**53 else least) / step)
 
     def double(self) -> float:
-        """The least double that is admitted. No greater decimal is rounded to one below it."""
+        """Returns the least admitted double. No greater decimal is rounded to one below it."""
         nearest = float(min(max(self.value, -sys.float_info.max), sys.float_info.max))
         return nearest if self.admits(nearest) else math.nextafter(nearest, math.inf)
 
 
 class Numbers:
-    """Those that fit all of these schemas."""
+    """The numbers that fit all of some schemas."""
 
     def __init__(self, schemas: Sequence[Mapping[str, Any]], is_integer: bool) -> None:
         self._least = _bound(schemas, "minimum", "exclusiveMinimum", 1)
         self._most = _bound(schemas, "maximum", "exclusiveMaximum", -1)
-        self._low, self._high = (  # of the numbers that a model makes up
+        self._low, self._high = (  # These bound the numbers that a model makes up.
             Bound(-_LARGEST, False) if bound.value == -math.inf else bound
             for bound in (self._least, self._most)
         )
@@ -63,7 +63,7 @@ class Numbers:
         return not (least.admits(-most.value) and most.admits(-least.value))
 
     def lexeme(self) -> str | dict[str, Any] | None:
-        """A terminal's definition, a schema that llguidance gets right, or None for no number.
+        """Returns a terminal, a schema that llguidance gets right, or None if no number fits.
 
         An empty schema means that the step has too many digits to be enforced.
         """
@@ -84,7 +84,7 @@ class Numbers:
 
     def _reals(self) -> str | None:
         low, high = self._low.double(), -self._high.double()
-        first, last = (  # a client may read a long integer as a double too
+        first, last = (  # A client may read a long integer as a double too.
             math.ceil(bound.double() if bound.is_exclusive else bound.value)
             for bound in (self._low, self._high)
         )
@@ -95,7 +95,7 @@ class Numbers:
 def _bound(schemas: Sequence[Mapping[str, Any]], closed: str, opened: str, sign: int) -> Bound:
     bounds = []
     for schema in schemas:
-        exclusive = schema.get(opened, False)  # in draft 4, it is a flag on the other keyword
+        exclusive = schema.get(opened, False)  # In draft 4, it is a flag on the other keyword.
         if closed in schema:
             bounds.append(Bound(sign * schema[closed], exclusive is True))
         if not isinstance(exclusive, bool):
@@ -104,7 +104,7 @@ def _bound(schemas: Sequence[Mapping[str, Any]], closed: str, opened: str, sign:
 
 
 def _delegated(low: Fraction, high: Fraction, step: Fraction) -> dict[str, Any]:
-    """The bounds are closed, and such that llguidance does not round them."""
+    """Returns a schema for llguidance, with closed bounds that it does not round."""
     if step * 10 ** _places(step) > _MOST_REMAINDERS:
         return {}
     if step.denominator == 1:
@@ -131,7 +131,7 @@ def _multiple(number: Fraction) -> str:
 
 
 def _endings(step: int) -> str | None:
-    """The multiples of a step such as 5 or 1000, which their last digits tell."""
+    """Returns a regex for the multiples of a step such as 5 or 1000, by their last digits."""
     places = next((n for n in range(40) if 10**n % step == 0), None)
     if places is None or 10**places // step > _MOST_LISTED:
         return None
@@ -140,7 +140,7 @@ def _endings(step: int) -> str | None:
 
 
 def _fractions(parts: int) -> str | None:
-    """What follows the point in the multiples of 1/parts."""
+    """Returns a regex for what follows the point in the multiples of 1/parts."""
     if parts == 10 ** (places := _places(Fraction(1, parts))):
         return f"[0-9]{{1,{places}}}0*"
     if parts > _MOST_LISTED:
@@ -153,7 +153,7 @@ def _integers(first: int, last: int) -> str:
 
 
 def _signed(low: Decimal, high: Decimal, is_integer: bool) -> Iterator[str]:
-    """Spellings of integers, or else those that have a point or an exponent."""
+    """Yields regexes for the range's integers, or for its numbers with a point or an exponent."""
     least = Decimal(1) if is_integer else _SMALLEST
     if low <= 0 <= high:
         yield "0" if is_integer else r"0\.0+"
@@ -164,7 +164,7 @@ def _signed(low: Decimal, high: Decimal, is_integer: bool) -> Iterator[str]:
 
 
 def _positive(low: Decimal, high: Decimal, is_integer: bool) -> Iterator[str]:
-    """Only the lowest and the highest power of ten restrict the digits."""
+    """Yields regexes for a positive range. Only its end powers of ten restrict the digits."""
     first, last = low.adjusted(), high.adjusted()
     least, most = ("".join(map(str, each.as_tuple().digits)).rstrip("0") for each in (low, high))
     ends = [(first, least, most)] if first == last else [(first, least, None), (last, "1", most)]
@@ -192,7 +192,7 @@ def _exponents(first: int, last: int) -> str:
 
 
 def _digits(low: str, high: str | None, whole: int, point: str) -> str:
-    """Digits from `low` to `high`, as if zeros followed each. An empty regex means none.
+    """Returns a regex for digits from `low` to `high`, each padded with zeros, or "" if none fit.
 
     `whole` digits come before the point, which is behind if that is negative. With no `point`,
     the number ends there.

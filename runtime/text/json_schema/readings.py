@@ -6,8 +6,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
-_MOST_VISITS = 256  # for each argument, so that a large schema cannot hold up the parser
-_FEW = 16  # the same, for the references and constants that tell alternatives apart
+_MOST_VISITS = 256  # This bounds each argument's search, so a large schema cannot stall the parser.
+_FEW = 16  # The same bound for the references and constants that tell alternatives apart.
 _COMBINING = ("allOf", "anyOf", "oneOf")
 _BRACKETS = {"array": "[", "object": "{"}
 
@@ -38,7 +38,7 @@ class Reading(NamedTuple):
 def properties(
     parameters: Mapping[str, Any], given: Mapping[str, Collection[str]]
 ) -> Mapping[str, Any]:
-    """With those of the schemas that it refers to or combines.
+    """Returns a tool's properties, with those of the schemas that it refers to or combines.
 
     `given` has the texts that some arguments may be. It rules out the alternatives whose constants
     for those arguments differ.
@@ -62,7 +62,7 @@ def properties(
 
 
 def unquoted(value: Any) -> str:
-    """The text of a value between its tags."""
+    """Returns a value's text as it stands between tags."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -72,7 +72,7 @@ def _parts(
     keywords: Sequence[str],
     is_possible: Callable[[Any], bool] = bool,
 ) -> Iterator[Mapping[str, Any]]:
-    """The schema, and those that its references and these keywords lead to."""
+    """Yields the schema, and those that its references and these keywords lead to."""
     pending, seen = [schema], set()
     for part in islice(pending, _MOST_VISITS):
         if not isinstance(part, dict) or id(part) in seen:

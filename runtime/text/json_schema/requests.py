@@ -12,25 +12,25 @@ from .values import Values
 class Use(NamedTuple):
     """A schema, as a request uses it."""
 
-    rule: str  # the name by which the grammar refers to it
-    schema: dict[str, Any] | None  # None allows any arguments
+    rule: str  # The name by which the grammar refers to it.
+    schema: dict[str, Any] | None  # None allows any arguments.
     is_strict: bool = True
     tool: str | None = None
     notation: str = "json"
 
 
 def with_schemas(lark: str, uses: Sequence[Use], fault_of: Callable[[str], str]) -> str:
-    """`fault_of` compiles the result, and says what is wrong with it."""
+    """Appends the schemas' rules. `fault_of` compiles a grammar, and returns its error."""
     try:
         parts = [_rules(use) for use in uses]
         if fault_of("\n".join([lark, *parts])) and uses:
             parts = [_tried(use, part) for use, part in zip(uses, parts, strict=True)]
-            if "too big" in fault_of("\n".join([lark, *parts])):  # each fits, but not all together
+            if "too big" in fault_of("\n".join([lark, *parts])):  # Each fits, but not all together.
                 pairs = zip(uses, parts, strict=True)
                 parts = [part if use.is_strict else _unbound(use) for use, part in pairs]
         return "\n".join([lark, *parts])
     finally:
-        probe.cache_clear()  # or the next request's timing would tell of this one's patterns
+        probe.cache_clear()  # The next request's timing would otherwise reveal these patterns.
 
 
 def _rules(use: Use) -> str:
@@ -58,7 +58,7 @@ def _instead(use: Use, reason: str) -> str:
 
 
 def _unbound(use: Use) -> str:
-    """The rules of any arguments."""
+    """Returns rules that allow any arguments."""
     if use.notation == "tags":
         return any_arguments(use.rule)
     return _rules(Use(use.rule, {"type": "object"}, notation=use.notation))

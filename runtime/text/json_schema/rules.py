@@ -7,9 +7,9 @@ from functools import cache, lru_cache
 
 import llguidance
 
-NEVER_REACHED = 2**31 - 1  # a count that Lark cannot hold, and no answer has
-_MOST_DEPTH = 280  # llguidance takes 3 kB of stack for each rule that it is inside
-Expansion = Sequence[str]  # of names and literals, each of which may end in {least,most}
+NEVER_REACHED = 2**31 - 1  # It stands for no bound. Lark cannot hold it, and no answer reaches it.
+_MOST_DEPTH = 280  # llguidance takes 3 kB of stack for each rule that it is inside.
+Expansion = Sequence[str]  # Names and literals, each of which may end in {least,most}.
 
 
 class Rules:
@@ -24,11 +24,11 @@ class Rules:
         return name
 
     def terminal(self, definition: str) -> str:
-        """One lexeme, however many alternatives its definition has."""
+        """Adds a terminal, which is one lexeme however many alternatives it has."""
         return self._leaves.setdefault(definition, f"{self._prefix}_T{len(self._leaves)}".upper())
 
     def leaf(self, definition: str) -> str:
-        """A rule that is known to have a sentence."""
+        """Adds a rule that is known to match some text."""
         return self._leaves.setdefault(definition, f"{self._prefix}_leaf{len(self._leaves)}")
 
     def repeat(self, symbols: Expansion, least: int, most: int) -> str:
@@ -41,7 +41,7 @@ class Rules:
         return [name for name in names if name in self.expansions]
 
     def productive(self) -> set[str]:
-        """The rules that have a sentence."""
+        """Returns the rules that match some finite text."""
         users, found, ready = defaultdict(list), set(), []
         for name, expansions in self.expansions.items():
             for expansion in expansions:
@@ -57,7 +57,7 @@ class Rules:
         return found
 
     def lark(self, starts: Sequence[str]) -> str:
-        """The rules that the starts lead to, which it visits in the same order as llguidance."""
+        """Writes the rules that the starts lead to. It visits them in llguidance's order."""
         productive = self.productive()
         lines = {name: definition for definition, name in self._leaves.items()}
         stack = [iter(starts)]
@@ -108,4 +108,4 @@ class Probe:
         return matcher.consume_tokens([*text.encode()]) and matcher.is_accepting()
 
 
-probe = lru_cache(64)(Probe)  # for the patterns that one grammar repeats
+probe = lru_cache(64)(Probe)  # One grammar often repeats a pattern.

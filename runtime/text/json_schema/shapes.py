@@ -1,4 +1,4 @@
-"""What one branch of a schema asks of a value, with its parts taken together."""
+"""Works out what one branch of a schema asks of a value, with its parts taken together."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
@@ -10,7 +10,7 @@ from .numbers import Numbers
 from .rules import NEVER_REACHED
 
 _TYPE_OF = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
-_TAG_DEPTH = 4  # how deep a property may lie that tells the objects of a `oneOf` apart
+_TAG_DEPTH = 4  # A property that tells a `oneOf`'s objects apart may lie this deep.
 
 
 def type_of(value: Any) -> str:
@@ -18,7 +18,7 @@ def type_of(value: Any) -> str:
 
 
 def _identity(value: Any) -> Hashable:
-    """In JSON, 1 equals 1.0 but not true."""
+    """Returns a key that compares as JSON values do: 1 equals 1.0, but not true."""
     if isinstance(value, dict):
         return frozenset((key, _identity(each)) for key, each in value.items())
     return type_of(value), (*map(_identity, value),) if isinstance(value, list) else value
@@ -27,14 +27,14 @@ def _identity(value: Any) -> Hashable:
 class Shape:
     def __init__(self, document: Document, branch: Branch) -> None:
         self.parts, self.choices = branch.parts, dict(branch.choices)
-        self.forbidden: dict[str, None] = {}  # keys that would make it fit a rival in a `oneOf`
+        self.forbidden: dict[str, None] = {}  # These keys would make it fit another `oneOf` branch.
         self._document = document
         self._properties: dict[str, list[Shape]] = {}
-        self.types = {*TYPES}  # `number` stands for those that are not integers
+        self.types = {*TYPES}  # Here `number` stands for the numbers that are not integers.
         for given in self.all("type"):
             names = [given] if isinstance(given, str) else given
             self.types &= {*names, *["integer"] * ("number" in names)}
-        self.listed: dict[Hashable, Any] | None = None  # by `const` and `enum`
+        self.listed: dict[Hashable, Any] | None = None  # The values that `const` and `enum` allow.
         for values in (*self.all("enum"), *([value] for value in self.all("const"))):
             document.spend(len(values) // 4)
             found = {_identity(value): value for value in values if type_of(value) in self.types}
@@ -45,7 +45,7 @@ class Shape:
         return [part[keyword] for part in self.parts if keyword in part]
 
     def counts(self, what: str) -> tuple[int, int]:
-        """The least and the most, of "Length", "Items" or "Properties"."""
+        """Returns the minimum and maximum of "Length", "Items" or "Properties"."""
         return max([0, *self.all(f"min{what}")]), min([NEVER_REACHED, *self.all(f"max{what}")])
 
     @cached_property
@@ -77,7 +77,7 @@ class Shape:
         return self.member(name, matched)
 
     def member(self, name: str | None, patterns: Sequence[str]) -> list[Schema]:
-        """The schemas of a value whose key has this name, and matches just these patterns."""
+        """Returns the schemas for a key that has this name and matches just these patterns."""
         return [schema for part in self.parts for schema in _member(part, name, patterns)]
 
     def excludes(self, other: "Shape", depth: int = _TAG_DEPTH) -> bool:
@@ -98,7 +98,7 @@ class Shape:
         )
 
     def shunned_key(self, other: "Shape") -> str | None:
-        """A key that only the other requires, so that an object without it cannot fit the other."""
+        """Finds a key that only the other requires, so that omitting it rules the other out."""
         if self.types & other.types != {"object"} or self.listed is not None:
             return None
         keys = [key for key in other.required if key not in self.required]
@@ -123,8 +123,8 @@ def separate(found: Sequence[Shape]) -> Keywords | None:
     rivals = [shape for shape in found if shape.choices]
     listed = [key for shape in rivals for key in shape.listed or ()]
     if all(shape.listed is not None for shape in rivals) and len({*listed}) == len(listed):
-        return None  # a long list of constants is too slow to compare in pairs
-    shunned: list[tuple[Shape, str]] = []  # for later, since a rival counts as the user wrote it
+        return None  # A long list of constants is too slow to compare in pairs.
+    shunned: list[tuple[Shape, str]] = []  # They apply last, so each rival counts as written.
     for a, b in combinations(rivals, 2):
         unions = [union for union, n in a.choices.items() if b.choices.get(union, n) != n]
         if unions and not a.excludes(b):

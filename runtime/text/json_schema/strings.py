@@ -1,4 +1,4 @@
-"""Formats and patterns, mended so that validators in Python and in JavaScript both agree."""
+"""Narrows formats and patterns to strings that validators in Python and JavaScript both accept."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ _BASE64 = "(x{4})*(x[AQgw]==|x{2}[AEIMQUYcgkosw048]=)?"
 _SEGMENT = "([a-zA-Z0-9._~!$&'()*+,;=@-]|%[0-9a-fA-F]{2})"
 _RELATIVE = rf"^/?({_SEGMENT}+/?)*(\?({_SEGMENT}|[:/?])*)?(#({_SEGMENT}|[:/?])*)?$"
 _PATTERNS = {
-    "date": _DATE,  # llguidance's own allow the year 0, any 29 February and any 60th second
+    "date": _DATE,  # llguidance's own allow year 0, any 29 February and any 60th second.
     "time": _TIME,
     "date-time": f"{_DATE}[tT]{_TIME}",
     "json-pointer": _POINTER,
@@ -40,12 +40,12 @@ FORMATS: dict[str, Mapping[str, Any]] = {
     "iri-reference": {"anyOf": [{"format": "uri"}, {"pattern": _RELATIVE}]},
 }
 UNENFORCED_FORMATS = ("regex", "uri-template")
-PYDANTIC_DECIMAL = "^(?!^[-+.]*$)"  # how the pattern of its form as a string starts
+PYDANTIC_DECIMAL = "^(?!^[-+.]*$)"  # pydantic's pattern for a Decimal as a string starts like this.
 
 _PIECE = re.compile(r"\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*\]|\\.|.", re.DOTALL)
 _ESCAPE = re.compile(r"\[:\w+:\]|\\.|\[|&&|~~", re.DOTALL)
 _WIDEST = {"d": r"\p{Nd}", "w": r"\p{Alphabetic}\p{M}\p{N}\p{Pc}", "s": r"\s\x1c-\x1f\x{feff}"}
-_LITERALS = {"[": r"\[", "&&": "&", "~~": "~", r"\<": "<", r"\>": ">"}  # operators in Rust alone
+_LITERALS = {"[": r"\[", "&&": "&", "~~": "~", r"\<": "<", r"\>": ">"}  # Rust's operators.
 
 
 def narrowed(pattern: str) -> str:
@@ -59,7 +59,7 @@ def _narrowed_piece(piece: str) -> str:
 
     def replace(match: re.Match[str]) -> str:
         letter = match[0][1:]
-        if letter.lower() not in _WIDEST or f"\\{letter.swapcase()}" in piece:  # as in [\s\S]
+        if letter.lower() not in _WIDEST or f"\\{letter.swapcase()}" in piece:  # [\s\S] stays.
             return _LITERALS.get(match[0], match[0])
         if letter.isupper() == is_negated:
             return match[0]
@@ -69,7 +69,7 @@ def _narrowed_piece(piece: str) -> str:
 
 
 def searching(pattern: str, ascii_classes: str = "dw") -> str:
-    """A regex in Lark, for the whole texts in which the pattern is found."""
+    """Returns a Lark regex for the whole texts in which the pattern is found."""
     branches = []
     for pieces in _branches(pattern):
         start = "" if pieces[:1] == ["^"] else "(?s:.*)"

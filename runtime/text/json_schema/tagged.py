@@ -16,7 +16,7 @@ from .values import MOST_OPTIONAL, TOO_MANY_OPTIONAL, UNENFORCED, Values, string
 _CLOSER = f"\n{END_PARAMETER}\n"
 _SPANNING = ("const", "enum", "minProperties", "maxProperties", "propertyNames")
 _NOT_STRINGS = ["null", "boolean", "number", "array", "object"]
-_MOST_IN_ANY_ORDER = 64  # the bits of a parameter of llguidance's rules
+_MOST_IN_ANY_ORDER = 64  # A parameter of llguidance's rules has this many bits.
 
 
 def any_arguments(rule: str) -> str:
@@ -36,7 +36,7 @@ class TaggedArguments(Values):
             yield from self._arguments(f"{rule}_way{index}", root, contested, len(roots) == 1)
 
     def _contested(self, roots: Sequence[Shape]) -> set[str]:
-        """The arguments that are free text in only some alternatives.
+        """Returns the arguments that are free text in only some alternatives.
 
         They wait for the constants that choose one. Otherwise llguidance, which takes the longest
         lexeme, would always read them as text.
@@ -52,7 +52,7 @@ class TaggedArguments(Values):
     def _arguments(
         self, rule: str, root: Shape, contested: set[str], is_alone: bool
     ) -> Iterator[str]:
-        """Each comes at most once. A bit of the rule's parameter says that it has."""
+        """Yields rules that allow each argument once. A bit of the rule's parameter tracks it."""
         for keyword in filter(root.all, (*_SPANNING, *UNENFORCED["object"])):
             self._give_up(keyword, [self._root])
         named = (key for each in root.all("properties") for key in each)
@@ -74,7 +74,7 @@ class TaggedArguments(Values):
         yield f"{rule}: {rule}_rest::0x0\n{rule}_rest::_: {' | '.join(ways)}"
 
     def _constants(self, root: Shape) -> dict[str, set[str]]:
-        """The texts that each required argument may be, where they are listed."""
+        """Returns the texts that each required argument may be, where they are listed."""
         found = {key: self._shapes(root.property(key)) for key in root.required}
         return {
             key: {unquoted(v) for shape in shapes for v in (shape.listed or {}).values()}
@@ -83,7 +83,7 @@ class TaggedArguments(Values):
         }
 
     def _argument(self, root: Shape, key: str, known: Mapping[str, Schema], is_alone: bool) -> str:
-        """An expression for it, with its tags."""
+        """Returns an expression for one argument, with its tags."""
         if {*key} & {*"<>\n"}:
             self._give_up(f"the name {key:.40}", root.parts)
         tag = literal(f"{PARAMETER}{key}>\n")
@@ -119,7 +119,7 @@ def _all_set(bits: int) -> str:
 
 
 def _text(brackets: str = "") -> str:
-    """A terminal for a string and its closing tag. It starts with none of these brackets."""
+    """Returns a terminal for a string and its closing tag. It starts with none of the brackets."""
     start = "".join(f"\\{bracket}" for bracket in brackets)
     pattern = f"/([^{start}](?s:.*))?/" if brackets else "/(?s:.*)/"
     return f"{text_without(_CLOSER.rstrip(), pattern)} {literal(_CLOSER)}"

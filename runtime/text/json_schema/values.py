@@ -23,7 +23,7 @@ _LIMITING = re.compile(r"const|enum|required|multipleOf|pattern|format|(min|max|
 # A key has one spelling, so that no escape lets it repeat a property with another kind of value.
 _KEY = r'/([^"\\\x00-\x1f]|\\["\\bfnrt])*/'
 _UNESCAPED_KEY, _ASCII_KEY = r'/[^"\\\x00-\x1f]*/', r"/[ !#-\[\]-~]*/"
-MOST_OPTIONAL = 980  # in a row; llguidance follows 2,000 parses at once, and each takes two
+MOST_OPTIONAL = 980  # In a row. llguidance follows 2,000 parses at once, and each takes two.
 TOO_MANY_OPTIONAL = (
     f"too many optional properties follow one another (the most is {MOST_OPTIONAL // 2} at an "
     f"object's start, and {MOST_OPTIONAL} after a required one)"
@@ -43,13 +43,13 @@ class Values:
         self._outer = self._layout if outer == inner else Layout(self._rules, settings, outer)
         self._document = Document(root, is_strict and not self._layout.is_lenient)
         self._names: dict[tuple[int, ...], str] = {}
-        self._schemas: dict[str, list[Schema]] = {}  # by rule
+        self._schemas: dict[str, list[Schema]] = {}  # Each rule's schemas.
         self._layouts: dict[str, Layout] = {}
         self._unwritten: list[str] = []
         self._starts: list[str] = []
 
     def lines(self, rule: str) -> Iterator[str]:
-        """The rule of the whole value. `lark` then gives those that it refers to."""
+        """Yields the rule of the whole value. `lark` then gives those that it refers to."""
         yield f"{rule}: {self._start([self._root], self._outer)}"
 
     def lark(self) -> str:
@@ -74,7 +74,7 @@ class Values:
         return self._starts[-1]
 
     def _blame(self, name: str, productive: set[str]) -> tuple[str, str]:
-        """The innermost value that nothing fits, and why."""
+        """Returns the rule of the innermost value that nothing fits, and the reason."""
         seen, culprit = set(), name
         while name not in seen:
             seen.add(name)
@@ -106,7 +106,7 @@ class Values:
 
     def _expansions(self, schemas: Sequence[Schema], layout: Layout) -> list[Expansion]:
         found = self._shapes(schemas)
-        if any("number" in shape.types for shape in found):  # a Decimal can be a number instead
+        if any("number" in shape.types for shape in found):  # A Decimal can be a number instead.
             found = [shape for shape in found if not _is_decimal_string(shape)]
         self._document.spend(3 * len(found))
         scalars = (value for shape in found for value in self._scalars(shape))
@@ -115,7 +115,7 @@ class Values:
         return [*others, *([[self._rules.terminal(one_of(texts))]] if texts else [])]
 
     def _scalars(self, shape: Shape) -> Iterator[object]:
-        """The values that can be listed. They all become one lexeme."""
+        """Yields the values that can be listed. They all become one lexeme."""
         if shape.listed is None:
             yield from [None] * ("null" in shape.types)
             yield from [True, False] * ("boolean" in shape.types)
@@ -166,7 +166,7 @@ class Values:
             yield [self._value([{"type": kind}, *rest])]
 
     def _string(self, shape: Shape) -> str | None:
-        """A definition of the strings that fit, but for `const` and `enum`; None if none does."""
+        """Defines the strings that fit, ignoring `const` and `enum`. Returns None if none does."""
         least, most = shape.counts("Length")
         if least > most:
             return None
@@ -266,7 +266,7 @@ class Values:
     def _unnamed(
         self, shape: Shape, names: list[str], keys: list[Shape], is_bare: bool
     ) -> Iterator[Member]:
-        """The members whose keys the model makes up: one for each set of matching patterns."""
+        """Yields the members whose keys the model makes up, one for each set of patterns."""
         patterns = shape.patterns
         sizes = range(len(patterns) + 1 if len(patterns) <= 3 else 2)
         for matched in (each for size in sizes for each in combinations(patterns, size)):
@@ -303,7 +303,7 @@ def _key(names: Sequence[str], patterns: Sequence[str], matched: Sequence[str]) 
 
 
 def _escaped(text: str) -> str:
-    return spelled(text).replace("\x7f", "\\u007f")  # as llguidance spells it
+    return spelled(text).replace("\x7f", "\\u007f")  # llguidance spells DEL like this.
 
 
 def _listed(shape: Shape, texts: list[str]) -> list[str]:
@@ -311,7 +311,7 @@ def _listed(shape: Shape, texts: list[str]) -> list[str]:
 
 
 def _longest_optional_run(members: Sequence[Member]) -> int:
-    """Those at the start count twice, since they are written with and without a comma."""
+    """Measures it. A leading run counts twice, since it is written with and without commas."""
     first, *later = "".join(" " if member.is_required else "?" for member in members).split(" ")
     return max(map(len, [first * 2, *later]))
 
@@ -328,7 +328,7 @@ def _is_decimal_string(shape: Shape) -> bool:
 
 
 def _spelled_out(value: list[Any] | Keywords) -> Keywords:
-    """The schema of this one array or object."""
+    """Returns a schema that only this array or object fits."""
     if isinstance(value, list):
         items = [{"const": each} for each in value]
         return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}

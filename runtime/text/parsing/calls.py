@@ -77,7 +77,7 @@ def _with_members(cursor: Cursor, brackets: str) -> Wait[ToolCall]:
 
 
 def _in_python(cursor: Cursor) -> Wait[list[ToolCall]]:
-    """A list of calls, or one by itself."""
+    """Reads a list of calls in Python's syntax, or one call by itself."""
     if not (yield from cursor.take("[")):
         return [(yield from _with_members(cursor, "()"))]
     calls: list[ToolCall] = []
@@ -89,7 +89,7 @@ def _in_python(cursor: Cursor) -> Wait[list[ToolCall]]:
 
 
 def _json(cursor: Cursor) -> Wait[Any]:
-    """An object or a list. Only its end is found here."""
+    """Reads a JSON object or list. It finds the end, and leaves the parsing to `loads`."""
     start, depth = cursor.at, 0
     while mark := (yield from cursor.take(*'{[]}"')):
         if mark == '"':
@@ -127,7 +127,7 @@ def _tagged(cursor: Cursor, functions: Mapping[str, Function]) -> Wait[ToolCall]
 
 
 def _tagged_value(cursor: Cursor, other_keys: list[str], is_strict: bool) -> Wait[str]:
-    """A value on lines of its own may hold tags. If its closer is missing, the next tag ends it."""
+    """Reads a value up to its closing tag, or the next tag. On its own lines it may hold tags."""
     start, ends = cursor.at, [END_PARAMETER]
     if is_strict and (yield from cursor.take("\n")):  # Its grammar forgets no closer.
         ends = [f"\n{END_PARAMETER}"]

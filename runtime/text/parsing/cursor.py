@@ -19,20 +19,20 @@ class Cursor:
         self.text = ""
         self.at = 0
         self.ended = False
-        self.dropped = 0  # characters before `text`
+        self.dropped = 0  # The number of characters before `text`.
 
     @property
     def is_spent(self) -> bool:
         return self.ended and self.at == len(self.text)
 
     def drop(self, length: int) -> str:
-        """Takes text that the cursor has passed."""
+        """Removes and returns text that the cursor has passed."""
         taken, self.text = self.text[:length], self.text[length:]
         self.at, self.dropped = self.at - length, self.dropped + length
         return taken
 
     def peek(self, *markers: str) -> Wait[str]:
-        """The marker that comes next, or nothing."""
+        """Returns the marker that comes next, or an empty string."""
         for marker in markers:
             while not self.text.startswith(marker, self.at):
                 if self.ended or not marker.startswith(self.text[self.at : self.at + len(marker)]):

@@ -1,4 +1,4 @@
-"""How each family writes its thinking and its tool calls."""
+"""Describes how each model family writes its thinking and its tool calls."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from specc.runtime.text.json_schema.readings import END_PARAMETER, PARAMETER, un
 THINKING = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 CALL_ID, ARGUMENTS = "[CALL_ID]", "[ARGS]"
-CALL_ID_LENGTH = 9  # the only one that Mistral's templates take
+CALL_ID_LENGTH = 9  # Mistral's templates take no other length.
 GEMMA_CALL = "call:"
 
 # How arguments are written: {"a": "b"}, <parameter=a>b</parameter>, {a:<|"|>b<|"|>} or a="b".
@@ -24,13 +24,13 @@ class CallFormat:
     """Calls are `opener start call separator call end`, and one is `head arguments tail`."""
 
     opener: str
-    other_openers: tuple[str, ...] = ()  # that its models also write
+    other_openers: tuple[str, ...] = ()  # Its models write these too.
     start: str = ""
     head: str = '{"name": "%s", "arguments": '
     tail: str = "}"
-    separator: str | None = None  # None if an answer has one call at most
+    separator: str | None = None  # It is None if an answer has one call at most.
     end: str = ""
-    is_bare: bool = False  # an answer may be a call with no opener
+    is_bare: bool = False  # Whether an answer may be a call with no opener.
     notation: Notation = "json"
 
     @property
@@ -45,7 +45,7 @@ class CallFormat:
         return self._beginning + (self.separator or "; ").join(written) + self.end
 
     def up_to_name(self, name: str) -> str:
-        """The start of a call, which tells it from the other formats."""
+        """Returns the start of a call, which tells this format from the others."""
         return self._beginning + self.head.partition("%s")[0] + name
 
     @property
@@ -124,10 +124,10 @@ MARKERS = frozenset(
 
 @dataclass(frozen=True)
 class Thinking:
-    """How an answer may begin."""
+    """The marker with which an answer may begin its thinking."""
 
     opener: str
-    is_open: bool = False  # the prompt has written the opener
+    is_open: bool = False  # Whether the prompt has written the opener already.
 
     @property
     def closer(self) -> str:

@@ -13,7 +13,7 @@ from specc.runtime.text.json_schema.notations import GEMMA_QUOTE
 from specc.runtime.text.parsing.cursor import Cursor, Wait
 from specc.runtime.values import Json
 
-WORDS = {"True": True, "False": False, "None": None}  # Python's, which JSON spells otherwise
+WORDS = {"True": True, "False": False, "None": None}  # JSON spells these otherwise.
 _QUOTES = (GEMMA_QUOTE, '"', "'")
 _BARE_KEY = re.compile(r"""[^:=,(){}\[\]<"'\n]*""")
 _BARE_VALUE = re.compile(r"[\w.+-]*")
@@ -22,11 +22,11 @@ _ESCAPE = re.compile(r"""(?:\\u[0-9a-fA-F]{4})+|\\x[0-9a-fA-F]{2}|\\U000[0-9a-fA
 
 
 class NoCallError(ValueError):
-    """The cursor stays where that became clear."""
+    """The text is not a tool call. The cursor stays where that became clear."""
 
 
 def read_members(cursor: Cursor, closer: str, depth: int = 0) -> Wait[Json]:
-    """The keys and values up to a closing bracket, once the opening one has been passed."""
+    """Reads keys and values up to a closing bracket. The opening one has been passed."""
     members: Json = {}
     while (yield from has_more(cursor, closer, is_first=not members)):
         if quote := (yield from cursor.take(*_QUOTES)):
@@ -89,7 +89,7 @@ def _rest_of_string(cursor: Cursor, quote: str) -> Wait[str]:
 
 
 def _unescaped(escape: re.Match[str]) -> str:
-    """As in Python, an unknown one stays as it is."""
+    """Decodes an escape. As in Python, an unknown one stays as it is."""
     if escape[0][1] in "xU" and len(escape[0]) > 2:
         return chr(int(escape[0][2:], 16))
     with suppress(ValueError):
@@ -105,7 +105,7 @@ def loads(text: str) -> Any:
 
 
 def portable(value: Any) -> Any:
-    """No client could read a NaN, or half of a surrogate pair."""
+    """Refuses a NaN, or half of a surrogate pair, since no client could read them."""
     try:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError) as error:

@@ -12,7 +12,7 @@ from specc.runtime.values import Function
 
 
 class AnswerParser:
-    """White space next to thinking or a call is left out. All else is kept, in one of the three."""
+    """Sorts all of an answer into the three, except white space next to thinking or a call."""
 
     def __init__(
         self,
@@ -23,7 +23,7 @@ class AnswerParser:
     ) -> None:
         """An answer that `has_structure` is either calls or that structure, whatever it holds."""
         self.calls: list[ToolCall] = []
-        self.thinking_length = 0  # in characters, with its markers
+        self.thinking_length = 0  # It is in characters, and includes the markers.
         self._thinking = thinking
         self._format = call_format
         self._functions = {function.name: function for function in functions}
@@ -34,7 +34,8 @@ class AnswerParser:
             self._openers.append(formats.FUNCTION)
         self._text: list[str] = []
         self._reasoning: list[str] = []
-        self._flowing: list[str] | None = None  # where the text that the cursor passes belongs
+        # The list that gets the text which the cursor passes.
+        self._flowing: list[str] | None = None
         self._was_cut = False
         self._cursor = Cursor()
         self._reader = self._read()
@@ -48,7 +49,7 @@ class AnswerParser:
         return "".join(self._reasoning)
 
     def push(self, text: str, final: bool = False, was_cut: bool = False) -> Delta:
-        """An answer `was_cut` if it ran out of tokens."""
+        """Takes more text, and returns what is now certain. `was_cut` means max_tokens was hit."""
         texts, thoughts, calls = len(self._text), len(self._reasoning), len(self.calls)
         self._cursor.text += text
         self._cursor.ended, self._was_cut = final, was_cut
@@ -99,7 +100,7 @@ class AnswerParser:
         cursor.drop(cursor.at)
 
     def _read_calls(self, opener: str) -> Wait[bool]:
-        """What turns out to be no call stays behind the cursor, and so becomes text."""
+        """Reads calls, and returns whether there were any. Whatever is no call becomes text."""
         cursor = self._cursor
         start = cursor.at
         cursor.at += 0 if opener == formats.FUNCTION else len(opener)
@@ -110,7 +111,7 @@ class AnswerParser:
             if cursor.is_spent and (rest == opener or (self._was_cut and self.calls)):
                 cursor.drop(cursor.at)
             return False
-        if not opener and calls[0].name not in self._functions:  # it is an answer in JSON
+        if not opener and calls[0].name not in self._functions:  # It is only an answer in JSON.
             return False
         self.calls += calls
         cursor.drop(cursor.at)
@@ -129,7 +130,7 @@ class AnswerParser:
         return marker
 
     def _give(self, parts: list[str]) -> None:
-        """All that the cursor has passed, but for white space that a marker may yet follow."""
+        """Moves the passed text to `parts`, except white space that a marker may yet follow."""
         cursor = self._cursor
         if piece := cursor.drop(len(cursor.text[: cursor.at].rstrip())):
             parts.append(piece.lstrip() if self.calls and not parts else piece)

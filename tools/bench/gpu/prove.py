@@ -25,15 +25,15 @@ from specc.tools.command import flag, note
 from specc.tools.main import main as run
 
 _ALL_SECONDS, _STEP_SECONDS = 570, 150
-_KEPT_LINES = 60  # of a step's output
+_KEPT_LINES = 60  # The report keeps this many last lines of a step's output.
 _PACKAGES = ("torch", "tensorrt", "pycuda", "onnx", "transformers", "numpy")
 
 
 class Step(NamedTuple):
     name: str
     needs: Sequence[str]
-    arguments: Sequence[str]  # Python's
-    shows_output: bool = False  # even if it passes
+    arguments: Sequence[str]  # These follow `python` on the command line.
+    shows_output: bool = False  # Whether the report shows its output even if it passes.
 
 
 class Outcome(NamedTuple):
@@ -90,7 +90,7 @@ def _succeeds(check: Callable[[], object]) -> bool:
 
 
 def _gpus() -> list[str]:
-    """Those that torch can use, since it holds the references."""
+    """Lists the GPUs that torch can use, since the tests' references run on torch."""
     if not (_succeeds(requirements.require_driver) and importlib.util.find_spec("torch")):
         return []
     import torch
@@ -112,7 +112,7 @@ def what_is_here(gpus: int) -> dict[str, bool]:
 def run_steps(
     steps: Sequence[Step], here: Mapping[str, bool], all_seconds: float, step_seconds: float
 ) -> Iterator[Outcome]:
-    """Each in a process of its own, since a fault of CUDA spoils all that follows it."""
+    """Runs each step in a process of its own, since a CUDA fault spoils all that follows it."""
     deadline = monotonic() + all_seconds
     for step in steps:
         if missing := [need for need in step.needs if not here[need]]:
@@ -155,7 +155,7 @@ def format_report(machine: Sequence[str], outcomes: Sequence[Outcome]) -> str:
     lines += [f"| {own.step.name} | {own.verdict} | {own.seconds:.0f} |" for own in outcomes]
     for step, verdict, _, output in outcomes:
         if output and (step.shows_output or verdict != "passed"):
-            # Indented, so that no output can end its own block.
+            # The block is indented, so that no output can end it early.
             lines += ["", f"**{step.name}**", "", *(f"    {line}" for line in output.splitlines())]
     return "\n".join(lines).replace(f"{Path.home()}{os.sep}", f"~{os.sep}") + "\n"
 

@@ -24,7 +24,7 @@ from specc.models.rope import read_rope
 
 VOCAB_SIZE = 32_000
 _SHARED_WIDTH = 768
-_DISTURBANCE = 0.15  # of a token's embedding, by all the layers together
+_DISTURBANCE = 0.15  # All layers together change a token's embedding by this share.
 _LOGIT_SPREAD = 5.0
 
 _llama = partial(

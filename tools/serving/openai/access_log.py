@@ -1,4 +1,4 @@
-"""A line on stderr for each request, without its text."""
+"""Logs a line on stderr for each request, without its text."""
 
 import os
 import queue
@@ -10,13 +10,13 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-USAGE = "specc.usage"  # in a request's scope: a function that gives its counts of tokens
-_BACKLOG = 4096  # lines
+USAGE = "specc.usage"  # The ASGI scope's key for a function that gives the token counts.
+_BACKLOG = 4096  # This many lines can wait to be written.
 _STDERR = 2
 
 
 class AccessLog:
-    """A thread writes, and drops lines while nobody reads them, so a full pipe stops no request."""
+    """Logs on its own thread, and drops lines when behind, so a full pipe stops no request."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -39,7 +39,7 @@ class AccessLog:
                     self._lines.put_nowait(_line(scope, status, time.perf_counter() - start))
 
     def _write_all(self) -> None:
-        with suppress(OSError):  # stderr is closed
+        with suppress(OSError):  # stderr has been closed.
             while True:
                 os.write(_STDERR, self._lines.get().encode())
 

@@ -26,7 +26,8 @@ ListOf = Annotated[list[Item], Field(fail_fast=True)]
 class Object(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
     idle: ClassVar[Mapping[str, Sequence[Any]]] = {}
-    labels: ClassVar[Sequence[str]] = ()  # fields that ask for nothing at any value
+    # These fields are accepted and ignored, whatever their value.
+    labels: ClassVar[Sequence[str]] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -65,9 +66,9 @@ class Body(Object):
 
 
 def _has_too_many_values(content: bytes) -> bool:
-    """Without parsing, since a parsed value can take a hundred times its bytes."""
+    """Counts values without parsing, since a parsed value can take a hundred times its bytes."""
     unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
-    if unescaped.count(b'"') > 4 * MAX_BODY_VALUES:  # a value may be a string, and have a name
+    if unescaped.count(b'"') > 4 * MAX_BODY_VALUES:  # A named string has four quotes.
         return True
     outside_strings = b"".join(unescaped.split(b'"')[::2])
     return sum(map(outside_strings.count, b",[{")) > MAX_BODY_VALUES

@@ -10,13 +10,13 @@ from specc.runtime.limits import IDLE_SECONDS
 
 def guarded_protocol(limit: int) -> type[asyncio.Protocol]:
     class Connection(H11Protocol):
-        # The longest without an answer first.
+        # The connection that has gone longest without an answer comes first.
         open: ClassVar[dict["Connection", asyncio.TimerHandle]] = {}
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
             self._start_waiting()
-            if len(self.open) > limit:  # at worst it is this one
+            if len(self.open) > limit:  # At worst, this new connection is dropped.
                 next(each for each in self.open if each.waits_for_its_client)._drop()
 
         def connection_lost(self, error: Exception | None) -> None:
@@ -37,13 +37,13 @@ def guarded_protocol(limit: int) -> type[asyncio.Protocol]:
             return self.is_idle or self.cycle.more_body or self.flow.write_paused
 
         def _start_waiting(self) -> None:
-            """A request's head must be whole in time, however it trickles in."""
+            """Sets the deadline for the next request's headers, however slowly they trickle in."""
             self._forget()
             self.open[self] = self.loop.call_later(IDLE_SECONDS, self._close_if_idle)
 
         def _close_if_idle(self) -> None:
             if self.is_idle:
-                self.transport.close()  # once the last answer has been read
+                self.transport.close()  # It closes once the last answer has been read.
 
         def _drop(self) -> None:
             self._forget()

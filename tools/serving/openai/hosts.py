@@ -19,7 +19,7 @@ _HOST = re.compile(r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[\w.-]+?)\.?)(?::[
 
 
 def allowed_hosts(given: Sequence[str], host: str, address: str) -> list[str]:
-    """From --allow-host and --host. Other machines know a server by names that it cannot guess."""
+    """Returns the names to answer to. Off loopback the default is any, since they are unknown."""
     if "*" in given or not (given or _is_loopback(address)):
         return ["*"]
     if wrong := [name for name in given if not _name_in(name)]:
@@ -48,7 +48,7 @@ class KnownHosts:
 
 
 def _name_in(host: str) -> str:
-    """Without its port. It is empty if the host is malformed."""
+    """Returns the host's name without its port, or an empty string if it is malformed."""
     found = _HOST.fullmatch(host.lower())
     return (found["address"] or found["name"]) if found else ""
 

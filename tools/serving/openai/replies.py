@@ -1,4 +1,4 @@
-"""A request's updates in OpenAI's forms: whole, or as chunks."""
+"""Formats a request's updates as OpenAI's replies, whole or in chunks."""
 
 import json
 import secrets
@@ -16,7 +16,7 @@ from specc.runtime.text.vocabulary import Vocabulary
 from specc.runtime.values import Json
 from specc.tools.serving.openai.requests import Generating
 
-_LEAST_LOGPROB = -9999.0  # as at OpenAI, since JSON has no infinity
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity, so OpenAI uses this.
 
 
 class Reply:
@@ -34,9 +34,9 @@ class Reply:
         self._body = body
         self._options = request.options
         self._prompts = [prompt.tokens for prompt in request.prompts]
-        self._counts: Counter[int] = Counter()  # each choice's tokens so far, once it has begun
+        self._counts: Counter[int] = Counter()  # Each begun choice's count of tokens.
         self._calls: Counter[int] = Counter()
-        self._with_text: set[int] = set()  # the choices that have had a token of text
+        self._with_text: set[int] = set()  # The choices that have had a token of text.
 
     def whole(self, updates: Sequence[StreamUpdate]) -> Json:
         raise NotImplementedError
@@ -54,7 +54,7 @@ class Reply:
         yield _event({"error": error})
 
     def usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
+        """Returns the token counts. A prompt counts once, however many choices it has."""
         n, results = self._body.n, self.results
         prompt, completion = sum(map(len, self._prompts)), self._counts.total()
         cached = sum(result.stats.cached_tokens for i, result in results.items() if i % n == 0)
@@ -124,7 +124,7 @@ class ChatReply(_ChoicesReply):
     def _text(self, update: StreamUpdate, streamed: bool) -> Json:
         message: Json = {} if update.index in self._counts else {"role": "assistant"}
         message["content"] = update.text or (None if update.tool_calls else "")
-        if update.reasoning:  # clients differ in the name that they read
+        if update.reasoning:  # Clients differ in the name that they read.
             message |= dict.fromkeys(("reasoning_content", "reasoning"), update.reasoning)
         if update.tool_calls:
             message["tool_calls"] = [
@@ -164,7 +164,7 @@ class CompletionReply(_ChoicesReply):
         return {"text": echo + update.text}
 
     def _logprobs(self, update: StreamUpdate) -> Json:
-        """Nothing predicts the first token of a prompt, so it has nulls."""
+        """Lists the tokens' logprobs. An echoed prompt's first token has nulls."""
         prompt = update.index // self._body.n
         echo, entries = self._echoes[prompt], update.logprobs
         *starts, end = accumulate(map(len, echo), initial=0)
@@ -172,7 +172,7 @@ class CompletionReply(_ChoicesReply):
         if echo and update.index not in self._counts:
             first, offsets = self._prompts[prompt][:1], [*starts, *offsets]
             entries = [*update.prompt_logprobs, *entries]
-        if echo and update.result:  # a harness asks for one token, and drops the last entry
+        if echo and update.result:  # lm-eval asks for one token, and drops the last entry.
             entries = [*entries, *update.end_logprobs]
             offsets += [end + len(update.result.text) for _ in update.end_logprobs]
         nulls: list[Any] = [None for _ in first]
@@ -184,7 +184,7 @@ class CompletionReply(_ChoicesReply):
         }
 
     def _spelled(self, tokens: Sequence[int], given: object) -> list[str]:
-        """Each token's text. Control tokens show, but for a start token that a text was given."""
+        """Returns each token's text. Control tokens show, except a start token that specc added."""
         detokenizer, controls = Detokenizer(self._vocabulary), self._vocabulary.controls
         pieces = ["".join(detokenizer.push(token)) + controls.get(token, "") for token in tokens]
         if isinstance(given, str) and tokens[0] in controls and not given.startswith(pieces[0]):
@@ -192,7 +192,7 @@ class CompletionReply(_ChoicesReply):
         return pieces
 
     def _top(self, entry: TokenLogprobs) -> dict[str, float]:
-        """The chosen token is always among them. Two tokens may have the same bytes."""
+        """Names the top tokens and the chosen one. Of two with equal bytes, one goes by its id."""
         logprobs = dict(zip(entry.top_token_ids, entry.top_logprobs, strict=True))
         logprobs[entry.token_id] = entry.logprob
         owners = {self._name(token): token for token in (*reversed(logprobs), entry.token_id)}
@@ -206,7 +206,7 @@ class CompletionReply(_ChoicesReply):
         spelling = self._vocabulary.bytes_of(token)
         try:
             return spelling.decode()
-        except UnicodeDecodeError:  # OpenAI's form for a part of a character
+        except UnicodeDecodeError:  # This is OpenAI's form for part of a character.
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 

@@ -16,9 +16,9 @@ from specc.tools.serving.openai.bodies import ApiError, Body, Echoed, ListOf, Ob
 
 Model = TypeVar("Model", bound=type[Object])
 
-# These options are no fields of a body: the route or the server's flags set them.
+# These options get no field here, since the route or the server's flags set them.
 _SET_ELSEWHERE = ("raw", "logprobs", "prompt_logprobs", "tool_format")
-_TEMPERATURE, _COMPLETION_TOKENS = 1.0, 16  # OpenAI's defaults
+_TEMPERATURE, _COMPLETION_TOKENS = 1.0, 16  # These are OpenAI's defaults.
 _VLLM_IDLE: dict[str, list[Any]] = {
     "priority": [0],
     "skip_special_tokens": [True],
@@ -27,7 +27,7 @@ _VLLM_IDLE: dict[str, list[Any]] = {
 
 
 def _with_options(needs_chat: bool) -> Callable[[Model], Model]:
-    """Gives a body a field for each such option that it does not declare in a form of its own."""
+    """Adds a field for each chat option, or each other option, that the body does not declare."""
 
     def extend(body: Model) -> Model:
         added: dict[str, Any] = {
@@ -43,8 +43,8 @@ def _with_options(needs_chat: bool) -> Callable[[Model], Model]:
 class _StreamOptions(Object):
     labels = ("include_obfuscation",)
     include_usage: bool = False
-    continuous_usage_stats: bool = False  # vLLM's
-    include_drafting: bool = False  # specc's own
+    continuous_usage_stats: bool = False  # This field is vLLM's.
+    include_drafting: bool = False  # This field is specc's own.
 
 
 class TextPart(Echoed):

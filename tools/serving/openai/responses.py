@@ -58,7 +58,7 @@ class _Text(Object):
 
 
 class _Effort(Object):
-    labels = ("summary", "generate_summary")  # the thinking itself is returned
+    labels = ("summary", "generate_summary")  # The whole thinking is returned instead.
     effort: str | None = None
 
 
@@ -103,7 +103,7 @@ class ResponsesBody(Generating, Templated):
 
 
 def _add(chat: list[Json], item: _Item) -> None:
-    """Thinking, text and calls that stand together are one turn of the assistant."""
+    """Adds an item to the chat. Adjacent thinking, text and calls make one assistant turn."""
     match item:
         case _CallOutput():
             chat.append(
@@ -125,11 +125,11 @@ def _add(chat: list[Json], item: _Item) -> None:
 
 
 class _Kind(NamedTuple):
-    """Of an item that holds text."""
+    """The fixed fields of an output item that holds text, of its part, and of its text's events."""
 
     item: Json
     part: Json
-    events: Json  # further fields of its text's events
+    events: Json
 
 
 _MESSAGE = _Kind(
@@ -141,15 +141,15 @@ _THINKING = _Kind({"type": "reasoning", "summary": []}, {"type": "reasoning_text
 
 
 class ResponsesReply(Reply):
-    """A whole response is what its stream would have built."""
+    """Emits the Responses API's events. A whole response is what its stream would have built."""
 
     id_prefix = "resp_"
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._output: list[Json] = []  # the finished items
+        self._output: list[Json] = []  # These are the finished items.
         self._open: _Kind | None = None
-        self._pieces: list[str] = []  # of the open item
+        self._pieces: list[str] = []  # This is the open item's text so far.
         self._numbers = count()
 
     def whole(self, updates: Sequence[StreamUpdate]) -> Json:
@@ -257,5 +257,5 @@ class ResponsesReply(Reply):
             name.replace("prompt", "input").replace("completion", "output"): value
             for name, value in self.usage().items()
         }
-        usage["input_tokens_details"]["cache_write_tokens"] = 0  # OpenAI counts those that it bills
+        usage["input_tokens_details"]["cache_write_tokens"] = 0  # OpenAI counts only billed writes.
         return usage

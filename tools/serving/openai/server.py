@@ -16,10 +16,10 @@ from specc.tools.serving.openai.connections import guarded_protocol
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Apart from `run`, so that a busy port is refused before the model loads."""
+    """Opens the port. Call it early, so that a busy port is refused before the model loads."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        if not host:  # which would mean every interface
+        if not host:  # An empty host would mean every interface.
             raise OSError("the host is empty")
         listener = socket.create_server((host, port), family=family)
     except (OSError, TypeError) as error:
@@ -38,7 +38,7 @@ def url_of(listener: socket.socket) -> str:
 
 class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if self.should_exit and sig == signal.SIGINT:  # uvicorn would print a traceback a request
+        if self.should_exit and sig == signal.SIGINT:  # uvicorn would print many tracebacks.
             os.write(2, b"specc: interrupted\n")
             os._exit(128 + sig)
         super().handle_exit(sig, frame)
@@ -59,6 +59,6 @@ def server_for(app: FastAPI) -> uvicorn.Server:
 
 
 def run(app: FastAPI, listener: socket.socket) -> None:
-    """Until SIGTERM or Ctrl-C, and then until the requests that it has taken are answered."""
-    with suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has finished
+    """Serves until SIGTERM or Ctrl-C, and then finishes the requests that it has taken."""
+    with suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has finished.
         server_for(app).run([listener])

@@ -15,7 +15,7 @@ from specc.runtime.streams import poster
 
 
 class Updates:
-    """Making it submits the request, on any thread. Read it inside `while_connected`."""
+    """Submits a request, from any thread, and yields its updates inside `while_connected`."""
 
     def __init__(
         self, runtime: RuntimeClient, request: GenerationRequest, loop: asyncio.AbstractEventLoop

@@ -8,7 +8,7 @@ from importlib.resources import files
 
 @cache
 def chat_page() -> tuple[str, dict[str, str]]:
-    """Its HTML, and its headers."""
+    """Returns the page's HTML and its headers."""
     style, script = _read("chat.css"), _read("markdown.js") + _read("chat.js")
     content = _read("index.html").replace("<style></style>", f"<style>{style}</style>")
     content = content.replace("<script></script>", f"<script>{script}</script>")

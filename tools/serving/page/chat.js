@@ -1,14 +1,14 @@
 // The conversation, and the streams that fill it.
 
 const $ = (id) => document.getElementById(id);
-const turns = [];  // each has its question, its place on the page, and the answer that counts
-let running = null;  // the AbortController of the turn that is being answered
+const turns = [];  // Each has its question, its place on the page, and the answer that counts.
+let running = null;  // The AbortController of the turn that is being answered.
 
 // One answer, with its speed and who drafted each part.
 class Lane {
   text = "";
   steps = 0;
-  tokens = [];  // each has its `offset` in code points, as the server counts, and its `drafter`
+  tokens = [];  // Each has its `drafter`, and its `offset` in code points, as the server counts.
 
   constructor(parent, title) {
     const lane = add(parent, "section", { className: "lane" });
@@ -18,7 +18,7 @@ class Lane {
     this.legend = add(lane, "p", { className: "legend" });
   }
 
-  // From the first token on, so that the prompt's time does not count.
+  // The speed counts from the first token on, so it leaves out the prefill.
   get rate() {
     const seconds = (this.lastTime - this.first?.time) / 1000;
     return seconds > 0 ? (this.tokens.length - this.first.tokens) / seconds : 0;
@@ -54,7 +54,8 @@ class Lane {
   drawFigures() {
     const parts = [`${this.tokens.length} tokens`], counts = new Map();
     if (this.rate) parts.push(`${this.rate.toFixed(1)} tokens/s`);
-    const written = this.tokens.length + (this.ending === "stop" ? 1 : 0);  // with the end token
+    // The end token counts too.
+    const written = this.tokens.length + (this.ending === "stop" ? 1 : 0);
     if (this.steps) parts.push(`${(written / this.steps).toFixed(2)} tokens a step`);
     if (this.ending === "length") parts.push("cut off at the limit");
     if (this.ending === "stopped") parts.push("stopped");
@@ -129,7 +130,7 @@ function requestFor(last) {
     cache_salt: salt,
     stream: true,
     stream_options: { include_drafting: true },
-    split_reasoning: false,  // or the offsets would not be those of the text
+    split_reasoning: false,  // The offsets would otherwise not be those of the text.
   };
 }
 
@@ -164,7 +165,8 @@ async function answer(turn) {
 
 function setRunning(controller) {
   running = controller;
-  if (document.activeElement?.form === $("composer")) $("message").focus();  // a button is about to go
+  // The button is about to go.
+  if (document.activeElement?.form === $("composer")) $("message").focus();
   $("send").hidden = Boolean(running);
   $("stop").hidden = !running;
   $("retry").disabled = Boolean(running) || !turns.length;

@@ -1,4 +1,4 @@
-"""One request and its responses, in the tensors of Triton's vLLM backend."""
+"""Reads a request and writes its responses, in the tensors of Triton's vLLM backend."""
 
 import json
 from collections.abc import Mapping
