@@ -24,7 +24,7 @@ class Member(NamedTuple):
 
 
 class Layout:
-    """Defaults to json.dumps' spacing. Free white space costs tokens, and a model can loop in it."""
+    """Defaults to json.dumps' spacing, since free white space costs tokens and invites loops."""
 
     def __init__(self, rules: Rules, settings: Any, notation: Notation) -> None:
         if not isinstance(settings, dict):
