@@ -233,6 +233,10 @@ class Decoder(nn.Module):
         """Returns the first layer's input, the rows' rotations, and each layer's own input."""
         if (hidden := inputs.get("hidden_in")) is None:
             hidden = ops.embedding(inputs["input_ids"], self.embedding)  # [T, hidden]
+            if (given := inputs.get("embeddings")) is not None:  # An id of 0 keeps the token's own.
+                ids = inputs["embedding_ids"]
+                table = torch.cat([hidden[:1], given.to(hidden.dtype)])
+                hidden = torch.where(ids[:, None] > 0, functional.embedding(ids, table), hidden)
             if self.positions is not None:
                 hidden = torch.add(hidden, self.positions(inputs["positions"]))
         rotaries = self.rotaries(inputs["positions"])

@@ -86,6 +86,16 @@ struct Growth {
   int32_t depth, first, parents, children, width;
 };
 
+// Copies `rows` rows. If the source is the destination, they are copied one after the other.
+struct RowCopy {
+  const float* source;
+  float* destination;
+  // Each gives the i-th row's number at [i * index_stride], or is null if that number is i.
+  const int32_t *source_rows, *destination_rows;
+  int32_t index_stride, rows, width;
+  int32_t limit;  // A row is skipped if its number is negative, or at least this.
+};
+
 // Needs the sizes only.
 SPECC_EXPORT const char* specc_check_attention(const TreeAttention* call);
 SPECC_EXPORT size_t specc_workspace_bytes();
@@ -96,6 +106,7 @@ SPECC_EXPORT const char* specc_tree_attention(const TreeAttention* call, void* s
 SPECC_EXPORT const char* specc_top_k(const Logits* logits, const Draws* draws, int k,
                                      Candidate* best, void* stream);
 SPECC_EXPORT const char* specc_grow(const Growth* call, void* stream);
+SPECC_EXPORT const char* specc_copy_rows(const RowCopy* call, void* stream);
 // floats[rows, size]
 SPECC_EXPORT const char* specc_widen(const Logits* logits, float* floats, void* stream);
 

@@ -23,8 +23,8 @@ Sizes = Mapping[str, int]  # It gives each named dimension a value.
 # An index comes from the batch. Hidden states pass from one pipeline stage to the next.
 INDEX, HIDDEN, LOGITS, KV_PAGES = "index", "hidden", "logits", "kv_pages"
 RECURRENT = "recurrent"
-# Features pass through the host, in float32, on their way from the target to a draft head.
-FEATURES = "features"
+FEATURES = "features"  # Features go from the target to a draft head, and are always float32.
+EMBEDDINGS = "embeddings"  # A request may give these in place of some of its tokens.
 FEATURES_IN, FEATURES_OUT, FEATURE_PAGES = "features_in", "features_out", "feature_pages"
 # Windowed layers have their own page pool, and so their own copy of each input that names pages.
 WINDOW, POOL_INDICES = "window_", ("slots", "page_table", "moves")
@@ -102,7 +102,8 @@ class Contract:
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
     states: Mapping[str, StateSpec]
-    host_states: Mapping[str, TensorSpec] = field(default_factory=dict)  # The runtime keeps these.
+    # The engine updates these itself, outside the graph. On a GPU they lie in the GPU's memory.
+    host_states: Mapping[str, TensorSpec] = field(default_factory=dict)
     borrowed: Mapping[str, StateSpec] = field(default_factory=dict)  # It reads the target's.
 
     @classmethod
@@ -133,13 +134,13 @@ class Contract:
 
     @cached_property
     def batch_inputs(self) -> dict[str, TensorSpec]:
-        return {name: spec for name, spec in self.inputs.items() if spec.kind != HIDDEN}
+        """The inputs that a batch brings. The others are already in an engine's memory."""
+        return {n: s for n, s in self.inputs.items() if s.kind != HIDDEN and n != FEATURES_IN}
 
     @cached_property
-    def host_features(self) -> TensorSpec | None:
-        """The output that the runtime reads back, if there is one."""
-        spec = self.outputs.get(FEATURES_OUT)
-        return spec if spec and spec.kind == FEATURES else None
+    def head_output(self) -> TensorSpec | None:
+        """What a draft head's node gives its children, if anything."""
+        return self.outputs[FEATURES_OUT] if "parent_hidden" in self.inputs else None
 
     def of_kind(self, kind: str) -> dict[str, TensorSpec]:
         named = {**self.graph_inputs, **self.outputs}
@@ -149,8 +150,8 @@ class Contract:
         """Returns the name of each layer's state of this kind."""
         return {state.layer: name for name, state in self.all_states.items() if state.kind == kind}
 
-    def state_bytes(self, pages: int, with_host: bool = True) -> int:
-        states = {**self.states, **(self.host_states if with_host else {})}
+    def state_bytes(self, pages: int) -> int:
+        states = {**self.states, **self.host_states}
         return sum(state.nbytes(state_sizes(pages)) for state in states.values())
 
 
@@ -226,6 +227,12 @@ def _recurrent_states(spec: ConvSpec | DeltaSpec, layer: int) -> dict[str, State
         )
         for name, shape in shapes.items()
     }
+
+
+def embedding_inputs(hidden_size: int) -> dict[str, TensorSpec]:
+    """Returns the inputs that a graph needs if requests are to give it embeddings."""
+    vectors = TensorSpec(EMBEDDINGS, "float32", ["embedding_rows", hidden_size])
+    return {EMBEDDINGS: vectors, "embedding_ids": TensorSpec(INDEX, "int32", ["rows"])}
 
 
 def with_features(contract: Contract, hidden_size: int, earlier: int, own: int) -> Contract:

@@ -22,8 +22,15 @@ NO_FEATURES: Features = np.empty((0, 0), np.float32)
 class HeadRows(NamedTuple):
     """A draft head's inputs, besides its tokens."""
 
-    features: Features  # The target's features, for the segment's first rows.
+    feature_slots: Sequence[int]  # Where the target's features lie, for the segment's first rows.
     parent_hidden: Features  # One row for each token. For a block drafter it has no columns.
+
+
+class Embeddings(NamedTuple):
+    """Vectors that replace the embeddings of the tokens from `position` on, such as a picture's."""
+
+    position: int
+    vectors: Features  # [tokens, hidden size]
 
 
 NONE = -1  # A state update has no row, or no entry.
@@ -40,10 +47,10 @@ class StateUpdate(NamedTuple):
 
 
 class Level(NamedTuple):
-    """One level of a draft tree. Each parent proposes `children`; the likeliest `nodes` stay."""
+    """One level of a draft tree that the engine grows."""
 
-    children: int
-    nodes: int
+    children: int  # Each parent proposes this many tokens.
+    nodes: int  # This many of all those tokens are kept, the likeliest first.
 
 
 TreePlan = tuple[Level, ...]
@@ -84,6 +91,7 @@ class Segment:
     scored: int  # This many rows at the end get logits.
     window: Placement | None = None
     head: HeadRows | None = None
+    embeddings: Sequence[Embeddings] = ()  # Their positions count from the segment's first row.
     updates: Sequence[StateUpdate] = ()
     plan: TreePlan | None = (
         None  # If the engine grows the tree itself: the levels below the last row.
@@ -108,8 +116,11 @@ class Batch:
     window_page_table: Indices | None = None
     window_moves: Indices | None = None
     updates: Indices | None = None
-    # A draft head's inputs. An id is a row's index in `features_in` or `logit_rows` plus 1, or 0.
-    features_in: Features | None = None
+    # A row's id is its index in `embeddings`, `feature_slots` or `logit_rows` plus 1, or else 0.
+    embeddings: Features | None = None
+    embedding_ids: Indices | None = None
+    # These are for a draft head. Its engine gathers `features_in` from the target's slots.
+    feature_slots: Indices | None = None
     parent_hidden: Features | None = None
     feature_ids: Indices | None = None
     scored_ids: Indices | None = None
@@ -122,7 +133,8 @@ class Batch:
         return self.index(name.removeprefix(WINDOW)) if own is None else own
 
     @classmethod
-    def pack(cls, segments: Sequence[Segment]) -> "Batch":
+    def pack(cls, segments: Sequence[Segment], embedding_size: int = 0) -> "Batch":
+        """Packs segments end to end. `embedding_size` is 0 unless the engine takes embeddings."""
         masks = [mask for s in segments for mask in s.masks]
         words = -(-max(masks).bit_length() // 32)
         mask_bytes = b"".join(mask.to_bytes(4 * words, "little") for mask in masks)
@@ -142,6 +154,7 @@ class Batch:
             **_pool_indices(segments, ""),
             **(_pool_indices(windows, WINDOW) if windows else {}),
             **(_head_inputs(segments, scored) if segments[0].head else {}),
+            **(_embedding_inputs(segments, ends, embedding_size) if embedding_size else {}),
         )
 
 
@@ -162,20 +175,33 @@ def _updates(segments: Sequence[Segment], ends: Sequence[int]) -> Indices:
 
 def _head_inputs(segments: Sequence[Segment], scored: Sequence[range]) -> dict[str, Any]:
     heads = [s.head for s in segments if s.head]
-    starts = [0, *(rows.stop for rows in scored)]
-    fed = [range(at, at + len(head.features)) for at, head in zip(starts, heads, strict=False)]
-
-    def ids(chosen: Sequence[range]) -> Indices:
-        rows, numbered = [*chain(*chosen)], np.zeros(starts[-1], np.int32)
-        numbered[rows] = range(1, len(rows) + 1)
-        return numbered
-
+    *starts, rows = 0, *(own.stop for own in scored)
+    fed = [range(at, at + len(head.feature_slots)) for at, head in zip(starts, heads, strict=True)]
     return {
-        "features_in": np.concatenate([head.features for head in heads]),
+        "feature_slots": _indices([slot for head in heads for slot in head.feature_slots]),
         "parent_hidden": np.concatenate([head.parent_hidden for head in heads]),
-        "feature_ids": ids(fed),
-        "scored_ids": ids(scored),
+        "feature_ids": _ids(fed, rows),
+        "scored_ids": _ids(scored, rows),
     }
+
+
+def _embedding_inputs(segments: Sequence[Segment], ends: list[int], size: int) -> dict[str, Any]:
+    spans = [
+        (end - len(segment.tokens) + position, vectors)
+        for segment, end in zip(segments, ends, strict=True)
+        for position, vectors in segment.embeddings
+    ]
+    return {
+        "embeddings": np.concatenate([np.empty((0, size), np.float32), *(v for _, v in spans)]),
+        "embedding_ids": _ids([range(at, at + len(vectors)) for at, vectors in spans], ends[-1]),
+    }
+
+
+def _ids(chosen: Sequence[range], rows: int) -> Indices:
+    """Numbers the chosen rows from 1, and gives the others 0."""
+    numbered, ids = [*chain(*chosen)], np.zeros(rows, np.int32)
+    ids[numbered] = range(1, len(numbered) + 1)
+    return ids
 
 
 def _pool_indices(segments: Sequence[Segment | Placement], pool: str) -> dict[str, Any]:
@@ -213,15 +239,15 @@ class Scores(Protocol):
         """Returns one row's logits."""
 
     def features(self) -> Features:
-        """Returns the call's `features_out`, if the model's contract has that output."""
+        """Returns a draft head's `features_out`. A target's go to its feature pages instead."""
 
     def drawn(self, index: int) -> int:
         """Returns the token that the engine sampled from a row that had a draw."""
-        raise TypeError("only a DeviceSampler draws")
+        raise TypeError("only a DeviceSampler samples tokens")
 
     def grown(self, index: int) -> Grown:
         """Returns the tree that the engine grew below a row. Such a call gives nothing else."""
-        raise TypeError("only a DeviceSampler grows")
+        raise TypeError("only a DeviceSampler grows trees")
 
 
 def best_token(logits: Logits) -> int:
@@ -260,11 +286,10 @@ class Pipeline(Engine, Protocol):
 class DeviceSampler(Engine, Protocol):
     """An engine that can sample tokens and grow draft trees, so that no logits reach the host."""
 
-    draws: bool
-    grows: bool
+    draws: bool  # Whether it can sample from this model's vocabulary.
+    grows: bool  # Whether it can also grow this model's trees.
 
 
 @runtime_checkable
-class Borrower(Engine, Protocol):
-    def borrow(self, lender: Any) -> None:
-        """Binds the contract's borrowed states to those of an engine of the same back end."""
+class Embedder(Engine, Protocol):
+    takes_embeddings: bool  # Whether a batch may give it `embeddings` in place of tokens.

@@ -50,14 +50,10 @@ class Needs:
     cache: CacheOptions = UNSHARED
     budget: int | None = None
     tokenizer_bytes: int = 0
-    on_gpu: bool = False
     is_rank: bool = False  # Whether the process is one of a distributed bundle's ranks.
 
     def cache_bytes(self, cache: CacheOptions) -> int:
-        return sum(
-            model.contract.state_bytes(cache.pages(model.context_length), not self.on_gpu)
-            for model in self.models
-        )
+        return sum(m.contract.state_bytes(cache.pages(m.context_length)) for m in self.models)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a pass costs on this machine, learnt from the passes that run anyway."""
+"""Learns what a forward pass costs on this machine, from the passes that run anyway."""
 
 from math import exp, log, pow
 from typing import NamedTuple

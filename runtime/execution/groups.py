@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from specc.runtime.engines.base import Placement
-from specc.runtime.execution.features import FeaturePages
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import pages_for
@@ -84,7 +83,7 @@ class _BlockTable(CacheGroup):
             self.pool.release(self.pages.pop())
 
     def release(self) -> None:
-        for page in reversed(self.pages[self._first :]):  # so that a prefix is evicted from its end
+        for page in reversed(self.pages[self._first :]):  # Eviction then starts at the end.
             self.pool.release(page)
 
     def _grow(self, entries: int) -> None:
@@ -174,13 +173,22 @@ def _paired(page_hash: bytes, full_page: int) -> bytes:
 
 
 class TargetFeatures(CacheGroup):
-    """Features lie in the full-attention slots, so they are shared and freed with those pages."""
+    """Features lie in the full-attention slots, so they are shared and freed with those pages.
 
-    def __init__(self, store: FeaturePages, full: FullAttention) -> None:
-        self._store = store
+    The target's next pass moves the accepted ones, but a draft head reads them before that.
+    """
+
+    def __init__(self, full: FullAttention) -> None:
         self._full = full
+        self._sources: dict[int, int] = {}  # For each pending move's destination, its source.
+
+    def slots(self, entries: Iterable[int]) -> list[int]:
+        """Returns where these committed entries' features lie now."""
+        return [self._sources.get(slot, slot) for slot in self._full.slots(entries)]
+
+    def extend(self, entries: range, parents: Sequence[int], certain: int) -> SegmentFields:
+        self._sources = {}
+        return {}
 
     def commit(self, prefix_len: int, path: Sequence[int]) -> None:
-        """Moves them at once, because a draft head reads them before the target's next pass."""
-        if path and self._full.moves:
-            self._store.move(self._full.moves)
+        self._sources = {destination: source for source, destination in self._full.moves}

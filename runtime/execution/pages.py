@@ -4,7 +4,6 @@ import heapq
 from collections import Counter, OrderedDict
 
 from specc.runtime.bundle.contract import RecurrentRoom
-from specc.runtime.execution.features import FeaturePages
 from specc.runtime.limits import MAX_SEQUENCES
 
 
@@ -21,7 +20,7 @@ class PagePool:
         window: int = 0,
         recurrent: bool = False,
         max_sequences: int = MAX_SEQUENCES,
-        features: FeaturePages | None = None,
+        features: bool = False,
     ) -> None:
         """If `max_cached` is 0, no page is ever shared."""
         self.pages = pages
@@ -29,7 +28,7 @@ class PagePool:
         self.window_pool = PagePool(pages, max_cached) if window else None
         self.state_pools = StatePools(pages, max_cached > 0) if recurrent else None
         self.max_sequences: int = self.state_pools.own.pages if self.state_pools else max_sequences
-        self.features = features
+        self.features = features  # Whether the engine keeps features for draft heads.
         self.peak = 0  # The most pages that were ever in use or cached.
         self.by_hash: dict[bytes, int] = {}
         self._max_cached = max_cached

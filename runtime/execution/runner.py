@@ -13,15 +13,15 @@ from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import Backend
 from specc.runtime.engines.base import (
     Batch,
-    Borrower,
     DeviceSampler,
+    Embedder,
     Engine,
     Pipeline,
     Scores,
     Segment,
 )
+from specc.runtime.engines.features import Borrower, Lender
 from specc.runtime.execution.costs import costs_of
-from specc.runtime.execution.features import FeaturePages
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import MAX_TREE_NODES, PREFIX_CACHE_TOKENS, SMALL_CALLS, CallLimits
@@ -36,7 +36,6 @@ class Runner:
         cache: CacheOptions = UNSHARED,
         limits: CallLimits = SMALL_CALLS,
         is_streamed: bool = False,
-        features: FeaturePages | None = None,
         host_tensors: Mapping[str, NDArray[Any]] | None = None,
     ) -> None:
         self.model = model
@@ -47,7 +46,8 @@ class Runner:
         window = model.architecture.pooled_window
         recurrent = model.architecture.recurrent
         pages = cache.pages(model.context_length)
-        self.pool = PagePool(pages, kept, window, recurrent, limits.sequences, features)
+        self.features = engine.features if isinstance(engine, Lender) else None
+        self.pool = PagePool(pages, kept, window, recurrent, limits.sequences, bool(self.features))
         self.context_length = min(model.context_length, cache.tokens or model.context_length)
         self.prefix_sharing = cache.prefix_sharing
         self.tree_nodes = cache.tree_nodes  # The most nodes in one request's tree.
@@ -59,7 +59,8 @@ class Runner:
         self.costs = costs_of(model)
         self.passes = 0
         self.is_streamed = is_streamed  # Whether a pass loads layers that do not fit in memory.
-        self.features = features  # Only a target with draft heads has them.
+        takes_embeddings = isinstance(engine, Embedder) and engine.takes_embeddings
+        self.embedding_size = model.architecture.hidden_size if takes_embeddings else 0
         self.host_tensors = host_tensors or {}
 
     def run(self, *segments: Segment) -> Scores:
@@ -67,15 +68,13 @@ class Runner:
 
     def start(self, *segments: Segment) -> Callable[[], Scores]:
         """Returns a function that finishes the pass. Only a pipeline works on it before that."""
-        batch = Batch.pack(segments)
+        batch = Batch.pack(segments, self.embedding_size)
         finish = self._pipeline.start(batch) if self._pipeline else partial(self.engine.run, batch)
         return partial(self._finish, batch, finish)
 
     def _finish(self, batch: Batch, finish: Callable[[], Scores]) -> Scores:
         start = perf_counter()
         scores = finish()
-        if self.features:
-            self.features.write(batch.slots, scores.features())
         levels = [len(batch.prefix_lens) * level.nodes for level in batch.plan or ()]
         passes = 1 + len(levels)
         rows = (len(batch.slots) + sum(levels)) // passes
@@ -96,15 +95,14 @@ def open_runners(bundle: Bundle, backend: Backend) -> list[Runner]:
     """Opens the target, and then each drafter."""
     runners = [open_runner(bundle, model, backend) for model in bundle.manifest.models]
     for runner in runners:
-        if runner.model.contract.borrowed:
+        if runner.model.draft_head:
             assert isinstance(runner.engine, Borrower)
-            runner.engine.borrow(runners[0].engine)
+            runner.engine.borrow(runners[0].engine, runner.model.feature_places)
     return runners
 
 
 def open_runner(bundle: Bundle, model: ModelEntry, backend: Backend) -> Runner:
     plan, pages = backend.plan, backend.plan.cache.pages(model.context_length)
     engine, is_streamed = backend.open(bundle, model, pages), bool(plan.streamed_layers(model))
-    features = FeaturePages(model, pages) if model.contract.host_states else None
     tensors = {name: bundle.tensor(model, entry) for name, entry in model.host_tensors.items()}
-    return Runner(model, engine, plan.cache, plan.limits, is_streamed, features, tensors)
+    return Runner(model, engine, plan.cache, plan.limits, is_streamed, tensors)

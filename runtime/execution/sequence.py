@@ -1,4 +1,4 @@
-"""One sequence's place in a model's cache. It keeps the books, and the engine holds the memory."""
+"""Tracks one sequence's pages and slots in a model's cache. The engine holds the memory."""
 
 import hashlib
 from array import array
@@ -47,8 +47,9 @@ class KvSequence:
             self._groups.append(SlidingWindow(pool.window_pool, pool.window, full))
         if pool.state_pools:
             self._groups.append(RecurrentState(pool.state_pools))
+        self._features = TargetFeatures(full)
         if pool.features:
-            self._groups.append(TargetFeatures(pool.features, full))
+            self._groups.append(self._features)
 
     @property
     def tail_len(self) -> int:
@@ -62,8 +63,8 @@ class KvSequence:
     def block_table(self) -> Sequence[int]:
         return tuple(self._full.pages)
 
-    def slots(self, positions: Iterable[int]) -> list[int]:
-        return self._full.slots(positions)
+    def feature_slots(self, positions: Iterable[int]) -> list[int]:
+        return self._features.slots(positions)
 
     def match_prefix(self, tokens: Sequence[int]) -> None:
         """Starts from the longest cached prefix that every group can serve.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from specc.runtime.errors import SpeccError
+from specc.runtime.execution.extras import NO_EXTRAS, PromptExtras
 from specc.runtime.execution.scope import Scope
 from specc.runtime.options import Options
 from specc.runtime.scheduling.answer import Answer
@@ -22,7 +23,7 @@ from specc.runtime.text.prompts import Encoded, PromptEncoder
 _TAIL = 16  # This many last tokens of a prompt show whether it has opened the thinking.
 _UNUSED = CALL_FORMATS["hermes"]  # Without tools, no call is written or read.
 
-NewRequest = Callable[[Sequence[int], Options, Guide | None, Scope], Request]
+NewRequest = Callable[[Sequence[int], Options, Guide | None, Scope, PromptExtras], Request]
 
 
 class Planner:
@@ -40,6 +41,8 @@ class Planner:
         """Returns a job for each choice of each prompt."""
         prompts, options = asked.prompts, asked.options
         jobs: list[Job] = []
+        if not all(index in range(len(prompts)) for index in asked.extras):
+            raise SpeccError(f"extras name a prompt that is not among these {len(prompts)}")
         for prompt in prompts:
             self._require_fit(prompt, options)
         chat_format = self._chat_format(has_tools=bool(options.functions))
@@ -58,6 +61,8 @@ class Planner:
 
         for index, prompt in enumerate(prompts):
             exchange = exchanges[index] if exchanges else None
+            scope = exchange.scope if exchange else named
+            extras = asked.extras.get(index, NO_EXTRAS)
             thinking = self._thinking(prompt, template) if options.splits_reasoning else None
             grammar = grammar_after(thinking) if options.is_constrained else None
             for choice in map(asked.options_of, range(asked.n)):
@@ -67,9 +72,7 @@ class Planner:
                 if grammar or options.min_tokens:
                     matcher = self.grammars.matcher(grammar) if grammar else None
                     guide = Guide(self._vocab_size, ends, options.min_tokens, matcher)
-                request = new_request(
-                    prompt.tokens, choice, guide, exchange.scope if exchange else named
-                )
+                request = new_request(prompt.tokens, choice, guide, scope, extras)
                 answer = Answer(self._vocabulary, ends, prompt, choice, parser, len(jobs))
                 jobs.append(Job(request, answer, grammar, exchange))
         return jobs

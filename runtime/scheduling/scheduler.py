@@ -10,9 +10,9 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from specc.runtime.execution.batching import MicroBatch, Task
+from specc.runtime.execution.extras import NO_EXTRAS, PromptExtras
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.scope import Scope
-from specc.runtime.execution.sequence import ExtraKey
 from specc.runtime.limits import (
     LEAST_SHARE_ROWS,
     MAX_AUTO_DEPTH,
@@ -29,7 +29,7 @@ from specc.runtime.speculation.verifiers import verifier_for
 
 
 class Scheduler:
-    """Any thread may call `request`. The rest belongs to one thread."""
+    """Any thread may call `request`. Only one thread may call the other methods."""
 
     def __init__(self, target: Runner, *drafters: Runner) -> None:
         self.target = target
@@ -59,15 +59,13 @@ class Scheduler:
         options: Options,
         guide: Guide | None = None,
         scope: Scope | None = None,
-        extra_keys: Sequence[ExtraKey] = (),
+        extras: PromptExtras = NO_EXTRAS,
     ) -> Request:
         """Makes a request, which runs once it is added. Its default scope is its `cache_salt`'s."""
-        scope = scope or Scope.named(options.cache_salt)
-        verifier = verifier_for(
-            options, len(prompt), self.target.model.vocab_size, self.target.draws
-        )
+        target, scope = self.target, scope or Scope.named(options.cache_salt)
+        verifier = verifier_for(options, len(prompt), target.model.vocab_size, target.draws)
         plan = self._drafting.plan(options, verifier, scope)
-        return Request(self.target, prompt, options, scope, verifier, *plan, guide, extra_keys)
+        return Request(target, prompt, options, scope, verifier, *plan, guide, extras)
 
     def add(self, *requests: Request) -> None:
         """Queues the requests, which count as one client."""
@@ -75,7 +73,7 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         self.admission.remove(request)
-        while self._started and not self.admission.in_flight:  # so that the engine is left idle
+        while self._started and not self.admission.in_flight:  # This leaves the engine idle.
             self._started.popleft().finish()
 
     def step(self) -> dict[Request, Step | Exception | None]:
@@ -155,7 +153,7 @@ class Scheduler:
     def _fair_loads(
         self, decoding: dict[Client, list[Request]], chunks: Mapping[Request, int], load: BatchLoad
     ) -> dict[Request, BatchLoad]:
-        """If all clients ask for the same tree, it is not cut. Only larger demands are."""
+        """Limits each client's trees to its share. If all ask for the same tree, it is not cut."""
         demands = []
         for first, *others in decoding.values() if len(decoding) > 1 else ():
             with self.admission.alone(first):

@@ -7,9 +7,10 @@ from functools import cached_property
 
 from specc.runtime.engines.base import Scores, Segment
 from specc.runtime.execution.batching import TARGETS_TURN, Call, Task
+from specc.runtime.execution.extras import NO_EXTRAS, PromptExtras
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.scope import Scope
-from specc.runtime.execution.sequence import NO_PARENT, ExtraKey, KvSequence
+from specc.runtime.execution.sequence import NO_PARENT, KvSequence
 from specc.runtime.options import Options
 from specc.runtime.results import TokenLogprobs
 from specc.runtime.speculation.draft import Draft
@@ -51,10 +52,8 @@ class Request:
         shape: TreeShape,
         drafters: Sequence[Drafter],
         guide: Guide | None = None,
-        extra_keys: Sequence[ExtraKey] = (),
+        extras: PromptExtras = NO_EXTRAS,
     ) -> None:
-        if not all(0 <= position < len(prompt) for position, _ in extra_keys):
-            raise ValueError(f"an extra key lies outside the prompt's {len(prompt)} tokens")
         self.tokens = prompt  # It is replaced, never changed, so requests can share a prompt.
         self.decoding = False  # If not, it is waiting or in prefill.
         self.cached_tokens = 0  # How many of the prompt's tokens it found in the prefix cache.
@@ -64,7 +63,8 @@ class Request:
         # The last position of the context still predicts a token.
         self._end = min(len(prompt) + max(options.max_tokens, 1), target.context_length + 1)
         self._target = target
-        self._sequence = KvSequence(target.pool, scope, extra_keys)
+        self._extras = extras.checked(len(prompt), target.embedding_size)
+        self._sequence = KvSequence(target.pool, scope, self._extras.keys)
         self._logprobs = options.logprobs
         self._prompt_alternatives = options.prompt_logprobs
         self.guide = guide
@@ -141,7 +141,8 @@ class Request:
         chunk = self._sequence.extend_chain(tokens[start : start + rows], scored)
         draft = Draft(tokens, self.guide)
         draws = self._verifier.draws(draft, [0] * scored)
-        scores = yield from self._score(replace(chunk, draws=draws))
+        embeddings = self._extras.embeddings_in(start, rows)
+        scores = yield from self._score(replace(chunk, draws=draws, embeddings=embeddings))
         if self._scores_prompt:
             self.prompt_logprobs += self._logprobs_in_prompt(scores, start, rows)
         step = None

@@ -1,4 +1,4 @@
-"""One step's merged tree, with who proposed each node and how."""
+"""A draft is one step's token tree, with the drafters and guesses that proposed each node."""
 
 from collections import defaultdict
 from collections.abc import Sequence

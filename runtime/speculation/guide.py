@@ -1,4 +1,4 @@
-"""Which tokens may follow a node: those that the grammar allows, and no end before `min_tokens`."""
+"""Masks the tokens after a node: it applies the grammar, and allows no end before `min_tokens`."""
 
 from collections.abc import Collection, Sequence
 from time import perf_counter

@@ -33,7 +33,7 @@ def test_every_kernel_compiles_for_every_architecture_without_spills(empty_cache
     assert "warning" not in report
     kernels = re.findall(r"entry function '(\w+)' for 'sm_(\d+)'", report)
     assert {int(number) for _, number in kernels} >= {80, 87, 90}
-    for name in ("write_rows", "attend", "merge_splits", "top_k", "grow", "widen"):
+    for name in ("write_rows", "attend", "merge_splits", "top_k", "grow", "widen", "copy_rows"):
         assert any(name in kernel for kernel, _ in kernels)
     clean = report.count(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads")
     assert clean == len(kernels)

@@ -246,3 +246,11 @@ def test_a_draw_gives_the_host_s_sample(machine, dtype, cut):
         assert best["token"][position, : len(expected)].tolist() == expected.tolist()
         shares = np.sort(noisy)[:-5:-1] / noisy.sum()
         np.testing.assert_allclose(best["probability"][position], shares, 1e-3, 1e-9)
+
+
+def test_rows_are_moved_in_order_and_a_bad_index_is_skipped(machine):
+    rows = np.random.default_rng(0).normal(size=(5, 300)).astype(np.float32)
+    pairs = np.array([[2, 1], [4, 2], [1, 0], [-1, -1], [5, 3], [3, 5]], np.int32)
+    np.testing.assert_array_equal(machine(cuda.copy_rows, rows, None, pairs), rows[[2, 2, 4, 3, 4]])
+    copied = machine(cuda.copy_rows, rows, -rows, pairs)
+    np.testing.assert_array_equal(copied, [*rows[[1, 2, 4]], *-rows[3:]])

@@ -45,8 +45,9 @@ class FeatureFolder:
                 if text:
                     target.prefill(sequence, text[sequence.prefix_len :])
                 sequence.cache_full_pages(text)
-                rows = target.features.read(sequence.slots(range(len(text))), head.feature_places)
-            save_file({"features": torch.from_numpy(rows).bfloat16()}, self.path / "partial")
+                slots = sequence.feature_slots(range(len(text)))
+                rows = target.features.read(slots, head.feature_places)
+            save_file({"features": torch.as_tensor(rows).bfloat16().cpu()}, self.path / "partial")
             (self.path / "partial").replace(self._file(answer))
 
     def read(self, answer: Answer) -> Tensor:

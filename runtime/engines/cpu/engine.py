@@ -1,5 +1,7 @@
 """The CPU engine: ONNX Runtime, with the operators of plugins_cpu."""
 
+from collections.abc import Sequence
+from math import prod
 from time import perf_counter
 from typing import Any
 
@@ -9,6 +11,8 @@ from numpy.typing import NDArray
 from typing_extensions import Self
 
 from specc.runtime.bundle.contract import (
+    EMBEDDINGS,
+    FEATURES_IN,
     FEATURES_OUT,
     HIDDEN,
     LOGITS,
@@ -30,6 +34,7 @@ from specc.runtime.engines.base import (
 )
 from specc.runtime.engines.cpu.experts import ExpertCache
 from specc.runtime.engines.cpu.library import Cpu
+from specc.runtime.engines.features import FeaturePages, feature_shape
 from specc.runtime.engines.memory import MemoryPlan
 from specc.runtime.engines.offload import DiskStream
 from specc.runtime.errors import SpeccError
@@ -76,6 +81,12 @@ class OnnxRuntimeEngine:
         self._contract = contract = model.contract
         sizes = {"rows": MAX_ROWS, **state_sizes(pages)}
         self.hidden = {name: _zeros(spec, sizes) for name, spec in contract.of_kind(HIDDEN).items()}
+        self.takes_embeddings = EMBEDDINGS in contract.inputs
+        self.features: FeaturePages | None = None
+        if shape := feature_shape(contract, model.architecture.hidden_size, pages):
+            memory = allocate(4 * prod(shape), huge_pages=False)
+            self.features = FeaturePages(np.ndarray(shape, "f4", memory), memory.ctypes.data, shape)
+        self._borrowed: tuple[FeaturePages, Sequence[int]] | None = None
 
         self._stream: DiskStream | ExpertCache | None = None
         arrays = {}
@@ -106,14 +117,19 @@ class OnnxRuntimeEngine:
             self._binding.bind_ortvalue_input(name, state)
             self._binding.bind_ortvalue_output(contract.states[name].output, state)
 
-    def borrow(self, lender: Self) -> None:
+    def borrow(self, target: Self, places: Sequence[int]) -> None:
+        assert target.features
+        self._borrowed = target.features, places
         for name in self._contract.borrowed:
-            self._states[name] = lender._states[name]
+            self._states[name] = target._states[name]
             self._binding.bind_ortvalue_input(name, self._states[name])
 
     def run(self, batch: Batch) -> Scores:
         sizes = {"rows": len(batch.slots), "logit_rows": len(batch.logit_rows)}
         arrays = {name: rows[: sizes["rows"]] for name, rows in self.hidden.items()}
+        if self._borrowed:
+            pages, places = self._borrowed
+            arrays[FEATURES_IN] = pages.read(batch.index("feature_slots"), places)
         for name in self._contract.inputs:
             self._binding.bind_cpu_input(
                 name, arrays[name] if name in arrays else batch.index(name)
@@ -133,6 +149,8 @@ class OnnxRuntimeEngine:
             self._session.run_with_iobinding(self._binding)
         self.busy_seconds += perf_counter() - start
         self._watch.require_unchanged()
+        if self.features:
+            self.features.store(batch, arrays[FEATURES_OUT])
         logits = arrays.get(LOGITS, np.empty((0, 1), np.float32))
         return HostScores(self._cpu, logits, arrays.get(FEATURES_OUT, NO_FEATURES))
 

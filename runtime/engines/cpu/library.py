@@ -63,7 +63,7 @@ class Cpu:
             function.restype, function.argtypes = result, arguments
 
         names = takewhile(bool, map(self._library.specc_instruction_set, count()))
-        self.instruction_sets: list[str] = [name.decode() for name in names]  # fastest first
+        self.instruction_sets: list[str] = [name.decode() for name in names]  # Fastest first.
         self.instruction_set = (
             instruction_set or os.environ.get("SPECC_INSTRUCTION_SET") or self.instruction_sets[0]
         )
@@ -115,5 +115,5 @@ class Cpu:
         )
 
     def spin_multiplies(self) -> int:
-        """Runs only multiply instructions for a moment, and returns how many int8 it multiplied."""
+        """Runs only int8 multiplies for a moment, and returns how many it has done."""
         return int(self._library.specc_spin_multiplies(self._kernels, self.threads, 128))

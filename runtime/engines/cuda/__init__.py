@@ -1,1 +1,1 @@
-"""What the GPU back ends share: the kernels, and an engine made of CUDA graphs."""
+"""The GPU back ends share these kernels, and an engine made of CUDA graphs."""

@@ -66,6 +66,7 @@ class Capacity(NamedTuple):
             "rows": bucket.rows,
             "logit_rows": bucket.scored,
             "feature_rows": bucket.rows,
+            "embedding_rows": bucket.rows,
             "mask_words": max(bucket.rows, MAX_ROWS) // 32,
             "sequences": bucket.sequences,
             "sequences_plus_one": bucket.sequences + 1,

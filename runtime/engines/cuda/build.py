@@ -16,7 +16,7 @@ import xxhash
 from specc.runtime.engines.cuda.requirements import refuse
 from specc.runtime.system import cache_folder
 
-ARCHITECTURES = (80, 87, 90)  # sm_80 also runs on sm_86 and sm_89; later GPUs take the PTX
+ARCHITECTURES = (80, 87, 90)  # sm_80 also runs on sm_86 and sm_89. Later GPUs take the PTX.
 
 _FLAGS = (
     *("-std=c++17", "-O3", "-shared", "--threads=0", "--resource-usage"),
@@ -40,7 +40,7 @@ def sources_digest() -> str:
 
 
 def kernel_library() -> Path:
-    """Built now, unless it is in the cache. The compiler's report lies beside it, as .log."""
+    """Builds the library unless it is cached. The compiler's report lies beside it, as .log."""
     library = cache_folder() / f"cuda-{sources_digest()}" / "libspecc_cuda.so"
     if not library.is_file():
         _compile(library, [*sorted(sources().glob("kernels/*.cu")), sources() / "graphs.cu"])
@@ -48,7 +48,7 @@ def kernel_library() -> Path:
 
 
 def plugin_library(major_version: int | None = None) -> Path:
-    """For this major version of TensorRT, or else for the one whose headers are installed."""
+    """Builds the plugin for this major version of TensorRT, by default the installed headers'."""
     major_version = major_version or _major_version(tensorrt_headers())
     name = f"libspecc_tensorrt{major_version}.so"
     library = cache_folder() / f"cuda-{sources_digest()}" / name

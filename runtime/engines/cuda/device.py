@@ -1,4 +1,4 @@
-"""What an engine needs of a GPU. torch and pycuda each provide it."""
+"""The interface through which the CUDA engine uses a GPU. torch and pycuda each implement it."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,11 +10,11 @@ from numpy.typing import DTypeLike
 
 from specc.runtime.system import Bytes
 
-Work = Callable[[], object]  # enqueues on the device's stream
+Work = Callable[[], object]  # Calling it enqueues launches on the device's stream.
 
 
 class Device(Protocol):
-    """One stream. All but `current` are called inside it, and its memory lasts as long as it."""
+    """One CUDA stream. Call its methods inside `current`. Its memory lasts as long as it does."""
 
     stream: int
 
@@ -22,17 +22,17 @@ class Device(Protocol):
         """Makes it this thread's device."""
 
     def zeros(self, size: int) -> int:
-        """The address of new device memory."""
+        """Allocates zeroed device memory, and returns its address."""
 
     def pinned(self, size: int) -> Bytes:
-        """Host memory that kernels can reach at the same address."""
+        """Allocates host memory that kernels can reach at the same address."""
 
     def upload(self, address: int, pinned: Bytes) -> None: ...
 
     def download(self, pinned: Bytes, address: int) -> None: ...
 
-    def array(self, address: int, shape: tuple[int, ...]) -> object:
-        """Its bytes, in a form that `torch.as_tensor` takes without a copy."""
+    def array(self, address: int, shape: tuple[int, ...], dtype: str = "uint8") -> object:
+        """Returns device memory in a form that `torch.as_tensor` takes without a copy."""
 
     def capture(self, work: Work) -> Work:
         """Records the work as a CUDA graph, without running it."""

@@ -1,13 +1,15 @@
 """The engine of both GPU back ends: buffers allocated once, and a CUDA graph for each bucket."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from math import prod
 from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 
-from specc.runtime.bundle.contract import FEATURES_OUT, HIDDEN, LOGITS
+from specc.runtime.bundle.contract import EMBEDDINGS, FEATURES_OUT, HIDDEN, LOGITS
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import NO_FEATURES, Batch, Features, Scores, TreePlan
 from specc.runtime.engines.cuda.buckets import (
@@ -18,9 +20,11 @@ from specc.runtime.engines.cuda.buckets import (
     input_offsets,
 )
 from specc.runtime.engines.cuda.device import Device, Work
+from specc.runtime.engines.cuda.features import FeatureReader, store_features
 from specc.runtime.engines.cuda.growth import Grower
 from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.cuda.scores import DeviceScores, LogitBuffer
+from specc.runtime.engines.features import FeaturePages, Lender, feature_shape
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import GROWN_CHILDREN, MAX_DRAWN_TOKENS, PREFILL_CHUNK
 
@@ -49,6 +53,7 @@ class GraphEngine:
     ) -> None:
         self.busy_seconds = 0.0
         self._device = device
+        self._kernels = kernels
         self._forward = forward
         self._capacity = capacity
         self._passes: dict[Bucket, _Pass] = {}
@@ -56,32 +61,32 @@ class GraphEngine:
         self._captures = True
         self._contract = contract = model.contract
         self._has_logits = bool(contract.of_kind(LOGITS))
+        self.takes_embeddings = EMBEDDINGS in contract.inputs
+        self.features: FeaturePages | None = None
+        self._reader: FeatureReader | None = None
 
         rows, largest = capacity.limits.rows, capacity.sizes(Bucket.largest(capacity.limits))
         _, input_bytes = input_offsets(contract.batch_inputs, largest)
         with device.current():
             self._staging, self._inputs = device.pinned(input_bytes), device.zeros(input_bytes)
-            shape = rows, len(model.head_tokens) or model.vocab_size
-            self._logits = logits = LogitBuffer(
-                device,
-                kernels,
-                model.types["activations"],
-                shape,
-                capacity.vocab_size,
-                model.head_tokens,
-            )
-            self._grower = Grower(device, kernels, logits, capacity.limits.sequences)
+            self._logits = logits = LogitBuffer(device, kernels, model, rows, capacity.vocab_size)
             self._addresses = dict.fromkeys(contract.of_kind(LOGITS), logits.address)
             for name, state in contract.states.items():
                 address = device.zeros(state.nbytes(largest))
                 self._addresses |= {name: address, state.output: address}
-            if spec := contract.host_features:
-                self._addresses[FEATURES_OUT] = device.zeros(spec.nbytes(largest))
-                self._features = device.pinned(spec.nbytes(largest))
-            self.hidden = {}
-            for name, spec in contract.of_kind(HIDDEN).items():
-                self._addresses[name] = address = device.zeros(spec.nbytes(largest))
-                self.hidden[name] = device.array(address, (rows, spec.nbytes({"rows": 1})))
+            for name, spec in contract.tensors.items():
+                if name not in self._addresses and name not in contract.batch_inputs:
+                    self._addresses[name] = device.zeros(spec.nbytes(largest))
+            self.hidden = {
+                name: device.array(self._addresses[name], (rows, spec.nbytes({"rows": 1})))
+                for name, spec in contract.of_kind(HIDDEN).items()
+            }
+            if shape := feature_shape(contract, model.architecture.hidden_size, capacity.pages):
+                address = device.zeros(4 * prod(shape))
+                array = device.array(address, shape, "float32")
+                self.features = FeaturePages(array, address, shape)
+            if output := contract.head_output:
+                self._head_output = device.pinned(output.nbytes(largest))
             # Common buckets are captured now, or `auto` would count a capture as a slow pass.
             for rows in (1 << power for power in range(PREFILL_CHUNK.bit_length())):
                 for scored in {1, rows}:
@@ -89,33 +94,47 @@ class GraphEngine:
         self.draws = logits.size >= GROWN_CHILDREN and capacity.vocab_size <= MAX_DRAWN_TOKENS
         self.grows = self.draws and not model.architecture.pooled_window
 
+    def borrow(self, target: Lender, places: Sequence[int]) -> None:
+        assert target.features
+        device, rows = self._device, self._capacity.limits.rows
+        with device.current():
+            self._reader = FeatureReader(device, self._kernels, target.features, [*places], rows)
+
     def run(self, batch: Batch) -> Scores:
         bucket, plan = self._capacity.bucket_for(batch), batch.plan
         with self._device.current():
             growth = None if plan is None else self._growth(bucket.sequences, plan)
-            _, staged, _, replay = self._pass(bucket)
+            (_, _, addresses), staged, _, replay = self._pass(bucket)
             staged.fill(batch)
             start = perf_counter()
             self._device.upload(self._inputs, staged.buffer)
+            if self._reader:
+                self._reader.read(batch, addresses)
             replay()
+            if self.features:
+                store_features(self._device, self._kernels, self.features, batch, addresses)
             if growth:
                 self._grower.fill(batch)
                 growth()
             rows = len(batch.logit_rows) if self._has_logits and not growth else 0
             best, drawn = self._logits.summarise(rows, batch.draws)
-            features = NO_FEATURES if growth else self._download_features(batch)
+            features = NO_FEATURES if growth else self._download_head_output(batch)
             self._device.wait()
             self.busy_seconds += perf_counter() - start
         grown = self._grower.read(batch, bucket.sequences) if growth else ()
         return DeviceScores(self._logits, best, drawn, features, grown)
 
-    def _download_features(self, batch: Batch) -> Features:
-        if not (spec := self._contract.host_features):
+    @cached_property
+    def _grower(self) -> Grower:
+        return Grower(self._device, self._kernels, self._logits, self._capacity.limits.sequences)
+
+    def _download_head_output(self, batch: Batch) -> Features:
+        if not (spec := self._contract.head_output):
             return NO_FEATURES
-        sizes = {"rows": len(batch.slots), "logit_rows": len(batch.logit_rows)}
+        sizes = {"logit_rows": len(batch.logit_rows)}
         if size := spec.nbytes(sizes):
-            self._device.download(self._features[:size], self._addresses[FEATURES_OUT])
-        return np.ndarray(spec.resolve(sizes), np.float32, self._features)
+            self._device.download(self._head_output[:size], self._addresses[FEATURES_OUT])
+        return np.ndarray(spec.resolve(sizes), np.float32, self._head_output)
 
     def _pass(self, bucket: Bucket) -> _Pass:
         if bucket in self._passes:

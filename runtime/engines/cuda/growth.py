@@ -37,7 +37,7 @@ class Grower:
     def work(
         self, sequences: int, plan: TreePlan, pass_of: Callable[[int], tuple[Bindings, Work]]
     ) -> Work:
-        """The launches that grow all levels. `pass_of` gives the pass for a number of rows."""
+        """Returns the launches that grow all levels. `pass_of` gives the pass for so many rows."""
         widths = [1, *(level.nodes for level in plan)]
         # Each depth's candidates lie together, sequence by sequence.
         starts = [sequences * nodes for nodes in accumulate(widths, initial=0)]

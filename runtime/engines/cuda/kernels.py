@@ -1,4 +1,4 @@
-"""plugins_cuda/kernels/api.h, for Python. Addresses and streams are integers."""
+"""Mirrors plugins_cuda/kernels/api.h in ctypes. Addresses and streams are integers."""
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
@@ -34,7 +34,7 @@ class TreeAttention(ctypes.Structure):
 def attention_call(
     addresses: Mapping[str, int], shapes: Mapping[str, Sequence[int]], **fields: float
 ) -> TreeAttention:
-    """From where a batch's indices lie on the device, their shapes, and any other fields."""
+    """Fills in the kernel's arguments from the addresses and shapes of a batch's indices."""
     return TreeAttention(
         **{name: addresses[name] for name in ATTENTION_INDICES},
         rows=shapes["tree_mask"][0],
@@ -69,8 +69,16 @@ class Growth(ctypes.Structure):
     )
 
 
+class RowCopy(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("source", "destination")),
+        *((name, c_void_p) for name in ("source_rows", "destination_rows")),
+        *((name, c_int32) for name in ("index_stride", "rows", "width", "limit")),
+    )
+
+
 def checked_function(library: ctypes.CDLL, name: str, *arguments: Any) -> Callable[..., None]:
-    """For one that returns null, or what went wrong."""
+    """Wraps a C function that returns an error message or null, so that it raises instead."""
     function = getattr(library, name)
     function.restype, function.argtypes = c_char_p, arguments
 
@@ -92,4 +100,5 @@ class Kernels:
             library, "specc_top_k", logits, POINTER(Draws), c_int, c_void_p, c_void_p
         )
         self.grow = checked_function(library, "specc_grow", POINTER(Growth), c_void_p)
+        self.copy_rows = checked_function(library, "specc_copy_rows", POINTER(RowCopy), c_void_p)
         self.widen = checked_function(library, "specc_widen", logits, c_void_p, c_void_p)

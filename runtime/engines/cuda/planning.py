@@ -17,7 +17,6 @@ from specc.runtime.limits import (
     SMALL_CALLS,
     CallLimits,
 )
-from specc.runtime.system import available_memory
 
 _ALLOWANCE_PER_ROW = 400 << 10  # It covers a pass's activations and workspaces.
 
@@ -34,7 +33,6 @@ def uses_kernel(model: ModelEntry) -> bool:
 
 def plan_on_gpu(needs: Needs, gpu: str, free_bytes: int, total_bytes: int) -> MemoryPlan:
     """Plans for a GPU. The budget covers its memory, except what the driver takes."""
-    needs = replace(needs, on_gpu=True)
     # Ranks must agree on the sizes, whatever GPUs they have.
     is_free = not needs.is_rank and all(map(uses_kernel, needs.models))
     is_large = is_free and total_bytes >= LARGE_GPU_BYTES and needs.budget is None
@@ -61,17 +59,13 @@ def _buffer_bytes(needs: Needs, limits: CallLimits) -> int:
 
 
 def _most_tokens(needs: Needs, limits: CallLimits, room: int) -> int | None:
-    """Returns the most tokens that fit, if over one context. Features must fit on the host too."""
-    context, host_room = needs.models[0].context_length, available_memory() // 2
+    """Returns the most tokens that fit, or None unless that is more than one context."""
+    context = needs.models[0].context_length
     addressable = min(map(most_pages, needs.models)) * PAGE_SIZE - needs.cache.tree_nodes
     sizes = range(
         context, min(limits.sequences * context, addressable, MAX_CACHE_TOKENS) + 1, PAGE_SIZE
     )
-
-    def overflows(tokens: int) -> bool:
-        cache = replace(needs.cache, tokens=tokens)
-        on_gpu, in_all = needs.cache_bytes(cache), replace(needs, on_gpu=False).cache_bytes(cache)
-        return on_gpu > room or in_all - on_gpu > host_room
-
-    fitting = bisect_right(sizes, False, key=overflows)
+    fitting = bisect_right(
+        sizes, room, key=lambda tokens: needs.cache_bytes(replace(needs.cache, tokens=tokens))
+    )
     return sizes[fitting - 1] if fitting > 1 else None

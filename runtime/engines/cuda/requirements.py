@@ -1,4 +1,4 @@
-"""What the GPU back ends need, checked before any long work."""
+"""Checks the driver, the GPU and its memory, before a GPU back end begins any long work."""
 
 import ctypes
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.limits import CUDA_HEAD_SIZES, MIN_COMPUTE_CAPABILITY, MIN_FP8_CAPABILITY
 from specc.runtime.system import CUDA_DRIVER
 
-# What the CUDA engine runs, under TensorRT or under torch.
+# The CUDA engine runs these operators, under TensorRT or under torch.
 CUDA_OPERATORS = OperatorSet(
     ("Embedding", "Linear", "PostNorm", "HeadNorms", "Softcap", "TreeAttention"),
     head_sizes=CUDA_HEAD_SIZES,

@@ -1,10 +1,11 @@
-"""Scores that stay on the GPU. Kernels write what is asked for straight into pinned memory."""
+"""Keeps logits on the GPU. Kernels write only what the host asks for into pinned memory."""
 
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
+from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import NO_FEATURES, Candidates, Features, Grown, Logits, Scores
 from specc.runtime.engines.cuda.device import Device, pinned_array
 from specc.runtime.engines.cuda.kernels import (
@@ -25,28 +26,22 @@ class LogitBuffer:
     """Holds one call's logits, in half precision. Use it inside the device's `current`."""
 
     def __init__(
-        self,
-        device: Device,
-        kernels: Kernels,
-        half_type: str,
-        shape: tuple[int, int],
-        vocab_size: int,
-        head_tokens: Sequence[int] = (),
+        self, device: Device, kernels: Kernels, model: ModelEntry, rows: int, vocab_size: int
     ) -> None:
         """Only the first `vocab_size` tokens, which the target knows, can be chosen."""
-        rows, self.width = shape
+        self.width = len(model.head_tokens) or model.vocab_size
         self.address = device.zeros(2 * rows * self.width)
         self.size = min(self.width, vocab_size)
         self.device = device
         self._kernels = kernels
-        self._type = HALF_TYPES[half_type]
+        self._type = HALF_TYPES[model.types["activations"]]
         self._best, self._drawn = pinned_array(device, CANDIDATE, 2, rows, GROWN_CHILDREN)
         self._draws = pinned_array(device, DRAW, rows)
         self._more = pinned_array(device, CANDIDATE, _CANDIDATES_AT_ONCE)
         self._row = pinned_array(device, np.float32, self.width)
-        self._token_ids = np.array(head_tokens, np.int32)
+        self._token_ids = np.array(model.head_tokens, np.int32)
         self.head_tokens: int | None = None  # The address of a cut vocabulary's token ids.
-        if head_tokens:
+        if model.head_tokens:
             self._staged_ids = device.pinned(self._token_ids.nbytes)
             self._staged_ids[:] = self._token_ids.view(np.uint8)
             self.head_tokens = device.zeros(self._token_ids.nbytes)

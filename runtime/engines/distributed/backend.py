@@ -16,6 +16,7 @@ from specc.runtime.engines.backends import Backend
 from specc.runtime.engines.base import Batch, Engine, Scores, Stage
 from specc.runtime.engines.distributed import commands
 from specc.runtime.engines.distributed.world import World
+from specc.runtime.engines.features import Lender
 
 
 class LeadingBackend:
@@ -63,6 +64,7 @@ class _Part:
     ) -> None:
         engine = local.open(bundle, model, pages)
         assert isinstance(engine, Stage)
+        self.features = engine.features if isinstance(engine, Lender) else None
         self._engine = engine
         self._world = world
         hidden = {name: torch.as_tensor(buffer) for name, buffer in engine.hidden.items()}
@@ -93,6 +95,7 @@ class _LeadingEngine:
     def __init__(self, part: _Part, world: World, number: int, stages: int) -> None:
         self.busy_seconds = 0.0
         self.stages = stages
+        self.features = part.features  # Rank 0 runs the last stage, which gets every feature.
         self._part = part
         self._world = world
         self._number = number

@@ -86,8 +86,9 @@ class PycudaDevice:
     def download(self, pinned: Bytes, address: int) -> None:
         driver.memcpy_dtoh_async(pinned, address, self._stream)
 
-    def array(self, address: int, shape: tuple[int, ...]) -> object:
-        interface = {"version": 2, "data": (address, False), "shape": shape, "typestr": "|u1"}
+    def array(self, address: int, shape: tuple[int, ...], dtype: str = "uint8") -> object:
+        typestr = np.dtype(dtype).str
+        interface = {"version": 2, "data": (address, False), "shape": shape, "typestr": typestr}
         return SimpleNamespace(__cuda_array_interface__=interface)
 
     def capture(self, work: Work) -> Work:

@@ -48,8 +48,8 @@ class TorchDevice:
         start = max(start for start in self._memory if start <= address)
         return self._memory[start][address - start :].view(dtype)[: prod(shape)].view(shape)
 
-    def array(self, address: int, shape: tuple[int, ...]) -> Tensor:
-        return self.view(address, shape, torch.uint8)
+    def array(self, address: int, shape: tuple[int, ...], dtype: str = "uint8") -> Tensor:
+        return self.view(address, shape, getattr(torch, dtype))
 
     def capture(self, work: Work) -> Work:
         graph = torch.cuda.CUDAGraph()

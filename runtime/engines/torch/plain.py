@@ -1,5 +1,6 @@
 """The engine in plain torch operations. It runs every model, on any device."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from time import perf_counter
 from typing import NamedTuple
@@ -15,15 +16,18 @@ from specc.models.layer_specs import AttentionSpec
 from specc.models.operators import Operators, attend, rotated_heads
 from specc.models.recurrent import Tensors
 from specc.runtime.bundle.contract import (
+    FEATURES_IN,
     FEATURES_OUT,
     HIDDEN,
     KV_PAGES,
     LOGITS,
     Contract,
     TensorSpec,
+    embedding_inputs,
     state_sizes,
 )
 from specc.runtime.engines.base import Batch, Candidates, Features, Logits, Scores
+from specc.runtime.engines.features import FeaturePages, feature_shape
 from specc.runtime.errors import non_finite_logits
 from specc.runtime.limits import MAX_ROWS, PAGE_SIZE
 
@@ -81,15 +85,26 @@ class PlainEngine:
             for name, state in self._states.items()
             if contract.states[name].paged
         }
+        # It runs no graph, so it needs no entry in the contract for them.
+        self.takes_embeddings = not (self.hidden or FEATURES_IN in contract.inputs)
+        self.features: FeaturePages | None = None
+        if shape := feature_shape(contract, decoder.architecture.hidden_size, pages):
+            memory = torch.empty(shape, dtype=torch.float32, device=self._device)
+            self.features = FeaturePages(memory, memory.data_ptr(), shape)
+        self._borrowed: tuple[FeaturePages, Sequence[int]] | None = None
 
-    def borrow(self, lender: Self) -> None:
-        self._by_slot |= {name: lender._by_slot[name] for name in self._contract.borrowed}
+    def borrow(self, target: Self, places: Sequence[int]) -> None:
+        assert target.features
+        self._borrowed = target.features, places
+        self._by_slot |= {name: target._by_slot[name] for name in self._contract.borrowed}
 
     def run(self, batch: Batch) -> Scores:
         start, operators = perf_counter(), self.prepare(batch)
         outputs = self._decoder(operators.tensors, operators)
         for name in self.hidden.keys() & outputs.keys():
             self.hidden[name][: len(batch.slots)].copy_(outputs[name])
+        if self.features:
+            self.features.store(batch, outputs[FEATURES_OUT].float())
         logits = outputs.get(LOGITS, torch.empty(0, 1, device=self._device)).float()
         if logits.is_cuda:
             torch.cuda.current_stream(logits.device).synchronize()
@@ -107,7 +122,13 @@ class PlainEngine:
             layer: (self._by_slot[name], sequences[states[name].pool])
             for layer, name in self._kv_pages.items()
         }
-        inputs = {name: self._tensor(batch.index(name)) for name in self._contract.batch_inputs}
+        names = {*self._contract.batch_inputs}
+        if batch.embeddings is not None and len(batch.embeddings):
+            names.update(embedding_inputs(batch.embeddings.shape[1]))
+        inputs = {name: self._tensor(batch.index(name)) for name in names}
+        if self._borrowed:
+            pages, places = self._borrowed
+            inputs[FEATURES_IN] = pages.read(batch.index("feature_slots"), places)
         inputs |= {name: rows[: len(batch.slots)] for name, rows in self.hidden.items()}
         return _PagedOperators(inputs | self._states, caches)
 

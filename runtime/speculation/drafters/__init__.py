@@ -1,1 +1,1 @@
-"""The sources of guesses. All have one interface, and add to one tree."""
+"""A drafter guesses the target's next tokens. All have one interface, and add to one tree."""

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from specc.runtime.engines.base import Scores, Segment
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.sequence import KvSequence
@@ -17,6 +15,8 @@ class AssistantDrafter(EagleDrafter):
 
     So a node knows its ancestors only through its parent's output.
     """
+
+    grows = False
 
     def admit(self, tokens: Sequence[int], in_target: KvSequence) -> None:
         self._in_target = in_target
@@ -36,5 +36,4 @@ class AssistantDrafter(EagleDrafter):
         segment = self._in_target.peek([draft.tree.tokens[node] for node in nodes])
         if nodes[0] == ROOT:
             return self._fed(segment, [self._in_target.prefix_len - 1])
-        parents = [self._hidden[draft.tree.parents[node]] for node in nodes]
-        return self._fed(segment, [], np.stack(parents))
+        return self._with_parents(segment, draft, nodes)

@@ -19,10 +19,12 @@ from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.head import HeadDrafter
 from specc.runtime.speculation.verifiers import Verifier
 
-_CANDIDATES = 48  # Tokens kept for each depth, since a level may want more than the root did.
+_CANDIDATES = 48  # Each depth keeps this many tokens, since a level may want more than the root.
 
 
 class BlockDrafter(HeadDrafter):
+    grows = False
+
     def __init__(
         self, name: str, runner: Runner, target: Runner, verifier: Verifier, scope: Scope
     ) -> None:
@@ -74,9 +76,7 @@ class BlockDrafter(HeadDrafter):
             return Candidates(tokens[:count], logits[:count], probabilities[:count])
         before, after = self._markov
         bias = after[tokens].astype(np.float32) @ before[draft.tree.tokens[node]].astype(np.float32)
-        logits = np.nan_to_num(
-            logits + bias, neginf=-1e9, posinf=1e9
-        )  # A broken head may give NaN.
+        logits = np.nan_to_num(logits + bias, neginf=-1e9, posinf=1e9)  # A head may be broken.
         weights = np.exp(logits - logits.max())
         best = np.argsort(-logits, kind="stable")[:count]
         return Candidates(tokens[best], logits[best], weights[best] / weights.sum())

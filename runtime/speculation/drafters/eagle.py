@@ -59,5 +59,8 @@ class EagleDrafter(HeadDrafter):
         segment = super()._segment(draft, nodes)
         if segment is None or nodes[0] == ROOT:
             return segment
+        return self._with_parents(segment, draft, nodes)
+
+    def _with_parents(self, segment: Segment, draft: Draft, nodes: Sequence[int]) -> Segment:
         parents = [self._hidden[draft.tree.parents[node]] for node in nodes]
         return self._fed(segment, [], np.stack(parents))

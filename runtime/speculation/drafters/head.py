@@ -27,15 +27,13 @@ class HeadDrafter(ModelDrafter):
     def _fed(
         self, segment: Segment, positions: Sequence[int], parent_hidden: Features | None = None
     ) -> Segment:
-        """Returns the segment, with the target's features at `positions` for its first rows."""
-        assert self._target.features
-        model, slots = self._runner.model, self._in_target.slots(positions)
+        """Returns the segment, whose first rows now read the target's features at `positions`."""
         if parent_hidden is None:
-            output = model.contract.host_features
+            output = self._runner.model.contract.head_output
             width = int(output.shape[1]) if output else 0
             parent_hidden = np.zeros((len(segment.tokens), width), np.float32)
-        features = self._target.features.read(slots, model.feature_places)
-        return replace(segment, head=HeadRows(features, parent_hidden))
+        slots = self._in_target.feature_slots(positions)
+        return replace(segment, head=HeadRows(slots, parent_hidden))
 
     def _run(self, level: int, segment: Segment, tokens: Sequence[int]) -> Task[Scores]:
         fed = segment if segment.head else self._fed(segment, segment.positions)

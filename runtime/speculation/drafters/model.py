@@ -16,7 +16,6 @@ from specc.runtime.speculation.tree import ROOT
 from specc.runtime.speculation.verifiers import Verifier, top_guesses
 
 _PREFILL = -1  # Calls go in the order of their levels, and prefill comes before the root.
-_GROWING_HEADS = ("eagle3", "mtp")  # An engine can feed these heads each parent's output.
 
 
 class ModelDrafter(Drafter):
@@ -25,20 +24,17 @@ class ModelDrafter(Drafter):
     While that cache is full, the drafter has no guesses.
     """
 
-    scores_ahead = True
+    scores_ahead = grows = True
 
     def __init__(
         self, name: str, runner: Runner, target: Runner, verifier: Verifier, scope: Scope
     ) -> None:
         self.name = name
         self.costs = runner.costs
-        head = runner.model.draft_head
-        can_grow = runner.grows and (head is None or head.kind in _GROWING_HEADS)
-        self.grows = can_grow and verifier.engine_can_guess
+        self.grows = self.grows and runner.grows and verifier.engine_can_guess
         self._runner = runner
         self._verifier = verifier
         self._target = target
-        self._scope = scope
         self._sequence = KvSequence(runner.pool, scope)
         self._entries: dict[int, int] = {}  # Where this step's nodes lie in the cache's tail.
         self._best: dict[int, Candidates] = {}  # The best tokens after each node that was scored.

@@ -1,1 +1,1 @@
-"""How large each step's tree is: a fixed shape, or `auto`."""
+"""A shape decides how large each step's tree is. It is fixed, or `auto`."""

@@ -17,7 +17,7 @@ from specc.runtime.speculation.tree import ROOT
 
 
 class BatchLoad(NamedTuple):
-    """What shares a step, and how much of it one request's tree may take."""
+    """The trees and prefill rows that share a step, and the limits on one request's tree."""
 
     trees: int
     prefill_rows: int

@@ -1,4 +1,4 @@
-"""What one request's tree may spend in a step of `auto`, and the interface that spends it."""
+"""A budget is what one request's tree may cost in a step of `auto`. A `Growth` spends it."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Budget(NamedTuple):
         return self.price * (self.target.seconds(rows + 1) - self.target.seconds(rows))
 
     def best(self, ranked: Sequence[float]) -> tuple[int, float]:
-        """How many nodes with these falling chances give the most tokens less time, and how much.
+        """Returns the best number of nodes with these falling chances, and its tokens less time.
 
         Where rows bring in more experts, the first rows cost the most, so a loss may be made up.
         """

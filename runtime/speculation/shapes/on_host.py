@@ -28,31 +28,21 @@ class HostGrowth(Growth):
     _chances: dict[int, float]  # The chance that each node's whole path is accepted.
     # The nodes that are worth a row. They form a tree, since no child is as likely as its parent.
     _worthwhile: Sequence[int] = ()
+    _room: int  # An expanded node may have trials, and must then be kept, so each one uses up room.
 
     def grow(self, draft: Draft, drafters: Sequence[Drafter], levels: int) -> Task[Collection[int]]:
         self._chances, max_nodes = {ROOT: 1.0}, self.budget.max_nodes
-        # An expanded node may have trials, and must then be kept, so each one uses up room.
-        frontier, room = [ROOT], max_nodes
+        frontier, self._room = [ROOT], max_nodes
         width = max(max_nodes, USUAL_NODES) // _NODES_PER_EXPANDED
-        for depth in range(levels):
+        for _ in range(levels):
             for drafter in drafters:
-                if not drafter.reaches(draft.position_after(frontier[0])):
-                    continue
-                ready = [*filter(drafter.is_ready, frontier)]
-                yield from drafter.expand(draft, ready, _CHILDREN)
-                if drafter.costs is None or ready == frontier:
-                    continue
-                costs = self.budget.share_of(drafter, depth)
-                if asked := self._worth_asking(drafter, costs, draft, frontier):
-                    stages = self._staged(drafter, costs, draft, asked, drafters, levels)
-                    staged = [*islice(stages, room // _ROOM_PER_STAGED)]
-                    draft.seconds += costs.seconds(len(asked) + len(staged))
-                    draft.seconds += drafter.extra_calls(draft, asked[0]) * costs.seconds(1)
-                    room -= len(staged)
-                    yield from drafter.score(draft, asked + staged, _CHILDREN)
-                    yield from drafter.expand(draft, [*filter(drafter.is_ready, asked)], _CHILDREN)
-            frontier = self._add_level(self._children(draft, frontier))[: min(width, room)]
-            room -= len(frontier)
+                if drafter.reaches(draft.position_after(frontier[0])):
+                    ready = [*filter(drafter.is_ready, frontier)]
+                    yield from drafter.expand(draft, ready, _CHILDREN)
+                    if drafter.costs and ready != frontier:
+                        yield from self._call(drafter, draft, frontier, drafters, levels)
+            frontier = self._add_level(self._children(draft, frontier))[: min(width, self._room)]
+            self._room -= len(frontier)
             if not frontier:
                 break
         keep = {ROOT, *(step for node in draft.trials for step in draft.tree.path_to(node))}
@@ -62,6 +52,25 @@ class HostGrowth(Growth):
     def repays(self, model: Drafter, first_choice: float, costs: CostShare) -> bool:
         hoped = [first_choice**level for level in range(1, model.levels + 1)]
         return self._profit(hoped) - self._profit([]) > self.budget.price * costs.seconds(2)
+
+    def _call(
+        self,
+        model: Drafter,
+        draft: Draft,
+        frontier: Sequence[int],
+        drafters: Sequence[Drafter],
+        levels: int,
+    ) -> Task[None]:
+        """Has a draft model score and expand those nodes of the frontier that repay a call."""
+        costs = self.budget.share_of(model, draft.tree.depths[frontier[0]])
+        if asked := self._worth_asking(model, costs, draft, frontier):
+            stages = self._staged(model, costs, draft, asked, drafters, levels)
+            staged = [*islice(stages, self._room // _ROOM_PER_STAGED)]
+            draft.seconds += costs.seconds(len(asked) + len(staged))
+            draft.seconds += model.extra_calls(draft, asked[0]) * costs.seconds(1)
+            self._room -= len(staged)
+            yield from model.score(draft, asked + staged, _CHILDREN)
+            yield from model.expand(draft, [*filter(model.is_ready, asked)], _CHILDREN)
 
     def _worth_asking(
         self, model: Drafter, costs: CostShare, draft: Draft, frontier: Sequence[int]

@@ -73,15 +73,19 @@ def test_features_and_draft_heads_match_the_torch_back_end(tmp_path):
     compile_bundle(
         tiny.save(model, tmp_path / "m"), folder, drafts=drafts, backend="torch", **types
     )
-    for runner in open_runners(*open_bundle(folder, Hardware(device="cpu"))):
+    runners = open_runners(*open_bundle(folder, Hardware(device="cpu")))
+    for runner in runners:
         segment, entry = KvSequence(runner.pool).extend_chain(TEXT, 4), runner.model
-        if head := entry.draft_head:
-            features = heads.seeded("features", 16, head.feature_width).numpy()
-            segment = replace(segment, head=HeadRows(features, heads.seeded("x", 20, 48).numpy()))
+        if entry.draft_head:
+            segment = replace(segment, head=HeadRows(range(16), heads.seeded("x", 20, 48).numpy()))
         scores, batch = runner.run(segment), Batch.pack([segment])
+        if entry.draft_head:  # The target has run, and has left its features in these slots.
+            vars(batch)["features_in"] = (
+                runners[0].features.read(range(16), entry.feature_places).numpy()
+            )
         logits = evaluate(folder / entry.graph, batch)
         np.testing.assert_allclose(logits, [*map(scores.row, range(4))], atol=0.1)
-        if entry.contract.host_features:
+        if "features_out" in entry.contract.outputs:
             features = evaluate(folder / entry.graph, batch, "features_out")
             assert features.dtype == np.float32
             np.testing.assert_allclose(features, scores.features(), atol=0.3)  # they reach 20

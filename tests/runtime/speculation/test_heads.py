@@ -3,6 +3,7 @@
 import json
 from functools import cache
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from specc.compiler.bundling import compile_bundle
 from specc.runtime import load
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.engines.memory import MemoryPlan
-from specc.runtime.execution.runner import open_runners
+from specc.runtime.execution.runner import open_runner, open_runners
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.scheduling.scheduler import Scheduler
@@ -129,7 +130,7 @@ def test_features_are_transformers_hidden_states_after_a_commit(with_heads, targ
     states = target[0](torch.tensor([tokens]), output_hidden_states=True).hidden_states
     expected = torch.cat([states[5], states[2]], dim=2)[0]
     for end in (34, 37):  # before the moves, and after them
-        found = runner.features.read(sequence.slots(range(end)), [2, 0])
+        found = runner.features.read(sequence.feature_slots(range(end)), [2, 0])
         np.testing.assert_allclose(found, expected[:end], atol=1e-4)
         runner.prefill(sequence, tokens[34:])
 
@@ -248,3 +249,16 @@ def test_the_gpu_engine_agrees_with_plain_torch(backend, device, tmp_path):
 
     expected = logits("torch", "fp32", "cpu")
     np.testing.assert_allclose(logits(backend, "fp16", device), expected, atol=0.1)
+    if device != "stand-in":
+        return
+
+    # Either model may lack a kernel and run in plain torch. No features ever reach the host.
+    bundle, plain = open_bundle(tmp_path / "fp16", Hardware(device="cpu"))
+    graphs = HostGpuBackend(cuda.stand_in_library())
+    graphs.device.download = Mock(side_effect=AssertionError)
+    for own, heads_own in ((graphs, plain), (plain, graphs)):
+        first = open_runner(bundle, bundle.manifest.target, own)
+        block = open_runner(bundle, bundle.manifest.drafters[1], heads_own)
+        block.engine.borrow(first.engine, block.model.feature_places)
+        found = scripted_logits([first, block], model)[:, 2:]
+        np.testing.assert_allclose(found, expected[1], atol=0.1)

@@ -21,6 +21,7 @@ from specc.runtime.engines.cuda.kernels import (
     DeviceLogits,
     Draws,
     Kernels,
+    RowCopy,
     attention_call,
 )
 
@@ -134,3 +135,12 @@ def read_scores(kernels, memory, logits, size, k, draws=b"", tokens=None):
     )
     kernels.widen(source, floats, None)
     return memory.get(best), memory.get(floats)
+
+
+def copy_rows(kernels, memory, source, destination, pairs):
+    """Copies within the source if there is no destination."""
+    start = memory.put(source)
+    end, index = start if destination is None else memory.put(destination), memory.put(pairs)
+    call = RowCopy(start, end, index, index + 4, 2, len(pairs), source.shape[1], len(source))
+    kernels.copy_rows(call, None)
+    return memory.get(end)

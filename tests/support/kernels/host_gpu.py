@@ -39,8 +39,8 @@ class HostDevice:
         memory = (ctypes.c_char * (prod(shape) * dtype.itemsize)).from_address(address)
         return torch.frombuffer(memory, dtype=dtype).view(shape)
 
-    def array(self, address, shape):
-        return self.view(address, shape, torch.uint8)
+    def array(self, address, shape, dtype="uint8"):
+        return self.view(address, shape, getattr(torch, dtype))
 
     def capture(self, work):
         return work

@@ -62,7 +62,7 @@ _NO_GPU: Any = SimpleNamespace(
 
 
 class _Language:
-    """Each word has four likely successors. The drafter knows their chances, and no more."""
+    """Each word has four likely successors. The drafter knows only their probabilities."""
 
     def __init__(self) -> None:
         self.rng = rng = np.random.default_rng(0)

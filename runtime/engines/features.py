@@ -1,0 +1,45 @@
+"""The target's features for every cached token: a state of its engine, which draft heads borrow."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+
+from specc.runtime.bundle.contract import FEATURE_PAGES, Contract
+from specc.runtime.engines.base import Batch, Engine, Indices
+from specc.runtime.limits import PAGE_SIZE
+
+
+class FeaturePages(NamedTuple):
+    """Features lie in the slots of the full-attention pages, in the engine's own memory."""
+
+    array: Any  # It holds float32, and is a NumPy array or a tensor. `torch.as_tensor` accepts it.
+    address: int
+    shape: tuple[int, int, int]  # These are the slots, the feature layers and the hidden size.
+
+    def store(self, batch: Batch, features: Any) -> None:
+        """Applies a call's moves, and then writes its `features_out`."""
+        for source, destination in batch.moves.tolist():
+            self.array[destination] = self.array[source]
+        self.array[batch.slots] = features.reshape(-1, *self.shape[1:])
+
+    def read(self, slots: Sequence[int] | Indices, places: Sequence[int]) -> Any:
+        """Returns a row for each slot. `places` picks which layers' features it joins."""
+        return self.array[np.ix_(slots, places)].reshape(len(slots), len(places) * self.shape[2])
+
+
+def feature_shape(contract: Contract, hidden_size: int, pages: int) -> tuple[int, int, int] | None:
+    """Returns the shape of a model's feature pages, if any. A spare last slot takes padding."""
+    spec = contract.host_states.get(FEATURE_PAGES)
+    return spec and (pages * PAGE_SIZE + 1, int(spec.shape[-1]) // hidden_size, hidden_size)
+
+
+@runtime_checkable
+class Lender(Engine, Protocol):
+    features: FeaturePages | None  # Only a target with draft heads has them.
+
+
+@runtime_checkable
+class Borrower(Engine, Protocol):
+    def borrow(self, target: Any, places: Sequence[int]) -> None:
+        """Lets a draft head read the target's features, and any states that it borrows."""
