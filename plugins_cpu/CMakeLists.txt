@@ -47,7 +47,7 @@ endif()
 
 add_library(specc_cpu SHARED exports.cpp ort/node.cpp ort/register.cpp)
 target_link_libraries(specc_cpu PRIVATE specc_kernels)
-# Named like a Python extension, so that the import system finds it.
+# It is named like a Python extension, so that the import system finds it.
 set_target_properties(specc_cpu PROPERTIES PREFIX "lib" SUFFIX ".so")
 if(WIN32)
   set_target_properties(specc_cpu PROPERTIES SUFFIX ".pyd")

@@ -1,4 +1,4 @@
-// The functions that the runtime calls directly, beside the operators.
+// The functions that the runtime calls directly, rather than through ONNX Runtime.
 #include <atomic>
 
 #include "processor.h"
@@ -8,7 +8,7 @@
 
 using namespace specc;
 
-// The name of this processor's index-th fastest instruction set, or null.
+// Returns the name of this processor's index-th fastest instruction set, or null.
 SPECC_EXPORT const char* specc_instruction_set(size_t index) {
   return index < instruction_sets().size() ? instruction_sets()[index].name.c_str() : nullptr;
 }
@@ -25,7 +25,7 @@ SPECC_EXPORT Mapping* specc_watch_mapping(const void* begin, size_t size, const 
 
 SPECC_EXPORT void specc_forget_mapping(Mapping* mapping) { forget_mapping(mapping); }
 
-// logits [rows, stride], of which the first `size` count -> tokens and probabilities [rows, k].
+// Fills tokens and probabilities [rows, k] from the first `size` columns of logits [rows, stride].
 SPECC_EXPORT bool specc_top_k(const Kernels* kernels, int threads, const float* logits,
                               int64_t rows, int64_t size, int64_t stride, int k, int32_t* tokens,
                               float* probabilities) {

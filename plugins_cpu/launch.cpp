@@ -10,8 +10,8 @@
 namespace specc {
 namespace {
 
-// Valid until the calling thread asks again. Operations do not share theirs, since a line is slow
-// to write once another core has read it.
+// Returns memory that is valid until the calling thread asks again. Each kind of operation has its
+// own, since a cache line is slow to write once another core has read it.
 template <class Operation>
 void* scratch(size_t bytes) {
   struct alignas(64) Line {
@@ -23,7 +23,7 @@ void* scratch(size_t bytes) {
   return lines.data();
 }
 
-// The matrix that this thread multiplied after this one the last time. A wrong guess is harmless.
+// Predicts the next matrix: the one that followed this one last time. A wrong guess is harmless.
 Streams read_after(const Streams& weights) {
   constexpr size_t kSlots = 4093, kAlignment = 4096;
   thread_local std::vector<Streams> successors(kSlots);
@@ -108,7 +108,7 @@ int64_t check_updates(const Recurrence& op) {
   std::vector<bool> has_update(op.rows);
   int32_t lowest = kZeroState;
   for (int64_t i = 0; i < op.update_count; ++i) {
-    const Update& update = op.updates[i];
+    const StateUpdate& update = op.updates[i];
     require(update.row >= -1 && update.row < op.rows, "an update names row ", update.row, " of ",
             op.rows);
     require(update.entry >= (update.row < 0 ? 0 : -1) && update.entry < op.tail_entries,
@@ -141,7 +141,7 @@ PackedMatrix expert_matrix(const WeightKernels& format, PackedMatrix first, int6
   return first;
 }
 
-// Products of one shape, as one job, since an expert's alone is too little to share out.
+// Runs several matmuls of one shape as one job, since one expert's is too small to divide.
 void launch_together(const WeightKernels& format, const std::vector<Linear>& ops, int64_t rows,
                      int threads) {
   const size_t row_bytes = ops[0].weights.blocks / kBlocksPerGroup * format.prepared_group_bytes;
@@ -199,7 +199,7 @@ void launch_experts(const Kernels& kernels, const WeightKernels& format, const E
   launch_together(format, ups, pairs, threads);
   launch_together(format, downs, pairs, threads);
 
-  // In the order of a row's own ranks, so that the sum does not depend on the other rows.
+  // A row adds its experts in the order of its own ranking, so other rows cannot change the sum.
   parallel_for(rows < 4 ? 1 : threads, rows, [&](int64_t row, int) {
     const float* own = &shares[row * op.chosen];
     const float total = op.normalize ? std::accumulate(own, own + op.chosen, 0.f) : 1;
@@ -236,8 +236,8 @@ void launch_attention(const CacheKernels& kernels, const Attention& op, const Se
                       int threads) {
   check_slots(op, sequences.cache_pages * op.page_size);
   require(sequences.row_starts[0] == 0, "row_starts must begin with 0");
-  // A few heads are cut into as many tasks as the threads can share evenly. A single row's are
-  // limited by reading the cache, which each task would do again.
+  // With few KV heads, each is cut into enough tasks for the threads to share evenly. A single row
+  // is cut less, since it is bound by reading the cache, which each task would do again.
   const int min_groups = op.rows > 1 && op.kv_heads < 2 * threads
                              ? threads / std::gcd<int>(threads, op.kv_heads)
                              : (threads + op.kv_heads - 1) / op.kv_heads;

@@ -1,4 +1,4 @@
-// Whole operations: cut into tasks, given scratch memory, and run on the pool.
+// Runs whole operations: cuts them into tasks, gives them scratch memory, and uses the thread pool.
 #pragma once
 
 #include <vector>
@@ -10,20 +10,20 @@ namespace specc {
 void launch_linear(const WeightKernels& kernels, const Linear& op, int threads);
 
 struct Experts {
-  Linear up;                   // of the first expert and all rows, but without an output
-  PackedMatrix down;           // the first expert's. In both, the others' weights follow
+  Linear up;                   // The first expert's, for all rows, without an output.
+  PackedMatrix down;           // The first expert's. In both, the others' weights follow.
   const float* router_logits;  // [rows, count]
   const float* residual;       // [rows, up.inputs] or null
   float* output;               // [rows, up.inputs]
   int64_t count, chosen;
-  bool normalize;  // whether the chosen experts' probabilities are scaled to add up to 1
+  bool normalize;  // If set, the chosen experts' probabilities are scaled to add up to 1.
 };
 
 // Sorts the rows by expert, and reads each chosen expert's weights once.
 void launch_experts(const Kernels& kernels, const WeightKernels& format, const Experts& op,
                     int threads);
 
-// Which rows belong to which sequence, and where each sequence's entries lie.
+// Says which rows belong to which sequence, and where each sequence's cache entries lie.
 struct Sequences {
   const int32_t* row_starts;   // [count + 1]
   const int32_t* prefix_lens;  // [count]
@@ -36,7 +36,7 @@ struct Sequences {
 void launch_attention(const CacheKernels& kernels, const Attention& op, const Sequences& sequences,
                       int threads);
 
-// These throw likewise.
+// These two also check their indices first.
 void launch_convolution(const Kernels& kernels, const CausalConv& op, int threads);
 void launch_delta_rule(const Kernels& kernels, const DeltaRule& op, int threads);
 

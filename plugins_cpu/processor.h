@@ -1,4 +1,4 @@
-// Which kernels this processor can run.
+// Finds the kernels that this processor can run.
 #pragma once
 
 #include <string>
@@ -13,10 +13,10 @@ struct InstructionSet {
   const Kernels* kernels;
 };
 
-// Fastest first; never empty.
+// Lists the supported instruction sets, fastest first. There is always at least one.
 const std::vector<InstructionSet>& instruction_sets();
 
-// Null unless this processor runs the named instruction set.
+// Returns null unless this processor runs the named instruction set.
 const Kernels* find_kernels(const std::string& name);
 
 }  // namespace specc

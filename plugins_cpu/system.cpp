@@ -48,7 +48,7 @@ Features x86_features() {
   if (!all(Leaf(1, 0).ecx, bit_OSXSAVE | bit_FMA | bit_F16C)) return {};
   unsigned saved;
   asm volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
-#ifdef __APPLE__  // it starts to save those registers once a thread uses them
+#ifdef __APPLE__  // macOS starts to save those registers only once a thread uses them.
   if (has("hw.optional.avx512f")) saved |= kSavesZmm;
 #endif
   const Leaf extended(7, 0);
@@ -64,7 +64,7 @@ Features x86_features() {
 
 std::atomic<Mapping*> mappings{nullptr};
 
-#ifndef _WIN32  // which lets nobody shorten a mapped file
+#ifndef _WIN32  // Windows lets nobody shorten a mapped file.
 struct sigaction earlier_action;
 
 void on_bus_error(int number, siginfo_t* info, void* context) {
@@ -72,7 +72,7 @@ void on_bus_error(int number, siginfo_t* info, void* context) {
   for (const Mapping* mapping = mappings; mapping; mapping = mapping->next) {
     if (address < mapping->begin || address >= mapping->end) continue;
     static std::atomic<bool> reported{false};
-    while (reported.exchange(true)) pause();  // all the pool's threads can fault at once
+    while (reported.exchange(true)) pause();  // All the pool's threads can fault at once.
     const std::string& line = mapping->last_words;
     [[maybe_unused]] const auto written = write(STDERR_FILENO, line.data(), line.size());
     _exit(1);
@@ -101,7 +101,7 @@ Features processor_features() {
   found.neon_dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
   found.neon_i8mm = found.neon_dot && getauxval(AT_HWCAP2) & HWCAP2_I8MM;
 #elif defined(__aarch64__) && defined(__APPLE__)
-  found.neon_dot = true;  // every Mac has it
+  found.neon_dot = true;  // Every Arm Mac has it.
   found.neon_i8mm = has("hw.optional.arm.FEAT_I8MM");
 #elif defined(__aarch64__) && defined(_WIN32)
   found.neon_dot = IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE);

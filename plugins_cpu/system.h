@@ -14,7 +14,7 @@
 
 namespace specc {
 
-// What both the processor and the system support.
+// The features that both the processor and the operating system support.
 struct Features {
   bool avx2 = false, avx_vnni = false, avx512 = false, avx512_vnni = false;
   bool neon_dot = false, neon_i8mm = false;

@@ -15,7 +15,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Longer than the gap between two engine calls of one step, so only an idle model sleeps.
+// This is longer than the gap between two engine calls of a step, so only an idle model sleeps.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
 // Spins briefly, yielding now and then in case the awaited thread needs this very core.
@@ -36,7 +36,7 @@ bool spin_until(const Ready& ready, Clock::duration limit) {
   return false;
 }
 
-// A worker's part of some streams, requested a line from each at a time.
+// Prefetches a worker's share of the next job's weights, a cache line from each stream in turn.
 class IdlePrefetcher {
  public:
   IdlePrefetcher() = default;
@@ -56,7 +56,7 @@ class IdlePrefetcher {
   }
 
  private:
-  static constexpr size_t kMostBytes = 768 << 10;  // about a second-level cache
+  static constexpr size_t kMostBytes = 768 << 10;  // This is about the size of an L2 cache.
   Streams streams_;
   size_t next_ = 0, end_ = 0;
 };
@@ -118,7 +118,7 @@ class Pool {
     } while (steal(thread));
   }
 
-  // It takes the far half, so that both threads go on reading consecutive memory.
+  // Takes the far half of another thread's tasks, so that both go on reading consecutive memory.
   bool steal(int thread) {
     for (int i = 1; i < threads_; ++i) {
       std::atomic<Range>& other = shares_[(thread + i) % threads_].tasks;
@@ -167,7 +167,7 @@ class Pool {
   Share shares_[kMaxThreads];
 };
 
-// Never destroyed, since its workers outlive main. A forked child has none, so it starts afresh.
+// The pool is never destroyed, since its workers outlive main. A forked child starts a new one.
 Pool& pool() {
   static Pool* instance = [] {
     after_fork([] { instance = new Pool; });

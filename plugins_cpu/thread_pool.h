@@ -1,5 +1,5 @@
-// One pool for the whole process. ONNX Runtime gives each session its own, and then the target's
-// spinning threads would take the cores from the drafter's.
+// One thread pool serves the whole process. ONNX Runtime would give each session its own, and the
+// target's spinning threads would then take the cores from the drafter's.
 #pragma once
 
 #include <cstddef>

@@ -3,10 +3,10 @@
 
 namespace specc {
 
-// Returns once the weights at this address are there, or false if they cannot be had.
+// Returns true once the weights at this address are in memory, or false if they cannot be read.
 using WeightsHook = bool (*)(const void* weights);
 
-// For the thread that runs the session.
+// Only the thread that runs the session sets and calls it.
 inline thread_local WeightsHook weights_hook = nullptr;
 
 }  // namespace specc

@@ -22,7 +22,7 @@ SPECC_EXPORT const char* specc_end_capture(cudaStream_t stream, cudaGraphExec_t*
     status = cudaGraphInstantiate(graph, captured, 0);
     cudaGraphDestroy(captured);
   }
-  cudaGetLastError();  // clears it, since plain launches follow a capture that failed
+  cudaGetLastError();  // This clears the error, since plain launches follow a failed capture.
   return message(status);
 }
 

@@ -12,7 +12,7 @@
 
 namespace specc {
 
-// d[16 x 8] += a[16 x 16] * b[16 x 8], with each matrix spread over the lanes of a warp.
+// Computes d[16 x 8] += a[16 x 16] * b[16 x 8], with each matrix spread over a warp's lanes.
 #define SPECC_TILE_PRODUCT(type)                                            \
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
                ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
@@ -54,7 +54,7 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Four 8 x 8 matrices from shared memory. Lane 8 m + r names row r of matrix m.
+// Loads four 8 x 8 matrices from shared memory. Lane 8 m + r names row r of matrix m.
 __device__ inline void load_matrices(uint32_t (&m)[4], const uint4* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
@@ -105,7 +105,7 @@ __device__ inline void wait_for_previous_kernel() {
 
 inline int device_attribute(cudaDeviceAttr attribute) {
   int device = 0, value = 0;
-  cudaGetDevice(&device);  // a failure shows at the launch
+  cudaGetDevice(&device);  // A failure shows at the launch.
   cudaDeviceGetAttribute(&value, attribute, device);
   return value;
 }
@@ -119,7 +119,7 @@ struct Launch {
   void* stream;
   bool overlapped = false;
 
-  // Returns null, or what went wrong.
+  // Returns null, or an error message.
   template <class... Arguments>
   const char* operator()(void (*kernel)(Arguments...), Arguments... arguments) const {
     cudaLaunchAttribute overlap{};

@@ -10,7 +10,8 @@ struct Avx2 : Floats256, SumsIn16Bits {
   static SPECC_INLINE Ints add_products(Ints sums, Ints weights, int32_t quad) {
     const Ints products = bare_multiply(weights, splat<Ints>(quad));
     __m256i result = _mm256_add_epi16((__m256i)sums, (__m256i)products);
-    asm("" : "+x"(result));  // or the compiler regroups the additions and runs out of registers
+    // This stops the compiler from regrouping the additions, which would spill registers.
+    asm("" : "+x"(result));
     return (Ints)result;
   }
   static SPECC_INLINE Ints end_of_sums(Ints sums) {

@@ -1,4 +1,4 @@
-// AVX-512 with no dot product, as on Skylake servers.
+// AVX-512 without a dot-product instruction, as on Skylake servers.
 #include "isa/avx512_floats.h"
 #include "kernels/instantiate.h"
 
@@ -12,7 +12,8 @@ struct Avx512 : Floats512, SumsIn16Bits {
     const Ints products = bare_multiply(weights, splat<Ints>(quad));
     Ints result = (Ints)_mm512_add_epi16((__m512i)sums, (__m512i)products);
 #ifndef SPECC_EMULATE_VNNI
-    asm("" : "+v"(result));  // or the compiler regroups the additions and runs out of registers
+    // This stops the compiler from regrouping the additions, which would spill registers.
+    asm("" : "+v"(result));
 #endif
     return result;
   }

@@ -1,4 +1,4 @@
-// What the two 512-bit instruction sets share.
+// The float primitives that the two 512-bit instruction sets share.
 #pragma once
 
 #ifdef SPECC_EMULATE_VNNI
@@ -27,8 +27,7 @@ struct Floats512 {
     return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(from));
   }
   static SPECC_INLINE void store_halves(Half* to, Floats values) {
-    const __m256i halves = _mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT);
-    std::memcpy(to, &halves, sizeof halves);
+    store_as(to, _mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
   }
 };
 

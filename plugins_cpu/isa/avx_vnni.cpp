@@ -9,7 +9,7 @@ namespace specc {
 namespace {
 
 struct AvxVnni : Floats256, SumsIn32Bits {
-  // Two dot products start each cycle and take five, so it takes ten sums to keep them busy.
+  // Two dot products start each cycle and take five cycles, so ten sums keep the units busy.
   static constexpr int kInt8TileRows = 6, kInt8TilePanels = 1;
 
   static SPECC_INLINE Ints add_products(Ints sums, Ints weights, int32_t quad) {

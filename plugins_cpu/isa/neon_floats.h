@@ -1,4 +1,4 @@
-// What the Arm instruction sets share.
+// The float primitives that the Arm instruction sets share.
 #pragma once
 
 #include <arm_neon.h>

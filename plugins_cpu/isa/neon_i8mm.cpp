@@ -4,7 +4,7 @@
 namespace specc {
 namespace {
 
-// Its matrix instruction multiplies 2 outputs by 2 rows over 2 quads: twice a dot product's work.
+// The i8mm instruction multiplies 2 outputs by 2 rows over 2 quads, twice a dot product's work.
 struct NeonI8mm : NeonFloats, SumsIn32Bits {
   static constexpr int kInt8TileRows = 4, kInt8TilePanels = 1;
   static constexpr bool kPairsRows = true;

@@ -1,4 +1,4 @@
-// Any little-endian processor, through the compiler's own 128-bit vectors.
+// Kernels for any little-endian processor, written in the compiler's own 128-bit vectors.
 #include "kernels/instantiate.h"
 
 namespace specc {
@@ -45,8 +45,7 @@ struct Portable : SumsIn16Bits {
     const Bits subnormal = (Bits)((Floats)size + 0.5f) & 0x7ff;
     Bits half = (Floats)size < 0x1p-14f ? subnormal : smaller(normal, splat<Bits>(0x7c00u));
     half = size > 0x7f800000 ? splat<Bits>(0x7e00u) : half;
-    const Halves result = __builtin_convertvector(half | ((Bits)values >> 16 & 0x8000), Halves);
-    std::memcpy(to, &result, sizeof result);
+    store_as(to, __builtin_convertvector(half | ((Bits)values >> 16 & 0x8000), Halves));
   }
 
   static SPECC_INLINE Ints add_products(Ints sums, Ints weights, int32_t quad) {

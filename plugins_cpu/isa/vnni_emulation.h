@@ -1,4 +1,4 @@
-// The intrinsics that the VNNI and AVX-512 paths use, on AVX2. For tests only: it is slow.
+// Emulates the VNNI and AVX-512 intrinsics on AVX2. It is slow, and only for tests.
 #pragma once
 
 #include <immintrin.h>

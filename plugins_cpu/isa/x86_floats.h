@@ -1,4 +1,4 @@
-// What the two 256-bit instruction sets share.
+// The float primitives that the two 256-bit instruction sets share.
 #pragma once
 
 #include <immintrin.h>
@@ -22,8 +22,7 @@ struct Floats256 {
     return _mm256_cvtph_ps(load_as<__m128i>(from));
   }
   static SPECC_INLINE void store_halves(Half* to, Floats values) {
-    const __m128i halves = _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
-    std::memcpy(to, &halves, sizeof halves);
+    store_as(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }
 };
 

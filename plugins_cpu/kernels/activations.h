@@ -5,13 +5,13 @@
 namespace specc {
 namespace {
 
-// x * sigmoid(gate)
+// Returns x * sigmoid(gate).
 template <class L>
 SPECC_INLINE L gated_by(const L& x, const L& gate) {
   return x / (L::all(1) + (L::all(0) - gate).exp());
 }
 
-// With erfc from Abramowitz and Stegun, formula 7.1.26, which is off by at most 1.5e-7.
+// Computes erfc by formula 7.1.26 of Abramowitz and Stegun, which is off by at most 1.5e-7.
 template <class L>
 L gelu(const L& x) {
   constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
@@ -23,7 +23,7 @@ L gelu(const L& x) {
   return max(L::all(0), x) - L::all(0.5f) * size * erfc;
 }
 
-// log(1 + e^x), with log(1 + u) as twice the series of atanh(u / (2 + u)).
+// Returns log(1 + e^x). It computes log(1 + u) as twice the series of atanh(u / (2 + u)).
 template <class L>
 L softplus(const L& x) {
   const L small = (L::all(0) - max(x, L::all(0) - x)).exp(), ratio = small / (small + L::all(2));
@@ -32,7 +32,7 @@ L softplus(const L& x) {
   return fma(series, ratio, max(L::all(0), x));
 }
 
-// cap * tanh(x / cap)
+// Returns cap * tanh(x / cap).
 template <class L>
 SPECC_INLINE L softcap(const L& x, float cap) {
   return gated_by(L::all(2 * cap), x * L::all(2 / cap)) - L::all(cap);

@@ -11,8 +11,8 @@
 namespace specc {
 namespace {
 
-// Requests the next few pages while the present ones are read, a line from each in turn. Pages are
-// scattered, so the hardware cannot guess them; and a core reads several streams faster than one.
+// Prefetches the next few pages while the present ones are read, a cache line from each in turn.
+// The hardware cannot predict scattered pages, and a core reads several streams faster than one.
 struct Lookahead {
   static constexpr int kPages = 4;
   const void* pages[kPages];
@@ -66,7 +66,7 @@ class QueryGroup {
   using Cache = HeadCache<Element>;
   static constexpr int kRunBytes = kLanes * sizeof(Element);
 
-  // With few queries, a tile takes more columns, or each sum would wait for the one before.
+  // With few queries, a tile takes more columns, so that no sum waits for the one before it.
   static constexpr int columns_for(int queries) {
     return queries * 4 <= Isa::kWideTileSums ? 4 : queries * 2 <= Isa::kWideTileSums ? 2 : 1;
   }
@@ -98,7 +98,7 @@ class QueryGroup {
     }
   }
 
-  // How many of the positions that its mask shows a query are too old for it.
+  // Returns how many of the `seen` positions lie before a query's sliding window.
   int64_t outside_window(int64_t seen) const {
     return op_.window > 0 ? larger<int64_t>(seen - op_.window, 0) : 0;
   }
@@ -213,7 +213,7 @@ class QueryGroup {
   const AttentionTask& task_;
   const Cache cache_;
   const int64_t size_, stride_;
-  const int64_t first_;  // no query sees an entry before it
+  const int64_t first_;  // No query sees an entry before this one.
   float *const queries_, *const sums_, *const scores_;
 };
 

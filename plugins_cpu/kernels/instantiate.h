@@ -3,7 +3,7 @@
 //   Floats, Ints                       one register, as compiler vector types
 //   kFloatTileRows                     rows of 16 float sums that fit in registers
 //   kWideTileSums                      rows times columns of them, when a tile has several columns
-//   kInt8TileRows, kInt8TilePanels     the shape of the int8 product's tile
+//   kInt8TileRows, kInt8TilePanels     the shape of an int8 matmul's tile
 //   fma, load_bytes, load_halves, store_halves
 //   add_products(sums, weights, quad)  adds four byte products to each lane
 //   start_of_sums(first, second)       a lane that starts a block's two halves at these values
@@ -27,10 +27,9 @@ namespace {
 template <class Isa>
 constexpr Kernels instantiate() {
   return {
-      weight_kernels<Isa, QuantisedWeights<Isa, 4, kBlock>>(),
-      weight_kernels<Isa, QuantisedWeights<Isa, 8, kGroup>>(),
+      weight_kernels<Isa, QuantisedWeights<Isa, 4>>(),
+      weight_kernels<Isa, QuantisedWeights<Isa, 8>>(),
       weight_kernels<Isa, Fp32Weights<Isa>>(),
-      weight_kernels<Isa, QuantisedWeights<Isa, 8, kBlock>>(),
       cache_kernels<Isa, int8_t>(),
       cache_kernels<Isa, Half>(),
       cache_kernels<Isa, float>(),

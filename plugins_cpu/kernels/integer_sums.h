@@ -7,12 +7,12 @@ namespace specc {
 namespace {
 
 struct IntegerSums {
-  static constexpr bool kSignedWeights = false;  // or else it multiplies unsigned by signed bytes
-  static constexpr bool kPairsRows = false;      // see isa/neon_i8mm.cpp
-  static constexpr int kProductsPerByte = 1;     // of bare_multiply
+  static constexpr bool kSignedWeights = false;  // If false, it takes unsigned weights.
+  static constexpr bool kPairsRows = false;      // See isa/neon_i8mm.cpp.
+  static constexpr int kProductsPerByte = 1;     // It describes bare_multiply.
 };
 
-// With a dot-product instruction.
+// For an instruction set that has a dot-product instruction.
 struct SumsIn32Bits : IntegerSums {
   static constexpr int kBlocksPerSum = kBlocksPerGroup;
   static SPECC_INLINE int32_t start_of_sums(int32_t first, int32_t second) {
@@ -24,7 +24,8 @@ struct SumsIn32Bits : IntegerSums {
   }
 };
 
-// Without one, each half of a block has a 16-bit lane. It may wrap on the way; its total fits.
+// Without a dot-product instruction, each half of a block is summed in a 16-bit lane. The sum may
+// wrap on the way, but its total fits.
 struct SumsIn16Bits : IntegerSums {
   static constexpr int kBlocksPerSum = 1;
   static SPECC_INLINE int32_t start_of_sums(int32_t first, int32_t second) {

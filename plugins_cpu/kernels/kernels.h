@@ -1,4 +1,4 @@
-// What an instruction set provides: single-threaded kernels over pointers and sizes.
+// The interface of an instruction set: single-threaded kernels over pointers and sizes.
 // They trust their arguments. Callers validate, allocate and spread the tasks over threads.
 #pragma once
 
@@ -12,9 +12,9 @@ using Half = uint16_t;
 // Every sum runs in this many lanes whatever the register width, so all paths add in one order.
 constexpr int kLanes = 16;
 
-constexpr int kBlock = 32;         // inputs of a panel that are stored together
-constexpr int kGroup = 64;         // inputs that are multiplied together; a matrix has whole ones
-constexpr int kPanelsPerTask = 4;  // a core reads several distant streams faster than one
+constexpr int kBlock = 32;         // A panel stores this many inputs together.
+constexpr int kGroup = 64;         // This many are multiplied together; rows are padded to it.
+constexpr int kPanelsPerTask = 4;  // A core reads several distant streams faster than one.
 
 constexpr int kBlocksPerGroup = kGroup / kBlock;
 constexpr int kCacheLine = 64;
@@ -32,7 +32,7 @@ struct PackedMatrix {
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid };
 
 // output = activation((norm(input) * input_scales) @ weights^T + bias) + residual.
-// All but the product is optional.
+// Only the matmul is required.
 struct Linear {
   const float* input;         // [rows, inputs]
   const float* norm_weight;   // [inputs] or null
@@ -45,14 +45,14 @@ struct Linear {
   int64_t rows, inputs, outputs;
   float epsilon;
   Activation activation;
-  bool gated;  // the first half of the panels, once activated, multiplies the second
-  const int32_t* input_rows =
-      nullptr;  // [rows]: the row of `input` that each reads, if not its own
+  bool gated;  // If set, the first half of the panels is activated, and multiplies the second.
+  // [rows]: the row of `input` that each row reads. If it is null, each reads its own.
+  const int32_t* input_rows = nullptr;
 };
 
 struct WeightKernels {
   size_t prepared_group_bytes;
-  size_t block_bytes;  // of the weights
+  size_t block_bytes;  // The size of one block of weights.
   // Normalises and encodes one input row into `prepared`, which is [groups, rows].
   void (*prepare)(const Linear&, int64_t row, void* prepared);
   // Computes the outputs of one task in [0, panels / kPanelsPerTask), for all rows.
@@ -70,13 +70,13 @@ struct Attention {
   const int32_t* moves;      // [move_count, 2]: source slot, destination slot
   float* output;             // [rows, heads, head_size]
   int64_t rows, heads, kv_heads, head_size, rotary_size, page_size, mask_words, move_count;
-  int64_t window;  // the most positions that a row sees, or 0 for all
+  int64_t window;  // A row sees at most this many positions, or all if it is 0.
   float scale;
-  float softcap = 0;    // a scaled score becomes softcap * tanh(score / softcap), unless it is 0
-  bool shared = false;  // another layer writes the cache, and `qkv` holds only the queries
+  float softcap = 0;    // Unless it is 0, a score becomes softcap * tanh(score / softcap).
+  bool shared = false;  // Another layer writes the cache, and `qkv` holds only the queries.
 };
 
-constexpr int kKvScaleBytes = sizeof(float);  // which widen each head_size of an int8 cache
+constexpr int kKvScaleBytes = sizeof(float);  // An int8 cache adds this to each head_size.
 constexpr int kMaxHeadSize = 512;
 constexpr int kQueriesPerTask = 24;
 
@@ -88,14 +88,14 @@ struct Query {
 struct AttentionTask {
   const int32_t* pages;
   int64_t kv_head;
-  int64_t prefix;  // entries that come before the masked tail
-  int64_t shared;  // leading entries that every query sees
-  int64_t extent;  // entries up to the last one that any query sees
+  int64_t prefix;  // This many entries come before the masked tail.
+  int64_t shared;  // Every query sees this many leading entries.
+  int64_t extent;  // No query sees an entry from here on.
   int count;
   Query queries[kQueriesPerTask];
 };
 
-// Room for one query's scores: whole runs of kLanes, and one more for padding.
+// Returns the room for one query's scores: whole runs of kLanes, and one more for padding.
 static constexpr int64_t score_stride(int64_t extent) { return (extent / kLanes + 2) * kLanes; }
 
 struct CacheKernels {
@@ -105,20 +105,20 @@ struct CacheKernels {
   void (*attend)(const Attention&, const AttentionTask&, float* scratch);
 };
 
-// Advances a recurrent state by one token. A state from 0 up is one of those that last between
-// calls. Below kZeroState are the levels of a stack, which lasts for one call.
-struct Update {
-  int32_t row;    // of the call, which gives the input and gets the result; or -1 to replay `entry`
-  int32_t entry;  // of the tail, which keeps the row's input for a replay; or -1
+// Advances a recurrent state by one token. States from 0 up last between calls. Those below
+// kZeroState are the levels of a stack, which lasts for one call.
+struct StateUpdate {
+  int32_t row;    // The row that gives the input and gets the result, or -1 to replay `entry`.
+  int32_t entry;  // The tail's entry that keeps the row's input for a replay, or -1.
   int32_t source, destination;
 };
 
 constexpr int32_t kZeroState = -1;
 
 struct Recurrence {
-  const Update* updates;
+  const StateUpdate* updates;
   float* states;  // [state_count, the operator's own size]
-  float* tail;    // [tail_entries, likewise]
+  float* tail;    // [tail_entries, the operator's own size]
   float* output;
   int64_t update_count, state_count, tail_entries, rows;
 };
@@ -145,7 +145,7 @@ struct DeltaRule : Recurrence {
   float epsilon;
 };
 
-constexpr int kDeltaGates = 2;  // for the decay, and for the strength of the write
+constexpr int kDeltaGates = 2;  // One sets the decay, and one the strength of the write.
 
 static constexpr int64_t delta_input_stride(int64_t key_size, int64_t value_size) {
   return 2 * key_size + value_size + kLanes;
@@ -153,16 +153,16 @@ static constexpr int64_t delta_input_stride(int64_t key_size, int64_t value_size
 
 struct Kernels {
   WeightKernels int4_weights, int8_weights, fp32_weights;
-  WeightKernels int8_weights_by_blocks;  // as in bundle formats 1 to 4: see QuantisedWeights
   CacheKernels int8_cache, fp16_cache, fp32_cache;
-  // The k largest of `size` logits, best first; the lower index wins a tie.
+  // Finds the k largest of `size` logits, best first. The lower index wins a tie.
   void (*top_k)(const float* logits, int64_t size, int k, int32_t* tokens, float* probabilities);
   void (*softcap)(const float* values, int64_t size, float cap, float* capped);
   // `scratch` holds taps * kChannelsPerTask floats for the zeros, and for each level of the stack.
   void (*convolve)(const CausalConv&, int64_t task, float* scratch);
-  // Here those have key_size * kLanes each, and come after delta_input_stride for each update.
+  // `scratch` holds delta_input_stride floats for each update, and then key_size * kLanes for the
+  // zeros and for each level of the stack.
   void (*delta_rule)(const DeltaRule&, int64_t value_head, float* scratch);
-  // Yardsticks for benchmarks. `spin_multiplies` returns how many int8 products it computed.
+  // These measure the machine's limits. `spin_multiplies` returns its count of int8 multiplies.
   void (*read_memory)(const uint8_t* data, size_t bytes, int streams);
   int64_t (*spin_multiplies)(int64_t rounds);
 };

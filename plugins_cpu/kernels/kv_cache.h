@@ -58,7 +58,7 @@ template <class Isa, class Element>
 float narrow(const float* from, int64_t size, Element* to) {
   using L = Lanes<Isa>;
   if constexpr (HeadCache<Element>::kScaled) {
-    L sizes = L::all(0), zeros = L::all(0);  // the zeros carry a NaN on, which `max` may drop
+    L sizes = L::all(0), zeros = L::all(0);  // `zeros` keeps a NaN, which `max` may drop.
     for (int64_t i = 0; i < size; i += kLanes) {
       const L x = L::load(from + i);
       sizes = max(sizes, max(x, L::all(0) - x));

@@ -43,7 +43,7 @@ SPECC_INLINE Vector splat(Scalar value) {
   return value - Vector{};
 }
 
-// Or GCC keeps what it can work out from this value on the stack, to save doing so later.
+// Hides a value from the optimiser. GCC would otherwise precompute addresses and spill them.
 template <class T>
 SPECC_INLINE void forget(T& value) {
   asm volatile("" : "+r"(value));
@@ -189,7 +189,7 @@ struct Lanes {
 };
 
 // sums[r][0..16 * Columns) += a[r][i] * b[i][0..16 * Columns), for i = 0, 1, ... in that order.
-// b_at(i, column) is the address of 16 of b's elements.
+// b_at(i, column) returns the address of 16 elements of b.
 template <class Isa, int Rows, int Columns = 1, bool FromZero = false, class Address>
 SPECC_INLINE void multiply_add(float* sums, int64_t sums_stride, const float* a, int64_t a_stride,
                                int64_t depth, const Address& b_at) {

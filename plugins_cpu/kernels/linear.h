@@ -1,4 +1,4 @@
-// The matrix product's loops. A weight format supplies the arithmetic:
+// The loops of a matmul. A weight format supplies the arithmetic:
 //
 //   kBlockBytes                  the size of a block of one panel's weights
 //   Group                        kGroup encoded inputs of one row
@@ -15,7 +15,7 @@
 namespace specc {
 namespace {
 
-// Rows whose running sums stay in the first-level cache while the weights stream past.
+// The running sums of this many rows stay in the L1 cache while the weights stream past.
 constexpr int kRowsPerSweep = 64;
 constexpr int kTaskOutputs = kPanelsPerTask * kLanes;
 
@@ -41,7 +41,7 @@ float inverse_rms(const float* row, int64_t size, float centre, float epsilon) {
 template <class Isa, class Format>
 void prepare_row(const Linear& op, int64_t row, void* prepared) {
   using L = Lanes<Isa>;
-  // Several groups at a time, so that the reads, often from another core's cache, overlap.
+  // It takes several groups at a time, so that reads from another core's cache overlap.
   constexpr int kRun = 8 * kGroup;
   const float* input = op.input + (op.input_rows ? op.input_rows[row] : row) * op.inputs;
   const float centre = op.norm_bias ? mean_of<Isa>(input, op.inputs) : 0;
@@ -94,14 +94,14 @@ void finish_row(const Linear& op, int64_t row, int64_t panel, int64_t panel_stri
   }
 }
 
-// Requests a task's coming weights while the present ones are multiplied, a line from each stream
-// in turn. An even pace keeps the memory busy, where a burst would stall the arithmetic.
+// Prefetches a task's next weights while the present ones are multiplied, a cache line from each
+// stream in turn. An even pace keeps the memory busy, whereas a burst would stall the arithmetic.
 struct WeightPrefetcher {
   const char* next;
   size_t stream_stride, step;
 
-  // Call it once for every kPanelsPerTask lines that are read. The second-level cache can wait
-  // for more lines at once, but a tile of one panel has too little work to hide its delay.
+  // Call it once for every kPanelsPerTask lines that are read. The L2 cache can wait for more lines
+  // at once, but a tile of one panel has too little work to hide its latency.
   template <int Panels>
   SPECC_INLINE void keep_pace() {
     forget(next);
@@ -112,19 +112,19 @@ struct WeightPrefetcher {
   }
 };
 
-// Some rows against some of a task's panels, over a run of groups.
+// A part of a matmul: some rows times some of a task's panels, over a run of groups.
 template <class Group>
 struct Tile {
   const PackedMatrix& weights;
-  size_t block, block_stride;  // the first panel's first, and how far on the next panel's is
-  const Group* inputs;         // the first row's first
-  int64_t input_stride;        // from a row's group to its next
+  size_t block, block_stride;  // The first panel's first block, and the distance between panels.
+  const Group* inputs;         // The first row's first group.
+  int64_t input_stride;        // The distance between a row's groups.
   int groups;
   float* sums;
 };
 
-// Adds all of a task's products to the sums of these rows. Each run of weights stays in the
-// first-level cache until every tile has had it.
+// Adds one task's matmul to the sums of these rows. Each run of weights stays in the L1 cache until
+// every tile has used it.
 template <class Format, int MostRows, int Panels>
 __attribute__((flatten, noinline)) void sweep(const Linear& op,
                                               const typename Format::Group* inputs, int64_t task,
@@ -134,7 +134,7 @@ __attribute__((flatten, noinline)) void sweep(const Linear& op,
   constexpr int kAhead = 1024 + (Panels < kPanelsPerTask ? kRun * kGroupBytes : 0);
   const size_t first = task * op.weights.blocks, groups = op.weights.blocks / kBlocksPerGroup;
   const size_t stride = op.weights.panels / kPanelsPerTask * op.weights.blocks;
-  // As few tiles as it takes, all of about one size.
+  // It uses as few tiles as it can, all of about one size.
   const int tiles = (rows + MostRows - 1) / MostRows, size = rows / tiles,
             larger_tiles = rows % tiles;
   WeightPrefetcher ahead{nullptr, stride * Format::kBlockBytes, (kCacheLine + tiles - 1u) / tiles};
@@ -161,7 +161,7 @@ __attribute__((flatten, noinline)) void sweep(const Linear& op,
 // memory streams, and a gate's panel meets the one that it gates.
 template <class Isa, class Format>
 void multiply(const Linear& op, const void* prepared, int64_t task) {
-  // So few rows can take all the streams at once, which reads faster.
+  // Up to this many rows can take all the streams at once, which reads faster.
   constexpr int kFewRows = Format::kTileRows * Format::kTilePanels / kPanelsPerTask;
   const int64_t panel_stride = op.weights.panels / kPanelsPerTask;
   alignas(64) float sums[kRowsPerSweep * kTaskOutputs];

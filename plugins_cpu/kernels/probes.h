@@ -1,4 +1,4 @@
-// The two limits that a pass is measured against: reading memory, and multiplying.
+// Measures the two limits of a forward pass: memory bandwidth and multiply throughput.
 #pragma once
 
 #include "kernels/lanes.h"
@@ -21,7 +21,7 @@ void read_memory(const uint8_t* data, size_t bytes, int streams) {
   [[maybe_unused]] volatile Ints kept = seen;
 }
 
-// Independent chains of the int8 multiply instruction and nothing else.
+// Runs independent chains of the int8 multiply instruction, and nothing else.
 template <class Isa>
 int64_t spin_multiplies(int64_t rounds) {
   using Ints = typename Isa::Ints;

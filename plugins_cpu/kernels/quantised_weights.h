@@ -1,5 +1,5 @@
-// Layouts int8-p16-g64 and int8-p16-g64-a64: values [panels, blocks, 8 quads, kLanes outputs,
-// 4 inputs], stored plus 128.
+// Layout int8-p16-g64-a64: values [panels, blocks, 8 quads, kLanes outputs, 4 inputs], stored plus
+// 128.
 // Layout int4-p16-g32: the same, stored plus 8, with quads 4 to 7 in the high nibbles of 0 to 3.
 //
 // Both operands are scaled so that half a block's dot product fits in 16 bits. A "half" is the
@@ -15,8 +15,9 @@
 namespace specc {
 namespace {
 
-// A span of inputs shares one activation scale, and goes back to floats as one integer.
-template <class Isa, int Bits, int Span>
+// A span of inputs shares one weight scale and one activation scale. Its dot product is summed as
+// one integer, and then converted to a float.
+template <class Isa, int Bits>
 struct QuantisedWeights {
   using L = Lanes<Isa>;
   using Floats = typename Isa::Floats;
@@ -27,18 +28,17 @@ struct QuantisedWeights {
   static constexpr int kQuads = kBlock / 4;
   static constexpr int kBlockBytes = kBlock * kLanes * Bits / 8;
   static constexpr int kStoredQuads = kQuads * Bits / 8;
-  static constexpr int kBlocksPerScale = weights_per_scale(Bits) / kBlock;
-  static constexpr int kBlocksPerSpan = Span / kBlock;
-  static constexpr int kBlocksPerSum = Span == kBlock ? 1 : Isa::kBlocksPerSum;
+  static constexpr int kSpan = weights_per_scale(Bits), kBlocksPerSpan = kSpan / kBlock;
+  static constexpr int kBlocksPerSum = kSpan == kBlock ? 1 : Isa::kBlocksPerSum;
   static constexpr int kZeroPoint = 1 << (Bits - 1);
   static constexpr int kTileRows = Isa::kInt8TileRows, kTilePanels = Isa::kInt8TilePanels;
-  // Flipping a byte's top bit takes 128 from it. A nibble is a valid signed byte as it is.
+  // Flipping a byte's top bit subtracts 128. A nibble is already a valid signed byte.
   static constexpr bool kFlipsSign = Bits == 8 && Isa::kSignedWeights;
 
   // An offset or a scale is stored for the first block of those that share it.
   struct Group {
     int32_t quads[kBlocksPerGroup][kQuads];
-    int32_t offsets[kBlocksPerGroup];  // the sums start here, which cancels the zero point
+    int32_t offsets[kBlocksPerGroup];  // The sums start here, which cancels the zero point.
     float scales[kBlocksPerGroup];
   };
 
@@ -83,9 +83,9 @@ struct QuantisedWeights {
   static SPECC_INLINE void encode(const float* inputs, Group& group) {
     for (int first = 0; first < kBlocksPerGroup; first += kBlocksPerSpan) {
       float scale = smallest_scale(inputs + first * kBlock);
-      if (Span > kBlock) scale = larger_or_nan(scale, smallest_scale(inputs + kBlock));
+      if (kSpan > kBlock) scale = larger_or_nan(scale, smallest_scale(inputs + kBlock));
       group.scales[first] = scale;
-      // Under this scale the squares underflow and the norm cannot be trusted; the span is zero.
+      // Below this scale the squares underflow, so the span is taken to be zero.
       const float inverse = scale > 1e-18f ? 1 / scale : 0;
       for (int block = first; block < first + kBlocksPerSpan; block += kBlocksPerSum) {
         IntQuad sums = {};
@@ -103,7 +103,7 @@ struct QuantisedWeights {
     return Bits == 8 ? stored : stored >> (quad / kStoredQuads * 4) & 0x0f0f0f0f;
   }
 
-  // Quad q of the weights of a register's outputs.
+  // Loads quad q of the weights for the outputs in register v.
   static SPECC_INLINE Ints weights_at(const uint8_t* values, size_t stride, int q, int v) {
     const uint8_t* panel = values + v / L::kParts * stride;
     if (v >= L::kParts) forget(panel);
@@ -175,7 +175,7 @@ struct QuantisedWeights {
     }
   }
 
-  // Where there are registers enough, the float sums stay in them: a store costs two multiplies.
+  // If there are enough registers, the float sums stay in them, as a store costs two multiplies.
   template <int Rows, int Panels>
   static SPECC_INLINE void tile(const Tile<Group>& tile, WeightPrefetcher& ahead) {
     constexpr int kVectors = Panels * L::kParts;
@@ -184,8 +184,8 @@ struct QuantisedWeights {
     const auto sum_at = [&](int r, int v) { return sums + r * kTaskOutputs + v * L::kWidth; };
     const auto* values =
         static_cast<const uint8_t*>(tile.weights.values) + tile.block * kBlockBytes;
-    const Half* scales = tile.weights.scales + tile.block / kBlocksPerScale * kLanes;
-    const size_t scale_stride = tile.block_stride / kBlocksPerScale * kLanes;
+    const Half* scales = tile.weights.scales + tile.block / kBlocksPerSpan * kLanes;
+    const size_t scale_stride = tile.block_stride / kBlocksPerSpan * kLanes;
     const Group* groups = tile.inputs;
     Floats held[Rows][kVectors];
     if (kHeld)
@@ -195,13 +195,13 @@ struct QuantisedWeights {
       SPECC_UNROLL for (int p = 0; p < Panels; ++p)
           prefetch(scales + p * scale_stride, 8 * kCacheLine, kCacheLine);
       for (size_t block = 0; block < kBlocksPerGroup; block += kBlocksPerSpan) {
-        if (Span < kGroup) forget(block), forget(sums);
+        if (kSpan < kGroup) forget(block), forget(sums);
         Ints totals[Rows][kVectors] = {};
         add_span<Rows>(values + block * kBlockBytes, tile.block_stride * kBlockBytes, groups, block,
                        totals, ahead);
         L weight_scales[Panels];
         SPECC_UNROLL for (int p = 0; p < Panels; ++p) weight_scales[p] =
-            L::load(scales + p * scale_stride + block / kBlocksPerScale * kLanes);
+            L::load(scales + p * scale_stride + block / kBlocksPerSpan * kLanes);
         SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
           const float input_scale = groups[r].scales[block];
           SPECC_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -215,7 +215,7 @@ struct QuantisedWeights {
           }
         }
       }
-      values += kBlocksPerGroup * kBlockBytes, scales += kBlocksPerGroup / kBlocksPerScale * kLanes;
+      values += kBlocksPerGroup * kBlockBytes, scales += kBlocksPerGroup / kBlocksPerSpan * kLanes;
     }
     if (kHeld)
       for_each_register<Rows, kVectors>([&](int r, int v) { store_as(sum_at(r, v), held[r][v]); });
@@ -228,7 +228,7 @@ struct QuantisedWeights {
     for (int64_t i = 0; i < count; ++i) {
       const int64_t block = i / kBlock, quad = i % kBlock / 4;
       if (i % kBlock == 0) {
-        L::load(weights.scales + (first_block + block) / kBlocksPerScale * kLanes).store(scales);
+        L::load(weights.scales + (first_block + block) / kBlocksPerSpan * kLanes).store(scales);
       }
       const uint8_t* stored =
           values + block * kBlockBytes + 4 * (quad % kStoredQuads * kLanes + lane);

@@ -38,7 +38,7 @@ void convolve(const CausalConv& op, int64_t task, float* scratch) {
   const int64_t width = smaller<int64_t>(kChannelsPerTask, op.channels - first);
   const StatePart states(op.states + first * op.taps, op.channels * op.taps, scratch,
                          width * op.taps);
-  for (const Update* update = op.updates; update < op.updates + op.update_count; ++update) {
+  for (const StateUpdate* update = op.updates; update < op.updates + op.update_count; ++update) {
     float* saved = op.tail + larger(update->entry, 0) * op.channels + first;
     const float* input = update->row < 0 ? saved : op.input + update->row * op.channels + first;
     if (update->row >= 0 && update->entry >= 0) std::memcpy(saved, input, width * sizeof(float));
@@ -58,8 +58,8 @@ void convolve(const CausalConv& op, int64_t task, float* scratch) {
   }
 }
 
-// One value head. Its state is [value_size / kLanes, key_size, kLanes]: the columns do not mix, so
-// each run of them takes all the updates while it is in the nearest cache.
+// Runs one value head, whose state is [value_size / kLanes, key_size, kLanes]. Columns do not mix,
+// so each run of them takes all the updates while it is in the L1 cache.
 template <class Isa>
 class DeltaHead {
  public:
@@ -78,7 +78,7 @@ class DeltaHead {
       const StatePart states(op_.states + head_ * head_floats + column * keys_,
                              op_.value_heads * head_floats, stack_, keys_ * kLanes);
       for (int64_t u = 0; u < op_.update_count; ++u) {
-        const Update& update = op_.updates[u];
+        const StateUpdate& update = op_.updates[u];
         const float* from = states.source(update.source);
         float* to = states.destination(update.destination);
         if (update.row < 0) {
@@ -93,9 +93,9 @@ class DeltaHead {
 
  private:
   using L = Lanes<Isa>;
-  static constexpr int kChains = 4;  // partial sums, or each product would wait for the one before
+  static constexpr int kChains = 4;  // Several partial sums hide the latency of each multiply-add.
 
-  // An update's query, and then what the tail keeps: key, value, decay and write strength.
+  // Points to an update's query, followed by what the tail keeps: key, value, decay and strength.
   float* input(int64_t update) const {
     return inputs_ + update * delta_input_stride(keys_, values_);
   }
@@ -103,7 +103,7 @@ class DeltaHead {
     return op_.output + (row * op_.value_heads + head_) * values_;
   }
 
-  void gather(const Update& update, float* query) const {
+  void gather(const StateUpdate& update, float* query) const {
     const int64_t width = keys_ + values_ + kDeltaGates;
     float *key = query + keys_, *value = key + keys_;
     float* saved = op_.tail + (larger(update.entry, 0) * op_.value_heads + head_) * width;
@@ -124,7 +124,7 @@ class DeltaHead {
     if (update.entry >= 0) std::memcpy(saved, key, width * sizeof(float));
   }
 
-  // Moves what the decayed state recalls for the key towards the value, and asks it the query.
+  // Decays the state, moves what it recalls for the key towards the value, and applies the query.
   template <bool Reads>
   SPECC_INLINE L advance(const float* query, int64_t column, const float* from, float* to) const {
     const float *key = query + keys_, *value = key + keys_;

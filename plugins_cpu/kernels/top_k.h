@@ -1,4 +1,4 @@
-// The likeliest tokens of one row of logits, with their probabilities.
+// Finds the likeliest tokens of one row of logits, with their probabilities.
 #pragma once
 
 #include "kernels/lanes.h"
@@ -9,7 +9,7 @@ namespace {
 template <class Isa>
 void top_k(const float* logits, int64_t size, int k, int32_t* tokens, float* probabilities) {
   using L = Lanes<Isa>;
-  constexpr int64_t kSpan = 8 * kLanes;  // most spans hold no contender and are skipped whole
+  constexpr int64_t kSpan = 8 * kLanes;  // Most spans hold no contender, and are skipped whole.
 
   int found = 0;
   for (int64_t first = 0; first < size; first += kSpan) {

@@ -94,7 +94,7 @@ class TreeAttentionOperator {
   float scale_, softcap_;
 };
 
-// Queries alone, over a cache that another layer has written. It leaves the moves to that layer.
+// Attends with queries alone to a cache that another layer writes. That layer also makes the moves.
 class SharedAttentionOperator : public TreeAttentionOperator {
  public:
   static constexpr const char* kName = "SharedAttention";

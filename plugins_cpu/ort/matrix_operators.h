@@ -15,17 +15,15 @@ constexpr int64_t round_up(int64_t size, int64_t unit) { return (size + unit - 1
 // A matrix of `outputs` x `inputs` weights, given as two of a node's inputs: values, then scales.
 class PackedInput {
  public:
-  // An expert's second matrix has the sizes of its first the other way round.
+  // An expert's down matrix is `transposed`: its sizes are those of its up matrix, swapped.
   PackedInput(const Attributes& attributes, const Settings& settings, bool transposed = false)
       : inputs(attributes.integer(transposed ? "outputs" : "inputs")),
         outputs(attributes.integer(transposed ? "inputs" : "outputs")) {
     const std::string layout = attributes.text("layout");
     if (layout == "int4-p16-g32") {
       bits_ = 4, kernels = &settings.kernels->int4_weights;
-    } else if (layout == "int8-p16-g64-a64") {
+    } else if (layout == "int8-p16-g64-a64" || layout == "int8-p16-g64") {  // The bytes are alike.
       bits_ = 8, kernels = &settings.kernels->int8_weights;
-    } else if (layout == "int8-p16-g64") {
-      bits_ = 8, kernels = &settings.kernels->int8_weights_by_blocks;
     } else {
       require(layout == "fp32-p16", "unknown weight layout ", layout);
       bits_ = 32, kernels = &settings.kernels->fp32_weights;
@@ -34,8 +32,8 @@ class PackedInput {
             "inputs and outputs must be positive 32-bit sizes");
   }
 
-  // A gated matrix has two halves of `outputs` each, padded one by one. Experts' matrices lie
-  // end to end, and this gives the first.
+  // A gated matrix has two halves of `outputs` each, which are padded separately. The experts'
+  // matrices lie end to end, and this returns the first.
   PackedMatrix read(const Call& call, int halves, int port = 1, int64_t experts = 1) const {
     const int64_t panels = halves * round_up(outputs, kPanelsPerTask * kLanes / halves) / kLanes;
     const int64_t padded = round_up(inputs, kGroup), blocks = padded / kBlock;
@@ -126,8 +124,8 @@ class LinearOperator {
   NamedActivation activation_;
 };
 
-// The weighted sum of each row's chosen experts, which are gated MLPs of norm(input), plus the
-// residual if there is one.
+// Computes the weighted sum of each row's chosen experts, which are gated MLPs of norm(input), and
+// adds the residual if there is one.
 class ExpertsOperator {
  public:
   static constexpr const char* kName = "PackedExperts";

@@ -14,7 +14,7 @@ extern Api api;
 
 void check(Status* status);
 
-// What the session asked for when it registered the library.
+// The choices that the session made when it registered the library.
 struct Settings {
   const Kernels* kernels;
   int threads;

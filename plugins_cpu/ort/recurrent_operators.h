@@ -6,16 +6,16 @@
 
 namespace specc::ort {
 
-// Both take the updates, the states and the tail first, and give the last two back after a result.
+// Binds the first three inputs (updates, states, tail), and the last two outputs (states, tail).
 inline void bind_recurrence(const Call& call, int64_t rows, int64_t state_size, int64_t entry_size,
                             Recurrence& op) {
-  const Tensor updates = call.input(0, {kAnySize, sizeof(Update) / sizeof(int32_t)});
+  const Tensor updates = call.input(0, {kAnySize, sizeof(StateUpdate) / sizeof(int32_t)});
   const Tensor states = call.input(1, {kAnySize, state_size});
   const Tensor tail = call.input(2, {kAnySize, entry_size});
   require(call.output(1, {states.shape[0], state_size}) == states.data &&
               call.output(2, {tail.shape[0], entry_size}) == tail.data,
           "states and tail are updated in place: bind each one's input and output to one buffer");
-  op.updates = updates.as<Update>();
+  op.updates = updates.as<StateUpdate>();
   op.update_count = updates.shape[0];
   op.states = states.as<float>();
   op.state_count = states.shape[0];

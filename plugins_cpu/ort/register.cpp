@@ -70,7 +70,7 @@ Settings settings_of(const SessionOptions* options) {
   return settings;
 }
 
-// A domain must outlive its sessions, so there is one for each settings, for good.
+// A domain must outlive its sessions, so each choice of settings gets one that is never freed.
 Domain* domain_for(const Settings& settings) {
   static std::mutex mutex;
   static std::map<std::pair<const Kernels*, int>, Domain*> domains;

@@ -23,7 +23,7 @@ inline void rms_norm(const float* from, const float* weight, int64_t size, float
   for (int64_t i = 0; i < size; ++i) to[i] = from[i] * gain * weight[i];
 }
 
-// An RMS norm of the queries, of the keys and of the values; those without a weight pass through. A
+// Applies RMS norms to the queries, keys and values. A part without a weight passes through. A
 // weight as long as a head norms each head by itself, and a longer one norms them all together.
 class HeadNormsOperator {
  public:
@@ -75,7 +75,7 @@ class HeadNormsOperator {
   float epsilon_;
 };
 
-// rms_norm(input), plus the residual if there is one
+// Computes rms_norm(input), and adds the residual if there is one.
 class PostNormOperator {
  public:
   static constexpr const char* kName = "PostNorm";
@@ -104,7 +104,7 @@ class PostNormOperator {
   float epsilon_;
 };
 
-// cap * tanh(input / cap)
+// Computes cap * tanh(input / cap).
 class SoftcapOperator {
  public:
   static constexpr const char* kName = "Softcap";

@@ -1,7 +1,7 @@
 // The kernels' C interface. runtime/engines/cuda/kernels.py mirrors it.
 //
 // Each function only enqueues work on `stream`, so a CUDA graph can capture it. It returns null, or
-// what went wrong. Pointers are the device's, and aligned to 16 bytes.
+// an error message. Pointers are to device memory, and aligned to 16 bytes.
 #pragma once
 
 #include <cstddef>
@@ -30,11 +30,11 @@ struct TreeAttention {
   const int32_t* page_table;   // [sequences, table_width]
   const int32_t* moves;        // [move_count, 2], perhaps padded at the end with -1
   uint16_t* output;            // [rows, heads, head_size]
-  void* workspace;             // specc_workspace_bytes(), holding anything
+  void* workspace;             // specc_workspace_bytes() of scratch memory
   HalfType type;
   int32_t heads, kv_heads, head_size, rotary_size, pages;
   int32_t rows, mask_words, sequences, table_width, move_count;
-  int32_t window;  // the most positions that a row sees, or 0 for all
+  int32_t window;  // A row sees at most this many positions, or all if it is 0.
   float scale;
 };
 
@@ -49,9 +49,9 @@ struct Candidate {
   float logit, probability;
 };
 
-// How to sample at one position. With a sharpness of 0, the logits stay as they are.
+// The sampling settings of one position. With a sharpness of 0, the logits stay as they are.
 struct Draw {
-  uint64_t state[2], increment[2];  // of a PCG64, the low half first
+  uint64_t state[2], increment[2];  // A PCG64 generator, with the low halves first.
   float sharpness;                  // 1 / temperature
   int32_t top_k;
   float top_p, min_p;
@@ -64,13 +64,14 @@ struct Draws {
 };
 
 struct GrownNode {
-  uint64_t path;   // a bit for itself, and for each ancestor below the root
+  uint64_t path;   // It has a bit for the node, and for each ancestor below the root.
   int32_t source;  // (its parent + 1) * kGrownChildren + its rank
   int32_t token;
-  float chance;  // of its whole path
+  float chance;  // The probability of its whole path.
 };
 
-// One level of each sequence's tree: `width` nodes, from `first` on, below the last `parents`.
+// One level of each sequence's draft tree. It adds `width` nodes, numbered from `first`, as
+// children of the last `parents` nodes.
 struct Growth {
   const Candidate* candidates;              // [sequences, parents, kGrownChildren]
   const int32_t* tokens;                    // as in Draws
@@ -96,18 +97,18 @@ struct RowCopy {
   int32_t limit;  // A row is skipped if its number is negative, or at least this.
 };
 
-// Needs the sizes only.
+// Checks a call's sizes, and reads none of its pointers.
 SPECC_EXPORT const char* specc_check_attention(const TreeAttention* call);
 SPECC_EXPORT size_t specc_workspace_bytes();
 SPECC_EXPORT const char* specc_tree_attention(const TreeAttention* call, void* stream);
 
-// best[rows, k], best first; the lowest token wins a tie. A row with a draw is first scaled and
-// truncated, and gets Gumbel noise, so that its best token is a sample.
+// Fills best[rows, k], best first. The lowest token wins a tie. A row with a draw is first scaled
+// and truncated, and gets Gumbel noise, so that its best token is a sample.
 SPECC_EXPORT const char* specc_top_k(const Logits* logits, const Draws* draws, int k,
                                      Candidate* best, void* stream);
 SPECC_EXPORT const char* specc_grow(const Growth* call, void* stream);
 SPECC_EXPORT const char* specc_copy_rows(const RowCopy* call, void* stream);
-// floats[rows, size]
+// Converts the logits to floats[rows, size].
 SPECC_EXPORT const char* specc_widen(const Logits* logits, float* floats, void* stream);
 
 }  // namespace specc

@@ -6,7 +6,7 @@
 
 namespace specc {
 
-constexpr int kStages = 3;  // 96 KiB at most, which sm_86 and sm_89 just hold
+constexpr int kStages = 3;  // They take at most 96 KiB, which just fits on sm_86 and sm_89.
 
 // A block's warps form a grid: each row has its own queries, and each column its part of a tile.
 template <int kRows, int kColumns>
@@ -37,7 +37,7 @@ struct Queries {
   }
 };
 
-// The grid is sized without seeing row_starts, so its last blocks may get none.
+// Finds this block's queries. The grid is sized without row_starts, so a block may get none.
 template <int kQueries>
 __device__ Queries find_queries(const TreeAttention& call) {
   const int group = call.heads / call.kv_heads;
@@ -70,7 +70,7 @@ __device__ Entries find_entries(const TreeAttention& call, Queries queries,
           min(prefix_len + tail_len, capacity)};
 }
 
-// The oldest entry in a row's window. The n-th tail entry that it sees is at prefix_len + n.
+// Returns the oldest entry in a row's window. Its n-th visible tail entry is at prefix_len + n.
 __device__ inline int window_start(const TreeAttention& call, const uint32_t* mask,
                                    int prefix_len) {
   int left = call.window;
@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(Grid::kThreads) attend(TreeAttention call) {
   const int warp_column = threadIdx.x / kWarp % Grid::kWarpColumns;
   WarpAttention<Half, kHeadSize, kWarpEntries> warp;
   SPECC_UNROLL
-  for (int side = 0; side < 2; ++side) {  // spare lanes repeat the last query
+  for (int side = 0; side < 2; ++side) {  // Spare lanes repeat the last query.
     const int query = min(warp_row * kWarpQueries + warp.own_query(side), queries.count - 1);
     const uint32_t* mask = call.tree_mask + queries.row(query) * call.mask_words;
     warp.load_query(side, call.output + queries.index(call, query) * kHeadSize, mask,
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(Grid::kThreads) attend(TreeAttention call) {
 
   for (int tile = first_tile; tile < end_tile; ++tile) {
     wait_for_copies<kStages - 2>();
-    __syncthreads();  // this tile has arrived, and every warp has left the one before
+    __syncthreads();  // Now this tile has arrived, and every warp has left the one before.
     start_loading(tile + kStages - 1);
     const int first = tile * kEntries + warp_column * kWarpEntries;
     if (warp_row * kWarpQueries < queries.count && first < entries.end) {

@@ -10,7 +10,7 @@ namespace {
 constexpr int kMaxSplits = 32;
 constexpr int kWorkspaceBytes = 32768 * sizeof(Partial<128>);
 
-// As many as fill the GPU without starting a second wave of blocks.
+// Returns as many splits as fill the GPU without starting a second wave of blocks.
 template <int kHeadSize>
 int splits_for(const TreeAttention& call, int blocks) {
   const int tiles = ceil_div(call.table_width * kPageSize, kTileEntries<kHeadSize>);
@@ -44,9 +44,9 @@ const char* launch(const TreeAttention& call, void* stream) {
   if (const char* error = write(write_rows<Half, kHeadSize>, call)) return error;
   if (call.rows == 0) return nullptr;
 
-  // The smallest block that holds an average sequence's queries, so that it reads each tile once.
+  // Picks the smallest block that holds an average sequence's queries, to read each tile once.
   const int queries = ceil_div(call.rows, call.sequences) * (call.heads / call.kv_heads);
-  if constexpr (kHeadSize > 128) {  // more warps' results would not fit in shared memory
+  if constexpr (kHeadSize > 128) {  // More warps' results would not fit in shared memory.
     if (queries <= 32) return launch_attend<Half, kHeadSize, WarpGrid<2, 2>>(call, stream);
     return launch_attend<Half, kHeadSize, WarpGrid<4, 1>>(call, stream);
   } else {

@@ -8,7 +8,7 @@
 namespace specc {
 
 constexpr int kWarp = 32;
-constexpr int kChunk = 8;  // the halves in a uint4, which is the unit of every copy
+constexpr int kChunk = 8;  // A uint4, the unit of every copy, holds this many 16-bit numbers.
 constexpr unsigned kAllLanes = ~0u;
 constexpr float kLog2E = 1.44269504f;
 
@@ -16,7 +16,7 @@ __host__ __device__ constexpr int ceil_div(int amount, int unit) {
   return (amount + unit - 1) / unit;
 }
 
-// The threads that share a head, one for each chunk. It is a power of two, so some may be idle.
+// This many threads share a head, one for each chunk. It is a power of two, so some may be idle.
 template <int kHeadSize>
 constexpr int kHeadLanes = (kHeadSize == 96 ? 128 : kHeadSize) / kChunk;
 
@@ -26,7 +26,7 @@ __device__ inline bool is_slot(const TreeAttention& call, int slot) {
   return slot >= 0 && slot / kPageSize < call.pages;
 }
 
-// One head's keys in a page, followed by its values.
+// Points to one head's keys in a page, which its values follow.
 template <int kHeadSize>
 __device__ uint4* head_page(const TreeAttention& call, int page, int kv_head) {
   const size_t index = static_cast<size_t>(page) * call.kv_heads + kv_head;
@@ -43,7 +43,7 @@ __device__ T reduce_lanes(T value, Combine combine) {
   return value;
 }
 
-// The same over a block. A barrier must come between two uses of one `per_warp`.
+// Combines a value over a whole block. A barrier must come between two uses of one `per_warp`.
 template <int kWarps, class T, class Combine>
 __device__ T reduce_block(T value, T (&per_warp)[kWarps], Combine combine) {
   value = reduce_lanes<kWarp>(value, combine);

@@ -20,7 +20,7 @@ __device__ void choose(const Growth& call, GrowthMemory& memory) {
   if (parent < call.parents && rank < call.children) {
     const Candidate child = call.candidates[blockIdx.x * call.parents * kGrownChildren + offer];
     node.token = call.tokens ? call.tokens[child.token] : child.token;
-    node.chance = child.probability > 0 ? child.probability : 0;  // NaN has no place
+    node.chance = child.probability > 0 ? child.probability : 0;  // NaN cannot be ranked.
     if (above >= 0) node.chance *= nodes[above].chance, node.path = nodes[above].path;
   }
   memory.chances[offer] = node.chance;
@@ -53,7 +53,7 @@ __device__ void write_row(const Growth& call, int row, int token, int position, 
   if (call.feature_ids) call.feature_ids[row] = 0;
 }
 
-// A block for each sequence. A spare sequence gets rows too, but dead ones.
+// Each block takes one sequence. A padding sequence gets padding rows.
 __global__ void __launch_bounds__(kThreads) grow(Growth call) {
   auto& memory = shared_memory<GrowthMemory>();
   choose(call, memory);

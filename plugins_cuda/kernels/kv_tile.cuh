@@ -5,7 +5,7 @@
 
 namespace specc {
 
-// So that a tile takes at most 32 KiB.
+// The count is chosen so that a tile takes at most 32 KiB.
 template <int kHeadSize>
 constexpr int kTileEntries = (kHeadSize > 128 ? 1 : 2) * kPageSize;
 
@@ -20,7 +20,7 @@ class KvTile {
  public:
   enum Part { kKeys, kValues };
 
-  // The chunks of a row are shuffled, so that those of eight rows lie in different banks.
+  // A row's chunks are swizzled, so that those of eight rows lie in different banks.
   __device__ uint4* at(int part, int entry, int chunk) {
     return &chunks_[part][entry][chunk ^ entry % 8];
   }

@@ -1,4 +1,4 @@
-// Gumbel noise for each token, from the very bits that NumPy's PCG64 gives the host.
+// Makes Gumbel noise for each token, from the same bits that NumPy's PCG64 gives the host.
 #pragma once
 
 #include "common.cuh"
@@ -11,7 +11,7 @@ __device__ inline Uint128 joined(const uint64_t (&halves)[2]) {
   return Uint128{halves[1]} << 64 | halves[0];
 }
 
-// Many steps of the generator at once.
+// Advances the generator by many steps at once.
 struct Jump {
   Uint128 factor, offset;
 
@@ -32,7 +32,7 @@ class Noise {
  public:
   static constexpr int kLandmarks = 1024, kSpacing = kMaxDrawnTokens / 2 / kLandmarks;
 
-  // By a block of kLandmarks threads, before a barrier.
+  // A block of kLandmarks threads must call it, and then pass a barrier.
   __device__ void prepare(const Draw& draw) {
     const Uint128 increment = joined(draw.increment);
     landmarks_[threadIdx.x] = Jump::of(threadIdx.x * kSpacing + 1, increment)(joined(draw.state));

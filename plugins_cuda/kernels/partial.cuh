@@ -5,16 +5,16 @@
 
 namespace specc {
 
-constexpr float kNoScore = -1e30f;  // finite, so that two empty parts merge without a NaN
+constexpr float kNoScore = -1e30f;  // It is finite, so that two empty parts merge without a NaN.
 constexpr int kSliceSize = 4;
 constexpr int kMergeThreads = 128;
 
-// One query's. A key's weight is 2^(score - peak).
+// One query's online softmax state. A key's weight is 2^(score - peak).
 template <int kHeadSize>
 struct alignas(16) Partial {
   float weighted_values[kHeadSize];
   float peak, total_weight;
-  float padding[6];  // puts neighbouring queries in different banks
+  float padding[6];  // It puts neighbouring queries in different banks.
 };
 
 // One thread's share of a Partial.
@@ -49,7 +49,7 @@ struct Slice {
   }
 };
 
-// After attention in several splits, whose results are the workspace's [rows, heads, splits].
+// Merges the splits' results, which lie in the workspace as [rows, heads, splits].
 template <class Half, int kHeadSize>
 __global__ void __launch_bounds__(kMergeThreads) merge_splits(TreeAttention call, int splits) {
   constexpr int kSlices = kHeadSize / kSliceSize;

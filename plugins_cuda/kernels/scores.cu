@@ -1,13 +1,14 @@
-// Reads logits where they are, so that only what the decode loop asks for crosses the bus.
+// Finds top tokens and samples on the device, so that whole rows of logits need not go to the host.
 #include "noise.cuh"
 
 namespace specc {
 namespace {
 
 constexpr int kThreads = Noise::kLandmarks;
-constexpr float kHopeless = -27;  // the noise lies between -3.2 and 22.9
+// The noise lies between -3.2 and 22.9, so a lower score never wins.
+constexpr float kHopeless = -27;
 
-// Larger for a larger logit, and then for a lower token. No token has the rank 0.
+// A rank orders tokens by their logits, and then by the lower id. No token has the rank 0.
 using Rank = unsigned long long;
 
 __device__ Rank rank_of(float logit, int token) {
@@ -18,16 +19,16 @@ __device__ Rank rank_of(float logit, int token) {
 
 __device__ int token_of(Rank rank) { return ~static_cast<uint32_t>(rank); }
 
-// The same order for 16-bit logits, without the token.
+// Maps a 16-bit logit to an integer of the same order.
 __device__ int key_of(uint16_t bits) { return bits > 0x8000 ? ~bits & 0xFFFF : bits | 0x8000; }
 
 struct TopKMemory {
   Noise noise;
-  Rank ranks[2][kThreads / kWarp];  // used in turn, which saves a barrier
+  Rank ranks[2][kThreads / kWarp];  // The two are used in turn, which saves a barrier.
   float partials[kThreads / kWarp];
 };
 
-// A block's row.
+// The row of logits that one block works on.
 struct Row {
   const uint16_t* logits;
   int size;
@@ -40,7 +41,7 @@ struct Row {
     return reduce_block(start, memory.partials, combine);
   }
 
-  // The highest key such that the logits from it up measure at least `goal`, so ties are kept.
+  // Returns the highest key such that the logits from it up measure at least `goal`. Ties are kept.
   template <class Measure>
   __device__ int threshold(float goal, Measure measure) const {
     int key = 0;
@@ -51,7 +52,7 @@ struct Row {
     return key;
   }
 
-  // Each thread offers the best of its tokens, and a winner finds its next.
+  // Finds the top k. Each thread offers its best token, and a round's winner finds its next best.
   template <class Score>
   __device__ void select(Score score, int k, Candidate* best) const {
     auto best_below = [&](Rank bound) {
@@ -78,7 +79,7 @@ struct Row {
   }
 };
 
-// A block for each row. It truncates in the order of transformers: top-k, top-p, and then min-p.
+// Each block takes one row. As in transformers, it applies top-k, then top-p, and then min-p.
 template <class Half>
 __global__ void __launch_bounds__(kThreads)
     top_k(Logits logits, Draws draws, int k, Candidate* best) {

@@ -11,7 +11,7 @@ namespace specc {
 
 constexpr int kWarpQueries = 16;
 
-// It takes kEntries of each tile.
+// The warp handles kEntries entries of each tile.
 template <class Half, int kHeadSize, int kEntries>
 class WarpAttention {
   using Tile = KvTile<kHeadSize>;
@@ -86,7 +86,7 @@ class WarpAttention {
     }
   }
 
-  // Also rescales what came before to the new peak.
+  // Turns scores into softmax weights, and rescales the earlier sums to the new peak.
   __device__ void to_weights(Scores& scores) {
     SPECC_UNROLL
     for (int side = 0; side < 2; ++side) {
@@ -131,7 +131,7 @@ class WarpAttention {
   int oldest_[2];
   float weighted_values_[kHeadSize / 8][4] = {};
   float peaks_[2] = {kNoScore, kNoScore};
-  float lane_weights_[2] = {};  // this lane's part of the total
+  float lane_weights_[2] = {};  // This lane's part of the total weight.
 };
 
 }  // namespace specc

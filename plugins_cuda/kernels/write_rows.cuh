@@ -1,4 +1,4 @@
-// Before attention: commits the accepted path, then rotates and stores this call's rows.
+// Runs before attention: commits the accepted path, then rotates and stores this call's rows.
 #pragma once
 
 #include "common.cuh"
@@ -45,7 +45,7 @@ __device__ void apply_moves(const TreeAttention& call, CacheColumn<kHeadSize> ca
   }
 }
 
-// One chunk of a head, in which element i turns together with element i + rotary_size / 2.
+// Applies RoPE to one chunk of a head. Element i rotates together with i + rotary_size / 2.
 template <class Half>
 __device__ uint4 rotate(const uint4* head, int chunk, const float* rotary, int rotary_size) {
   const int span = rotary_size / 2 / kChunk;
@@ -65,8 +65,8 @@ __device__ uint4 rotate(const uint4* head, int chunk, const float* rotary, int r
           turn(own.w, partner.w, 3)};
 }
 
-// A block for each head of qkv, so a barrier puts the moves before the writes. The rotated queries
-// wait in `output` for the block that replaces them; a dead row's become its zeros.
+// Each block takes one head of qkv, so a barrier can put the moves before the writes. The rotated
+// queries go to `output`, where attention reads and replaces them. A padding row gets zeros.
 template <class Half, int kHeadSize>
 __global__ void __launch_bounds__(kWriteThreads) write_rows(TreeAttention call) {
   constexpr int kChunks = kHeadSize / kChunk, kLanes = kHeadLanes<kHeadSize>;

@@ -1,4 +1,4 @@
-// What TensorRT looks for in a plugin library: its creators, and a way to give it a logger.
+// The entry points that TensorRT looks for in a plugin library: its creators and its logger.
 #include <algorithm>
 #include <atomic>
 #include <cstdio>

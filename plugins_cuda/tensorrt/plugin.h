@@ -9,14 +9,14 @@
 
 namespace specc::tensorrt {
 
-// How the ONNX parser finds it: the node's op_type, plugin_version and plugin_namespace.
+// The ONNX parser matches these to the node's op_type, plugin_version and plugin_namespace.
 constexpr const char *kName = "TreeAttention", *kVersion = "1", *kNamespace = "specc";
 
 struct Attributes {
   int32_t heads = 0, kv_heads = 0, head_size = 0, window = 0;
   float scale = 0;
 
-  // They point into this object.
+  // The fields point into this object.
   std::array<nvinfer1::PluginField, 5> fields() const;
 };
 

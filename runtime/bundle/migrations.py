@@ -1,7 +1,8 @@
 """Rewrites the JSON of an older manifest or export in the present format.
 
 A field that an older format merely lacks needs no migration: it takes its dataclass's default.
-docs/bundle.md lists what each format changed.
+Graphs are never rewritten: the CPU operators take `int8-p16-g64`, the tag of formats 1 to 4, as
+another name for the present int8 layout. docs/bundle.md lists what each format changed.
 """
 
 from collections.abc import Callable

@@ -19,10 +19,9 @@ class Cases {
   explicit Cases(const InstructionSet& set) : set_(set), kernels_(*set.kernels) {}
 
   void run() {
-    for (int rows : {1, 2, 3, 4, 5, 6, 7, 11, 70}) {
+    for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 11, 13, 65, 70}) {
       linear("int4", kernels_.int4_weights, nibbles(), rows);
       linear("int8", kernels_.int8_weights, bytes(), rows);
-      linear("int8-by-blocks", kernels_.int8_weights_by_blocks, bytes(), rows);
       linear("fp32", kernels_.fp32_weights, floats(kWeights), rows);
     }
     for (int window : {0, 21}) {
@@ -126,8 +125,8 @@ class Cases {
   // Two certain rows, a tree of three, and a replay of two of those before one more row.
   void recurrences() {
     constexpr int kRows = 6, kChannels = 2 * 32 + 2 * 48;
-    const Update updates[] = {{0, -1, -1, 0}, {1, -1, 0, 1}, {2, 0, 1, -2}, {3, 1, -2, -3},
-                              {4, 2, -2, -2}, {-1, 0, 1, 0}, {-1, 2, 0, 0}, {5, 0, 0, -2}};
+    const StateUpdate updates[] = {{0, -1, -1, 0}, {1, -1, 0, 1}, {2, 0, 1, -2}, {3, 1, -2, -3},
+                                   {4, 2, -2, -2}, {-1, 0, 1, 0}, {-1, 2, 0, 0}, {5, 0, 0, -2}};
     const auto input = floats(kRows * kChannels), weights = floats(5 * kChannels);
     std::vector<float> states(2 * 2 * 32 * 48), tail(3 * 200), output(kRows * kChannels);
     const Recurrence common{updates, states.data(), tail.data(), output.data(), 8, 2, 3, kRows};

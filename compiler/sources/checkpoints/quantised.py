@@ -4,6 +4,7 @@ Only the weights are taken. Such a checkpoint's scales for activations and for t
 a rounding that specc does not need to make.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -33,6 +34,12 @@ _LAYOUTS = {"awq": ("gemm",), "gptq": ("gptq", "gptq_v2")}
 _LAYOUT_FIELDS = ("checkpoint_format", "format", "version")  # each library has its own name for it
 _GRID_FIELDS = ("bits", "group_size", "sym", "desc_act")
 _INT4_BLOCK = 32
+# compressed-tensors may `ignore` these at no cost. specc's int4 leaves the output head, embeddings,
+# routers and gates wide too, it reads no other modality, and an MTP head cannot change the output.
+_NEVER_INT4 = re.compile(
+    r"lm_head|embed_tokens|router|(mlp|moe)\\?\.gate\$?$|shared_expert_gate|in_proj_[ab]\b"
+    r"|visual|vision|audio|multi_modal_projector|mtp"
+)
 
 
 class Quantisation:
@@ -72,7 +79,9 @@ class Quantisation:
         self._schemes = schemes
         self._first_gptq = method == "gptq" and "gptq_v2" not in layouts.values()
         # int4 would round the matrices that the publisher took care to leave out.
+        ignored = (part for entry in config.get("ignore") or () for part in entry.split("|"))
         leaves_out = any(pattern.startswith("-:") for pattern in rules)
+        leaves_out |= not all(map(_NEVER_INT4.search, ignored))
         self.fits_int4 = self._bits == {4} and all(map(_is_int4_grid, schemes)) and not leaves_out
 
     def unpacked(self, stored: Mapping[str, Stored]) -> dict[str, Stored]:
@@ -187,14 +196,11 @@ def _changes_grid(config: Mapping[str, Any], pattern: str, changes: object) -> b
 def _is_int4_grid(scheme: Mapping[str, Any]) -> bool:
     """Sixteen levels around zero, with one scale for each run of 32 inputs or more."""
     size = scheme.get("group_size") or -1
-    in_order = not scheme.get("desc_act") and scheme.get("actorder") not in (
-        "group",
-        "dynamic",
-        True,
-    )
+    is_reordered = scheme.get("desc_act") or scheme.get("actorder") in ("group", "dynamic", True)
     symmetric = scheme.get("symmetric", scheme.get("sym", False))
     is_integer = scheme.get("type", "int") == "int"
-    return bool(is_integer and symmetric and in_order and (size < 0 or size % _INT4_BLOCK == 0))
+    has_whole_blocks = size < 0 or size % _INT4_BLOCK == 0
+    return bool(is_integer and symmetric and has_whole_blocks and not is_reordered)
 
 
 def _unpack(words: Tensor, bits: int, dim: int) -> Tensor:

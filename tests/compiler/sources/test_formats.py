@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from specc.compiler.bundling import compile_bundle
+from specc.compiler.sources.checkpoints.quantised import Quantisation
 from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError
 from specc.runtime.bundle.files import Bundle
@@ -69,6 +70,20 @@ def compressed(folder, format_, **scheme):
 def test_compressed_tensors_are_read(tmp_path, format_, scheme, stored_as):
     rounded = compressed(tmp_path, format_, **scheme)
     assert assert_logits(tmp_path, rounded).stored_as == stored_as
+
+
+@pytest.mark.parametrize(
+    ("ignore", "stays_int4"),
+    [
+        (["re:.*lm_head", "model.layers.0.mlp.gate", "re:.*mlp.gate$", "re:visual.*"], True),
+        (["lm_head", "model.layers.0.mlp.gate_proj"], False),
+        (["re:.*(lm_head|self_attn).*"], False),
+    ],
+)
+def test_int4_is_no_default_if_it_would_round_an_ignored_matrix(ignore, stays_int4):
+    groups = {"all": {"weights": {"num_bits": 4, "group_size": 32, "symmetric": True}}}
+    config = {"quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ignore}
+    assert Quantisation(config | {"config_groups": groups}).fits_int4 == stays_int4
 
 
 def test_a_grid_that_fits_int4_keeps_its_integers(tmp_path):
