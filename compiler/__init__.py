@@ -32,7 +32,7 @@ def compile(
     adapter: Location | None = None,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Path:
-    """Does what `specc compile` does, and returns the bundle's path. `progress` hears its notes."""
+    """Does what `specc compile` does, and returns the bundle's path. `progress` gets each note."""
     counts = {"stages": stages, "tensor_parallel": tensor_parallel, "draft_vocab": draft_vocab}
     for name, count in counts.items():
         if not (type(count) is int and count > 0) and (name, count) != ("draft_vocab", None):

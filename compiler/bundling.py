@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import chain, repeat
 from pathlib import Path
 
 from specc.compiler.graph.draft_vocabulary import most_used
@@ -13,8 +12,8 @@ from specc.compiler.lowering.plan import Plan, Planned, head_types, plan_models
 from specc.compiler.output.bundle_writer import BundleWriter
 from specc.compiler.output.staging import staged_bundle
 from specc.compiler.quality.cures import write_proven
-from specc.compiler.sources.base import Announce, Source
-from specc.compiler.sources.checkpoints.checkpoint import CheckpointSource
+from specc.compiler.sources.base import Announce, Source, stated
+from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.compiler.sources.opening import (
     blaming_the_drafter,
     open_drafter,
@@ -27,8 +26,6 @@ from specc.compiler.sources.text.text_assets import (
     TextAssets,
     require_same_tokens,
 )
-from specc.models.architecture import Architecture
-from specc.models.decoder import parameter_count
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import open_backend, require_operators
 from specc.runtime.engines.cuda.requirements import require_driver
@@ -74,12 +71,17 @@ def compile_bundle(
     with staged_bundle(output) as folder:
         target = open_source(source, announce, revision, adapter)
         # These need only the config, so they come before anything that downloads weights.
-        require_operators(backend, target.name, _stated(target))
-        divide(target.name, _stated(target), backend, stages, tensor_parallel)
+        require_operators(backend, target.name, stated(target))
+        ranks = len(divide(target.name, stated(target), backend, stages, tensor_parallel))
         with blaming_the_drafter():
             drafters = [open_drafter(name, target, announce) for name in drafts]
             for drafter in drafters:
-                require_operators(backend, drafter.name, _stated(drafter))
+                require_operators(backend, drafter.name, stated(drafter))
+        for drafter in drafters:
+            if ranks > 1 and isinstance(drafter, HeadSource) and drafter.design.kind == "assistant":
+                raise SpeccError(
+                    f"{drafter.name} reads the target's KV cache; it takes no --stages"
+                )
         if builds_plans:
             require_driver()
         own = [] if no_draft else own_drafters(target)
@@ -93,19 +95,16 @@ def compile_bundle(
         _require_embeddings(target, text)
         _prove_tools(target, text, announce)
         shares = divide(target.name, target.architecture, backend, stages, tensor_parallel)
+        names = [*drafts, *(source for _ in own)]
         drafters += own
         heads = [
             most_used(name, draft_vocab, drafter, target, text.stop_token_ids)
-            for name, drafter in zip(chain(drafts, repeat(source)), drafters, strict=False)
+            for name, drafter in zip(names, drafters, strict=True)
         ]
         with blaming_the_drafter():
             for drafter in drafters:
                 drafter.open_weights()
         plan = plan_models(backend, target, drafters, weights, draft_weights, shares, heads, kv)
-        for entry in (drafter.entry for drafter in plan.drafters):
-            if entry.contract.borrowed and len(shares) > 1:
-                raise SpeccError(f"{entry.name} reads the target's KV cache; it takes no --stages")
-
         if builds_plans:
             _require_gpu(plan, device, streaming=memory_budget is not None)
         write_bundle(folder, backend, plan, text, announce)
@@ -113,16 +112,11 @@ def compile_bundle(
             open_runners(*open_bundle(folder, Hardware(None, device, memory_budget)))
 
 
-def _stated(source: Source) -> Architecture:
-    return source.stated if isinstance(source, CheckpointSource) else source.architecture
-
-
 def _require_gpu(plan: Plan, device: str | None, streaming: bool) -> None:
     models = [*plan.ranks, *plan.drafters]
     resident = plan.drafters if streaming else models
-    bits = {"int4": 4, "fp8": 8}
     weight_bytes = sum(
-        parameter_count(share.architecture) * bits.get(entry.types["weights"], 16) // 8
+        precision.weight_bytes(share.architecture, entry.types["weights"])
         for _, share, entry, _ in resident
     )
     cache = CacheOptions(PAGE_SIZE if streaming else None)

@@ -24,7 +24,7 @@ def _announce(message: str) -> None:
 
 
 def compile_for_cache(job: CompileJob) -> str:
-    """Returns a sentence about its drafters."""
+    """Compiles the job, and returns a sentence that names the bundle's drafters."""
     recipe, output = job.recipe, Path(job.output)
     why = f" again, since {job.reason}" if job.reason else "; this happens once"
     _announce(f"Preparing {recipe.source}{why}")
@@ -54,7 +54,7 @@ def compile_for_cache(job: CompileJob) -> str:
             build([chosen])
         except DrafterError as error:
             if Path(chosen).name in (Path(name).name for name in job.kept_drafters):
-                raise  # the old bundle is the faster one
+                raise  # The old bundle has that drafter, so it is the faster one.
             _announce(f"Going on without that drafter: {error}")
             build([])
             return (
@@ -67,9 +67,9 @@ def compile_for_cache(job: CompileJob) -> str:
 
 
 def _end_with(parent: int, folder: Path) -> None:
-    """The parent holds the lock. Unwinding would wait for a download, so this does not unwind."""
+    """Exits once the parent has, since it holds the lock. Unwinding would wait for a download."""
     wait_for_exit(parent)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # the compile loses its files
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # It hides errors on lost files.
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
@@ -89,10 +89,10 @@ def main() -> int:
         reply = {"drafting": compile_for_cache(job)}
     except (SpeccError, OSError) as error:
         reply = {"error": str(error)}
-    gc.freeze()  # so that it ends at once
+    gc.freeze()  # This spares the exit a slow garbage collection.
     try:
         print(f"\n{json.dumps(reply)}", flush=True)
-    except OSError:  # the parent has just been killed
+    except OSError:  # The parent has just been killed.
         watcher.join()
     return 1 if "error" in reply else 0
 

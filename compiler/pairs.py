@@ -1,4 +1,4 @@
-"""Known targets' drafters. `pairs.json` lists each drafter with the names that it suits."""
+"""Finds the drafter for a known target. `pairs.json` lists each drafter with its targets' names."""
 
 import json
 from fnmatch import fnmatchcase

@@ -6,16 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from specc.compiler.lowering.precision import default_weights
+from specc.compiler.lowering.precision import default_weights, weight_bytes
 from specc.compiler.sources import hub
 from specc.compiler.sources.checkpoints.checkpoint import CheckpointSource
 from specc.compiler.sources.opening import DrafterError, blaming_the_drafter, is_checkpoint
-from specc.models.decoder import parameter_count
 from specc.runtime.errors import SpeccError
 from specc.runtime.store.recipe import Recipe
 from specc.runtime.system import available_memory
-
-_BITS = {"int4": 4.5, "int8": 8.5, "fp16": 16, "bf16": 16, "fp32": 32}  # with their scales
 
 
 class _Sizes(NamedTuple):
@@ -24,7 +21,7 @@ class _Sizes(NamedTuple):
 
 
 def require_room(recipe: Recipe, drafts: Sequence[str], output: Path, in_memory: bool) -> None:
-    """A `DrafterError` says that the target alone would fit."""
+    """Raises if room is short. A `DrafterError` means that the target alone would fit."""
     sizes = [_sizes(recipe.source, recipe.revision, recipe.weights, recipe.backend)]
     if shortage := _shortage(recipe.source, sizes, output, in_memory):
         raise SpeccError(shortage)
@@ -39,9 +36,9 @@ def _sizes(name: str, revision: str | None, weights: str | None, backend: str) -
     if not is_checkpoint(name, revision):
         return _Sizes(0, 0)
     source = CheckpointSource(name, revision)
-    bits = _BITS.get(weights or default_weights(backend, source.stored_as), 0)
+    weights = weights or default_weights(backend, source.stored_as)
     download = hub.weights_to_fetch(name, source.folder) if source.revision else 0
-    return _Sizes(download, int(parameter_count(source.stated) * bits / 8))
+    return _Sizes(download, weight_bytes(source.stated, weights))
 
 
 def _shortage(name: str, sizes: Sequence[_Sizes], output: Path, in_memory: bool) -> str | None:
@@ -51,7 +48,7 @@ def _shortage(name: str, sizes: Sequence[_Sizes], output: Path, in_memory: bool)
             f"{name} needs about {compiled / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are "
             "free; close other programs, or give --weights int4 or a --memory-budget"
         )
-    taken: Counter[int] = Counter()  # by disk, since the two folders may share one
+    taken: Counter[int] = Counter()  # The key is the disk, since the two folders may share one.
     places = ((hub.CACHE, download, "HF_HOME"), (output, compiled, "SPECC_CACHE"))
     for folder, size, variable in places:
         folder = hub.nearest_folder(folder)

@@ -1,1 +1,1 @@
-"""The torch decoder that export traces, and the model families that map on to it."""
+"""The torch decoder that the compiler traces, and the model families that map on to it."""

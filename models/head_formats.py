@@ -1,7 +1,7 @@
-"""The makers' formats of draft heads: how their configs and tensors map on to ours.
+"""Maps the configs and tensors of published draft-head formats on to specc's heads.
 
-A wrong reading here leaves the output right and the head useless, so each format is tested against
-logits from its makers' code.
+A misread format leaves the output right but the head useless, so each is tested against logits from
+its makers' code.
 """
 
 from dataclasses import replace
@@ -27,7 +27,7 @@ HEAD_FAMILY = replace(
         *("confidence_head.proj.weight", "confidence_head.proj.bias"),
     ),
 )
-TARGETS_NORM = "targets_norm.weight"  # some heads read the target's output after its last norm
+TARGETS_NORM = "targets_norm.weight"  # Some heads read the target's output after its last norm.
 _AFTER_TARGET = {"feature_norms.0.weight": (TARGETS_NORM,)}
 _ASSISTANT = "gemma4_assistant"
 _ASSISTANT_FAMILY = replace(
@@ -38,14 +38,14 @@ _ASSISTANT_FAMILY = replace(
         "projection": ("pre_projection",),
         "widening": ("post_projection",),
     },
-    # Its clusters of tokens only spare it most of the output head.
+    # Its token clusters only save work in the output head, so they are not needed.
     redundant=(*gemma4.GEMMA4.redundant, "centroids.weight", "token_ordering"),
 )
 _OTHER_NAMES = {
     "midlayer.": "layers.0.",
     "layers.0.hidden_norm.": "hidden_norm.",
     "input_norm.": "fc_norm.0.",
-    "logit_head.": "",  # SpecForge's first DSpark heads
+    "logit_head.": "",  # SpecForge's first DSpark heads have this prefix.
 }
 _MARKS = ("speculators_model_type", "draft_vocab_size", "eagle_config", "dflash_config")
 _SPECFORGE_EAGLE = "LlamaForCausalLMEagle3"
@@ -74,7 +74,7 @@ def usual_name(tensor: str) -> str:
 
 
 def flat_config(config: Config) -> dict[str, Any]:
-    """With the nested fields at the top, and the defaults of its layers' family."""
+    """Returns the config with its nested fields at the top, and its layers' family's defaults."""
     if config.get("model_type") == _ASSISTANT:
         return {**gemma4.GEMMA4.defaults, **config["text_config"], **config}
     flat = {
@@ -83,7 +83,7 @@ def flat_config(config: Config) -> dict[str, Any]:
         **config.get("dflash_config", {}),
     }
     if config.get("architectures") == [_SPECFORGE_EAGLE] and flat.get("model_type") != "qwen3":
-        flat["model_type"] = "llama"  # whatever was copied from the target's config
+        flat["model_type"] = "llama"  # Its own was only copied from the target's config.
     flat.setdefault("model_type", "qwen3" if "speculators_model_type" in config else "llama")
     if flat["model_type"] not in ("llama", "qwen3"):
         raise UnsupportedModelError(f"a head with {flat['model_type']} layers is not implemented")
@@ -125,7 +125,7 @@ def _after_target(kind: Literal["mtp", "assistant"], target: Architecture, size:
 
 
 def mtp_format(target: Architecture) -> HeadFormat:
-    """One more of the target's layers with attention. Its tensors' names start with `mtp.`."""
+    """Describes an MTP head, which is one more layer like the target's, with attention."""
     family = FAMILIES[target.family]
     own = {
         "projection": ("fc",),
@@ -140,7 +140,7 @@ def mtp_format(target: Architecture) -> HeadFormat:
 
 
 def _assistant(config: Config, target: Architecture) -> HeadFormat:
-    """Each layer reads the target's last cache of its kind: with a window, or without."""
+    """Each layer reads the target's last KV cache that has the same window and sizes."""
     model = gemma4.read_gemma4_layers({**config, "model_type": "gemma4_text"})
     if target.family != model.family:
         raise UnsupportedModelError(f"it is for Gemma 4, and the target is a {target.family}")
@@ -167,9 +167,9 @@ def _kind_by_class(config: Config) -> str:
     name = " ".join(config.get("architectures") or ()).lower()
     if other := next((kind for kind in ("dflash2", "peagle") if kind in name), None):
         return other
-    if projector := config.get("projector_type"):  # SpecForge's name for what follows the block
+    if projector := config.get("projector_type"):  # SpecForge names the kind of head here.
         return str(projector)
-    if "dspark" in name:  # DeepSpec's DFlash too, which has a markov_rank of 0
+    if "dspark" in name:  # This covers DeepSpec's DFlash too, with a markov_rank of 0.
         return "dspark"
     if "dflash" in name or "dflash_config" in config:
         return "dflash"
@@ -177,7 +177,7 @@ def _kind_by_class(config: Config) -> str:
 
 
 def _after(layer_ids: list[int]) -> list[int]:
-    """All but `speculators` name the layer whose output is read."""
+    """Turns layers whose output is read, as most formats name them, into those whose input is."""
     return [layer + 1 for layer in layer_ids]
 
 
@@ -230,7 +230,7 @@ def _block(config: Config, target: Architecture, kind: str, model: Architecture)
 
 
 def _spread_out(target_layers: int, count: int) -> list[int]:
-    """z-lab's default: evenly, from layer 1 to the third from last."""
+    """Returns z-lab's default layers, evenly spaced from layer 1 to the third from last."""
     if count == 1:
         return [target_layers // 2]
     return [round(1 + n * (target_layers - 4) / (count - 1)) for n in range(count)]

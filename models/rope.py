@@ -51,7 +51,7 @@ def no_rope(rotary_width: int, context_length: int) -> Rope:
     return Rope(0, torch.zeros(rotary_width // 2), context_length)
 
 
-def unturned_table(architecture: Architecture) -> Tensor:
+def unrotated_table(architecture: Architecture) -> Tensor:
     return no_rope(architecture.rotary_width, architecture.context_length).table()
 
 

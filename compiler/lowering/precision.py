@@ -10,6 +10,8 @@ from specc.compiler.lowering.cpu import lower_for_cpu
 from specc.compiler.lowering.gpu import lower_for_gpu
 from specc.compiler.lowering.packing import Balance
 from specc.compiler.lowering.qdq import quantise_layers
+from specc.models.architecture import Architecture
+from specc.models.decoder import parameter_count
 from specc.runtime.bundle.contract import FEATURES, StateSpec
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import CAPABILITIES
@@ -17,6 +19,12 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.limits import PAGE_SIZE
 
 _FLOATS = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": ir.DataType.FLOAT}
+_BITS = {"int4": 4.5, "int8": 8.5, "fp8": 8, "fp16": 16, "bf16": 16, "fp32": 32}  # Scales count.
+
+
+def weight_bytes(architecture: Architecture, weights: str) -> int:
+    """Estimates the size of a model's weights in a type, or returns 0 for an unknown type."""
+    return int(parameter_count(architecture) * _BITS.get(weights, 0) / 8)
 
 
 def require_types(

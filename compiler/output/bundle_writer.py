@@ -39,14 +39,14 @@ class BundleWriter:
             if name not in widened
         }
         peaks = {matrices[name]: peak for name, peak in calibration.peaks.items()}
-        wide = [matrices[name] for name in widened]  # before the cut, which renames them
+        wide = [matrices[name] for name in widened]  # The cut will rename them.
         share.cut(model, entry.contract)
         if entry.head_tokens and not (head and head.head_tokens):
             cut_head(model, entry.head_tokens)
         outliers = calibration.head_outliers if share.has_head else ()
         precision.lower(model, self.backend, entry, balances, peaks, outliers, wide)
         weights.parent.mkdir(parents=True, exist_ok=True)
-        weights.unlink(missing_ok=True)  # an earlier attempt's, which would count as used space
+        weights.unlink(missing_ok=True)  # An earlier attempt's file would count as used space.
         tensors = write_weights(model, weights, weights.parent.name)
         if entry.graph:
             ir.save(model, self._folder / entry.graph)
@@ -77,7 +77,7 @@ class BundleWriter:
         ).write(self._folder)
 
     def open(self, ranks: Sequence[ModelEntry]) -> Bundle:
-        """One written model's weights, unmapped, under a manifest that the final one replaces."""
+        """Opens one written model's weights, unmapped. It writes a provisional manifest."""
         self.write_manifest(ranks[0], other_ranks=ranks[1:])
         return Bundle(self._folder, [rank.weights for rank in ranks], mapped=False)
 

@@ -13,14 +13,15 @@ from filelock import FileLock
 from specc.runtime.bundle.manifest import MANIFEST_NAME, PLANS_FOLDER, read_fields
 from specc.runtime.errors import SpeccError
 
-# How the user sends the output to another disk. The cache has no -o.
+# Errors suggest this way to use another disk. A compile for the cache has no -o, so it sets
+# another.
 ELSEWHERE = ContextVar("elsewhere", default="choose another -o")
 _OLD = ".replaced"
 
 
 @contextmanager
 def scratch_beside(destination: Path) -> Iterator[Path]:
-    """A temporary folder from which a rename reaches `destination`."""
+    """Yields a temporary folder on the same disk, so that its files can be renamed into place."""
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(destination.parent)
@@ -36,35 +37,35 @@ def scratch_beside(destination: Path) -> Iterator[Path]:
 
 @contextmanager
 def _claimed(scratch: Path) -> Iterator[None]:
-    """Its lock comes before the folder and goes after it, so an unlocked folder has no owner."""
+    """Locks a scratch folder for longer than it exists, so an unlocked one has been abandoned."""
     lock = Path(f"{scratch}.lock")
     with FileLock(lock, timeout=0):
         try:
             yield
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-            with suppress(OSError):  # Windows removes it on release instead
+            with suppress(OSError):  # Windows removes it on release instead.
                 lock.unlink()
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """What a killed run left, for any destination in this folder."""
+    """Removes the scratch folders that killed runs left here, for any destination."""
     for path in parent.glob(".*.partial-*"):
         if found := re.fullmatch(r"(\.(.+)\.partial-\w{8})(\.lock)?", path.name):
             scratch, destination = parent / found[1], parent / found[2]
-            with suppress(OSError), _claimed(scratch):  # or its run is alive, or another user's
+            with suppress(OSError), _claimed(scratch):  # A live run's, or another user's, stays.
                 _restore(scratch / _OLD, destination)
 
 
 def _restore(old: Path, destination: Path) -> None:
-    """For a run that ended between moving the old bundle out and the new one in."""
+    """Puts the old bundle back, if a run ended after moving it out and before moving the new in."""
     if old.exists() and not destination.exists():
         old.rename(destination)
 
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
-    """A path to write, which is renamed to `destination` if the block succeeds."""
+    """Yields a path to write, which is renamed to `destination` if the block succeeds."""
     with scratch_beside(destination) as scratch:
         yield scratch / destination.name
         (scratch / destination.name).replace(destination)
@@ -80,14 +81,14 @@ def require_space(folder: Path, size: int) -> None:
 
 @contextmanager
 def staged_bundle(destination: Path) -> Iterator[Path]:
-    """An empty folder that takes the place of `destination` if the block succeeds."""
+    """Yields an empty folder that replaces `destination` if the block succeeds."""
     destination = destination.resolve()
     _require_replaceable(destination)
     with scratch_beside(destination) as scratch:
         new, old = scratch / "new", scratch / _OLD
         new.mkdir()
         yield new
-        _require_replaceable(destination)  # minutes may have passed
+        _require_replaceable(destination)  # It may have changed during the compile.
         try:
             if destination.exists():
                 destination.rename(old)

@@ -14,11 +14,11 @@ from specc.compiler.output.staging import require_space
 from specc.runtime.bundle.manifest import TensorEntry
 
 ALIGNMENT = 4096
-_KEPT_AS_BYTES = (ir.DataType.INT4, ir.DataType.FLOAT8E4M3FN)  # which NumPy lacks
+_KEPT_AS_BYTES = (ir.DataType.INT4, ir.DataType.FLOAT8E4M3FN)  # NumPy lacks these types.
 
 
 def write_weights(model: ir.Model, path: Path, label: str) -> dict[str, TensorEntry]:
-    """One tensor in memory at a time, in the order of first use. The graph then points at them."""
+    """Writes the weights in order of first use, one at a time, and points the graph at the file."""
     used = (value for node in model.graph for value in node.inputs if value is not None)
     tensors = {value: value.const_value for value in used if value.const_value is not None}
     total = sum(tensor.nbytes for tensor in tensors.values())
@@ -56,5 +56,5 @@ def append_tensors(path: Path, arrays: Mapping[str, NDArray[Any]]) -> dict[str, 
 def _write(file: BinaryIO, array: NDArray[Any]) -> TensorEntry:
     file.write(bytes(-file.tell() % ALIGNMENT))
     offset, array = file.tell(), np.ascontiguousarray(array)
-    file.write(array.reshape(-1).view(np.uint8).data)  # bfloat16 has no buffer format
+    file.write(array.reshape(-1).view(np.uint8).data)  # bfloat16 has no buffer format.
     return TensorEntry(dtype=array.dtype.name, shape=array.shape, offset=offset)

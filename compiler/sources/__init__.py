@@ -1,1 +1,1 @@
-"""Reads models and tokenizers: from the hub, a checkpoint folder or an ONNX file."""
+"""Reads models and tokenizers from the hub, a checkpoint folder, or a GGUF or ONNX file."""

@@ -1,6 +1,7 @@
-"""What the compiler asks of a model, whichever kind of file it comes from."""
+"""The interface through which the compiler reads a model, whichever kind of file it comes from."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol
 
@@ -10,18 +11,19 @@ from specc.compiler.sources.text.text_assets import TextAssets
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.layer_specs import ConvSpec, DeltaSpec
 from specc.models.rope import Config
+from specc.runtime.errors import SpeccError
 from specc.runtime.limits import HEAD_SIZE_STEP, MAX_HEAD_SIZE, PREFILL_CHUNK
 from specc.runtime.store.recipe import Announce as Announce
 
-ReadWeight = Callable[[str], Tensor]  # in fp32, by the decoder's name for it
+ReadWeight = Callable[[str], Tensor]  # It takes the decoder's name for a weight, and gives fp32.
 
 
 class Source(Hashable, Protocol):
-    """Opening one is quick, so that every refusal can come before the slow parts."""
+    """A model to compile. Opening it is quick, so that refusals come before the slow parts."""
 
     name: str
-    revision: str | None  # the commit, for a model from the hub
-    stored_as: str  # its weights' type: fp16, bf16, fp32, or int4 if our layout holds them exactly
+    revision: str | None  # The commit, if the model is from the hub.
+    stored_as: str  # The weights' type: fp16, bf16, fp32, or int4 if our layout holds them exactly.
 
     @property
     def architecture(self) -> Architecture: ...
@@ -29,6 +31,20 @@ class Source(Hashable, Protocol):
     def read_text_assets(self) -> TextAssets: ...
 
     def open_weights(self) -> ReadWeight: ...
+
+
+def stated(source: Source) -> Architecture:
+    """Returns the architecture as the config states it, where the weights need a download."""
+    return getattr(source, "stated", None) or source.architecture
+
+
+@contextmanager
+def refusing(source: str) -> Iterator[None]:
+    """Turns a refusal of a model into an error that names its source."""
+    try:
+        yield
+    except UnsupportedModelError as error:
+        raise SpeccError(f"cannot compile {source}: {error}") from error
 
 
 def stored_type(config: Config) -> str:
@@ -58,7 +74,7 @@ def within_limits(architecture: Architecture) -> Architecture:
 
 
 def with_window_pool(architecture: Architecture) -> Architecture:
-    """Unless the window spans so much of the context that no page would be freed."""
+    """Gives sliding windows their own page pool, unless they are too long to free any page."""
     window = max(architecture.windows)
     frees = window + PREFILL_CHUNK < architecture.context_length
     return replace(architecture, pooled_window=window if frees else 0)

@@ -21,7 +21,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The file's object, or an empty one if there is no such file."""
+    """Returns the file's JSON object, or an empty one if there is no such file."""
     if not path.is_file():
         return {}
     try:

@@ -14,7 +14,6 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from specc.compiler.sources.shards import WHOLE_FILE, read_index, shard_names
 from specc.runtime.errors import SpeccError
-from specc.runtime.store.hub import GGUF_ON_HUB as GGUF_ON_HUB
 from specc.runtime.store.hub import REPOSITORY
 from specc.runtime.store.recipe import SETTINGS_FILES, SHARD_INDEX
 
@@ -25,9 +24,9 @@ _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
 def checkpoint_folder(source: str, with_weights: bool, revision: str | None = None) -> Path:
-    """A hub model's weights are fetched only when asked for, so that a refusal comes first.
+    """Returns a checkpoint's folder, whose name is its commit if it is from the hub.
 
-    The name of a hub model's folder is its commit.
+    The weights are downloaded only when they are asked for, so that a refusal can come first.
     """
     if Path(source).exists():
         refuse_revision(source, revision)
@@ -46,7 +45,7 @@ def checkpoint_folder(source: str, with_weights: bool, revision: str | None = No
         return folder
     except SpeccError:
         raise
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
+    except Exception as error:  # The hub's client raises its HTTP library's errors too.
         raise refusal(source, revision, error) from error
 
 
@@ -55,13 +54,13 @@ def adapter_file(source: str, folder: Path) -> Path:
     if not Path(source).is_dir():
         try:
             snapshot_download(source, revision=folder.name, allow_patterns=_ADAPTER_WEIGHTS)
-        except Exception as error:  # the hub's client raises its HTTP library's errors too
+        except Exception as error:  # The hub's client raises its HTTP library's errors too.
             raise refusal(source, folder.name, error) from error
     return folder / _ADAPTER_WEIGHTS
 
 
 def tensors_to_fetch(source: str, folder: Path) -> list[str]:
-    """The names in a hub model's index, unless it has none or its weights are here already."""
+    """Returns the tensors' names in a hub model's index, unless its weights are here already."""
     shards, index = _shards(source, folder), read_index(folder)
     if {*shards} != {*index.values()} or all((folder / name).is_file() for name in shards):
         return []
@@ -73,13 +72,13 @@ def _weight_patterns(source: str, folder: Path) -> list[str]:
 
 
 def _shards(source: str, folder: Path) -> list[str]:
-    """The hub is asked only if there is an index, and a file that it names is not here."""
+    """Returns the weights' files. It asks the hub only if the index names one that is not here."""
     listed = sorted({*read_index(folder).values()})
     if all((folder / name).is_file() for name in listed):
         return listed or [WHOLE_FILE]
     try:
         held = set(list_repo_files(source, revision=folder.name))
-    except Exception:  # the hub's client raises its HTTP library's errors too
+    except Exception:  # The hub's client raises its HTTP library's errors too.
         return shard_names(folder, lambda name: (folder / name).is_file())
     shards = shard_names(folder, held.__contains__)
     if missing := sorted({*shards} - held):
@@ -88,14 +87,14 @@ def _shards(source: str, folder: Path) -> list[str]:
 
 
 def weights_to_fetch(source: str, folder: Path) -> int:
-    """In bytes. It is 0 if the hub cannot be asked, and a download would then say why."""
+    """Returns the bytes to download, or 0 if the hub cannot be asked. A download then says why."""
     patterns = _weight_patterns(source, folder)
     try:
         with disable_progress_bars():
             files = snapshot_download(
                 source, revision=folder.name, allow_patterns=patterns, dry_run=True
             )
-    except Exception:  # the hub's client raises its HTTP library's errors too
+    except Exception:  # The hub's client raises its HTTP library's errors too.
         return 0
     return sum(file.file_size or 0 for file in files if file.will_download)
 
@@ -114,10 +113,10 @@ def refuse_revision(path: str, revision: str | None) -> None:
 
 
 def _commit(source: str, revision: str | None) -> str | None:
-    """That of the config, as in transformers: a mirror's index may be ahead of its files."""
+    """Returns the config's commit, as transformers does: a mirror's index may be ahead of it."""
     try:
         return Path(hf_hub_download(source, "config.json", revision=revision)).parent.name
-    except EntryNotFoundError:  # as with an adapter
+    except EntryNotFoundError:  # An adapter has no config.json.
         return revision
 
 

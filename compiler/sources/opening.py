@@ -1,4 +1,4 @@
-"""A SOURCE of the command line: a hub name, a checkpoint folder, or a .gguf or .onnx file."""
+"""Opens a SOURCE: a hub name, a checkpoint folder, or a .gguf or .onnx file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,13 +10,14 @@ from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.compiler.sources.checkpoints.mtp import MtpSource
 from specc.compiler.sources.files import read_json
 from specc.compiler.sources.gguf.source import GgufSource
-from specc.compiler.sources.hub import GGUF_ON_HUB, checkpoint_folder, refuse_revision
+from specc.compiler.sources.hub import checkpoint_folder, refuse_revision
 from specc.compiler.sources.onnx.exported import METADATA_KEY, ExportedSource
 from specc.compiler.sources.onnx.file import read_model
 from specc.compiler.sources.onnx.imported import ImportedSource
 from specc.compiler.sources.text.text_assets import TextAssets, read_text_assets
 from specc.models.head_formats import is_head
 from specc.runtime.errors import SpeccError
+from specc.runtime.store.hub import GGUF_ON_HUB
 
 
 class DrafterError(SpeccError):
@@ -37,7 +38,7 @@ def open_source(
     revision: str | None = None,
     adapter: str | None = None,
 ) -> Source:
-    if not (_is_onnx(source) or _is_gguf(source)):
+    if not _is_file(source):
         return CheckpointSource(source, revision, adapter)
     if adapter:
         raise SpeccError(f"--adapter needs a Hugging Face checkpoint, and {source} is not one")
@@ -51,15 +52,15 @@ def open_source(
 
 
 def open_drafter(source: str, target: Source, announce: Announce) -> Source:
-    """A draft model, or a draft head for this target."""
-    if _is_onnx(source) or _is_gguf(source) or is_checkpoint(source):
+    """Opens a draft model, or a draft head for this target."""
+    if _is_file(source) or is_checkpoint(source):
         return open_source(source, announce)
     return HeadSource(source, target)
 
 
 def is_checkpoint(source: str, revision: str | None = None) -> bool:
-    """Rather than a file, or a draft head."""
-    if _is_onnx(source) or _is_gguf(source):
+    """Returns whether a source is a model's checkpoint, rather than a file or a draft head."""
+    if _is_file(source):
         return False
     config = checkpoint_folder(source, with_weights=False, revision=revision) / "config.json"
     return not (config.is_file() and is_head(read_json(config)))
@@ -72,8 +73,8 @@ def own_drafters(target: Source) -> list[Source]:
 
 
 def open_text_assets(source: str) -> TextAssets:
-    """For --tokenizer, which needs no model in its folder."""
-    if _is_onnx(source) or _is_gguf(source):
+    """Reads the tokenizer that --tokenizer names, which needs no model in its folder."""
+    if _is_file(source):
         return open_source(source).read_text_assets()
     if Path(source).name == "tokenizer.json" and Path(source).is_file():
         return read_text_assets(Path(source).parent)
@@ -81,8 +82,8 @@ def open_text_assets(source: str) -> TextAssets:
     return read_text_assets(folder, None if Path(source).is_dir() else source)
 
 
-def _is_onnx(source: str) -> bool:
-    return source.lower().endswith(".onnx") and not Path(source).is_dir()
+def _is_file(source: str) -> bool:
+    return _is_gguf(source) or (source.lower().endswith(".onnx") and not Path(source).is_dir())
 
 
 def _is_gguf(source: str) -> bool:

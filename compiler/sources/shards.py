@@ -1,4 +1,4 @@
-"""Which files hold a checkpoint's tensors, as its index says."""
+"""Finds the files that hold a checkpoint's tensors, from its index."""
 
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -11,7 +11,7 @@ WHOLE_FILE = "model.safetensors"
 
 
 def read_index(folder: Path) -> dict[str, str]:
-    """Each tensor's shard. It is empty if there is no index."""
+    """Maps each tensor to its shard. The result is empty if there is no index."""
     path = folder / SHARD_INDEX
     shards = read_json(path).get("weight_map", {})
     if not (isinstance(shards, dict) and all(isinstance(name, str) for name in shards.values())):
@@ -26,9 +26,9 @@ def read_index(folder: Path) -> dict[str, str]:
 
 
 def shard_names(folder: Path, exists: Callable[[str], bool]) -> list[str]:
-    """As in transformers, a whole file wins over an index that was left behind.
+    """Returns the weights' files. As in transformers, model.safetensors wins over a stale index.
 
-    An index that names the whole file is not such a one: it adds others, as for an MTP head.
+    An index that names that file is not stale: it adds other files, as for an MTP head.
     """
     shards = sorted({*read_index(folder).values()})
     if exists(WHOLE_FILE) and not (WHOLE_FILE in shards and all(map(exists, shards))):

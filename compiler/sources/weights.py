@@ -1,4 +1,4 @@
-"""A source's stored tensors as the decoder's weights."""
+"""Checks a source's stored tensors, and reads them as the decoder's weights."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,20 +17,20 @@ from specc.models.families.family import Family
 from specc.models.rope import Config
 from specc.runtime.errors import SpeccError
 
-Part = tuple[int, slice]  # an expert, and its rows
+Part = tuple[int, slice]  # It names an expert, and some of its rows.
 
 _STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class Stored(NamedTuple):
-    name: str  # in its file
+    name: str  # This is its name in its file.
     shape: list[int]
-    is_plain: bool  # floats that need no scales
+    is_plain: bool  # It holds floats that need no scales.
     load: Callable[[], Tensor]
 
 
 def expert_parts(key: str, shape: Sequence[int], family: Family) -> Iterator[tuple[str, Part]]:
-    """The matrices in a stack of experts, and where each lies. Any other tensor has none.
+    """Yields each matrix in a stack of experts, with its place. Any other tensor yields none.
 
     Some checkpoints stack a layer's experts in two tensors, and others have three for each.
     """
@@ -61,7 +61,7 @@ def _load_part(whole: Stored, part: Part) -> Tensor:
 
 
 def table_keys(family: Family, architecture: Architecture) -> tuple[str, str]:
-    """Those of the embedding and the output head."""
+    """Returns the checkpoint's names for the embedding and the output head."""
     (embedding,), (head,) = (
         family.sources_of(name, architecture) for name in ("embedding.weight", "head.weight")
     )
@@ -71,7 +71,7 @@ def table_keys(family: Family, architecture: Architecture) -> tuple[str, str]:
 def require_names(
     names: Mapping[str, str], family: Family, stated: Architecture, origin: object
 ) -> None:
-    """Refuses what the names alone can. `names` gives each key's name in its file."""
+    """Raises if the names show a missing or unused tensor. `names` maps keys to stored names."""
     split = {}
     for key, name in names.items():
         parts = expert_parts(key, [stated.experts.count, 0, 0], family)
@@ -89,7 +89,7 @@ def _spare_biases(
     parameters: Iterable[str],
     origin: object,
 ) -> list[str]:
-    """Refuses a tensor that is missing or unused. Only an unused bias's numbers can condemn it."""
+    """Refuses a missing or unused tensor, and returns the unused biases, which may be zeros."""
     used = {key: None for name in parameters for key in family.sources_of(name, architecture)}
     unused = [key for key in sorted(names.keys() - used) if not key.endswith(family.redundant)]
     spare = {key: None for key in unused if re.sub(r"\.bias$", ".weight", key) in used}
@@ -134,7 +134,7 @@ class Weights:
         biases = _spare_biases(names, family, self.architecture, parameters, origin)
         for name, shape in parameters.items():
             self._check(name, shape)
-        for key in biases:  # AutoGPTQ gave every matrix a bias, of zeros if the model had none
+        for key in biases:  # AutoGPTQ gave every matrix a bias, of zeros if the model had none.
             if self._stored[key].load().any():
                 raise _unused(origin, names[key])
 

@@ -59,8 +59,10 @@ def train(
     peak_rate: float,
     training: Training,
 ) -> None:
-    """`loss_of` is given a batch and the step's number. The run goes on from its checkpoint, if
-    there is one, as if it had never stopped."""
+    """Trains a model, resuming exactly from its checkpoint if there is one.
+
+    `loss_of` is given a batch and the step's number.
+    """
     learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
     optimiser = torch.optim.AdamW(learning.values(), betas=(0.9, 0.98), weight_decay=0, fused=True)
     shuffler = random.Random(training.seed)

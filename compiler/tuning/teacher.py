@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 
 from specc.compiler.bundling import compile_bundle
+from specc.compiler.lowering.precision import weight_bytes
 from specc.compiler.sources.base import Announce, Source
 from specc.compiler.sources.opening import open_source
 from specc.compiler.sources.text.text_assets import TextAssets
 from specc.compiler.tuning.folder import Answer
-from specc.models.decoder import parameter_count
 from specc.runtime.bundle.files import Bundle, checksum
 from specc.runtime.bundle.manifest import MANIFEST_NAME, Manifest
 from specc.runtime.errors import SpeccError
@@ -60,8 +60,8 @@ class Teacher:
             model = open_source(source, announce)
             self.name, context = source, model.architecture.context_length
             self.revision = None
-            weights = parameter_count(model.architecture)
-            self.weight_bytes = weights * (2 if torch.cuda.is_available() else 1)
+            weights = "fp16" if torch.cuda.is_available() else "int8"
+            self.weight_bytes = weight_bytes(model.architecture, weights)
             self.text = model.read_text_assets()
         self.encoder = PromptEncoder(self.text.tokenizer, self.text.entry(), context)
 

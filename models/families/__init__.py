@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.families import gemma, gemma4, gpt2, granite, hybrids, llama, mixtures
-from specc.models.rope import Config, unturned_table
+from specc.models.rope import Config, unrotated_table
 
 FAMILIES = {
     "llama": llama.LLAMA,
@@ -35,7 +35,7 @@ FAMILIES = {
     "gpt2": gpt2.GPT2,
     "opt": gpt2.OPT,
 }
-# Multimodal checkpoints, and the type of their text model where its config names none.
+# Maps each multimodal model_type to its text model's, for a text_config that names none.
 _MULTIMODAL = {"mistral3": "mistral"} | {
     kind: f"{kind}_text" for kind in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
 }
@@ -43,9 +43,9 @@ _FIXED = {"quantization_config": None, "is_causal": True, "transformers_weights"
 
 
 def text_config(config: Config) -> Config:
-    """The text model's config. A multimodal checkpoint's outer one says if its head is tied."""
+    """Returns the text model's config. A multimodal outer config says if its head is tied."""
     kind, inner = str(config.get("model_type")), config.get("text_config")
-    if kind == "mistral" and config.get("layer_types"):  # Ministral 8B, as transformers reads it
+    if kind == "mistral" and config.get("layer_types"):  # transformers reads this as Ministral 8B.
         classes = config.get("architectures")
         if classes == [llama.MISTRAL.model_class]:
             classes = [llama.MINISTRAL.model_class]
@@ -95,7 +95,7 @@ def reading_config() -> Iterator[None]:
 
 def rotary_table(config: Config, architecture: Architecture) -> Tensor:
     if architecture.learned_positions:
-        return unturned_table(architecture)
+        return unrotated_table(architecture)
     family = FAMILIES[architecture.family]
     ropes = family.ropes({**family.defaults, **config}, architecture.attention.head_size)
     return torch.cat([rope.table(architecture.context_length) for rope in ropes])

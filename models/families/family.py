@@ -1,4 +1,4 @@
-"""What a family must say: how its Hugging Face config and tensors map on to the decoder."""
+"""Describes how a family's Hugging Face config and tensors map on to the decoder."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -57,29 +57,29 @@ def one_rope(config: Config, head_size: int) -> list[Rope]:
 @dataclass(frozen=True, kw_only=True)
 class Family:
     model_class: str
-    # The values that transformers gives to fields that a config leaves out.
+    # transformers gives these values to the fields that a config leaves out.
     defaults: Config
     read: Callable[[Config], Architecture]
-    # The only value that is implemented, for config fields that would change the arithmetic.
+    # These config fields would change the arithmetic, and only the given values are implemented.
     fixed: Config = field(default_factory=dict)
-    # The parts of the rotary table, from the config and the head size.
+    # It returns the parts of the rotary table, from the config and the head size.
     ropes: Callable[[Config, int], list[Rope]] = one_rope
-    # Each decoder module, and the checkpoint's that are stacked to make it. {} is a layer's number,
-    # and {expert} stands for each expert's in turn. A gate and its product may share one tensor.
-    # An entry for a single weight names whole tensors.
+    # Maps each decoder module to the checkpoint's modules that are stacked to make it. {} is the
+    # layer's number, and {expert} each expert's in turn. A gate and its up matrix may share one
+    # tensor. An entry for a single weight names whole tensors.
     modules: Modules
-    # The entries that differ for one layer.
+    # It returns the entries of `modules` that differ for one layer.
     layer_modules: Callable[[Architecture, int], Modules] = lambda architecture, layer: {}
-    # These make the stack, and then change it. They are given the decoder's name for the weight.
+    # `join` stacks the tensors, and `adapt` changes the result. Both get the decoder's name for it.
     join: Callable[[str, Sequence[Tensor], Architecture], Tensor] = _stacked
     adapt: Callable[[str, Tensor, Architecture], Tensor] = _unchanged
-    # What the names may start with, and the endings of tensors that the decoder does not read.
+    # Tensors' names may start with `prefix`. Those with a `redundant` ending may go unread.
     prefix: str = "model."
     redundant: tuple[str, ...] = ("rotary_emb.inv_freq", "lm_head.weight")
-    # Parts of names in transformers' own modules, and what published checkpoints have for them.
+    # Maps patterns in transformers' own names to what published checkpoints have in their place.
     renamed: Mapping[str, str] = field(default_factory=dict)
-    transposed: tuple[str, ...] = ()  # the endings of matrices that are kept as [inputs, outputs]
-    has_mtp: bool = False  # whether a checkpoint may bring a multi-token prediction head
+    transposed: tuple[str, ...] = ()  # Matrices with these endings are stored as [inputs, outputs].
+    has_mtp: bool = False  # A checkpoint may bring a multi-token prediction head.
 
     def usual_name(self, tensor: str) -> str:
         for other, usual in self.renamed.items():

@@ -41,7 +41,7 @@ def _read_gemma3(config: Config) -> Architecture:
 
 
 def _rope_configs(config: Config) -> list[Config]:
-    """For the layers that see the whole text, and for those with a window."""
+    """Returns the RoPE configs of the full-attention layers and of the windowed ones."""
     given = config.get("rope_parameters") or {}
     whole_text = {"rope_theta": config["rope_theta"], **(given.get("full_attention") or {})}
     window = {
@@ -94,7 +94,7 @@ GEMMA2 = replace(
 GEMMA3 = replace(
     GEMMA2,
     model_class="Gemma3ForCausalLM",
-    defaults={  # a multimodal checkpoint's config leaves out even sizes
+    defaults={  # A multimodal checkpoint's config leaves out even the sizes.
         **GEMMA2.defaults,
         **{"vocab_size": 262_208, "hidden_size": 2304, "intermediate_size": 9216},
         **{"num_hidden_layers": 26, "num_attention_heads": 8, "max_position_embeddings": 131_072},

@@ -17,7 +17,7 @@ _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 def _layer_types(config: Config) -> list[str]:
-    """transformers makes the last layer see the whole text, whatever the config says."""
+    """transformers gives the last layer full attention, whatever the config says."""
     layers = range(config["num_hidden_layers"])
     kinds = config.get("layer_types") or [_SLIDING if (n + 1) % 6 else _FULL for n in layers]
     return [*kinds[:-1], _FULL]
@@ -160,7 +160,7 @@ GEMMA4 = replace(
         "layer_inputs.{}.input_norm": ("per_layer_projection_norm",),
         **in_layer(
             {
-                "head_norms.value": "self_attn.k_norm",  # only for its shape: all its gains are 1
+                "head_norms.value": "self_attn.k_norm",  # It only lends its shape to gains of 1.
                 "input_gate": "per_layer_input_gate",
                 "input_out": "per_layer_projection",
                 "input_post_norm": "post_per_layer_input_norm",

@@ -34,7 +34,7 @@ def _read_gpt2(config: Config) -> Architecture:
 
 
 def _adapt_gpt2(name: str, tensor: Tensor, architecture: Architecture) -> Tensor:
-    """Its layers keep their matrices as [inputs, outputs]."""
+    """GPT-2's layers store their matrices as [inputs, outputs]."""
     return tensor.t() if name.startswith("layers.") else tensor
 
 
@@ -45,7 +45,7 @@ def _read_opt(config: Config) -> Architecture:
 
 
 def _adapt_opt(name: str, tensor: Tensor, architecture: Architecture) -> Tensor:
-    """Its positions count from 2."""
+    """OPT's table of positions starts at row 2."""
     return tensor[2:] if name == "positions.weight" else tensor
 
 

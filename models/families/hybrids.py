@@ -23,7 +23,7 @@ def _hybrid(model: Architecture, kinds: Sequence[str], others: Mapping[str, Mixe
 
 
 def _read_qwen3_5(config: Config) -> Architecture:
-    if (gate := config.get("output_gate_type")) not in (None, "silu", "swish"):  # vLLM reads it
+    if (gate := config.get("output_gate_type")) not in (None, "silu", "swish"):  # vLLM reads it.
         raise UnsupportedModelError(f"output_gate_type={gate!r} is not implemented")
     kinds = config.get("layer_types") or [
         "linear_attention" if (layer + 1) % config["full_attention_interval"] else "full_attention"

@@ -140,7 +140,7 @@ PHI3 = replace(
         "original_max_position_embeddings": 4096,
     },
     read=lambda config: with_windows(read_llama(config, partial_rope=True), config),
-    fixed={"layer_types": None},  # its auto_map names the code that transformers has taken in
+    fixed={"layer_types": None},  # Its auto_map names code that is now part of transformers.
     modules={
         **LLAMA.modules,
         "layers.{}.qkv": ("layers.{}.self_attn.qkv_proj",),

@@ -20,7 +20,7 @@ from specc.models.architecture import Architecture
 from specc.models.families.family import Family
 from specc.runtime.errors import SpeccError
 
-Key = Callable[[str], str | None]  # a tensor's name in the base, or None if no text reaches it
+Key = Callable[[str], str | None]  # It gives a tensor's name in the base, or None for an image's.
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.*?)((?:\.base_layer)*)\.lora_(embedding_)?([AB])(?:\.weight)?")
@@ -28,12 +28,12 @@ _WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save)(?=\.)")
 
 
 class _Change(NamedTuple):
-    """`scale * up @ down`, for a matrix or for each of a stack of experts."""
+    """The update `scale * up @ down` to a matrix, or to each of a stack of experts."""
 
     down: Stored
     up: Stored
     scale: float
-    experts: int  # or 0 for a single matrix
+    experts: int  # It is 0 for a single matrix.
     transposed: bool
 
     @property
@@ -43,7 +43,7 @@ class _Change(NamedTuple):
 
     def added_to(self, weight: Stored, part: Part | None) -> Tensor:
         down, up = self.down.load(), self.up.load()
-        if self.experts:  # `down` runs expert by expert, and `up` rank by rank
+        if self.experts:  # `down` is ordered by expert, and `up` by rank.
             down = down.reshape(self.experts, -1, down.shape[1])
             up = up.reshape(len(up), -1, self.experts).permute(2, 0, 1)
         if part:
@@ -55,7 +55,7 @@ class _Change(NamedTuple):
 
 
 class Adapter:
-    """Opening one reads all of it that can be refused before the base model is downloaded."""
+    """A LoRA adapter. Opening it checks all that it can before the base model is downloaded."""
 
     def __init__(
         self, source: str, revision: str | None, key: Key, family: Family, stated: Architecture
@@ -84,9 +84,10 @@ class Adapter:
         return merged
 
     def _replace(self, merged: dict[str, Stored], tied: tuple[str, ...]) -> None:
-        """PEFT trains a copy of each of `modules_to_save`, and loads the others into the base.
+        """Puts the adapter's whole tensors in place of the base's.
 
-        There, a tied model's two tables are one tensor.
+        PEFT trains a copy of each of `modules_to_save`, and loads the other tensors into the base,
+        where a tied embedding and output head are one tensor.
         """
         copies: dict[str, Stored] = {}
         loaded: dict[str, Stored] = {}

@@ -1,4 +1,4 @@
-"""What a LoRA adapter's config says: which parameter each pair of factors changes, and how much."""
+"""Reads a LoRA adapter's config: which parameter each pair of factors changes, and how much."""
 
 import math
 import re
@@ -10,17 +10,17 @@ from specc.compiler.sources.files import read_json
 from specc.runtime.errors import SpeccError
 
 ADAPTER_CONFIG = "adapter_config.json"
-# Each makes an adapter more than a sum of two matrices' product and the weight. PEFT switches its
-# variants on with a `use_*` or a `*_config`, so one that it adds later is refused too.
+# Each of these fields makes an adapter more than a low-rank update. PEFT switches its variants on
+# with a `use_*` or a `*_config`, so one that it adds later is refused too.
 _VARIANT = re.compile(
     r"use_.*|.*_config|lora_bias|layer_replication|alora_invocation_tokens|trainable_token_indices"
 )
 _PLAIN = ("use_rslora", "eva_config", "runtime_config")
-# The others, such as PiSSA, also change the base.
+# These initialisations leave the base as it is. The others, such as PiSSA, change it.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
-# In the order of transformers' modules, which is the order in which PEFT wraps them.
+# These are in the order of transformers' modules, in which PEFT wraps them.
 _STACKS = ("gate_up_proj", "down_proj")
-_FIRST_STACK_LAYOUT = (0, 19)  # earlier versions of PEFT swap the two sides of a stack of experts
+_FIRST_STACK_LAYOUT = (0, 19)  # Earlier versions of PEFT transpose a stack of experts.
 
 
 class Target(NamedTuple):
@@ -57,7 +57,7 @@ class AdapterConfig:
         self._has_old_stacks = tuple(map(int, version)) < _FIRST_STACK_LAYOUT
 
     def is_copy(self, tensor: str) -> bool:
-        """Whether it belongs to the copy of a module that was trained whole."""
+        """Returns whether a tensor belongs to the copy of a module that was trained whole."""
         module = tensor.rpartition(".")[0].removesuffix(".modules_to_save")
         return f".{module}".endswith(self._copied)
 
@@ -88,7 +88,7 @@ class AdapterConfig:
 
 
 def _by_pattern(given: Mapping[str, Any] | None, usual: Any) -> list[tuple[re.Pattern[str], float]]:
-    """The first that matches the end of a name, from a dot on, gives its value."""
+    """Returns patterns with their values. The first that matches the end of a name applies."""
     entries = [*(given or {}).items(), (".*", usual)]
     if not all(math.isfinite(value) for _, value in entries):
         raise ValueError("a rank or an alpha is not finite")

@@ -4,7 +4,13 @@ import re
 from collections.abc import Iterable
 from functools import cached_property
 
-from specc.compiler.sources.base import ReadWeight, stored_type, with_window_pool, within_limits
+from specc.compiler.sources.base import (
+    ReadWeight,
+    refusing,
+    stored_type,
+    with_window_pool,
+    within_limits,
+)
 from specc.compiler.sources.checkpoints.adapter import Adapter
 from specc.compiler.sources.checkpoints.adapter_config import ADAPTER_CONFIG
 from specc.compiler.sources.checkpoints.quantised import Quantisation
@@ -13,17 +19,17 @@ from specc.compiler.sources.files import read_json
 from specc.compiler.sources.hub import checkpoint_folder, name_and_revision, tensors_to_fetch
 from specc.compiler.sources.text.text_assets import TextAssets, read_text_assets
 from specc.compiler.sources.weights import Stored, Weights, by_expert, require_names
-from specc.models.architecture import Architecture, UnsupportedModelError
+from specc.models.architecture import Architecture
 from specc.models.families import FAMILIES, read_architecture, reading_config, text_config
 from specc.models.head_formats import is_head
 from specc.runtime.errors import SpeccError
 
-# In a multimodal checkpoint. No text ever reaches its other models.
+# These match names in a multimodal checkpoint, whose other models never see text.
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.")
 _OTHER_MODELS = re.compile(
     r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
 )
-_MTP = "mtp."  # transformers leaves such a head out
+_MTP = "mtp."  # transformers never loads such a head.
 
 
 class CheckpointSource:
@@ -46,12 +52,9 @@ class CheckpointSource:
                 f"{source} is a draft head; give it as the --draft of its target, "
                 f"and to tune it add --head"
             )
-        try:
-            with reading_config():
-                self._quantisation = Quantisation(config.pop("quantization_config", None) or {})
+        with refusing(source), reading_config():
+            self._quantisation = Quantisation(config.pop("quantization_config", None) or {})
             self.stated = with_window_pool(within_limits(read_architecture(config)))
-        except UnsupportedModelError as error:
-            raise SpeccError(f"cannot compile {source}: {error}") from error
         self._family = FAMILIES[self.stated.family]
         if self.revision and (names := tensors_to_fetch(source, folder)):
             self._require_names(names)
@@ -64,7 +67,7 @@ class CheckpointSource:
 
     @property
     def architecture(self) -> Architecture:
-        """Only the weights can say whether a head is really tied."""
+        """The true architecture. Only the weights can say whether the output head is tied."""
         return self._weights.architecture if self.stated.tied_embeddings else self.stated
 
     def read_text_assets(self) -> TextAssets:
@@ -75,7 +78,7 @@ class CheckpointSource:
 
     @cached_property
     def mtp_tensors(self) -> dict[str, Stored]:
-        """Those of its multi-token prediction head, if it has one."""
+        """The tensors of the checkpoint's multi-token prediction head, if it has one."""
         if not self._family.has_mtp:
             return {}
         return {k.removeprefix(_MTP): t for k, t in self._stored.items() if k.startswith(_MTP)}
@@ -99,7 +102,7 @@ class CheckpointSource:
         return stored
 
     def _require_names(self, listed: Iterable[str]) -> None:
-        """So that the index of a model on the hub can refuse it before the download."""
+        """Checks the tensors' names in a hub model's index, to refuse it before the download."""
         names = self._quantisation.unpacked_names(self._keyed(listed))
         if self._family.has_mtp:
             names = {key: name for key, name in names.items() if not key.startswith(_MTP)}
@@ -115,7 +118,7 @@ class CheckpointSource:
         return keyed
 
     def _key(self, name: str) -> str | None:
-        """The family's name for a tensor, or None if it is not the text model's."""
+        """Returns the family's name for a tensor, or None if it is not the text model's."""
         if _OTHER_MODELS.match(name):
             return None
         return self._family.usual_name(_TEXT_MODEL.sub("", name).removeprefix(self._family.prefix))

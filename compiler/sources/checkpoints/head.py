@@ -1,4 +1,4 @@
-"""Reads a draft head's checkpoint, and holds it against its target."""
+"""Reads a draft head's checkpoint, and checks that it fits its target."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from specc.compiler.sources.base import ReadWeight, Source, stored_type, within_limits
+from specc.compiler.sources.base import (
+    ReadWeight,
+    Source,
+    refusing,
+    stated,
+    stored_type,
+    within_limits,
+)
 from specc.compiler.sources.checkpoints.tensor_files import tensors_in, weight_files
 from specc.compiler.sources.files import read_json
 from specc.compiler.sources.hub import checkpoint_folder, name_and_revision
@@ -24,11 +31,11 @@ from specc.runtime.limits import MAX_BLOCK_SIZE
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _MARKOV = ("markov_head.markov_w1.weight", "markov_head.markov_w2.weight")
-_LEAST_LIKENESS = 0.5  # a cosine; fine-tuning and quantising leave an embedding far above it
+_LEAST_LIKENESS = 0.5  # Fine-tuning and quantising leave an embedding's cosine far above this.
 
 
 def borrow(target: Source, name: str, rows: Sequence[int] = ()) -> Tensor:
-    """The target's embedding or head as its checkpoint has it, before a scale was folded in."""
+    """Returns the target's embedding or output head, without the scale that was folded in."""
     model, read = target.architecture, target.open_weights()
     if name == "head.weight" and not model.tied_embeddings:
         table = read(name)
@@ -38,7 +45,7 @@ def borrow(target: Source, name: str, rows: Sequence[int] = ()) -> Tensor:
 
 
 def borrow_norm(target: Source) -> Tensor:
-    """The gains of the target's last norm, likewise."""
+    """Returns the weight of the target's last norm, without the scale that was folded in."""
     folded = target.architecture.embedding_scale if target.architecture.tied_embeddings else 1
     return target.open_weights()("norm.weight") * folded
 
@@ -49,24 +56,21 @@ class HeadSource:
         self.folder = folder = checkpoint_folder(source, with_weights=False)
         self._source = source
         self.name, self.revision = name_and_revision(source, folder)
-        try:
-            with reading_config():
-                self._config = config = flat_config(read_json(folder / "config.json"))
-                self._stated, self.design, self._family = read_head(config, target.architecture)
-                if config.get("quantization_config"):
-                    raise UnsupportedModelError("quantization_config is not implemented for a head")
-                self._require_fit()
-            within_limits(self._stated)
-        except UnsupportedModelError as error:
-            raise SpeccError(f"cannot compile {source}: {error}") from error
+        with refusing(source), reading_config():
+            self._config = config = flat_config(read_json(folder / "config.json"))
+            self.stated, self.design, self._family = read_head(config, stated(target))
+            if config.get("quantization_config"):
+                raise UnsupportedModelError("quantization_config is not implemented for a head")
+            self._require_fit()
+            within_limits(self.stated)
         self.stored_as = stored_type(config)
 
     @property
     def architecture(self) -> Architecture:
-        """One table serves both ends, if it borrows both from a target that ties them."""
+        """The head's tables are tied if it borrows both from a target that ties them."""
         borrows_both = not {_EMBEDDING, _HEAD} & self.stored.keys() and not self.head_tokens
         is_tied = borrows_both and self._target.architecture.tied_embeddings
-        return replace(self._stated, tied_embeddings=is_tied)
+        return replace(self.stated, tied_embeddings=is_tied)
 
     @cached_property
     def stored(self) -> dict[str, Stored]:
@@ -76,8 +80,8 @@ class HeadSource:
 
     @cached_property
     def head_tokens(self) -> list[int]:
-        """What its cut vocabulary scores, or none if it is whole. `d2t` holds offsets."""
-        vocab_size = self._stated.vocab_size
+        """The tokens of its cut vocabulary, or none if it is whole. `d2t` holds them as offsets."""
+        vocab_size = self.stated.vocab_size
         if "d2t" not in self.stored or self.stored["d2t"].shape == [vocab_size]:
             return []
         offsets = self.stored["d2t"].load().flatten().long()
@@ -95,16 +99,16 @@ class HeadSource:
         return self._target.read_text_assets()
 
     def open_weights(self) -> ReadWeight:
-        zeros = torch.zeros(1, self.design.output_width(self._stated.hidden_size))
+        zeros = torch.zeros(1, self.design.output_width(self.stated.hidden_size))
         read = self._weights.read
         return lambda name: zeros if name == "no_row" else read(name)
 
     def host_tensors(self) -> dict[str, NDArray[np.float16]]:
-        """DSpark's two tables, both by the target's ids."""
+        """Returns DSpark's two Markov tables, both indexed by the target's token ids."""
         if not (rank := self.design.markov_rank):
             return {}
-        tables = torch.zeros(2, self._stated.vocab_size, rank, dtype=torch.float16)
-        everything = range(self._stated.vocab_size)
+        tables = torch.zeros(2, self.stated.vocab_size, rank, dtype=torch.float16)
+        everything = range(self.stated.vocab_size)
         for table, name, tokens in zip(
             tables, _MARKOV, (everything, self.head_tokens or everything), strict=True
         ):
@@ -132,8 +136,8 @@ class HeadSource:
         return Weights(stored, self._family, self._config, model, self.name, self._shapes)
 
     def _targets_ends(self, stored: Mapping[str, Stored]) -> dict[str, Stored]:
-        """Its last norm. An assistant takes its embedding too, and scores with its own."""
-        target, offset = self._target, self._stated.norm_offset
+        """Returns the target's last norm. An assistant gets the target's embedding too."""
+        target, offset = self._target, self.stated.norm_offset
         table = [target.architecture.vocab_size, target.architecture.hidden_size]
         ends = {
             TARGETS_NORM: Stored(
@@ -152,11 +156,11 @@ class HeadSource:
         return {name: weight.shape for name, weight in head.named_parameters()}
 
     def _require_fit(self) -> None:
-        target, design = self._target.architecture, self.design
+        target, design = stated(self._target), self.design
         layers = len(target.layers)
         sizes = {
             "hidden size": (design.feature_size, target.hidden_size),
-            "vocabulary": (self._stated.vocab_size, target.vocab_size),
+            "vocabulary": (self.stated.vocab_size, target.vocab_size),
             "number of layers": (self._config.get("num_target_layers", layers), layers),
         }
         for what, (expected, found) in sizes.items():

@@ -1,4 +1,4 @@
-"""A checkpoint's own multi-token prediction head, whose tensors lie among the target's."""
+"""Reads a checkpoint's own multi-token prediction head, whose tensors lie among the target's."""
 
 from specc.compiler.sources.checkpoints.checkpoint import CheckpointSource
 from specc.compiler.sources.checkpoints.head import HeadSource
@@ -12,7 +12,7 @@ class MtpSource(HeadSource):
         self.name, self.revision = f"the MTP head of {target.name}", target.revision
         self.stored_as = target.stored_as
         self._config = target.config
-        self._stated, self.design, self._family = mtp_format(target.architecture)
+        self.stated, self.design, self._family = mtp_format(target.architecture)
 
     @property
     def stored(self) -> dict[str, Stored]:

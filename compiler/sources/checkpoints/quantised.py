@@ -17,7 +17,7 @@ from specc.models.architecture import UnsupportedModelError
 from specc.runtime.errors import SpeccError
 
 T = TypeVar("T")
-Parts = Mapping[str, Tensor]  # of one matrix, by the last word of their names
+Parts = Mapping[str, Tensor]  # One matrix's tensors, by the last word of their names.
 
 _METHODS = ("awq", "gptq", "fp8", "compressed-tensors")
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
@@ -31,7 +31,7 @@ _UNUSED = (
     *(f"{of}_{kind}" for of in ("input", "output", *"qkv") for kind in ("scale", "zero_point")),
 )
 _LAYOUTS = {"awq": ("gemm",), "gptq": ("gptq", "gptq_v2")}
-_LAYOUT_FIELDS = ("checkpoint_format", "format", "version")  # each library has its own name for it
+_LAYOUT_FIELDS = ("checkpoint_format", "format", "version")  # Each library has its own name for it.
 _GRID_FIELDS = ("bits", "group_size", "sym", "desc_act")
 _INT4_BLOCK = 32
 # compressed-tensors may `ignore` these at no cost. specc's int4 leaves the output head, embeddings,
@@ -44,7 +44,7 @@ _NEVER_INT4 = re.compile(
 
 class Quantisation:
     def __init__(self, config: Mapping[str, Any]) -> None:
-        """From `quantization_config`, which is empty for a plain checkpoint."""
+        """Takes the `quantization_config`, which is empty for a plain checkpoint."""
         self._config = config
         self._method = method = config.get("quant_method")
         groups = (config.get("config_groups") or {}).values()
@@ -56,7 +56,7 @@ class Quantisation:
                 f"specc reads {', '.join(_METHODS)}"
             )
         layouts = {name: str(config[name]).lower() for name in _LAYOUT_FIELDS if config.get(name)}
-        if method == "gptq":  # its version is that of a library
+        if method == "gptq":  # GPTQ's `version` is that of a library, not of a layout.
             layouts.pop("version", None)
         in_words, rules = method in _LAYOUTS, config.get("dynamic") or {}
         obstacles = {
@@ -92,12 +92,12 @@ class Quantisation:
         return plain
 
     def unpacked_names(self, names: Mapping[str, str]) -> dict[str, str]:
-        """Likewise, where only the tensors' names are known."""
+        """Does what `unpacked` does, where only the tensors' names are known."""
         plain, matrices = self._sorted_out(names)
         return plain | {f"{module}.weight": module for module in matrices}
 
     def _sorted_out(self, stored: Mapping[str, T]) -> tuple[dict[str, T], dict[str, dict[str, T]]]:
-        """The plain tensors, and the parts of each quantised matrix."""
+        """Separates the plain tensors from the parts of each quantised matrix."""
         if not self._method:
             return dict(stored), {}
         plain = {name: t for name, t in stored.items() if name.rpartition(".")[2] not in _UNUSED}
@@ -142,8 +142,9 @@ class Quantisation:
             levels, zeros = AutoAWQConverter.reverse_awq_order(levels, zeros, bits)
         else:
             levels = _unpack(parts["qweight"], bits, dim=0)
-        # The first format stores each zero less one. Qwen3.5's files claim it, but do not follow
-        # it, which shows because a symmetric grid's zeros are all in the middle.
+        # GPTQ's first format stores each zero point less one. Qwen3.5's files claim that format
+        # without following it, which shows because a symmetric grid's zero points are in the
+        # middle.
         is_centred = self._config.get("sym", True) and not zeros.any()
         if self._first_gptq and not is_centred:
             zeros = (zeros + 1 + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
@@ -154,7 +155,7 @@ class Quantisation:
         return ((levels - zeros[groups.long()]) * scales[groups.long()]).T
 
     def _from_scaled(self, parts: Parts) -> Tensor:
-        """A scale serves the whole matrix, a row, a group in a row, or a block."""
+        """Dequantises a matrix with a scale for the whole, or for each row, group or block."""
         scales = parts.get("weight_scale", parts.get("weight_scale_inv", torch.ones(0))).float()
         scales = scales.reshape(-1, 1) if scales.ndim < 2 else scales
         zeros = parts.get("weight_zero_point", torch.zeros_like(scales))
@@ -172,7 +173,7 @@ class Quantisation:
         return (levels - zeros[rows][:, columns]) * scales[rows][:, columns]
 
     def _block_size(self, matrix: Sequence[int], scales: Sequence[int]) -> Sequence[int]:
-        """What one scale serves. A stated size comes first, since the last block may overhang."""
+        """Returns the block that shares a scale. A stated size wins, as one may be partial."""
         stated = [self._config.get("weight_block_size")]
         stated += [scheme.get("block_structure") for scheme in self._schemes]
         stated += [
@@ -186,7 +187,7 @@ class Quantisation:
 
 
 def _changes_grid(config: Mapping[str, Any], pattern: str, changes: object) -> bool:
-    """For a rule of GPTQ's `dynamic`. The tensors themselves show which matrices are left out."""
+    """Returns whether a rule in GPTQ's `dynamic` gives some matrices another grid or layout."""
     if pattern.startswith("-:") or not isinstance(changes, dict):
         return False
     layout = {*changes} & {"pack_dtype", *_LAYOUT_FIELDS, *_GRID_FIELDS}
@@ -194,7 +195,7 @@ def _changes_grid(config: Mapping[str, Any], pattern: str, changes: object) -> b
 
 
 def _is_int4_grid(scheme: Mapping[str, Any]) -> bool:
-    """Sixteen levels around zero, with one scale for each run of 32 inputs or more."""
+    """Returns whether a scheme has 16 symmetric levels, and groups of a multiple of 32 inputs."""
     size = scheme.get("group_size") or -1
     is_reordered = scheme.get("desc_act") or scheme.get("actorder") in ("group", "dynamic", True)
     symmetric = scheme.get("symmetric", scheme.get("sym", False))
@@ -204,7 +205,7 @@ def _is_int4_grid(scheme: Mapping[str, Any]) -> bool:
 
 
 def _unpack(words: Tensor, bits: int, dim: int) -> Tensor:
-    """The levels, less half of their range."""
+    """Unpacks 32-bit words into integers, less half of their range."""
     from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 
     shape = [size * 32 // bits if axis == dim else size for axis, size in enumerate(words.shape)]

@@ -1,4 +1,4 @@
-"""A GGUF file's metadata as the config that transformers would have for the model."""
+"""Converts a GGUF file's metadata to the config that transformers would have for the model."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -48,10 +48,10 @@ _SCALING = {
     "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
     "attention.temperature_scale": "llama_4_scaling_beta",
 }
-# The tensors' shapes say the same. The others concern images, or layers that would be refused.
+# These keys repeat the tensors' shapes, or concern images or layers that would be refused.
 _REDUNDANT = ("vocab_size", "attention.value_length", "rope.dimension_sections", "ssm.")
-_LARGEST_GEMMAS = {"gemma2": 46, "gemma3": 62}  # their layers
-_UNTURNED = 1e20  # Gemma 4 stops a pair from turning with a divisor above this
+_LARGEST_GEMMAS = {"gemma2": 46, "gemma3": 62}  # They are known by their numbers of layers.
+_UNROTATED = 1e20  # A divisor above this stops a pair from rotating in Gemma 4.
 
 
 def config_of(metadata: Mapping[str, Any], tensors: Tensors) -> Fields:
@@ -67,8 +67,8 @@ def config_of(metadata: Mapping[str, Any], tensors: Tensors) -> Fields:
     heads = config["num_attention_heads"]
     head_size = config.setdefault("head_dim", config["hidden_size"] // heads)
     config.setdefault("num_key_value_heads", heads)
-    config.setdefault("rope_theta", 1e4)  # llama.cpp's default, whatever the family
-    turned = own.pop("rope.dimension_count", head_size)
+    config.setdefault("rope_theta", 1e4)  # This is llama.cpp's default for every family.
+    rotated = own.pop("rope.dimension_count", head_size)
     has_rope = own.pop("rope.scaling.finetuned", True) or not kind.startswith("granite")
     if not has_rope:
         raise UnsupportedModelError("a Granite without rope is not implemented for GGUF")
@@ -80,7 +80,7 @@ def config_of(metadata: Mapping[str, Any], tensors: Tensors) -> Fields:
         "model_type": _FAMILIES[kind],
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "rope_scaling": scaling,
-        "partial_rotary_factor": turned / head_size,
+        "partial_rotary_factor": rotated / head_size,
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": any(name.endswith(".attn_output.bias") for name in tensors),
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,
@@ -100,7 +100,7 @@ def config_of(metadata: Mapping[str, Any], tensors: Tensors) -> Fields:
 
 
 def _shared(key: str, value: Any) -> Any:
-    """A value may be given for each layer, as long as all are the same."""
+    """Returns the one value of a key, which a file may repeat for each layer."""
     if isinstance(value, list) and len({*value}) != 1:
         raise UnsupportedModelError(f"a {key} that differs between layers is not implemented")
     return value[0] if isinstance(value, list) else value
@@ -120,7 +120,7 @@ def _scaling(own: Fields, tensors: Tensors) -> Fields | None:
     return None if scaling.get("rope_type", "none") == "none" else scaling
 
 
-# Each of these takes the keys that only its architecture has out of `own`, and gives their fields.
+# Each function below removes one architecture's own keys from `own`, and returns config fields.
 
 
 def _smollm3(own: Fields, tensors: Tensors) -> Fields:
@@ -134,12 +134,12 @@ def _olmo2(own: Fields, tensors: Tensors) -> Fields:
 
 
 def _gemma3(own: Fields, tensors: Tensors) -> Fields:
-    """Without a window, every layer sees the whole text."""
+    """Without a window, every layer has full attention."""
     return {} if own.get("attention.sliding_window") else {"sliding_window_pattern": 1}
 
 
 def _mistral3(own: Fields, tensors: Tensors) -> Fields:
-    """Mistral Small 3 has this architecture too, and no scaling of its rope."""
+    """Mistral Small 3 has this architecture too, but no RoPE scaling."""
     is_scaled = "rope.scaling.type" in own
     return {} if is_scaled else {"model_type": "mistral", "sliding_window": None}
 
@@ -164,7 +164,7 @@ def _lfm2(own: Fields, tensors: Tensors) -> Fields:
 
 
 def _qwen3_5(own: Fields, tensors: Tensors) -> Fields:
-    """Its count of layers includes those of a multi-token prediction head."""
+    """The file's count of layers includes those of a multi-token prediction head."""
     own["block_count"] -= own.pop("nextn_predict_layers", 0)
     recurrent = own.pop("attention.recurrent_layers", [])[: own["block_count"]]
     return {
@@ -180,16 +180,16 @@ def _qwen3_5(own: Fields, tensors: Tensors) -> Fields:
 
 
 def _gemma4(own: Fields, tensors: Tensors) -> Fields:
-    """The plain keys describe the layers that see the whole text, and `_swa` the others."""
+    """The plain keys describe the full-attention layers, and those ending in `_swa` the others."""
     windowed = own.pop("attention.sliding_window_pattern")
     whole = [layer for layer, has_window in enumerate(windowed) if not has_window]
     kv_heads = _each_layer(own, "attention.head_count_kv")
     mlp_sizes = _each_layer(own, "feed_forward_length")
     wide, narrow = own["attention.key_length"], own.pop("attention.key_length_swa")
-    turned = own.pop("rope.dimension_count", wide), own.pop("rope.dimension_count_swa", narrow)
+    rotated = own.pop("rope.dimension_count", wide), own.pop("rope.dimension_count_swa", narrow)
     divisors = tensors["rope_freqs.weight"].load().tolist()
     pairs = divisors.count(1)
-    if turned != (wide, narrow) or any(divisor < _UNTURNED for divisor in divisors[pairs:]):
+    if rotated != (wide, narrow) or any(divisor < _UNROTATED for divisor in divisors[pairs:]):
         raise UnsupportedModelError("a Gemma 4 with another kind of rope is not implemented")
     own |= {"attention.head_count_kv": kv_heads[0], "feed_forward_length": mlp_sizes[0]}
     proportional = {"rope_type": "proportional", "partial_rotary_factor": pairs / len(divisors)}

@@ -1,4 +1,4 @@
-"""The metadata and the tensors that a GGUF model's files hold."""
+"""Reads the metadata and the tensors in a GGUF model's files."""
 
 import struct
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from torch import Tensor
 from specc.compiler.sources.files import refuse_lfs_pointer
 from specc.runtime.errors import SpeccError
 
-_LIST_HEAD = struct.Struct("=IQ")  # the type and the number of its items
+_LIST_HEAD = struct.Struct("=IQ")  # A list starts with the type and the number of its items.
 _LENGTH = struct.Struct("=Q")
 
 
@@ -26,7 +26,7 @@ class PackedTensor:
     path: Path
     kind: gguf.GGMLQuantizationType
     offset: int
-    packed_shape: tuple[int, ...]  # of the whole tensor, with a row's size in bytes
+    packed_shape: tuple[int, ...]  # It is the whole tensor's, with a row's size in bytes.
     ranges: tuple[range, ...]
 
     @property
@@ -43,7 +43,7 @@ class PackedTensor:
         return parts
 
     def load(self) -> Tensor:
-        """It unpacks only the blocks that it needs, and leaves nothing mapped."""
+        """Dequantises only the blocks that it needs, and leaves nothing mapped."""
         numbers, size = gguf.GGML_QUANT_SIZES[self.kind]
         *rows, columns = self.ranges
         first, skipped = divmod(columns.start, numbers)
@@ -60,7 +60,7 @@ class PackedTensor:
 
 
 def read_files(paths: Sequence[Path]) -> tuple[dict[str, Any], dict[str, PackedTensor]]:
-    """The first part holds the metadata, and each part holds some of the tensors."""
+    """Returns the metadata, which is in the first file, and the tensors of all the files."""
     if missing := [path for path in paths if not path.is_file()]:
         raise SpeccError(f"{missing[0]} is missing; put all parts of the model in one folder")
     parts = [_read_part(path) for path in paths]
@@ -96,7 +96,7 @@ class _Reader(gguf.GGUFReader):
             values = np.array(texts, object)
         else:
             return super()._get_field_parts(orig_offs, raw_type)
-        # The library gives any part back as a list, as long as it takes its items for numbers.
+        # The library returns any array as a list, as long as its type says that it holds numbers.
         return end - orig_offs, [values], [0], [types.ARRAY, types.UINT8]
 
 

@@ -17,7 +17,7 @@ _COMPANION = re.compile(r"mmproj|imatrix|(^|[-._])(mtp|eagle3?|dflash|dspark)[-.
 
 
 def gguf_paths(source: str, revision: str | None) -> tuple[list[Path], str | None]:
-    """The parts of a file or of `org/model:Q4_K_M`, and the commit if they are from the hub."""
+    """Returns the parts of a file or of `org/model:Q4_K_M`, and their commit on the hub, if any."""
     if Path(source).exists() or not (found := GGUF_ON_HUB.fullmatch(source)):
         hub.refuse_revision(source, revision)
         path = Path(source)
@@ -35,12 +35,12 @@ def gguf_paths(source: str, revision: str | None) -> tuple[list[Path], str | Non
         return [Path(hf_hub_download(repository, n, revision=info.sha)) for n in names], info.sha
     except SpeccError:
         raise
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
+    except Exception as error:  # The hub's client raises its HTTP library's errors too.
         raise hub.refusal(repository, revision, error) from error
 
 
 def _chosen(repository: str, kind: str, files: list[str]) -> list[str]:
-    """The parts of the one model that `kind` names: a type, or the name of a file."""
+    """Returns the parts of the one model that `kind` names by its quantisation or its file name."""
     firsts = {gguf_parts(name)[0] for name in files if name.lower().endswith(".gguf")}
     models = sorted(name for name in firsts if not _COMPANION.search(PurePosixPath(name).name))
 

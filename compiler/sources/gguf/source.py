@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from specc.compiler.sources.base import ReadWeight, with_window_pool, within_limits
+from specc.compiler.sources.base import ReadWeight, refusing, with_window_pool, within_limits
 from specc.compiler.sources.gguf.config import config_of
 from specc.compiler.sources.gguf.file import PackedTensor, read_files
 from specc.compiler.sources.gguf.location import gguf_paths
@@ -11,9 +11,7 @@ from specc.compiler.sources.gguf.tensors import family_of, stored_tensors
 from specc.compiler.sources.gguf.text import text_assets_of
 from specc.compiler.sources.text.text_assets import TextAssets
 from specc.compiler.sources.weights import Weights
-from specc.models.architecture import UnsupportedModelError
 from specc.models.families import read_architecture, reading_config
-from specc.runtime.errors import SpeccError
 
 
 class GgufSource:
@@ -21,13 +19,10 @@ class GgufSource:
         paths, self.revision = gguf_paths(source, revision)
         self.name = source if self.revision else paths[0].name
         self._metadata, tensors = metadata, _ = read_files(paths)
-        try:
-            with reading_config():
-                config = config_of(metadata, tensors)
-            # The converter has added the 1 to the norms that have one.
+        with refusing(source), reading_config():
+            config = config_of(metadata, tensors)
+            # The converter has already added the offset to each norm's weight.
             stated = replace(within_limits(read_architecture(config)), norm_offset=0.0)
-        except UnsupportedModelError as error:
-            raise SpeccError(f"cannot compile {source}: {error}") from error
         kind, stated = metadata["general.architecture"], with_window_pool(stated)
         stored = stored_tensors(tensors, stated, metadata.get(f"{kind}.nextn_predict_layers", 0))
         self._weights = Weights(stored, family_of(kind, stated), config, stated, paths[0])
@@ -42,7 +37,7 @@ class GgufSource:
 
 
 def _stored_type(tensors: Mapping[str, PackedTensor]) -> str:
-    """llama.cpp never quantises routers and the taps of convolutions."""
+    """Returns the type of the layers' matrices, apart from those that llama.cpp never quantises."""
     exempt = ("gate_inp", "conv1d", "shortconv.conv")
     types = {
         tensor.kind.name

@@ -66,12 +66,12 @@ _MODEL: Modules = {
     "layer_inputs.{}.input_norm": ("per_layer_proj_norm",),
 }
 _IN_CONFIG = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-# llama.cpp turns neighbours in these, where transformers turns a head's two halves.
+# In these, llama.cpp rotates neighbouring elements, whereas transformers pairs a head's halves.
 _INTERLEAVED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
 
 
 def family_of(kind: str, architecture: Architecture) -> Family:
-    """The checkpoints' family, with the names and layouts of a file of this `kind`."""
+    """Returns the checkpoint's family, with the names and layouts of a GGUF file of this `kind`."""
     family = FAMILIES[architecture.family]
     modules = {**_MODEL, **in_layer(_LAYER | _LAYERS.get(kind, {}), "blk")}
     if kind == "lfm2":
@@ -179,7 +179,7 @@ def _as_in_qwen3_5(name: str, tensor: Tensor, spec: DeltaSpec) -> Tensor:
             return torch.cat([*map(by_key_head, tensor.tensor_split(2))])
         case [_, _, "recurrent", "output_gate"] | [_, _, "recurrent", "delta", "time_bias"]:
             return by_key_head(tensor)
-        case [_, _, "recurrent", "delta", "log_rate"]:  # the file holds minus the rate itself
+        case [_, _, "recurrent", "delta", "log_rate"]:  # The file holds minus the rate itself.
             return by_key_head(tensor).neg().log()
         case [_, _, "out"]:
             return by_key_head(tensor.T).T

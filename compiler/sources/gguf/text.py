@@ -1,4 +1,4 @@
-"""A GGUF file's tokenizer, with the start token, stop tokens and templates that llama.cpp uses."""
+"""Reads a GGUF file's tokenizer, with llama.cpp's start token, stop tokens and templates."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -79,7 +79,7 @@ def _stop_tokens(fields: Fields) -> set[int]:
     ids = {token: n for n, token in enumerate(fields["tokens"])}
     if "<end_of_turn>" in ids or "<turn|>" in ids:  # In Gemma's vocabularies, it is an HTML tag.
         ids.pop("</s>", None)
-    if "<|return|>" in ids and "<|call|>" in ids:  # There, it only ends a part of an answer.
+    if "<|return|>" in ids and "<|call|>" in ids:  # In gpt-oss, it ends only a part of an answer.
         ids.pop("<|end|>", None)
     stops = {ids[text] for text in _END_TEXTS if text in ids}
     for role, texts in _END_ROLES.items():

@@ -10,15 +10,15 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from specc.compiler.sources.text.splitting import GPT2, GPT4O, LLAMA3, QWEN2, QWEN3_5, TEKKEN
 from specc.models.architecture import UnsupportedModelError
 
-Fields = Mapping[str, Any]  # the metadata under tokenizer.ggml
+Fields = Mapping[str, Any]  # It holds the metadata under tokenizer.ggml.
 
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece writes one
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece writes a space in this way.
 
 
 class _Splitting(NamedTuple):
-    patterns: Sequence[str]  # each cuts the pieces that the one before it has left
-    keeps_words: bool = False  # whether a word that is a token stays whole, whatever the merges say
-    adds_start: bool = False  # unless the file says otherwise
+    patterns: Sequence[str]  # Each splits the pieces that the one before it has left.
+    keeps_words: bool = False  # A word that is a token stays whole, whatever the merges say.
+    adds_start: bool = False  # The file may override this.
 
 
 _DIGIT, _THREE_DIGITS, _PUNCTUATION = r"\p{N}", "[0-9]{3}", r"\p{P}$+<=>^~|"
@@ -44,7 +44,7 @@ _SPLITTINGS = {
 
 
 def build_tokenizer(fields: Fields, controls: Collection[int], strips: bool) -> Tokenizer:
-    """`controls` are special whatever their type. If `strips`, most eat the spaces after them."""
+    """`controls` become special tokens. With `strips`, most added tokens absorb later spaces."""
     tokens, types = [*fields["tokens"]], [*fields.get("token_type", ())]
     types += [TokenType.NORMAL] * (len(tokens) - len(types))
     # The last tokens may only pad the vocabulary to the model's size.
@@ -57,7 +57,7 @@ def build_tokenizer(fields: Fields, controls: Collection[int], strips: bool) -> 
         raise UnsupportedModelError(f"it has the token {twice!r} twice")
 
     hidden = {TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED}
-    if _kind(fields) == "gemma4":  # whose converter unhides the markers for llama.cpp's parser
+    if _kind(fields) == "gemma4":  # Its converter unhides the markers for llama.cpp's parser.
         hidden.add(TokenType.USER_DEFINED)
     special = {token for token, n in ids.items() if types[n] in hidden or n in controls}
     tokenizer = _without_added_tokens(fields, ids, special)
@@ -124,7 +124,7 @@ def _without_added_tokens(fields: Fields, ids: dict[str, int], special: set[str]
     reading: list[Any] = [normalizers.Replace(" ", _SPACE)]
     writing: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if kind == "llama" and fields.get("add_space_prefix", True):
-        reading.append(normalizers.Prepend(_SPACE))  # also after each special token
+        reading.append(normalizers.Prepend(_SPACE))  # It applies after each special token too.
         writing.append(decoders.Strip(" ", left=1))
     tokenizer.normalizer = normalizers.Sequence(reading)
     tokenizer.decoder = decoders.Sequence(writing)
@@ -132,14 +132,14 @@ def _without_added_tokens(fields: Fields, ids: dict[str, int], special: set[str]
 
 
 def _listed_merges(lines: Sequence[str], ids: Mapping[str, int]) -> list[tuple[str, str]]:
-    """A merge's first place counts, and its first part may be a space."""
+    """Parses the merges. A repeated one keeps its first place, and a left part may be a space."""
     cuts = ((line, line.find(" ", 1)) for line in dict.fromkeys(lines))
     pairs = ((line[:cut], line[cut + 1 :]) for line, cut in cuts)
     return [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
 
 
 def _merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
-    """SentencePiece joins the two neighbours that make the token with the best score."""
+    """Derives merges from scores, since SentencePiece joins the pair that makes the best token."""
     if len({*scores.values()}) == 1:
         # The scores are lost, but the tokens are in their order. Llama 2 and Mistral put only
         # their runs of spaces last.

@@ -26,14 +26,14 @@ def read_architecture(
         raise UnsupportedModelError("it has layer norms on its queries and keys")
     width, heads = first.out.shape[1], first.attention.heads
     head_size = width // heads if heads else probe.short[first.attention.queries].shape[-1]
-    qkv_width = sum(product.shape[0] for product in first.attention.products)
+    qkv_width = sum(matmul.shape[0] for matmul in first.attention.matmuls)
     rotary_size = head_size if positions.rotary is None else positions.rotary.shape[1]
     attention = AttentionSpec(
         heads=width // head_size,
         kv_heads=(qkv_width - width) // 2 // head_size,
         head_size=head_size,
         head_norms=_shared("norms of heads", (bool(e.attention.head_norms) for e in layers)),
-        qkv_bias=any(p.biases for layer in layers for p in layer.attention.products),
+        qkv_bias=any(p.biases for layer in layers for p in layer.attention.matmuls),
         out_bias=any(layer.out.biases for layer in layers),
     )
     mlp_bias = any(p.biases for layer in layers for p in (*layer.widening, layer.down))

@@ -1,4 +1,4 @@
-"""A source graph as our decoder: its architecture, and each weight under the decoder's name."""
+"""Presents a foreign graph as our decoder: its architecture, and each weight by our name for it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -13,14 +13,14 @@ from specc.compiler.sources.onnx.architecture import read_architecture
 from specc.compiler.sources.onnx.graph import Graph
 from specc.compiler.sources.onnx.mlp import read_mlp
 from specc.compiler.sources.onnx.patterns.attention import Attention
+from specc.compiler.sources.onnx.patterns.matmuls import Matmul
 from specc.compiler.sources.onnx.patterns.norms import Norm
-from specc.compiler.sources.onnx.patterns.products import Product
 from specc.compiler.sources.onnx.patterns.skeleton import Layer, Skeleton
 from specc.compiler.sources.onnx.positions import Positions
 from specc.compiler.sources.onnx.probe import Probe
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.decoder import parameter_shapes
-from specc.models.rope import unturned_table
+from specc.models.rope import unrotated_table
 
 _TOKENS_AT_ONCE = 8192
 
@@ -28,7 +28,7 @@ Read = Callable[[], NDArray[Any]]
 
 
 class ImportedDecoder:
-    """It keeps no large weight, and does not keep the probe."""
+    """Reads each weight on demand, and keeps neither large arrays nor the probe."""
 
     def __init__(
         self, graph: Graph, skeleton: Skeleton, probe: Probe, positions: Positions, family: str
@@ -45,12 +45,12 @@ class ImportedDecoder:
         )
 
         rotary, learned = positions.rotary, positions.learned
-        unturned = partial(unturned_table, self.architecture)
-        self._readers["rotary_table"] = lambda: unturned().numpy() if rotary is None else rotary
+        unrotated = partial(unrotated_table, self.architecture)
+        self._readers["rotary_table"] = lambda: unrotated().numpy() if rotary is None else rotary
         if learned is not None:
             self._readers["positions.weight"] = lambda: learned
         self._readers["embedding.weight"] = lambda: np.concatenate(list(self._embeddings()))
-        self._add_product("head", [skeleton.head])
+        self._add_matmul("head", [skeleton.head])
         # A tied head is the scaled table, so the norm before it undoes that scale.
         self._add_norm("norm", skeleton.norm, 1 / (head_scale or 1))
         for index, layer in enumerate(skeleton.layers):
@@ -76,30 +76,30 @@ class ImportedDecoder:
             self._add_norm(f"{name}.head_norms.key", head_norms[1], 1, spec.head_size)
         else:
             gains[: spec.width] = query_gain
-        self._add_product(f"{name}.qkv", layer.attention.products, lambda rows: (rows.T * gains).T)
-        self._add_product(f"{name}.out", [layer.out])
+        self._add_matmul(f"{name}.qkv", layer.attention.matmuls, lambda rows: (rows.T * gains).T)
+        self._add_matmul(f"{name}.out", [layer.out])
         self._add_norm(f"{name}.mlp_norm", layer.mlp_norm)
         for role, part in zip(("gate", "up")[-len(order) :], order, strict=True):
             if len(layer.widening) == len(order):
-                self._add_product(f"{name}.{role}", [layer.widening[part]])
+                self._add_matmul(f"{name}.{role}", [layer.widening[part]])
             else:
                 size = self.architecture.mlp.size
                 rows = slice(part * size, (part + 1) * size)
-                self._add_product(f"{name}.{role}", layer.widening, itemgetter(rows))
-        self._add_product(f"{name}.down", [layer.down])
+                self._add_matmul(f"{name}.{role}", layer.widening, itemgetter(rows))
+        self._add_matmul(f"{name}.down", [layer.down])
 
-    def _add_product(
+    def _add_matmul(
         self,
         name: str,
-        stacked: Sequence[Product],
+        stacked: Sequence[Matmul],
         adjust: Callable[[NDArray[Any]], NDArray[Any]] = np.asarray,
     ) -> None:
-        def read(part: Callable[[Product, Graph], NDArray[Any]]) -> NDArray[Any]:
-            parts = [part(product, self._graph) for product in stacked]
+        def read(part: Callable[[Matmul, Graph], NDArray[Any]]) -> NDArray[Any]:
+            parts = [part(matmul, self._graph) for matmul in stacked]
             return adjust(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
-        self._readers[f"{name}.weight"] = partial(read, Product.weight)
-        self._readers[f"{name}.bias"] = partial(read, Product.bias)
+        self._readers[f"{name}.weight"] = partial(read, Matmul.weight)
+        self._readers[f"{name}.bias"] = partial(read, Matmul.bias)
 
     def _add_norm(self, name: str, norm: Norm, gain: float = 1, size: int | None = None) -> None:
         def read(value: str, absent: float) -> NDArray[Any]:
@@ -111,7 +111,7 @@ class ImportedDecoder:
         self._readers[f"{name}.bias"] = partial(read, norm.bias, 0)
 
     def _embeddings(self) -> Iterable[NDArray[np.float32]]:
-        """The table in pieces, by looking up every token."""
+        """Yields the embedding table in pieces, by looking up every token."""
         graph, (vocab_size, hidden_size) = self._graph, self._skeleton.head.shape
         name = graph.inputs.tokens
         example = graph.inputs.for_text(np.zeros(1, np.int64))[name]
@@ -121,7 +121,7 @@ class ImportedDecoder:
             yield look_up({name: tokens[None]})[0].reshape(-1, hidden_size).astype(np.float32)
 
     def _embedding_over_head(self) -> float | None:
-        """The factor between the two tables, or None if they are not tied."""
+        """Returns the factor from the output head to the embedding, or None if they are untied."""
         head, factor = self._skeleton.head.weight(self._graph), None
         tolerance = 2e-3 if self._graph.file.stored_as == "fp16" else 1e-6
         for index, table in enumerate(self._embeddings()):

@@ -1,4 +1,4 @@
-"""A file from `specc export`. It describes itself, so it compiles with nothing beside it."""
+"""Reads a file from `specc export`, which holds its own architecture and tokenizer."""
 
 import json
 from dataclasses import asdict
@@ -59,7 +59,7 @@ class ExportedSource:
 
 
 def read_tensor(tensor: ir.TensorProtocol | None, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A copy, so that an export's mapped file takes no memory afterwards."""
+    """Copies a tensor, so that an export's mapped file takes no memory afterwards."""
     assert tensor is not None
     copy = torch.tensor(tensor.numpy(), dtype=dtype)
     if isinstance(tensor, ir.ExternalTensor):

@@ -20,7 +20,7 @@ _HALVES = {"bf16": TensorProto.BFLOAT16, "fp16": TensorProto.FLOAT16}
 
 
 def read_model(path: Path) -> ModelProto:
-    """Without its external data."""
+    """Parses an ONNX file, without its external data."""
     if not path.is_file():
         raise SpeccError(f"there is no file {path}; check the name")
     refuse_lfs_pointer(path)
@@ -49,7 +49,7 @@ class OnnxFile:
         self.tensors = {tensor.name: tensor for tensor in graph.initializer}
         self.inputs = [value for value in graph.input if value.name not in self.tensors]
         if len(graph.node) == 1 and graph.node[0].op_type == "If":
-            # Optimum's merged form. Its branch without a past holds the whole model.
+            # This is Optimum's merged form. Its branch without a past holds the whole model.
             self.inputs = [value for value in self.inputs if value.name != graph.node[0].input[0]]
             graph = helper.get_node_attr_value(graph.node[0], "else_branch")
             self.tensors |= {tensor.name: tensor for tensor in graph.initializer}
@@ -83,7 +83,7 @@ class OnnxFile:
         )
 
     def _widen_bfloat16(self) -> None:
-        """ONNX Runtime has few CPU kernels for it, so such a graph is run in fp32."""
+        """Makes a bf16 graph run in fp32, since ONNX Runtime has few CPU kernels for bf16."""
         for value in self.inputs:
             if value.type.tensor_type.elem_type == TensorProto.BFLOAT16:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT
@@ -136,7 +136,7 @@ def _locate(path: Path, tensor: TensorProto) -> tuple[Path, int, int]:
 
 
 def is_plain(tensor: TensorProto) -> bool:
-    """Whether NumPy itself has the type that it is read as."""
+    """Returns whether a tensor is read as a type that NumPy itself has."""
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
     return dtype.type.__module__ == "numpy" or tensor.data_type == TensorProto.BFLOAT16
 

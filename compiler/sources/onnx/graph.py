@@ -1,4 +1,4 @@
-"""A source graph's dataflow, and a way to run any part of it."""
+"""Follows a foreign graph's dataflow, and runs any part of it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,10 +14,11 @@ from specc.compiler.sources.onnx.inputs import Arrays, Inputs
 from specc.models.architecture import UnsupportedModelError
 
 SHAPE_OPERATORS = ("Shape", "Size")
-# They keep their first input's numbers in order. The proof finds a Slice that drops any.
+# These keep their first input's numbers in order. The proof catches a Slice that drops any.
 RESHAPES = {"Cast", "Dropout", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
 _FED_ELEMENTS = 1024
-# Quantised activations would blur the proof, and a ring of cache entries cannot start empty.
+# These attributes are overridden. Quantised activations would blur the proof, and a ring of cache
+# entries cannot start empty.
 _PLAIN = {"accuracy_level": 1, "sliding_window_cache": 0}
 
 
@@ -29,8 +30,8 @@ class EvaluationError(UnsupportedModelError):
 class Node:
     proto: NodeProto
     op: str
-    inputs: Sequence[str]  # an absent one is ""
-    needs: Sequence[str]  # the present ones, and what its branches take from outside
+    inputs: Sequence[str]  # An absent input is "".
+    needs: Sequence[str]  # These are the present inputs, and what its branches take from outside.
     attributes: dict[str, Any]
 
     def input(self, index: int) -> str:
@@ -56,7 +57,7 @@ class Graph:
         self.varying = {self.inputs.tokens, *self.inputs.pasts}
         known = {*self.constant, *(value.name for value in file.inputs)}
         for node in self.nodes:
-            # Which also rules out cycles, so that every walk ends.
+            # This also rules out cycles, so that every walk ends.
             if not known.issuperset(node.needs) or known.intersection(node.proto.output):
                 raise node.refused("in this order of nodes")
             known.update(filter(None, node.proto.output))
@@ -66,12 +67,12 @@ class Graph:
                 self.varying.update(filter(None, node.proto.output))
 
     def operands(self, node: Node) -> tuple[list[str], list[str]]:
-        """Its inputs that vary, and the others."""
+        """Returns a node's inputs that vary with the tokens, and its other inputs."""
         varying = [value for value in node.needs if value in self.varying]
         return varying, [value for value in node.needs if value not in self.varying]
 
     def origin(self, value: str) -> str:
-        """The same numbers, before any change of shape or type."""
+        """Returns the value that holds the same numbers, before any change of shape or type."""
         while (node := self.producers.get(value)) and node.op in RESHAPES:
             value = node.inputs[0]
         return value
@@ -80,7 +81,7 @@ class Graph:
         return self.producers.get(self.origin(value))
 
     def read(self, value: str) -> NDArray[Any]:
-        """Of a constant."""
+        """Returns the array of a constant value."""
         return self.file.read(value) if value in self.file.tensors else self.part([value])({})[0]
 
     def shape(self, value: str) -> tuple[int, ...]:
@@ -90,7 +91,7 @@ class Graph:
     def part(
         self, outputs: Sequence[str], given: Arrays | None = None
     ) -> Callable[[Arrays], list[NDArray[Any]]]:
-        """Computes `outputs` under ONNX Runtime, from arrays of the names and types in `given`."""
+        """Returns a function that computes `outputs` from arrays like those in `given`."""
         given = given or {}
 
         def needs(value: str) -> Sequence[str]:
@@ -167,13 +168,13 @@ def _session(model: bytes) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = options.enable_mem_reuse = False
-    options.log_severity_level = 4  # failures arrive as exceptions
+    options.log_severity_level = 4  # Failures arrive as exceptions.
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 def _evaluating(function: Callable[..., Any], *arguments: object) -> Any:
     try:
         return function(*arguments)
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
+    except Exception as error:  # ONNX Runtime's errors share no narrower base class.
         cause = str(error).partition("\n")[0][:400]
         raise EvaluationError(f"ONNX Runtime cannot run it ({cause})") from error

@@ -1,4 +1,4 @@
-"""Takes a foreign ONNX file through the import's steps, the quick ones first."""
+"""Imports another exporter's ONNX file, with the quick checks first."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,7 +32,7 @@ class ImportedSource:
         self._path = path
         self._announce = announce
         self.revision: str | None = None
-        folder = path.absolute().parent  # not resolved: a hub cache's links lead among blobs
+        folder = path.absolute().parent  # Resolving a hub cache's link would lead among its blobs.
         self._folders = (folder, folder.parent)
         self.name = f"{folder.parent.name if folder.name == 'onnx' else folder.name}/{path.name}"
         with self._refusals():
@@ -54,7 +54,7 @@ class ImportedSource:
 
     @cached_property
     def _windowed(self) -> Architecture:
-        """The proof is against the graph as it is, so it does without these windows."""
+        """The architecture with its config's windows. The proof against the graph lacks them."""
         found = self._probed[0].architecture
         configs = (read_json(folder / "config.json") for folder in self._folders)
         mended = with_stated_windows(found, next(filter(None, configs), {}))
@@ -75,7 +75,7 @@ class ImportedSource:
 
     @cached_property
     def _probed(self) -> tuple[ImportedDecoder, NDArray[Any]]:
-        """The source's session ends here, before ours begins."""
+        """The decoder and the graph's logits. The graph's session ends here, before ours begins."""
         config = self._config()
         stated = _size(config, "max_position_embeddings", "n_positions", "context_length")
         if not stated:
@@ -92,7 +92,7 @@ class ImportedSource:
         return decoder, values[self._skeleton.logits]
 
     def _config(self) -> dict[str, Any]:
-        """Only for what a graph cannot say: its name, and how long a text it was trained on."""
+        """Reads the config, only for what a graph cannot say: its family and its context length."""
         for folder in self._folders:
             config = read_json(folder / "config.json")
             config = config or read_json(folder / "genai_config.json").get("model", {})

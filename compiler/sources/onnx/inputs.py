@@ -1,4 +1,4 @@
-"""What each of a source graph's inputs is for, and what to feed it."""
+"""Works out what each of a foreign graph's inputs is for, and what to feed it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ Arrays = dict[str, NDArray[Any]]
 
 
 class Inputs:
-    """Only a name tells a mask from positions, but every exporter takes those from transformers."""
+    """Sorts the inputs by their names, which every exporter takes from transformers."""
 
     def __init__(self, values: Sequence[ValueInfoProto]) -> None:
         types = {value.name: value.type.tensor_type for value in values}
@@ -49,7 +49,7 @@ class Inputs:
             )
 
     def for_text(self, tokens: NDArray[np.int64]) -> Arrays:
-        """All but the past, for the call that reaches the end of this text."""
+        """Returns every input but the KV cache, for the call that reaches the end of this text."""
         first = len(tokens) - 1 if self.one_at_a_time else 0
         rows = {self.tokens: tokens[first:]}
         rows |= dict.fromkeys(self._masks, np.ones_like(tokens))
@@ -58,11 +58,11 @@ class Inputs:
             name: np.tile(row, (self._batch, 1)) if len(self._dims[name]) == 2 else row
             for name, row in rows.items()
         }
-        feeds |= {n: np.tile(0, [1] * len(self._dims[n])) for n in self._counts}  # 0 keeps all
+        feeds |= {n: np.tile(0, [1] * len(self._dims[n])) for n in self._counts}  # 0 keeps all.
         return {name: array.astype(self._dtypes[name]) for name, array in feeds.items()}
 
     def no_past(self, head_size: int) -> Arrays:
-        """`head_size` is needed only where the graph does not declare it."""
+        """Returns an empty KV cache. `head_size` is used if the graph does not declare it."""
 
         def empty(name: str) -> NDArray[Any]:
             _, heads, _, size = self._dims[name]

@@ -15,12 +15,13 @@ from specc.models.operators import ACTIVATIONS
 
 class Mlp(NamedTuple):
     activation: str
-    order: tuple[int, ...]  # which widened part is the gate, if any, and which the up projection
+    # It gives the indices of the gate, if there is one, and of the up matrix.
+    order: tuple[int, ...]
 
 
 def read_mlp(graph: Graph, probe: Probe, layer: Layer) -> Mlp:
     rng = np.random.default_rng(0)
-    examples = {product.result: probe.short[product.result] for product in layer.widening}
+    examples = {matmul.result: probe.short[matmul.result] for matmul in layer.widening}
     given = {name: rng.uniform(-4, 4, a.shape).astype(a.dtype) for name, a in examples.items()}
     size = layer.down.shape[1]
     actual = torch.tensor(probe.apply(layer.down.source, given)).double().view(-1, size)

@@ -1,4 +1,4 @@
-"""Everything that depends on position: rope, learned positions, windows and the context's length.
+"""Reads a graph's RoPE, learned positions, sliding windows and context length.
 
 Each is taken from what the source graph itself computes, so no formula or scaling need be known.
 """
@@ -12,19 +12,19 @@ import numpy as np
 
 from specc.compiler.sources.onnx.graph import EvaluationError
 from specc.compiler.sources.onnx.patterns.attention import Attention, Mask
-from specc.compiler.sources.onnx.patterns.products import Floats
+from specc.compiler.sources.onnx.patterns.matmuls import Floats
 from specc.compiler.sources.onnx.patterns.skeleton import Skeleton
 from specc.compiler.sources.onnx.probe import SHORT, Probe
 from specc.models.architecture import UnsupportedModelError
 from specc.runtime.limits import MAX_MASK_LENGTH
 
-Table = Callable[[int], Floats]  # its rows for a text of this length
+Table = Callable[[int], Floats]  # It returns a table's rows for a text of this length.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Positions:
     context_length: int
-    rotary: Floats | None  # cosines, then sines
+    rotary: Floats | None  # Each row holds cosines, and then sines.
     learned: Floats | None
     windows: tuple[int, ...]
 
@@ -47,7 +47,7 @@ def read_positions(probe: Probe, skeleton: Skeleton, context: int, stated_window
                 found[key] = _window(probe, mask, length)
             limits.append(found[key])
         windows.append(min(filter(None, limits), default=0))
-    if found and stated_window >= length:  # the masks may have a window that was out of sight
+    if found and stated_window >= length:  # The masks may have a window too long to have been seen.
         context = min(context, stated_window)
     return Positions(
         context_length=context,
@@ -71,7 +71,7 @@ def _layer_rope(probe: Probe, attention: Attention) -> Table | None:
     factors = probe.distinct([factor.value for factor in attention.factors])
     if not (angles := [value for value in factors if probe.side(value).size > 1]):
         return None
-    # At position 0 only the cosines are not 0. Spelt out, rope holds each angle twice.
+    # At position 0 only the cosines are not 0. Spelt out, RoPE holds each angle twice.
     starts = {value: probe.rows(value, SHORT) for value in angles}
     by_kind = {bool(start[0].any()): value for value, start in starts.items()}
     if len(by_kind) != 2 or len({start.tobytes() for start in starts.values()}) != 2:
@@ -82,7 +82,7 @@ def _layer_rope(probe: Probe, attention: Attention) -> Table | None:
 
 
 def _longest_text(table: Table, limit: int) -> int:
-    """A table may end, or change with the text's length as some rope scalings do."""
+    """Returns the length past which a table ends, or changes as some RoPE scalings do."""
     start = table(SHORT)
 
     def fails(length: int) -> bool:
@@ -95,7 +95,7 @@ def _longest_text(table: Table, limit: int) -> int:
 
 
 def _window(probe: Probe, mask: Mask, length: int) -> int:
-    """How many positions the last one of a text sees, or 0 for all."""
+    """Returns how many positions the last token of a text sees, or 0 if it sees all."""
     last = probe.side(mask.value, length).ravel()[-length:]
     seen = last != mask.hides if last.dtype == bool else last > -1000
     if last.dtype != bool and last[seen].any():

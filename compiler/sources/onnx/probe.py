@@ -11,12 +11,15 @@ from specc.compiler.sources.onnx.graph import SHAPE_OPERATORS, EvaluationError, 
 from specc.compiler.sources.onnx.inputs import Arrays
 from specc.compiler.sources.onnx.patterns.skeleton import Skeleton
 
-SHORT = 4  # tokens; exporters specialise a length of 1
+SHORT = 4  # A probe has this many tokens, since exporters specialise a length of 1.
 
 
 class Probe:
-    """Side values read the shapes of varying ones. Shapes grow evenly with the text, so two short
-    runs give them for any length, and then no weight is needed."""
+    """Computes a graph's side values for a text of any length, without its weights.
+
+    Side values read the shapes of varying ones. Shapes grow linearly with the text, so two short
+    runs give them for any length.
+    """
 
     def __init__(self, graph: Graph, skeleton: Skeleton) -> None:
         self._graph = graph
@@ -29,20 +32,20 @@ class Probe:
             for node in graph.nodes
             if node.op in SHAPE_OPERATORS and node.inputs[0] in graph.varying
         ]
-        watched = [first.attention.queries, *(product.result for product in first.widening)]
+        watched = [first.attention.queries, *(matmul.result for matmul in first.widening)]
         self._outputs = [skeleton.logits, *self._shapes, *watched]
         if graph.inputs.one_at_a_time:
             self._outputs += self._presents
         self._whole = graph.part(self._outputs, self._text_feeds(SHORT) | self._past)
 
-        self.short = self.run(np.zeros(SHORT, np.int64))  # the watched values, by name
+        self.short = self.run(np.zeros(SHORT, np.int64))  # It holds the watched values, by name.
         longer = self.run(np.zeros(SHORT + 1, np.int64))
         self._growth = {name: longer[name] - self.short[name] for name in self._shapes}
         self._parts: dict[str, Callable[[Arrays], list[NDArray[Any]]]] = {}
         self._fingerprints: dict[str, str] = {}
 
     def run(self, tokens: NDArray[np.int64]) -> Arrays:
-        """The last call's values, with the logits of all the calls."""
+        """Runs a text, and returns the last call's values with the logits of all the calls."""
         inputs, past, logits = self._graph.inputs, self._past, []
         for end in range(1 if inputs.one_at_a_time else len(tokens), len(tokens) + 1):
             results = self._whole(inputs.for_text(tokens[:end]) | past)
@@ -53,7 +56,7 @@ class Probe:
         return values | {self._logits: np.concatenate(logits)}
 
     def side(self, value: str, length: int = SHORT) -> NDArray[Any]:
-        """As it is in the call that reaches the end of a text of this length."""
+        """Returns a side value as it is in the last call for a text of this length."""
         feeds = self._side_feeds(length)
         if value in self._graph.file.tensors or value in feeds:
             return feeds[value] if value in feeds else self._graph.read(value)
@@ -62,9 +65,9 @@ class Probe:
         return self._parts[value](feeds)[0]
 
     def rows(self, value: str, length: int) -> NDArray[np.float32]:
-        """A side value that has a row for each position. Raises if it has too few."""
+        """Returns a side value that has a row for each position, or raises if it has too few."""
         ends = range(1, length + 1) if self._graph.inputs.one_at_a_time else [length]
-        # Long before short, so that a text that is too long fails at once.
+        # The longest comes first, so that a text that is too long fails at once.
         parts = [self.side(value, end) for end in reversed(ends)][::-1]
         rows = np.concatenate([part.reshape(-1, part.shape[-1]) for part in parts])
         if len(rows) < length:
@@ -77,7 +80,7 @@ class Probe:
         return self._graph.part([value], feeds)(feeds)[0]
 
     def distinct(self, values: Sequence[str]) -> list[str]:
-        """One of each group of side values that are computed alike, as most layers' are."""
+        """Returns one of each group of side values that are computed alike, as most layers' are."""
         return list({self.fingerprint(value): value for value in values}.values())
 
     def fingerprint(self, value: str) -> str:
@@ -98,7 +101,7 @@ class Probe:
         return self._text_feeds(length) | shapes
 
     def _recipe(self, value: str) -> object:
-        """All that decides a side value, and none of the names on the way to it."""
+        """Returns all that decides a side value, without the names of the values before it."""
         if value in self._growth:
             return self.short[value].tolist(), self._growth[value].tolist()
         if value in self._graph.file.tensors:
@@ -108,4 +111,4 @@ class Probe:
             output = list(node.proto.output).index(value)
             attributes = [attribute.SerializeToString() for attribute in node.proto.attribute]
             return node.op, output, attributes, [self.fingerprint(need) for need in node.needs]
-        return value  # an input
+        return value  # It is an input of the graph.

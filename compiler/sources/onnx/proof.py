@@ -1,4 +1,4 @@
-"""Holds the imported decoder's logits against the source graph's, before anything is quantised."""
+"""Compares the imported decoder's logits with the graph's own, before anything is quantised."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,8 +8,8 @@ from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.runtime.limits import MAX_PROOF_WINDOW
 
-# As a share of the largest distance of a position's logits from their mean.
-TOLERANCES = {"fp32": 1e-3, "bf16": 1e-3, "fp16": 3e-2}  # a bf16 graph runs in fp32
+# Each is a share of the largest distance of a position's logits from their mean.
+TOLERANCES = {"fp32": 1e-3, "bf16": 1e-3, "fp16": 3e-2}  # A bf16 graph runs in fp32.
 _LENGTH = 128
 _PAST_WINDOW = 32
 

@@ -8,7 +8,7 @@ from specc.models.rope import Config
 
 
 def stated_window(config: Config) -> int:
-    """Of any layer, whatever the family; 0 for none."""
+    """Returns the sliding window that a config of any family states, or 0 if it has none."""
     window = config.get("sliding_window")
     return (
         window
@@ -18,7 +18,7 @@ def stated_window(config: Config) -> int:
 
 
 def with_stated_windows(found: Architecture, config: Config) -> Architecture:
-    """If the config does not say which layers have the window, the context ends there instead."""
+    """Adds the config's windows. If it does not say which layers have one, the context is cut."""
     try:
         stated = read_architecture({**text_config(config), "quantization_config": None})
     except UnsupportedModelError:

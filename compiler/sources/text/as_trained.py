@@ -13,13 +13,13 @@ from tokenizers import Tokenizer
 from specc.compiler.sources.text.splitting import LLAMA3, QWEN2, QWEN3_5, TEKKEN
 
 _STEPS = ("normalizer", "pre_tokenizer", "model", "decoder")
-_TEKKEN_MARK = (3, "[INST]")  # an id and its token
+_TEKKEN_MARK = (3, "[INST]")  # Tekken's vocabulary has this token at this id.
 
 
 def as_trained(
     loaded: Tokenizer, own: Tokenizer, settings: Mapping[str, Any], model_type: str
 ) -> Tokenizer:
-    """The steps of the folder's `own` file, with the tokens that transformers has added.
+    """Returns the steps of the folder's `own` file, with the tokens that transformers has added.
 
     `settings` is the folder's tokenizer_config.json.
     """

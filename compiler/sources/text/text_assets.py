@@ -1,4 +1,4 @@
-"""What a model needs besides weights to read and write text."""
+"""Holds a model's tokenizer, chat templates, stop tokens and sampling defaults."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -60,7 +60,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def read_text_assets(folder: Path, name: str | None = None) -> TextAssets:
-    """What transformers makes of the folder. It knows some models by their `name` on the hub."""
+    """Reads a folder as transformers does, which knows some models by their `name` on the hub."""
     if not has_tokenizer(folder):
         raise MissingTokenizerError(
             f"{folder / 'tokenizer.json'} is missing; add it, or name a tokenizer with --tokenizer"
@@ -74,7 +74,7 @@ def read_text_assets(folder: Path, name: str | None = None) -> TextAssets:
 def proved_assets(
     theirs: Any, stops: set[int], generation_config: Mapping[str, Any], name: object
 ) -> TextAssets:
-    """`theirs` is a tokenizer of transformers."""
+    """Converts a tokenizer of transformers, and checks that the runtime gives the same results."""
     tokenizer = Tokenizer.from_str(theirs.backend_tokenizer.to_str())
     # Left over from training, these would silently cut or pad a prompt.
     tokenizer.no_truncation()
@@ -97,7 +97,7 @@ def proved_assets(
 
 
 def require_same_tokens(target: TextAssets, drafter: TextAssets, drafter_name: str) -> None:
-    """Either may have extra tokens at the end, as long as every shared id means the same."""
+    """Raises unless every shared id is the same token. Either may have extra tokens at the end."""
     ours, theirs = target.vocabulary(), drafter.vocabulary()
     for token in sorted(ours.keys() & theirs.keys()):
         # In a GGUF file, some tokens have plain spaces in place of SentencePiece's.
@@ -111,7 +111,7 @@ def require_same_tokens(target: TextAssets, drafter: TextAssets, drafter_name: s
 
 def _end_tokens(path: Path) -> set[int]:
     config = read_json(path)
-    if isinstance(config.get("model"), dict):  # onnxruntime-genai's
+    if isinstance(config.get("model"), dict):  # onnxruntime-genai nests its config.
         config = config["model"]
     ids = config.get("eos_token_id")
     ids = [] if ids is None else ids if isinstance(ids, list) else [ids]

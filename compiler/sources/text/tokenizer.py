@@ -1,4 +1,4 @@
-"""Has transformers load a tokenizer, and proves that the runtime reads and writes as it does."""
+"""Loads a tokenizer with transformers, and checks that the runtime encodes and decodes alike."""
 
 import shutil
 import tempfile
@@ -26,7 +26,7 @@ _TEXTS = (
     "鹿鹿鹿☃ 日本語 한국어 Привет مرحبا नमस्ते 👩‍👩‍👧 𝔘",  # noqa: RUF001
 )
 _SETTINGS = ("chat_template", "split_special_tokens", "clean_up_tokenization_spaces")
-_MOST_ADDED = 16  # tokens that are tried, from each end of the list
+_MOST_ADDED = 16  # This many added tokens are tried from each end of their list.
 _ROLES = (("user",), ("system", "user"), ("user", "assistant", "user"))
 
 
@@ -39,7 +39,7 @@ def load_tokenizer(folder: Path, name: str | None) -> Any:
         kind = str(config.get("model_type"))
         known = kind in transformers.CONFIG_MAPPING
         is_pair = (folder / "merges.txt").is_file() and not (folder / "tokenizer.json").is_file()
-        if is_pair and (kind == "llama" or not known):  # whose own class cannot read one
+        if is_pair and (kind == "llama" or not known):  # Llama's class cannot read such a pair.
             fields.setdefault("tokenizer_class", "GPT2Tokenizer")
         chooser = (transformers.CONFIG_MAPPING[kind] if known else transformers.PreTrainedConfig)(
             name_or_path=name or "", **fields
@@ -49,7 +49,7 @@ def load_tokenizer(folder: Path, name: str | None) -> Any:
                 scratch, config=chooser, trust_remote_code=False, mistral_format=False
             )
             own = _own_tokenizer(Path(scratch), tokenizer, transformers)
-        except Exception as error:  # each of its readers has its own
+        except Exception as error:  # Each of transformers' readers has its own errors.
             cause = " ".join(repr(error).replace(scratch, str(folder)).split())
             if "trust_remote_code" in cause:
                 cause = "its auto_map asks for its own code, which specc never runs"
@@ -70,7 +70,7 @@ def load_tokenizer(folder: Path, name: str | None) -> Any:
 
 
 def wrap_tokenizer(tokenizer: Tokenizer, **settings: Any) -> Any:
-    """As a tokenizer of transformers that keeps all its steps."""
+    """Wraps a tokenizer as one of transformers, which keeps all its steps."""
     with _quiet_transformers() as transformers:
         return transformers.TokenizersBackend(tokenizer_object=tokenizer, **settings)
 
@@ -81,7 +81,7 @@ def prove_text(theirs: Any, tokenizer: Tokenizer, entry: TextEntry, name: object
     added = list(dict.fromkeys(added[:_MOST_ADDED] + added[-_MOST_ADDED:]))
 
     def require_same(what: str, ours: Callable[[], object], right: Callable[[], object]) -> None:
-        # Twice, since a template may print the time.
+        # transformers runs twice, since a template may print the time.
         before, found, after = map(_outcome, (right, ours, right))
         if found not in (before, after):
             raise SpeccError(
@@ -118,7 +118,7 @@ def prove_text(theirs: Any, tokenizer: Tokenizer, entry: TextEntry, name: object
 
 
 def _outcome(work: Callable[[], Any]) -> Any:
-    """None if a template refuses a chat, or a tokenizer a text."""
+    """Returns the result, or None if a template refuses the chat or a tokenizer the text."""
     try:
         return work() or None
     except Exception:
@@ -126,7 +126,7 @@ def _outcome(work: Callable[[], Any]) -> Any:
 
 
 def _own_tokenizer(folder: Path, loaded: Any, transformers: Any) -> Tokenizer | None:
-    """The steps that the folder's files state. A vocab.json with a merges.txt states none."""
+    """Returns the tokenizer that the files spell out. A vocab.json with a merges.txt has none."""
     if (folder / "tokenizer.json").is_file():
         return Tokenizer.from_file(str(folder / "tokenizer.json"))
     if not ((folder / "tokenizer.model").is_file() and hasattr(loaded, "backend_tokenizer")):
@@ -137,7 +137,10 @@ def _own_tokenizer(folder: Path, loaded: Any, transformers: Any) -> Tokenizer | 
 
 
 def _copy_files(folder: Path, destination: Path) -> None:
-    """transformers stumbles over a byte order mark, and does not say which file is damaged."""
+    """Copies the tokenizer's files cleanly, since transformers fails on a byte order mark.
+
+    It also names a damaged file, which transformers does not.
+    """
     for path in {path for pattern in TEXT_FILES for path in folder.glob(pattern)}:
         copy = destination / path.relative_to(folder)
         copy.parent.mkdir(exist_ok=True)
@@ -153,7 +156,7 @@ def _copy_files(folder: Path, destination: Path) -> None:
 
 @contextmanager
 def _quiet_transformers() -> Iterator[Any]:
-    import transformers  # it takes seconds, and an export's compile does without it
+    import transformers  # It takes seconds, and compiling an export does not need it.
 
     logging: Any = transformers.logging
     level = logging.get_verbosity()

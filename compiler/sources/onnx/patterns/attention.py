@@ -4,15 +4,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from specc.compiler.sources.onnx.graph import RESHAPES, Graph, Node
+from specc.compiler.sources.onnx.patterns.matmuls import Matmul, matmuls_behind
 from specc.compiler.sources.onnx.patterns.norms import Norm, find_norm
-from specc.compiler.sources.onnx.patterns.products import Product, products_behind
 
 _MOVES = RESHAPES | {"Concat", "Expand", "Split", "Tile", "Transpose"}
 
 
 class _Fused(NamedTuple):
     known_inputs: set[int]
-    free_attributes: set[str]  # any other must be 0, or the -1 that stands for none
+    free_attributes: set[str]  # Any other attribute must be 0, or the -1 that stands for none.
     mask: int | None
 
 
@@ -40,18 +40,20 @@ class Factor(NamedTuple):
 
 class Mask(NamedTuple):
     value: str
-    hides: bool = False  # of a boolean: whether True hides a key
+    hides: bool = False  # It says whether True hides a key, in a boolean mask.
 
 
 @dataclass
 class Attention:
-    products: list[Product] = field(default_factory=list)  # three, or one that is q, k, v stacked
-    head_norms: list[Norm] = field(default_factory=list)  # the queries', then the keys'
-    queries: str = ""  # split into heads, unless `heads` is known
+    # There are three, or one for all of q, k, v.
+    matmuls: list[Matmul] = field(default_factory=list)
+    # The queries' norm comes before the keys'.
+    head_norms: list[Norm] = field(default_factory=list)
+    queries: str = ""  # They are split into heads, unless `heads` is known.
     heads: int | None = None
     factors: list[Factor] = field(default_factory=list)
-    scale: float | None = 1.0  # besides the factors; None is 1 / sqrt(head size)
-    rotary_caches: list[str] = field(default_factory=list)  # cosines, sines
+    scale: float | None = 1.0  # It applies besides the factors. None is 1 / sqrt(head size).
+    rotary_caches: list[str] = field(default_factory=list)  # The cosines come before the sines.
     masks: list[Mask] = field(default_factory=list)
     window: int = 0
 
@@ -66,9 +68,9 @@ def read_attention(graph: Graph, result: str) -> Attention:
     else:
         raise core.refused("as attention")
     attention.queries = operands[0]
-    products = [_read_operand(graph, operand, core, attention) for operand in operands]
-    attention.products = list(dict.fromkeys(products))
-    if len(attention.products) == 2 or len(attention.head_norms) not in (0, 2):
+    matmuls = [_read_operand(graph, operand, core, attention) for operand in operands]
+    attention.matmuls = list(dict.fromkeys(matmuls))
+    if len(attention.matmuls) == 2 or len(attention.head_norms) not in (0, 2):
         raise core.refused("with these sources of its queries, keys and values")
     return attention
 
@@ -101,9 +103,9 @@ def _read_fused(node: Node, attention: Attention) -> list[str]:
 
 
 def _read_scores(graph: Graph, weights: str, attention: Attention) -> Node:
-    """Walks from the softmax's result back to the product of queries and keys."""
+    """Walks from the softmax's result back to the matmul of queries and keys."""
     node = _before_moves(graph, weights)
-    if node.op == "Where":  # torch's guard for a row that sees nothing
+    if node.op == "Where":  # This is torch's guard for a row that sees nothing.
         node = _before_moves(graph, node.inputs[2])
     if node.op != "Softmax":
         raise node.refused("as attention's softmax")
@@ -115,16 +117,16 @@ def _read_scores(graph: Graph, weights: str, attention: Attention) -> Node:
             attention.masks.append(Mask(others[0]))
         elif node.op == "Where":
             attention.masks.append(Mask(node.inputs[0], hides=varying[0] == node.inputs[2]))
-        elif node.op != "Max":  # which only keeps masked scores finite
+        elif node.op != "Max":  # Max only keeps masked scores finite.
             attention.factors.append(Factor(others[0], node.op == "Div"))
     return node
 
 
-def _read_operand(graph: Graph, value: str, core: Node, attention: Attention) -> Product:
-    """Walks from the queries, keys or values back to their product, through rope and the cache."""
+def _read_operand(graph: Graph, value: str, core: Node, attention: Attention) -> Matmul:
+    """Walks from the queries, keys or values back to their matmul, through RoPE and the cache."""
 
     def sources_of(value: str) -> list[str]:
-        if not (node := graph.producers.get(value)):  # the past
+        if not (node := graph.producers.get(value)):  # It is an input: the KV cache.
             return []
         sources, others = graph.operands(node)
         if node.op in _MOVES or (node.op in ("Add", "Neg", "Sub") and not others):
@@ -143,6 +145,6 @@ def _read_operand(graph: Graph, value: str, core: Node, attention: Attention) ->
             raise node.refused("before attention")
         return sources
 
-    if len(products := set(products_behind(graph, value, sources_of))) != 1:
+    if len(matmuls := set(matmuls_behind(graph, value, sources_of))) != 1:
         raise core.refused("with these sources of its queries, keys and values")
-    return products.pop()
+    return matmuls.pop()

@@ -21,12 +21,12 @@ class Norm:
     kind: Kind
     epsilon: float
     source: str
-    weight: str = ""  # exporters leave out a weight of ones, and a bias of zeros
+    weight: str = ""  # Exporters leave out a weight of ones, and a bias of zeros.
     bias: str = ""
 
 
 def is_skip_norm(node: Node) -> bool:
-    """It adds its first two inputs, and norms their sum, which is also its fourth output."""
+    """A skip norm normalises the sum of its first two inputs, which is also its fourth output."""
     return node.op in _OPERATORS and node.op.startswith("Skip")
 
 
@@ -59,7 +59,7 @@ def _from_operator(node: Node) -> Norm:
 
 
 def _spelt_out(graph: Graph, node: Node, normed: str, spread: str) -> Norm | None:
-    """normed / sqrt(mean(normed^2) + epsilon), with the division in any form."""
+    """Matches normed / sqrt(mean(normed^2) + epsilon), with the division in any form."""
     while (step := graph.maker(spread)) and step.op in ("Div", "Pow", "Reciprocal", "Sqrt"):
         spread = graph.operands(step)[0][0]
     if step is None or step.op != "Add":

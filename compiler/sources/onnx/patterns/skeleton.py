@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from specc.compiler.sources.onnx.graph import RESHAPES, Graph
 from specc.compiler.sources.onnx.patterns.attention import Attention, read_attention
+from specc.compiler.sources.onnx.patterns.matmuls import Matmul, find_matmul, matmuls_behind
 from specc.compiler.sources.onnx.patterns.norms import Norm, find_norm, is_skip_norm
-from specc.compiler.sources.onnx.patterns.products import Product, find_product, products_behind
 from specc.models.architecture import UnsupportedModelError
 
 _ACTIVATION_OPERATORS = RESHAPES | {
@@ -20,29 +20,29 @@ _ACTIVATION_OPERATORS = RESHAPES | {
 class Layer(NamedTuple):
     attention_norm: Norm
     attention: Attention
-    out: Product
+    out: Matmul
     mlp_norm: Norm
-    widening: list[Product]  # the gate and the up projection: in any order, stacked, or up alone
-    down: Product
+    widening: list[Matmul]  # The gate and up matmuls, in any order, stacked, or up alone.
+    down: Matmul
 
 
 class Skeleton(NamedTuple):
-    embeddings: str  # the tokens', already scaled
-    positions: str  # a side value that is added to them, or ""
+    embeddings: str  # This value holds the tokens' embeddings, already scaled.
+    positions: str  # This side value is added to them, unless it is "".
     layers: list[Layer]
     norm: Norm
-    head: Product
+    head: Matmul
     logits: str
 
 
 def read_skeleton(graph: Graph) -> Skeleton:
     outputs = graph.file.outputs
     logits = "logits" if "logits" in outputs else outputs[0]
-    if not (head := find_product(graph, graph.origin(logits))):
+    if not (head := find_matmul(graph, graph.origin(logits))):
         maker = graph.maker(logits)
         raise UnsupportedModelError(
             f"its output comes from a {maker.op if maker else 'missing'} node and not from a "
-            "product with the vocabulary, as in an encoder or a model whose logits are capped"
+            "matmul with the vocabulary, as in an encoder or a model whose logits are capped"
         )
     norm = _norm_before(graph, [head])
 
@@ -50,13 +50,13 @@ def read_skeleton(graph: Graph) -> Skeleton:
     hidden = norm.source
     while last := _residual_sum(graph, hidden):
         down, hidden = last
-        widening = _widening_products(graph, down.source)
+        widening = _widening_matmuls(graph, down.source)
         mlp_norm = _norm_before(graph, widening, hidden)
         if not (last := _residual_sum(graph, hidden)):
             raise down.node.refused("without an attention block before it")
         out, hidden = last
         attention = read_attention(graph, out.source)
-        attention_norm = _norm_before(graph, attention.products, hidden)
+        attention_norm = _norm_before(graph, attention.matmuls, hidden)
         layers.insert(0, Layer(attention_norm, attention, out, mlp_norm, widening, down))
 
     embeddings, positions = _read_embeddings(graph, hidden)
@@ -65,38 +65,38 @@ def read_skeleton(graph: Graph) -> Skeleton:
     return Skeleton(embeddings, positions, layers, norm, head, logits)
 
 
-def _residual_sum(graph: Graph, hidden: str) -> tuple[Product, str] | None:
-    """A block's last product, and the hidden state that its result is added to."""
+def _residual_sum(graph: Graph, hidden: str) -> tuple[Matmul, str] | None:
+    """Returns a block's last matmul, and the hidden state that its result is added to."""
     node = graph.maker(hidden)
     if node is None or not (node.op == "Add" or is_skip_norm(node)):
         return None
     if len(terms := graph.operands(node)[0]) != 2:
         return None
     for block, earlier in (terms, terms[::-1]):
-        if product := find_product(graph, graph.origin(block)):
-            return product, earlier
-    raise node.refused("as the sum of a hidden state and one block's last product")
+        if matmul := find_matmul(graph, graph.origin(block)):
+            return matmul, earlier
+    raise node.refused("as the sum of a hidden state and one block's last matmul")
 
 
-def _norm_before(graph: Graph, products: list[Product], hidden: str | None = None) -> Norm:
-    """Which they all read, and which must be of `hidden`."""
-    norm, *others = (find_norm(graph, product.source) for product in products)
+def _norm_before(graph: Graph, matmuls: list[Matmul], hidden: str | None = None) -> Norm:
+    """Returns the norm that all these matmuls read, whose own input must be `hidden`."""
+    norm, *others = (find_norm(graph, matmul.source) for matmul in matmuls)
     if norm is None or any(other != norm for other in others):
-        raise products[0].node.refused("without a norm just before it")
+        raise matmuls[0].node.refused("without a norm just before it")
     if hidden is not None and graph.maker(norm.source) is not graph.maker(hidden):
-        raise products[0].node.refused("outside a decoder's order of norm, block and sum")
+        raise matmuls[0].node.refused("outside a decoder's order of norm, block and sum")
     return norm
 
 
-def _widening_products(graph: Graph, activated: str) -> list[Product]:
+def _widening_matmuls(graph: Graph, activated: str) -> list[Matmul]:
     def sources_of(value: str) -> list[str]:
         if (node := graph.producers[value]).op not in _ACTIVATION_OPERATORS:
             raise node.refused("in an MLP")
         return graph.operands(node)[0]
 
-    if len(products := products_behind(graph, activated, sources_of)) > 2:
+    if len(matmuls := matmuls_behind(graph, activated, sources_of)) > 2:
         raise graph.producers[activated].refused("as an MLP's activation")
-    return products
+    return matmuls
 
 
 def _read_embeddings(graph: Graph, hidden: str) -> tuple[str, str]:

@@ -12,7 +12,7 @@ from transformers import DistilBertConfig, DistilBertForMaskedLM
 from specc.compiler.bundling import compile_bundle
 from specc.compiler.sources.onnx.file import OnnxFile
 from specc.compiler.sources.onnx.graph import Graph
-from specc.compiler.sources.onnx.patterns.products import find_product
+from specc.compiler.sources.onnx.patterns.matmuls import find_matmul
 from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError
 
@@ -200,4 +200,4 @@ def test_matmul_nbits_is_read_as_onnx_runtime_reads_it(tmp_path, bits, zero_poin
     )
     feeds = {"ids": np.arange(inputs)[None]}
     expected = graph.part(["y"], feeds)(feeds)[0][0].T
-    np.testing.assert_allclose(find_product(graph, "y").weight(graph), expected, atol=1e-4)
+    np.testing.assert_allclose(find_matmul(graph, "y").weight(graph), expected, atol=1e-4)

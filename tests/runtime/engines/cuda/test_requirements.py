@@ -16,6 +16,7 @@ from specc.runtime.engines.cuda import requirements
 from specc.runtime.engines.cuda.planning import uses_kernel
 from specc.runtime.engines.memory import Needs
 from support import tiny
+from support.files import heads
 from support.files.hub import serve_hub
 from support.plugins.gpu import why_no_gpu
 
@@ -97,6 +98,14 @@ def test_so_is_a_draft_model(without_weights, tmp_path):
     drafts = [without_weights("mixtral")]
     with pytest.raises(DrafterError, match="org/model has experts"):
         compile_bundle(target, tmp_path / "out", drafts=drafts, backend="tensorrt")
+
+
+def test_and_a_draft_head(without_weights, tmp_path):
+    head = heads.save_head("eagle3", tmp_path / "head", heads.target_model())
+    (tmp_path / "head/model.safetensors").unlink()
+    target = without_weights("llama", head_dim=64, num_hidden_layers=heads.LAYERS)
+    with pytest.raises(DrafterError, match="head has head size 16"):
+        compile_bundle(target, tmp_path / "out", drafts=[head], backend="tensorrt")
 
 
 def test_and_a_model_that_its_ranks_cannot_divide(without_weights, tmp_path):

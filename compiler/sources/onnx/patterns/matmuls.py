@@ -1,4 +1,4 @@
-"""Finds a product with a constant matrix, however it is spelt, and reads its weights."""
+"""Finds a matmul with a constant matrix, however it is spelt, and reads its weights."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,12 +14,12 @@ Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
-class Product:
-    """result = source @ weight^T + the biases"""
+class Matmul:
+    """A matmul in a foreign graph: result = source @ weight^T + the biases."""
 
     node: Node
     result: str
-    shape: tuple[int, int]  # outputs, inputs
+    shape: tuple[int, int]  # It is (outputs, inputs).
     biases: tuple[str, ...] = ()
 
     @property
@@ -39,49 +39,47 @@ class Product:
         return total
 
 
-def find_product(graph: Graph, value: str) -> Product | None:
-    """The one whose result this is, with no change of shape after it."""
+def find_matmul(graph: Graph, value: str) -> Matmul | None:
+    """Returns the matmul whose result is `value`, with no change of shape after it."""
     if not (node := graph.producers.get(value)):
         return None
     varying, others = graph.operands(node)
     if len(varying) != 1 or not others or not graph.constant.issuperset(others):
         return None
     if node.op == "Add":
-        product = find_product(graph, graph.origin(varying[0]))
-        if product is None or prod(graph.shape(others[0])) != product.shape[0]:
+        matmul = find_matmul(graph, graph.origin(varying[0]))
+        if matmul is None or prod(graph.shape(others[0])) != matmul.shape[0]:
             return None
-        return replace(product, result=value, biases=(*product.biases, others[0]))
+        return replace(matmul, result=value, biases=(*matmul.biases, others[0]))
     if node.op not in ("Gemm", "MatMul", "MatMulNBits"):
         return None
 
     get = node.attributes.get
     if varying[0] != node.inputs[0] or get("transA") or {get("alpha", 1), get("beta", 1)} != {1}:
-        raise node.refused("as a plain product with a matrix")
+        raise node.refused("as a plain matmul with a matrix")
     if node.op == "MatMulNBits":
         if get("bits", 4) not in (4, 8) or node.input(4) or get("weight_prepacked"):
             raise node.refused("unless it has 4 or 8 bits, in their own order")
-        return Product(
-            node, value, (get("N", 0), get("K", 0)), tuple(filter(None, node.inputs[5:]))
-        )
+        return Matmul(node, value, (get("N", 0), get("K", 0)), tuple(filter(None, node.inputs[5:])))
     if len(shape := graph.shape(node.inputs[1])) != 2:
-        raise node.refused("as a plain product with a matrix")
+        raise node.refused("as a plain matmul with a matrix")
     outputs, inputs = shape if get("transB") else shape[::-1]
-    return Product(node, value, (outputs, inputs), tuple(filter(None, node.inputs[2:])))
+    return Matmul(node, value, (outputs, inputs), tuple(filter(None, node.inputs[2:])))
 
 
-def products_behind(
+def matmuls_behind(
     graph: Graph, value: str, sources_of: Callable[[str], Sequence[str]]
-) -> list[Product]:
-    """The nearest on each way back from `value`. `sources_of` steps over whatever lies between."""
-    products = []
+) -> list[Matmul]:
+    """Returns the nearest matmul on each path back from `value`. `sources_of` takes each step."""
+    matmuls = []
 
     def step(value: str) -> Sequence[str]:
-        if product := find_product(graph, value):
-            products.append(product)
-        return () if product else sources_of(value)
+        if matmul := find_matmul(graph, value):
+            matmuls.append(matmul)
+        return () if matmul else sources_of(value)
 
     walk_back([value], step)
-    return products
+    return matmuls
 
 
 def _dequantise(graph: Graph, node: Node) -> Floats:
@@ -90,7 +88,7 @@ def _dequantise(graph: Graph, node: Node) -> Floats:
 
     def integers(value: str) -> NDArray[Any]:
         stored = graph.read(value).reshape(outputs, -1)
-        if bits == 8 or stored.dtype != np.uint8:  # zero points may be floats
+        if bits == 8 or stored.dtype != np.uint8:  # Zero points may be floats.
             return stored
         return np.stack([stored & 15, stored >> 4], axis=2).reshape(outputs, -1)
 
