@@ -90,6 +90,8 @@ def compile_bundle(
         text = open_text_assets(tokenizer) if tokenizer else target.read_text_assets()
         excused = [MissingTokenizerError] if tokenizer else []  # --tokenizer serves drafters too.
         for drafter in drafters:
+            if isinstance(drafter, HeadSource) and not tokenizer:
+                continue  # A head has the target's tokenizer, which was just read.
             with blaming_the_drafter(), suppress(*excused):
                 require_same_tokens(text, drafter.read_text_assets(), drafter.name)
         _require_embeddings(target, text)

@@ -53,23 +53,17 @@ def stored_type(config: Config) -> str:
 
 
 def within_limits(architecture: Architecture) -> Architecture:
-    for mixer in (architecture.attention, *(layer.mixer for layer in architecture.layers)):
-        if isinstance(mixer, ConvSpec):
-            if (size := mixer.channels) % HEAD_SIZE_STEP:
-                raise UnsupportedModelError(
-                    f"hidden size {size} is not a multiple of {HEAD_SIZE_STEP}"
-                )
-            continue
-        sizes = (
-            [mixer.key_size, mixer.value_size]
-            if isinstance(mixer, DeltaSpec)
-            else [mixer.head_size]
-        )
-        for size in sizes:
-            if size % HEAD_SIZE_STEP or size > MAX_HEAD_SIZE:
-                raise UnsupportedModelError(
-                    f"head size {size} is not a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}"
-                )
+    head_sizes = [own.head_size for own in (architecture.attention, *architecture.attentions)]
+    for mixer in (layer.mixer for layer in architecture.layers):
+        if isinstance(mixer, DeltaSpec):
+            head_sizes += [mixer.key_size, mixer.value_size]
+        elif isinstance(mixer, ConvSpec) and (size := mixer.channels) % HEAD_SIZE_STEP:
+            raise UnsupportedModelError(f"hidden size {size} is not a multiple of {HEAD_SIZE_STEP}")
+    for size in head_sizes:
+        if size % HEAD_SIZE_STEP or size > MAX_HEAD_SIZE:
+            raise UnsupportedModelError(
+                f"head size {size} is not a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}"
+            )
     return architecture
 
 

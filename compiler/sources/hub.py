@@ -1,6 +1,8 @@
 """Finds a checkpoint's folder: on disk, or on the Hugging Face hub."""
 
 import glob
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import constants, hf_hub_download, list_repo_files, snapshot_download
@@ -35,27 +37,21 @@ def checkpoint_folder(source: str, with_weights: bool, revision: str | None = No
         raise SpeccError(f"{source} is a file; give its checkpoint folder, or an .onnx file")
     if not REPOSITORY.fullmatch(source):
         raise SpeccError(f"there is no folder {source}; give a checkpoint folder or a hub name")
-    try:
+    with explaining_errors(source, revision):
         with disable_progress_bars():
             commit = _commit(source, revision)
             folder = Path(snapshot_download(source, revision=commit, allow_patterns=_SMALL_FILES))
         if with_weights:
             patterns = _weight_patterns(source, folder)
             snapshot_download(source, revision=folder.name, allow_patterns=patterns)
-        return folder
-    except SpeccError:
-        raise
-    except Exception as error:  # The hub's client raises its HTTP library's errors too.
-        raise refusal(source, revision, error) from error
+    return folder
 
 
 def adapter_file(source: str, folder: Path) -> Path:
     """Fetches only the adapter's own weights, though a whole model may lie beside them."""
     if not Path(source).is_dir():
-        try:
+        with explaining_errors(source, folder.name):
             snapshot_download(source, revision=folder.name, allow_patterns=_ADAPTER_WEIGHTS)
-        except Exception as error:  # The hub's client raises its HTTP library's errors too.
-            raise refusal(source, folder.name, error) from error
     return folder / _ADAPTER_WEIGHTS
 
 
@@ -120,21 +116,28 @@ def _commit(source: str, revision: str | None) -> str | None:
         return revision
 
 
-def refusal(source: str, revision: str | None, error: Exception) -> SpeccError:
-    reason = getattr(error, "server_message", None) or str(error) or type(error).__name__
-    reason = f"{' '.join(reason.split()):.500}"
-    if isinstance(error, GatedRepoError):
-        return SpeccError(
-            f"{source} is gated ({reason}); ask for access on its page on the hub, and {_LOG_IN}"
-        )
-    if isinstance(error, RevisionNotFoundError):
-        return SpeccError(f"{source} has no revision {revision!r} ({reason})")
-    if isinstance(error, RepositoryNotFoundError):
-        return SpeccError(
-            f"{source} is not a folder, and the hub does not show it ({reason}); check the name, "
-            f"and if it is private, {_LOG_IN}"
-        )
-    return SpeccError(
-        f"{source} is not a folder, and fetching it from the hub failed ({reason}); "
-        "check the name, your access and the connection"
-    )
+@contextmanager
+def explaining_errors(source: str, revision: str | None) -> Iterator[None]:
+    """Turns a failure to fetch from the hub into an error that gives the remedy."""
+    try:
+        yield
+    except SpeccError:
+        raise
+    except Exception as error:  # The hub's client raises its HTTP library's errors too.
+        reason = getattr(error, "server_message", None) or str(error) or type(error).__name__
+        reason = f"{' '.join(reason.split()):.500}"
+        if isinstance(error, GatedRepoError):
+            what = f"is gated ({reason}); ask for access on its page on the hub, and {_LOG_IN}"
+        elif isinstance(error, RevisionNotFoundError):
+            what = f"has no revision {revision!r} ({reason})"
+        elif isinstance(error, RepositoryNotFoundError):
+            what = (
+                f"is not a folder, and the hub does not show it ({reason}); check the name, "
+                f"and if it is private, {_LOG_IN}"
+            )
+        else:
+            what = (
+                f"is not a folder, and fetching it from the hub failed ({reason}); "
+                "check the name, your access and the connection"
+            )
+        raise SpeccError(f"{source} {what}") from error

@@ -15,32 +15,24 @@ void check(Status* status) {
   throw std::runtime_error(message);
 }
 
-int64_t Attributes::integer(const char* name) const {
-  int64_t value;
-  check(api.KernelInfoGetAttribute_int64(info_, name, &value));
+template <class T, class Get>
+static T attribute(Get get, const KernelInfo* info, const char* name, std::optional<T> if_absent) {
+  T value;
+  Status* status = get(info, name, &value);
+  if (status && if_absent) {
+    api.ReleaseStatus(status);
+    return *if_absent;
+  }
+  check(status);
   return value;
 }
 
-int64_t Attributes::integer(const char* name, int64_t if_absent) const {
-  int64_t value;
-  Status* status = api.KernelInfoGetAttribute_int64(info_, name, &value);
-  if (!status) return value;
-  api.ReleaseStatus(status);
-  return if_absent;
+int64_t Attributes::integer(const char* name, std::optional<int64_t> if_absent) const {
+  return attribute(api.KernelInfoGetAttribute_int64, info_, name, if_absent);
 }
 
-float Attributes::real(const char* name) const {
-  float value;
-  check(api.KernelInfoGetAttribute_float(info_, name, &value));
-  return value;
-}
-
-float Attributes::real(const char* name, float if_absent) const {
-  float value;
-  Status* status = api.KernelInfoGetAttribute_float(info_, name, &value);
-  if (!status) return value;
-  api.ReleaseStatus(status);
-  return if_absent;
+float Attributes::real(const char* name, std::optional<float> if_absent) const {
+  return attribute(api.KernelInfoGetAttribute_float, info_, name, if_absent);
 }
 
 std::string Attributes::text(const char* name) const {

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <initializer_list>
+#include <optional>
 #include <string>
 
 #include "kernels/kernels.h"
@@ -29,10 +30,8 @@ struct Port {
 class Attributes {
  public:
   explicit Attributes(const KernelInfo* info) : info_(info) {}
-  int64_t integer(const char* name) const;
-  int64_t integer(const char* name, int64_t if_absent) const;
-  float real(const char* name) const;
-  float real(const char* name, float if_absent) const;
+  int64_t integer(const char* name, std::optional<int64_t> if_absent = {}) const;
+  float real(const char* name, std::optional<float> if_absent = {}) const;
   std::string text(const char* name) const;
 
  private:

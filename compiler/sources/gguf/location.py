@@ -25,7 +25,7 @@ def gguf_paths(source: str, revision: str | None) -> tuple[list[Path], str | Non
             raise SpeccError(f"there is no file {source}")
         return [path.with_name(name) for name in gguf_parts(path.name)], None
     repository, kind = found.groups()
-    try:
+    with hub.explaining_errors(repository, revision):
         info = model_info(repository, revision=revision)
         names = _chosen(repository, kind, [file.rfilename for file in info.siblings or ()])
         files = [hf_hub_download(repository, n, revision=info.sha, dry_run=True) for n in names]
@@ -33,10 +33,6 @@ def gguf_paths(source: str, revision: str | None) -> tuple[list[Path], str | Non
         if size > shutil.disk_usage(hub.nearest_folder(hub.CACHE)).free:
             raise SpeccError(f"the disk of {hub.CACHE} has no room for {size / 1e9:.1f} GB")
         return [Path(hf_hub_download(repository, n, revision=info.sha)) for n in names], info.sha
-    except SpeccError:
-        raise
-    except Exception as error:  # The hub's client raises its HTTP library's errors too.
-        raise hub.refusal(repository, revision, error) from error
 
 
 def _chosen(repository: str, kind: str, files: list[str]) -> list[str]:

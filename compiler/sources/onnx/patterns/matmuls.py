@@ -56,13 +56,13 @@ def find_matmul(graph: Graph, value: str) -> Matmul | None:
 
     get = node.attributes.get
     if varying[0] != node.inputs[0] or get("transA") or {get("alpha", 1), get("beta", 1)} != {1}:
-        raise node.refused("as a plain matmul with a matrix")
+        raise node.refused("as a plain matmul")
     if node.op == "MatMulNBits":
         if get("bits", 4) not in (4, 8) or node.input(4) or get("weight_prepacked"):
             raise node.refused("unless it has 4 or 8 bits, in their own order")
         return Matmul(node, value, (get("N", 0), get("K", 0)), tuple(filter(None, node.inputs[5:])))
     if len(shape := graph.shape(node.inputs[1])) != 2:
-        raise node.refused("as a plain matmul with a matrix")
+        raise node.refused("as a plain matmul")
     outputs, inputs = shape if get("transB") else shape[::-1]
     return Matmul(node, value, (outputs, inputs), tuple(filter(None, node.inputs[2:])))
 

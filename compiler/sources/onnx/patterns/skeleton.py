@@ -42,7 +42,7 @@ def read_skeleton(graph: Graph) -> Skeleton:
         maker = graph.maker(logits)
         raise UnsupportedModelError(
             f"its output comes from a {maker.op if maker else 'missing'} node and not from a "
-            "matmul with the vocabulary, as in an encoder or a model whose logits are capped"
+            "matmul with the output head, as in an encoder or a model whose logits are capped"
         )
     norm = _norm_before(graph, [head])
 
