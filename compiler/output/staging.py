@@ -13,8 +13,7 @@ from filelock import FileLock
 from specc.runtime.bundle.manifest import MANIFEST_NAME, PLANS_FOLDER, read_fields
 from specc.runtime.errors import SpeccError
 
-# Errors suggest this way to use another disk. A compile for the cache has no -o, so it sets
-# another.
+# Errors end with this remedy for a full disk. A compile for the cache has no -o, and sets its own.
 ELSEWHERE = ContextVar("elsewhere", default="choose another -o")
 _OLD = ".replaced"
 

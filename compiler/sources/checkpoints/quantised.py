@@ -143,8 +143,7 @@ class Quantisation:
         else:
             levels = _unpack(parts["qweight"], bits, dim=0)
         # GPTQ's first format stores each zero point less one. Qwen3.5's files claim that format
-        # without following it, which shows because a symmetric grid's zero points are in the
-        # middle.
+        # but do not follow it, which shows because a symmetric grid's are all in the middle.
         is_centred = self._config.get("sym", True) and not zeros.any()
         if self._first_gptq and not is_centred:
             zeros = (zeros + 1 + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
