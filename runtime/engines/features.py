@@ -25,13 +25,15 @@ class FeaturePages(NamedTuple):
 
     def read(self, slots: Sequence[int] | Indices, places: Sequence[int]) -> Any:
         """Returns a row for each slot. `places` picks which layers' features it joins."""
-        return self.array[np.ix_(slots, places)].reshape(len(slots), len(places) * self.shape[2])
+        parts = self.array[np.array(slots, np.int64)[:, None], np.array(places)]
+        return parts.reshape(len(slots), len(places) * self.shape[2])
 
 
 def feature_shape(contract: Contract, hidden_size: int, pages: int) -> tuple[int, int, int] | None:
     """Returns the shape of a model's feature pages, if any. A spare last slot takes padding."""
-    spec = contract.host_states.get(FEATURE_PAGES)
-    return spec and (pages * PAGE_SIZE + 1, int(spec.shape[-1]) // hidden_size, hidden_size)
+    if (spec := contract.host_states.get(FEATURE_PAGES)) is None:
+        return None
+    return pages * PAGE_SIZE + 1, int(spec.shape[-1]) // hidden_size, hidden_size
 
 
 @runtime_checkable

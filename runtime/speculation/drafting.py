@@ -1,7 +1,7 @@
 """Chooses each request's drafters and tree shape, and holds what requests learn for each other."""
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.execution.runner import Runner
@@ -43,11 +43,7 @@ class Drafting:
             lambda _: (RecyclingDrafter(vocab_size), SuffixIndex())
         )
         # Each verifier accepts at its own rate, with a grammar and without, so each has its `auto`.
-        self._auto = cache(
-            lambda growth, *_: AutoShape(
-                target.costs, self._models, target.limits.tree_nodes, growth
-            )
-        )
+        self._auto: dict[tuple[type, type, bool], AutoShape] = {}
 
     def plan(
         self, options: Options, verifier: Verifier, scope: Scope = UNSALTED
@@ -65,8 +61,11 @@ class Drafting:
             if options.is_constrained:
                 free.insert(0, GrammarDrafter())
             growth = DeviceGrowth if self._grows_on_device(models, verifier) else HostGrowth
+            if (key := (growth, type(verifier), options.is_constrained)) not in self._auto:
+                costs, nodes = self._target.costs, self._target.limits.tree_nodes
+                self._auto[key] = AutoShape(costs, self._models, nodes, growth)
             # The free drafters go first, because no model need be asked where they are sure.
-            return self._auto(growth, type(verifier), options.is_constrained), free + models
+            return self._auto[key], free + models
         drafters = (models or free) if options.widths else []
         if len(drafters) * tree_nodes(options.widths) > self._tree_nodes:
             raise SpeccError(

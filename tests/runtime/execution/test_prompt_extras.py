@@ -15,8 +15,9 @@ from specc.runtime.bundle.files import checksum
 from specc.runtime.bundle.manifest import FileEntry, Manifest
 from specc.runtime.client import RuntimeClient
 from specc.runtime.engines.base import Embeddings
+from specc.runtime.engines.memory import MemoryPlan
 from specc.runtime.execution.extras import PromptExtras
-from specc.runtime.options import Options
+from specc.runtime.options import CacheOptions, Options
 from specc.runtime.scheduling.messages import GenerationRequest, Queued
 from specc.runtime.system import map_file
 from support import tiny
@@ -71,7 +72,9 @@ def test_the_embeddings_of_other_tokens_give_those_tokens_answer(bundles, tmp_pa
         scheduler = open_scheduler(bundles("fp32", backend="torch"))
     else:
         path = with_the_inputs(bundles("fp16", backend="torch", head_dim=64), tmp_path / "bundle")
-        scheduler = open_scheduler(path, HostGpuBackend(cuda.stand_in_library()))
+        backend = HostGpuBackend(cuda.stand_in_library())
+        backend.plan = MemoryPlan(CacheOptions())
+        scheduler = open_scheduler(path, backend)
     model = tiny.tiny_model(head_dim=64) if engine == "stand-in" else tiny.tiny_model()
     table = model.get_input_embeddings().weight.detach().numpy()
     given = [Embeddings(span.start, table[PROMPT[span.start : span.stop]]) for span in SPANS]
