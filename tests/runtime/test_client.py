@@ -10,7 +10,7 @@ from specc.runtime import Model, SpeccError
 from specc.runtime.client import RuntimeClient
 from specc.runtime.options import Options
 from specc.runtime.scheduling.messages import GenerationRequest, Queued
-from support.bundles import open_service
+from support.bundles import open_service, with_text
 from support.services.serving import PATIENCE, Gate, assert_every_page_is_free_or_cached, wait_until
 
 
@@ -59,7 +59,8 @@ def test_every_message_is_plain_data_and_names_its_answer(bundle):
     ]
 
 
-def test_a_bad_grammar_is_refused_in_place_of_being_queued(bundle):
+def test_a_bad_grammar_is_refused_in_place_of_being_queued(bundle, tmp_path):
+    bundle = with_text(bundle, tmp_path / "bundle", stop_token_ids=[257])
     _, receive = submit(RuntimeClient(open_service(bundle)[0]), ["a"], regex="(")
     assert isinstance(error := receive(), SpeccError) and "regex" in str(error)
 

@@ -125,7 +125,10 @@ def test_a_row_keeps_its_own_options_in_any_form(tmp_path):
 def test_a_whole_number_may_be_written_as_a_float(tmp_path):
     row = {"prompt": "a", "max_tokens": 6.0, "seed": 1e3, "stop_token_ids": [2.0]}
     options = read(tmp_path, "p.jsonl", json.dumps(row))[0].options
-    assert json.dumps(options) == '{"max_tokens": 6, "seed": 1000, "stop_token_ids": [2]}'
+    assert (
+        json.dumps(options, sort_keys=True)
+        == '{"max_tokens": 6, "seed": 1000, "stop_token_ids": [2]}'
+    )
     for wrong in ({"max_tokens": 6.5}, {"seed": 1e18}):
         with pytest.raises(SpeccError, match="must be a whole number"):
             read(tmp_path, "p.jsonl", json.dumps(row | wrong))

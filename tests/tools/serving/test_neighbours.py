@@ -127,6 +127,12 @@ def test_a_trial_is_ended_as_soon_as_it_is_abandoned_or_takes_too_much_memory(pa
     wait_until(lambda: trial_processes() <= before)
 
 
+def test_a_bad_grammar_is_refused_before_a_stream_begins(path):
+    with serving(path) as server:
+        response = send(server.url, CHAT, matching("(", stream=True)).getresponse()
+        assert response.status == 400 and "invalid regex" in json.load(response)["error"]["message"]
+
+
 def test_a_compile_is_bounded_in_time(path, monkeypatch):
     for limit in ("QUICK_GRAMMAR_SECONDS", "GRAMMAR_SECONDS"):
         monkeypatch.setattr(compiling, limit, 0.01)

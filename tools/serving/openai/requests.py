@@ -1,7 +1,7 @@
 """The bodies of the routes for chats, completions and tokens."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar
 
 from pydantic import Field, create_model, field_validator, model_validator
 
@@ -14,7 +14,7 @@ from specc.tools.prompts.structure import with_structure
 from specc.tools.serving.choices import with_aliases, without_defaults
 from specc.tools.serving.openai.bodies import ApiError, Body, Echoed, ListOf, Object
 
-Model = TypeVar("Model", bound=type[Object])
+Model = TypeVar("Model", bound=Object)
 
 # These options get no field here, since the route or the server's flags set them.
 _SET_ELSEWHERE = ("raw", "logprobs", "prompt_logprobs", "tool_format")
@@ -26,16 +26,16 @@ _VLLM_IDLE: dict[str, list[Any]] = {
 }
 
 
-def _with_options(needs_chat: bool) -> Callable[[Model], Model]:
+def _with_options(needs_chat: bool) -> Callable[[type[Model]], type[Model]]:
     """Adds a field for each chat option, or each other option, that the body does not declare."""
 
-    def extend(body: Model) -> Model:
+    def extend(body: type[Model]) -> type[Model]:
         added: dict[str, Any] = {
             name: (option.scalar or Any, option.default)
             for name, option in OPTIONS.items()
             if option.needs_chat == needs_chat and name not in (*_SET_ELSEWHERE, *body.model_fields)
         }
-        return cast(Model, create_model(body.__name__, __base__=body, **added))
+        return create_model(body.__name__, __base__=body, **added)
 
     return extend
 
