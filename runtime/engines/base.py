@@ -4,13 +4,15 @@ import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, chain
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specc.runtime.bundle.contract import WINDOW
+from specc.runtime.engines.features import FeaturePages
 from specc.runtime.errors import non_finite_logits
 
 Indices = NDArray[np.int32]
@@ -243,11 +245,11 @@ class Scores(Protocol):
 
     def drawn(self, index: int) -> int:
         """Returns the token that the engine sampled from a row that had a draw."""
-        raise TypeError("only a DeviceSampler samples tokens")
+        raise TypeError("this engine does not sample tokens")
 
     def grown(self, index: int) -> Grown:
         """Returns the tree that the engine grew below a row. Such a call gives nothing else."""
-        raise TypeError("only a DeviceSampler grows trees")
+        raise TypeError("this engine does not grow trees")
 
 
 def best_token(logits: Logits) -> int:
@@ -257,39 +259,27 @@ def best_token(logits: Logits) -> int:
     return token
 
 
-class Engine(Protocol):
-    busy_seconds: float  # The time spent in the back end, which benchmarks compare with Python's.
+class Engine:
+    """Runs one model's forward pass, and owns its cache. A back end need only write `run`."""
+
+    busy_seconds = 0.0  # The time spent in the back end, which benchmarks compare with Python's.
+    stages = 1  # A pipeline has several, and each can work on a different batch.
+    # A stage's buffer on the device for each hidden input and output. `torch.as_tensor` takes it.
+    hidden: Mapping[str, Any]
+    draws = False  # Whether it can sample tokens itself, so that no logits reach the host.
+    grows = False  # Whether it can also grow a whole draft tree in one call.
+    takes_embeddings = False  # Whether a batch may give it `embeddings` in place of tokens.
+    features: FeaturePages | None = None  # Only a target with draft heads has them.
+    _read_features: Callable[[Indices], Any] | None = None  # Only a draft head has it.
 
     def run(self, batch: Batch) -> Scores:
         """Applies the moves, writes the rows' keys and values in place, and scores the rows."""
-
-
-@runtime_checkable
-class Stage(Engine, Protocol):
-    """An engine that runs a range of layers, as one stage of a pipeline."""
-
-    # A buffer on the device for each hidden input and output. `torch.as_tensor` accepts it.
-    hidden: Mapping[str, Any]
-
-
-@runtime_checkable
-class Pipeline(Engine, Protocol):
-    """An engine whose stages can each work on a different batch."""
-
-    stages: int
+        raise NotImplementedError
 
     def start(self, batch: Batch) -> Callable[[], Scores]:
         """Returns a function that finishes the batch. Batches must finish in starting order."""
+        return partial(self.run, batch)
 
-
-@runtime_checkable
-class DeviceSampler(Engine, Protocol):
-    """An engine that can sample tokens and grow draft trees, so that no logits reach the host."""
-
-    draws: bool  # Whether it can sample from this model's vocabulary.
-    grows: bool  # Whether it can also grow this model's trees.
-
-
-@runtime_checkable
-class Embedder(Engine, Protocol):
-    takes_embeddings: bool  # Whether a batch may give it `embeddings` in place of tokens.
+    def borrow(self, target: Any, places: Sequence[int]) -> None:
+        """Lets a draft head read the target's features, and any states that it borrows."""
+        self._read_features = partial(target.features.read, places=places)

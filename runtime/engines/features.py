@@ -1,12 +1,11 @@
 """The target's features for every cached token: a state of its engine, which draft heads borrow."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from specc.runtime.bundle.contract import FEATURE_PAGES, Contract
-from specc.runtime.engines.base import Batch, Engine, Indices
 from specc.runtime.limits import PAGE_SIZE
 
 
@@ -17,13 +16,13 @@ class FeaturePages(NamedTuple):
     address: int
     shape: tuple[int, int, int]  # These are the slots, the feature layers and the hidden size.
 
-    def store(self, batch: Batch, features: Any) -> None:
+    def store(self, moves: np.ndarray, slots: np.ndarray, features: Any) -> None:
         """Applies a call's moves, and then writes its `features_out`."""
-        for source, destination in batch.moves.tolist():
+        for source, destination in moves.tolist():
             self.array[destination] = self.array[source]
-        self.array[batch.slots] = features.reshape(-1, *self.shape[1:])
+        self.array[slots] = features.reshape(-1, *self.shape[1:])
 
-    def read(self, slots: Sequence[int] | Indices, places: Sequence[int]) -> Any:
+    def read(self, slots: Sequence[int] | np.ndarray, places: Sequence[int]) -> Any:
         """Returns a row for each slot. `places` picks which layers' features it joins."""
         parts = self.array[np.array(slots, np.int64)[:, None], np.array(places)]
         return parts.reshape(len(slots), len(places) * self.shape[2])
@@ -34,14 +33,3 @@ def feature_shape(contract: Contract, hidden_size: int, pages: int) -> tuple[int
     if (spec := contract.host_states.get(FEATURE_PAGES)) is None:
         return None
     return pages * PAGE_SIZE + 1, int(spec.shape[-1]) // hidden_size, hidden_size
-
-
-@runtime_checkable
-class Lender(Engine, Protocol):
-    features: FeaturePages | None  # Only a target with draft heads has them.
-
-
-@runtime_checkable
-class Borrower(Engine, Protocol):
-    def borrow(self, target: Any, places: Sequence[int]) -> None:
-        """Lets a draft head read the target's features, and any states that it borrows."""

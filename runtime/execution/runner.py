@@ -11,16 +11,7 @@ from numpy.typing import NDArray
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import Backend
-from specc.runtime.engines.base import (
-    Batch,
-    DeviceSampler,
-    Embedder,
-    Engine,
-    Pipeline,
-    Scores,
-    Segment,
-)
-from specc.runtime.engines.features import Borrower, Lender
+from specc.runtime.engines.base import Batch, Engine, Scores, Segment
 from specc.runtime.execution.costs import costs_of
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence
@@ -40,27 +31,23 @@ class Runner:
     ) -> None:
         self.model = model
         self.engine = engine
-        self._pipeline = engine if isinstance(engine, Pipeline) else None
-        self.stages = self._pipeline.stages if self._pipeline else 1
+        self.stages, self.features = engine.stages, engine.features
+        self.draws, self.grows = engine.draws, engine.grows
+        self.embedding_size = model.architecture.hidden_size if engine.takes_embeddings else 0
         kept = pages_for(cache.tokens or PREFIX_CACHE_TOKENS) if cache.prefix_sharing else 0
         window = model.architecture.pooled_window
         recurrent = model.architecture.recurrent
         pages = cache.pages(model.context_length)
-        self.features = engine.features if isinstance(engine, Lender) else None
         self.pool = PagePool(pages, kept, window, recurrent, limits.sequences, bool(self.features))
         self.context_length = min(model.context_length, cache.tokens or model.context_length)
         self.prefix_sharing = cache.prefix_sharing
         self.tree_nodes = cache.tree_nodes  # The most nodes in one request's tree.
         is_cramped = cache.tree_nodes < MAX_TREE_NODES
         self.limits = limits._replace(tree_nodes=cache.tree_nodes) if is_cramped else limits
-        self.draws = isinstance(engine, DeviceSampler) and engine.draws
-        self.grows = isinstance(engine, DeviceSampler) and engine.grows
         self.head_tokens = np.array(model.head_tokens, np.int32) if model.head_tokens else None
         self.costs = costs_of(model)
         self.passes = 0
         self.is_streamed = is_streamed  # Whether a pass loads layers that do not fit in memory.
-        takes_embeddings = isinstance(engine, Embedder) and engine.takes_embeddings
-        self.embedding_size = model.architecture.hidden_size if takes_embeddings else 0
         self.host_tensors = host_tensors or {}
 
     def run(self, *segments: Segment) -> Scores:
@@ -69,8 +56,7 @@ class Runner:
     def start(self, *segments: Segment) -> Callable[[], Scores]:
         """Returns a function that finishes the pass. Only a pipeline works on it before that."""
         batch = Batch.pack(segments, self.embedding_size)
-        finish = self._pipeline.start(batch) if self._pipeline else partial(self.engine.run, batch)
-        return partial(self._finish, batch, finish)
+        return partial(self._finish, batch, self.engine.start(batch))
 
     def _finish(self, batch: Batch, finish: Callable[[], Scores]) -> Scores:
         start = perf_counter()
@@ -96,7 +82,6 @@ def open_runners(bundle: Bundle, backend: Backend) -> list[Runner]:
     runners = [open_runner(bundle, model, backend) for model in bundle.manifest.models]
     for runner in runners:
         if runner.model.draft_head:
-            assert isinstance(runner.engine, Borrower)
             runner.engine.borrow(runners[0].engine, runner.model.feature_places)
     return runners
 

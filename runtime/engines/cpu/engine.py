@@ -71,22 +71,19 @@ class OnnxRuntimeBackend:
         return OnnxRuntimeEngine(bundle, model, pages, self.cpu, self.plan)
 
 
-class OnnxRuntimeEngine:
+class OnnxRuntimeEngine(Engine):
     def __init__(
         self, bundle: Bundle, model: ModelEntry, pages: int, cpu: Cpu, plan: MemoryPlan
     ) -> None:
-        self.busy_seconds = 0.0
         self._cpu = cpu
         self._watch = bundle.watches[model.weights]
         self._contract = contract = model.contract
         sizes = {"rows": MAX_ROWS, **state_sizes(pages)}
         self.hidden = {name: _zeros(spec, sizes) for name, spec in contract.of_kind(HIDDEN).items()}
         self.takes_embeddings = EMBEDDINGS in contract.inputs
-        self.features: FeaturePages | None = None
         if shape := feature_shape(contract, model.architecture.hidden_size, pages):
             memory = allocate(4 * prod(shape), huge_pages=False)
             self.features = FeaturePages(np.ndarray(shape, "f4", memory), memory.ctypes.data, shape)
-        self._borrowed: tuple[FeaturePages, Sequence[int]] | None = None
 
         self._stream: DiskStream | ExpertCache | None = None
         arrays = {}
@@ -118,8 +115,7 @@ class OnnxRuntimeEngine:
             self._binding.bind_ortvalue_output(contract.states[name].output, state)
 
     def borrow(self, target: Self, places: Sequence[int]) -> None:
-        assert target.features
-        self._borrowed = target.features, places
+        super().borrow(target, places)
         for name in self._contract.borrowed:
             self._states[name] = target._states[name]
             self._binding.bind_ortvalue_input(name, self._states[name])
@@ -127,13 +123,11 @@ class OnnxRuntimeEngine:
     def run(self, batch: Batch) -> Scores:
         sizes = {"rows": len(batch.slots), "logit_rows": len(batch.logit_rows)}
         arrays = {name: rows[: sizes["rows"]] for name, rows in self.hidden.items()}
-        if self._borrowed:
-            pages, places = self._borrowed
-            arrays[FEATURES_IN] = pages.read(batch.index("feature_slots"), places)
+        if self._read_features:
+            arrays[FEATURES_IN] = self._read_features(batch.index("feature_slots"))
         for name in self._contract.inputs:
-            self._binding.bind_cpu_input(
-                name, arrays[name] if name in arrays else batch.index(name)
-            )
+            given = arrays[name] if name in arrays else batch.index(name)
+            self._binding.bind_cpu_input(name, given)
         for name, spec in self._contract.outputs.items():
             output = arrays.setdefault(name, np.empty(spec.resolve(sizes), spec.dtype))
             self._binding.bind_output(
@@ -150,7 +144,7 @@ class OnnxRuntimeEngine:
         self.busy_seconds += perf_counter() - start
         self._watch.require_unchanged()
         if self.features:
-            self.features.store(batch, arrays[FEATURES_OUT])
+            self.features.store(batch.moves, batch.slots, arrays[FEATURES_OUT])
         logits = arrays.get(LOGITS, np.empty((0, 1), np.float32))
         return HostScores(self._cpu, logits, arrays.get(FEATURES_OUT, NO_FEATURES))
 

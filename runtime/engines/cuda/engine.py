@@ -11,7 +11,7 @@ import numpy as np
 
 from specc.runtime.bundle.contract import EMBEDDINGS, FEATURES_OUT, HIDDEN, LOGITS
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.base import NO_FEATURES, Batch, Features, Scores, TreePlan
+from specc.runtime.engines.base import NO_FEATURES, Batch, Engine, Features, Scores, TreePlan
 from specc.runtime.engines.cuda.buckets import (
     Bindings,
     Bucket,
@@ -24,7 +24,7 @@ from specc.runtime.engines.cuda.features import FeatureReader, store_features
 from specc.runtime.engines.cuda.growth import Grower
 from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.cuda.scores import DeviceScores, LogitBuffer
-from specc.runtime.engines.features import FeaturePages, Lender, feature_shape
+from specc.runtime.engines.features import FeaturePages, feature_shape
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import GROWN_CHILDREN, MAX_DRAWN_TOKENS, PREFILL_CHUNK
 
@@ -40,7 +40,7 @@ class _Pass(NamedTuple):
     replay: Work
 
 
-class GraphEngine:
+class GraphEngine(Engine):
     """A call waits for the GPU once, even if it samples or grows whole trees."""
 
     def __init__(
@@ -51,7 +51,6 @@ class GraphEngine:
         capacity: Capacity,
         forward: Forward,
     ) -> None:
-        self.busy_seconds = 0.0
         self._device = device
         self._kernels = kernels
         self._forward = forward
@@ -62,7 +61,6 @@ class GraphEngine:
         self._contract = contract = model.contract
         self._has_logits = bool(contract.of_kind(LOGITS))
         self.takes_embeddings = EMBEDDINGS in contract.inputs
-        self.features: FeaturePages | None = None
         self._reader: FeatureReader | None = None
 
         rows, largest = capacity.limits.rows, capacity.sizes(Bucket.largest(capacity.limits))
@@ -94,7 +92,7 @@ class GraphEngine:
         self.draws = logits.size >= GROWN_CHILDREN and capacity.vocab_size <= MAX_DRAWN_TOKENS
         self.grows = self.draws and not model.architecture.pooled_window
 
-    def borrow(self, target: Lender, places: Sequence[int]) -> None:
+    def borrow(self, target: Engine, places: Sequence[int]) -> None:
         assert target.features
         device, rows = self._device, self._capacity.limits.rows
         with device.current():

@@ -13,10 +13,9 @@ from torch import Tensor, distributed
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import Backend
-from specc.runtime.engines.base import Batch, Engine, Scores, Stage
+from specc.runtime.engines.base import Batch, Engine, Scores
 from specc.runtime.engines.distributed import commands
 from specc.runtime.engines.distributed.world import World
-from specc.runtime.engines.features import Lender
 
 
 class LeadingBackend:
@@ -62,10 +61,7 @@ class _Part:
     def __init__(
         self, local: Backend, world: World, bundle: Bundle, model: ModelEntry, pages: int
     ) -> None:
-        engine = local.open(bundle, model, pages)
-        assert isinstance(engine, Stage)
-        self.features = engine.features if isinstance(engine, Lender) else None
-        self._engine = engine
+        self.engine = engine = local.open(bundle, model, pages)
         self._world = world
         hidden = {name: torch.as_tensor(buffer) for name, buffer in engine.hidden.items()}
         self._inlets = [hidden[name] for name in model.contract.inputs if name in hidden]
@@ -78,7 +74,7 @@ class _Part:
         for inlet in self._inlets:
             distributed.recv(inlet[:rows], world.before, world.pipeline)
             _finish_transfer(inlet)
-        scores = self._engine.run(batch)
+        scores = self.engine.run(batch)
         for outlet in self._outlets:
             distributed.send(outlet[:rows], world.after, world.pipeline)
             _finish_transfer(outlet)
@@ -91,11 +87,10 @@ def _finish_transfer(tensor: Tensor) -> None:
         torch.cuda.current_stream(tensor.device).synchronize()
 
 
-class _LeadingEngine:
+class _LeadingEngine(Engine):
     def __init__(self, part: _Part, world: World, number: int, stages: int) -> None:
-        self.busy_seconds = 0.0
         self.stages = stages
-        self.features = part.features  # Rank 0 runs the last stage, which gets every feature.
+        self.features = part.engine.features  # Rank 0 is the last stage, so it gets them all.
         self._part = part
         self._world = world
         self._number = number

@@ -26,7 +26,7 @@ from specc.runtime.bundle.contract import (
     embedding_inputs,
     state_sizes,
 )
-from specc.runtime.engines.base import Batch, Candidates, Features, Logits, Scores
+from specc.runtime.engines.base import Batch, Candidates, Engine, Features, Logits, Scores
 from specc.runtime.engines.features import FeaturePages, feature_shape
 from specc.runtime.errors import non_finite_logits
 from specc.runtime.limits import MAX_ROWS, PAGE_SIZE
@@ -62,9 +62,8 @@ class _PagedOperators(Operators):
         return output.flatten(1).to(qkv.dtype)
 
 
-class PlainEngine:
+class PlainEngine(Engine):
     def __init__(self, decoder: Decoder, contract: Contract, pages: int) -> None:
-        self.busy_seconds = 0.0
         self._decoder = decoder
         self._contract = contract
         self._device = decoder.rotary_table.device
@@ -85,17 +84,14 @@ class PlainEngine:
             for name, state in self._states.items()
             if contract.states[name].paged
         }
-        # It runs no graph, so it needs no entry in the contract for them.
+        # It runs no graph, so it takes embeddings even if the contract does not list them.
         self.takes_embeddings = not (self.hidden or FEATURES_IN in contract.inputs)
-        self.features: FeaturePages | None = None
         if shape := feature_shape(contract, decoder.architecture.hidden_size, pages):
             memory = torch.empty(shape, dtype=torch.float32, device=self._device)
             self.features = FeaturePages(memory, memory.data_ptr(), shape)
-        self._borrowed: tuple[FeaturePages, Sequence[int]] | None = None
 
     def borrow(self, target: Self, places: Sequence[int]) -> None:
-        assert target.features
-        self._borrowed = target.features, places
+        super().borrow(target, places)
         self._by_slot |= {name: target._by_slot[name] for name in self._contract.borrowed}
 
     def run(self, batch: Batch) -> Scores:
@@ -104,7 +100,7 @@ class PlainEngine:
         for name in self.hidden.keys() & outputs.keys():
             self.hidden[name][: len(batch.slots)].copy_(outputs[name])
         if self.features:
-            self.features.store(batch, outputs[FEATURES_OUT].float())
+            self.features.store(batch.moves, batch.slots, outputs[FEATURES_OUT].float())
         logits = outputs.get(LOGITS, torch.empty(0, 1, device=self._device)).float()
         if logits.is_cuda:
             torch.cuda.current_stream(logits.device).synchronize()
@@ -126,9 +122,8 @@ class PlainEngine:
         if batch.embeddings is not None and len(batch.embeddings):
             names.update(embedding_inputs(batch.embeddings.shape[1]))
         inputs = {name: self._tensor(batch.index(name)) for name in names}
-        if self._borrowed:
-            pages, places = self._borrowed
-            inputs[FEATURES_IN] = pages.read(batch.index("feature_slots"), places)
+        if self._read_features:
+            inputs[FEATURES_IN] = self._read_features(batch.index("feature_slots"))
         inputs |= {name: rows[: len(batch.slots)] for name, rows in self.hidden.items()}
         return _PagedOperators(inputs | self._states, caches)
 

@@ -5,6 +5,7 @@ from collections import deque
 import numpy as np
 import pytest
 
+from specc.runtime.engines.base import Engine
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import Runner, open_runners
 from specc.runtime.options import CacheOptions, Options
@@ -13,10 +14,8 @@ from support.answers import TEXT, answer, open_scheduler
 from support.services.serving import assert_every_page_is_free_or_cached
 
 
-class Delayed:
+class Delayed(Engine):
     """A real engine that runs each batch only as it is finished. test_distributed.py has ranks."""
-
-    busy_seconds = 0.0
 
     def __init__(self, engine, stages):
         self.engine, self.stages, self.started, self.depths = engine, stages, deque(), []

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from specc.runtime.engines.base import Engine
 from specc.runtime.engines.cpu.engine import HostScores
 from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.execution.runner import Runner
@@ -16,9 +17,7 @@ from specc.runtime.scheduling.scheduler import Scheduler
 cpu = cache(lambda: Cpu(threads=1))  # not at import: the GPU tests run without that library
 
 
-class TableEngine:
-    busy_seconds = 0.0
-
+class TableEngine(Engine):
     def __init__(self, next_token):
         """next_token(token, position) gives the probabilities of the token after it."""
         self.next_token = next_token

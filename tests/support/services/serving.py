@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from specc.runtime.engines.base import Engine
 from specc.tools.bench.processes import triton_server
 
 PATIENCE = 60  # seconds, before a test counts as hung
@@ -18,7 +19,7 @@ def in_triton(repository):
     return triton_server(TRITON_PYTHON, repository)
 
 
-class Gate:
+class Gate(Engine):
     """Stands in front of an engine. While shut, it lets through only the calls that are allowed."""
 
     def __init__(self, runner):
