@@ -11,7 +11,7 @@ from specc.compiler.lowering.plan import plan_models
 from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError
 from specc.runtime.engines.cpu.library import Cpu
-from support import tiny
+from support import once, tiny
 from support.bundles import with_text
 from support.kernels.native import X86_SETS, build_emulated_x86
 
@@ -47,6 +47,12 @@ def pytest_collection_finish():
     """Otherwise the collector keeps walking all that torch and transformers made on import."""
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_folder(request, tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    once.root = own.parent if hasattr(request.config, "workerinput") else own
 
 
 @pytest.fixture(scope="session")
@@ -130,9 +136,9 @@ def bundle_copy(bundle, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def emulated_x86(tmp_path_factory):
+def emulated_x86():
     """emulated_x86() is the folder of a build that runs every x86 path on AVX2."""
-    return cache(lambda: build_emulated_x86(tmp_path_factory.mktemp("emulated")))
+    return partial(once.built, "emulated", build_emulated_x86)
 
 
 @pytest.fixture(scope="session")

@@ -3,14 +3,10 @@
 It imports no torch until it must, since the sanitised process imports it too.
 """
 
-import atexit
 import ctypes
 import platform
-import shutil
 import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +20,7 @@ from specc.runtime.engines.cuda.kernels import (
     RowCopy,
     attention_call,
 )
+from support import once
 
 STAND_IN = Path(__file__).parents[2] / "plugins_cuda" / "host"
 
@@ -45,11 +42,8 @@ def build_on_stand_in(folder, *flags):
     return folder / "kernels.so"
 
 
-@cache
 def stand_in_library():
-    folder = tempfile.mkdtemp()
-    atexit.register(shutil.rmtree, folder)
-    return build_on_stand_in(Path(folder), "-O2")
+    return once.built("stand-in", lambda folder: build_on_stand_in(folder, "-O2")) / "kernels.so"
 
 
 class HostMemory:
