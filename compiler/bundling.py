@@ -6,6 +6,7 @@ from pathlib import Path
 
 from specc.compiler.graph.draft_vocabulary import most_used
 from specc.compiler.graph.partition import divide
+from specc.compiler.graph.trace import require_unedited
 from specc.compiler.lowering import precision
 from specc.compiler.lowering.calibration import Calibration
 from specc.compiler.lowering.plan import Plan, Planned, head_types, plan_models
@@ -84,6 +85,8 @@ def compile_bundle(
                 )
         if builds_plans:
             require_driver()
+        for each in (target, *drafters):
+            require_unedited(each)
         own = [] if no_draft else own_drafters(target)
         if draft_vocab is not None and not (drafters or own):
             raise SpeccError("--draft-vocab cuts a draft model's head; name one with --draft")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from specc.compiler.graph.trace import graph_of
+from specc.compiler.graph.trace import graph_of, require_unedited
 from specc.compiler.output.staging import scratch_beside
 from specc.compiler.output.weights_file import write_weights
 from specc.compiler.sources.base import Announce
@@ -26,6 +26,7 @@ def export(
     if output.exists() and Path(source).exists() and output.samefile(source):
         raise SpeccError(f"exporting would overwrite {source} itself; choose another -o")
     opened = open_source(source, announce, revision, adapter)
+    require_unedited(opened)
     description = describe(opened, opened.read_text_assets())
     data_name = f"{output.name}.data"
     with scratch_beside(output) as scratch:

@@ -221,11 +221,11 @@ class Decoder(nn.Module):
             hidden = layer(hidden, ops, rotaries, layer_inputs[index])
         if len(self.layers) in self.feature_layers:
             features.append(hidden)
-        outputs = {"features_out": torch.cat(features, dim=1)} if features else {}
-        if not self.has_head:
-            return outputs | {"hidden_out": hidden}
-        scored = functional.embedding(inputs["logit_rows"], hidden)  # [R, hidden]
-        return outputs | {"logits": self.logits(ops, Normed(scored, self.norm))}
+        outputs = {"hidden_out": hidden}
+        if self.has_head:
+            scored = functional.embedding(inputs["logit_rows"], hidden)  # [R, hidden]
+            outputs = {"logits": self.logits(ops, Normed(scored, self.norm))}
+        return outputs | ({"features_out": torch.cat(features, dim=1)} if features else {})
 
     def embed(
         self, inputs: Tensors, ops: Operators

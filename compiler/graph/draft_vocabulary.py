@@ -4,10 +4,6 @@ from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
-import onnx_ir as ir
-from onnx_ir.passes import common as passes
-
-from specc.compiler.graph.head import find_head
 from specc.compiler.sources.base import Source
 from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.compiler.sources.files import read_json
@@ -36,17 +32,3 @@ def choose_tokens(preferred: Sequence[int], count: int, vocab_size: int) -> list
     """Returns `count` sorted tokens: the preferred ones, and then the lowest, most common ids."""
     ranked = dict.fromkeys(chain(preferred, range(vocab_size)))
     return sorted([token for token in ranked if 0 <= token < vocab_size][:count])
-
-
-def cut_head(model: ir.Model, tokens: Sequence[int]) -> None:
-    graph = model.graph
-    logits, matmul, _, whole = find_head(graph)
-    assert logits.shape
-    rows = whole.numpy()[list(tokens)]
-    head = ir.val("cut_head.weight", const_value=ir.tensor(rows))
-    graph.register_initializer(head)
-    matmul.replace_input_with(1, head)
-    for value in (logits, *(softcap.outputs[0] for softcap in logits.consumers())):
-        value.shape = ir.Shape([logits.shape[0], len(tokens)])
-    passes.RemoveUnusedNodesPass()(model)
-    head.name = "head.weight"

@@ -5,6 +5,7 @@ exporter takes seconds.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,35 +14,46 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from specc.compiler.sources.base import ReadWeight
+
 Shape = Sequence[int | str | ir.SymbolicDim | None]
 
 
 class Recorder:
-    """Adds nodes to a graph. The module's weights become its initializers, with no values yet."""
+    """Adds nodes to a graph. The module's weights become initializers, which are read lazily."""
 
-    def __init__(self, graph: ir.Graph, module: nn.Module) -> None:
-        self._graph = graph
-        self._weights: dict[Tensor, ir.Value] = {}
-        for name, weight in (*module.named_parameters(), *module.named_buffers()):
-            self._weights[weight] = ir.val(name, ir.DataType.FLOAT, tuple(weight.shape))
-            graph.initializers[name] = self._weights[weight]
+    def __init__(self, graph: ir.Graph, module: nn.Module, read: ReadWeight) -> None:
+        self.graph = graph
+        self.names = {w: name for name, w in (*module.named_parameters(), *module.named_buffers())}
+        for weight, name in self.names.items():
+            self.initializer(name, weight.shape, partial(lambda name: read(name).numpy(), name))
+
+    def initializer(
+        self, name: str, shape: Sequence[int], read: Callable[[], Any], dtype: Any = np.float32
+    ) -> "Symbol":
+        """Adds one, unless the name is taken. `read` is called only as its values are written."""
+        if name not in self.graph.initializers:
+            kind, sizes = ir.DataType.from_numpy(np.dtype(dtype)), ir.Shape(tuple(shape))
+            tensor = ir.LazyTensor(lambda: ir.Tensor(read()), kind, sizes, name=name)
+            self.graph.register_initializer(ir.val(name, kind, sizes, const_value=tensor))
+        return Symbol(self, self.graph.initializers[name])
 
     def nodes(
-        self, op_type: str, inputs: Sequence[Any], shapes: Sequence[Shape], **attributes: Any
+        self, op_type: str, inputs: Sequence[Any], shapes: Sequence[Shape], /, **attributes: Any
     ) -> list[Any]:
         """Adds a node with an output of each shape. They are floats if any input is."""
         domain, _, op_type = op_type.rpartition("::")
-        values = [self._value(each) for each in inputs if each is not None]
+        values = [None if each is None else self._value(each) for each in inputs]
         node = ir.node(op_type, values, attributes, domain=domain, num_outputs=len(shapes))
-        has_floats = any(value.dtype == ir.DataType.FLOAT for value in values)
+        has_floats = any(value and value.dtype != ir.DataType.INT32 for value in values)
         for output, shape in zip(node.outputs, shapes, strict=True):
             output.dtype = ir.DataType.FLOAT if has_floats else ir.DataType.INT32
             output.shape = ir.Shape(shape)
-        self._graph.append(node)
+        self.graph.append(node)
         return [Symbol(self, output) for output in node.outputs]
 
     def node(
-        self, op_type: str, inputs: Sequence[Any], shape: Shape | None = None, **attributes: Any
+        self, op_type: str, inputs: Sequence[Any], shape: Shape | None = None, /, **attributes: Any
     ) -> Any:
         """Adds a node with one output, which by default has its first input's shape."""
         return self.nodes(op_type, inputs, [shape or inputs[0].shape], **attributes)[0]
@@ -49,9 +61,12 @@ class Recorder:
     def _value(self, operand: "Symbol | Tensor | int") -> ir.Value:
         if isinstance(operand, int):  # The decoder adds numbers only to indices.
             constant = ir.node("Constant", [], {"value": ir.tensor(np.array(operand, np.int32))})
-            self._graph.append(constant)
+            constant.outputs[0].dtype = ir.DataType.INT32
+            self.graph.append(constant)
             return constant.outputs[0]
-        return operand.value if isinstance(operand, Symbol) else self._weights[operand]
+        if isinstance(operand, Symbol):
+            return operand.value
+        return self.graph.initializers[self.names[operand]]
 
 
 class Symbol:

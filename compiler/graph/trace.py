@@ -1,48 +1,63 @@
 """Traces the decoder into an ONNX graph that follows the engine contract."""
 
-from collections.abc import Container, Sequence
-from functools import partial
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor
 
 from specc.compiler.graph.symbols import Recorder, Symbol
-from specc.compiler.sources.base import Source
-from specc.compiler.sources.checkpoints.head import HeadSource
+from specc.compiler.sources.base import ReadWeight, Source
 from specc.compiler.sources.onnx.exported import ExportedSource
-from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder
-from specc.models.draft_head import DraftHead
-from specc.models.heads import make_head
 from specc.models.layer_specs import AttentionSpec
 from specc.models.operators import Experts, HeadNorms, Operators, Rows, plus, value_of
-from specc.models.recurrent import CausalConv, DeltaRule, Recurrence, Tensors
+from specc.models.recurrent import CausalConv, DeltaRule, Recurrence
 from specc.runtime.bundle.contract import (
     ATTENTION_INDICES,
+    INDEX,
     KV_PAGES,
     Contract,
-    as_draft_head,
     decoder_contract,
 )
 from specc.runtime.errors import SpeccError
 
 IR_VERSION, OPSET = 11, 23
 DOMAIN = "specc"
+_INT32, _FLOAT = ir.DataType.INT32, ir.DataType.FLOAT
 
 
-class _OnnxOperators(Operators):
+class OnnxOperators(Operators):
     """Emits a node in specc's domain for each operator that standard ONNX lacks.
 
     The others trace to standard nodes. Each updated state replaces the old one in `tensors`.
     """
 
-    def __init__(self, tensors: Tensors, contract: Contract, recorder: Recorder) -> None:
-        super().__init__(tensors)
-        self._contract, self._recorder = contract, recorder
+    def __init__(self, decoder: Decoder, contract: Contract, read: ReadWeight) -> None:
+        inputs = {
+            name: ir.val(name, _INT32 if spec.kind == INDEX else _FLOAT, spec.shape)
+            for name, spec in contract.graph_inputs.items()
+        }
+        opsets = {"": OPSET, DOMAIN: 1}
+        graph = ir.Graph([*inputs.values()], [], nodes=[], opset_imports=opsets, name="main_graph")
+        self._decoder, self._contract = decoder, contract
+        self._recorder = Recorder(graph, decoder, read)
+        symbols: dict[str, Any] = {name: Symbol(self._recorder, v) for name, v in inputs.items()}
+        super().__init__(symbols)
+
+    def trace(self) -> ir.Model:
+        """Runs the decoder once, and returns its graph."""
+        graph, results = self._recorder.graph, self._decoder(self.tensors, self)
+        results |= {state.output: self.tensors[n] for n, state in self._contract.states.items()}
+        for name in self._contract.graph_outputs:
+            results[name].value.name = name
+            graph.outputs.append(results[name].value)
+        model = ir.Model(graph, ir_version=IR_VERSION, producer_name="specc")
+        passes.RemoveUnusedNodesPass()(model)
+        return model
 
     def experts(
         self, rows: Rows, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
@@ -84,8 +99,12 @@ class _OnnxOperators(Operators):
         shapes = [[rows.shape[0], rows.shape[1] // parts]] * parts
         return self._recorder.nodes("Split", [rows], shapes, axis=1, num_outputs=parts)
 
-    def _node(self, op_type: str, inputs: list[Tensor], **attributes: Any) -> Tensor:
-        result: Tensor = self._recorder.node(f"{DOMAIN}::{op_type}", inputs, **attributes)
+    def _node(
+        self, op_type: str, inputs: list[Any], width: int = 0, /, **attributes: Any
+    ) -> Tensor:
+        """Emits a node in specc's domain. By default its output is as wide as its first input."""
+        shape = [inputs[0].shape[0], width or inputs[0].shape[1]]
+        result: Tensor = self._recorder.node(f"{DOMAIN}::{op_type}", inputs, shape, **attributes)
         return result
 
     def _recurrent(
@@ -113,48 +132,23 @@ class _OnnxOperators(Operators):
 
 
 def graph_of(source: Source) -> ir.Model:
-    """Returns a new copy of a source's graph. Its fp32 weights are read only when asked for."""
-    if isinstance(source, ExportedSource):
-        return source.model.clone()
-    read_weight = source.open_weights()
-    head = (source.design, len(source.head_tokens)) if isinstance(source, HeadSource) else (None, 0)
-    model = _trace(source.architecture, *head)
-    for name, value in model.graph.initializers.items():
-        assert value.shape is not None
-        read = partial(lambda name: ir.Tensor(read_weight(name).numpy()), name)
-        value.const_value = ir.LazyTensor(read, ir.DataType.FLOAT, value.shape, name=name)
-    return model
-
-
-def require_runnable(graph: ir.Graph, operators: Container[tuple[str, str]], backend: str) -> None:
-    for node in graph:
-        if (node.domain, node.op_type) not in operators:
-            raise SpeccError(
-                f"{backend} cannot run the {node.op_type} node {node.name}; "
-                "export the model again, and leave the graph as it is"
-            )
-
-
-def _trace(architecture: Architecture, head: DraftHead | None, scored_tokens: int) -> ir.Model:
-    contract = decoder_contract(architecture, head_tokens=range(scored_tokens))
-    if head:
-        contract = as_draft_head(contract, architecture.hidden_size, head)
+    """Returns the fp32 graph of a whole model, as `specc export` writes it."""
     with torch.device("meta"):
-        decoder = make_head(architecture, head, scored_tokens) if head else Decoder(architecture)
-    inputs = {
-        name: ir.val(name, ir.DataType.from_numpy(np.dtype(spec.dtype)), spec.shape)
-        for name, spec in contract.graph_inputs.items()
-    }
-    opsets = {"": OPSET, DOMAIN: 1}
-    graph = ir.Graph([*inputs.values()], [], nodes=[], opset_imports=opsets, name="main_graph")
-    recorder = Recorder(graph, decoder)
-    symbols: dict[str, Any] = {name: Symbol(recorder, value) for name, value in inputs.items()}
-    operators = _OnnxOperators(symbols, contract, recorder)
-    results = decoder(symbols, operators)
-    results |= {state.output: operators.tensors[name] for name, state in contract.states.items()}
-    for name in contract.graph_outputs:
-        results[name].value.name = name
-        graph.outputs.append(results[name].value)
-    model = ir.Model(graph, ir_version=IR_VERSION, producer_name="specc")
-    passes.RemoveUnusedNodesPass()(model)
-    return model
+        decoder = Decoder(source.architecture)
+    contract = decoder_contract(source.architecture)
+    return OnnxOperators(decoder, contract, source.open_weights()).trace()
+
+
+def require_unedited(source: Source) -> None:
+    """A compile reads only an export's weights and metadata, so it would lose an edited node."""
+    if not isinstance(source, ExportedSource):
+        return
+    found, traced = (
+        Counter(node.op_type for node in model.graph if node.op_type not in ("Cast", "Constant"))
+        for model in (source.model, graph_of(source))
+    )
+    for op_type in (found - traced) | (traced - found):
+        raise SpeccError(
+            f"specc wrote {traced[op_type]} {op_type} nodes for {source.name}, but its graph has "
+            f"{found[op_type]}; export the model again, and leave the graph as it is"
+        )

@@ -1,88 +1,199 @@
-"""Rewrites a traced graph into the fused CPU operators, with packed weights.
+"""The decoder's operators as nodes of the fused CPU operators, with packed weights.
 
 A plain layer becomes five nodes. No sum is left to ONNX Runtime's own kernels, whose rounding can
 depend on the other rows of a call.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
 from itertools import takewhile
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import torch
 from numpy.typing import NDArray
-from onnx_ir.passes import common as passes
+from torch import Tensor, nn
 
-from specc.compiler.graph.trace import DOMAIN, require_runnable
-from specc.compiler.lowering.outliers import split_head
-from specc.compiler.lowering.packing import LAYOUTS, Balance, Layout, balanced, padded_shape
-from specc.models.decoder import UNROUNDED
+from specc.compiler.graph.symbols import Symbol
+from specc.compiler.graph.trace import OnnxOperators
+from specc.compiler.lowering.calibration import Calibration
+from specc.compiler.lowering.packing import LAYOUTS, Layout, balanced, padded_shape
+from specc.compiler.sources.base import ReadWeight
+from specc.models.decoder import UNROUNDED, Decoder
+from specc.models.heads import Head
+from specc.models.operators import Experts, Normed, Rows
+from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
 
-# Only a few simple operators are standard afterwards, so older runtimes can open the result.
+# Only a few simple operators are standard, so older runtimes can open the result.
 _IR_VERSION, _OPSET = 10, 21
-_RUNNABLE = {
-    *(("", op_type) for op_type in ("Add", "Cast", "Concat", "Constant", "Gather", "Mul", "Split")),
-    *((DOMAIN, op_type) for op_type in ("Embedding", "HeadNorms", "Linear", "TreeAttention")),
-    *((DOMAIN, op_type) for op_type in ("PackedExperts", "PostNorm", "Softcap")),
-    *((DOMAIN, op_type) for op_type in ("CausalConv", "DeltaRule", "SharedAttention")),
-}
 _BY_ROW = ("Linear", "Mul", "PackedExperts", "PostNorm")
 _GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
+_UNROUNDED = tuple(f".{name}.weight" for name in UNROUNDED)
 
 
-class _Matmul(NamedTuple):
-    """The operands of source @ weight^T + bias."""
+class CpuOperators(OnnxOperators):
+    """The `widened` matrices stay in fp32."""
 
-    source: ir.Value | None
-    weight: ir.Value
-    bias: ir.Value | None = None
+    def __init__(
+        self,
+        decoder: Decoder,
+        entry: ModelEntry,
+        read: ReadWeight,
+        calibration: Calibration,
+        widened: Collection[str],
+    ) -> None:
+        super().__init__(decoder, entry.contract, read)
+        self._weights, self._read = entry.types["weights"], read
+        self._balances = {n: b for n, b in calibration.balances.items() if n not in widened}
+        self._outliers = [*calibration.head_outliers]
+        # The experts' three matrices share one layout.
+        self._widened = {*widened, *(n.replace("experts.gate", "experts.down") for n in widened)}
+        self._norms: dict[Tensor, Normed] = {}  # A matmul that reads one of these fuses it.
+        self._pack = lru_cache(maxsize=1)(self._pack_uncached)  # A matrix's parts are read in turn.
+
+    def trace(self) -> ir.Model:
+        model = super().trace()
+        if not isinstance(self._decoder, Head):  # A draft head picks those rows by itself.
+            _pick_scored_rows_early(model.graph)
+        model.ir_version, model.opset_imports[""] = _IR_VERSION, _OPSET
+        return model
+
+    def embedding(self, ids: Tensor, table: nn.Embedding) -> Tensor:
+        names, (outputs, inputs) = self._names(table), table.weight.shape
+        sizes = {"layout": self._layout(names[0]).tag, "inputs": inputs, "outputs": outputs}
+        operands = [ids, *self._parts(names, table.weight.shape)]
+        return self._node("Embedding", operands, inputs, **sizes)
+
+    def linear(
+        self,
+        rows: Rows,
+        matrix: nn.Linear | nn.Embedding,
+        activation: str = "none",
+        gate: nn.Linear | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        halves, normed = [gate, matrix] if gate else [matrix], self._normed(rows)
+        names, shape = self._names(*halves), matrix.weight.shape
+        input_scales = self._input_scales(names[0])
+        if self._outliers and matrix is (self._decoder.head or self._decoder.embedding):
+            residual, input_scales = self._split_outliers(normed, names[0], shape)
+        bias = getattr(matrix, "bias", None)
+        if gate and bias is not None:  # The gate's bias comes first.
+            own = [self._recorder.names[gate.bias], self._recorder.names[bias]]
+            bias = self._constant(f"{own[0]}es", torch.cat([*map(self._read, own)]))
+        extras = [residual, bias, input_scales]
+        activation = _GATED[activation] if gate else activation
+        return self._linear(normed, names, shape, extras, activation)
+
+    def experts(
+        self, rows: Rows, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
+    ) -> Tensor:
+        normed, spec, shape = self._normed(rows), experts.spec, experts.gate.weight.shape
+        assert isinstance(normed.norm, nn.RMSNorm)
+        norm = normed.norm
+        names = self._names(experts.gate, experts.up)
+        down = self._parts(self._names(experts.down), experts.down.weight.shape)
+        operands = [normed.rows, *self._parts(names, shape), *down, router_logits, norm.weight]
+        attributes = {"layout": self._layout(names[0]).tag, "inputs": shape[2], "outputs": shape[1]}
+        attributes |= {"epsilon": norm.eps, "activation": _GATED[spec.activation]}
+        attributes |= {"chosen": spec.chosen, "normalize": int(spec.normalize)}
+        operands += [residual, self._input_scales(names[0])]
+        return self._node("PackedExperts", operands, **attributes)
+
+    def norm(self, rows: Tensor, norm: nn.Module | None, residual: Tensor | None = None) -> Tensor:
+        if norm is None:
+            return super().norm(rows, norm, residual)
+        assert isinstance(norm, nn.RMSNorm)
+        result = self._node("PostNorm", [rows, norm.weight, residual], epsilon=norm.eps)
+        if residual is None:
+            self._norms[result] = Normed(rows, norm)
+        return result
+
+    def _normed(self, rows: Rows) -> Normed:
+        if isinstance(rows, Normed):
+            return rows if rows.norm else self._normed(rows.rows)
+        return self._norms.get(rows) or Normed(rows, None)
+
+    def _linear(
+        self,
+        normed: Normed,
+        names: tuple[str, ...],
+        shape: Sequence[int],
+        extras: Sequence[Any] = (None, None, None),
+        activation: str = "none",
+    ) -> Tensor:
+        """The extras are the residual, the bias and the inputs' scales."""
+        weight, bias = (getattr(normed.norm, name, None) for name in ("weight", "bias"))
+        operands = [normed.rows, *self._parts(names, shape), weight, extras[0], bias, *extras[1:]]
+        attributes = {"layout": self._layout(names[0]).tag, "inputs": shape[1], "outputs": shape[0]}
+        attributes |= {"epsilon": getattr(normed.norm, "eps", 0.0), "activation": activation}
+        return self._node("Linear", operands, shape[0], **attributes)
+
+    def _split_outliers(
+        self, normed: Normed, name: str, shape: Sequence[int]
+    ) -> tuple[Tensor, Symbol]:
+        """Returns the outliers' part of the logits, and scales that zero them in the rest."""
+        picker = nn.functional.one_hot(torch.tensor(self._outliers), shape[1]).float()
+        own = {"outlier_picker.weight": picker}
+        own["outlier_head.weight"] = self._read(name)[:, self._outliers]
+        self._widened |= own.keys()
+        read = self._read
+        self._read = lambda name: own[name] if name in own else read(name)
+        for own_name, matrix in own.items():
+            normed = Normed(self._linear(normed, (own_name,), matrix.shape), None)
+        return normed.rows, self._constant(_part_name(name, "input_scales"), 1 - picker.sum(0))
+
+    def _names(self, *modules: nn.Module) -> tuple[str, ...]:
+        return tuple(self._recorder.names[module.get_parameter("weight")] for module in modules)
+
+    def _layout(self, name: str) -> Layout:
+        """A gate's layout also serves its up matrix."""
+        if name in self._widened or name.endswith(_UNROUNDED):
+            return LAYOUTS["fp32"]
+        if name in self._balances:
+            return balanced(self._weights, self._balances[name])
+        # The embedding and the head have no balance, and lose too much in int4.
+        is_spared = self._weights == "int4" and not name.startswith("layers.")
+        return LAYOUTS["int8" if is_spared else self._weights]
+
+    def _input_scales(self, name: str) -> Symbol | None:
+        balance = self._balances.get(name)
+        return balance and self._constant(_part_name(name, "input_scales"), 1 / balance.gains)
+
+    def _constant(self, name: str, values: Tensor) -> Symbol:
+        return self._recorder.initializer(name, values.shape, values.numpy)
+
+    def _parts(self, names: tuple[str, ...], shape: Sequence[int]) -> list[Symbol | None]:
+        """Returns a packed matrix's values and scales. They are computed as they are written."""
+        *experts, outputs, inputs = shape
+        outputs, inputs = padded_shape(outputs, inputs, len(names))
+        parts = {
+            kind: self._recorder.initializer(
+                _part_name(names[0], kind),
+                part.shape(prod(experts) * outputs, inputs),
+                partial(lambda kind: self._pack(names)[kind], kind),
+                part.dtype,
+            )
+            for kind, part in self._layout(names[0]).parts.items()
+        }
+        return [parts["values"], parts.get("scales")]
+
+    def _pack_uncached(self, names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
+        try:
+            layout, arrays = self._layout(names[0]), [self._read(name).numpy() for name in names]
+            if arrays[0].ndim == 2:
+                return layout.pack(arrays)
+            experts = [layout.pack(own) for own in zip(*arrays, strict=True)]
+            return {name: np.concatenate([own[name] for own in experts]) for name in layout.parts}
+        except ValueError as error:
+            raise SpeccError(f"cannot pack {names[0]}: {error}; check the source") from error
 
 
-def lower_for_cpu(
-    model: ir.Model,
-    weights: str,
-    balances: Mapping[ir.Value, Balance],
-    head_outliers: Sequence[int],
-    is_draft_head: bool = False,
-    widened: Collection[ir.Value] = (),
-) -> None:
-    """The `widened` matrices stay in fp32, and must have no balance."""
-    graph = model.graph
-    # The embedding and the head have no balance, and lose too much in int4.
-    layout = LAYOUTS["int8" if weights == "int4" else weights]
-    in_layers = [value for name, value in graph.initializers.items() if name.startswith("layers.")]
-    layouts = dict.fromkeys(in_layers, LAYOUTS[weights])
-    layouts |= {weight: balanced(weights, balance) for weight, balance in balances.items()}
-    unrounded = tuple(f".{name}.weight" for name in UNROUNDED)
-    layouts |= {v: LAYOUTS["fp32"] for v in in_layers if str(v.name).endswith(unrounded)}
-    # The experts' three matrices share one layout.
-    downs = [n.inputs[4] for gate in widened for n in gate.consumers() if n.op_type == "Experts"]
-    layouts |= dict.fromkeys([*widened, *filter(None, downs)], LAYOUTS["fp32"])
-    input_scales = {weight: 1 / balance.gains.numpy() for weight, balance in balances.items()}
-    if head_outliers:
-        head, precise = split_head(graph, head_outliers)
-        layouts |= dict.fromkeys(precise, LAYOUTS["fp32"])
-        input_scales[head] = np.ones(_shape(head)[1], np.float32)
-        input_scales[head][head_outliers] = 0
-    matrices = _PackedMatrices(graph, defaultdict(lambda: layout, layouts), input_scales)
-    # The outermost patterns come first, since a sum or a gate absorbs the matmuls under it.
-    sums = (_fuse_experts, _lone_experts, _fuse_post_norm, _fuse_residual)
-    matmuls = (_fuse_gate, _fuse_activation, _fuse_sigmoid, _fuse_matmul)
-    for fuse in (*sums, *matmuls, _fuse_embedding, _lone_norm):
-        for node in list(graph):
-            if fused := fuse(node, matrices):
-                ir.convenience.replace_nodes_and_values(
-                    graph, node, [node], [fused], node.outputs, fused.outputs
-                )
-        passes.RemoveUnusedNodesPass()(model)
-    if not is_draft_head:  # A draft head picks those rows by itself.
-        _pick_scored_rows_early(graph)
-    require_runnable(graph, _RUNNABLE, "the CPU back end")
-    model.ir_version, model.opset_imports[""] = _IR_VERSION, _OPSET
+def _part_name(weight: str, part: str) -> str:
+    return f"{weight.removesuffix('.weight')}.{part}"
 
 
 def _pick_scored_rows_early(graph: ir.Graph) -> None:
@@ -101,237 +212,3 @@ def _pick_scored_rows_early(graph: ir.Graph) -> None:
                     node.replace_input_with(index, early.outputs[0])
         picking.outputs[0].replace_all_uses_with(tail[0].outputs[0])
         graph.remove(picking, safe=True)
-
-
-class _PackedMatrices:
-    """Makes the initializers of packed matrices, which are computed only as they are written."""
-
-    def __init__(
-        self,
-        graph: ir.Graph,
-        layouts: Mapping[ir.Value, Layout],
-        input_scales: Mapping[ir.Value, NDArray[np.float32]],
-    ) -> None:
-        self._graph = graph
-        self._layouts = layouts  # A gate's layout also serves its up matrix.
-        self._input_scales = input_scales
-        self._pack = lru_cache(maxsize=1)(self._pack_uncached)  # Parts are read in turn.
-
-    def node(
-        self,
-        op_type: str,
-        source: ir.Value | None,
-        halves: Sequence[ir.Value],
-        extras: Sequence[ir.Value | None] = (),
-        **attributes: str | float,
-    ) -> ir.Node:
-        *_, outputs, inputs = _shape(halves[0])
-        attributes |= {"layout": self._layouts[halves[0]].tag, "inputs": inputs, "outputs": outputs}
-        return ir.node(op_type, [source, *self.parts(halves), *extras], attributes, domain=DOMAIN)
-
-    def parts(self, halves: Sequence[ir.Value]) -> list[ir.Value | None]:
-        return [self._part(tuple(halves), part) for part in ("values", "scales")]
-
-    def bias(self, halves: Sequence[_Matmul]) -> ir.Value | None:
-        """Returns one matrix's bias, or a gate's bias followed by that of its up matrix."""
-        first, *others = (half.bias for half in halves)
-        if first is None or not others:
-            return first
-        parts = [bias.const_value.numpy() for bias in (first, *others) if bias and bias.const_value]
-        joined = ir.val(f"{first.name}es", const_value=ir.tensor(np.concatenate(parts)))
-        self._graph.register_initializer(joined)
-        return joined
-
-    def input_scales(self, weight: ir.Value) -> ir.Value | None:
-        if weight not in self._input_scales:
-            return None
-        name = f"{str(weight.name).removesuffix('.weight')}.input_scales"
-        scales = ir.val(name, const_value=ir.tensor(self._input_scales[weight]))
-        self._graph.register_initializer(scales)
-        return scales
-
-    def _part(self, halves: tuple[ir.Value, ...], part_name: str) -> ir.Value | None:
-        if (part := self._layouts[halves[0]].parts.get(part_name)) is None:
-            return None
-        name = f"{str(halves[0].name).removesuffix('.weight')}.{part_name}"
-        if name not in self._graph.initializers:  # A tied embedding is asked for twice.
-            *experts, outputs, inputs = _shape(halves[0])
-            outputs, inputs = padded_shape(outputs, inputs, len(halves))
-            shape = ir.Shape(part.shape(prod(experts) * outputs, inputs))
-            dtype = ir.DataType.from_numpy(np.dtype(part.dtype))
-            tensor = ir.LazyTensor(partial(self._read, halves, part_name), dtype, shape, name=name)
-            self._graph.register_initializer(ir.val(name, dtype, shape, const_value=tensor))
-        return self._graph.initializers[name]
-
-    def _read(self, halves: tuple[ir.Value, ...], part_name: str) -> ir.TensorProtocol:
-        return ir.Tensor(self._pack(halves)[part_name])
-
-    def _pack_uncached(self, halves: tuple[ir.Value, ...]) -> dict[str, NDArray[Any]]:
-        tensors = [half.const_value for half in halves if half.const_value is not None]
-        try:
-            layout, arrays = self._layouts[halves[0]], [*map(_in_memory, tensors)]
-            if arrays[0].ndim == 2:
-                return layout.pack(arrays)
-            experts = [layout.pack(own) for own in zip(*arrays, strict=True)]
-            return {name: np.concatenate([own[name] for own in experts]) for name in layout.parts}
-        except ValueError as error:
-            raise SpeccError(f"cannot pack {halves[0].name}: {error}; check the source") from error
-
-
-def _in_memory(tensor: ir.TensorProtocol) -> NDArray[Any]:
-    """Copies a tensor and unmaps its file, whose pages would add up to the whole model."""
-    if not isinstance(tensor, ir.ExternalTensor):
-        return tensor.numpy()
-    array = tensor.numpy().copy()
-    tensor.release()
-    return array
-
-
-def _fuse_experts(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    """Fuses residual + experts(norm(source), router_logits)."""
-    if node.op_type != "Add" or not (experts := _producer(node.inputs[1], "Experts")):
-        return None
-    return _packed_experts(experts, matrices, residual=node.inputs[0])
-
-
-def _lone_experts(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    return _packed_experts(node, matrices, residual=None) if node.op_type == "Experts" else None
-
-
-def _packed_experts(
-    experts: ir.Node, matrices: _PackedMatrices, residual: ir.Value | None
-) -> ir.Node | None:
-    normed, router_logits, gate, up, down = experts.inputs
-    if not ((norm := _producer(normed, "RMSNormalization")) and gate and up and down):
-        return None
-    source, norm_weight = norm.inputs
-    extras = [*matrices.parts([down]), router_logits, norm_weight, residual]
-    return matrices.node(
-        "PackedExperts",
-        source,
-        [gate, up],
-        [*extras, matrices.input_scales(gate)],
-        epsilon=norm.attributes.get_float("epsilon", 1e-5),
-        activation=_GATED[experts.attributes.get_string("activation", "silu")],
-        **{name: experts.attributes.get_int(name, 0) for name in ("chosen", "normalize")},
-    )
-
-
-def _fuse_post_norm(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    """Fuses residual + norm(source)."""
-    if node.op_type != "Add" or not (norm := _producer(node.inputs[1], "RMSNormalization")):
-        return None
-    attributes = {"epsilon": norm.attributes.get_float("epsilon", 1e-5)}
-    return ir.node("PostNorm", [*norm.inputs, node.inputs[0]], attributes, domain=DOMAIN)
-
-
-def _lone_norm(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    if node.op_type != "RMSNormalization" or not _is_over_rows(node):
-        return None
-    attributes = {"epsilon": node.attributes.get_float("epsilon", 1e-5)}
-    return ir.node("PostNorm", node.inputs, attributes, domain=DOMAIN)
-
-
-def _fuse_residual(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    """Fuses residual + matmul."""
-    if node.op_type == "Add" and (matmul := _matmul(node.inputs[1])):
-        return _linear(matrices, [matmul], residual=node.inputs[0])
-    return None
-
-
-def _fuse_gate(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    """Fuses activation(matmul) * matmul, if both have the same input."""
-    if node.op_type != "Mul" or not (activated := _activated(node.inputs[0])):
-        return None
-    (activation, gate), up = activated, _matmul(node.inputs[1])
-    if not up or gate.source is not up.source:
-        return None
-    return _linear(matrices, [gate, up], _GATED[activation])
-
-
-def _fuse_activation(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    activated = _activated(node.outputs[0])
-    return _linear(matrices, [activated[1]], activated[0]) if activated else None
-
-
-def _fuse_sigmoid(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    """Fuses sigmoid(matmul). It must run after SiLU is fused, which holds a sigmoid too."""
-    matmul = _matmul(node.inputs[0]) if node.op_type == "Sigmoid" else None
-    return _linear(matrices, [matmul], "sigmoid") if matmul else None
-
-
-def _fuse_matmul(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    matmul = _matmul(node.outputs[0])
-    return _linear(matrices, [matmul]) if matmul else None
-
-
-def _fuse_embedding(node: ir.Node, matrices: _PackedMatrices) -> ir.Node | None:
-    if node.op_type != "Gather" or node.attributes.get_int("axis", 0) != 0:
-        return None
-    table, ids = node.inputs
-    if table is None or not _is_matrix(table) or ids is None or ids.name != "input_ids":
-        return None
-    return matrices.node("Embedding", ids, [table])
-
-
-def _linear(
-    matrices: _PackedMatrices,
-    halves: Sequence[_Matmul],
-    activation: str = "none",
-    residual: ir.Value | None = None,
-) -> ir.Node:
-    source, norm_weight, norm_bias, epsilon = halves[0].source, None, None, 0.0
-    if (norm := _producer(source, "RMSNormalization")) and _is_over_rows(norm):
-        source, norm_weight = norm.inputs
-    elif (norm := _producer(source, "LayerNormalization")) and _is_over_rows(norm):
-        source, norm_weight, norm_bias = norm.inputs
-    if norm:
-        epsilon = norm.attributes.get_float("epsilon", 1e-5)
-    weights = [half.weight for half in halves]
-    bias, input_scales = matrices.bias(halves), matrices.input_scales(weights[0])
-    extras = [norm_weight, residual, norm_bias, bias, input_scales]
-    return matrices.node("Linear", source, weights, extras, epsilon=epsilon, activation=activation)
-
-
-def _is_over_rows(norm: ir.Node) -> bool:
-    return norm.attributes.get_int("axis", -1) == -1
-
-
-def _activated(value: ir.Value | None) -> tuple[str, _Matmul] | None:
-    if node := _producer(value, "Relu"):
-        name = "relu"
-    elif node := _producer(value, "Gelu"):
-        name = "gelu_tanh" if node.attributes.get_string("approximate") == "tanh" else "gelu"
-    elif (node := _producer(value, "Mul")) and (sigmoid := _producer(node.inputs[1], "Sigmoid")):
-        if sigmoid.inputs[0] is not node.inputs[0]:
-            return None
-        name = "silu"
-    else:
-        return None
-    matmul = _matmul(node.inputs[0])
-    return (name, matmul) if matmul else None
-
-
-def _matmul(value: ir.Value | None) -> _Matmul | None:
-    if not (node := _producer(value, "Gemm")):
-        return None
-    source, weight, *bias = node.inputs
-    transposes = [node.attributes.get_int(name, 0) for name in ("transA", "transB")]
-    factors = [node.attributes.get_float(name, 1.0) for name in ("alpha", "beta")]
-    if transposes == [0, 1] and factors == [1, 1] and weight and _is_matrix(weight):
-        return _Matmul(source, weight, *bias)
-    return None
-
-
-def _producer(value: ir.Value | None, op_type: str) -> ir.Node | None:
-    node = value.producer() if value is not None else None
-    return node if node is not None and node.op_type == op_type else None
-
-
-def _is_matrix(value: ir.Value) -> bool:
-    return value.const_value is not None and len(value.const_value.shape) == 2
-
-
-def _shape(value: ir.Value) -> tuple[int, ...]:
-    assert value.const_value is not None
-    return tuple(value.const_value.shape.numpy())

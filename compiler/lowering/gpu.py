@@ -7,20 +7,13 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from specc.compiler.graph.trace import DOMAIN, require_runnable
+from specc.compiler.graph.trace import DOMAIN
 from specc.compiler.sources.onnx.exported import read_tensor
 from specc.runtime.errors import SpeccError
 
 # Each is an IR version and an opset. They predate RMSNormalization, which TensorRT 10 may lack.
 _PLAIN, _QUANTISED = (9, 20), (10, 21)
 _NORMS = ("LayerNormalization", "RMSNormalization")
-_RUNNABLE = {
-    *(("", op_type) for op_type in ("Add", "Gather", "Gelu", "Gemm", "Mul", "Relu", "Sigmoid")),
-    *(("", op_type) for op_type in ("Cast", "Concat", "Constant", "Split")),
-    *(("", op_type) for op_type in _NORMS),
-    *((DOMAIN, op_type) for op_type in ("Experts", "HeadNorms", "Softcap", "TreeAttention")),
-    *((DOMAIN, op_type) for op_type in ("CausalConv", "DeltaRule", "SharedAttention")),
-}
 TORCH_TYPES = {
     ir.DataType.FLOAT: torch.float32,
     ir.DataType.FLOAT16: torch.float16,
@@ -36,7 +29,6 @@ def lower_for_gpu(
 ) -> None:
     """The inputs and outputs that are named in `wide` stay in fp32."""
     graph = model.graph
-    require_runnable(graph, _RUNNABLE, "the GPU back ends")
     if quantise:
         quantise(graph)
     _narrow(graph, dtype)

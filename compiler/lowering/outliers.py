@@ -4,14 +4,9 @@ Some of GPT-2's are 500 times the typical one. Each multiplies its weights' roun
 leaves the inputs that share its scale no precision at all.
 """
 
-from collections.abc import Sequence
-
-import numpy as np
-import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from specc.compiler.graph.head import find_head
 from specc.compiler.lowering.packing import GROUP
 
 # This is the relative rounding error when two int8 values are multiplied.
@@ -32,26 +27,3 @@ def find_outliers(inputs: Tensor, weight: Tensor, layers_type: str) -> list[int]
     if total > _TOLERATED_DIVERGENCE[layers_type] and worst.values.sum() > total / 2:
         return sorted(worst.indices.tolist())
     return []
-
-
-def split_head(graph: ir.Graph, outliers: Sequence[int]) -> tuple[ir.Value, list[ir.Value]]:
-    """Adds a separate matmul of the outliers to the logits, and leaves the head's own as it is.
-
-    Returns the head's weight, whose outlying inputs the caller must zero, and the new matrices.
-    """
-    logits, head, weight, stored = find_head(graph)
-    whole = stored.numpy()
-    picker = np.zeros((len(outliers), whole.shape[1]), np.float32)
-    picker[range(len(outliers)), outliers] = 1
-    matrices = [
-        ir.val("outlier_picker.weight", const_value=ir.tensor(picker)),
-        ir.val("outlier_head.weight", const_value=ir.tensor(whole[:, outliers])),
-    ]
-    tape = ir.tape.Tape(graph)
-    own = head.inputs[0]
-    for matrix in matrices:
-        graph.register_initializer(matrix)
-        own = tape.op("Gemm", [own, matrix], {"transB": 1})
-    total = tape.op("Add", [own, tape.op("Gemm", head.inputs, head.attributes)])
-    ir.convenience.replace_nodes_and_values(graph, head, [head], [], [logits], [total])
-    return weight, matrices

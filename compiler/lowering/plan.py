@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from specc.compiler.graph.partition import Share
 from specc.compiler.lowering import precision
-from specc.compiler.sources.base import Source
+from specc.compiler.sources.base import ReadWeight, Source
 from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.runtime.bundle.contract import Contract, as_draft_head
 from specc.runtime.bundle.manifest import ModelEntry
@@ -17,6 +18,15 @@ class Planned(NamedTuple):
     share: Share
     entry: ModelEntry  # It lists no tensors yet.
     named: frozenset[str]  # The user chose the types with these keys, so no cure changes them.
+
+    def open_weights(self) -> ReadWeight:
+        """Reads the weights of this share, by their names in it."""
+        source, tokens = self.source, [*self.entry.head_tokens]
+        read = partial(self.share.read, source.open_weights())
+        if not tokens or (isinstance(source, HeadSource) and source.head_tokens):
+            return read
+        whole = "embedding.weight" if source.architecture.tied_embeddings else "head.weight"
+        return lambda name: read(whole)[tokens] if name == "head.weight" else read(name)
 
     def retyped(self, types: Mapping[str, str]) -> "Planned":
         contract = _contract(self.source, self.share, types, self.entry.head_tokens)

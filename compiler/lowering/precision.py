@@ -1,20 +1,23 @@
 """Chooses a model's number types from those of its back end, and lowers its graph to them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from specc.compiler.lowering.cpu import lower_for_cpu
+from specc.compiler.graph.trace import OnnxOperators
+from specc.compiler.lowering.calibration import Calibration
+from specc.compiler.lowering.cpu import CpuOperators
 from specc.compiler.lowering.gpu import lower_for_gpu
-from specc.compiler.lowering.packing import Balance
 from specc.compiler.lowering.qdq import quantise_layers
+from specc.compiler.sources.base import ReadWeight
 from specc.models.architecture import Architecture
 from specc.models.decoder import parameter_count
 from specc.runtime.bundle.contract import FEATURES, StateSpec
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import CAPABILITIES
+from specc.runtime.engines.torch.weights import empty_decoder
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import PAGE_SIZE
 
@@ -66,27 +69,24 @@ def without_fp16(types: Mapping[str, str], named: Collection[str]) -> Mapping[st
 
 
 def lower(
-    model: ir.Model,
     backend: str,
     entry: ModelEntry,
-    balances: Mapping[ir.Value, Balance],
-    peaks: Mapping[ir.Value, float],
-    head_outliers: Sequence[int],
-    widened: Collection[ir.Value] = (),
-) -> None:
-    weights = entry.types["weights"]
+    read: ReadWeight,
+    calibration: Calibration,
+    widened: Collection[str] = (),
+) -> ir.Model:
+    """Returns an entry's graph for a back end. On the CPU, the `widened` matrices stay in fp32."""
+    decoder, weights = empty_decoder(entry), entry.types["weights"]
     if backend == "onnxruntime":
-        lower_for_cpu(model, weights, balances, head_outliers, bool(entry.draft_head), widened)
+        model = CpuOperators(decoder, entry, read, calibration, widened).trace()
     else:
+        model = OnnxOperators(decoder, entry.contract, read).trace()
         dtype, wide = _FLOATS[entry.types["activations"]], entry.contract.of_kind(FEATURES)
-        quantise = partial(
-            quantise_layers, kind=weights, floats=dtype, balances=balances, peaks=peaks
-        )
+        quantise = partial(quantise_layers, kind=weights, floats=dtype, calibration=calibration)
         lower_for_gpu(model, dtype, wide, None if weights in _FLOATS else quantise)
     for value in (*model.graph.inputs, *model.graph.outputs):
         if isinstance(state := entry.contract.tensors.get(str(value.name)), StateSpec):
-            # The type is replaced, not changed, since clones of one trace share it.
             value.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(state.dtype)))
             fixed = {} if backend == "onnxruntime" else {"page_size": PAGE_SIZE}
             value.shape = ir.Shape([fixed.get(str(size), size) for size in state.shape])
-    model.metadata_props.clear()
+    return model

@@ -3,7 +3,7 @@
 int4 rounds only the weights. fp8 rounds a matmul's input too, or TensorRT would widen the weights.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
@@ -11,6 +11,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from specc.compiler.lowering.calibration import Calibration
 from specc.compiler.lowering.gpu import TORCH_TYPES
 from specc.compiler.lowering.packing import Balance, int4_levels, int4_scales
 from specc.compiler.sources.onnx.exported import read_tensor
@@ -22,28 +23,25 @@ _LEAST_SCALE = 2.0**-14  # TensorRT refuses a scale of 0, so this is fp16's leas
 
 
 def quantise_layers(
-    graph: ir.Graph,
-    kind: str,
-    floats: ir.DataType,
-    balances: Mapping[ir.Value, Balance],
-    peaks: Mapping[ir.Value, float],
+    graph: ir.Graph, kind: str, floats: ir.DataType, calibration: Calibration
 ) -> None:
     """A matrix stays in `floats` if int4's blocks do not divide it, or fp8 has no peak for it."""
     for node in [node for node in graph if node.op_type == "Gemm"]:
         source, weight, bias = (*node.inputs, None)[:3]
         assert source is not None and weight is not None and weight.const_value is not None
         builder, inputs = _Builder(graph, weight, floats), weight.const_value.shape.numpy()[1]
-        if kind == "int4" and str(weight.name).startswith("layers.") and inputs % INT4_BLOCK == 0:
-            result = builder.int4(source, balances.get(weight))
-        elif kind == "fp8" and weight in peaks:
-            result = builder.fp8(source, peaks[weight])
+        name = str(weight.name)
+        if kind == "int4" and name.startswith("layers.") and inputs % INT4_BLOCK == 0:
+            result = builder.int4(source, calibration.balances.get(name))
+        elif kind == "fp8" and name in calibration.peaks:
+            result = builder.fp8(source, calibration.peaks[name])
         else:
             continue
         result = result if bias is None else builder.op("Add", [result, bias])
         ir.convenience.replace_nodes_and_values(
             graph, node, [node], builder.nodes, node.outputs, [result]
         )
-        del graph.initializers[str(weight.name)]
+        del graph.initializers[name]
         node.replace_input_with(1, None)
 
 

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from specc.compiler.graph.draft_vocabulary import cut_head
-from specc.compiler.graph.trace import graph_of
 from specc.compiler.lowering import precision
 from specc.compiler.lowering.calibration import Calibration
 from specc.compiler.lowering.plan import Planned
@@ -31,20 +29,14 @@ class BundleWriter:
         """The matrices that are named in `widened` stay in fp32."""
         source, share, entry, _ = planned
         head = source if isinstance(source, HeadSource) else None
-        model, weights = graph_of(source), self._folder / entry.weights
-        matrices = model.graph.initializers
-        balances = {
-            matrices[name]: balance
-            for name, balance in calibration.balances.items()
-            if name not in widened
-        }
-        peaks = {matrices[name]: peak for name, peak in calibration.peaks.items()}
-        wide = [matrices[name] for name in widened]  # The cut will rename them.
-        share.cut(model, entry.contract)
-        if entry.head_tokens and not (head and head.head_tokens):
-            cut_head(model, entry.head_tokens)
-        outliers = calibration.head_outliers if share.has_head else ()
-        precision.lower(model, self.backend, entry, balances, peaks, outliers, wide)
+        own = Calibration(
+            share.renamed(calibration.balances),
+            calibration.head_outliers,
+            share.renamed(calibration.peaks),
+        )
+        wide = share.renamed(dict.fromkeys(widened))
+        model = precision.lower(self.backend, entry, planned.open_weights(), own, wide)
+        weights = self._folder / entry.weights
         weights.parent.mkdir(parents=True, exist_ok=True)
         weights.unlink(missing_ok=True)  # An earlier attempt's file would count as used space.
         tensors = write_weights(model, weights, weights.parent.name)

@@ -167,7 +167,7 @@ def point_outside(path):
         (lambda p: Path(f"{p}.data").unlink(), "model.onnx.data is missing"),
         (lambda p: Path(f"{p}.data").write_bytes(b"\0"), "model.onnx.data is truncated"),
         (point_outside, "outside its folder"),
-        (add_tanh, "cannot run the Tanh node"),
+        (add_tanh, "wrote 0 Tanh nodes .* but its graph has 1"),
     ],
 )
 def test_a_bad_onnx_file_is_refused(exported, tmp_path, spoil, message):

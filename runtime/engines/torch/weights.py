@@ -17,6 +17,20 @@ from specc.runtime.engines.offload import DiskStream
 from specc.runtime.engines.torch.offload import PinnedStream
 
 
+def empty_decoder(model: ModelEntry) -> Decoder:
+    """Returns the decoder or draft head that an entry describes. Its weights have no values."""
+    architecture = model.architecture
+    with torch.device("meta"):
+        decoder = (
+            make_head(architecture, model.draft_head)
+            if model.draft_head
+            else Decoder(architecture, LOGITS in model.contract.outputs, model.feature_layers)
+        )
+        if model.head_tokens:
+            decoder.head = nn.Linear(architecture.hidden_size, len(model.head_tokens), bias=False)
+    return decoder
+
+
 def load_decoder(
     bundle: Bundle, model: ModelEntry, device: torch.device, streamed: Sequence[int] = ()
 ) -> Decoder:
@@ -35,15 +49,7 @@ def load_decoder(
         name: contents[name].view(getattr(torch, tensor.dtype)).view(*tensor.shape)
         for name, tensor in model.tensors.items()
     }
-    architecture = model.architecture
-    with torch.device("meta"):
-        decoder = (
-            make_head(architecture, model.draft_head)
-            if model.draft_head
-            else Decoder(architecture, LOGITS in model.contract.outputs, model.feature_layers)
-        )
-        if model.head_tokens:
-            decoder.head = nn.Linear(architecture.hidden_size, len(model.head_tokens), bias=False)
+    decoder = empty_decoder(model)
     is_stage = bool(model.contract.of_kind(HIDDEN))  # A stage lacks the embedding or the head.
     decoder.requires_grad_(False).load_state_dict(weights, assign=True, strict=not is_stage)
     if stream:
