@@ -21,6 +21,8 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 # It matches an object, or an array of objects or strings. "[INST] Hi" is a prompt.
 _JSON_START = re.compile(r"""\s*(\{\s*"|\[\s*\{\s*"|\[\s*"(?=.*"\s*\]\s*\Z))""", re.DOTALL)
+# A file that was copied from a chat or a README may still have its Markdown code fence.
+_FENCED = re.compile(r"\s*```\w*(?=[\r\n])(.*[\r\n])```\s*", re.DOTALL)
 
 
 def read_text(path: Path) -> str:
@@ -50,7 +52,8 @@ def standard_input() -> Iterator[TextIO]:
 
 
 def read_prompts(path: Path) -> list[PromptLine]:
-    rows = _rows(path, read_text(path))
+    text = read_text(path)
+    rows = _rows(path, fenced[1] if (fenced := _FENCED.fullmatch(text)) else text)
     lines = [read_row(row, f"{path}, {place}: ") for place, row in rows]
     if not lines:
         raise SpeccError(f"{path} holds no prompts; write one on each line")

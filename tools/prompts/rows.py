@@ -112,7 +112,7 @@ def _message(message: Any) -> dict[str, Any]:
         case {"role": str(), "content": list(parts)}:
             return _message(message | {"content": "\n".join(map(_text_part, parts))})
         case {"role": str(role), "content": str()} | {"role": str(role), "tool_calls": [_, *_]}:
-            return {**message, "role": role.strip().lower()}
+            return {**message, "role": role.strip().rstrip(".:").lower()}
     raise SpeccError("each message needs a role and a content, which are strings")
 
 

@@ -102,8 +102,11 @@ def test_a_table_survives_any_way_of_saving(
         ("p.txt", json.dumps(["Hello, you", 'Say "hi"'])),
         ("p", json.dumps([{"prompt": "Hello, you"}, {"prompt": 'Say "hi"'}], indent=1)),
         ("p.json", '{\n "prompt": "Hello, you"\n}\n{\n "prompt": "Say \\"hi\\""\n}'),
+        ("p.csv", '```csv\nprompt,id\n"Hello, you",1\n"Say ""hi""",2\n```\n'),
+        ("p.jsonl", '```json\r\n"Hello, you"\r\n"Say \\"hi\\""\r\n```'),
+        ("p.txt", '```\nHello, you\nSay "hi"\n```\n'),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_each_form_gives_the_same_prompts(tmp_path, name, text):
     assert [line.prompt for line in read(tmp_path, name, text)] == ["Hello, you", 'Say "hi"']
@@ -141,6 +144,7 @@ def test_a_whole_number_may_be_written_as_a_float(tmp_path):
         ({"turns": ["a", "b"]}, "Be"),
         ({"messages": [USER]}, "Be"),
         ({"messages": [USER | {"role": " User"}]}, "Be"),
+        ({"messages": [USER | {"role": "User:"}]}, "Be"),
         ({"messages": [USER], "system": [{"type": "text", "text": "Be"}]}, "Be"),
         ({"conversations": [{"from": "human", "value": "a"}]}, "Be"),
         ({"custom_id": "r", "body": {"messages": [USER]}}, "Be"),
