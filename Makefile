@@ -12,7 +12,7 @@ OPENVINO_CORE := openvino==2026.4.1 openvino-tokenizers==2026.4.1.0
 # The packages under their installed names, for the linters and the GPU targets.
 LINKS := $(PACKAGES:%=build/links/specc/%)
 
-.PHONY: install demo triton triton-demo bench bench-serving compare soak test pytest test-gpu bench-gpu prove-gpu lint format
+.PHONY: install demo triton triton-demo bench bench-serving compare soak test test-quick pytest test-gpu bench-gpu prove-gpu lint format
 
 install: $(INSTALLED)
 
@@ -74,11 +74,24 @@ compare: $(INSTALLED)
 		$(BIN)/python -m specc.tools.compare --openvino $(OPENVINO) $(ARGS)
 
 # The tests start many processes, which must be able to keep their bytecode.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+
 test: triton
 	@$(MAKE) --no-print-directory --jobs 2 lint pytest
 
 pytest: triton
-	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-skips
+	$(PYTEST) --no-skips
+
+# These touch every layer, and download nothing.
+QUICK := compiler/lowering compiler/test_compile.py models/test_families.py \
+	plugins_cpu/test_library.py released \
+	runtime/bundle/test_contract.py runtime/engines/cpu runtime/engines/cuda runtime/execution \
+	runtime/scheduling/test_scheduler.py runtime/speculation/test_exactness.py \
+	runtime/speculation/test_tree.py runtime/store runtime/test_client.py runtime/test_generate.py \
+	runtime/text/test_text.py tools/cli/test_chat.py tools/prompts tools/serving/test_privacy.py
+
+test-quick: $(INSTALLED)
+	$(PYTEST) $(QUICK:%=tests/%)
 
 soak: $(INSTALLED)
 	SPECC_SOAK_REQUESTS=20000 $(BIN)/pytest --quiet -s tests/runtime/scheduling/test_failures.py -k soak
