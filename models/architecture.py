@@ -72,6 +72,11 @@ class Architecture:
     def rotary_width(self) -> int:
         return self.attention.head_size if self.rotary_size is None else self.rotary_size
 
+    @property
+    def head_weight(self) -> str:
+        """The name of the weight that gives the logits."""
+        return "embedding.weight" if self.tied_embeddings else "head.weight"
+
     @cached_property
     def attentions(self) -> tuple[AttentionSpec, ...]:
         """Each layer's attention. The config's stands in for a recurrent layer."""

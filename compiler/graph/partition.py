@@ -66,8 +66,12 @@ class Share:
         """Gives weights of the whole model the names that they have in this share."""
         return {_shifted(name, -self.layers.start): value for name, value in by_weight.items()}
 
+    def whole_name(self, name: str) -> str:
+        """Returns the name that a weight of this share has in the whole model."""
+        return _shifted(name, self.layers.start)
+
     def read(self, read_whole: ReadWeight, name: str) -> Tensor:
-        weight = read_whole(_shifted(name, self.layers.start))
+        weight = read_whole(self.whole_name(name))
         if self.shards == 1 or not (cut := sharded_axis(name, self.whole)):
             return weight
         axis, borders = cut

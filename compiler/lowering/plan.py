@@ -25,7 +25,7 @@ class Planned(NamedTuple):
         read = partial(self.share.read, source.open_weights())
         if not tokens or (isinstance(source, HeadSource) and source.head_tokens):
             return read
-        whole = "embedding.weight" if source.architecture.tied_embeddings else "head.weight"
+        whole = source.architecture.head_weight
         return lambda name: read(whole)[tokens] if name == "head.weight" else read(name)
 
     def retyped(self, types: Mapping[str, str]) -> "Planned":

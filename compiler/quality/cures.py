@@ -180,7 +180,7 @@ class _Model:
 
     def _write(self, recipe: _Recipe) -> list[Planned]:
         self._written, found = recipe, recipe.reference.calibration
-        if diagnosis.head_name(recipe.source) in recipe.widened:
+        if recipe.source.architecture.head_weight in recipe.widened:
             found = Calibration(found.balances)  # A head in fp32 needs no care for outliers.
         ranks = [rank._replace(source=recipe.source).retyped(recipe.types) for rank in self._ranks]
         return [

@@ -27,10 +27,6 @@ def cache_divergence(source: Source, reference: Reference) -> float:
     return inf if found.kl_divergence is None else found.kl_divergence
 
 
-def head_name(source: Source) -> str:
-    return "embedding.weight" if source.architecture.tied_embeddings else "head.weight"
-
-
 def matmul_errors(source: Source, tokens: list[int], calibration: Calibration) -> dict[str, float]:
     """Returns the relative error that int8 causes in each matmul. A gate's includes its up's."""
     model, errors = LayerwiseModel(source.architecture, source.open_weights()), dict[str, float]()
@@ -60,7 +56,7 @@ def matmul_errors(source: Source, tokens: list[int], calibration: Calibration) -
     found = _rounded(inputs - precise) @ _rounded(head).T + precise @ head.T
     # What all of a row's logits have in common does not reach the softmax.
     centred = [logits - logits.mean(1, keepdim=True) for logits in (exact, found)]
-    return errors | {head_name(source): _relative_error(*centred)}
+    return errors | {source.architecture.head_weight: _relative_error(*centred)}
 
 
 def _rounded(rows: Tensor) -> Tensor:

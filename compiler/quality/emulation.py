@@ -42,11 +42,7 @@ class _StoredWeights:
         self._places: dict[str, list[tuple[Planned, str]]] = {}
         for rank in ranks:
             for own in rank.entry.tensors:
-                name = own
-                if own.startswith("layers."):
-                    _, layer, rest = own.split(".", 2)
-                    name = f"layers.{rank.share.layers[int(layer)]}.{rest}"
-                self._places.setdefault(name, []).append((rank, own))
+                self._places.setdefault(rank.share.whole_name(own), []).append((rank, own))
 
     def read(self, name: str) -> Tensor:
         if name not in self._places:
