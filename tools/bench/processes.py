@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specc.runtime import SpeccError
+from specc.runtime.bundle.manifest import Manifest
+from specc.runtime.store.recipe import is_source
 
 SPECC = Path(sys.executable).with_name("specc")
 LOOPBACK = "127.0.0.1"
@@ -76,6 +78,8 @@ def start_server(
 
 
 def openai_server(bundle: Path, *flags: object) -> AbstractContextManager[Server]:
+    if not is_source(bundle):
+        Manifest.read(bundle)  # A wrong folder is refused here, and not by a server that dies.
     return start_server(lambda port: [SPECC, "serve", bundle, "--port", port, *flags])
 
 

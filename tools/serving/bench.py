@@ -16,9 +16,7 @@ from urllib.error import HTTPError
 import click
 
 from specc.runtime import Result, load
-from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.options import ServerOptions
-from specc.runtime.store.recipe import is_source
 from specc.runtime.system import peak_memory, resident_memory
 from specc.tools.bench.decoding import decode_totals, ratio, same_tokens
 from specc.tools.bench.processes import Server, fetch, openai_server, triton_server
@@ -97,8 +95,6 @@ def servers(bundle: Path, triton_python: Path, count: int) -> None:
 @flag("--history", "Make the first turn at least this many tokens long.", default=1000)
 def second_turn(bundle: Path, history: int) -> None:
     """Time the first token of a chat's second answer in `specc serve`, with no key and no cache."""
-    if not is_source(bundle):
-        Manifest.read(bundle)  # A wrong folder is refused here, and not by a server that dies.
     with openai_server(bundle) as server:
 
         def ask(chat: list[Any], **fields: Any) -> Any:
