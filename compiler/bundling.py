@@ -28,8 +28,8 @@ from specc.compiler.sources.text.text_assets import (
     require_same_tokens,
 )
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.backends import open_backend, require_operators
-from specc.runtime.engines.cuda.requirements import require_driver
+from specc.runtime.engines.backends import open_backend, require_sizes
+from specc.runtime.engines.cuda.requirements import has_gpu, require_driver
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.engines.memory import Needs, parse_budget
 from specc.runtime.errors import SpeccError
@@ -52,6 +52,7 @@ def compile_bundle(
     draft_weights: str | None = None,
     draft_vocab: int | None = None,
     kv: str | None = None,
+    exact: bool = False,
     tokenizer: str | None = None,
     revision: str | None = None,
     adapter: str | None = None,
@@ -61,7 +62,9 @@ def compile_bundle(
     tensor_parallel: int = 1,
     announce: Announce = lambda message: None,
 ) -> None:
-    precision.require_types(backend, weights, draft_weights, kv)
+    precision.require_types(backend, weights, draft_weights, kv, exact)
+    if tensor_parallel > 1 and backend == "torch" and weights in precision.INTEGERS:
+        raise SpeccError(f"--tensor-parallel takes no {weights} weights; use --stages")
     if no_draft and drafts:
         raise SpeccError("give --draft or --no-draft, but not both")
     builds_plans = backend == "tensorrt" and stages == 1  # Otherwise each rank builds its own.
@@ -72,19 +75,22 @@ def compile_bundle(
     with staged_bundle(output) as folder:
         target = open_source(source, announce, revision, adapter)
         # These need only the config, so they come before anything that downloads weights.
-        require_operators(backend, target.name, stated(target))
+        require_sizes(backend, target.name, stated(target), exact or weights in precision.INTEGERS)
         ranks = len(divide(target.name, stated(target), backend, stages, tensor_parallel))
         with blaming_the_drafter():
             drafters = [open_drafter(name, target, announce) for name in drafts]
             for drafter in drafters:
-                require_operators(backend, drafter.name, stated(drafter))
+                is_exact = exact or draft_weights in precision.INTEGERS
+                require_sizes(backend, drafter.name, stated(drafter), is_exact)
         for drafter in drafters:
             if ranks > 1 and isinstance(drafter, HeadSource) and drafter.design.kind == "assistant":
                 raise SpeccError(
                     f"{drafter.name} reads the target's KV cache; it takes no --stages"
                 )
-        if builds_plans:
+        if builds_plans and device is not None:
             require_driver()
+        elif builds_plans and not (builds_plans := has_gpu()):
+            announce("There is no GPU here, so the first load will build the TensorRT plans")
         for each in (target, *drafters):
             require_unedited(each)
         own = [] if no_draft else own_drafters(target)
@@ -109,7 +115,9 @@ def compile_bundle(
         with blaming_the_drafter():
             for drafter in drafters:
                 drafter.open_weights()
-        plan = plan_models(backend, target, drafters, weights, draft_weights, shares, heads, kv)
+        plan = plan_models(
+            backend, target, drafters, weights, draft_weights, shares, heads, kv, exact
+        )
         if builds_plans:
             _require_gpu(plan, device, streaming=memory_budget is not None)
         write_bundle(folder, backend, plan, text, announce)

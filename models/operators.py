@@ -6,6 +6,7 @@ docs/cpu-operators.md defines them. Another implementation subclasses `Operators
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -79,9 +80,10 @@ class Experts(nn.Module):
         shares, chosen = router_logits.float().softmax(1).topk(spec.chosen)  # [T, k]
         if spec.normalize:
             shares /= shares.sum(1, keepdim=True)
+        matrices = [part.weight for part in (self.gate, self.up, self.down)]
         for expert in sorted({*chosen.flatten().tolist()}):
             rows, ranks = torch.where(chosen == expert)
-            gate, up, down = (part.weight[expert] for part in (self.gate, self.up, self.down))
+            gate, up, down = (matrix[expert] for matrix in matrices)
             inner = ACTIVATIONS[spec.activation](normed[rows] @ gate.T) * (normed[rows] @ up.T)
             output[rows] += inner @ down.T * shares[rows, ranks, None].to(output.dtype)
         return output
@@ -96,15 +98,15 @@ class Operators:
     def __init__(self, tensors: Tensors | None = None) -> None:
         self.tensors = dict(tensors or {})  # These are the pass's inputs and states.
 
-    def embedding(self, ids: Tensor, table: nn.Embedding) -> Tensor:
+    def embedding(self, ids: Tensor, table: Any) -> Tensor:
         return functional.embedding(ids, table.weight)
 
     def linear(
         self,
         rows: Rows,
-        matrix: nn.Linear | nn.Embedding,
+        matrix: Any,
         activation: str = "none",
-        gate: nn.Linear | None = None,
+        gate: Any = None,
         residual: Tensor | None = None,
     ) -> Tensor:
         """Returns residual + activation(matrix(rows)).

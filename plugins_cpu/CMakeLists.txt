@@ -56,3 +56,12 @@ set_target_properties(specc_cpu specc_kernels PROPERTIES
   CXX_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
 
 install(FILES $<TARGET_FILE:specc_cpu> DESTINATION specc/plugins_cpu)
+
+set(SPECC_CUDA "" CACHE STRING "The GPU back ends whose libraries the wheel holds: torch, tensorrt or both")
+if(SPECC_CUDA)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  string(REPLACE "," ";" backends "${SPECC_CUDA}")
+  add_custom_target(specc_cuda ALL COMMAND Python::Interpreter
+    ${PROJECT_SOURCE_DIR}/../plugins_cuda/compiling.py ${PROJECT_BINARY_DIR}/cuda ${backends})
+  install(DIRECTORY ${PROJECT_BINARY_DIR}/cuda/ DESTINATION specc/plugins_cuda PATTERN *.log EXCLUDE)
+endif()

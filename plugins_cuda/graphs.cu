@@ -1,7 +1,7 @@
 // CUDA graphs, for the TensorRT engine: pycuda has no interface to them.
 #include <cuda_runtime.h>
 
-#include "kernels/api.h"
+#include "api.h"
 
 namespace {
 

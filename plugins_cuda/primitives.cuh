@@ -7,8 +7,11 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <cstring>
 
 #define SPECC_UNROLL _Pragma("unroll")
+#define SPECC_UNROLL_BY_4 _Pragma("unroll 4")
+#define SPECC_NO_UNROLL _Pragma("unroll 1")
 
 namespace specc {
 
@@ -19,24 +22,44 @@ namespace specc {
                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])             \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
+template <class To, class From>
+__device__ To same_bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
 // A uint32_t holds two 16-bit numbers, the first in its low half.
 struct Fp16 {
+  static constexpr int kFractionBits = 10;
   static __device__ uint32_t pack(float first, float second) {
     const __half2_raw pair = __floats2half2_rn(first, second);
     return pair.x | uint32_t{pair.y} << 16;
   }
   static __device__ float widen(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+  // Returns (pair - offset) * scale, for both halves.
+  static __device__ uint32_t rescale(uint32_t pair, uint32_t offset, uint32_t scale) {
+    return same_bits<uint32_t>(
+        __hmul2_rn(__hsub2_rn(same_bits<__half2>(pair), same_bits<__half2>(offset)),
+                   same_bits<__half2>(scale)));
+  }
   static __device__ void multiply(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     SPECC_TILE_PRODUCT("f16");
   }
 };
 
 struct Bf16 {
+  static constexpr int kFractionBits = 7;
   static __device__ uint32_t pack(float first, float second) {
     const __nv_bfloat162_raw pair = __floats2bfloat162_rn(first, second);
     return pair.x | uint32_t{pair.y} << 16;
   }
   static __device__ float widen(uint16_t bits) { return __uint_as_float(uint32_t{bits} << 16); }
+  static __device__ uint32_t rescale(uint32_t pair, uint32_t offset, uint32_t scale) {
+    using Pair = __nv_bfloat162;
+    return same_bits<uint32_t>(__hmul2_rn(
+        __hsub2_rn(same_bits<Pair>(pair), same_bits<Pair>(offset)), same_bits<Pair>(scale)));
+  }
   static __device__ void multiply(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     SPECC_TILE_PRODUCT("bf16");
   }
@@ -71,8 +94,15 @@ __device__ inline void load_matrices_transposed(uint32_t (&m)[4], const uint4* r
 
 // Starts a copy from global to shared memory. Unless `wanted`, it reads nothing and writes zeros.
 __device__ inline void start_copy(uint4* to, const uint4* from, bool wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(wanted ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+               "l"(from), "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+// The same for the first `bytes` of one word. The rest of the word becomes zeros.
+__device__ inline void start_word_copy(uint32_t* to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(bytes)
                : "memory");
 }
 
@@ -108,6 +138,13 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   cudaGetDevice(&device);  // A failure shows at the launch.
   cudaDeviceGetAttribute(&value, attribute, device);
   return value;
+}
+
+// Returns null, or an error message.
+inline const char* copy_on_device(void* to, const void* from, size_t bytes, void* stream) {
+  const cudaError_t status =
+      cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, static_cast<cudaStream_t>(stream));
+  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }
 
 inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }

@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import sys
+import tempfile
 import threading
 import time
 import weakref
@@ -37,6 +38,14 @@ _MACOS_OPEN_MAX = 10_240
 def cache_folder() -> Path:
     chosen = os.environ.get("SPECC_CACHE")
     return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("specc", False)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Makes the folder if need be. A reader sees the old file or the whole new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        (Path(scratch) / path.name).write_bytes(content)
+        (Path(scratch) / path.name).replace(path)
 
 
 def child_environment() -> dict[str, str]:

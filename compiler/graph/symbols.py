@@ -26,7 +26,8 @@ class Recorder:
         self.graph = graph
         self.names = {w: name for name, w in (*module.named_parameters(), *module.named_buffers())}
         for weight, name in self.names.items():
-            self.initializer(name, weight.shape, partial(lambda name: read(name).numpy(), name))
+            dtype = np.float32 if weight.is_floating_point() else np.int32
+            self.initializer(name, weight.shape, partial(lambda n: read(n).numpy(), name), dtype)
 
     def initializer(
         self, name: str, shape: Sequence[int], read: Callable[[], Any], dtype: Any = np.float32

@@ -10,8 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# A panel has 16 outputs, and a block 32 inputs. In int8, a group of 64 inputs shares a scale.
-PANEL, BLOCK, GROUP = 16, 32, 64
+from specc.models.quantised import BLOCK
+
+# A panel has 16 outputs. In int8, a group of 64 inputs shares a scale.
+PANEL, GROUP = 16, 64
 _PANELS_PER_TASK = 4
 
 # With activations within 136, half a block's dot product fits in 16 bits. Rounding adds up to 2.
@@ -104,19 +106,22 @@ def _pack_int8(panels: Tensor, balance: Balance | None = None) -> list[Tensor]:
 def _pack_int4(panels: Tensor, balance: Balance | None = None) -> list[Tensor]:
     gains, importance = _padded(balance, panels.shape[2])
     blocks = (panels * gains).view(len(panels), PANEL, -1, BLOCK)
-    importance = importance.view(-1, BLOCK)
-    # A scale has a sign, so that the block's extreme weight gets the longer side of -8..7.
-    extreme = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
-    scales = int4_scales(blocks, extreme, importance)
-    if balance is None:
-        scales = _with_exact_scales(blocks, extreme, scales)
-    scales = _finite(scales.half())
+    scales = _finite(int4_block_scales(blocks, importance if balance else None).half())
     nibbles = int4_levels(blocks, scales.float()).add_(8).to(torch.uint8)
     values = nibbles[..., : BLOCK // 2] | nibbles[..., BLOCK // 2 :] << 4
     return [_by_quads(values), scales.squeeze(-1).transpose(1, 2)]
 
 
-def int4_scales(blocks: Tensor, extreme: Tensor, importance: Tensor) -> Tensor:
+def int4_block_scales(blocks: Tensor, importance: Tensor | None) -> Tensor:
+    """Without an importance for each input, weights that fit 16 levels already keep them."""
+    # A scale has a sign, so that the block's extreme weight gets the longer side of -8..7.
+    extreme = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
+    if importance is None:
+        return _with_exact_scales(blocks, extreme, _fitted_scales(blocks, extreme, torch.ones(())))
+    return _fitted_scales(blocks, extreme, importance.view(-1, BLOCK))
+
+
+def _fitted_scales(blocks: Tensor, extreme: Tensor, importance: Tensor) -> Tensor:
     """Tries a few scales that put `extreme` near the level -8, and returns each block's best."""
     scales, most_explained = torch.zeros_like(extreme), torch.zeros_like(extreme)
     for extreme_level in _INT4_EXTREME_LEVELS:

@@ -11,6 +11,7 @@ from specc.compiler.sources.base import ReadWeight, Source
 from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.runtime.bundle.contract import Contract, as_draft_head
 from specc.runtime.bundle.manifest import ModelEntry
+from specc.runtime.engines.cuda.requirements import needs_plain_torch
 
 
 class Planned(NamedTuple):
@@ -47,6 +48,7 @@ def plan_models(
     shares: Sequence[Share | None] = (None,),
     heads: Sequence[Sequence[int]] = (),
     kv: str | None = None,
+    exact: bool = False,
 ) -> Plan:
     """`heads` holds the tokens of each drafter's cut head. By default every model is whole."""
     designs = [drafter.design for drafter in drafters if isinstance(drafter, HeadSource)]
@@ -59,10 +61,12 @@ def plan_models(
         if source is target:
             share = replace(share, all_feature_layers=features)
         named = frozenset(key for key, given in {"weights": weights, "kv": kv}.items() if given)
-        weights = weights or precision.default_weights(backend, source.stored_as)
+        shunned = ["fp32"] if exact else []
+        shunned += ["int4"] if share.shards > 1 or needs_plain_torch(source.architecture) else []
+        weights = weights or precision.default_weights(backend, source.stored_as, shunned)
         types = precision.types_for(backend, weights, kv)
         if isinstance(source, HeadSource) and source.design.kind == "assistant":
-            types["kv"] = ranks[0].entry.types["kv"]
+            types = precision.reading(types, ranks[0].entry.types)
         entry = ModelEntry(
             name=source.name,
             revision=source.revision,
@@ -74,6 +78,7 @@ def plan_models(
             contract=_contract(source, share, types, head),
             head_tokens=head,
             feature_layers=share.feature_layers,
+            exact=backend != "onnxruntime" and (exact or weights in precision.INTEGERS),
         )
         if isinstance(source, HeadSource):
             places = [*map(features.index, source.design.feature_layers)]
@@ -100,7 +105,7 @@ def head_types(drafter: Planned, target: Planned, cured: Mapping[str, str]) -> M
         return types
     if cured["activations"] != target.entry.types["activations"]:
         types = precision.without_fp16(types, drafter.named)
-    return {**types, "kv": cured["kv"]} if drafter.entry.contract.borrowed else types
+    return precision.reading(types, cured) if drafter.entry.contract.borrowed else types
 
 
 def _contract(

@@ -6,15 +6,15 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from specc.compiler.graph.trace import OnnxOperators
 from specc.compiler.lowering.calibration import Calibration
 from specc.compiler.lowering.cpu import CpuOperators
-from specc.compiler.lowering.gpu import lower_for_gpu
-from specc.compiler.lowering.qdq import quantise_layers
+from specc.compiler.lowering.fp8 import quantise_layers
+from specc.compiler.lowering.gpu import TORCH_TYPES, PluginOperators
+from specc.compiler.lowering.gpu_packing import GpuPacker
 from specc.compiler.sources.base import ReadWeight
 from specc.models.architecture import Architecture
 from specc.models.decoder import parameter_count
-from specc.runtime.bundle.contract import FEATURES, StateSpec
+from specc.runtime.bundle.contract import StateSpec
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import CAPABILITIES
 from specc.runtime.engines.torch.weights import empty_decoder
@@ -22,6 +22,7 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.limits import PAGE_SIZE
 
 _FLOATS = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": ir.DataType.FLOAT}
+INTEGERS = ("int8", "int4")  # On a GPU they run on specc's own matmul, so they are always exact.
 _BITS = {"int4": 4.5, "int8": 8.5, "fp8": 8, "fp16": 16, "bf16": 16, "fp32": 32}  # Scales count.
 
 
@@ -31,7 +32,7 @@ def weight_bytes(architecture: Architecture, weights: str) -> int:
 
 
 def require_types(
-    backend: str, weights: str | None, draft_weights: str | None, kv: str | None
+    backend: str, weights: str | None, draft_weights: str | None, kv: str | None, exact: bool
 ) -> None:
     own = CAPABILITIES[backend]
     for role, chosen in {"target": weights, "drafter": draft_weights}.items():
@@ -40,16 +41,17 @@ def require_types(
                 f"the {backend} back end has no {chosen} weights for a {role}; "
                 f"use {' or '.join(own.weights)}"
             )
+        if exact and backend != "onnxruntime" and chosen in ("fp8", "fp32"):
+            raise SpeccError(f"--exact takes no {chosen} weights on a GPU; use 16, 8 or 4 bits")
     if kv not in (None, *own.kv):
-        choices = " or ".join(CAPABILITIES["onnxruntime"].kv)
-        raise SpeccError(f"--kv takes {choices}, with the onnxruntime back end only")
+        raise SpeccError(f"with the {backend} back end, --kv takes only {' or '.join(own.kv)}")
 
 
-def default_weights(backend: str, stored_as: str) -> str:
-    """The CPU always quantises. A GPU keeps the source's float type, if the back end has it."""
+def default_weights(backend: str, stored_as: str, shunned: Collection[str] = ()) -> str:
+    """The CPU always quantises. A GPU keeps the source's type, if the back end has it."""
     choices = CAPABILITIES[backend].weights
-    kept = ["int4"] if backend == "onnxruntime" else _FLOATS
-    return stored_as if stored_as in choices and stored_as in kept else choices[0]
+    kept = ["int4"] if backend == "onnxruntime" else {*choices}.difference(shunned)
+    return stored_as if stored_as in kept else choices[0]
 
 
 def types_for(backend: str, weights: str, kv: str | None = None) -> dict[str, str]:
@@ -57,6 +59,15 @@ def types_for(backend: str, weights: str, kv: str | None = None) -> dict[str, st
         return {"weights": weights, "activations": weights, "kv": kv or weights}
     activations = "int8" if backend == "onnxruntime" else "fp16"
     return {"weights": weights, "activations": activations, "kv": kv or "fp16"}
+
+
+def reading(types: Mapping[str, str], target: Mapping[str, str]) -> dict[str, str]:
+    """Returns an assistant's types. It reads the target's cache, on a GPU in the same floats."""
+    floats = target["activations"]
+    if not {floats, types["activations"]} <= {"fp16", "bf16"}:
+        return {**types, "kv": target["kv"]}
+    weights = floats if types["weights"] in _FLOATS else types["weights"]
+    return {"weights": weights, "activations": floats, "kv": target["kv"]}
 
 
 def without_fp16(types: Mapping[str, str], named: Collection[str]) -> Mapping[str, str]:
@@ -80,10 +91,13 @@ def lower(
     if backend == "onnxruntime":
         model = CpuOperators(decoder, entry, read, calibration, widened).trace()
     else:
-        model = OnnxOperators(decoder, entry.contract, read).trace()
-        dtype, wide = _FLOATS[entry.types["activations"]], entry.contract.of_kind(FEATURES)
-        quantise = partial(quantise_layers, kind=weights, floats=dtype, calibration=calibration)
-        lower_for_gpu(model, dtype, wide, None if weights in _FLOATS else quantise)
+        dtype = _FLOATS[entry.types["activations"]]
+        if weights in INTEGERS:
+            read = GpuPacker(decoder, weights, TORCH_TYPES[dtype], read, calibration).read
+        to_fp8 = partial(quantise_layers, floats=dtype, calibration=calibration)
+        model = PluginOperators(decoder, entry, read).lower(
+            dtype, to_fp8 if weights == "fp8" else None
+        )
     for value in (*model.graph.inputs, *model.graph.outputs):
         if isinstance(state := entry.contract.tensors.get(str(value.name)), StateSpec):
             value.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(state.dtype)))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from specc.compiler.lowering.calibration import Calibration
 from specc.compiler.lowering.plan import Planned
-from specc.compiler.lowering.precision import without_fp16
+from specc.compiler.lowering.precision import INTEGERS, without_fp16
 from specc.compiler.output.bundle_writer import BundleWriter
 from specc.compiler.quality import diagnosis
 from specc.compiler.quality.measuring import measure
@@ -120,7 +120,7 @@ class _Model:
 
     def _recipe(self, source: Source) -> _Recipe:
         # A drafter cannot change the output, and in int8 it is near enough as it is.
-        guarded = self._is_target and self._types["activations"] == "int8"
+        guarded = self._is_target and self._types["weights"] in INTEGERS
         calibrates = guarded or self._types["weights"] in ("int4", "fp8")
         smooths = source is not self._source
         reference = run_source(source, self._types, self._text, calibrates, smooths)

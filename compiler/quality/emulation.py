@@ -9,10 +9,11 @@ from torch import Tensor
 
 from specc.compiler.graph.partition import sharded_axis
 from specc.compiler.lowering.calibration import rounded_matmuls
+from specc.compiler.lowering.fp8 import FP8_LARGEST
 from specc.compiler.lowering.plan import Planned
-from specc.compiler.lowering.qdq import FP8_LARGEST, INT4_BLOCK
 from specc.compiler.quality.matmuls import Matmuls
 from specc.compiler.sources.layerwise import LayerwiseModel
+from specc.models.quantised import QuantisedMatrix, part_names
 from specc.runtime.bundle.files import Bundle
 
 
@@ -45,17 +46,14 @@ class _StoredWeights:
                 self._places.setdefault(rank.share.whole_name(own), []).append((rank, own))
 
     def read(self, name: str) -> Tensor:
-        if name not in self._places:
-            return self._dequantised(name.removesuffix(".weight"))
-        weight, first = self._joined(name), self._ranks[0]
+        is_plain, first = name in self._places, self._ranks[0]
+        weight = self._joined(name) if is_plain else self._dequantised(name.removesuffix(".weight"))
         if name == "head.weight" and (scored := first.entry.head_tokens):
             whole = weight.new_zeros(first.share.whole.vocab_size, weight.shape[1])
             return whole.index_copy_(0, torch.tensor(scored), weight)
         return weight
 
     def round_input(self, matrix: str, _: object, inputs: tuple[Tensor, ...]) -> Tensor | None:
-        if f"{matrix}.input_scales" in self._places:
-            return inputs[0] * self._joined(f"{matrix}.input_scales")
         if f"{matrix}.input_scale" in self._places:
             scale = self._joined(f"{matrix}.input_scale")
             levels = (inputs[0].float() / scale).clamp(-FP8_LARGEST, FP8_LARGEST)
@@ -63,14 +61,11 @@ class _StoredWeights:
         return None
 
     def _dequantised(self, matrix: str) -> Tensor:
+        if f"{matrix}.integers" in self._places:
+            parts = {name: self._joined(name) for name in part_names(matrix, self._places)}
+            return QuantisedMatrix(parts, matrix).weight
         values, scales = self._joined(f"{matrix}.values"), self._joined(f"{matrix}.scales")
-        if self._ranks[0].entry.types["weights"] == "fp8":
-            levels = values.view(torch.float8_e4m3fn).view(-1, len(scales))
-        else:
-            pairs = values.view(torch.int8)
-            levels = torch.stack([pairs << 4 >> 4, pairs >> 4], 1).view(-1, scales.shape[1])
-            scales = scales.repeat_interleave(INT4_BLOCK, 0)
-        return (levels.to(scales.dtype) * scales).T
+        return (values.view(torch.float8_e4m3fn).view(-1, len(scales)).to(scales.dtype) * scales).T
 
     def _joined(self, name: str) -> Tensor:
         """Reads a tensor, and joins its tensor-parallel shards if it has any."""

@@ -3,42 +3,82 @@
 #include <algorithm>
 #include <new>
 
+#include "kernels/calls.h"
+
 namespace specc::tensorrt {
 namespace {
 
 using namespace nvinfer1;
 
-enum Input {
-  kQkv,
-  kRotary,
-  kKvPages,
-  kSlots,
-  kTreeMask,
-  kRowStarts,
-  kPrefixLens,
-  kPageTable,
-  kMoves,
-  kInputs
-};
-enum Output { kAttended, kKvPagesOut, kOutputs };
-
-const char* check_counts(int32_t inputs, int32_t outputs) {
-  return inputs == kInputs && outputs == kOutputs ? nullptr : "it has 9 inputs and 2 outputs";
+Type type_of(DataType type) {
+  switch (type) {
+    case DataType::kHALF:
+      return Type::kFp16;
+    case DataType::kBF16:
+      return Type::kBf16;
+    case DataType::kFLOAT:
+      return Type::kFloat;
+    case DataType::kINT32:
+      return Type::kInt32;
+    case DataType::kINT8:
+      return Type::kInt8;
+    default:
+      return static_cast<Type>(-1);  // No input accepts it.
+  }
 }
 
-bool has_shape(const PluginTensorDesc& tensor, std::initializer_list<int64_t> shape) {
-  const Dims& dims = tensor.dims;
-  return std::equal(shape.begin(), shape.end(), dims.d, dims.d + std::max(dims.nbDims, 0));
+Tensor tensor_of(DataType type, const Dims& dims, const void* data = nullptr) {
+  Tensor tensor{const_cast<void*>(data), type_of(type), dims.nbDims, {}};
+  std::copy_n(dims.d, std::clamp(dims.nbDims, 0, 5), tensor.shape);
+  return tensor;
+}
+
+std::vector<Tensor> largest(const DynamicPluginTensorDesc* inputs, int32_t count) {
+  std::vector<Tensor> tensors;
+  for (int i = 0; i < count; ++i) tensors.push_back(tensor_of(inputs[i].desc.type, inputs[i].max));
+  return tensors;
+}
+
+size_t bytes_of(const Tensor& state) {
+  size_t bytes = state.type == Type::kFloat ? 4 : state.type == Type::kInt8 ? 1 : 2;
+  for (int axis = 0; axis < state.rank; ++axis) bytes *= state.shape[axis];
+  return bytes;
 }
 
 }  // namespace
 
-std::array<PluginField, 5> Attributes::fields() const {
-  return {PluginField{"heads", &heads, PluginFieldType::kINT32, 1},
-          PluginField{"kv_heads", &kv_heads, PluginFieldType::kINT32, 1},
-          PluginField{"head_size", &head_size, PluginFieldType::kINT32, 1},
-          PluginField{"scale", &scale, PluginFieldType::kFLOAT32, 1},
-          PluginField{"window", &window, PluginFieldType::kINT32, 1}};
+std::vector<PluginField> fields_of(const Attributes& own) {
+  auto integer = [](const char* name, const int32_t& value) {
+    return PluginField{name, &value, PluginFieldType::kINT32, 1};
+  };
+  auto real = [](const char* name, const float& value) {
+    return PluginField{name, &value, PluginFieldType::kFLOAT32, 1};
+  };
+  return {integer("omitted", own.omitted),
+          integer("outputs", own.outputs),
+          integer("activation", own.activation),
+          integer("heads", own.heads),
+          integer("kv_heads", own.kv_heads),
+          integer("head_size", own.head_size),
+          integer("window", own.window),
+          integer("chosen", own.chosen),
+          integer("normalize", own.normalize),
+          integer("key_heads", own.key_heads),
+          integer("value_heads", own.value_heads),
+          integer("key_size", own.key_size),
+          integer("value_size", own.value_size),
+          real("scale", own.scale),
+          real("softcap", own.softcap),
+          real("epsilon", own.epsilon)};
+}
+
+Plugin::Plugin(const Operator& op, const Attributes& attributes)
+    : operator_(op), attributes_(attributes) {
+  auto is_half = [](const Input& input) { return input.kind == Kind::kHalf; };
+  sources_.push_back(std::find_if(inputs_.begin(), inputs_.end(), is_half) - inputs_.begin());
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (inputs_[i].role == Input::kState) sources_.push_back(i);
+  }
 }
 
 IPluginCapability* Plugin::getCapabilityInterface(PluginCapabilityType type) noexcept {
@@ -47,19 +87,16 @@ IPluginCapability* Plugin::getCapabilityInterface(PluginCapabilityType type) noe
   return static_cast<IPluginV3OneCore*>(this);
 }
 
-IPluginV3* Plugin::clone() noexcept { return new (std::nothrow) Plugin(attributes_); }
+IPluginV3* Plugin::clone() noexcept { return new (std::nothrow) Plugin(operator_, attributes_); }
 
 IPluginV3* Plugin::attachToContext(IPluginResourceContext*) noexcept { return clone(); }
 
 const PluginFieldCollection* Plugin::getFieldsToSerialize() noexcept { return &collection_; }
 
-int32_t Plugin::getNbOutputs() const noexcept { return kOutputs; }
-
 int32_t Plugin::getOutputDataTypes(DataType* outputs, int32_t output_count, const DataType* inputs,
                                    int32_t input_count) const noexcept {
   if (const char* error = check_counts(input_count, output_count)) return report(error);
-  outputs[kAttended] = inputs[kQkv];
-  outputs[kKvPagesOut] = inputs[kKvPages];
+  for (int i = 0; i < output_count; ++i) outputs[i] = inputs[sources_[i]];
   return 0;
 }
 
@@ -67,23 +104,21 @@ int32_t Plugin::getOutputShapes(const DimsExprs* inputs, int32_t input_count, co
                                 int32_t, DimsExprs* outputs, int32_t output_count,
                                 IExprBuilder& builder) noexcept {
   if (const char* error = check_counts(input_count, output_count)) return report(error);
-  if (inputs[kQkv].nbDims != 2) return report("qkv must be a matrix");
-  outputs[kAttended] = inputs[kQkv];
-  outputs[kAttended].d[1] = builder.constant(int64_t{attributes_.heads} * attributes_.head_size);
-  outputs[kKvPagesOut] = inputs[kKvPages];
+  if (inputs[0].nbDims < 1) return report("the first input must have rows");
+  outputs[0] = {2, {inputs[0].d[0], builder.constant(output_width(attributes_))}};
+  for (int i = 1; i < output_count; ++i) outputs[i] = inputs[sources_[i]];
   return 0;
 }
 
 bool Plugin::supportsFormatCombination(int32_t index, const DynamicTensor* tensors,
                                        int32_t input_count, int32_t output_count) noexcept {
   if (check_counts(input_count, output_count)) return false;
-  const DataType half = tensors[kQkv].desc.type;
-  const DataType wanted = index == kRotary                     ? DataType::kFLOAT
-                          : index >= kSlots && index < kInputs ? DataType::kINT32
-                                                               : half;
-  const Tensor& tensor = tensors[index].desc;
-  return (half == DataType::kHALF || half == DataType::kBF16) && tensor.type == wanted &&
-         tensor.format == TensorFormat::kLINEAR;
+  const Described& own = tensors[index].desc;
+  if (own.format != TensorFormat::kLINEAR) return false;
+  if (index >= input_count) return own.type == tensors[sources_[index - input_count]].desc.type;
+  // Only the tensors up to `index` are settled, so one before the first half is its own measure.
+  const DataType half = tensors[std::min(sources_[0], index)].desc.type;
+  return inputs_[index].accepts(type_of(own.type), type_of(half));
 }
 
 int32_t Plugin::configurePlugin(const DynamicTensor*, int32_t input_count, const DynamicTensor*,
@@ -91,85 +126,51 @@ int32_t Plugin::configurePlugin(const DynamicTensor*, int32_t input_count, const
   return report(check_counts(input_count, output_count));
 }
 
-size_t Plugin::getWorkspaceSize(const DynamicTensor*, int32_t, const DynamicTensor*,
-                                int32_t) const noexcept {
-  return specc_workspace_bytes();
+size_t Plugin::getWorkspaceSize(const DynamicTensor* inputs, int32_t input_count,
+                                const DynamicTensor*, int32_t) const noexcept {
+  size_t bytes = 0;
+  report(check(largest(inputs, input_count), bytes));
+  return bytes;
 }
 
-int32_t Plugin::onShapeChange(const Tensor* inputs, int32_t input_count, const Tensor*,
+int32_t Plugin::onShapeChange(const Described* inputs, int32_t input_count, const Described*,
                               int32_t output_count) noexcept {
   if (const char* error = check_counts(input_count, output_count)) return report(error);
-  return report(check_shapes(inputs));
+  std::vector<Tensor> tensors;
+  for (int i = 0; i < input_count; ++i)
+    tensors.push_back(tensor_of(inputs[i].type, inputs[i].dims));
+  size_t bytes = 0;
+  return report(check(tensors, bytes));
 }
 
-// The cache is not declared as an aliased output, since TensorRT may then keep a copy of it. The
+// A state is not declared as an aliased output, since TensorRT may then keep a copy of it. The
 // engine binds both to one address instead. A caller that does not, such as trtexec, pays a copy.
-int32_t Plugin::enqueue(const Tensor* tensors, const Tensor*, const void* const* inputs,
+int32_t Plugin::enqueue(const Described* described, const Described*, const void* const* inputs,
                         void* const* outputs, void* workspace, cudaStream_t stream) noexcept {
-  if (const char* error = check_shapes(tensors)) return report(error);
-  TreeAttention call = sizes(tensors);
-  call.qkv = static_cast<const uint16_t*>(inputs[kQkv]);
-  call.rotary = static_cast<const float*>(inputs[kRotary]);
-  call.kv_pages = static_cast<uint16_t*>(outputs[kKvPagesOut]);
-  call.slots = static_cast<const int32_t*>(inputs[kSlots]);
-  call.tree_mask = static_cast<const uint32_t*>(inputs[kTreeMask]);
-  call.row_starts = static_cast<const int32_t*>(inputs[kRowStarts]);
-  call.prefix_lens = static_cast<const int32_t*>(inputs[kPrefixLens]);
-  call.page_table = static_cast<const int32_t*>(inputs[kPageTable]);
-  call.moves = static_cast<const int32_t*>(inputs[kMoves]);
-  call.output = static_cast<uint16_t*>(outputs[kAttended]);
-  call.workspace = workspace;
-
-  if (call.kv_pages != inputs[kKvPages]) {
-    const size_t page_bytes = sizeof(uint16_t) * call.kv_heads * 2 * kPageSize * call.head_size;
-    const cudaError_t status = cudaMemcpyAsync(
-        call.kv_pages, inputs[kKvPages], call.pages * page_bytes, cudaMemcpyDeviceToDevice, stream);
-    if (status != cudaSuccess) return report(cudaGetErrorString(status));
+  std::vector<Tensor> tensors;
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    tensors.push_back(tensor_of(described[i].type, described[i].dims, inputs[i]));
   }
-  return report(specc_tree_attention(&call, stream));
+  for (size_t i = 1; i < sources_.size(); ++i) {
+    Tensor& state = tensors[sources_[i]];
+    if (state.data == outputs[i]) continue;
+    if (report(launch(Copy{outputs[i], state.data, bytes_of(state)}, stream))) return -1;
+    state.data = outputs[i];
+  }
+  const int32_t count = tensors.size();
+  const Node node{operator_.name, attributes_, tensors.data(), count, outputs[0], workspace};
+  return report(specc_run_node(&node, stream));
 }
 
-TreeAttention Plugin::sizes(const Tensor* inputs) const {
-  auto size = [&](Input input, int axis) {
-    return static_cast<int32_t>(inputs[input].dims.d[axis]);
-  };
-  TreeAttention call{};
-  call.type = inputs[kQkv].type == DataType::kHALF ? HalfType::kFp16 : HalfType::kBf16;
-  call.heads = attributes_.heads;
-  call.kv_heads = attributes_.kv_heads;
-  call.head_size = attributes_.head_size;
-  call.window = attributes_.window;
-  call.scale = attributes_.scale;
-  call.rotary_size = size(kRotary, 1);
-  call.pages = size(kKvPages, 0);
-  call.rows = size(kQkv, 0);
-  call.mask_words = size(kTreeMask, 1);
-  call.sequences = size(kPageTable, 0);
-  call.table_width = size(kPageTable, 1);
-  call.move_count = size(kMoves, 0);
-  return call;
+const char* Plugin::check_counts(int32_t inputs, int32_t outputs) const {
+  const bool fits = inputs == static_cast<int32_t>(inputs_.size()) && outputs == getNbOutputs();
+  return fits ? nullptr : "a node has the wrong number of inputs or outputs";
 }
 
-const char* Plugin::check_shapes(const Tensor* inputs) const {
-  const TreeAttention call = sizes(inputs);
-  if (!has_shape(inputs[kQkv], {call.rows, (call.heads + 2 * call.kv_heads) * call.head_size})) {
-    return "qkv must be [rows, (heads + 2 kv_heads) head_size]";
-  }
-  if (!has_shape(inputs[kKvPages], {call.pages, call.kv_heads, 2, kPageSize, call.head_size})) {
-    return "kv_pages must be [pages, kv_heads, 2, 32, head_size]";
-  }
-  if (!has_shape(inputs[kRotary], {call.rows, call.rotary_size}) ||
-      !has_shape(inputs[kSlots], {call.rows}) ||
-      !has_shape(inputs[kTreeMask], {call.rows, call.mask_words})) {
-    return "rotary, slots and tree_mask must have the rows of qkv";
-  }
-  if (!has_shape(inputs[kPageTable], {call.sequences, call.table_width}) ||
-      !has_shape(inputs[kPrefixLens], {call.sequences}) ||
-      !has_shape(inputs[kRowStarts], {call.sequences + 1})) {
-    return "page_table and prefix_lens must have a row a sequence, and row_starts one more";
-  }
-  if (!has_shape(inputs[kMoves], {call.move_count, 2})) return "moves must be pairs";
-  return specc_check_attention(&call);
+const char* Plugin::check(const std::vector<Tensor>& inputs, size_t& workspace_bytes) const {
+  const int32_t count = inputs.size();
+  const Node node{operator_.name, attributes_, inputs.data(), count, nullptr, nullptr};
+  return specc_check_node(&node, &workspace_bytes);
 }
 
 }  // namespace specc::tensorrt

@@ -1,24 +1,17 @@
-// TreeAttention as a TensorRT plugin: it checks types and shapes, and calls the kernel.
+// The one adapter that makes each operator of operators/table.cpp a TensorRT plugin.
 #pragma once
 
 #include <NvInferRuntime.h>
 
-#include <array>
-
-#include "kernels/api.h"
+#include "operators/table.h"
 
 namespace specc::tensorrt {
 
-// The ONNX parser matches these to the node's op_type, plugin_version and plugin_namespace.
-constexpr const char *kName = "TreeAttention", *kVersion = "1", *kNamespace = "specc";
+// The ONNX parser matches these to a node's plugin_version and plugin_namespace.
+constexpr const char *kVersion = "1", *kNamespace = "specc";
 
-struct Attributes {
-  int32_t heads = 0, kv_heads = 0, head_size = 0, window = 0;
-  float scale = 0;
-
-  // The fields point into this object.
-  std::array<nvinfer1::PluginField, 5> fields() const;
-};
+// Returns a field for each attribute. The fields point into `attributes`.
+std::vector<nvinfer1::PluginField> fields_of(const Attributes& attributes);
 
 // Logs an error, if there is one, and returns TensorRT's status for it.
 int32_t report(const char* error);
@@ -30,20 +23,20 @@ class Plugin final : public nvinfer1::IPluginV3,
   using DataType = nvinfer1::DataType;
   using DimsExprs = nvinfer1::DimsExprs;
   using DynamicTensor = nvinfer1::DynamicPluginTensorDesc;
-  using Tensor = nvinfer1::PluginTensorDesc;
+  using Described = nvinfer1::PluginTensorDesc;
 
  public:
-  explicit Plugin(const Attributes& attributes) : attributes_(attributes) {}
+  Plugin(const Operator& op, const Attributes& attributes);
   Plugin(const Plugin&) = delete;
 
   IPluginCapability* getCapabilityInterface(nvinfer1::PluginCapabilityType type) noexcept override;
   IPluginV3* clone() noexcept override;
 
-  const char* getPluginName() const noexcept override { return kName; }
+  const char* getPluginName() const noexcept override { return operator_.name; }
   const char* getPluginVersion() const noexcept override { return kVersion; }
   const char* getPluginNamespace() const noexcept override { return kNamespace; }
 
-  int32_t getNbOutputs() const noexcept override;
+  int32_t getNbOutputs() const noexcept override { return sources_.size(); }
   int32_t getOutputDataTypes(DataType* outputs, int32_t output_count, const DataType* inputs,
                              int32_t input_count) const noexcept override;
   int32_t getOutputShapes(const DimsExprs* inputs, int32_t input_count, const DimsExprs*, int32_t,
@@ -51,25 +44,30 @@ class Plugin final : public nvinfer1::IPluginV3,
                           nvinfer1::IExprBuilder& builder) noexcept override;
   bool supportsFormatCombination(int32_t index, const DynamicTensor* tensors, int32_t input_count,
                                  int32_t output_count) noexcept override;
-  int32_t configurePlugin(const DynamicTensor*, int32_t input_count, const DynamicTensor*,
+  int32_t configurePlugin(const DynamicTensor* inputs, int32_t input_count, const DynamicTensor*,
                           int32_t output_count) noexcept override;
-  size_t getWorkspaceSize(const DynamicTensor*, int32_t, const DynamicTensor*,
+  size_t getWorkspaceSize(const DynamicTensor* inputs, int32_t input_count, const DynamicTensor*,
                           int32_t) const noexcept override;
 
-  int32_t onShapeChange(const Tensor* inputs, int32_t input_count, const Tensor*,
+  int32_t onShapeChange(const Described* inputs, int32_t input_count, const Described*,
                         int32_t output_count) noexcept override;
-  int32_t enqueue(const Tensor* tensors, const Tensor*, const void* const* inputs,
+  int32_t enqueue(const Described* described, const Described*, const void* const* inputs,
                   void* const* outputs, void* workspace, cudaStream_t stream) noexcept override;
   IPluginV3* attachToContext(nvinfer1::IPluginResourceContext*) noexcept override;
   const nvinfer1::PluginFieldCollection* getFieldsToSerialize() noexcept override;
 
  private:
-  TreeAttention sizes(const Tensor* inputs) const;
-  const char* check_shapes(const Tensor* inputs) const;
+  const char* check_counts(int32_t inputs, int32_t outputs) const;
+  const char* check(const std::vector<Tensor>& inputs, size_t& workspace_bytes) const;
 
+  const Operator& operator_;
   const Attributes attributes_;
-  const std::array<nvinfer1::PluginField, 5> fields_ = attributes_.fields();
-  const nvinfer1::PluginFieldCollection collection_{5, fields_.data()};
+  const std::vector<Input> inputs_ = operator_.listed(attributes_);
+  const std::vector<nvinfer1::PluginField> fields_ = fields_of(attributes_);
+  const nvinfer1::PluginFieldCollection collection_{static_cast<int32_t>(fields_.size()),
+                                                    fields_.data()};
+  // For each output, the input whose type it has: the first in the half type, and then the states.
+  std::vector<int> sources_;
 };
 
 }  // namespace specc::tensorrt

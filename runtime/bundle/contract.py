@@ -186,7 +186,7 @@ def decoder_contract(
     if architecture.pooled_window:
         inputs |= {WINDOW + name: INDICES[name] for name in POOL_INDICES}
     if architecture.recurrent:
-        inputs["updates"] = TensorSpec(INDEX, "int32", ["updates", 4])
+        inputs["updates"] = TensorSpec(INDEX, "int32", ["updates", 4], padding=-1)
     for layer, mixer in enumerate(layer.mixer for layer in architecture.layers):
         if not isinstance(mixer, AttentionSpec):
             states |= _recurrent_states(mixer, layer)

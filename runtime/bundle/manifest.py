@@ -82,6 +82,7 @@ class ModelEntry:
     # These lie in the weights file too, but the runtime reads them, not the graph.
     host_tensors: Mapping[str, TensorEntry] = field(default_factory=dict)
     quality: Quality | None = None  # None for a draft head, and for every rank but the first.
+    exact: bool = False  # On a GPU, its matmuls run on specc's own kernel.
 
     @property
     def vocab_size(self) -> int:

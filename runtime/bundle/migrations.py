@@ -30,6 +30,9 @@ def migrate(manifest: dict[str, Any]) -> None:
     for model in (manifest["target"], *manifest["drafters"], *manifest["other_ranks"]):
         if "contract" not in model:
             _add_contract(model)
+        # Format 7 pads the state updates with zeros, which are an update. No engine padded them.
+        if updates := model["contract"]["inputs"].get("updates"):
+            updates["padding"] = -1
 
 
 def migrate_export(description: dict[str, Any]) -> dict[str, Any]:

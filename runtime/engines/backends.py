@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from specc.models.architecture import Architecture
-from specc.models.operator_set import OperatorSet
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import Manifest, ModelEntry
 from specc.runtime.engines.base import Engine
 from specc.runtime.engines.cpu.library import Cpu, checked_threads
-from specc.runtime.engines.cuda.requirements import CUDA_OPERATORS, refuse, require_driver
+from specc.runtime.engines.cuda.requirements import needs_plain_torch, refuse, require_driver
 from specc.runtime.engines.memory import MemoryPlan, Needs, plan_on_host
 from specc.runtime.errors import SpeccError
 from specc.runtime.extras import install_line
@@ -18,28 +17,27 @@ from specc.runtime.options import CacheOptions
 
 
 class Capabilities(NamedTuple):
-    """What a back end can run. The compiler checks a model's config against it."""
+    """What a back end can run. Each has every operator, but the CUDA engine lacks a few sizes."""
 
-    operators: OperatorSet
     weights: Sequence[str]  # The first type is the default.
-    kv: Sequence[str] = ()  # These are the choices of --kv.
+    kv: Sequence[str]  # These are the choices of --kv.
     tensor_parallel: bool = False
 
 
-# torch runs a model in plain operations if the CUDA engine cannot, so it has every operator.
 CAPABILITIES = {
-    "onnxruntime": Capabilities(OperatorSet(), ("int8", "int4", "fp32"), kv=("fp16", "int8")),
-    "tensorrt": Capabilities(CUDA_OPERATORS, ("fp16", "bf16", "int4", "fp8")),
-    "torch": Capabilities(OperatorSet(), ("fp16", "bf16", "fp32"), tensor_parallel=True),
+    "onnxruntime": Capabilities(("int8", "int4", "fp32"), ("fp16", "int8")),
+    "tensorrt": Capabilities(("fp16", "bf16", "int8", "int4", "fp8"), ("int8",)),
+    "torch": Capabilities(("fp16", "bf16", "int8", "int4", "fp32"), ("int8",), True),
 }
 
 
-def require_operators(backend: str, model: str, architecture: Architecture) -> None:
-    if part := CAPABILITIES[backend].operators.unsupported(architecture):
-        able = [n for n, own in CAPABILITIES.items() if not own.operators.unsupported(architecture)]
-        raise SpeccError(
-            f"{model} has {part}, which the {backend} back end cannot run; "
-            f"use --backend {' or '.join(able)}"
+def require_sizes(backend: str, model: str, architecture: Architecture, exact: bool) -> None:
+    """torch falls back to plain operations where the CUDA engine cannot run, but is not exact."""
+    needs_engine = backend == "tensorrt" or (backend == "torch" and exact)
+    if needs_engine and (part := needs_plain_torch(architecture)):
+        raise refuse(
+            f"{model} has {part}, which the CUDA engine cannot run",
+            "use --backend torch with 16-bit weights and without --exact",
         )
 
 
@@ -49,7 +47,7 @@ class Backend(Protocol):
 
     @property
     def cpu(self) -> Cpu | None:
-        """The CPU, if the back end uses specc's CPU operators. Only those are exact to the bit."""
+        """The CPU, if the back end uses specc's CPU operators."""
 
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine: ...
 

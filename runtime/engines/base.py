@@ -266,6 +266,7 @@ class Engine:
     stages = 1  # A pipeline has several, and each can work on a different batch.
     # A stage's buffer on the device for each hidden input and output. `torch.as_tensor` takes it.
     hidden: Mapping[str, Any]
+    exact = False  # Whether a row's logits are the same to the bit, whatever else is in the call.
     draws = False  # Whether it can sample tokens itself, so that no logits reach the host.
     grows = False  # Whether it can also grow a whole draft tree in one call.
     takes_embeddings = False  # Whether a batch may give it `embeddings` in place of tokens.

@@ -1,6 +1,7 @@
 """Ways into a compiled bundle, below the public interface."""
 
 import shutil
+from contextlib import closing
 from dataclasses import replace
 
 from specc.runtime import Model
@@ -65,6 +66,11 @@ def random_tree(rng, nodes, vocab_size):
 
 def path_to(tree, node):
     return [] if node < 0 else [*path_to(tree, tree.parents[node]), tree.tokens[node]]
+
+
+def last_logits(runner, text):
+    with closing(KvSequence(runner.pool)) as sequence:
+        return runner.prefill(sequence, text).row(0)
 
 
 def tree_logits(runner, prefix, tree):

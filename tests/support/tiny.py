@@ -120,6 +120,24 @@ def gpu_sizes(family):
     return {"hidden_size": 192} if family in ("gpt2", "opt") else {"head_dim": 64}
 
 
+def gpu_model(family):
+    """Returns a family's model with matrices of whole blocks, so that a GPU quantises them all."""
+    given = FAMILIES[family]
+    sizes = {"hidden_size": 96, "initializer_range": 0.1}
+    sizes |= {"gpt2": {"n_inner": 64}, "opt": {"ffn_dim": 64, "init_std": 0.1}}.get(family) or {
+        "intermediate_size": 64,
+        **{
+            name: 32
+            for name in given
+            if name.endswith(("intermediate_size", "size_per_layer_input"))
+            and given[name] not in (0, VOCAB_SIZE)
+        },
+    }
+    sizes |= {"hidden_size": 192} if family == "phi3" else {}
+    sizes |= {"block_auto_adjust_ff_dim": False} if family == "lfm2" else {}
+    return family_model(family, **sizes)
+
+
 def byte_tokenizer(reverse=False):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
     tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))

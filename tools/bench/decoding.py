@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specc.runtime import Result, Stream
-from specc.runtime.engines.backends import Backend
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import Runner, open_runners
 from specc.runtime.limits import PAGE_SIZE
@@ -130,7 +129,7 @@ def run(
     def figures(task: str | None) -> dict[str, Figures]:
         chosen = [task in (None, line.task) for line in lines]
         baseline = list(compress(results[BASELINE], chosen))
-        exact = {mode: must_match(backend, modes[mode], modes[BASELINE]) for mode in modes}
+        exact = {mode: must_match(target, modes[mode], modes[BASELINE]) for mode in modes}
         return {m: _figures(list(compress(results[m], chosen)), baseline, exact[m]) for m in modes}
 
     return Report(
@@ -165,9 +164,9 @@ def _answer(
     return Stream(service, job).result(), np.subtract(busy[-1], busy[0])
 
 
-def must_match(backend: Backend, options: Options, baseline: Options) -> bool:
+def must_match(target: Runner, options: Options, baseline: Options) -> bool:
     seeded = options.seed is not None and options.method == baseline.method == "coupled"
-    return backend.cpu is not None and (seeded or options.method == "greedy")
+    return target.engine.exact and (seeded or options.method == "greedy")
 
 
 def same_tokens(results: Sequence[Result], others: Sequence[Result]) -> bool:

@@ -64,8 +64,13 @@ def export(source: str, output: Path, revision: str | None, adapter: str | None)
 @_types("--draft-weights", "Store the draft models' weights in this type.")
 @flag(
     "--kv",
-    "Store the KV cache in this type, on the CPU. int8 halves it, and rounds more.",
+    "Store the KV cache in this type. int8 halves it, and rounds more.",
     type=click.Choice(["fp16", "int8"]),
+)
+@flag(
+    "--exact",
+    "On a GPU, give the same output for every tree and batch. int8 and int4 always do.",
+    is_flag=True,
 )
 @flag("--draft-vocab", "Let draft models score only this many common tokens.", type=positive)
 @flags.device("Build the TensorRT plans for this GPU.", metavar="cuda:N")

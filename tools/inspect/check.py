@@ -21,7 +21,7 @@ from specc.runtime.speculation.tree import ROOT, TokenTree
 from specc.tools.prompts.answering import answer_all, prepare
 from specc.tools.prompts.rows import PromptLine
 
-# How far rounding may move a logit, as a share of the row's largest. Our CPU operators get none.
+# How far rounding may move a logit, as a share of the row's largest. An exact engine gets none.
 TOLERANCES = {"fp32": 2**-13, "fp16": 2**-7, "bf16": 2**-4}
 _TREES = ("auto", "1,1,1,1", "2,2,1")
 
@@ -40,7 +40,7 @@ def check_bundle(
     cases["seeded samples with --tree auto"] = replace(
         options, temperature=0.8, seed=0, tree="auto"
     )
-    compare = _to_the_bit if backend.cpu else _up_to_rounding
+    compare = _to_the_bit if target.engine.exact else _up_to_rounding
     return compare(service, target, lines, cases)
 
 

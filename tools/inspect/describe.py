@@ -29,6 +29,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
             "architecture": flatten(architecture),
             "draft_head": shares[0].draft_head and asdict(shares[0].draft_head),
             "types": shares[0].types,
+            "exact": shares[0].exact or manifest.backend == "onnxruntime",
             "quality": shares[0].quality and asdict(shares[0].quality),
             "weight_bytes": sum(manifest.files[share.weights].size for share in shares),
             "kv_bytes_per_token": sum(share.kv_bytes_per_token for share in shares),
@@ -76,6 +77,10 @@ def format_description(description: dict[str, Any]) -> str:
             f"  {model['types']['weights']} weights: {model['weight_bytes'] / 1e6:,.1f} MB; "
             f"{model['types']['kv']} cache: {model['kv_bytes_per_token'] / 1e3:,.1f} kB a token",
         ]
+        if role == "target" and description["backend"] != "onnxruntime":
+            lines.append(
+                f"  exact on a GPU: {'to the bit' if model['exact'] else 'up to rounding'}"
+            )
         if quality := model["quality"]:
             lines.append(f"  quality: {Quality(**quality).summary}")
             lines += [f"  cured by {cure}" for cure in quality["cures"]]

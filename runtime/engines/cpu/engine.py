@@ -72,6 +72,8 @@ class OnnxRuntimeBackend:
 
 
 class OnnxRuntimeEngine(Engine):
+    exact = True
+
     def __init__(
         self, bundle: Bundle, model: ModelEntry, pages: int, cpu: Cpu, plan: MemoryPlan
     ) -> None:

@@ -47,7 +47,10 @@ class Capacity(NamedTuple):
 
     @classmethod
     def of(cls, bundle: Bundle, model: ModelEntry, pages: int, plan: MemoryPlan) -> "Capacity":
-        return cls(pages, model.context_length, plan.limits, bundle.manifest.target.vocab_size)
+        target = bundle.manifest.target
+        if model.contract.borrowed:  # It reads the target's cache, through the target's pages.
+            model, pages = target, plan.cache.pages(target.context_length)
+        return cls(pages, model.context_length, plan.limits, target.vocab_size)
 
     def bucket_for(self, batch: Batch) -> Bucket:
         rows, sequences, scored = len(batch.slots), len(batch.prefix_lens), len(batch.logit_rows)
@@ -72,6 +75,7 @@ class Capacity(NamedTuple):
             "sequences_plus_one": bucket.sequences + 1,
             "table_width": min(self.pages, pages_for(self.context_length + MAX_ROWS)),
             "moves": self.limits.rows,
+            "updates": bucket.rows + MAX_ROWS,  # Each entry of the tail may be replayed too.
             **state_sizes(self.pages),
         }
 

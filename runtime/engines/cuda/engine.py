@@ -1,7 +1,8 @@
 """The engine of both GPU back ends: buffers allocated once, and a CUDA graph for each bucket."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from math import prod
 from time import perf_counter
@@ -24,6 +25,7 @@ from specc.runtime.engines.cuda.features import FeatureReader, store_features
 from specc.runtime.engines.cuda.growth import Grower
 from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.cuda.scores import DeviceScores, LogitBuffer
+from specc.runtime.engines.cuda.tuning import TileTuner
 from specc.runtime.engines.features import FeaturePages, feature_shape
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import GROWN_CHILDREN, MAX_DRAWN_TOKENS, PREFILL_CHUNK
@@ -50,7 +52,10 @@ class GraphEngine(Engine):
         model: ModelEntry,
         capacity: Capacity,
         forward: Forward,
+        tuner: TileTuner | None = None,
     ) -> None:
+        self.exact = model.exact
+        self._tuner = tuner
         self._device = device
         self._kernels = kernels
         self._forward = forward
@@ -73,7 +78,7 @@ class GraphEngine(Engine):
                 address = device.zeros(state.nbytes(largest))
                 self._addresses |= {name: address, state.output: address}
             for name, spec in contract.tensors.items():
-                if name not in self._addresses and name not in contract.batch_inputs:
+                if name not in {*self._addresses, *contract.batch_inputs, *contract.borrowed}:
                     self._addresses[name] = device.zeros(spec.nbytes(largest))
             self.hidden = {
                 name: device.array(self._addresses[name], (rows, spec.nbytes({"rows": 1})))
@@ -85,18 +90,21 @@ class GraphEngine(Engine):
                 self.features = FeaturePages(array, address, shape)
             if output := contract.head_output:
                 self._head_output = device.pinned(output.nbytes(largest))
-            # Common buckets are captured now, or `auto` would count a capture as a slow pass.
-            for rows in (1 << power for power in range(PREFILL_CHUNK.bit_length())):
-                for scored in {1, rows}:
-                    self._pass(Bucket(rows, scored, sequences=1))
+            if not contract.borrowed:
+                self._warm_up()
         self.draws = logits.size >= GROWN_CHILDREN and capacity.vocab_size <= MAX_DRAWN_TOKENS
-        self.grows = self.draws and not model.architecture.pooled_window
+        architecture = model.architecture  # Growth writes only the inputs of full attention.
+        self.grows = self.draws and not (architecture.pooled_window or architecture.recurrent)
 
     def borrow(self, target: Engine, places: Sequence[int]) -> None:
         assert target.features
         device, rows = self._device, self._capacity.limits.rows
         with device.current():
             self._reader = FeatureReader(device, self._kernels, target.features, [*places], rows)
+            if self._contract.borrowed:
+                assert isinstance(target, GraphEngine)
+                self._addresses |= {n: target._addresses[n] for n in self._contract.borrowed}
+                self._warm_up()
 
     def run(self, batch: Batch) -> Scores:
         bucket, plan = self._capacity.bucket_for(batch), batch.plan
@@ -122,6 +130,12 @@ class GraphEngine(Engine):
         grown = self._grower.read(batch, bucket.sequences) if growth else ()
         return DeviceScores(self._logits, best, drawn, features, grown)
 
+    def _warm_up(self) -> None:
+        """Captures the common buckets now, or `auto` would count a capture as a slow pass."""
+        for rows in (1 << power for power in range(PREFILL_CHUNK.bit_length())):
+            for scored in {1, rows}:
+                self._pass(Bucket(rows, scored, sequences=1), self._tuner)
+
     @cached_property
     def _grower(self) -> Grower:
         return Grower(self._device, self._kernels, self._logits, self._capacity.limits.sequences)
@@ -134,7 +148,7 @@ class GraphEngine(Engine):
             self._device.download(self._head_output[:size], self._addresses[FEATURES_OUT])
         return np.ndarray(spec.resolve(sizes), np.float32, self._head_output)
 
-    def _pass(self, bucket: Bucket) -> _Pass:
+    def _pass(self, bucket: Bucket, tuner: TileTuner | None = None) -> _Pass:
         if bucket in self._passes:
             return self._passes[bucket]
         sizes = self._capacity.sizes(bucket)
@@ -147,6 +161,9 @@ class GraphEngine(Engine):
         self._device.upload(self._inputs, staged.buffer)
         work()
         self._device.wait()
+        if tuner and self.exact and self._captures:
+            with self._trying_graphs():
+                tuner.tune(work)
         self._passes[bucket] = _Pass(bindings, staged, work, self._captured(work))
         return self._passes[bucket]
 
@@ -161,9 +178,15 @@ class GraphEngine(Engine):
         return self._growths[key]
 
     def _captured(self, work: Work) -> Work:
+        if self._captures:
+            with self._trying_graphs():
+                return self._device.capture(work)
+        return work
+
+    @contextmanager
+    def _trying_graphs(self) -> Iterator[None]:
         try:
-            return self._device.capture(work) if self._captures else work
+            yield
         except (SpeccError, RuntimeError) as error:
             cause, self._captures = str(error).partition("\n")[0], False
             _log.warning("Cannot capture a CUDA graph (%s), so passes will be slower", cause)
-            return work

@@ -1,17 +1,30 @@
-"""Mirrors plugins_cuda/kernels/api.h in ctypes. Addresses and streams are integers."""
+"""Mirrors plugins_cuda/api.h in ctypes. Addresses and streams are integers."""
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import POINTER, c_char_p, c_float, c_int, c_int32, c_size_t, c_void_p
+from ctypes import (
+    POINTER,
+    byref,
+    c_bool,
+    c_char_p,
+    c_float,
+    c_int,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_void_p,
+)
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from specc.runtime.bundle.contract import ATTENTION_INDICES
 from specc.runtime.errors import SpeccError
 
 HALF_TYPES = {"fp16": 0, "bf16": 1}
+TYPES = ("float16", "bfloat16", "float32", "int32", "int8")
+ACTIVATIONS = ("none", "silu", "gelu", "gelu_tanh", "relu", "sigmoid")
+TILE_CHOICES = 5
 CANDIDATE = np.dtype([("token", np.int32), ("logit", np.float32), ("probability", np.float32)])
 DRAW = np.dtype([("generator", "V32"), ("sharpness", np.float32), ("truncation", "V12")])
 GROWN_NODE = np.dtype(
@@ -20,30 +33,48 @@ GROWN_NODE = np.dtype(
 )
 
 
-class TreeAttention(ctypes.Structure):
+class DeviceTensor(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("type", c_int32), ("rank", c_int32), ("shape", c_int64 * 5))
+
+    @classmethod
+    def of(cls, address: int, dtype: str, shape: Sequence[int]) -> "DeviceTensor":
+        return cls(address, TYPES.index(dtype), len(shape), tuple(shape))
+
+
+class Attributes(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("qkv", "rotary", "kv_pages", *ATTENTION_INDICES)),
-        *((name, c_void_p) for name in ("output", "workspace")),
-        *((name, c_int32) for name in ("type", "heads", "kv_heads", "head_size", "rotary_size")),
-        *((name, c_int32) for name in ("pages", "rows", "mask_words", "sequences", "table_width")),
-        *((name, c_int32) for name in ("move_count", "window")),
-        ("scale", c_float),
+        *((name, c_int32) for name in ("omitted", "outputs", "activation")),
+        *((name, c_int32) for name in ("heads", "kv_heads", "head_size", "window")),
+        *((name, c_int32) for name in ("chosen", "normalize")),
+        *((name, c_int32) for name in ("key_heads", "value_heads", "key_size", "value_size")),
+        *((name, c_float) for name in ("scale", "softcap", "epsilon")),
     )
 
 
-def attention_call(
-    addresses: Mapping[str, int], shapes: Mapping[str, Sequence[int]], **fields: float
-) -> TreeAttention:
-    """Fills in the kernel's arguments from the addresses and shapes of a batch's indices."""
-    return TreeAttention(
-        **{name: addresses[name] for name in ATTENTION_INDICES},
-        rows=shapes["tree_mask"][0],
-        mask_words=shapes["tree_mask"][1],
-        sequences=shapes["page_table"][0],
-        table_width=shapes["page_table"][1],
-        move_count=shapes["moves"][0],
-        **fields,
+class Node(ctypes.Structure):
+    _fields_ = (
+        *(("name", c_char_p), ("attributes", Attributes)),
+        *(("inputs", POINTER(DeviceTensor)), ("input_count", c_int32)),
+        *(("output", c_void_p), ("workspace", c_void_p)),
     )
+
+    @classmethod
+    def of(cls, name: str, inputs: Sequence[DeviceTensor], attributes: Mapping[str, Any]) -> "Node":
+        listed = (DeviceTensor * len(inputs))(*inputs)
+        return cls(name.encode(), Attributes(**attributes), listed, len(inputs))
+
+
+class MatmulShape(NamedTuple):
+    """The matmuls that share a choice of tile. `rows` is the most that they take."""
+
+    bits: int
+    outputs: int
+    inputs: int
+    gated: int
+    rows: int
+
+
+_Shape = c_int32 * len(MatmulShape._fields)
 
 
 class DeviceLogits(ctypes.Structure):
@@ -92,13 +123,29 @@ def checked_function(library: ctypes.CDLL, name: str, *arguments: Any) -> Callab
 class Kernels:
     def __init__(self, path: Path) -> None:
         self.library = library = ctypes.CDLL(str(path))
-        library.specc_workspace_bytes.restype = c_size_t
-        self.workspace_bytes: int = library.specc_workspace_bytes()
-        attention, logits = POINTER(TreeAttention), POINTER(DeviceLogits)
-        self.tree_attention = checked_function(library, "specc_tree_attention", attention, c_void_p)
+        library.specc_take_untuned_shape.restype = library.specc_choose_tile.restype = c_bool
+        node, logits = POINTER(Node), POINTER(DeviceLogits)
+        self._check_node = checked_function(library, "specc_check_node", node, c_void_p)
+        self.run_node = checked_function(library, "specc_run_node", node, c_void_p)
         self.top_k = checked_function(
             library, "specc_top_k", logits, POINTER(Draws), c_int, c_void_p, c_void_p
         )
         self.grow = checked_function(library, "specc_grow", POINTER(Growth), c_void_p)
         self.copy_rows = checked_function(library, "specc_copy_rows", POINTER(RowCopy), c_void_p)
         self.widen = checked_function(library, "specc_widen", logits, c_void_p, c_void_p)
+
+    def workspace_bytes(self, node: Node) -> int:
+        """Checks the node, and returns the scratch memory that it needs."""
+        self._check_node(node, byref(size := c_size_t()))
+        return size.value
+
+    def take_untuned_shapes(self) -> list[MatmulShape]:
+        """Returns the shapes that have run with no tile chosen, since the last such call."""
+        shape, shapes = _Shape(), []
+        while self.library.specc_take_untuned_shape(shape):
+            shapes.append(MatmulShape(*shape))
+        return shapes
+
+    def choose_tile(self, shape: MatmulShape, tile: int) -> bool:
+        """Sets a shape's tile for the whole process, and returns whether it suits the shape."""
+        return bool(self.library.specc_choose_tile(_Shape(*shape), c_int(tile)))

@@ -17,14 +17,16 @@ from specc.runtime.limits import (
     SMALL_CALLS,
     CallLimits,
 )
+from specc.runtime.options import pages_for
 
 _ALLOWANCE_PER_ROW = 400 << 10  # It covers a pass's activations and workspaces.
 
 
 def most_pages(model: ModelEntry) -> int:
     """Returns the largest cache that TensorRT takes. It counts a tensor's elements in 32 bits."""
-    states = model.contract.all_states.values()
-    return (2**31 - 1) // max(prod(state.resolve(state_sizes(1))) for state in states)
+    paged = (state for state in model.contract.all_states.values() if state.paged)
+    largest = max((prod(state.resolve(state_sizes(1))) for state in paged), default=PAGE_SIZE)
+    return min((2**31 - 1) // largest, pages_for(2 * MAX_CACHE_TOKENS))
 
 
 def uses_kernel(model: ModelEntry) -> bool:

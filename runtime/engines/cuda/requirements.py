@@ -4,18 +4,19 @@ import ctypes
 from collections.abc import Sequence
 
 from specc.models.architecture import Architecture
-from specc.models.operator_set import OperatorSet
+from specc.models.layer_specs import AttentionSpec, DeltaSpec
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
-from specc.runtime.limits import CUDA_HEAD_SIZES, MIN_COMPUTE_CAPABILITY, MIN_FP8_CAPABILITY
+from specc.runtime.limits import (
+    CUDA_WIDTH_STEP,
+    MAX_CUDA_DELTA_SIZE,
+    MAX_CUDA_EXPERTS,
+    MAX_CUDA_TAPS,
+    MIN_COMPUTE_CAPABILITY,
+    MIN_FP8_CAPABILITY,
+)
 from specc.runtime.system import CUDA_DRIVER
 
-# The CUDA engine runs these operators, under TensorRT or under torch.
-CUDA_OPERATORS = OperatorSet(
-    ("Embedding", "Linear", "PostNorm", "HeadNorms", "Softcap", "TreeAttention"),
-    head_sizes=CUDA_HEAD_SIZES,
-    rotary_step=16,
-)
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 
 
@@ -36,6 +37,14 @@ def require_driver() -> None:
         raise refuse(f"the NVIDIA driver does not start (CUDA error {status})", "check nvidia-smi")
 
 
+def has_gpu() -> bool:
+    try:
+        require_driver()
+    except SpeccError:
+        return False
+    return True
+
+
 def driver_version() -> str:
     """Returns the newest CUDA version that the driver can run."""
     version = ctypes.c_int()
@@ -50,7 +59,24 @@ def require_gpu(index: int, count: int) -> None:
 
 def needs_plain_torch(architecture: Architecture) -> str | None:
     """Names the part of a model that the CUDA engine cannot run, if there is one."""
-    return CUDA_OPERATORS.unsupported(architecture)
+    widths = {"a hidden size": architecture.hidden_size}
+    widths["an embedding for each layer"] = architecture.layer_input_size
+    for layer in architecture.layers:
+        for part in filter(None, (layer.mlp, layer.experts)):
+            widths["an MLP size"] = part.size
+            for name, width in widths.items():
+                if width % CUDA_WIDTH_STEP:
+                    return f"{name} of {width} (not a multiple of {CUDA_WIDTH_STEP})"
+        mixer = layer.mixer
+        if not isinstance(mixer, AttentionSpec) and mixer.taps > MAX_CUDA_TAPS:
+            return f"a convolution of {mixer.taps} taps (more than {MAX_CUDA_TAPS})"
+        if isinstance(mixer, DeltaSpec) and (
+            (size := max(mixer.key_size, mixer.value_size)) > MAX_CUDA_DELTA_SIZE
+        ):
+            return f"recurrent heads of {size} (more than {MAX_CUDA_DELTA_SIZE})"
+    if (count := architecture.experts.count) > MAX_CUDA_EXPERTS:
+        return f"{count} experts (more than {MAX_CUDA_EXPERTS})"
+    return None
 
 
 def require_kernels_fit(
@@ -59,7 +85,7 @@ def require_kernels_fit(
     for model in models:
         if part := needs_plain_torch(model.architecture):
             raise refuse(f"{model.name} has {part}, which the CUDA engine cannot run")
-    least = {"the CUDA kernel": MIN_COMPUTE_CAPABILITY}
+    least = {"the CUDA engine": MIN_COMPUTE_CAPABILITY}
     if any(model.types["weights"] == "fp8" for model in models):
         least["fp8"] = MIN_FP8_CAPABILITY
     for part, needed in least.items():

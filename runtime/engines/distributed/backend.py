@@ -89,7 +89,7 @@ def _finish_transfer(tensor: Tensor) -> None:
 
 class _LeadingEngine(Engine):
     def __init__(self, part: _Part, world: World, number: int, stages: int) -> None:
-        self.stages = stages
+        self.stages, self.exact = stages, part.engine.exact
         self.features = part.engine.features  # Rank 0 is the last stage, so it gets them all.
         self._part = part
         self._world = world

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorrt as trt
 
+from specc.plugins_cuda.compiling import sources_digest
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import Engine
@@ -14,6 +15,7 @@ from specc.runtime.engines.cuda.device import Work
 from specc.runtime.engines.cuda.engine import GraphEngine
 from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.cuda.planning import most_pages, plan_on_gpu
+from specc.runtime.engines.cuda.tuning import TileTuner
 from specc.runtime.engines.memory import Needs
 from specc.runtime.engines.tensorrt import builder
 from specc.runtime.engines.tensorrt.device import Gpu, PycudaDevice
@@ -35,9 +37,10 @@ class TensorRtBackend:
         requirements.require_kernels_fit(needs.models, gpu.name, gpu.capability)
         self.plan = plan_on_gpu(needs, gpu.name, *gpu.memory())
         self.description = f"TensorRT {trt.__version__} on {gpu.name}"
-        builder.load_plugin(build.plugin_library(major))
-        self._kernels = Kernels(build.kernel_library())
+        builder.load_plugin(library := build.plugin_library(major))
+        self._kernels = Kernels(library)  # The plugins must see the tiles that are chosen here.
         self._device = PycudaDevice(gpu, self._kernels)
+        self._tuner = TileTuner(self._device, self._kernels, gpu.name)
 
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine:
         if pages > (most := most_pages(model)):
@@ -46,7 +49,7 @@ class TensorRtBackend:
                 "lower --cache-tokens",
             )
         streamed = self.plan.streamed_layers(model)
-        settings = (builder.profiles(self.plan.limits), build.sources_digest(), bool(streamed))
+        settings = (builder.profiles(self.plan.limits), sources_digest(), bool(streamed))
         graph = bundle.path / model.graph
         with self._device.current():
             runtime = self._device.hold(builder.create(trt.Runtime))
@@ -70,7 +73,8 @@ class TensorRtBackend:
                 plan.weight_streaming_budget_v2 = max(plan.streamable_weights_size - outside, 0)
             forward = _PlanForward(self._device.hold(plan), model, self._device)
         capacity = Capacity.of(bundle, model, pages, self.plan)
-        return GraphEngine(self._device, self._kernels, model, capacity, forward)
+        tuner = None if streamed else self._tuner  # Transfers would swamp the timings.
+        return GraphEngine(self._device, self._kernels, model, capacity, forward, tuner)
 
 
 class _PlanForward:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 import xxhash
 
 from specc.runtime.bundle.manifest import PLANS_FOLDER, Manifest, ModelEntry
-from specc.runtime.system import cache_folder, map_file
+from specc.runtime.system import cache_folder, map_file, write_atomically
 
 Loaded = TypeVar("Loaded")
 _log = logging.getLogger("specc")
@@ -55,10 +54,7 @@ class PlanStore:
     def _save(self, name: str, content: Any) -> None:
         for folder in self._folders:
             try:
-                folder.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                    (Path(scratch) / name).write_bytes(content)
-                    (Path(scratch) / name).replace(folder / name)
+                write_atomically(folder / name, content)
                 return
             except OSError as error:
                 cause = error.strerror

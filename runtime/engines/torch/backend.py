@@ -1,6 +1,7 @@
 """Chooses between the CUDA engine and plain torch operations, for each model."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ from specc.runtime.engines.cuda.build import kernel_library
 from specc.runtime.engines.cuda.engine import GraphEngine
 from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.cuda.planning import plan_on_gpu, uses_kernel
+from specc.runtime.engines.cuda.tuning import TileTuner
 from specc.runtime.engines.memory import MemoryPlan, Needs, plan_on_host
-from specc.runtime.engines.torch.graphed import DecoderForward, TorchDevice
+from specc.runtime.engines.torch.graphed import TorchDevice, decoder_forward
 from specc.runtime.engines.torch.plain import PlainEngine
+from specc.runtime.engines.torch.sharding import join_exactly, join_shards
 from specc.runtime.engines.torch.weights import load_decoder
 
 _log = logging.getLogger("specc")
@@ -40,14 +43,15 @@ class PlainBackend:
     def _load(self, bundle: Bundle, model: ModelEntry) -> Decoder:
         decoder = load_decoder(bundle, model, self._device, self.plan.streamed_layers(model))
         if self._shard_group is not None and model not in bundle.manifest.drafters:
-            from specc.runtime.engines.torch.sharding import join_shards  # It is slow.
-
-            join_shards(decoder, self._shard_group, self._device)
+            if model.exact:
+                join_exactly(decoder, self._shard_group)
+            else:
+                join_shards(decoder, self._shard_group, self._device)
         return decoder
 
 
 class GpuBackend(PlainBackend):
-    """A model in half precision runs on the CUDA engine, if that has all of its operators."""
+    """A model runs on the CUDA engine, unless it is in fp32 or has a size that the engine lacks."""
 
     def __init__(self, needs: Needs, index: int, shard_group: Any = None) -> None:
         requirements.require_driver()
@@ -64,19 +68,26 @@ class GpuBackend(PlainBackend):
         plan = plan_on_gpu(needs, name, *torch.cuda.mem_get_info(index))
         super().__init__(torch.device("cuda", index), f"torch on {name}", plan, shard_group)
         self._kernels = Kernels(kernel_library()) if halves else None
-        self._graphs = TorchDevice(self._device)
+        self._graphs, self._gpu = TorchDevice(self._device), name
 
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine:
         try:
-            if self._kernels is None or not uses_kernel(model):
+            # An assistant reads the target's cache, whose layout is the engine's own.
+            owner = bundle.manifest.target if model.contract.borrowed else model
+            if self._kernels is None or not uses_kernel(owner):
                 if part := requirements.needs_plain_torch(model.architecture):
                     _log.warning("%s has %s, so it runs in slow, plain torch", model.name, part)
                 return super().open(bundle, model, pages)
             with self._graphs.current():
                 decoder = self._load(bundle, model)
-                forward = DecoderForward(decoder, model, self._graphs, self._kernels)
+            forward = partial(decoder_forward, decoder, model, self._graphs, self._kernels)
+            tuner = TileTuner(self._graphs, self._kernels, self._gpu)
+            # Transfers would swamp the timings, and ranks must all run the same passes.
+            tunes = self._shard_group is None and not self.plan.streamed_layers(model)
             capacity = Capacity.of(bundle, model, pages, self.plan)
-            return GraphEngine(self._graphs, self._kernels, model, capacity, forward)
+            return GraphEngine(
+                self._graphs, self._kernels, model, capacity, forward, tuner if tunes else None
+            )
         except torch.OutOfMemoryError as error:
             raise requirements.refuse(
                 f"the GPU ran out of memory for {model.name}", "free some of it"

@@ -1,19 +1,22 @@
 """Gives the CUDA engine torch's memory and graphs, and runs the decoder on the CUDA kernels."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from math import prod
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from specc.models.decoder import Decoder
-from specc.models.layer_specs import AttentionSpec
-from specc.models.operators import Operators
-from specc.runtime.bundle.contract import KV_PAGES, POOL_INDICES
+from specc.models.operators import Rows, plus
+from specc.runtime.bundle.contract import FLOAT_TYPES
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.cuda.buckets import Bindings
 from specc.runtime.engines.cuda.device import Work
-from specc.runtime.engines.cuda.kernels import HALF_TYPES, Kernels, attention_call
+from specc.runtime.engines.cuda.kernels import DeviceTensor, Kernels, Node
+from specc.runtime.engines.cuda.operators import CudaOperators
+from specc.runtime.engines.torch.sharding import SummedInRankOrder
 from specc.runtime.system import Bytes
 
 
@@ -65,16 +68,11 @@ class TorchDevice:
         self._stream.synchronize()
 
 
-class _CudaOperators(Operators):
-    """Runs attention on the CUDA kernel, over the buffers of one size of call."""
+class _Launcher(CudaOperators):
+    """Launches each node at once, over the buffers of one size of call."""
 
     def __init__(
-        self,
-        bindings: Bindings,
-        model: ModelEntry,
-        device: TorchDevice,
-        kernels: Kernels,
-        workspace: int,
+        self, bindings: Bindings, model: ModelEntry, device: TorchDevice, kernels: Kernels
     ) -> None:
         _, shapes, addresses = bindings
         super().__init__(
@@ -83,39 +81,43 @@ class _CudaOperators(Operators):
                 for name, spec in model.contract.tensors.items()
             }
         )
-        self._addresses, self._states = addresses, model.contract.states
-        self._kernels, self._device = kernels, device
-        self._kv_pages = model.contract.by_layer(KV_PAGES)
-        pages, kv_type = shapes[self._kv_pages[0]][0], HALF_TYPES[model.types["kv"]]
-        self._call = attention_call(
-            addresses, shapes, workspace=workspace, type=kv_type, pages=pages
-        )
+        self.model, self._device, self._kernels = model, device, kernels
+        self._half = getattr(torch, FLOAT_TYPES[model.types["activations"]])
 
-    def attention(self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec) -> Tensor:
-        call, cache = self._call, self._kv_pages[spec.cache_layer]
-        output = qkv.new_empty(len(qkv), spec.width)
-        call.qkv, call.output = qkv.data_ptr(), output.data_ptr()
-        call.rotary, call.rotary_size = rotary.data_ptr(), rotary.shape[1]
-        call.heads, call.kv_heads, call.head_size = spec.heads, spec.kv_heads, spec.head_size
-        call.kv_pages, call.scale, call.window = self._addresses[cache], spec.scale, spec.window
-        for index in POOL_INDICES:
-            setattr(call, index, self._addresses[self._states[cache].index(index)])
-        self._kernels.tree_attention(call, self._device.stream)
+    def linear(
+        self,
+        rows: Rows,
+        matrix: nn.Module,
+        activation: str = "none",
+        gate: nn.Module | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        if isinstance(matrix, SummedInRankOrder):
+            return plus(residual, matrix.join(super().linear(rows, matrix.shard)))
+        return super().linear(rows, matrix, activation, gate, residual)
+
+    def emit(
+        self, name: str, inputs: list[Tensor], states: Sequence[str], attributes: dict[str, Any]
+    ) -> Tensor:
+        inputs = [own.contiguous() for own in inputs]
+        node = Node.of(name, [*map(device_tensor, inputs)], attributes)
+        output = inputs[0].new_empty(len(inputs[0]), attributes["outputs"], dtype=self._half)
+        workspace = output.new_empty(self._kernels.workspace_bytes(node), dtype=torch.uint8)
+        node.output, node.workspace = output.data_ptr(), workspace.data_ptr()
+        self._kernels.run_node(node, self._device.stream)
         return output
 
 
-class DecoderForward:
-    def __init__(
-        self, decoder: Decoder, model: ModelEntry, device: TorchDevice, kernels: Kernels
-    ) -> None:
-        self._decoder = decoder
-        self._shared = model, device, kernels, device.zeros(kernels.workspace_bytes)
+def device_tensor(tensor: Tensor) -> DeviceTensor:
+    return DeviceTensor.of(tensor.data_ptr(), str(tensor.dtype).split(".")[1], tensor.shape)
 
-    def __call__(self, bindings: Bindings) -> Work:
-        operators = _CudaOperators(bindings, *self._shared)
 
-        def run() -> None:
-            for name, output in self._decoder(operators.tensors, operators).items():
-                operators.tensors[name].copy_(output)
+def decoder_forward(
+    decoder: Decoder, model: ModelEntry, device: TorchDevice, kernels: Kernels, bindings: Bindings
+) -> Work:
+    def run() -> None:
+        operators = _Launcher(bindings, model, device, kernels)
+        for name, output in decoder(operators.tensors, operators).items():
+            operators.tensors[name].copy_(output)
 
-        return run
+    return run

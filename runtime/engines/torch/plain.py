@@ -50,16 +50,31 @@ class _PagedOperators(Operators):
 
     def attention(self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec) -> Tensor:
         by_slot, sequences = self._caches[spec.cache_layer]
-        cache = by_slot.view(-1, 2, spec.kv_heads, spec.head_size)
+        cache = by_slot.view(len(by_slot), 2, spec.kv_heads, -1)
         queries, keys, values = rotated_heads(qkv, rotary, spec)
-        entries = None if spec.shares_kv else torch.stack([keys, values], dim=1).to(cache.dtype)
+        entries = None if spec.shares_kv else _stored(torch.stack([keys, values], dim=1), cache)
         output = torch.zeros_like(queries)
         for rows, written, read, ages in sequences:
             if entries is not None:
                 cache[written] = entries[rows]
             mask = (ages > 0) & (ages <= spec.window) if spec.window else ages > 0
-            output[rows] = attend(queries[rows], cache[read].float(), mask, spec)
+            output[rows] = attend(queries[rows], _widened(cache[read]), mask, spec)
         return output.flatten(1).to(qkv.dtype)
+
+
+def _stored(entries: Tensor, cache: Tensor) -> Tensor:
+    """In int8, each key and value is followed by the four bytes of its scale."""
+    if cache.dtype != torch.int8:
+        return entries.to(cache.dtype)
+    scales = entries.abs().amax(-1, keepdim=True) / 127
+    levels = (entries / scales).nan_to_num().round().to(torch.int8)
+    return torch.cat([levels, scales.view(torch.int8)], dim=-1)
+
+
+def _widened(entries: Tensor) -> Tensor:
+    if entries.dtype != torch.int8:
+        return entries.float()
+    return entries[..., :-4] * entries[..., -4:].contiguous().view(torch.float32)
 
 
 class PlainEngine(Engine):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from specc.models.decoder import Decoder
 from specc.models.heads import make_head
+from specc.models.quantised import PARTS, use_quantised
 from specc.runtime.bundle.contract import HIDDEN, LOGITS
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
@@ -50,6 +51,8 @@ def load_decoder(
         for name, tensor in model.tensors.items()
     }
     decoder = empty_decoder(model)
+    use_quantised(decoder, weights)
+    weights = {name: own for name, own in weights.items() if name.rpartition(".")[2] not in PARTS}
     is_stage = bool(model.contract.of_kind(HIDDEN))  # A stage lacks the embedding or the head.
     decoder.requires_grad_(False).load_state_dict(weights, assign=True, strict=not is_stage)
     if stream:

@@ -4,46 +4,69 @@ It imports no torch until it must, since the sanitised process imports it too.
 """
 
 import ctypes
+import multiprocessing
 import platform
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+from specc.plugins_cuda import compiling
 from specc.runtime.engines.cuda import build
 from specc.runtime.engines.cuda.kernels import (
     CANDIDATE,
     DeviceLogits,
+    DeviceTensor,
     Draws,
     Kernels,
+    MatmulShape,
+    Node,
     RowCopy,
-    attention_call,
 )
 from support import once
 
 STAND_IN = Path(__file__).parents[2] / "plugins_cuda" / "host"
+_SANITISED = ("-O1", "-g1", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all")
 
 
-def build_on_stand_in(folder, *flags):
-    flags = ["-std=c++17", "-fPIC", "-fno-strict-aliasing", "-Wall", "-Werror", *flags]
+def build_on_stand_in(folder, *flags, sources=None):
+    flags = ["-std=c++17", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", *flags]
+    flags += ["-Wall", "-Werror", "-fvisibility=hidden", f"-I{STAND_IN}", f"-I{compiling.SOURCES}"]
     flags += ["-mf16c"] if platform.machine() == "x86_64" else []
 
     def compile_one(source):
         output = folder / f"{source.stem}.o"
-        subprocess.run(
-            ["g++", *flags, f"-I{STAND_IN}", "-c", "-xc++", source, "-o", output], check=True
-        )
+        subprocess.run(["g++", *flags, "-c", "-xc++", source, "-o", output], check=True)
         return output
 
-    with ThreadPoolExecutor() as pool:
-        objects = list(pool.map(compile_one, build.sources().glob("kernels/*.cu")))
+    with ThreadPoolExecutor(2) as pool:
+        objects = list(pool.map(compile_one, sources or compiling.source_files()))
     subprocess.run(["g++", *flags, "-shared", *objects, "-o", folder / "kernels.so"], check=True)
     return folder / "kernels.so"
 
 
 def stand_in_library():
-    return once.built("stand-in", lambda folder: build_on_stand_in(folder, "-O2")) / "kernels.so"
+    return once.built("stand-in", lambda folder: build_on_stand_in(folder, "-O1")) / "kernels.so"
+
+
+def sanitised_library():
+    return once.built("sanitised", lambda own: build_on_stand_in(own, *_SANITISED)) / "kernels.so"
+
+
+@contextmanager
+def sanitised_process():
+    """Gives run(function, *arguments). AddressSanitizer must be a process's first library."""
+    runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("LD_PRELOAD", f"{runtime} libstdc++.so.6")
+            options = "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0"
+            patch.setenv("ASAN_OPTIONS", options)
+            pool.submit(int).result()
+        yield lambda *arguments: pool.submit(*arguments).result()
 
 
 class HostMemory:
@@ -92,29 +115,26 @@ def half_type(array):
     return ["float16", "bfloat16"].index(array.dtype.name)
 
 
-def attend(kernels, memory, qkv, rotary, kv_pages, indices, window=0):
-    """The output and the updated pages. The output and the workspace start as NaN."""
-    pages, kv_heads, _, _, head_size = kv_pages.shape
-    heads = qkv.shape[1] // head_size - 2 * kv_heads
-    call = attention_call(
-        {name: memory.put(array) for name, array in indices.items()},
-        {name: array.shape for name, array in indices.items()},
-        qkv=memory.put(qkv),
-        rotary=memory.put(rotary),
-        kv_pages=memory.put(kv_pages),
-        output=memory.put(np.full((len(qkv), heads * head_size), np.nan, qkv.dtype)),
-        workspace=memory.put(np.full(kernels.workspace_bytes, 0xFF, np.uint8)),
-        type=half_type(qkv),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        rotary_size=rotary.shape[1],
-        pages=pages,
-        window=window,
-        scale=head_size**-0.5,
-    )
-    kernels.tree_attention(call, None)
-    return memory.get(call.output), memory.get(call.kv_pages)
+def run_node(kernels, memory, name, inputs, attributes, states=(), tile=None):
+    """Returns the output, and the inputs at the places in `states`. An input may be None.
+
+    The output and the workspace start as NaN. `tile` is a matmul's shape and its tile.
+    """
+    omitted = sum(1 << place for place, array in enumerate(inputs) if array is None)
+    tensors = {
+        place: DeviceTensor.of(memory.put(array), array.dtype.name, array.shape)
+        for place, array in enumerate(inputs)
+        if array is not None
+    }
+    node = Node.of(name, [*tensors.values()], {"omitted": omitted} | attributes)
+    half = next(inputs[place].dtype for place, own in tensors.items() if own.type < 2)
+    node.workspace = memory.put(np.full(kernels.workspace_bytes(node), 0xFF, np.uint8))
+    node.output = memory.put(np.full((len(inputs[0]), attributes["outputs"]), np.nan, half))
+    assert tile is None or kernels.choose_tile(MatmulShape(*tile[0]), tile[1])
+    kernels.take_untuned_shapes()
+    kernels.run_node(node, None)
+    assert tile is None or not kernels.take_untuned_shapes()  # So it was this tile that ran.
+    return [memory.get(own) for own in (node.output, *(tensors[place].data for place in states))]
 
 
 def read_scores(kernels, memory, logits, size, k, draws=b"", tokens=None):

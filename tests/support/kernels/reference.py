@@ -90,6 +90,14 @@ def unpack_integers(values, scales):
     return integers.astype(np.int64) - zero_point, scales.astype(np.float64)
 
 
+def unpack_words(words, scales):
+    """A GPU's int8 or int4 weights [..., inputs], by docs/bundle.md."""
+    bits = words.shape[-1] // scales.shape[-1]
+    halves = words.view(np.uint16).reshape(*words.shape, 1, 2)
+    levels = halves >> np.arange(0, 16, bits)[:, None] & 2**bits - 1
+    return (levels.reshape(*words.shape[:-1], -1) - 2.0 ** (bits - 1)) * scales.repeat(32, axis=-1)
+
+
 def rotate(vectors, rotary):
     cos, sin = np.split(rotary.astype(np.float64), 2)
     first, second, rest = np.split(vectors, [len(cos), 2 * len(cos)], axis=-1)

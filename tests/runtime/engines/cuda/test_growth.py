@@ -79,7 +79,7 @@ def test_each_grown_node_is_among_the_likeliest_and_scored_on_its_own_path(setup
 @pytest.mark.parametrize("tree", ["auto", "2,1,1"])
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "top_p": 0.9, "seed": 3}], ids=len)
 def test_a_step_waits_twice_and_reads_no_row_of_logits(setup, monkeypatch, tree, sampling):
-    device, kernels = setup.target.engine._device, setup.backend._kernels
+    device, kernels = setup.target.engine._device, setup.target.engine._kernels
     monkeypatch.setattr(device, "wait", Mock(wraps=device.wait))
     monkeypatch.setattr(kernels, "widen", Mock(side_effect=AssertionError))
     scheduler, options = Scheduler(setup.target, setup.drafter), Options(tree=tree, **sampling)

@@ -8,17 +8,6 @@ constexpr int kThreads = Noise::kLandmarks;
 // The noise lies between -3.2 and 22.9, so a lower score never wins.
 constexpr float kHopeless = -27;
 
-// A rank orders tokens by their logits, and then by the lower id. No token has the rank 0.
-using Rank = unsigned long long;
-
-__device__ Rank rank_of(float logit, int token) {
-  const uint32_t bits = __float_as_uint(logit + 0.f);  // -0 ties with 0
-  const uint32_t ordered = bits >> 31 ? ~bits : bits | 1u << 31;
-  return Rank{ordered} << 32 | static_cast<uint32_t>(~token);
-}
-
-__device__ int token_of(Rank rank) { return ~static_cast<uint32_t>(rank); }
-
 // Maps a 16-bit logit to an integer of the same order.
 __device__ int key_of(uint16_t bits) { return bits > 0x8000 ? ~bits & 0xFFFF : bits | 0x8000; }
 
@@ -65,14 +54,14 @@ struct Row {
     };
     Rank offered = best_below(~Rank{0});
     Rank winner = reduce_block(offered, memory.ranks[0], Larger{});
-    const float peak = score(token_of(winner));
+    const float peak = score(index_of(winner));
     auto weight = [&](int token) { return power_of_two((score(token) - peak) * kLog2E); };
     const float total = reduce(0, weight, Sum{});
 
     for (int place = 0; place < k; ++place) {
       if (place > 0) winner = reduce_block(offered, memory.ranks[place % 2], Larger{});
       if (offered != winner) continue;
-      const int token = token_of(winner);
+      const int token = index_of(winner);
       best[place] = {token, score(token), __fdividef(weight(token), total)};
       if (place + 1 < k) offered = best_below(winner - 1);
     }
@@ -125,13 +114,12 @@ const char* specc_top_k(const Logits* logits, const Draws* draws, int k, Candida
                         void* stream) {
   if (k < 1 || k > logits->size) return "k must be from 1 to the number of logits";
   const Launch launch{dim3(logits->rows), kThreads, sizeof(TopKMemory), stream};
-  return launch(logits->type == HalfType::kFp16 ? top_k<Fp16> : top_k<Bf16>, *logits, *draws, k,
-                best);
+  return launch(logits->type == Type::kFp16 ? top_k<Fp16> : top_k<Bf16>, *logits, *draws, k, best);
 }
 
 const char* specc_widen(const Logits* logits, float* floats, void* stream) {
   const Launch launch{dim3(ceil_div(logits->size, kThreads), logits->rows), kThreads, 0, stream};
-  return launch(logits->type == HalfType::kFp16 ? widen<Fp16> : widen<Bf16>, *logits, floats);
+  return launch(logits->type == Type::kFp16 ? widen<Fp16> : widen<Bf16>, *logits, floats);
 }
 
 }  // namespace specc

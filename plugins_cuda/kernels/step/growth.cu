@@ -1,5 +1,5 @@
 // Chooses a level of each sequence's tree, and writes the inputs of the pass that scores it.
-#include "common.cuh"
+#include "kernels/common.cuh"
 
 namespace specc {
 namespace {

@@ -1,6 +1,6 @@
-"""int4 and fp8 weights for TensorRT, as the quantise and dequantise nodes that it fuses.
+"""fp8 weights for TensorRT, as the quantise and dequantise nodes that it fuses.
 
-int4 rounds only the weights. fp8 rounds a matmul's input too, or TensorRT would widen the weights.
+A matmul's input is rounded too, or TensorRT would widen the weights.
 """
 
 from collections.abc import Callable
@@ -13,30 +13,22 @@ from torch import Tensor
 
 from specc.compiler.lowering.calibration import Calibration
 from specc.compiler.lowering.gpu import TORCH_TYPES
-from specc.compiler.lowering.packing import Balance, int4_levels, int4_scales
 from specc.compiler.sources.onnx.exported import read_tensor
 
-INT4_BLOCK = 64  # It is the smallest block that TensorRT takes.
 FP8_LARGEST = 448
 _HEADROOM = 4  # An input may be this many times the calibration's largest before fp8 clips it.
 _LEAST_SCALE = 2.0**-14  # TensorRT refuses a scale of 0, so this is fp16's least normal number.
 
 
-def quantise_layers(
-    graph: ir.Graph, kind: str, floats: ir.DataType, calibration: Calibration
-) -> None:
-    """A matrix stays in `floats` if int4's blocks do not divide it, or fp8 has no peak for it."""
+def quantise_layers(graph: ir.Graph, floats: ir.DataType, calibration: Calibration) -> None:
+    """A matrix stays in `floats` if the calibration has no peak for it."""
     for node in [node for node in graph if node.op_type == "Gemm"]:
         source, weight, bias = (*node.inputs, None)[:3]
-        assert source is not None and weight is not None and weight.const_value is not None
-        builder, inputs = _Builder(graph, weight, floats), weight.const_value.shape.numpy()[1]
-        name = str(weight.name)
-        if kind == "int4" and name.startswith("layers.") and inputs % INT4_BLOCK == 0:
-            result = builder.int4(source, calibration.balances.get(name))
-        elif kind == "fp8" and name in calibration.peaks:
-            result = builder.fp8(source, calibration.peaks[name])
-        else:
+        assert source is not None and weight is not None
+        if (name := str(weight.name)) not in calibration.peaks:
             continue
+        builder = _Builder(graph, weight, floats)
+        result = builder.fp8(source, calibration.peaks[name])
         result = result if bias is None else builder.op("Add", [result, bias])
         ir.convenience.replace_nodes_and_values(
             graph, node, [node], builder.nodes, node.outputs, [result]
@@ -56,32 +48,6 @@ class _Builder(ir.tape.Tape):
         self._name = str(weight.name).removesuffix(".weight")
         self._read = partial(read_tensor, weight.const_value)
         self._outputs, self._inputs = weight.const_value.shape.numpy()
-
-    def int4(self, source: ir.Value, balance: Balance | None) -> ir.Value:
-        gains, importance = balance or torch.ones(2, self._inputs)
-
-        def blocks() -> Tensor:
-            return (self._read() * gains).view(self._outputs, -1, INT4_BLOCK)
-
-        @cache
-        def scales() -> Tensor:
-            own = blocks()
-            fitted = int4_scales(own, -own.abs().amax(-1, True), importance.view(-1, INT4_BLOCK))
-            return self._as_scales(fitted)
-
-        def levels() -> Tensor:
-            return int4_levels(blocks(), scales().float()).flatten(1).T
-
-        if balance:
-            shrink = self._stored("input_scales", self._floats, [self._inputs], lambda: 1 / gains)
-            source = self.op("Mul", [source, shrink])
-        shape = [self._inputs // INT4_BLOCK, self._outputs]
-        parts = [
-            self._stored("values", ir.DataType.INT4, [self._inputs, self._outputs], levels),
-            self._stored("scales", self._floats, shape, lambda: scales().squeeze(2).T),
-        ]
-        matrix = self.op("DequantizeLinear", parts, {"axis": 0, "block_size": INT4_BLOCK})
-        return self.op("MatMul", [source, matrix])
 
     def fp8(self, source: ir.Value, peak: float) -> ir.Value:
         @cache

@@ -1,7 +1,7 @@
 // Makes Gumbel noise for each token, from the same bits that NumPy's PCG64 gives the host.
 #pragma once
 
-#include "common.cuh"
+#include "kernels/common.cuh"
 
 namespace specc {
 

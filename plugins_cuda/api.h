@@ -1,7 +1,7 @@
-// The kernels' C interface. runtime/engines/cuda/kernels.py mirrors it.
+// The library's C interface. runtime/engines/cuda/kernels.py mirrors it.
 //
-// Each function only enqueues work on `stream`, so a CUDA graph can capture it. It returns null, or
-// an error message. Pointers are to device memory, and aligned to 16 bytes.
+// A function with a `stream` only enqueues work, so a CUDA graph can capture it. It returns null,
+// or an error message. Pointers are to device memory, and aligned to 16 bytes.
 #pragma once
 
 #include <cstddef>
@@ -14,33 +14,46 @@ namespace specc {
 constexpr int kPageSize = 32;
 constexpr int kGrownChildren = 4, kMaxGrownNodes = 64;
 constexpr int kMaxDrawnTokens = 1 << 19;
+constexpr int kTileChoices = 5;
 
-enum class HalfType : int32_t { kFp16, kBf16 };
+enum class Type : int32_t { kFp16, kBf16, kFloat, kInt32, kInt8 };
 
-// One layer's call of the engine contract in docs/design.md. The host never sees the indices, so a
-// bad one cannot be refused: it spoils the result, but reaches no memory outside these arrays.
-struct TreeAttention {
-  const uint16_t* qkv;         // [rows, heads + 2 kv_heads, head_size]
-  const float* rotary;         // [rows, rotary_size]: cosines, then sines
-  uint16_t* kv_pages;          // [pages, kv_heads, 2, kPageSize, head_size]
-  const int32_t* slots;        // [rows]
-  const uint32_t* tree_mask;   // [rows, mask_words]
-  const int32_t* row_starts;   // [sequences + 1]
-  const int32_t* prefix_lens;  // [sequences]
-  const int32_t* page_table;   // [sequences, table_width]
-  const int32_t* moves;        // [move_count, 2], perhaps padded at the end with -1
-  uint16_t* output;            // [rows, heads, head_size]
-  void* workspace;             // specc_workspace_bytes() of scratch memory
-  HalfType type;
-  int32_t heads, kv_heads, head_size, rotary_size, pages;
-  int32_t rows, mask_words, sequences, table_width, move_count;
-  int32_t window;  // A row sees at most this many positions, or all if it is 0.
-  float scale;
+struct Tensor {
+  void* data;
+  Type type;
+  int32_t rank;
+  int64_t shape[5];
+};
+
+// The attributes of all operators. Each operator reads only its own, and the rest are 0.
+struct Attributes {
+  int32_t omitted;  // Bit n says that the operator's n-th input is left out of the list.
+  int32_t outputs, activation;
+  int32_t heads, kv_heads, head_size, window;
+  int32_t chosen, normalize;
+  int32_t key_heads, value_heads, key_size, value_size;
+  float scale, softcap, epsilon;
+};
+
+// One use of an operator in operators/table.cpp. Its outputs are a row for each row of its first
+// input, and then the states that it updates, which lie at the same addresses as those inputs.
+struct Node {
+  const char* name;
+  Attributes attributes;
+  const Tensor* inputs;
+  int32_t input_count;
+  void* output;
+  void* workspace;
+};
+
+// The matmuls that have the same choice of tile. `rows` is the most that they take.
+struct MatmulShape {
+  int32_t bits, outputs, inputs, gated, rows;
 };
 
 struct Logits {
   const uint16_t* values;  // [rows, stride], of which the first `size` in a row count
-  HalfType type;
+  Type type;
   int32_t rows, size, stride;
 };
 
@@ -76,7 +89,7 @@ struct Growth {
   const Candidate* candidates;              // [sequences, parents, kGrownChildren]
   const int32_t* tokens;                    // as in Draws
   const int32_t* tail_lens;                 // [sequences]: the rows up to the root, or 0 for none
-  const int32_t *prefix_lens, *page_table;  // as in TreeAttention
+  const int32_t *prefix_lens, *page_table;  // as in the engine contract
   const float* hidden;                      // [sequences, parents, hidden_size], of a draft head
   GrownNode* nodes;                         // [sequences, kMaxGrownNodes]
   // The next pass's inputs, of `rows` rows. Only a draft head has feature_ids and parent_hidden.
@@ -97,10 +110,17 @@ struct RowCopy {
   int32_t limit;  // A row is skipped if its number is negative, or at least this.
 };
 
-// Checks a call's sizes, and reads none of its pointers.
-SPECC_EXPORT const char* specc_check_attention(const TreeAttention* call);
-SPECC_EXPORT size_t specc_workspace_bytes();
-SPECC_EXPORT const char* specc_tree_attention(const TreeAttention* call, void* stream);
+// Checks a node's types and shapes, and gives the scratch memory that it needs. It reads no data.
+SPECC_EXPORT const char* specc_check_node(const Node* node, size_t* workspace_bytes);
+// The host never sees the indices, so a bad one cannot be refused. It spoils the result, but
+// reaches no memory outside the node's tensors.
+SPECC_EXPORT const char* specc_run_node(const Node* node, void* stream);
+
+// Gives one of the shapes that have run with no tile chosen, and forgets it. Returns false for
+// none.
+SPECC_EXPORT bool specc_take_untuned_shape(MatmulShape* shape);
+// Chooses a shape's tile, numbered from 0. It returns false if that tile does not suit the shape.
+SPECC_EXPORT bool specc_choose_tile(const MatmulShape* shape, int tile);
 
 // Fills best[rows, k], best first. The lowest token wins a tie. A row with a draw is first scaled
 // and truncated, and gets Gumbel noise, so that its best token is a sample.

@@ -1,5 +1,5 @@
-// Gathers, scatters and moves rows of floats, such as the target's features.
-#include "common.cuh"
+// Gathers, scatters and moves rows of floats, such as the target's features, and copies states.
+#include "kernels/common.cuh"
 
 namespace specc {
 namespace {
@@ -26,6 +26,10 @@ __global__ void __launch_bounds__(kThreads) copy_rows(RowCopy call) {
 }
 
 }  // namespace
+
+const char* launch(const Copy& call, void* stream) {
+  return copy_on_device(call.to, call.from, call.bytes, stream);
+}
 
 const char* specc_copy_rows(const RowCopy* call, void* stream) {
   const int height = call->source == call->destination ? 1 : call->rows;

@@ -1,64 +1,57 @@
-"""The same cases run on a GPU, and on the host under AddressSanitizer."""
+"""Tree attention against its NumPy reference, and against itself in other trees and batches."""
 
-import multiprocessing
-import subprocess
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
 from specc.runtime import SpeccError
+from specc.runtime.bundle.contract import ATTENTION_INDICES
 from specc.runtime.engines.base import Batch
 from specc.runtime.engines.cuda.buckets import padded
-from specc.runtime.engines.cuda.kernels import ATTENTION_INDICES
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PAGE_SIZE
-from specc.runtime.options import Options
-from specc.runtime.speculation.sampling import Rng, distribution
 from support.bundles import random_tree, scattered_pool
 from support.kernels import cuda, reference
 
 PAGES = 40
 TOLERANCES = {np.float16: 4e-3, bfloat16: 3e-2}
-
-
-@pytest.fixture(scope="module")
-def sanitised(tmp_path_factory):
-    """A process of its own, since AddressSanitizer must be the first library to load."""
-    flags = ["-O1", "-g1", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all"]
-    library = cuda.build_on_stand_in(tmp_path_factory.mktemp("sanitised"), *flags)
-    runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("LD_PRELOAD", f"{runtime} libstdc++.so.6")
-            patch.setenv("ASAN_OPTIONS", "detect_leaks=0:detect_stack_use_after_return=0")
-            pool.submit(int).result()
-        yield lambda *arguments: pool.submit(cuda.on_host, library, *arguments).result()
-
-
-@pytest.fixture(params=["host, whole", "host, split", pytest.param("gpu", marks=pytest.mark.gpu)])
-def machine(request):
-    if request.param == "gpu":
-        return cuda.on_gpu
-    return partial(request.getfixturevalue("sanitised"), 1 if "whole" in request.param else 14)
+# With one multiprocessor a block merges its own splits. With many, they go through memory.
+both_ways = pytest.mark.parametrize(
+    "machine",
+    ["host, whole", "host, split", pytest.param("gpu", marks=pytest.mark.gpu)],
+    indirect=True,
+)
 
 
 class Layer:
     """The kernel and the reference, side by side. Nothing unwritten may reach an output."""
 
     def __init__(
-        self, machine, heads=2, kv_heads=1, head_size=64, dtype=np.float16, rotary=64, window=0
+        self,
+        machine,
+        heads=2,
+        kv_heads=1,
+        head_size=64,
+        dtype=np.float16,
+        rotary=64,
+        window=0,
+        softcap=0,
+        int8=False,
+        pages=PAGES,
     ):
-        self.machine, self.dtype = machine, dtype
+        self.machine, self.dtype, self.int8 = machine, dtype, int8
         self.rng = np.random.default_rng(heads)
-        self.pool = scattered_pool(self.rng, PAGES)
+        self.pool = scattered_pool(self.rng, pages)
         self.widths = (heads + 2 * kv_heads) * head_size, rotary
-        self.kv_pages = np.full((PAGES, kv_heads, 2, PAGE_SIZE, head_size), np.nan, dtype)
+        shape = (pages, kv_heads, 2, PAGE_SIZE, head_size + 4 * int8)
+        self.kv_pages = np.full(shape, -1, np.int8) if int8 else np.full(shape, np.nan, dtype)
+        self.attributes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size}
+        self.attributes |= {"window": window, "softcap": softcap, "scale": head_size**-0.5}
+        self.attributes["outputs"] = heads * head_size
         self.reference = reference.TreeAttention(
-            heads, kv_heads, head_size, PAGE_SIZE, dtype, window
+            heads, kv_heads, head_size, PAGE_SIZE, np.int8 if int8 else dtype, window, softcap
         )
 
     def text(self, length):
@@ -71,21 +64,28 @@ class Layer:
             self.kv_pages[slot // PAGE_SIZE, :, :, slot % PAGE_SIZE] = entry.swapaxes(0, 1)
         return text
 
+    def attend(self, batch, qkv, rotary, name="TreeAttention"):
+        indices = [np.array(getattr(batch, name), np.int32) for name in ATTENTION_INDICES]
+        inputs = [qkv, rotary, self.kv_pages, *indices]
+        output, self.kv_pages = self.machine(cuda.run_node, name, inputs, self.attributes, [2])
+        return output
+
     def run(self, batch):
         qkv = self.rng.standard_normal((len(batch.slots), self.widths[0])).astype(self.dtype)
         rotary = self.rng.uniform(-1, 1, (len(qkv), self.widths[1])).astype(np.float32)
-        indices = {name: np.array(getattr(batch, name), np.int32) for name in ATTENTION_INDICES}
-        output, self.kv_pages = self.machine(
-            cuda.attend, qkv, rotary, self.kv_pages, indices, self.reference.window
-        )
-        return output.astype(np.float64), qkv.astype(np.float64), rotary
+        return self.attend(batch, qkv, rotary).astype(np.float64), qkv.astype(np.float64), rotary
 
     def compare(self, batch):
         output, qkv, rotary = self.run(batch)
         moves = [move for move in batch.moves if move[0] >= 0]
         expected = self.reference(qkv, rotary, replace(batch, moves=moves))
-        np.testing.assert_allclose(output, expected, atol=TOLERANCES[self.dtype], equal_nan=False)
-        by_slot = self.kv_pages.transpose(0, 3, 2, 1, 4).reshape(PAGES * PAGE_SIZE, -1)
+        # A value halfway between two of int8's levels may fall either way.
+        tolerance = TOLERANCES[self.dtype] + 0.03 * self.int8
+        np.testing.assert_allclose(output, expected, atol=tolerance, equal_nan=False)
+        if self.int8:
+            assert np.abs(output - expected).mean() < TOLERANCES[self.dtype] / 8
+            return
+        by_slot = self.kv_pages.transpose(0, 3, 2, 1, 4).reshape(self.pool.pages * PAGE_SIZE, -1)
         expected_cache = np.full(by_slot.shape, np.nan)
         for slot, entry in self.reference.cache.items():
             expected_cache[slot] = entry.ravel()
@@ -110,6 +110,7 @@ class Layer:
         (2, 2, 64, np.float16, 0),
         (1, 1, 96, np.float16, 96),
         (1, 1, 256, bfloat16, 256),
+        (1, 1, 16, np.float16, 6),
     ],
 )
 def test_matches_the_reference_over_several_steps(
@@ -124,7 +125,8 @@ def test_matches_the_reference_over_several_steps(
         layer.step(texts[2:], [nodes])
 
 
-@pytest.mark.parametrize("prefix", [31, 32, 33, 63, 64, 65, 128, 191, 700])
+@both_ways
+@pytest.mark.parametrize("prefix", [31, 32, 33, 64, 191, 253, 256, 700, 766])
 def test_a_prefix_may_end_anywhere_in_a_page(machine, prefix):
     layer = Layer(machine)
     text = layer.text(prefix)
@@ -132,21 +134,88 @@ def test_a_prefix_may_end_anywhere_in_a_page(machine, prefix):
     layer.step([text], [1])
 
 
+@both_ways
 @pytest.mark.parametrize("window", [1, 3, 40, 64, 150, 2**31 - 1])
 def test_a_window_counts_positions_on_each_node_s_own_path(machine, window):
     layer = Layer(machine, window=window)
-    texts = [layer.text(length) for length in (2, 200)]
+    texts = [layer.text(length) for length in (2, 300)]
     layer.step(texts, (40, 9))
     layer.compare(Batch.pack([texts[1].extend_chain([0] * 70, 0)]))
 
 
-@pytest.mark.parametrize("head_size", [64, 96, 128, 256])
+@pytest.mark.parametrize("head_size", [64, 128, 256])
 def test_grouped_heads_fill_whole_blocks_in_a_batch(machine, head_size):
     """The last sequence fills only a part of its block."""
     layer = Layer(machine, heads=4, head_size=head_size, window=150)
     texts = [layer.text(length) for length in (200, 65, 3)]
-    for _ in range(2):
-        layer.step(texts, (32, 37, 9))
+    layer.step(texts, (32, 37, 9))
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"heads": 3, "head_size": 512, "rotary": 128},
+        {"heads": 20, "head_size": 32, "rotary": 32},
+        {"softcap": 0.7},
+        {"int8": True},
+        {"int8": True, "head_size": 144, "dtype": bfloat16},
+    ],
+    ids=str,
+)
+def test_wide_heads_large_groups_caps_and_the_int8_cache(machine, sizes):
+    layer = Layer(machine, **sizes)
+    text = layer.text(0)
+    layer.compare(Batch.pack([text.extend_chain([0] * 27, 0)]))
+    for nodes in (9, 2):
+        layer.step([text], [nodes])
+
+
+def test_shared_attention_reads_a_cache_and_leaves_it_alone(machine):
+    layer = Layer(machine)
+    text = layer.text(40)
+    layer.step([text], [5])
+    batch = Batch.pack([text.extend([0] * 3, [-1, 0, 0], 0)])
+    assert len(batch.moves)
+    written, qkv, rotary = layer.run(batch)
+    before = layer.kv_pages.tobytes()
+    shared = layer.attend(batch, qkv[:, :128].astype(np.float16), rotary, "SharedAttention")
+    assert (shared == written).all() and layer.kv_pages.tobytes() == before
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("prefix", "sizes"),
+    [
+        (745, {"heads": 4}),
+        (500, {"window": 270, "softcap": 3, "dtype": bfloat16}),
+        (240, {"heads": 1, "head_size": 512}),
+        (0, {"int8": True}),
+        (8690, {"heads": 1, "pages": 290}),
+    ],
+    ids=str,
+)
+def test_a_row_has_the_same_bits_in_a_tree_in_a_chunk_and_alone(machine, prefix, sizes):
+    """The path crosses a tile's end and a split's, and lies far from its place in the tree."""
+    rng, path = np.random.default_rng(0), range(26 if prefix < 1000 else 18)
+    layers = [Layer(machine, **sizes) for _ in range(3)]
+    qkv = rng.standard_normal((99, layers[0].widths[0])).astype(layers[0].dtype)
+    rotary = rng.uniform(-1, 1, (99, 64)).astype(np.float32)
+
+    def run(layer, *segments):
+        batch = Batch.pack(segments)
+        return layer.attend(batch, qkv[batch.input_ids], rotary[batch.input_ids])
+
+    in_chunk, alone, in_tree = (layer.text(prefix) for layer in layers)
+    expected = run(layers[0], in_chunk.extend_chain(path, 0))
+    for first, end in ((0, 1), (1, len(path) - 2), (len(path) - 2, len(path) - 1)):
+        found = run(layers[1], alone.extend_chain(path[first:end], 0))
+        assert found.tobytes() == expected[first:end].tobytes()
+    # Each node of the path comes after a decoy, and another sequence comes first.
+    tokens = [0, *(token for node in path[1:] for token in (50 + node, node))]
+    parents = [-1, *(2 * node - 2 for node in path[1:] for _ in range(2))]
+    other = layers[2].text(0).extend_chain([98] * 3, 0)
+    found = run(layers[2], other, in_tree.extend(tokens, parents, 0))
+    assert np.isfinite(expected).all() and found[3::2].tobytes() == expected.tobytes()
 
 
 def test_a_tree_may_grow_a_level_a_call(machine):
@@ -197,60 +266,11 @@ def test_a_bad_index_reaches_no_other_memory(machine):
 @pytest.mark.parametrize(
     ("sizes", "message"),
     [
-        ({"head_size": 80}, "head_size must be 64, 96, 128 or 256"),
-        ({"rotary": 24}, "a multiple of 16"),
+        ({"head_size": 72}, "head_size must be a multiple of 16, up to 512"),
+        ({"rotary": 23}, "an even width"),
     ],
 )
 def test_a_size_that_the_kernel_lacks_is_refused(machine, sizes, message):
     layer = Layer(machine, **sizes)
     with pytest.raises(SpeccError, match=message):
         layer.step([layer.text(1)], [1])
-
-
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize(("size", "k"), [(1, 1), (17, 17), (5000, 48)])
-def test_top_k_matches_a_stable_sort(machine, dtype, size, k):
-    logits = np.random.default_rng(0).normal(0, 4, (2, size + 3)).round(1).astype(dtype)
-    best, floats = machine(cuda.read_scores, logits, size, k)
-    np.testing.assert_array_equal(floats, logits[:, :size].astype(np.float32))
-    tokens = np.argsort(-floats, kind="stable")[:, :k]
-    np.testing.assert_array_equal(best["token"], tokens)
-    np.testing.assert_array_equal(best["logit"], np.take_along_axis(floats, tokens, 1))
-    softmax = np.exp(floats.astype(np.float64))
-    softmax /= softmax.sum(axis=1, keepdims=True)
-    np.testing.assert_allclose(best["probability"], np.take_along_axis(softmax, tokens, 1), 1e-4)
-
-
-def test_top_k_of_nan_is_still_distinct_tokens(machine):
-    best, _ = machine(cuda.read_scores, np.full((1, 300), np.nan, np.float16), 300, 4)
-    assert len(set(best["token"][0]) & set(range(300))) == 4
-
-
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("cut", [False, True], ids=["whole head", "cut head"])
-def test_a_draw_gives_the_host_s_sample(machine, dtype, cut):
-    truncations = [{}, {"top_k": 5}, {"top_k": 9999}, {"top_p": 0.6}, {"top_p": 1e-9}]
-    truncations += [{"min_p": 0.05}, {"top_k": 40, "top_p": 0.9, "min_p": 0.01}]
-    settings = [Options(temperature=1.3, **own) for own in truncations] + [
-        Options(temperature=1e-30)
-    ]
-    rng, noise, size, vocab_size = np.random.default_rng(0), Rng(7), 1500, 262_144
-    logits = rng.normal(0, 3, (len(settings), size)).round(1).astype(dtype)
-    tokens = rng.choice(vocab_size, size, replace=False).astype(np.int32) if cut else None
-    draws = b"".join(noise.draw(position, own) for position, own in enumerate(settings))
-    best, floats = machine(cuda.read_scores, logits, size, 4, draws, tokens)
-    for position, own in enumerate(settings):
-        factors = noise.gumbel_factors(position, vocab_size, tokens if cut else slice(size))
-        noisy = distribution(floats[position], own) * factors
-        expected = np.argsort(-noisy)[: min(4, np.count_nonzero(noisy))]
-        assert best["token"][position, : len(expected)].tolist() == expected.tolist()
-        shares = np.sort(noisy)[:-5:-1] / noisy.sum()
-        np.testing.assert_allclose(best["probability"][position], shares, 1e-3, 1e-9)
-
-
-def test_rows_are_moved_in_order_and_a_bad_index_is_skipped(machine):
-    rows = np.random.default_rng(0).normal(size=(5, 300)).astype(np.float32)
-    pairs = np.array([[2, 1], [4, 2], [1, 0], [-1, -1], [5, 3], [3, 5]], np.int32)
-    np.testing.assert_array_equal(machine(cuda.copy_rows, rows, None, pairs), rows[[2, 2, 4, 3, 4]])
-    copied = machine(cuda.copy_rows, rows, -rows, pairs)
-    np.testing.assert_array_equal(copied, [*rows[[1, 2, 4]], *-rows[3:]])

@@ -1,0 +1,86 @@
+"""Quantises a model's matrices for the CUDA kernels. Only the weights are rounded."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from specc.compiler.lowering.calibration import Calibration
+from specc.compiler.lowering.packing import int4_block_scales, int4_levels
+from specc.compiler.sources.base import ReadWeight
+from specc.models.decoder import UNROUNDED, Decoder
+from specc.models.quantised import BLOCK, packed, use_quantised
+from specc.runtime.errors import SpeccError
+
+_CHUNK_ELEMENTS = 1 << 19  # A chunk fits in the processor's cache.
+_NO_MATRICES = (*UNROUNDED, "positions", "conv")
+
+
+class GpuPacker:
+    """Puts quantised matrices into a decoder, and computes their parts as they are read."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        weights: str,
+        floats: torch.dtype,
+        read: ReadWeight,
+        calibration: Calibration,
+    ) -> None:
+        self._floats, self._read = floats, read
+        self._balances = {n.removesuffix(".weight"): b for n, b in calibration.balances.items()}
+        for gate in [name for name in self._balances if name.endswith(".gate")]:
+            self._balances[f"{gate.removesuffix('gate')}up"] = self._balances[gate]
+        # A head with huge inputs would multiply its rounding errors, so it stays as it is.
+        spared = ("head" if decoder.head else "embedding",) if calibration.head_outliers else ()
+        kept = tuple(f".{name}.weight" for name in (*_NO_MATRICES, *spared))
+        self._bits: dict[str, int] = {}
+        parts: dict[str, Tensor] = {}
+        for key, weight in decoder.named_parameters():
+            *outputs, inputs = weight.shape
+            if not outputs or inputs % BLOCK or f".{key}".endswith(kept):
+                continue
+            name = key.removesuffix(".weight")
+            # The embedding and the head lose too much in int4.
+            self._bits[name] = bits = 4 if weights == "int4" and key.startswith("layers.") else 8
+            parts[f"{name}.integers"] = weight.new_empty(*outputs, inputs * bits // 32).int()
+            parts[f"{name}.scales"] = weight.new_empty(*outputs, inputs // BLOCK)
+            if name in self._balances:
+                parts[f"{name}.input_scales"] = weight.new_empty(inputs)
+        use_quantised(decoder, parts)
+        self._pack = lru_cache(maxsize=1)(self._pack_uncached)  # A matrix's parts are read in turn.
+
+    def read(self, key: str) -> Tensor:
+        name, _, part = key.rpartition(".")
+        if name not in self._bits or part == "bias":
+            return self._read(key)
+        return self._input_scales(name) if part == "input_scales" else self._pack(name)[part]
+
+    def _input_scales(self, name: str) -> Tensor:
+        return (1 / self._balances[name].gains).to(self._floats).float()
+
+    def _pack_uncached(self, name: str) -> dict[str, Tensor]:
+        weight, bits = self._read(f"{name}.weight"), self._bits[name]
+        *outputs, inputs = weight.shape
+        balance, integers, scales = self._balances.get(name), [], []
+        for chunk in weight.reshape(-1, inputs).split(max(_CHUNK_ELEMENTS // inputs, 1)):  # type: ignore[no-untyped-call]
+            chunk = chunk / self._input_scales(name) if balance else chunk
+            blocks = chunk.reshape(len(chunk), -1, BLOCK)
+            if bits == 4:
+                own = int4_block_scales(blocks, balance.importance if balance else None)
+            else:
+                own = blocks.abs().amax(-1, keepdim=True) / 127
+            own = own.to(self._floats).float()
+            if not (own.isfinite().all() and blocks.isfinite().all()):
+                raise SpeccError(
+                    f"cannot pack {name}.weight, which is not finite; check the source"
+                )
+            levels = int4_levels(blocks, own) if bits == 4 else _int8_levels(blocks, own)
+            integers.append(packed(levels.flatten(1), bits))
+            scales.append(own.squeeze(-1))
+        parts = {"integers": integers, "scales": scales}
+        return {part: torch.cat(chunks).view(*outputs, -1) for part, chunks in parts.items()}
+
+
+def _int8_levels(blocks: Tensor, scales: Tensor) -> Tensor:
+    return (blocks / torch.where(scales == 0, 1, scales)).round_().clamp_(-127, 127)
