@@ -106,6 +106,7 @@ def compile_bundle(
         _require_embeddings(target, text)
         _prove_tools(target, text, announce)
         shares = divide(target.name, target.architecture, backend, stages, tensor_parallel)
+        require_sizes(backend, f"a rank of {target.name}", shares[0].architecture, exact)
         names = [*drafts, *(source for _ in own)]
         drafters += own
         heads = [

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from specc.plugins_cuda.compiling import sources_digest
 from specc.runtime import load
-from specc.runtime.engines.cuda.build import sources_digest
 from support import tiny
 from support.bundles import with_text
 
@@ -57,7 +57,7 @@ def test_the_base_install_generates_without_torch(bundle, bundles, family_bundle
     refused = run("env/bin/specc", "generate", bundles("fp16", backend="torch"), "Hello").stderr
     assert "install specc's [torch] extra" in refused
     # The digest covers every CUDA source, so the installed package can build them.
-    program = "from specc.runtime.engines.cuda.build import *; print(sources(), sources_digest())"
+    program = "from specc.plugins_cuda.compiling import *; print(SOURCES, sources_digest())"
     folder, digest = run("env/bin/python", "-c", program).stdout.split()
     assert Path(folder).is_relative_to(tmp_path) and digest == sources_digest()
 
@@ -70,4 +70,4 @@ def test_the_gpu_tests_are_found_without_the_library_for_the_cpu():
     root = Path(__file__).parents[1]
     done = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr
-    assert "test_kernels.py" in done.stdout
+    assert "test_attention.py" in done.stdout

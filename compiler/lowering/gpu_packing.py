@@ -1,5 +1,6 @@
 """Quantises a model's matrices for the CUDA kernels. Only the weights are rounded."""
 
+from collections.abc import Container, Sequence
 from functools import lru_cache
 
 import torch
@@ -14,6 +15,31 @@ from specc.runtime.errors import SpeccError
 
 _CHUNK_ELEMENTS = 1 << 19  # A chunk fits in the processor's cache.
 _NO_MATRICES = (*UNROUNDED, "positions", "conv")
+
+
+def quantise_modules(
+    decoder: Decoder, weights: str, scaled: Container[str] = (), spared: Sequence[str] = ()
+) -> dict[str, int]:
+    """Puts empty quantised matrices into the decoder, and returns each one's bits.
+
+    The `scaled` ones get scales for their inputs. One that is not whole blocks stays as it is.
+    """
+    kept = tuple(f".{name}.weight" for name in (*_NO_MATRICES, *spared))
+    widths: dict[str, int] = {}
+    parts: dict[str, Tensor] = {}
+    for key, weight in decoder.named_parameters():
+        *outputs, inputs = weight.shape
+        if not outputs or inputs % BLOCK or f".{key}".endswith(kept):
+            continue
+        name = key.removesuffix(".weight")
+        # The embedding and the head lose too much in int4.
+        widths[name] = bits = 4 if weights == "int4" and key.startswith("layers.") else 8
+        parts[f"{name}.integers"] = weight.new_empty(*outputs, inputs * bits // 32).int()
+        parts[f"{name}.scales"] = weight.new_empty(*outputs, inputs // BLOCK)
+        if name in scaled:
+            parts[f"{name}.input_scales"] = weight.new_empty(inputs)
+    use_quantised(decoder, parts)
+    return widths
 
 
 class GpuPacker:
@@ -33,21 +59,7 @@ class GpuPacker:
             self._balances[f"{gate.removesuffix('gate')}up"] = self._balances[gate]
         # A head with huge inputs would multiply its rounding errors, so it stays as it is.
         spared = ("head" if decoder.head else "embedding",) if calibration.head_outliers else ()
-        kept = tuple(f".{name}.weight" for name in (*_NO_MATRICES, *spared))
-        self._bits: dict[str, int] = {}
-        parts: dict[str, Tensor] = {}
-        for key, weight in decoder.named_parameters():
-            *outputs, inputs = weight.shape
-            if not outputs or inputs % BLOCK or f".{key}".endswith(kept):
-                continue
-            name = key.removesuffix(".weight")
-            # The embedding and the head lose too much in int4.
-            self._bits[name] = bits = 4 if weights == "int4" and key.startswith("layers.") else 8
-            parts[f"{name}.integers"] = weight.new_empty(*outputs, inputs * bits // 32).int()
-            parts[f"{name}.scales"] = weight.new_empty(*outputs, inputs // BLOCK)
-            if name in self._balances:
-                parts[f"{name}.input_scales"] = weight.new_empty(inputs)
-        use_quantised(decoder, parts)
+        self._bits = quantise_modules(decoder, weights, self._balances, spared)
         self._pack = lru_cache(maxsize=1)(self._pack_uncached)  # A matrix's parts are read in turn.
 
     def read(self, key: str) -> Tensor:

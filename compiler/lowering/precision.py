@@ -63,8 +63,7 @@ def types_for(backend: str, weights: str, kv: str | None = None) -> dict[str, st
 
 def reading(types: Mapping[str, str], target: Mapping[str, str]) -> dict[str, str]:
     """Returns an assistant's types. It reads the target's cache, on a GPU in the same floats."""
-    floats = target["activations"]
-    if not {floats, types["activations"]} <= {"fp16", "bf16"}:
+    if (floats := target["activations"]) not in ("fp16", "bf16"):
         return {**types, "kv": target["kv"]}
     weights = floats if types["weights"] in _FLOATS else types["weights"]
     return {"weights": weights, "activations": floats, "kv": target["kv"]}

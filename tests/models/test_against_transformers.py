@@ -8,11 +8,9 @@ from specc.compiler.bundling import compile_bundle
 from specc.compiler.export import export
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.files import Bundle
-from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.base import Batch
 from specc.runtime.engines.cpu.engine import OnnxRuntimeBackend
 from specc.runtime.engines.cpu.library import Cpu
-from specc.runtime.engines.cuda.requirements import require_kernels_fit
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.engines.memory import MemoryPlan
 from specc.runtime.execution.pages import PagePool
@@ -40,14 +38,11 @@ def test_each_node_matches_on_its_own_path(family_bundles, family, backend):
     assert_nodes_match(runner, tiny.family_model(family), 5e-5)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "family", ["mistral", "qwen2", "qwen3", "gemma3_text", "olmo2", "gpt2", "opt"]
-)
-def test_so_it_does_through_the_cuda_kernel(family_bundles, family):
-    sizes = tiny.gpu_sizes(family)
-    runner = open_target(family_bundles(family, "torch", "fp16", **sizes), device="cuda")
-    assert_nodes_match(runner, tiny.family_model(family, **sizes), 0.03)
+@pytest.mark.parametrize("device", ["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_5_moe_text", "gemma4_text"])
+def test_so_it_does_on_the_cuda_engine_with_the_library_s_matmuls(family_bundles, family, device):
+    runner = open_target(family_bundles(family, "torch", "fp16"), device=device)
+    assert_nodes_match(runner, tiny.family_model(family), 0.03)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -106,41 +101,24 @@ def test_new_arithmetic_works_in_stages_streamed_and_with_a_cut_head(tmp_path, f
 
 
 @pytest.mark.parametrize(
-    ("family", "reason"), [("mixtral", "has experts"), ("gemma2", "has capped attention scores")]
-)
-def test_what_the_cuda_engine_lacks_is_refused_with_the_reason(family_bundles, family, reason):
-    with pytest.raises(SpeccError, match=reason):
-        require_kernels_fit(Manifest.read(family_bundles(family, "torch")).models, "GPU", (9, 0))
-
-
-@pytest.mark.parametrize(
     ("family", "reason"),
     [("mixtral", "experts"), ("olmo2", "norms that span"), ("lfm2", "recurrent layers")],
 )
-def test_so_is_what_tensor_parallelism_lacks(tmp_path, family, reason):
+def test_what_tensor_parallelism_lacks_is_refused_with_the_reason(tmp_path, family, reason):
     source = tiny.save(tiny.family_model(family), tmp_path / "source")
     with pytest.raises(SpeccError, match=f"cannot divide the {reason}"):
         compile_bundle(source, tmp_path / "out", backend="torch", tensor_parallel=2)
 
 
-@pytest.mark.parametrize(
-    ("family", "settings", "reason"),
-    [
-        ("qwen3_5_text", {"backend": "tensorrt"}, "has recurrent layers, which the tensorrt"),
-        ("gemma4_text", {"backend": "tensorrt"}, "share a KV cache, which the tensorrt"),
-        ("gemma4_text", {"stages": 2}, "share embeddings or KV caches"),
-    ],
-)
-def test_and_what_tensorrt_or_stages_lack(tmp_path, family, settings, reason):
-    source = tiny.save(tiny.family_model(family), tmp_path / "source")
-    with pytest.raises(SpeccError, match=reason):
-        compile_bundle(source, tmp_path / "out", **settings)
+def test_so_are_stages_of_layers_that_share_caches(tmp_path):
+    source = tiny.save(tiny.family_model("gemma4_text"), tmp_path / "source")
+    with pytest.raises(SpeccError, match="share embeddings or KV caches"):
+        compile_bundle(source, tmp_path / "out", stages=2)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "gemma4_text", "gemma2"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_plain_torch_runs_what_the_kernel_lacks_in_half_precision(family_bundles, family, device):
-    runner = open_target(family_bundles(family, "torch", "fp16"), device=device)
+def test_plain_torch_runs_half_precision_on_the_cpu(family_bundles, family):
+    runner = open_target(family_bundles(family, "torch", "fp16"), device="cpu")
     assert_nodes_match(runner, tiny.family_model(family), 0.03)
 
 

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from specc.plugins_cuda import compiling
 from specc.runtime import SpeccError
 from specc.runtime.engines.cuda import build
 from specc.runtime.engines.cuda.kernels import Kernels
@@ -27,19 +28,28 @@ def write_headers(root, major_version):
 
 
 @needs_nvcc
-def test_every_kernel_compiles_for_every_architecture_without_spills(empty_cache, monkeypatch):
+def test_every_kernel_compiles_without_spills_and_then_needs_no_toolkit(empty_cache, monkeypatch):
     library = build.kernel_library()
     report = library.with_suffix(".log").read_text()
     assert "warning" not in report
     kernels = re.findall(r"entry function '(\w+)' for 'sm_(\d+)'", report)
-    assert {int(number) for _, number in kernels} >= {80, 87, 90}
-    for name in ("write_rows", "attend", "merge_splits", "top_k", "grow", "widen", "copy_rows"):
-        assert any(name in kernel for kernel, _ in kernels)
+    assert {int(number) for _, number in kernels} == {80, 87, 90, 120}
+    sources = "".join(path.read_text() for path in compiling.SOURCES.rglob("*.cu*"))
+    names = re.findall(r"__global__ void __launch_bounds__\(.*\)\s+(\w+)\(", sources)
+    assert len(names) == sources.count("__global__")
+    assert all(any(name in kernel for kernel, _ in kernels) for name in names)
     clean = report.count(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads")
     assert clean == len(kernels)
 
-    monkeypatch.setenv("CUDA_HOME", "/nowhere")  # once built, it needs no toolkit
-    assert Kernels(build.kernel_library()).workspace_bytes > 0
+    # Another machine has only a copy of the folder, in its cache or in its wheel.
+    monkeypatch.setenv("CUDA_HOME", "/nowhere")
+    monkeypatch.setenv("SPECC_CACHE", str(empty_cache / "copied"))
+    shutil.copytree(library.parent, empty_cache / "copied" / library.parent.name)
+    assert Kernels(build.kernel_library()).take_untuned_shapes() == []
+    shutil.copytree(compiling.SOURCES, empty_cache / "copied", dirs_exist_ok=True)
+    monkeypatch.setattr(compiling, "SOURCES", empty_cache / "copied")
+    monkeypatch.setenv("SPECC_CACHE", str(empty_cache / "empty"))
+    assert build.kernel_library().parents[1] == empty_cache / "copied"
 
 
 def test_a_missing_toolkit_is_named(empty_cache, monkeypatch):

@@ -1,80 +1,92 @@
-"""The plugin inside a real TensorRT library. Only the last test needs a GPU."""
+"""The plugins' own code, called as TensorRT would call it, around the kernels on the stand-in.
+
+It needs TensorRT's headers, and none of its libraries.
+"""
 
 import ctypes
 import os
-import subprocess
-from ctypes import POINTER, c_char_p, c_void_p
+import struct
+from ctypes import POINTER, c_char_p, c_int, c_int32, c_size_t, c_void_p
 from pathlib import Path
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
 
+from specc.compiler.bundling import compile_bundle
+from specc.plugins_cuda import compiling
 from specc.runtime import SpeccError
-from specc.runtime.engines.base import Batch
-from specc.runtime.engines.cuda import build
-from specc.runtime.engines.cuda.kernels import TreeAttention, checked_function
-from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import KvSequence
-from specc.runtime.limits import PAGE_SIZE
+from specc.runtime.engines.cuda.kernels import DeviceTensor, Node, checked_function
+from support import tiny
+from support.exactness.engines import on_stand_in
 from support.kernels import cuda
-
-ROOT = os.environ.get("TensorRT_ROOT")  # noqa: SIM112
-SIZES = {"heads": 6, "kv_heads": 2, "head_size": 64, "rotary_size": 64, "pages": 9, "rows": 5}
-SIZES |= {"window": 11}
-SIZES |= {"mask_words": 3, "sequences": 2, "table_width": 4, "move_count": 7, "scale": 0.125}
+from support.kernels.host_tensorrt import HostTensorRtBackend, device_tensor
 
 pytestmark = pytest.mark.skipif(
-    not ROOT, reason="optional: set TensorRT_ROOT to TensorRT's include and lib"
+    "TensorRT_ROOT" not in os.environ, reason="optional: set TensorRT_ROOT to TensorRT's headers"
 )
 
 
+class Field(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("is_float", c_int32), ("bits", c_int32))
+
+    @classmethod
+    def of(cls, name, value):
+        is_float = isinstance(value, float)
+        return cls(name.encode(), is_float, *struct.unpack("i", struct.pack("if"[is_float], value)))
+
+
+class PluginBackend(HostTensorRtBackend):
+    in_place = True
+
+    def run_plugin(self, node, attributes, outputs):
+        library, arguments = self.kernels.library, [c_void_p, POINTER(Node), c_void_p, c_int]
+        drive = checked_function(library, "drive", *arguments, c_void_p, c_int, c_size_t, c_void_p)
+        fields = (Field * len(attributes))(*map(Field.of, attributes, attributes.values()))
+        given = outputs if self.in_place else [outputs[0], *map(np.zeros_like, outputs[1:])]
+        tensors = (DeviceTensor * len(given))(*map(device_tensor, given))
+        sizes = len(tensors), self.kernels.workspace_bytes(node)
+        drive(library.getCreators, node, fields, len(fields), tensors, *sizes, None)
+        for state, updated in zip(outputs, given, strict=True):
+            state[:] = updated
+
+
+class CopyingBackend(PluginBackend):
+    """Like trtexec, it gives each state's output a buffer of its own."""
+
+    in_place = False
+
+
 @pytest.fixture(scope="module")
-def driver(tmp_path_factory):
-    """The lean runtime's registry will do as well as the whole library's."""
-    found = [*Path(ROOT).glob("lib/libnvinfer.so.*"), *Path(ROOT).glob("lib/libnvinfer_lean.so.*")]
-    assert found, f"{ROOT}/lib holds neither libnvinfer nor libnvinfer_lean"
-    output = tmp_path_factory.mktemp("driver") / "driver.so"
-    command = [build.find_nvcc(), "-std=c++17", "-shared", "-Xcompiler=-fPIC", "-o", output]
-    command += [f"-I{build.sources()}", "-isystem", build.tensorrt_headers()]
-    command += [Path(__file__).with_name("drive_plugin.cpp")]
-    subprocess.run([*command, f"-Xlinker={found[0]},-rpath,{found[0].parent}"], check=True)
-    library = ctypes.CDLL(str(output))
-    checked_function(library, "load", c_char_p)(bytes(build.plugin_library()))
-    return library
+def library(tmp_path_factory):
+    sources = [*compiling.source_files(), *compiling.SOURCES.glob("tensorrt/*.cpp")]
+    sources.append(Path(__file__).with_name("drive_plugin.cpp"))
+    toolkit = Path(compiling.find_nvcc()).resolve().parents[1]
+    folders = [compiling.tensorrt_headers(), toolkit / "include", Path("/usr/local/cuda/include")]
+    flags = [f"-isystem{folder}" for folder in folders]
+    return cuda.build_on_stand_in(
+        tmp_path_factory.mktemp("plugins"), "-O1", *flags, sources=sources
+    )
 
 
-@pytest.mark.parametrize("half_type", [0, 1])
-@pytest.mark.parametrize("check", ["check_attributes", "check_formats", "check_shapes"])
-def test_what_the_builder_asks_of_it(driver, check, half_type):
-    checked_function(driver, check, POINTER(TreeAttention))(TreeAttention(type=half_type, **SIZES))
+@pytest.mark.parametrize(
+    ("family", "settings", "backend"),
+    [
+        ("gemma4_text", {"weights": "int8", "kv": "int8"}, PluginBackend),
+        ("qwen3_5_moe_text", {"weights": "int4"}, CopyingBackend),
+        ("gpt2", {"weights": "fp16"}, CopyingBackend),
+    ],
+)
+def test_every_plugin_gives_its_operator_s_bits(library, tmp_path, family, settings, backend):
+    source = tiny.save(tiny.gpu_model(family), tmp_path / "source")
+    compile_bundle(source, tmp_path / "out", backend="tensorrt", exact=True, **settings)
+    found = on_stand_in(library, tmp_path / "out", backend)
+    expected = on_stand_in(library, tmp_path / "out", HostTensorRtBackend)
+    assert all(found[text].tobytes() == logits.tobytes() for text, logits in expected.items())
 
 
-@pytest.mark.parametrize("changes", [{"head_size": 80}, {"kv_heads": 4}, {"kv_heads": 0}])
-def test_the_creator_refuses_what_the_kernel_lacks(driver, changes):
-    check = checked_function(driver, "check_attributes", POINTER(TreeAttention))
-    with pytest.raises(SpeccError, match=r"failed: create\(\*call\)"):
-        check(TreeAttention(**SIZES | changes))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("in_place", [True, False])
-@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
-def test_enqueue_gives_the_kernel_s_result(driver, dtype, in_place):
-    rng, text = np.random.default_rng(0), KvSequence(PagePool(4))
-    text.extend_chain([0] * 70, 0)
-    text.extend([0] * 3, [-1, 0, 0], 0)
-    text.commit([0, 2])
-    indices = vars(Batch.pack([text.extend([0] * 4, [-1, 0, 0, 1], 0)]))
-    qkv, rotary = rng.normal(size=(4, 640)).astype(dtype), rng.random((4, 64), np.float32)
-    kv_pages = rng.normal(size=(4, 2, 2, PAGE_SIZE, 64)).astype(dtype)
-    enqueue = checked_function(driver, "enqueue", POINTER(TreeAttention), c_void_p)
-
-    def through_plugin(kernels, memory):
-        past = None if in_place else memory.put(kv_pages)
-        kernels.tree_attention = lambda call, stream: enqueue(call, past or call.kv_pages)
-        present = kv_pages if in_place else np.zeros_like(kv_pages)
-        return cuda.attend(kernels, memory, qkv, rotary, present, indices)
-
-    expected = cuda.on_gpu(cuda.attend, qkv, rotary, kv_pages, indices)
-    assert [a.tobytes() for a in cuda.on_gpu(through_plugin)] == [a.tobytes() for a in expected]
+def test_an_attribute_of_the_wrong_type_is_refused(library, capfd):
+    rows = np.zeros((1, 8), np.float16)
+    node = Node.of("Softcap", [device_tensor(rows)], {"outputs": 8, "softcap": 1})
+    with pytest.raises(SpeccError, match="failed: created"):
+        PluginBackend(library).run_plugin(node, {"outputs": 8, "softcap": 1}, [rows])
+    assert "softcap and epsilon must be float32" in capfd.readouterr().err

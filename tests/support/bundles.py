@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from specc.runtime import Model
+from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.pages import PagePool
@@ -14,9 +15,16 @@ from specc.runtime.options import UNSHARED, CacheOptions, Hardware
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Service
 from specc.runtime.speculation.tree import TokenTree
+from support.kernels import cuda
+from support.kernels.host_gpu import HostGpuBackend
+from support.kernels.host_tensorrt import HostTensorRtBackend
+
+STAND_INS = {"stand-in": HostGpuBackend, "graph on the stand-in": HostTensorRtBackend}
 
 
-def _open(path, cpu, device, cache=UNSHARED):
+def open_on(path, cpu=None, device=None, cache=UNSHARED):
+    if device in STAND_INS:
+        return Bundle(path), STAND_INS[device](cuda.stand_in_library(), cache)
     bundle, backend = open_bundle(path, Hardware(device=device), cache)
     if cpu and backend.cpu:
         backend = type(backend)(cpu, backend.plan)
@@ -24,12 +32,12 @@ def _open(path, cpu, device, cache=UNSHARED):
 
 
 def open_target(path, cpu=None, device=None):
-    bundle, backend = _open(path, cpu, device)
+    bundle, backend = open_on(path, cpu, device)
     return open_runner(bundle, bundle.manifest.target, backend)
 
 
 def open_service(path, cpu=None, device=None, max_queue=None, shared_cache=True, **cache):
-    bundle, backend = _open(path, cpu, device, CacheOptions(**cache))
+    bundle, backend = open_on(path, cpu, device, CacheOptions(**cache))
     scheduler = Scheduler(*open_runners(bundle, backend))
     return Service(bundle, scheduler, max_queue, shared_cache), scheduler
 

@@ -44,5 +44,6 @@ def write_patterned_weights(folder, model):
             noise = (index**3 * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(58)).astype(np.int64)
             values = {"uint8": 96 + noise, "float16": (1 + noise) / 4096, "float32": noise / 32 - 1}
             values["bfloat16"] = values["float32"]
+            values["int32"] = (index**3 * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)).view("i8")
             file.seek(tensor["offset"])
             file.write(values[tensor["dtype"]].astype(tensor["dtype"]).tobytes())

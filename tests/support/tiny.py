@@ -17,7 +17,7 @@ TEMPLATE = (
 
 
 WINDOW = 12
-# For TensorRT: heads that the kernel takes, and matrices that are whole blocks of int4.
+# For a GPU: matrices that are whole blocks of int4.
 QUANTISABLE = {"head_dim": 64, "hidden_size": 192, "intermediate_size": 256, "mlp_bias": True}
 QUANTISABLE |= {"initializer_range": 0.05}
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -113,11 +113,6 @@ FAMILIES = {
 
 def family_model(name, **changes):
     return tiny_model(family=name.split()[0], **copy.deepcopy(FAMILIES[name]) | changes)
-
-
-def gpu_sizes(family):
-    """Changes that give heads of 64, which the CUDA kernel takes."""
-    return {"hidden_size": 192} if family in ("gpt2", "opt") else {"head_dim": 64}
 
 
 def gpu_model(family):

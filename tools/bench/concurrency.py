@@ -135,7 +135,7 @@ def run(
             # A pipeline works between steps too, so its runs cannot take turns.
             takes_turns = bundle.manifest.stages == 1
             min(unfinished if takes_turns else unfinished[:1], key=lambda run: run.clock).step()
-        exact = {mode: must_match(backend, modes[mode], modes[BASELINE]) for mode in modes}
+        exact = {mode: must_match(runners[mode][0], modes[mode], modes[BASELINE]) for mode in modes}
         figures[clients] = {m: _figures(runs[m], runs[BASELINE], exact[m]) for m in modes}
     return Report(hardware=backend.description, concurrency=figures)
 

@@ -1,1 +1,1 @@
-"""`make bench-gpu`, which times the attention kernel and whole models on a GPU."""
+"""`make bench-gpu`, which times the kernels and whole models on a GPU."""

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import attention, functional
 
-from specc.runtime.bundle.contract import INDICES
+from specc.runtime.bundle.contract import ATTENTION_INDICES
 from specc.runtime.engines.base import Batch
 from specc.runtime.engines.cuda.buckets import padded
-from specc.runtime.engines.cuda.kernels import HALF_TYPES, Kernels, attention_call
-from specc.runtime.engines.torch.graphed import TorchDevice
+from specc.runtime.engines.cuda.kernels import Kernels
+from specc.runtime.engines.torch.graphed import TorchDevice, launch_node
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import NO_PARENT, KvSequence
 from specc.runtime.limits import PAGE_SIZE
@@ -91,31 +91,14 @@ def _batch(case: Case) -> Batch:
 def _ours(case: Case, batch: Batch, layers: int, kernels: Kernels, device: TorchDevice) -> Job:
     rows, pages = len(batch.slots), batch.page_table.size
     cache = _noise(layers, pages, case.kv_heads, 2, PAGE_SIZE, case.head_size)
-    tensors = {name: torch.tensor(batch.index(name), device="cuda") for name in INDICES}
-    tensors["qkv"] = _noise(rows, case.heads + 2 * case.kv_heads, case.head_size)
-    tensors["rotary"] = _noise(rows, case.head_size).float()
-    tensors["output"] = _noise(rows, case.heads, case.head_size)
-    workspace = device.zeros(kernels.workspace_bytes)
-
-    def run(layer: int) -> None:
-        addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-        call = attention_call(
-            addresses,
-            {name: tensor.shape for name, tensor in tensors.items()},
-            **{name: addresses[name] for name in ("qkv", "rotary", "output")},
-            kv_pages=cache[layer].data_ptr(),
-            workspace=workspace,
-            type=HALF_TYPES["fp16"],
-            heads=case.heads,
-            kv_heads=case.kv_heads,
-            head_size=case.head_size,
-            rotary_size=case.head_size,
-            pages=pages,
-            scale=case.head_size**-0.5,
-        )
-        kernels.tree_attention(call, device.stream)
-
-    return run
+    indices = [torch.tensor(batch.index(name), device="cuda") for name in ATTENTION_INDICES]
+    qkv = _noise(rows, (case.heads + 2 * case.kv_heads) * case.head_size)
+    rotary = _noise(rows, case.head_size).float()
+    attributes = {"heads": case.heads, "kv_heads": case.kv_heads, "head_size": case.head_size}
+    sizes = attributes | {"outputs": case.heads * case.head_size, "scale": case.head_size**-0.5}
+    return lambda layer: launch_node(
+        kernels, device.stream, "TreeAttention", [qkv, rotary, cache[layer], *indices], sizes
+    )
 
 
 def _sdpa(case: Case, batch: Batch, layers: int) -> dict[str, Job]:

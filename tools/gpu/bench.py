@@ -1,4 +1,4 @@
-"""Time the attention kernel, then a 7B-shaped model on each GPU back end that is installed.
+"""Time the kernels, then a 7B-shaped model on each GPU back end that is installed.
 
 The model's bundle takes 14 GB in the temporary folder, and twice that with TensorRT's plan.
 """
@@ -6,7 +6,7 @@ The model's bundle takes 14 GB in the temporary folder, and twice that with Tens
 import gc
 import importlib.util
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,16 +16,21 @@ import torch
 from specc.runtime import SpeccError
 from specc.runtime.engines.cuda.build import kernel_library
 from specc.runtime.engines.cuda.kernels import Kernels
+from specc.runtime.engines.cuda.tuning import TileTuner
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.engines.memory import Needs
 from specc.runtime.engines.torch.backend import GpuBackend
+from specc.runtime.engines.torch.graphed import TorchDevice
 from specc.runtime.execution.runner import open_runner
 from specc.runtime.options import Hardware, Options
 from specc.tools.bench import concurrency
 from specc.tools.bench import decoding as bench
 from specc.tools.bench.gpu.random_models import (
+    HYBRID_2B,
     LLAMA_1B,
     LLAMA_7B,
+    LLAMA_8B,
+    MIXTURE_8B,
     random_prompts,
     write_random_bundle,
 )
@@ -33,6 +38,7 @@ from specc.tools.bench.report import format_report, format_table
 from specc.tools.bench.roofline import measure_passes
 from specc.tools.command import flag
 from specc.tools.gpu.attention import Case, time_attention
+from specc.tools.gpu.passes import Setting, model_report, read_bandwidth
 from specc.tools.main import main as run
 from specc.tools.prompts.rows import PromptLine
 
@@ -46,6 +52,12 @@ CASES = {
     "the same, 16 sequences": Case(kv_heads=8, sequences=16),
     "Llama-68M, 4 nodes": Case(nodes=4, heads=12, kv_heads=12, head_size=64),
 }
+_MODELS = (
+    *(("Llama-8B", LLAMA_8B, weights) for weights in ("fp16", "int4")),
+    *(("Llama-1B", LLAMA_1B, weights) for weights in ("fp16", "int8", "int4")),
+    ("a hybrid of 2B", HYBRID_2B, "fp16"),
+    ("a mixture of 8B", MIXTURE_8B, "int4"),
+)
 _GPU = Hardware(device="cuda")
 _LONG_PREFIX = 2048
 _CLIENTS, _LOAD_CACHE_TOKENS = (4, 16, 64), 28_000
@@ -64,6 +76,23 @@ def attention_table(kernels: Kernels) -> str:
             [name, *times, f"{timing.sdpa / timing.ours:.2f}x", f"{rate / 1e9:,.0f}", share]
         )
     return format_table(rows, labels=1)
+
+
+def pass_reports(kernels: Kernels) -> Iterator[str]:
+    def setting() -> Setting:  # A device keeps its memory as long as it lives.
+        gc.collect()
+        torch.cuda.empty_cache()
+        device = TorchDevice(place := torch.device("cuda"))
+        return Setting(
+            device, kernels, place, TileTuner(device, kernels, torch.cuda.get_device_name())
+        )
+
+    yield f"a plain read: {(bandwidth := read_bandwidth(setting())) / 1e9:,.0f} GB/s"
+    for name, architecture, weights in _MODELS:
+        try:
+            yield model_report(setting(), name, architecture, weights, bandwidth)
+        except torch.OutOfMemoryError:
+            yield f"{name} in {weights}: skipped, since it does not fit"
 
 
 def _lines(count: int) -> list[PromptLine]:
@@ -106,7 +135,7 @@ def pass_report(path: Path) -> str:
 
 
 @click.command(help=__doc__)
-@flag("--kernel-only", "Time only the attention kernel, and skip the model.", is_flag=True)
+@flag("--kernel-only", "Time only the kernels and single passes, and skip decoding.", is_flag=True)
 @flag("--quick", "Time only one client of a 1B model, with and without trees.", is_flag=True)
 @flag(
     "--backend backends",
@@ -119,7 +148,9 @@ def main(kernel_only: bool, quick: bool, backends: Sequence[str]) -> None:
     gpu = GpuBackend(Needs([], 0), index=0)
     click.echo(f"{gpu.description}, torch {torch.__version__}\n")
     if not quick:
-        click.echo(attention_table(Kernels(kernel_library())))
+        click.echo(attention_table(kernels := Kernels(kernel_library())))
+        for text in pass_reports(kernels):
+            click.echo(f"\n{text}")
     for backend in () if kernel_only else backends:
         if importlib.util.find_spec(backend) is None:
             click.echo(f"\n{backend} is not installed")

@@ -34,7 +34,7 @@ class CudaOperators(Operators):
     def embedding(self, ids: Tensor, table: nn.Module) -> Tensor:
         if not isinstance(table, QuantisedMatrix):
             return super().embedding(ids, table)
-        return self._node("Embedding", [ids, *_weights(table)], table.shape[1])
+        return self._apply("Embedding", [ids, *_weights(table)], table.shape[1])
 
     def linear(
         self,
@@ -63,16 +63,18 @@ class CudaOperators(Operators):
         if norm is None:
             return super().norm(rows, norm, residual)
         inputs = [rows, *_norm_weights(norm), residual]
-        return self._node("PostNorm", inputs, rows.shape[1], epsilon=_epsilon(norm))
+        return self._apply("PostNorm", inputs, rows.shape[1], epsilon=_epsilon(norm))
 
     def head_norms(self, qkv: Tensor, norms: HeadNorms) -> Tensor:
         heads, kv_heads, _ = norms.spec.head_counts
-        inputs = [qkv, *(own and own.weight for own in (norms.query, norms.key, norms.value))]
-        sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": norms.spec.head_size}
-        return self._node("HeadNorms", inputs, qkv.shape[1], epsilon=float(norms.epsilon), **sizes)
+        inputs = [qkv, *(_norm_weights(own)[0] for own in (norms.query, norms.key, norms.value))]
+        sizes = _fields(norms.spec, "head_size") | {"heads": heads, "kv_heads": kv_heads}
+        return self._apply(
+            "HeadNorms", inputs, qkv.shape[1], (), epsilon=float(norms.epsilon), **sizes
+        )
 
     def softcap(self, values: Tensor, cap: float) -> Tensor:
-        return self._node("Softcap", [values], values.shape[1], softcap=cap)
+        return self._apply("Softcap", [values], values.shape[1], softcap=cap)
 
     def attention(self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec) -> Tensor:
         contract = self.model.contract
@@ -81,14 +83,14 @@ class CudaOperators(Operators):
         inputs = [qkv, rotary, *(self.tensors[name] for name in (cache, *indices))]
         attributes = _fields(spec, "heads", "kv_heads", "head_size", "scale", "window")
         name, states = ("SharedAttention", []) if spec.shares_kv else ("TreeAttention", [cache])
-        return self._node(
+        return self._apply(
             name, inputs, spec.width, states, softcap=float(spec.softcap), **attributes
         )
 
     def causal_conv(self, rows: Tensor, conv: CausalConv) -> Tensor:
         inputs = [rows, *self._recurrence(conv.state_names), conv.weight, conv.bias]
         activation = ACTIVATIONS.index(conv.spec.activation)
-        return self._node(
+        return self._apply(
             "CausalConv", inputs, conv.spec.channels, conv.state_names, activation=activation
         )
 
@@ -96,7 +98,7 @@ class CudaOperators(Operators):
         spec, states = rule.spec, rule.state_names
         inputs = [qkv, gates, *self._recurrence(states), rule.log_rate, rule.time_bias, rule.gain]
         sizes = _fields(spec, "key_heads", "value_heads", "key_size", "value_size")
-        return self._node(
+        return self._apply(
             "DeltaRule", inputs, spec.width, states, epsilon=float(spec.epsilon), **sizes
         )
 
@@ -125,9 +127,9 @@ class CudaOperators(Operators):
         inputs = [rows, *_weights(matrix), *_weights(gate), *_norm_weights(norm)]
         inputs += [getattr(matrix, "input_scales", None), *rest]
         attributes |= {"epsilon": _epsilon(norm), "activation": ACTIVATIONS.index(activation)}
-        return self._node(name, inputs, **{"outputs": _outputs(matrix)} | attributes)
+        return self._apply(name, inputs, attributes.pop("outputs", _outputs(matrix)), **attributes)
 
-    def _node(
+    def _apply(
         self, name: str, inputs: Operands, outputs: int, states: Sequence[str] = (), **given: Any
     ) -> Tensor:
         omitted = sum(1 << place for place, own in enumerate(inputs) if own is None)

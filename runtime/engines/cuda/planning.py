@@ -1,6 +1,7 @@
 """Chooses the size of a call and of the KV cache, to fit a GPU's memory."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
@@ -29,14 +30,23 @@ def most_pages(model: ModelEntry) -> int:
     return min((2**31 - 1) // largest, pages_for(2 * MAX_CACHE_TOKENS))
 
 
-def uses_kernel(model: ModelEntry) -> bool:
-    return model.types["weights"] != "fp32" and not needs_plain_torch(model.architecture)
+def on_cuda_engine(models: Sequence[ModelEntry]) -> list[ModelEntry]:
+    """Returns the models that the CUDA engine runs. The torch back end runs the rest plainly."""
+    able = [
+        model
+        for model in models
+        if model.types["weights"] != "fp32" and not needs_plain_torch(model.architecture)
+    ]
+    # An assistant reads the target's cache, so the two need one engine and one type.
+    sharers = [*models[:1], *(model for model in models if model.contract.borrowed)]
+    types = {model.types["activations"] if model in able else None for model in sharers}
+    return able if len(types) == 1 else [model for model in able if model not in sharers]
 
 
 def plan_on_gpu(needs: Needs, gpu: str, free_bytes: int, total_bytes: int) -> MemoryPlan:
     """Plans for a GPU. The budget covers its memory, except what the driver takes."""
     # Ranks must agree on the sizes, whatever GPUs they have.
-    is_free = not needs.is_rank and all(map(uses_kernel, needs.models))
+    is_free = not needs.is_rank and on_cuda_engine(needs.models) == [*needs.models]
     is_large = is_free and total_bytes >= LARGE_GPU_BYTES and needs.budget is None
     limits = LARGE_CALLS if is_large else SMALL_CALLS
     least = needs.cache_bytes(needs.cache)

@@ -59,15 +59,15 @@ def require_gpu(index: int, count: int) -> None:
 
 def needs_plain_torch(architecture: Architecture) -> str | None:
     """Names the part of a model that the CUDA engine cannot run, if there is one."""
-    widths = {"a hidden size": architecture.hidden_size}
-    widths["an embedding for each layer"] = architecture.layer_input_size
-    for layer in architecture.layers:
-        for part in filter(None, (layer.mlp, layer.experts)):
-            widths["an MLP size"] = part.size
-            for name, width in widths.items():
-                if width % CUDA_WIDTH_STEP:
-                    return f"{name} of {width} (not a multiple of {CUDA_WIDTH_STEP})"
-        mixer = layer.mixer
+    layers = architecture.layers
+    for name, width in (
+        ("a hidden size", architecture.hidden_size),
+        ("a layer's own embedding", architecture.layer_input_size),
+        *(("an MLP size", own.size) for each in layers for own in (each.mlp, each.experts) if own),
+    ):
+        if width % CUDA_WIDTH_STEP:
+            return f"{name} of {width} (not a multiple of {CUDA_WIDTH_STEP})"
+    for mixer in (layer.mixer for layer in layers):
         if not isinstance(mixer, AttentionSpec) and mixer.taps > MAX_CUDA_TAPS:
             return f"a convolution of {mixer.taps} taps (more than {MAX_CUDA_TAPS})"
         if isinstance(mixer, DeltaSpec) and (

@@ -15,7 +15,7 @@ from specc.runtime.engines.cuda.buckets import Capacity
 from specc.runtime.engines.cuda.build import kernel_library
 from specc.runtime.engines.cuda.engine import GraphEngine
 from specc.runtime.engines.cuda.kernels import Kernels
-from specc.runtime.engines.cuda.planning import plan_on_gpu, uses_kernel
+from specc.runtime.engines.cuda.planning import on_cuda_engine, plan_on_gpu
 from specc.runtime.engines.cuda.tuning import TileTuner
 from specc.runtime.engines.memory import MemoryPlan, Needs, plan_on_host
 from specc.runtime.engines.torch.graphed import TorchDevice, decoder_forward
@@ -61,7 +61,8 @@ class GpuBackend(PlainBackend):
             )
         requirements.require_gpu(index, torch.cuda.device_count())
         name = torch.cuda.get_device_name(index)
-        halves = [model for model in needs.models if uses_kernel(model)]
+        halves = on_cuda_engine(needs.models)
+        self._on_engine = {model.weights for model in halves}
         if halves:
             requirements.require_kernels_fit(halves, name, torch.cuda.get_device_capability(index))
         torch.cuda.empty_cache()  # Memory that torch has cached must count as free.
@@ -72,9 +73,7 @@ class GpuBackend(PlainBackend):
 
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine:
         try:
-            # An assistant reads the target's cache, whose layout is the engine's own.
-            owner = bundle.manifest.target if model.contract.borrowed else model
-            if self._kernels is None or not uses_kernel(owner):
+            if self._kernels is None or model.weights not in self._on_engine:
                 if part := requirements.needs_plain_torch(model.architecture):
                     _log.warning("%s has %s, so it runs in slow, plain torch", model.name, part)
                 return super().open(bundle, model, pages)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from specc.models.decoder import Decoder
 from specc.models.operators import Rows, plus
-from specc.runtime.bundle.contract import FLOAT_TYPES
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.cuda.buckets import Bindings
 from specc.runtime.engines.cuda.device import Work
@@ -68,7 +67,7 @@ class TorchDevice:
         self._stream.synchronize()
 
 
-class _Launcher(CudaOperators):
+class Launcher(CudaOperators):
     """Launches each node at once, over the buffers of one size of call."""
 
     def __init__(
@@ -82,7 +81,6 @@ class _Launcher(CudaOperators):
             }
         )
         self.model, self._device, self._kernels = model, device, kernels
-        self._half = getattr(torch, FLOAT_TYPES[model.types["activations"]])
 
     def linear(
         self,
@@ -99,25 +97,28 @@ class _Launcher(CudaOperators):
     def emit(
         self, name: str, inputs: list[Tensor], states: Sequence[str], attributes: dict[str, Any]
     ) -> Tensor:
-        inputs = [own.contiguous() for own in inputs]
-        node = Node.of(name, [*map(device_tensor, inputs)], attributes)
-        output = inputs[0].new_empty(len(inputs[0]), attributes["outputs"], dtype=self._half)
-        workspace = output.new_empty(self._kernels.workspace_bytes(node), dtype=torch.uint8)
-        node.output, node.workspace = output.data_ptr(), workspace.data_ptr()
-        self._kernels.run_node(node, self._device.stream)
-        return output
+        return launch_node(self._kernels, self._device.stream, name, inputs, attributes)
+
+    def run(self, decoder: Decoder) -> None:
+        for name, output in decoder(self.tensors, self).items():
+            self.tensors[name].copy_(output)
 
 
-def device_tensor(tensor: Tensor) -> DeviceTensor:
-    return DeviceTensor.of(tensor.data_ptr(), str(tensor.dtype).split(".")[1], tensor.shape)
+def launch_node(
+    kernels: Kernels, stream: int, name: str, inputs: list[Tensor], attributes: dict[str, Any]
+) -> Tensor:
+    """Returns the node's output. torch allocates it and the workspace, on the current stream."""
+    inputs = [own.contiguous() for own in inputs]
+    listed = [DeviceTensor.of(t.data_ptr(), str(t.dtype).split(".")[1], t.shape) for t in inputs]
+    node, half = Node.of(name, listed, attributes), next(t for t in inputs if t.itemsize == 2)
+    output = half.new_empty(len(inputs[0]), attributes["outputs"])
+    workspace = half.new_empty(kernels.workspace_bytes(node), dtype=torch.uint8)
+    node.output, node.workspace = output.data_ptr(), workspace.data_ptr()
+    kernels.run_node(node, stream)
+    return output
 
 
 def decoder_forward(
     decoder: Decoder, model: ModelEntry, device: TorchDevice, kernels: Kernels, bindings: Bindings
 ) -> Work:
-    def run() -> None:
-        operators = _Launcher(bindings, model, device, kernels)
-        for name, output in decoder(operators.tensors, operators).items():
-            operators.tensors[name].copy_(output)
-
-    return run
+    return lambda: Launcher(bindings, model, device, kernels).run(decoder)

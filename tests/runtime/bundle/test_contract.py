@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass, replace
+from functools import partial
 from unittest import TestCase
 from unittest.mock import Mock
 
@@ -160,7 +161,7 @@ def test_the_gpu_engine_allocates_pads_and_uploads_new_entries(bundles):
 
     def forward(bindings):
         steps = device.view(bindings.addresses["steps"], bindings.shapes["steps"], torch.int32)
-        return lambda: runs.append((bindings, steps.tolist()))
+        return partial(device.enqueue, lambda: runs.append((bindings, steps.tolist())))
 
     GraphEngine(device, Mock(), model, CAPACITY, forward).run(call(4))
     (_, dead), (bindings, live) = runs[0], runs[-1]

@@ -21,7 +21,7 @@ from specc.runtime.scheduling.service import Service
 from specc.tools.inspect.check import check_bundle
 from specc.tools.prompts.rows import PromptLine
 from support import tiny
-from support.bundles import path_to, random_tree, tree_logits
+from support.bundles import open_on, path_to, random_tree, tree_logits
 from support.kernels import cuda
 from support.kernels.host_gpu import HostGpuBackend
 
@@ -143,6 +143,15 @@ def run_check(setup, backend):
 def test_specc_check_passes(setup):
     verdicts = run_check(setup, setup.backend)
     assert len(verdicts) == 5 and all(verdicts.values()), verdicts
+
+
+@pytest.mark.parametrize("device", ["stand-in", pytest.param("cuda", marks=ON_GPU)])
+def test_specc_check_compares_an_exact_bundle_s_whole_answers(family_bundles, device):
+    """The drafter has recurrent layers too, so the host grows its trees."""
+    bundle, backend = open_on(family_bundles("lfm2", "torch", "int8"), device=device)
+    options = Options(max_tokens=6, raw=True)
+    verdicts = dict(check_bundle(bundle, backend, [PromptLine("Hello")], options))
+    assert all(verdicts.values()) and "logits of a tree's nodes, to the bit" in verdicts
 
 
 def test_specc_check_notices_an_engine_that_drops_the_moves(setup):

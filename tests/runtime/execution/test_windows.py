@@ -26,11 +26,10 @@ def test_a_windowed_layers_pages_stop_growing_with_the_text(family_bundles, fami
 
 
 def test_so_they_do_through_the_cuda_kernel(family_bundles):
-    sizes = SIZES | tiny.gpu_sizes("qwen2")
     stand_in = HostGpuBackend(cuda.stand_in_library())
-    scheduler = open_scheduler(family_bundles("qwen2", "torch", "fp16", **sizes), stand_in)
+    scheduler = open_scheduler(family_bundles("qwen2", "torch", "fp16", **SIZES), stand_in)
     (request,), (entries,) = answer(scheduler, [TEXT[:290]], 24)
-    assert_theirs(tiny.family_model("qwen2", **sizes), request, entries, 0.1)
+    assert_theirs(tiny.family_model("qwen2", **SIZES), request, entries, 0.1)
     assert scheduler.target.pool.window_pool.peak < scheduler.target.pool.peak
 
 

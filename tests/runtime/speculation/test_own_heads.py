@@ -1,5 +1,6 @@
 """Qwen3.5's MTP head and Gemma 4's assistant guess as their makers' parts do."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -10,12 +11,14 @@ from transformers import AutoConfig, Gemma4AssistantForCausalLM
 from specc.compiler.bundling import compile_bundle
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
+from specc.runtime.engines.cuda.planning import on_cuda_engine
 from specc.runtime.options import Options
 from specc.runtime.speculation.tree import ROOT
 from specc.tools.bench.recurrent import mtp_head_like
 from specc.tools.cli.program import cli
 from support import tiny
 from support.answers import TEXT, open_scheduler
+from support.bundles import open_with_scheduler
 from support.exactness.tables import steps_of
 from support.reports import printed
 
@@ -120,6 +123,36 @@ def test_output_is_the_same_to_the_bit_with_and_without_it(with_own_head, kind):
 
     expected = answers("off", drafts=(), no_draft=True)
     assert answers("auto") == answers("3,2,1,1") == answers("50") == expected
+
+
+@pytest.mark.parametrize("device", ["stand-in", "graph on the stand-in"])
+@pytest.mark.parametrize("kind", ["mtp", "assistant"])
+def test_on_the_cuda_engine_it_guesses_as_the_makers_do_and_changes_no_bit(
+    with_own_head, kind, device
+):
+    path = with_own_head(kind, "fp16", backend="torch", exact=True)
+    _, scheduler = open_with_scheduler(path, device=device, tokens=200)
+    logits_after = assistant_logits if kind == "assistant" else mtp_logits
+    requests = [
+        scheduler.request(TEXT[:20], Options(max_tokens=5, tree=tree)) for tree in ("3,1", "off")
+    ]
+    steps = [step for _, step in steps_of(scheduler, requests[:1])][1:3]
+    for draft in (step.draft for step in steps):
+        for node in (ROOT, 2):
+            expected = logits_after(target_of(kind), draft.tokens, draft.tokens_below_root(node))
+            best = draft.guesses[min(draft.tree.children[node].values())]["draft-0"]
+            np.testing.assert_allclose(best.probability, expected.softmax(0).max(), rtol=0.1)
+    assert [*steps_of(scheduler, requests[1:])] and requests[0].tokens == requests[1].tokens
+
+
+def test_an_assistant_and_its_target_share_an_engine_and_a_type(with_own_head):
+    path = with_own_head("assistant", "fp16", backend="torch", draft_weights="bf16")
+    target, assistant = models = Manifest.read(path).models
+    assert assistant.types == target.types and on_cuda_engine(models) == models
+    # Format 7 let their types differ.
+    assert not on_cuda_engine(
+        [target, replace(assistant, types=target.types | {"activations": "bf16"})]
+    )
 
 
 def test_an_mtp_head_is_used_unasked_and_can_be_cut_or_left_out(with_own_head):

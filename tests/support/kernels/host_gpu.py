@@ -21,6 +21,7 @@ from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.memory import MemoryPlan
 from specc.runtime.engines.torch.graphed import decoder_forward
 from specc.runtime.engines.torch.weights import load_decoder
+from specc.runtime.options import UNSHARED
 
 _Action = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _Stream = ctypes.CFUNCTYPE(None, ctypes.c_void_p, _Action, _Action)
@@ -50,7 +51,8 @@ class _LateTorch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         run, name = partial(func, *args, **(kwargs or {})), func.__name__
-        if func.is_view or name.startswith(("_unsafe_view", "lift_fresh")):
+        is_meta = any(getattr(own, "is_meta", False) for own in tree_leaves(args))
+        if is_meta or func.is_view or name.startswith(("_unsafe_view", "lift_fresh")):
             return run()
         if torch.Tag.data_dependent_output in func.tags or name.startswith("nonzero"):
             self._device.wait()
@@ -151,14 +153,14 @@ class LazyEngine(GraphEngine):
     """It captures each bucket only when a call needs it, which saves the tests much time."""
 
     def _warm_up(self):
-        pass
+        self._device.wait()
 
 
 class HostGpuBackend:
-    description, cpu, plan = "the stand-in", None, MemoryPlan()
+    description, cpu = "the stand-in", None
 
-    def __init__(self, library):
-        self.device, self.kernels = HostDevice(), Kernels(library)
+    def __init__(self, library, cache=UNSHARED):
+        self.device, self.kernels, self.plan = HostDevice(), Kernels(library), MemoryPlan(cache)
 
     def open(self, bundle, model, pages):
         capacity = Capacity.of(bundle, model, pages, self.plan)

@@ -4,7 +4,8 @@ It shows that the graph and its plugins compute the model. It shows nothing abou
 """
 
 import ctypes
-from functools import cache, partial
+from functools import partial
+from itertools import groupby
 
 import ml_dtypes
 import numpy as np
@@ -19,8 +20,9 @@ from support.kernels.host_gpu import HostGpuBackend
 class HostTensorRtBackend(HostGpuBackend):
     def forward(self, bundle, model):
         onnx.checker.check_model(bundle.path / model.graph, full_check=True)
-        graph = onnx.load(bundle.path / model.graph)
-        return lambda bindings: partial(self.device.enqueue, _Pass(self, graph, model, bindings))
+        loaded = onnx.load(bundle.path / model.graph)
+        shared = self, loaded.graph, [*_steps(loaded)], model
+        return lambda bindings: partial(self.device.enqueue, _Pass(*shared, bindings))
 
     def run_plugin(self, node, attributes, outputs):
         """A state's output is the same array as its input, as the engine binds them."""
@@ -32,9 +34,9 @@ def device_tensor(array):
 
 
 class _Pass:
-    def __init__(self, backend, graph, model, bindings):
-        self._backend, self._model = backend, graph
-        self._values = {w.name: np.array(numpy_helper.to_array(w)) for w in graph.graph.initializer}
+    def __init__(self, backend, graph, steps, model, bindings):
+        self._backend, self._graph, self._steps = backend, graph, steps
+        self._weights = {w.name: np.array(numpy_helper.to_array(w)) for w in graph.initializer}
         self._bound = {}
         for name, spec in model.contract.tensors.items():
             dtype = np.dtype(getattr(ml_dtypes, spec.dtype, spec.dtype))
@@ -44,11 +46,12 @@ class _Pass:
         self._states = {own.output: name for name, own in model.contract.states.items()}
 
     def __call__(self):
-        graph = self._model.graph
-        values = self._values | {own.name: self._bound[own.name] for own in graph.input}
-        for node in graph.node:
-            run = self._plugin if node.domain == "specc" else self._standard
-            values.update(zip(node.output, run(node, [values[n] for n in node.input]), strict=True))
+        graph = self._graph
+        values = self._weights | {own.name: self._bound[own.name] for own in graph.input}
+        for step in self._steps:
+            inputs = [values[name] for name in step.input]
+            outputs = step(inputs) if callable(step) else self._plugin(step, inputs)
+            values.update(zip(step.output, outputs, strict=True))
         for own in graph.output:
             assert values[own.name].dtype == self._bound[own.name].dtype
             self._bound[own.name][:] = values[own.name]
@@ -66,27 +69,37 @@ class _Pass:
         self._backend.run_plugin(node, given, outputs)
         return outputs
 
-    def _standard(self, proto, inputs):
-        alone = helper.make_node(
-            proto.op_type,
-            [f"in{place}" for place in range(len(inputs))],
-            [f"out{place}" for place in range(len(proto.output))],
-        )
-        alone.attribute.extend(proto.attribute)
-        types = tuple(helper.np_dtype_to_tensor_dtype(own.dtype) for own in inputs)
-        opset = next(own.version for own in self._model.opset_import if not own.domain)
-        session = _session(alone.SerializeToString(), types, opset)
-        return session.run(None, dict(zip(alone.input, inputs, strict=True)))
+
+def _steps(model):
+    """Yields each plugin's node, and one step for each run of standard nodes between them."""
+    for is_plugin, nodes in groupby(model.graph.node, lambda node: node.domain == "specc"):
+        yield from nodes if is_plugin else [_StandardNodes(model, [*nodes])]
 
 
-@cache
-def _session(serialised, types, opset):
-    node = onnx.NodeProto.FromString(serialised)
-    inputs = [*map(helper.make_tensor_value_info, node.input, types, [None] * len(types))]
-    graph = helper.make_graph(
-        [node], "node", inputs, [onnx.ValueInfoProto(name=n) for n in node.output]
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+class _StandardNodes:
+    def __init__(self, model, nodes):
+        self._model, self._nodes, self._session = model, nodes, None
+        read = {name for node in nodes for name in node.input}
+        made = {name for node in nodes for name in node.output}
+        self._weights = [own for own in model.graph.initializer if own.name in read]
+        self.input = sorted(read - made - {own.name for own in self._weights})
+        wanted = {name for node in model.graph.node if node not in nodes for name in node.input}
+        self.output = sorted(made & (wanted | {own.name for own in model.graph.output}))
+
+    def __call__(self, inputs):
+        self._session = self._session or self._open(inputs)
+        return self._session.run(None, dict(zip(self.input, inputs, strict=True)))
+
+    def _open(self, inputs):
+        typed = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(own.dtype), None)
+            for name, own in zip(self.input, inputs, strict=True)
+        ]
+        outputs = [onnx.ValueInfoProto(name=name) for name in self.output]
+        graph = helper.make_graph(self._nodes, "part", typed, outputs, self._weights)
+        versions = {"opset_imports": self._model.opset_import, "ir_version": self._model.ir_version}
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        serialised = helper.make_model(graph, **versions).SerializeToString()
+        return onnxruntime.InferenceSession(serialised, options)

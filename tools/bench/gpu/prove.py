@@ -18,14 +18,15 @@ from typing import NamedTuple
 
 import click
 
+from specc.plugins_cuda import compiling
 from specc.runtime import SpeccError
-from specc.runtime.engines.cuda import build, requirements
+from specc.runtime.engines.cuda import requirements
 from specc.runtime.system import kill_with_children
 from specc.tools.command import flag, note
 from specc.tools.main import main as run
 
-_ALL_SECONDS, _STEP_SECONDS = 570, 150
-_KEPT_LINES = 60  # The report keeps this many last lines of a step's output.
+_ALL_SECONDS, _STEP_SECONDS = 570, 180
+_KEPT_LINES = 250  # The report keeps this many last lines of a step's output.
 _PACKAGES = ("torch", "tensorrt", "pycuda", "onnx", "transformers", "numpy")
 
 
@@ -57,15 +58,24 @@ def _timing(backend: str) -> list[str]:
     return ["-m", "specc.tools.gpu.bench", "--quick", "--backend", backend]
 
 
+_BENCH_KERNELS = ("-m", "specc.tools.gpu.bench", "--kernel-only")
+_EVERY_PLUGIN = "tensorrt and (gemma4 or qwen3_5_moe)"  # These have every operator between them.
 _TORCH = ("nvcc", "a GPU")
 _TENSORRT = (*_TORCH, "TensorRT's headers", "tensorrt", "pycuda")
 _ENGINES, _LOAD = "runtime/engines/test_backends", "runtime/engines/test_under_load"
 _OFFLOAD, _RANKS = "runtime/engines/test_offload", "runtime/engines/distributed/test_distributed"
-_GROWTH = "runtime/engines/cuda/test_growth"
+_GROWTH, _FAMILIES = "runtime/engines/cuda/test_growth", "runtime/engines/cuda/test_families"
+_KERNELS = " ".join(
+    f"plugins_cuda/test_{name}" for name in ("linear", "attention", "recurrence", "step")
+)
 # What is least proven comes first, in case the time runs out.
 STEPS = (
     Step("build the kernels", ["nvcc"], _building("torch")),
-    Step("build the TensorRT plugin", ["nvcc", "TensorRT's headers"], _building("tensorrt")),
+    Step("each kernel against its reference", _TORCH, _tests(_KERNELS)),
+    Step("every family on torch, to the bit", _TORCH, _tests(_FAMILIES, "torch")),
+    Step("each operator and pass, timed", _TORCH, _BENCH_KERNELS, shows_output=True),
+    Step("build the TensorRT plugins", ["nvcc", "TensorRT's headers"], _building("tensorrt")),
+    Step("every plugin in a plan, to the bit", _TENSORRT, _tests(_FAMILIES, _EVERY_PLUGIN)),
     Step("plans against transformers", _TENSORRT, _tests(_ENGINES, "tensorrt and fp16")),
     Step("torch against transformers", _TORCH, _tests(_ENGINES, "torch and fp16")),
     Step("trees grown and sampled by torch", _TORCH, _tests(_GROWTH, "torch")),
@@ -76,7 +86,7 @@ STEPS = (
     Step("the same on TensorRT", _TENSORRT, _tests(_LOAD, "tensorrt")),
     Step("offloading, on torch", _TORCH, _tests(_OFFLOAD, "not tensorrt")),
     Step("offloading, on TensorRT", _TENSORRT, _tests(_OFFLOAD, "tensorrt")),
-    Step("int4 and fp8 plans", _TENSORRT, _tests("compiler/lowering/test_qdq")),
+    Step("fp8 plans", _TENSORRT, _tests("compiler/lowering/test_fp8")),
     Step("NCCL", (*_TORCH, "two GPUs"), _tests(_RANKS, "two_gpus")),
 )
 
@@ -84,14 +94,14 @@ STEPS = (
 def _succeeds(check: Callable[[], object]) -> bool:
     try:
         check()
-    except SpeccError:
+    except compiling.BuildError:
         return False
     return True
 
 
 def _gpus() -> list[str]:
     """Lists the GPUs that torch can use, since the tests' references run on torch."""
-    if not (_succeeds(requirements.require_driver) and importlib.util.find_spec("torch")):
+    if not (requirements.has_gpu() and importlib.util.find_spec("torch")):
         return []
     import torch
 
@@ -101,8 +111,8 @@ def _gpus() -> list[str]:
 
 def what_is_here(gpus: int) -> dict[str, bool]:
     return {
-        "nvcc": _succeeds(build.find_nvcc),
-        "TensorRT's headers": _succeeds(build.tensorrt_headers),
+        "nvcc": _succeeds(compiling.find_nvcc),
+        "TensorRT's headers": _succeeds(compiling.tensorrt_headers),
         "a GPU": gpus > 0,
         "two GPUs": gpus > 1,
         **{name: importlib.util.find_spec(name) is not None for name in ("tensorrt", "pycuda")},

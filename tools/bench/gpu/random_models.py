@@ -1,7 +1,7 @@
-"""A Llama-7B and a Llama-68M with seeded random weights, so that nothing is downloaded.
+"""Real models' shapes, and bundles of seeded random weights, so that nothing is downloaded.
 
-Both embed and score tokens through the same two tables, and their layers only disturb that. So the
-drafter is right about as often as a real one, and trees are accepted in part.
+A bundle's target and drafter embed and score tokens through the same two tables, and their layers
+only disturb that. So the drafter is right about as often as a real one.
 """
 
 import zlib
@@ -19,7 +19,7 @@ from specc.compiler.sources.base import ReadWeight
 from specc.compiler.sources.text.text_assets import TextAssets
 from specc.models.architecture import Architecture
 from specc.models.decoder import parameter_shapes
-from specc.models.layer_specs import AttentionSpec, MlpSpec
+from specc.models.layer_specs import AttentionSpec, DeltaSpec, ExpertsSpec, MlpSpec
 from specc.models.rope import read_rope
 
 VOCAB_SIZE = 32_000
@@ -27,6 +27,7 @@ _SHARED_WIDTH = 768
 _DISTURBANCE = 0.15  # All layers together change a token's embedding by this share.
 _LOGIT_SPREAD = 5.0
 
+_GATED = AttentionSpec(8, 2, 256, head_norms=True, output_gate=True)
 _llama = partial(
     Architecture.uniform,
     family="llama",
@@ -38,6 +39,16 @@ _llama = partial(
 )
 LLAMA_7B = _llama(32, AttentionSpec(32, 32, 128), MlpSpec(11008), hidden_size=4096)
 LLAMA_1B = _llama(16, AttentionSpec(32, 8, 64), MlpSpec(8192), hidden_size=2048)
+LLAMA_8B = _llama(
+    32, AttentionSpec(32, 8, 128), MlpSpec(14336), hidden_size=4096, vocab_size=128_256
+)
+# These two are about the sizes of Qwen3.5-2B and of a quarter of Qwen3-30B-A3B's layers.
+HYBRID_2B = _llama(
+    24, _GATED, MlpSpec(6144), hidden_size=2048, rotary_size=64, recurrent=True
+).with_each("mixer", [*[DeltaSpec(16, 16, 128, 128, 1e-6, 4)] * 3, _GATED] * 6)
+MIXTURE_8B = _llama(
+    12, AttentionSpec(32, 4, 128, head_norms=True), MlpSpec(6144), hidden_size=2048
+).with_experts(ExpertsSpec(128, 8, 768), [True] * 12, shared=False)
 LLAMA_68M = _llama(2, AttentionSpec(12, 12, 64), MlpSpec(3072), hidden_size=768)
 
 

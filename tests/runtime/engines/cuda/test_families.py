@@ -54,7 +54,7 @@ def errors(found, expected):
 
 
 def their_logits(family, texts, bits=None):
-    """With `bits`, each 32 weights of transformers' model are first rounded to the nearest level."""
+    """With `bits`, each 32 weights of the model are first rounded to the nearest level."""
     model = tiny.gpu_model(family)
     for weight in model.parameters() if bits else ():
         if weight.ndim > 1 and weight.shape[-1] % 32 == 0:
@@ -74,7 +74,9 @@ def assert_near(found, family, weights, path):
         exact, weights = [last_logits(plain, text) for text in found], "fp16"
     own = errors(found.values(), exact)
     assert np.median(own) < ROUNDING[weights]
-    assert Manifest.read(path).target.architecture.experts.count or own.max() < 4 * ROUNDING[weights]
+    assert (
+        Manifest.read(path).target.architecture.experts.count or own.max() < 4 * ROUNDING[weights]
+    )
 
 
 @pytest.mark.parametrize(("family", "weights"), CASES)

@@ -1,5 +1,6 @@
 """What a GPU back end refuses, and how soon."""
 
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -13,10 +14,9 @@ from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.backends import open_backend
 from specc.runtime.engines.cuda import requirements
-from specc.runtime.engines.cuda.planning import uses_kernel
+from specc.runtime.engines.cuda.planning import on_cuda_engine
 from specc.runtime.engines.memory import Needs
 from support import tiny
-from support.files import heads
 from support.files.hub import serve_hub
 from support.plugins.gpu import why_no_gpu
 
@@ -63,49 +63,35 @@ def without_weights(tmp_path, monkeypatch):
 
 
 @without_driver
-def test_compiling_without_a_driver_reads_no_weights(without_weights, tmp_path):
+def test_a_tensorrt_bundle_compiles_without_a_gpu_unless_one_is_named(checkpoint, tmp_path):
     with pytest.raises(SpeccError, match=f"no NVIDIA driver{WAY_OUT}"):
-        compile_bundle(without_weights("llama", head_dim=64), tmp_path / "out", backend="tensorrt")
-    assert not (tmp_path / "out").exists()
+        compile_bundle(checkpoint, tmp_path / "out", backend="tensorrt", device="cuda:0")
+    compile_bundle(checkpoint, tmp_path / "out", backend="tensorrt", announce=(said := []).append)
+    assert "the first load will build the TensorRT plans" in said[0]
+    assert Manifest.read(tmp_path / "out").backend == "tensorrt"
 
 
 @pytest.mark.parametrize(
-    ("family", "sizes", "part"),
+    ("family", "sizes", "settings", "part"),
     [
-        ("mixtral", {"head_dim": 64}, "experts"),
-        ("gemma2", {"head_dim": 64}, "capped attention scores"),
-        ("qwen3_5_text", {}, "recurrent layers"),
-        ("gemma4_text", {}, "layers that share a KV cache"),
-        ("llama", {}, "head size 16 (not 64, 96, 128 or 256)"),
-        (
-            "phi3",
-            {"head_dim": 64, "partial_rotary_factor": 0.375, "rope_scaling": None},
-            "a rotary size of 24 (not a multiple of 16)",
-        ),
+        ("olmo2", {}, {"backend": "tensorrt"}, "a hidden size of 50 (not a multiple of 8)"),
+        ("mixtral", {"intermediate_size": 20}, {"exact": True}, "an MLP size of 20"),
+        ("lfm2", {"conv_L_cache": 9}, {"weights": "int8"}, "a convolution of 9 taps (more than 8)"),
+        ("qwen3_5_text", {"linear_key_head_dim": 272}, {"exact": True}, "recurrent heads of 272"),
     ],
 )
-def test_a_model_is_refused_from_its_config_alone(without_weights, tmp_path, family, sizes, part):
-    with pytest.raises(SpeccError) as refusal:
-        compile_bundle(without_weights(family, **sizes), tmp_path / "out", backend="tensorrt")
-    assert str(refusal.value) == (
-        f"org/model has {part}, which the tensorrt back end cannot run; "
-        "use --backend onnxruntime or torch"
-    )
+def test_a_size_is_refused_from_the_config_alone(
+    without_weights, tmp_path, family, sizes, settings, part
+):
+    source, settings = without_weights(family, **sizes), {"backend": "torch"} | settings
+    with pytest.raises(SpeccError, match=f"^org/model has {re.escape(part)}.*cannot run{WAY_OUT}"):
+        compile_bundle(source, tmp_path / "out", **settings)
 
 
-def test_so_is_a_draft_model(without_weights, tmp_path):
-    target = tiny.save(tiny.tiny_model(head_dim=64), tmp_path / "target")
-    drafts = [without_weights("mixtral")]
-    with pytest.raises(DrafterError, match="org/model has experts"):
-        compile_bundle(target, tmp_path / "out", drafts=drafts, backend="tensorrt")
-
-
-def test_and_a_draft_head(without_weights, tmp_path):
-    head = heads.save_head("eagle3", tmp_path / "head", heads.target_model())
-    (tmp_path / "head/model.safetensors").unlink()
-    target = without_weights("llama", head_dim=64, num_hidden_layers=heads.LAYERS)
-    with pytest.raises(DrafterError, match="head has head size 16"):
-        compile_bundle(target, tmp_path / "out", drafts=[head], backend="tensorrt")
+def test_so_is_a_draft_model(without_weights, checkpoint, tmp_path):
+    drafts = [without_weights("olmo2")]
+    with pytest.raises(DrafterError, match="org/model has a hidden size of 50"):
+        compile_bundle(checkpoint, tmp_path / "out", drafts=drafts, backend="tensorrt")
 
 
 def test_and_a_model_that_its_ranks_cannot_divide(without_weights, tmp_path):
@@ -131,8 +117,11 @@ def test_a_device_that_the_back_end_lacks(unread, backend, device, message):
 @pytest.mark.parametrize(
     ("backend", "options", "message"),
     [
-        ("tensorrt", {"weights": "fp32"}, "no fp32 weights for a target; use fp16 or bf16 or int4"),
-        ("torch", {"draft_weights": "int8"}, "no int8 weights for a drafter"),
+        ("tensorrt", {"weights": "fp32"}, "no fp32 weights for a target; use fp16 or bf16 or int8"),
+        ("torch", {"draft_weights": "fp8"}, "no fp8 weights for a drafter"),
+        ("torch", {"kv": "fp16"}, "--kv takes only int8"),
+        ("tensorrt", {"weights": "fp8", "exact": True}, "--exact takes no fp8 weights"),
+        ("torch", {"weights": "int4", "tensor_parallel": 2}, "takes no int4 weights; use --stages"),
         ("torch", {"device": "cuda:0"}, "takes its --device when the bundle is loaded"),
     ],
 )
@@ -147,10 +136,10 @@ def test_an_old_gpu():
         requirements.require_kernels_fit([], "T4", (7, 5))
 
 
-def test_a_head_size_that_the_kernel_lacks(unread):
-    model = Manifest.read(unread("torch")).target
-    assert not uses_kernel(model)
-    with pytest.raises(SpeccError, match=f"head size 16.*64, 96, 128 or 256{WAY_OUT}"):
+def test_a_size_that_the_kernels_lack(unread):
+    model = Manifest.read(unread("torch", intermediate_size=20)).target
+    assert not on_cuda_engine([model])
+    with pytest.raises(SpeccError, match=f"an MLP size of 20{WAY_OUT}"):
         requirements.require_kernels_fit([model], "H100", (9, 0))
 
 

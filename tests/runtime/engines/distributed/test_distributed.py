@@ -46,10 +46,9 @@ SIZES = {"num_hidden_layers": 3}
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
     @cache
-    def build(family, backend="onnxruntime", weights="fp32", gpu_sizes=False, **division):
+    def build(family, backend="onnxruntime", weights="fp32", width=88, **division):
         folder = tmp_path_factory.mktemp("distributed")
-        sizes = SIZES | (tiny.gpu_sizes(family) if gpu_sizes else {})
-        model = tiny.family_model(family, **sizes)
+        model = tiny.family_model(family, intermediate_size=width, **SIZES)
         source = tiny.save(model, folder / "source")
         draft = tiny.save(tiny.perturbed(model, 0.1), folder / "draft")
         settings = {"drafts": [draft], "backend": backend, "weights": weights, **division}
@@ -117,18 +116,31 @@ def test_tensor_parallel_gives_the_tokens_of_transformers(compiled, tmp_path, fa
         assert answer["token_ids"] == tiny.greedy(reference, encode(prompt).ids, 30)
 
 
+def test_an_exact_bundle_s_ranks_add_their_parts_in_order(compiled, tmp_path):
+    bundle = compiled("llama", "torch", "fp16", width=96, tensor_parallel=2, exact=True)
+    (found,) = answers(2, bundle, tmp_path, "--device", "cpu", prompts=PROMPTS[:1])
+    prompt = tiny.byte_tokenizer().encode(PROMPTS[0]).ids
+    model = tiny.family_model("llama", intermediate_size=96, **SIZES)
+    logits = model(torch.tensor([prompt + found["token_ids"]])).logits[0, -31:-1]
+    assert (logits.amax(1) - logits[range(30), found["token_ids"]]).max() < 0.06
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("division", [{"stages": 2}, {"tensor_parallel": 2}], ids=str)
+@pytest.mark.parametrize(
+    "division",
+    [{"stages": 2}, {"tensor_parallel": 2}, {"tensor_parallel": 2, "exact": True}],
+    ids=str,
+)
 def test_two_gpus_pass_the_check(compiled, division):
     if torch.cuda.device_count() < 2:
         pytest.skip("optional: needs two GPUs")
-    bundle = compiled("llama", "torch", "fp16", gpu_sizes=True, **division)
+    bundle = compiled("llama", "torch", "fp16", width=96, **division)
     subprocess.run(torchrun(2, "check", bundle, "--raw"), timeout=600, check=True)
 
 
 @pytest.mark.gpu
 def test_a_model_that_is_sharded_among_one_rank_of_nccl_gives_the_same_logits(compiled, tmp_path):
-    bundle = Bundle(compiled("llama", "torch", "fp16", gpu_sizes=True))
+    bundle = Bundle(compiled("llama", "torch", "fp16"))
     manifest, tree = bundle.manifest, random_tree(np.random.default_rng(0), 20, 256)
     needs = needs_of(manifest, [manifest.target], UNSHARED)
     torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
@@ -170,9 +182,7 @@ def test_stages_run_by_hand_equal_the_whole(compiled, family, backend, weights, 
         return np.array([scores.row(row) for row in range(3)])
 
     stand_in = device == "stand-in" and HostGpuBackend(cuda.stand_in_library())
-    whole, staged = (
-        Bundle(compiled(family, backend, weights, device != "cpu", stages=n)) for n in (1, 2)
-    )
+    whole, staged = (Bundle(compiled(family, backend, weights, stages=n)) for n in (1, 2))
     assert logits(staged).tobytes() == logits(whole).tobytes()
     assert describe(staged)["target"]["architecture"] == describe(whole)["target"]["architecture"]
 

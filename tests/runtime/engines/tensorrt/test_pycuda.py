@@ -9,15 +9,9 @@ import pytest
 import torch
 
 from specc.runtime import SpeccError
-from specc.runtime.bundle.contract import INDICES
-from specc.runtime.engines.base import Batch
 from specc.runtime.engines.cuda.build import kernel_library
-from specc.runtime.engines.cuda.kernels import Kernels, attention_call
-from specc.runtime.engines.cuda.scores import DeviceScores, LogitBuffer
-from specc.runtime.execution.pages import PagePool
-from specc.runtime.execution.sequence import KvSequence
-from specc.runtime.limits import PAGE_SIZE
-from support.kernels import reference
+from specc.runtime.engines.cuda.device import pinned_array
+from specc.runtime.engines.cuda.kernels import DeviceTensor, Kernels, Node
 
 pytestmark = pytest.mark.gpu("pycuda")
 
@@ -30,51 +24,24 @@ def pycuda():
 
 
 def test_a_graph_replays_on_new_inputs_from_another_thread(pycuda):
-    kernels = Kernels(kernel_library())
+    kernels, rng = Kernels(kernel_library()), np.random.default_rng(0)
     device = pycuda.PycudaDevice(pycuda.Gpu(0), kernels)
-    rng, text = np.random.default_rng(0), KvSequence(PagePool(1))
-    batch = Batch.pack([text.extend([0] * 4, [-1, 0, 0, 2], 0)])
-    rotary = rng.random((4, 64), np.float32)
-
-    def put(array, address=None):
-        pinned = device.pinned(max(array.nbytes, 1))
-        pinned[: array.nbytes] = np.frombuffer(array.tobytes(), np.uint8)
-        address = address or device.zeros(pinned.size)
-        device.upload(address, pinned)
-        return address
-
     with device.current():
-        output = LogitBuffer(
-            device, kernels, "fp16", (4, 128), 128
-        )  # two heads of 64, read as logits
-        call = attention_call(
-            {name: put(batch.index(name)) for name in INDICES},
-            {name: batch.index(name).shape for name in INDICES},
-            qkv=device.zeros(2 * 4 * 256),
-            rotary=put(rotary),
-            kv_pages=device.zeros(2 * 2 * PAGE_SIZE * 64),
-            output=output.address,
-            workspace=device.zeros(kernels.workspace_bytes),
-            heads=2,
-            kv_heads=1,
-            head_size=64,
-            rotary_size=64,
-            pages=1,
-            scale=0.125,
-        )
-        replay = device.capture(lambda: kernels.tree_attention(call, device.stream))
+        given, capped = (pinned_array(device, np.uint8, 2 * 4 * 128) for _ in range(2))
+        address = device.zeros(given.size)
+        inputs = [DeviceTensor.of(address, "float16", (4, 128))]
+        node = Node.of("Softcap", inputs, {"outputs": 128, "softcap": 1})
+        node.output = device.zeros(capped.size)
+        replay = device.capture(lambda: kernels.run_node(node, device.stream))
 
     def step():
-        qkv = rng.normal(size=(4, 256)).astype(np.float16)
+        given.view(np.float16)[:] = values = rng.normal(size=4 * 128).astype(np.float16)
         with device.current():
-            put(qkv, call.qkv)
+            device.upload(address, given)
             replay()
-            best = output.summarise(4, b"")
+            device.download(capped, node.output)
             device.wait()
-        expected = reference.TreeAttention(2, 1, 64, PAGE_SIZE, np.float16)(qkv, rotary, batch)
-        scores = DeviceScores(output, *best)
-        np.testing.assert_allclose([scores.row(i) for i in range(4)], expected, atol=4e-3)
-        assert scores.argmax(3) == scores.row(3).argmax()
+        np.testing.assert_allclose(capped.view(np.float16), np.tanh(values), atol=2e-3)
 
     step()
     with ThreadPoolExecutor(1) as pool:

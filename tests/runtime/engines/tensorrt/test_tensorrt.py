@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -10,6 +11,7 @@ import time
 from dataclasses import replace
 from unittest import TestCase
 
+import onnx
 import pytest
 
 from specc.compiler.bundling import compile_bundle
@@ -40,13 +42,21 @@ def builder():
 
 
 @pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
-@pytest.mark.parametrize("weights", ["fp16", "bf16"])
-@pytest.mark.parametrize("family", ["mistral", "qwen3", "gemma", "gpt2", "opt"])
-def test_the_real_parser_and_builder_make_a_plan(builder, family_bundles, family, weights):
-    folder = family_bundles(family, "torch", weights, **tiny.gpu_sizes(family))
-    model, limits = Manifest.read(folder).target, LARGE_CALLS if weights == "fp16" else SMALL_CALLS
+@pytest.mark.parametrize(
+    "settings",
+    [{"weights": "fp16"}, {"weights": "bf16", "exact": True}, {"weights": "int4", "kv": "int8"}],
+    ids=lambda settings: settings["weights"],
+)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_real_parser_and_builder_make_a_plan(builder, tmp_path, family, settings):
+    source, folder = tiny.save(tiny.gpu_model(family), tmp_path / "source"), tmp_path / "out"
+    compile_bundle(source, folder, backend="tensorrt", **settings)
+    model = Manifest.read(folder).target
+    limits = LARGE_CALLS if model.exact else SMALL_CALLS
     plan, _ = builder.build_plan(folder / model.graph, model, b"", limits=limits)
-    assert b"TreeAttention" in bytes(plan)
+    nodes = onnx.load(folder / model.graph, load_external_data=False).graph.node
+    assert all(node.op_type.encode() in bytes(plan) for node in nodes if node.domain)
+    assert builder.LOGGER.errors == []
 
 
 @pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
@@ -75,7 +85,7 @@ def test_draft_heads_and_stages_with_features_make_plans_too(builder, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
-@pytest.mark.parametrize("weights", ["int4", "fp8"])
+@pytest.mark.parametrize("weights", ["int8", "fp8"])
 def test_quantised_weights_make_plans_too(builder, unbuilt_bundles, weights):
     folder = unbuilt_bundles(weights)
     model = Manifest.read(folder).target
@@ -126,13 +136,14 @@ def test_a_tensorrt_that_cannot_start_gives_one_line_with_the_versions(builder, 
         builder.create(builder.trt.Refitter)  # the real bindings' TypeError, for lack of a plan
 
 
-def test_the_parser_s_reason_reaches_the_user(builder, bundles):
-    folder = bundles("fp16", backend="torch")
+def test_the_parser_s_reason_reaches_the_user(builder, bundles, tmp_path):
+    folder = shutil.copytree(bundles("fp16", backend="tensorrt"), tmp_path / "bundle")
     model = Manifest.read(folder).target
-    with pytest.raises(
-        SpeccError, match=r"TensorRT cannot read .*head_size must be 64, 96, 128 or 256"
-    ):
-        builder.build_plan(folder / model.graph, model, b"")  # its head size is 16
+    graph = onnx.load(folder / model.graph, load_external_data=False)
+    next(node for node in graph.graph.node if node.domain).op_type = "Unheard"
+    onnx.save(graph, folder / model.graph)
+    with pytest.raises(SpeccError, match=r"TensorRT cannot read .*[Pp]lugin"):
+        builder.build_plan(folder / model.graph, model, b"")
 
 
 @pytest.mark.parametrize("limits", [SMALL_CALLS, LARGE_CALLS])
