@@ -2,6 +2,7 @@
 // plan and to a context. It returns null, or the check that failed.
 #include <NvInferRuntime.h>
 
+#include <algorithm>
 #include <cstring>
 #include <deque>
 #include <memory>

@@ -60,8 +60,8 @@ class CopyingBackend(PluginBackend):
 def library(tmp_path_factory):
     sources = [*compiling.source_files(), *compiling.SOURCES.glob("tensorrt/*.cpp")]
     sources.append(Path(__file__).with_name("drive_plugin.cpp"))
-    toolkit = Path(compiling.find_nvcc()).resolve().parents[1]
-    folders = [compiling.tensorrt_headers(), toolkit / "include", Path("/usr/local/cuda/include")]
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+    folders = [compiling.tensorrt_headers(), toolkit / "include"]
     flags = [f"-isystem{folder}" for folder in folders]
     return cuda.build_on_stand_in(
         tmp_path_factory.mktemp("plugins"), "-O1", *flags, sources=sources

@@ -72,8 +72,9 @@ class _Pass:
 
 def _steps(model):
     """Yields each plugin's node, and one step for each run of standard nodes between them."""
-    for is_plugin, nodes in groupby(model.graph.node, lambda node: node.domain == "specc"):
-        yield from nodes if is_plugin else [_StandardNodes(model, [*nodes])]
+    for is_plugin, run in groupby(model.graph.node, lambda node: node.domain == "specc"):
+        nodes = [*run]
+        yield from nodes if is_plugin else [_StandardNodes(model, nodes)]
 
 
 class _StandardNodes:
