@@ -121,9 +121,12 @@ bool Plugin::supportsFormatCombination(int32_t index, const DynamicTensor* tenso
   return inputs_[index].accepts(type_of(own.type), type_of(half));
 }
 
-int32_t Plugin::configurePlugin(const DynamicTensor*, int32_t input_count, const DynamicTensor*,
-                                int32_t output_count) noexcept {
-  return report(check_counts(input_count, output_count));
+// No plan may be built unless the largest call is sound, since that call sizes the workspace.
+int32_t Plugin::configurePlugin(const DynamicTensor* inputs, int32_t input_count,
+                                const DynamicTensor*, int32_t output_count) noexcept {
+  if (const char* error = check_counts(input_count, output_count)) return report(error);
+  size_t bytes = 0;
+  return report(check(largest(inputs, input_count), bytes));
 }
 
 size_t Plugin::getWorkspaceSize(const DynamicTensor* inputs, int32_t input_count,

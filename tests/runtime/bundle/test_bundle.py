@@ -1,16 +1,23 @@
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import FileEntry, Manifest
-from support.bundles import open_with_scheduler
+from specc.runtime.engines.memory import Needs
+from specc.runtime.engines.torch.backend import open_torch
+from specc.runtime.execution.runner import open_runner, open_runners
+from support.bundles import last_logits, open_on, open_with_scheduler
 from support.frozen import FORMATS, thaw
 
-# Those for several ranks are run in test_distributed.py.
-FROZEN = [path for path in sorted(FORMATS.iterdir()) if "-ranks-" not in path.name]
+# Those for several ranks are run in test_distributed.py, and TensorRT's in a test of its own.
+FROZEN = [
+    path for path in sorted(FORMATS.iterdir()) if not re.search("-ranks-|-tensorrt", path.name)
+]
 FILES = ["target/weights.bin", "target/model.onnx", "draft-0/weights.bin", "tokenizer.json"]
 
 
@@ -79,3 +86,27 @@ def test_every_released_format_still_gives_its_tokens(frozen, tmp_path, cpu):
     expected = json.loads((folder / "expected.json").read_text())
     model, _ = open_with_scheduler(folder, cpu, "cpu")
     assert model.generate("Hello", max_tokens=len(expected), tree="2,2,1").token_ids == expected
+
+
+@pytest.mark.parametrize("device", ["stand-in", "graph on the stand-in"])
+def test_a_frozen_gpu_bundle_gives_them_on_the_cuda_kernels_too(tmp_path, device):
+    folder = thaw(FORMATS / "v8-gpu-integers", tmp_path / "bundle")
+    expected = json.loads((folder / "expected.json").read_text())[:4]
+    model, _ = open_with_scheduler(folder, device=device)
+    assert model.generate("Hello", max_tokens=4, tree="2").token_ids == expected
+
+
+def test_the_released_tensorrt_graphs_run_on_the_present_plugins(tmp_path):
+    """Their attention nodes lack later attributes, and the drafter has TensorRT's own int4."""
+    bundle, graphs = open_on(
+        thaw(FORMATS / "v7-tensorrt", tmp_path / "b"), None, "graph on the stand-in"
+    )
+    target, drafter = open_runners(bundle, graphs)
+    plain = open_runner(bundle, target.model, open_torch(Needs([], 0), None, None, True, None))
+    np.testing.assert_allclose(last_logits(target, [1, 2, 3]), last_logits(plain, [1, 2, 3]), 2e-3)
+    assert np.isfinite(last_logits(drafter, [1, 2, 3])).all()
+
+
+def test_format_7_s_state_updates_are_padded_with_no_update(tmp_path):
+    manifest = Manifest.read(thaw(FORMATS / "v7-recurrent", tmp_path / "bundle"))
+    assert manifest.target.contract.inputs["updates"].padding == -1

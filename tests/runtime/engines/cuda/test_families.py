@@ -71,6 +71,7 @@ def assert_near(found, family, weights, path):
         plainly_rounded = errors(their_logits(family, found, bits), exact)
         assert np.median(errors(found.values(), exact)) < 1.5 * np.median(plainly_rounded)
         plain = open_target(path, device="cpu")  # The same integers leave only fp16's rounding.
+        plain.engine._decoder.float()
         exact, weights = [last_logits(plain, text) for text in found], "fp16"
     own = errors(found.values(), exact)
     assert np.median(own) < ROUNDING[weights]

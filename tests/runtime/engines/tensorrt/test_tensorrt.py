@@ -24,6 +24,7 @@ from specc.runtime.engines.tensorrt.progress import BuildProgress
 from specc.runtime.limits import LARGE_CALLS, SMALL_CALLS
 from support import tiny
 from support.files import heads
+from support.frozen import FORMATS, thaw
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +95,13 @@ def test_quantised_weights_make_plans_too(builder, unbuilt_bundles, weights):
 
 
 @pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
+def test_so_do_the_released_graphs(builder, tmp_path):
+    folder = thaw(FORMATS / "v7-tensorrt", tmp_path / "bundle")
+    for model in Manifest.read(folder).models:
+        assert b"TreeAttention" in bytes(builder.build_plan(folder / model.graph, model, b"")[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
 def test_an_interrupt_stops_a_real_build(builder, unbuilt_bundles, monkeypatch):
     answers, step_complete = [], BuildProgress.step_complete
 
@@ -136,13 +144,16 @@ def test_a_tensorrt_that_cannot_start_gives_one_line_with_the_versions(builder, 
         builder.create(builder.trt.Refitter)  # the real bindings' TypeError, for lack of a plan
 
 
-def test_the_parser_s_reason_reaches_the_user(builder, bundles, tmp_path):
+def test_a_plugin_s_reason_reaches_the_user(builder, bundles, tmp_path):
     folder = shutil.copytree(bundles("fp16", backend="tensorrt"), tmp_path / "bundle")
     model = Manifest.read(folder).target
     graph = onnx.load(folder / model.graph, load_external_data=False)
-    next(node for node in graph.graph.node if node.domain).op_type = "Unheard"
+    attributes = (own for node in graph.graph.node for own in node.attribute)
+    next(own for own in attributes if own.name == "window").i = -1
     onnx.save(graph, folder / model.graph)
-    with pytest.raises(SpeccError, match=r"TensorRT cannot read .*[Pp]lugin"):
+    with pytest.raises(
+        SpeccError, match=r"TensorRT cannot build .*window and softcap cannot be negative"
+    ):
         builder.build_plan(folder / model.graph, model, b"")
 
 
