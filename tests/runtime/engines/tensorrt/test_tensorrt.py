@@ -144,6 +144,7 @@ def test_a_tensorrt_that_cannot_start_gives_one_line_with_the_versions(builder, 
         builder.create(builder.trt.Refitter)  # the real bindings' TypeError, for lack of a plan
 
 
+@pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
 def test_a_plugin_s_reason_reaches_the_user(builder, bundles, tmp_path):
     folder = shutil.copytree(bundles("fp16", backend="tensorrt"), tmp_path / "bundle")
     model = Manifest.read(folder).target
