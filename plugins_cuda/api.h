@@ -52,8 +52,8 @@ struct MatmulShape {
 };
 
 struct Logits {
-  const uint16_t* values;  // [rows, stride], of which the first `size` in a row count
-  Type type;
+  void* values;  // [rows, stride], of which the first `size` in a row count
+  Type type;     // Only specc_top_k takes floats.
   int32_t rows, size, stride;
 };
 
@@ -70,10 +70,49 @@ struct Draw {
   float top_p, min_p;
 };
 
+// Tokens that are kept out of each row's sample. Their logits must be floats, and are overwritten.
+struct Supports {
+  const int32_t* starts;  // [rows + 1], or null for none
+  const int32_t* tokens;  // A row's are distinct.
+  // For each row, the probability of each of its tokens, and then that of all others together.
+  // Row r's begin at starts[r] + r.
+  float* probabilities;
+};
+
 struct Draws {
   const Draw* each;       // [rows / rows_per_draw], or null
   const int32_t* tokens;  // each logit's token, or null if that is its index
   int32_t rows_per_draw;
+  Supports supports;
+};
+
+// What a request's text and options say of one token. A request has at most one for each token.
+struct TokenRule {
+  int32_t token;
+  int32_t count;  // How often the answer has it. It is -1 if the prompt does not have it either.
+  float bias;
+};
+
+// One node of a tree whose logits are changed before its token is chosen.
+struct ShapedRow {
+  int32_t row;     // Its row of logits.
+  int32_t parent;  // An earlier ShapedRow. It is -1 for a root, whose token the rules count.
+  int32_t token;
+  int32_t mask;  // Its place in `masks`, or -1 if every token is allowed.
+  int32_t first_rule, rules;
+  float repetition_penalty, presence_penalty, frequency_penalty;
+};
+
+struct Shaping {
+  const ShapedRow* rows;
+  const TokenRule* rules;
+  const uint32_t* masks;  // Each has a bit for every token, and is padded to whole words.
+  float* shaped;          // [count, the logits' size]
+  int32_t first, count;   // These of the rows are shaped.
+};
+
+struct RowToken {
+  int32_t row, token;
 };
 
 struct GrownNode {
@@ -126,6 +165,11 @@ SPECC_EXPORT bool specc_choose_tile(const MatmulShape* shape, int tile);
 // and truncated, and gets Gumbel noise, so that its best token is a sample.
 SPECC_EXPORT const char* specc_top_k(const Logits* logits, const Draws* draws, int k,
                                      Candidate* best, void* stream);
+// Applies the biases, then the penalties along each node's own path, and then the masks.
+SPECC_EXPORT const char* specc_shape(const Logits* logits, const Shaping* call, void* stream);
+// Fills found[count, k + 1]: the best k tokens of each wanted row, and then the wanted token.
+SPECC_EXPORT const char* specc_look_up_tokens(const Logits* logits, const RowToken* wanted,
+                                              int count, int k, Candidate* found, void* stream);
 SPECC_EXPORT const char* specc_grow(const Growth* call, void* stream);
 SPECC_EXPORT const char* specc_copy_rows(const RowCopy* call, void* stream);
 // Converts the logits to floats[rows, size].

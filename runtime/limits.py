@@ -89,6 +89,7 @@ HEAD_SIZE_STEP, MAX_HEAD_SIZE = 16, 512
 CUDA_WIDTH_STEP = 8  # The hidden size and each MLP's size must be a multiple of this.
 MAX_CUDA_EXPERTS, MAX_CUDA_TAPS, MAX_CUDA_DELTA_SIZE = 1024, 8, 256
 MAX_DRAWN_TOKENS = 1 << 19  # The largest vocabulary from which a GPU samples.
+SHAPED_ROWS_AT_ONCE = 64  # A GPU applies penalties and masks to this many rows of logits at a time.
 MIN_COMPUTE_CAPABILITY = (8, 0)
 MIN_FP8_CAPABILITY = (8, 9)
 MIN_TENSORRT_VERSION = (10, 3)

@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-from specc.runtime.engines.base import Logits
+from specc.runtime.engines.scores import Logits
 from specc.runtime.execution.runner import Runner
 from specc.tools.bench.perplexity import kl_divergence, logits_of, open_with_texts, perplexity
 from specc.tools.command import flag

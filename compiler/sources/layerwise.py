@@ -11,7 +11,8 @@ from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder
 from specc.models.operators import Normed, Operators
 from specc.runtime.bundle.contract import decoder_contract
-from specc.runtime.engines.base import Batch, Scores
+from specc.runtime.engines.base import Batch
+from specc.runtime.engines.scores import Scores
 from specc.runtime.engines.torch.plain import PlainEngine, TensorScores
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence

@@ -1,23 +1,19 @@
 """The engine interface: one call, the same for every model and back end. See docs/design.md."""
 
-import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specc.runtime.bundle.contract import WINDOW
 from specc.runtime.engines.features import FeaturePages
-from specc.runtime.errors import non_finite_logits
+from specc.runtime.engines.scores import Features, Indices, Scores
 
-Indices = NDArray[np.int32]
-Logits = NDArray[np.float32]
-Features = NDArray[np.float32]
 NO_FEATURES: Features = np.empty((0, 0), np.float32)
 
 
@@ -58,17 +54,26 @@ class Level(NamedTuple):
 TreePlan = tuple[Level, ...]
 
 
-class Grown(NamedTuple):
-    """A draft tree that the engine grew. Its root has index 0, and the levels follow in order."""
-
-    sources: list[int]  # For each node but the root: its parent's index x GROWN_CHILDREN + rank.
-    tokens: list[list[int]]  # The likeliest next tokens after each node.
-    probabilities: list[list[float]]
-
-
 # A *draw* tells an engine how to sample one position: a PCG64's state and increment, then
 # 1 / temperature, top-k, top-p and min-p. A draw of all zeros leaves the logits as they are.
 DRAW_FORMAT = struct.Struct("<16s16sfiff")
+
+
+# What a request says of one token. `count` is how often its answer has the token, or -1 if its
+# prompt does not have it either.
+TOKEN_RULE = np.dtype([("token", np.int32), ("count", np.int32), ("bias", np.float32)])
+
+
+class Shaping(NamedTuple):
+    """How an engine that samples must change the logits of a tree, before it chooses its tokens."""
+
+    parents: Sequence[int]  # The tree is the segment's last rows. Its root has the parent -1.
+    rules: NDArray[Any]  # Each is a TOKEN_RULE, and counts the text up to and with the root.
+    penalties: tuple[float, float, float]  # These are for repetition, presence and frequency.
+    # It gives each node's allowed tokens, or None for all. The engine calls it while the pass runs.
+    masks: Callable[[], Sequence[NDArray[np.bool_] | None]] | None = None
+    # If there are any, each node's *support*: distinct tokens that its sample leaves out.
+    supports: Sequence[Indices] = ()
 
 
 class Placement(NamedTuple):
@@ -99,6 +104,7 @@ class Segment:
         None  # If the engine grows the tree itself: the levels below the last row.
     )
     draws: bytes = b""  # If the engine samples: a draw for each scored row, then for each level.
+    shaping: Shaping | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +134,7 @@ class Batch:
     scored_ids: Indices | None = None
     plan: TreePlan | None = None  # All sequences of a call grow the same levels.
     draws: bytes = b""
+    shapings: Sequence[tuple[int, Shaping]] = ()  # Each comes with the end of its rows of logits.
 
     def index(self, name: str) -> Indices:
         """Returns an input by name. Windowed layers without a pool use the full-attention pages."""
@@ -153,6 +160,7 @@ class Batch:
             updates=_updates(segments, ends) if segments[0].updates else None,
             plan=segments[0].plan,
             draws=_draws(segments) if any(s.draws for s in segments) else b"",
+            shapings=_shapings(segments),
             **_pool_indices(segments, ""),
             **(_pool_indices(windows, WINDOW) if windows else {}),
             **(_head_inputs(segments, scored) if segments[0].head else {}),
@@ -163,6 +171,11 @@ class Batch:
 def _draws(segments: Sequence[Segment]) -> bytes:
     sizes = (DRAW_FORMAT.size * (s.scored + len(s.plan or ())) for s in segments)
     return b"".join(s.draws or bytes(size) for s, size in zip(segments, sizes, strict=True))
+
+
+def _shapings(segments: Sequence[Segment]) -> list[tuple[int, Shaping]]:
+    ends = accumulate(s.scored for s in segments)
+    return [(end, s.shaping) for s, end in zip(segments, ends, strict=True) if s.shaping]
 
 
 def _updates(segments: Sequence[Segment], ends: Sequence[int]) -> Indices:
@@ -218,45 +231,6 @@ def _pool_indices(segments: Sequence[Segment | Placement], pool: str) -> dict[st
 
 def _indices(values: Sequence[object]) -> Indices:
     return np.array(values, np.int32)
-
-
-class Candidates(NamedTuple):
-    """One row's best tokens, best first."""
-
-    tokens: Indices
-    logits: Logits
-    probabilities: NDArray[np.float32]
-
-
-class Scores(Protocol):
-    """A call's logits. They stay in the engine's memory, and are valid until its next call."""
-
-    def argmax(self, index: int) -> int:
-        """Returns a row's best token, the lowest in a tie. Raises if its logit is not finite."""
-
-    def top_k(self, k: int, vocab_size: int) -> list[Candidates]:
-        """Returns each row's best k tokens below `vocab_size`."""
-
-    def row(self, index: int) -> Logits:
-        """Returns one row's logits."""
-
-    def features(self) -> Features:
-        """Returns a draft head's `features_out`. A target's go to its feature pages instead."""
-
-    def drawn(self, index: int) -> int:
-        """Returns the token that the engine sampled from a row that had a draw."""
-        raise TypeError("this engine does not sample tokens")
-
-    def grown(self, index: int) -> Grown:
-        """Returns the tree that the engine grew below a row. Such a call gives nothing else."""
-        raise TypeError("this engine does not grow trees")
-
-
-def best_token(logits: Logits) -> int:
-    token = int(logits.argmax())  # If there is a NaN, this finds it.
-    if not math.isfinite(logits[token]):
-        raise non_finite_logits()
-    return token
 
 
 class Engine:

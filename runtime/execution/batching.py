@@ -5,12 +5,17 @@ scores. It is written as if it were alone.
 """
 
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Generic, NamedTuple, TypeVar
 
-from specc.runtime.engines.base import Candidates, Features, Grown, Logits, Scores, Segment
+import numpy as np
+from numpy.typing import NDArray
+
+from specc.runtime.engines.base import Segment
+from specc.runtime.engines.scores import Candidates, Features, Grown, Logits, Scores
 from specc.runtime.execution.runner import Runner
+from specc.runtime.results import TokenLogprobs
 
 # A turn is a tree level and a drafter's name. Calls of one turn are batched, the lowest turn first.
 Turn = tuple[float, str]
@@ -107,6 +112,14 @@ class _OwnScores:
 
     def drawn(self, index: int) -> int:
         return self._scores.drawn(self._rows[index])
+
+    def support_probabilities(self, index: int) -> NDArray[np.float32]:
+        return self._scores.support_probabilities(self._rows[index])
+
+    def logprobs(
+        self, rows: Sequence[int], tokens: Sequence[int], count: int
+    ) -> list[TokenLogprobs]:
+        return self._scores.logprobs([self._rows[row] for row in rows], tokens, count)
 
     def grown(self, index: int) -> Grown:
         return self._scores.grown(self._rows[index])

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import Backend
-from specc.runtime.engines.base import Batch, Engine, Scores, Segment
+from specc.runtime.engines.base import Batch, Engine, Segment
+from specc.runtime.engines.scores import Scores
 from specc.runtime.execution.costs import costs_of
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence

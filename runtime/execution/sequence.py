@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from specc.runtime.engines.base import Segment
+from specc.runtime.engines.base import Segment, Shaping
 from specc.runtime.execution.groups import CacheGroup, FullAttention, SlidingWindow, TargetFeatures
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.scope import UNSALTED, Scope
@@ -113,6 +113,7 @@ class KvSequence:
         scored: int,
         certain: int = 0,
         draws: bytes = b"",
+        shaping: Shaping | None = None,
     ) -> Segment:
         """Appends nodes to the tail, and returns the rows that the engine must run next.
 
@@ -136,6 +137,7 @@ class KvSequence:
             prefix_len=prefix_len,
             scored=scored,
             draws=draws,
+            shaping=shaping,
             **fields,
         )
 

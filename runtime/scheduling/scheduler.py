@@ -24,6 +24,7 @@ from specc.runtime.scheduling.admission import Admission, Client
 from specc.runtime.speculation.decode import Request, Step
 from specc.runtime.speculation.drafting import Drafting
 from specc.runtime.speculation.guide import Guide
+from specc.runtime.speculation.in_engine import engine_verifier_for
 from specc.runtime.speculation.shapes.base import BatchLoad
 from specc.runtime.speculation.verifiers import verifier_for
 
@@ -63,7 +64,8 @@ class Scheduler:
     ) -> Request:
         """Makes a request, which runs once it is added. Its default scope is its `cache_salt`'s."""
         target, scope = self.target, scope or Scope.named(options.cache_salt)
-        verifier = verifier_for(options, len(prompt), target.model.vocab_size, target.draws)
+        make = engine_verifier_for if target.draws else verifier_for
+        verifier = make(options, len(prompt), target.model.vocab_size)
         plan = self._drafting.plan(options, verifier, scope)
         return Request(target, prompt, options, scope, verifier, *plan, guide, extras)
 

@@ -5,7 +5,8 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from specc.runtime.engines.base import Scores, Segment
+from specc.runtime.engines.base import Segment
+from specc.runtime.engines.scores import Scores
 from specc.runtime.execution.batching import TARGETS_TURN, Call, Task
 from specc.runtime.execution.extras import NO_EXTRAS, PromptExtras
 from specc.runtime.execution.runner import Runner
@@ -16,7 +17,6 @@ from specc.runtime.results import TokenLogprobs
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.guide import Guide
-from specc.runtime.speculation.sampling import token_logprobs
 from specc.runtime.speculation.shapes.base import BatchLoad, TreeShape
 from specc.runtime.speculation.tree import ROOT
 from specc.runtime.speculation.verifiers import Verifier
@@ -141,8 +141,10 @@ class Request:
         chunk = self._sequence.extend_chain(tokens[start : start + rows], scored)
         draft = Draft(tokens, self.guide)
         draws = self._verifier.draws(draft, [0] * scored)
+        shaping = self._verifier.shaping(draft, [ROOT], [NO_PARENT]) if self.decoding else None
         embeddings = self._extras.embeddings_in(start, rows)
-        scores = yield from self._score(replace(chunk, draws=draws, embeddings=embeddings))
+        chunk = replace(chunk, draws=draws, shaping=shaping, embeddings=embeddings)
+        scores = yield from self._score(chunk)
         if self._scores_prompt:
             self.prompt_logprobs += self._logprobs_in_prompt(scores, start, rows)
         step = None
@@ -163,7 +165,8 @@ class Request:
         tokens = [draft.tree.tokens[node] for node in nodes]
         parents = [rows.get(draft.tree.parents[node], NO_PARENT) for node in nodes]
         draws = self._verifier.draws(draft, map(draft.tree.depths.__getitem__, nodes))
-        segment = self._sequence.extend(tokens, parents, scored=len(nodes), draws=draws)
+        shaping = self._verifier.shaping(draft, nodes, parents)
+        segment = self._sequence.extend(tokens, parents, len(nodes), draws=draws, shaping=shaping)
         scores = yield from self._score(segment)
 
         step = self._verify(draft, rows, scores)
@@ -189,7 +192,8 @@ class Request:
         places = range(len(self.prompt_logprobs), min(start + rows, self._prompt_len - 1))
         for place in places:
             scores.argmax(place - start)  # This raises if the row holds NaN.
-        return [token_logprobs(scores.row(p - start), self.tokens[p + 1], count) for p in places]
+        following = self.tokens[places.start + 1 : places.stop + 1]
+        return scores.logprobs([place - start for place in places], following, count)
 
     def _score(self, segment: Segment) -> Task[Scores]:
         scores = yield Call(TARGETS_TURN, self._target, segment)
@@ -202,10 +206,8 @@ class Request:
         if self.guide:
             self.guide.commit(new)
         path = draft.tree.follow(new[:-1])
-        logprobs = [
-            token_logprobs(scores.row(rows[node]), token, self._logprobs)
-            for node, token in zip(path, new, strict=True)
-            if self._logprobs is not None
-        ]
+        logprobs = []
+        if self._logprobs is not None:
+            logprobs = scores.logprobs([rows[node] for node in path], new, self._logprobs)
         names = [drafter.name for drafter in self._drafters]
         return Step(draft, names, list(rows), path, new, logprobs)

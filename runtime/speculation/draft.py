@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from specc.runtime.engines.base import Indices
+from specc.runtime.engines.scores import Indices
 from specc.runtime.speculation.guide import Guide
 from specc.runtime.speculation.sampling import Probabilities
 from specc.runtime.speculation.tree import TokenTree

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.runtime.engines.base import DRAW_FORMAT, Indices, Logits
+from specc.runtime.engines.base import DRAW_FORMAT
+from specc.runtime.engines.scores import Indices, Logits
 from specc.runtime.options import Options
-from specc.runtime.results import TokenLogprobs
 
 Probabilities = NDArray[np.float64]
 
@@ -45,20 +45,6 @@ def distribution(logits: Logits, options: Options) -> Probabilities:
         weights *= weights >= options.min_p  # The largest weight is 1.
     weights /= weights.sum()
     return weights
-
-
-def token_logprobs(logits: Logits, token: int, count: int) -> TokenLogprobs:
-    shifted = logits - logits.max()
-    logprobs = shifted - np.log(np.exp(shifted).sum(dtype=np.float64))
-    count = min(count, len(logits))
-    top = np.argpartition(-logits, count - 1)[:count]
-    top = top[np.lexsort((top, -logits[top]))]
-    return TokenLogprobs(
-        token_id=token,
-        logprob=float(logprobs[token]),
-        top_token_ids=top.tolist(),
-        top_logprobs=logprobs[top].tolist(),
-    )
 
 
 class Rng:

@@ -5,12 +5,13 @@ that token, is the same for all. So a child that was not drawn, such as a look-u
 judging it as a certain proposal and finding the chosen token in it come to the same thing.
 """
 
-from collections.abc import Iterable, Mapping
-from functools import cache, lru_cache, partial
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 
-from specc.runtime.engines.base import Candidates, Indices, Logits, Scores, best_token
+from specc.runtime.engines.base import Shaping
+from specc.runtime.engines.scores import Candidates, Indices, Logits, Scores, best_token
 from specc.runtime.options import Options
 from specc.runtime.speculation.draft import Draft, Guess, Trial
 from specc.runtime.speculation.sampling import Probabilities, Rng, distribution, penalise
@@ -18,7 +19,6 @@ from specc.runtime.speculation.tree import ROOT
 
 # A drafter samples among its best few tokens only. That is then its q, so nothing is inexact.
 _SAMPLED_CANDIDATES = 48
-_KEPT_DRAWS = 32  # This many positions' draws are cached, since the next step needs most of them.
 _UNSHAPED = Options(temperature=1)
 
 
@@ -53,6 +53,14 @@ class Verifier:
     def draws(self, draft: Draft, depths: Iterable[int]) -> bytes:
         """Tells an engine that samples how to do so after nodes of these depths."""
         return b""
+
+    def drafters_draws(self, draft: Draft, depths: Iterable[int]) -> bytes:
+        """The same for an engine that grows a tree. Without draws it takes the likeliest tokens."""
+        return b""
+
+    def shaping(self, draft: Draft, nodes: Sequence[int], parents: Sequence[int]) -> Shaping | None:
+        """Tells an engine that samples how to change these nodes' logits first."""
+        return None
 
     def candidates(self, children: int) -> int:
         """How many of a drafter's best tokens `guess` needs."""
@@ -103,9 +111,7 @@ def _likeliest(tokens: Indices, q: Probabilities, count: int) -> tuple[list[int]
 
 
 class Greedy(Verifier):
-    def __init__(self, options: Options, prompt_len: int, vocab_size: int) -> None:
-        super().__init__(options, prompt_len, vocab_size)
-        self.engine_can_guess = self._is_plain
+    engine_can_guess = True
 
     def candidates(self, children: int) -> int:
         return children if self._is_plain else super().candidates(children)
@@ -150,22 +156,6 @@ class Coupled(Verifier):
         return self._rng.gumbel_factors(draft.position_after(node), len(self._vocabulary), tokens)
 
 
-class CoupledInEngine(Coupled):
-    """The engine adds the noise, so that no row of logits need leave a GPU."""
-
-    engine_can_guess = True
-
-    def __init__(self, options: Options, prompt_len: int, vocab_size: int) -> None:
-        super().__init__(options, prompt_len, vocab_size)
-        self._draw = lru_cache(_KEPT_DRAWS)(partial(self._rng.draw, options=options))
-
-    def draws(self, draft: Draft, depths: Iterable[int]) -> bytes:
-        return b"".join([self._draw(len(draft.tokens) + depth) for depth in depths])
-
-    def _choose(self, draft: Draft, node: int, scores: Scores, row: int) -> int:
-        return scores.drawn(row)
-
-
 class MultiStep(Verifier):
     """Multi-step speculative sampling, over children drawn without replacement."""
 
@@ -185,8 +175,10 @@ class MultiStep(Verifier):
         return guesses
 
     def _choose(self, draft: Draft, node: int, scores: Scores, row: int) -> int:
-        p = self._p(draft, node, scores.row(row))
-        for support, q, drawn in draft.trials.get(node, ()):
+        return self._judge(self._p(draft, node, scores.row(row)), draft.trials.get(node, ()))
+
+    def _judge(self, p: Probabilities, trials: Iterable[Trial]) -> int:
+        for support, q, drawn in trials:
             token = int(support[drawn])
             if self._rng.flip(p[token] / q[drawn]):
                 return token
@@ -200,10 +192,5 @@ class MultiStep(Verifier):
 _VERIFIERS = {"greedy": Greedy, "naive": Naive, "coupled": Coupled, "mss": MultiStep}
 
 
-def verifier_for(
-    options: Options, prompt_len: int, vocab_size: int, engine_draws: bool = False
-) -> Verifier:
-    may_couple = options.temperature > 0 and options.verify in ("auto", "coupled")
-    if engine_draws and may_couple and options.keeps_logits:
-        return CoupledInEngine(options, prompt_len, vocab_size)
+def verifier_for(options: Options, prompt_len: int, vocab_size: int) -> Verifier:
     return _VERIFIERS[options.method](options, prompt_len, vocab_size)

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
+from specc.runtime.engines.base import TOKEN_RULE
+from specc.runtime.engines.cuda.kernels import SHAPED_ROW
 from specc.runtime.options import Options
-from specc.runtime.speculation.sampling import Rng, distribution
+from specc.runtime.speculation.sampling import Rng, distribution, penalise
 from support.kernels import cuda
 
 HALVES = (np.float16, bfloat16)
@@ -50,6 +52,29 @@ def test_a_draw_gives_the_host_s_sample(machine, dtype, cut):
         assert best["token"][position, : len(expected)].tolist() == expected.tolist()
         shares = np.sort(noisy)[:-5:-1] / noisy.sum()
         np.testing.assert_allclose(best["probability"][position], shares, 1e-3, 1e-9)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_penalties_count_each_node_s_own_path_as_on_the_host(machine, dtype):
+    rng, size, penalties = np.random.default_rng(0), 600, (1.6, 0.4, -0.3)
+    options = Options(repetition_penalty=1.6, presence_penalty=0.4, frequency_penalty=-0.3)
+    prompt, answer, bias = [1, 2, 599], [2, 3, 3], {3: 2.5, 4: -1, 5: 7}
+    rules = [(1, 0, 0), (599, 0, 0), (2, 1, 0), (3, 2, 2.5), (4, -1, -1), (5, -1, 7)]
+    paths, parents = [[], [4], [4, 4], [4, 4, 1], [9], [9, 3]], [-1, 0, 1, 2, 0, 4]
+    rows = [
+        (5 - node, parent, [3, *path][-1], 1 if node == 4 else -1, 1, len(rules), penalties)
+        for node, (path, parent) in enumerate(zip(paths, parents, strict=True))
+    ]
+    logits, allowed = rng.normal(0, 3, (6, size)).astype(dtype), rng.random((2, 608)) < 0.5
+    tables = np.array(rows, SHAPED_ROW), np.array([(9, 9, 9), *rules], TOKEN_RULE)
+    masks = np.packbits(allowed, axis=1, bitorder="little")
+    expected = logits[::-1].astype(np.float32)
+    expected[:, [*bias]] += [*bias.values()]
+    for own, path in zip(expected, paths, strict=True):
+        own[:] = penalise(own, np.arange(size), prompt + answer + path, len(prompt), options)
+    expected[4, ~allowed[1, :size]] = -np.inf
+    found = machine(cuda.shape_logits, logits, *tables, masks, 1)
+    np.testing.assert_allclose(found, expected[1:], atol=1e-5)
 
 
 def test_rows_are_moved_in_order_and_a_bad_index_is_skipped(machine):

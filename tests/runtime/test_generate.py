@@ -60,11 +60,6 @@ def test_an_int8_cache_gives_one_answer_for_every_tree_in_half_the_memory(bundle
         assert ours.kv_bytes_per_token == theirs.kv_bytes_per_token * 68 // 128
 
 
-def test_an_int8_cache_is_for_the_cpu_only(checkpoint, tmp_path):
-    with pytest.raises(SpeccError, match="--kv takes fp16 or int8, with the onnxruntime back end"):
-        compile_bundle(checkpoint, tmp_path / "bundle", backend="torch", kv="int8")
-
-
 def test_merged_drafters_beat_one_and_share_the_credit(bundles):
     def stats(*drafters):
         return generate(load(bundles("fp32", *drafters)), "1,1,1", max_tokens=150).stats

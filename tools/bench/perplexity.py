@@ -6,12 +6,11 @@ from contextlib import closing
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.runtime.engines.base import Logits
 from specc.runtime.engines.loading import open_bundle
+from specc.runtime.engines.scores import Logits, token_logprobs
 from specc.runtime.execution.runner import Runner, open_runner
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import PREFILL_CHUNK
-from specc.runtime.speculation.sampling import token_logprobs
 
 
 def logits_of(target: Runner, tokens: Sequence[int]) -> Logits:

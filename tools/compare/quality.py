@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from specc.runtime.engines.base import Logits
+from specc.runtime.engines.scores import Logits
 from specc.tools.bench.perplexity import kl_divergence, perplexity_of
 from specc.tools.prompts.rows import PromptLine
 

@@ -17,7 +17,7 @@ from urllib.error import HTTPError
 import numpy as np
 
 from specc.runtime import SpeccError
-from specc.runtime.engines.base import Logits
+from specc.runtime.engines.scores import Logits
 from specc.runtime.system import peak_memory
 from specc.tools.bench.processes import LOOPBACK, start_server
 from specc.tools.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from specc.runtime.engines.base import Logits
+from specc.runtime.engines.scores import Logits
 from specc.tools.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing, entries_of
 from specc.tools.compare.programs import MissingPeerError, installed_version, run_tool
 from specc.tools.compare.quality import Passage, Quality

@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from specc.compiler.sources.hub import checkpoint_folder
-from specc.runtime.engines.base import Logits
+from specc.runtime.engines.scores import Logits
 from specc.runtime.system import cpu_has_bf16
 from specc.tools.compare.peer import PLAIN, Entry, Question, Runtime, Setup, Timing
 from specc.tools.compare.programs import installed_version

@@ -10,13 +10,12 @@ import numpy as np
 from specc.runtime import Result
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.engines.backends import Backend
-from specc.runtime.engines.base import Logits
+from specc.runtime.engines.scores import Logits, token_logprobs
 from specc.runtime.execution.runner import Runner, open_runners
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.options import Options
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.scheduling.service import Service
-from specc.runtime.speculation.sampling import token_logprobs
 from specc.runtime.speculation.tree import ROOT, TokenTree
 from specc.tools.prompts.answering import answer_all, prepare
 from specc.tools.prompts.rows import PromptLine

@@ -22,21 +22,13 @@ from specc.runtime.bundle.contract import (
 )
 from specc.runtime.bundle.files import Bundle, view
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.base import (
-    NO_FEATURES,
-    Batch,
-    Candidates,
-    Engine,
-    Features,
-    Logits,
-    Scores,
-    best_token,
-)
+from specc.runtime.engines.base import NO_FEATURES, Batch, Engine
 from specc.runtime.engines.cpu.experts import ExpertCache
 from specc.runtime.engines.cpu.library import Cpu
 from specc.runtime.engines.features import FeaturePages, feature_shape
 from specc.runtime.engines.memory import MemoryPlan
 from specc.runtime.engines.offload import DiskStream
+from specc.runtime.engines.scores import Candidates, Features, Logits, Scores, best_token
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_ROWS
 from specc.runtime.system import allocate

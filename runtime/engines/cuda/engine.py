@@ -12,7 +12,7 @@ import numpy as np
 
 from specc.runtime.bundle.contract import EMBEDDINGS, FEATURES_OUT, HIDDEN, LOGITS
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.base import NO_FEATURES, Batch, Engine, Features, Scores, TreePlan
+from specc.runtime.engines.base import NO_FEATURES, Batch, Engine, TreePlan
 from specc.runtime.engines.cuda.buckets import (
     Bindings,
     Bucket,
@@ -27,6 +27,7 @@ from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.cuda.scores import DeviceScores, LogitBuffer
 from specc.runtime.engines.cuda.tuning import TileTuner
 from specc.runtime.engines.features import FeaturePages, feature_shape
+from specc.runtime.engines.scores import Features, Scores
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import GROWN_CHILDREN, MAX_DRAWN_TOKENS, PREFILL_CHUNK
 
@@ -124,11 +125,12 @@ class GraphEngine(Engine):
                 growth()
             rows = len(batch.logit_rows) if self._has_logits and not growth else 0
             best, drawn = self._logits.summarise(rows, batch.draws)
+            shaped = self._logits.shape(batch) if batch.shapings else None
             features = NO_FEATURES if growth else self._download_head_output(batch)
             self._device.wait()
             self.busy_seconds += perf_counter() - start
         grown = self._grower.read(batch, bucket.sequences) if growth else ()
-        return DeviceScores(self._logits, best, drawn, features, grown)
+        return DeviceScores(self._logits, best, drawn, features, grown, shaped)
 
     def _warm_up(self) -> None:
         """Captures the common buckets now, or `auto` would count a capture as a slow pass."""

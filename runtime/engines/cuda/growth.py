@@ -7,11 +7,12 @@ from itertools import accumulate
 import numpy as np
 
 from specc.runtime.bundle.contract import FEATURES_OUT
-from specc.runtime.engines.base import Batch, Grown, TreePlan
+from specc.runtime.engines.base import Batch, TreePlan
 from specc.runtime.engines.cuda.buckets import Bindings
 from specc.runtime.engines.cuda.device import Device, Work, pinned_array
 from specc.runtime.engines.cuda.kernels import CANDIDATE, DRAW, GROWN_NODE, Growth, Kernels
 from specc.runtime.engines.cuda.scores import LogitBuffer
+from specc.runtime.engines.scores import Grown
 from specc.runtime.limits import GROWN_CHILDREN, MAX_GROWN_NODES
 
 _WRITTEN = ("input_ids", "positions", "slots", "tree_mask", "row_starts", "logit_rows", "moves")

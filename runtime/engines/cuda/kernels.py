@@ -27,6 +27,10 @@ ACTIVATIONS = ("none", "silu", "gelu", "gelu_tanh", "relu", "sigmoid")
 TILE_CHOICES = 5
 CANDIDATE = np.dtype([("token", np.int32), ("logit", np.float32), ("probability", np.float32)])
 DRAW = np.dtype([("generator", "V32"), ("sharpness", np.float32), ("truncation", "V12")])
+SHAPED_ROW = np.dtype(
+    [(name, np.int32) for name in ("row", "parent", "token", "mask", "first_rule", "rules")]
+    + [("penalties", np.float32, 3)]
+)
 GROWN_NODE = np.dtype(
     [("path", np.uint64), ("source", np.int32), ("token", np.int32), ("chance", np.float32)],
     align=True,
@@ -85,7 +89,17 @@ class DeviceLogits(ctypes.Structure):
 
 
 class Draws(ctypes.Structure):
-    _fields_ = (("each", c_void_p), ("tokens", c_void_p), ("rows_per_draw", c_int32))
+    _fields_ = (
+        *(("each", c_void_p), ("tokens", c_void_p), ("rows_per_draw", c_int32)),
+        *((name, c_void_p) for name in ("support_starts", "support_tokens", "probabilities")),
+    )
+
+
+class ShapeCall(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("rows", "rules", "masks", "shaped")),
+        *((name, c_int32) for name in ("first", "count")),
+    )
 
 
 class Growth(ctypes.Structure):
@@ -129,6 +143,10 @@ class Kernels:
         self.run_node = checked_function(library, "specc_run_node", node, c_void_p)
         self.top_k = checked_function(
             library, "specc_top_k", logits, POINTER(Draws), c_int, c_void_p, c_void_p
+        )
+        self.shape = checked_function(library, "specc_shape", logits, POINTER(ShapeCall), c_void_p)
+        self.look_up_tokens = checked_function(
+            library, "specc_look_up_tokens", logits, c_void_p, c_int, c_int, c_void_p, c_void_p
         )
         self.grow = checked_function(library, "specc_grow", POINTER(Growth), c_void_p)
         self.copy_rows = checked_function(library, "specc_copy_rows", POINTER(RowCopy), c_void_p)

@@ -15,6 +15,7 @@ from specc.runtime.limits import (
     LARGE_GPU_BYTES,
     MAX_CACHE_TOKENS,
     PAGE_SIZE,
+    SHAPED_ROWS_AT_ONCE,
     SMALL_CALLS,
     CallLimits,
 )
@@ -67,7 +68,9 @@ def plan_on_gpu(needs: Needs, gpu: str, free_bytes: int, total_bytes: int) -> Me
 
 def _buffer_bytes(needs: Needs, limits: CallLimits) -> int:
     """Counts the logits twice, since they lie both in their buffer and among the activations."""
-    return limits.rows * sum(4 * model.vocab_size + _ALLOWANCE_PER_ROW for model in needs.models)
+    row = sum(4 * model.vocab_size + _ALLOWANCE_PER_ROW for model in needs.models)
+    shaped = sum(4 * SHAPED_ROWS_AT_ONCE * target.vocab_size for target in needs.models[:1])
+    return limits.rows * row + shaped
 
 
 def _most_tokens(needs: Needs, limits: CallLimits, room: int) -> int | None:

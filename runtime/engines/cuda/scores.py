@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.base import NO_FEATURES, Candidates, Features, Grown, Logits, Scores
+from specc.runtime.engines.base import NO_FEATURES, Batch
 from specc.runtime.engines.cuda.device import Device, pinned_array
 from specc.runtime.engines.cuda.kernels import (
     CANDIDATE,
@@ -16,8 +17,11 @@ from specc.runtime.engines.cuda.kernels import (
     Draws,
     Kernels,
 )
+from specc.runtime.engines.cuda.shaping import Shaped, Shaper
+from specc.runtime.engines.scores import Candidates, Features, Grown, Logits, Scores
 from specc.runtime.errors import non_finite_logits
-from specc.runtime.limits import GROWN_CHILDREN, MAX_ROWS
+from specc.runtime.limits import GROWN_CHILDREN, MAX_LOGPROBS, MAX_ROWS
+from specc.runtime.results import TokenLogprobs
 
 _CANDIDATES_AT_ONCE = 64 * MAX_ROWS
 
@@ -37,7 +41,10 @@ class LogitBuffer:
         self._type = HALF_TYPES[model.types["activations"]]
         self._best, self._drawn = pinned_array(device, CANDIDATE, 2, rows, GROWN_CHILDREN)
         self._draws = pinned_array(device, DRAW, rows)
-        self._more = pinned_array(device, CANDIDATE, _CANDIDATES_AT_ONCE)
+        self._more = pinned_array(
+            device, CANDIDATE, max(_CANDIDATES_AT_ONCE, rows * (MAX_LOGPROBS + 1))
+        )
+        self._wanted = pinned_array(device, np.int32, rows, 2)
         self._row = pinned_array(device, np.float32, self.width)
         self._token_ids = np.array(model.head_tokens, np.int32)
         self.head_tokens: int | None = None  # The address of a cut vocabulary's token ids.
@@ -72,6 +79,23 @@ class LogitBuffer:
             part.ravel()[: rows * k].reshape(rows, k) for part in (self._best, self._drawn)
         )
 
+    def shape(self, batch: Batch) -> Shaped:
+        """Enqueues the choice of tokens for the rows that have penalties, biases or masks."""
+        return self._shaper.choose(self._rows(0, len(batch.logit_rows), self.size), batch)
+
+    @cached_property
+    def _shaper(self) -> Shaper:
+        return Shaper(self.device, self._kernels, self.size, len(self._draws))
+
+    def look_up(self, rows: Sequence[int], tokens: Sequence[int], k: int) -> np.ndarray:
+        """Returns each row's best k tokens and then its given one, as CANDIDATE[rows, k + 1]."""
+        self._wanted[: len(rows)] = np.column_stack([rows, tokens])
+        found = self._more[: len(rows) * (k + 1)]
+        given = self._rows(0, 0, self.size), self._wanted.ctypes.data, len(rows), k
+        self._kernels.look_up_tokens(*given, found.ctypes.data, self.device.stream)
+        self.device.wait()
+        return found.reshape(len(rows), -1).copy()
+
     def top_k(self, rows: int, k: int, size: int) -> np.ndarray:
         """Returns the best k of each row's first `size` tokens, as CANDIDATE[rows, k]."""
         best = np.empty((rows, k), CANDIDATE)
@@ -103,7 +127,9 @@ class DeviceScores(Scores):
         drawn: np.ndarray,
         features: Features = NO_FEATURES,
         grown: Sequence[Grown] = (),
+        shaped: Shaped | None = None,
     ) -> None:
+        self._shaped = shaped
         self._logits = logits
         self._best = best
         self._drawn = drawn
@@ -118,7 +144,31 @@ class DeviceScores(Scores):
 
     def drawn(self, index: int) -> int:
         self.argmax(index)  # This raises for a NaN, which top-k or top-p could hide.
-        return int(self._drawn[index, 0]["token"])
+        return self._chosen[index]
+
+    def support_probabilities(self, index: int) -> NDArray[np.float32]:
+        assert self._shaped
+        return self._shaped.probabilities[index]
+
+    def logprobs(
+        self, rows: Sequence[int], tokens: Sequence[int], count: int
+    ) -> list[TokenLogprobs]:
+        if not rows:
+            return []
+        count = min(count, self._logits.size)
+        with self._logits.device.current():
+            found = self._logits.look_up(rows, tokens, max(count, 1))
+        logits, best = found["logit"].astype(np.float64), found[:, :1]
+        logprobs = logits - best["logit"] + np.log(best["probability"], dtype=np.float64)
+        return [
+            TokenLogprobs(
+                token_id=ids[-1],
+                logprob=own[-1],
+                top_token_ids=ids[:count],
+                top_logprobs=own[:count],
+            )
+            for ids, own in zip(found["token"].tolist(), logprobs.tolist(), strict=True)
+        ]
 
     def grown(self, index: int) -> Grown:
         return self._grown[index]
@@ -138,6 +188,13 @@ class DeviceScores(Scores):
 
     def features(self) -> Features:
         return self._features
+
+    @cached_property
+    def _chosen(self) -> list[int]:
+        tokens = self._drawn[:, 0]["token"].copy()
+        if self._shaped:
+            tokens[self._shaped.rows] = self._shaped.chosen["token"]
+        return list(tokens.tolist())
 
     @cached_property
     def _firsts(self) -> list[tuple[int, float, float]]:

@@ -13,9 +13,10 @@ from torch import Tensor, distributed
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import Backend
-from specc.runtime.engines.base import Batch, Engine, Scores
+from specc.runtime.engines.base import Batch, Engine
 from specc.runtime.engines.distributed import commands
 from specc.runtime.engines.distributed.world import World
+from specc.runtime.engines.scores import Scores
 
 
 class LeadingBackend:

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from torch import distributed
 
 from specc.runtime.bundle.contract import INDEX, Contract
-from specc.runtime.engines.base import Batch, Indices
+from specc.runtime.engines.base import Batch
+from specc.runtime.engines.scores import Indices
 
 _OPEN, _RUN = range(2)
 

@@ -26,8 +26,9 @@ from specc.runtime.bundle.contract import (
     embedding_inputs,
     state_sizes,
 )
-from specc.runtime.engines.base import Batch, Candidates, Engine, Features, Logits, Scores
+from specc.runtime.engines.base import Batch, Engine
 from specc.runtime.engines.features import FeaturePages, feature_shape
+from specc.runtime.engines.scores import Candidates, Features, Logits, Scores
 from specc.runtime.errors import non_finite_logits
 from specc.runtime.limits import MAX_ROWS, PAGE_SIZE
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from specc.runtime.engines.base import Scores, Segment
+from specc.runtime.engines.base import Segment
+from specc.runtime.engines.scores import Scores
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.speculation.draft import Draft

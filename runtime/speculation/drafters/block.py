@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from specc.runtime.engines.base import Candidates, Scores
+from specc.runtime.engines.scores import Candidates, Scores
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.scope import Scope

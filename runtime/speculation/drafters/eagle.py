@@ -8,7 +8,8 @@ from itertools import groupby
 
 import numpy as np
 
-from specc.runtime.engines.base import Features, Scores, Segment
+from specc.runtime.engines.base import Segment
+from specc.runtime.engines.scores import Features, Scores
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.sequence import ExtraKey
 from specc.runtime.speculation.draft import Draft

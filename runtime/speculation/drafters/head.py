@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from specc.runtime.engines.base import Features, HeadRows, Scores, Segment
+from specc.runtime.engines.base import HeadRows, Segment
+from specc.runtime.engines.scores import Features, Scores
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.sequence import ExtraKey, KvSequence
 from specc.runtime.speculation.drafters.model import ModelDrafter

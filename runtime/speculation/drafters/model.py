@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 
-from specc.runtime.engines.base import Candidates, Grown, Scores, Segment, TreePlan
+from specc.runtime.engines.base import Segment, TreePlan
+from specc.runtime.engines.scores import Candidates, Grown, Scores
 from specc.runtime.execution.batching import Call, Task
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.scope import Scope
@@ -73,7 +74,7 @@ class ModelDrafter(Drafter):
         sequence, nodes = self._sequence, sum(level.nodes for level in plan)
         if not sequence.reserve(sequence.prefix_len + sequence.tail_len + nodes):
             plan = ()
-        draws = self._verifier.draws(draft, range(1 + len(plan)))
+        draws = self._verifier.drafters_draws(draft, range(1 + len(plan)))
         segment = replace(segment, pages=sequence.block_table, plan=plan, draws=draws)
         self._grown = (yield from self._run(0, segment, draft.tokens)).grown(0)
         self._places = dict(zip(self._grown.sources, count(1)))
@@ -85,7 +86,11 @@ class ModelDrafter(Drafter):
         first, *others = grown.probabilities[place]
         # A broken drafter gives NaN. Its guess must count as a miss, so that it is dropped.
         chances = [first if first > 0 else 0.0, *[q for q in others if q > least]]
-        return top_guesses(grown.tokens[place][: len(chances)], chances)
+        tokens = grown.tokens[place][: len(chances)]
+        if (mask := draft.draftable(node)) is not None:
+            allowed = [rank for rank, token in enumerate(tokens) if mask[token]]
+            tokens, chances = [tokens[n] for n in allowed], [chances[n] for n in allowed]
+        return top_guesses(tokens, chances)
 
     def is_ready(self, node: int) -> bool:
         return node in self._best

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.runtime.engines.base import Scores
+from specc.runtime.engines.scores import Scores
 from specc.runtime.speculation.draft import Draft, Guess
 from specc.runtime.speculation.drafters.base import FreeDrafter
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specc.runtime.engines.base import Scores
+from specc.runtime.engines.scores import Scores
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import SUFFIX_INDEX_TOKENS
 from specc.runtime.speculation.draft import Draft, Guess

@@ -25,6 +25,7 @@ from specc.runtime.engines.cuda.kernels import (
     MatmulShape,
     Node,
     RowCopy,
+    ShapeCall,
 )
 from support import once
 
@@ -149,6 +150,16 @@ def read_scores(kernels, memory, logits, size, k, draws=b"", tokens=None):
     )
     kernels.widen(source, floats, None)
     return memory.get(best), memory.get(floats)
+
+
+def shape_logits(kernels, memory, logits, rows, rules, masks, first):
+    """The shaped logits of the rows from `first` on."""
+    size, count = logits.shape[1], len(rows) - first
+    source = DeviceLogits(memory.put(logits), half_type(logits), len(logits), size, size)
+    shaped = memory.put(np.zeros((count, size), np.float32))
+    call = ShapeCall(*map(memory.put, (rows, rules, masks)), shaped, first, count)
+    kernels.shape(source, call, None)
+    return memory.get(shaped)
 
 
 def copy_rows(kernels, memory, source, destination, pairs):

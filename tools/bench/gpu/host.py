@@ -19,11 +19,12 @@ import numpy as np
 from specc.runtime import Model
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.base import Batch, Grown, Scores, TreePlan
+from specc.runtime.engines.base import Batch, TreePlan
 from specc.runtime.engines.cuda.buckets import Capacity
 from specc.runtime.engines.cuda.engine import GraphEngine
 from specc.runtime.engines.cuda.kernels import CANDIDATE
 from specc.runtime.engines.cuda.scores import DeviceScores
+from specc.runtime.engines.scores import Grown, Scores
 from specc.runtime.execution.costs import PassCosts
 from specc.runtime.execution.runner import Runner
 from specc.runtime.limits import GROWN_CHILDREN, LARGE_CALLS

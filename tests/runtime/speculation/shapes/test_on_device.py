@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from specc.runtime.engines.base import Grown
+from specc.runtime.engines.scores import Grown
 from specc.runtime.limits import GROWN_CHILDREN, LARGE_CALLS
 from specc.runtime.options import CacheOptions, Options
 from support.exactness.tables import steps_of, table_scheduler
