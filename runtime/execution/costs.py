@@ -27,10 +27,10 @@ class PassCosts:
         # The two variances and the covariance. As a NumPy matrix, their update would take 0.1 ms.
         self._doubt: tuple[float, float, float] | None = None
 
-    def seconds(self, rows: int) -> float:
+    def seconds(self, rows: float) -> float:
         return pow((self._floor * self._reading(rows)) ** 3 + (rows * self._per_row) ** 3, 1 / 3)
 
-    def _reading(self, rows: int) -> float:
+    def _reading(self, rows: float) -> float:
         """The weights that these rows read, as a multiple of those that one row reads."""
         return 1.0
 
@@ -79,7 +79,7 @@ class ExpertCosts(PassCosts):
             self._spread = min(max(spread, _LEAST_SPREAD), 1.0)
         super().record(rows, seconds)
 
-    def _reading(self, rows: int) -> float:
+    def _reading(self, rows: float) -> float:
         unread = self._expert_share * self._missed ** (rows**self._spread)
         return float((1 - unread) / (1 - self._expert_share * self._missed))
 
@@ -97,7 +97,11 @@ def chosen_share(model: ModelEntry) -> float:
 
 
 class CostShare(NamedTuple):
-    """One request's part of a pass to which several requests bring the same number of rows."""
+    """One request's part of a pass that several requests share.
+
+    If the others' rows are known, it pays an equal part of a pass of such trees, and in full for
+    what its own size adds or saves. Otherwise, all are taken to be as large as its own.
+    """
 
     whole: PassCosts
     requests: int
@@ -106,9 +110,13 @@ class CostShare(NamedTuple):
     # The host's own seconds for this request and for each of its rows, which nobody shares.
     host_fixed: float = 0.0
     host_per_row: float = 0.0
+    usual_rows: float = 0.0  # The rows of each other request, or 0 if they are not known.
 
     def seconds(self, rows: int) -> float:
-        whole, requests, other_rows, least_rows, host_fixed, host_per_row = self
+        whole, requests, other_rows, least_rows, host_fixed, host_per_row, usual = self
         rows = rows if rows > least_rows else least_rows
         own = host_fixed + rows * host_per_row
-        return whole.seconds(other_rows + requests * rows) / requests + own
+        if not usual:
+            return whole.seconds(other_rows + requests * rows) / requests + own
+        batch = other_rows + requests * usual
+        return whole.seconds(batch - usual + rows) - whole.seconds(batch) * (1 - 1 / requests) + own

@@ -37,6 +37,7 @@ class Draft:
         self.asked: dict[int, list[str]] = defaultdict(list)
         # Each parent's trials, in the order drawn. Two trials may share a child, or have none.
         self.trials: dict[int, list[Trial]] = {}
+        self.rows = 1  # How many of its nodes `auto` has kept, with the root.
         self.seconds = 0.0  # The time that `auto` expects this step's drafting and scoring to take.
 
     def add(self, parent: int, drafter: str, guesses: Sequence[Guess]) -> list[int]:

@@ -109,7 +109,10 @@ class _MultiStep(_InEngine, MultiStep):
         if node not in draft.trials:
             return other
         tokens, p = _support(draft, node), scores.support_probabilities(row).astype(np.float64)
-        trials = [t._replace(support=tokens.searchsorted(t.support)) for t in draft.trials[node]]
+        trials = [
+            trial._replace(support=tokens.searchsorted(trial.support).astype(np.int32))
+            for trial in draft.trials[node]
+        ]
         return [*tokens.tolist(), other][self._judge(p / p.sum(), trials)]
 
 

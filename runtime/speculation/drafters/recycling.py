@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from specc.runtime.engines.scores import Scores
 from specc.runtime.speculation.draft import Draft, Guess
 from specc.runtime.speculation.drafters.base import FreeDrafter
+from specc.runtime.speculation.tree import ROOT
 
 _SUCCESSORS = 4
 _CARRY_OVER = 0.3  # About this much of a probability holds in another context.
@@ -37,6 +38,8 @@ class RecyclingDrafter(FreeDrafter):
     def commit(
         self, draft: Draft, scored: Sequence[int], scores: Scores, tokens: Sequence[int]
     ) -> None:
+        if self.name not in draft.asked[ROOT]:  # Under heavy load, it would only cost time.
+            return
         rows = scores.top_k(_SUCCESSORS, len(self._successors))
         for node, best in zip(scored, rows, strict=True):
             token = draft.tree.tokens[node]

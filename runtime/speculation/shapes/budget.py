@@ -12,6 +12,7 @@ from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.shapes.acceptance import Acceptance
 
 USUAL_NODES = 64  # All trees of a batch have this many together, unless rows are very cheap.
+_SUREST = 0.9  # Few guesses are likelier, and those gain less than the search costs.
 GOOD_CHANCE = 0.85  # A good drafter's first guess is accepted this often.
 
 
@@ -19,6 +20,16 @@ class Budget(NamedTuple):
     target: CostShare  # This request's part of the target's pass, and of the host's time.
     price: float  # The tokens that one second is worth.
     max_nodes: int
+    steps_left: float  # The steps that the request would take to reach its `max_tokens`.
+
+    @property
+    def has_room(self) -> bool:
+        """Whether very likely guesses would pay, alone or in the largest tree."""
+        plain = self.target.seconds(1)
+        return any(
+            self.price * (self.target.seconds(1 + nodes) - plain) < _SUREST * nodes
+            for nodes in (1, self.max_nodes)
+        )
 
     def row_cost(self, rows: int) -> float:
         """The cost in tokens of one more node in a tree that has this many rows."""
@@ -29,7 +40,7 @@ class Budget(NamedTuple):
 
         Where rows bring in more experts, the first rows cost the most, so a loss may be made up.
         """
-        target, price, max_nodes = self
+        target, price, max_nodes, _ = self
         tokens, seconds = 0.0, target.seconds(1)
         best, marginal = (0, -price * seconds), inf
         for size, chance in enumerate(ranked[:max_nodes], 1):

@@ -16,7 +16,7 @@ _NODES_PER_EXPANDED = 10  # A level expands at most one node for this many in th
 _SECOND_CHOICE = 0.2  # A second guess is expected to have this share of the first one's chance.
 _LEVELS_AHEAD = 2  # A better child is expected to lift this many levels below it.
 _PROBE_ROWS = 16  # A probe is charged these extra rows, so that even cheap ones stay rare.
-_CATCH_UP_STEPS = 64  # This many steps share a late prefill, if they will all ask the model.
+_CATCH_UP_STEPS = 64  # Up to this many steps share a late prefill, if they will all ask the model.
 _STAGED_GUESSES = 2  # Each free drafter makes this many guesses after a staged node.
 _ROOM_PER_STAGED = 4  # Staged nodes fill the draft model's cache, so few of the budget may be such.
 _LEAST_STAGED_CHANCE = 0.15  # A less likely node costs more than it saves, even in an idle pass.
@@ -81,7 +81,7 @@ class HostGrowth(Growth):
         pending = model.pending_tokens(draft.tokens)
         catching_up = costs.whole.seconds(max(pending, 1)) - costs.whole.seconds(1)
         if self.repays(model, first_choice, costs):
-            catching_up /= _CATCH_UP_STEPS
+            catching_up /= min(max(self.budget.steps_left, 1), _CATCH_UP_STEPS)
         catching_up += model.extra_calls(draft, unscored[0]) * costs.seconds(1)
 
         hoped = {node: list(self._children(draft, [node]).values()) for node in frontier}

@@ -10,7 +10,7 @@ from specc.runtime.options import CacheOptions, Options
 from specc.runtime.scheduling.answer import Answer
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.lookup import LookupDrafter
-from specc.runtime.speculation.shapes import on_host
+from specc.runtime.speculation.shapes import auto, on_host
 from specc.runtime.text.prompts import Encoded
 from specc.runtime.text.vocabulary import Vocabulary
 from support import tiny
@@ -91,6 +91,26 @@ def test_trees_shrink_as_the_load_grows_and_keep_up_with_none(per_row):
         assert seconds < under_load(clients, "off", per_row)[1] / 0.96
         nodes.append(size)
     assert nodes[0] > 2 * nodes[1] > 4 * max(nodes[2:])
+
+
+def test_a_batch_s_rows_go_to_the_request_whose_guesses_are_likeliest(monkeypatch):
+    """One of eight requests quotes its prompt, and nothing predicts the others."""
+
+    def quoting_late(token, position):
+        return peaked(TEXT[position if position < 300 else (position + 1) % 100])
+
+    def tokens_per_step():
+        scheduler = table_scheduler(quoting_late, [], (1, 0.08))
+        prompts = [TEXT[:100].tolist() * 3, *([client] for client in range(7))]
+        requests = [scheduler.request(prompt, Options(max_tokens=290)) for prompt in prompts]
+        return 290 / sum(request is requests[0] for request, _ in steps_of(scheduler, requests))
+
+    def as_if_all_trees_were_equal(shape, load):
+        return shape._share(load.trees, load.prefill_rows)
+
+    shared = tokens_per_step()
+    monkeypatch.setattr(auto.AutoShape, "_share_in_batch", as_if_all_trees_were_equal)
+    assert shared > 1.05 * tokens_per_step()
 
 
 def test_a_useless_drafter_is_dropped_and_the_statistics_say_so():
