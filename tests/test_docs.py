@@ -31,6 +31,8 @@ PAGES += sorted(ROOT.glob("docs/*.md"))
 TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
 # These need a GPU or the CUDA toolkit, so they are only parsed.
 PARSED_ONLY = ("--backend tensorrt", "specc build-plugins")
+# Rounds only steady a benchmark's figures, which nothing here reads.
+ONE_ROUND = tuple(f"python -m specc.tools.bench.{name}" for name in ("gpu.host", "heads", "stages"))
 
 
 def blocks_of(page):
@@ -125,6 +127,8 @@ class Reader:
             words = [word.replace(":8000/", f":{self.port}/") for word in words]
             answer = json.loads(self.run(*words, "--fail-with-body"))
             assert answer.keys() & {"choices", "text_output"}
+        elif line.startswith(ONE_ROUND):
+            self.run(*words, "--rounds", "1")
         else:
             self.run("bash", "-o", "pipefail", "-c", line)
 
