@@ -41,9 +41,12 @@ def cache_folder() -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Makes the folder if need be. A reader sees the old file or the whole new one."""
+    """Makes the folder if need be. A reader sees the old file or the whole new one.
+
+    What a killed process leaves behind is hidden, so the folder still counts as empty.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
         (Path(scratch) / path.name).write_bytes(content)
         (Path(scratch) / path.name).replace(path)
 

@@ -75,8 +75,9 @@ class GpuPacker:
         weight, bits = self._read(f"{name}.weight"), self._bits[name]
         *outputs, inputs = weight.shape
         balance, integers, scales = self._balances.get(name), [], []
+        input_scales = self._input_scales(name) if balance else None
         for chunk in weight.reshape(-1, inputs).split(max(_CHUNK_ELEMENTS // inputs, 1)):  # type: ignore[no-untyped-call]
-            chunk = chunk / self._input_scales(name) if balance else chunk
+            chunk = chunk if input_scales is None else chunk / input_scales
             blocks = chunk.reshape(len(chunk), -1, BLOCK)
             if bits == 4:
                 own = int4_block_scales(blocks, balance.importance if balance else None)

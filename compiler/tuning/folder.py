@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from specc.runtime.errors import SpeccError
+from specc.runtime.system import write_atomically
 
 _RUN, _ANSWERS = "run.json", "answers.jsonl"
 
@@ -67,9 +68,7 @@ class RunFolder:
         self.write(_RUN, self._run)
 
     def write(self, name: str, content: Mapping[str, Any]) -> None:
-        unfinished = self.path / f".{name}"
-        unfinished.write_text(json.dumps(content) + "\n")
-        unfinished.replace(self.path / name)
+        write_atomically(self.path / name, f"{json.dumps(content)}\n".encode())
 
     def _require_same(self, name: str, expected: Mapping[str, Any]) -> dict[str, Any]:
         with (self.path / name).open("rb") as file:

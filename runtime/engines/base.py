@@ -71,9 +71,9 @@ class Shaping(NamedTuple):
     rules: NDArray[Any]  # Each is a TOKEN_RULE, and counts the text up to and with the root.
     penalties: tuple[float, float, float]  # These are for repetition, presence and frequency.
     # It gives each node's allowed tokens, or None for all. The engine calls it while the pass runs.
-    masks: Callable[[], Sequence[NDArray[np.bool_] | None]] | None = None
+    masks: Callable[[], Sequence[NDArray[np.bool_] | None]]
     # If there are any, each node's *support*: distinct tokens that its sample leaves out.
-    supports: Sequence[Indices] = ()
+    supports: Sequence[Indices]
 
 
 class Placement(NamedTuple):

@@ -78,8 +78,9 @@ class GraphEngine(Engine):
             for name, state in contract.states.items():
                 address = device.zeros(state.nbytes(largest))
                 self._addresses |= {name: address, state.output: address}
+            placed = {*self._addresses, *contract.batch_inputs, *contract.borrowed}
             for name, spec in contract.tensors.items():
-                if name not in {*self._addresses, *contract.batch_inputs, *contract.borrowed}:
+                if name not in placed:
                     self._addresses[name] = device.zeros(spec.nbytes(largest))
             self.hidden = {
                 name: device.array(self._addresses[name], (rows, spec.nbytes({"rows": 1})))

@@ -78,9 +78,7 @@ class Shaper:
 
     def _masks(self, shapings: Sequence[Shaping]) -> tuple[list[int], NDArray[np.uint8]]:
         """Returns each row's place among the distinct masks, or -1, and those masks as bits."""
-        masks = [
-            own for s in shapings for own in (s.masks() if s.masks else [None] * len(s.parents))
-        ]
+        masks = [own for shaping in shapings for own in shaping.masks()]
         distinct = {id(mask): mask for mask in masks if mask is not None}
         bits = np.zeros((len(distinct), -(-self._size // 32) * 4), np.uint8)
         for own, mask in zip(bits, distinct.values(), strict=True):

@@ -9,7 +9,7 @@ This module sets each step's budget and learns from the result. A `Growth` spend
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.costs import CostShare, PassCosts
@@ -63,10 +63,11 @@ class AutoShape:
     def grow(
         self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: BatchLoad
     ) -> Task[Container[int]]:
-        growth, kept = self._begin(load, max_depth), {ROOT}
+        growth = self._begin(load, max_depth)
+        kept: Collection[int] = (ROOT,)
         if growth.budget.has_room:
             levels = min(max_depth, MAX_AUTO_DEPTH, growth.budget.max_nodes)
-            kept = {*(yield from growth.grow(draft, drafters, levels))}
+            kept = yield from growth.grow(draft, drafters, levels)
         draft.rows = len(kept)
         draft.seconds += self._share_in_batch(load._replace(prefill_rows=0)).seconds(len(kept))
         return kept
@@ -97,7 +98,9 @@ class AutoShape:
 
     def _share_in_batch(self, load: BatchLoad) -> CostShare:
         usual = self._usual_rows.get(load.trees.bit_length(), 0) if load.trees > 1 else 0
-        return self._share(load.trees, load.prefill_rows)._replace(usual_rows=usual)
+        return self._share(load.trees, load.prefill_rows, usual)
 
-    def _share(self, trees: int, prefill_rows: int = 0) -> CostShare:
-        return CostShare(self._target, trees, prefill_rows, 1, *self._growth.host_seconds)
+    def _share(self, trees: int, prefill_rows: int = 0, usual_rows: float = 0) -> CostShare:
+        return CostShare(
+            self._target, trees, prefill_rows, 1, *self._growth.host_seconds, usual_rows
+        )
