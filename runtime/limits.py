@@ -25,8 +25,8 @@ class CallLimits(NamedTuple):
 SMALL_CALLS = CallLimits(PREFILL_CHUNK, MAX_TREE_NODES, MAX_SEQUENCES)
 LARGE_CALLS, LARGE_GPU_BYTES = CallLimits(1024, 1024, 256), 15 * 10**9
 
-# A tree that a GPU grows by itself
-GROWN_CHILDREN, MAX_GROWN_NODES = 4, 64
+# A tree that a GPU grows by itself. Its nodes include the root.
+GROWN_CHILDREN, MAX_GROWN_NODES, MAX_GROWN_MODELS = 4, 64, 4
 
 # Recurrent layers: the numbers of sequences, snapshots and tree nodes grow with the cache's pages.
 PAGES_PER_SEQUENCE, LEAST_SEQUENCES = 8, 2

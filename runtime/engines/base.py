@@ -44,19 +44,10 @@ class StateUpdate(NamedTuple):
     destination: int
 
 
-class Level(NamedTuple):
-    """One level of a draft tree that the engine grows."""
-
-    children: int  # Each parent proposes this many tokens.
-    nodes: int  # This many of all those tokens are kept, the likeliest first.
-
-
-TreePlan = tuple[Level, ...]
-
-
 # A *draw* tells an engine how to sample one position: a PCG64's state and increment, then
 # 1 / temperature, top-k, top-p and min-p. A draw of all zeros leaves the logits as they are.
-DRAW_FORMAT = struct.Struct("<16s16sfiff")
+SAMPLING_FORMAT = struct.Struct("<fiff")
+DRAW_FORMAT = struct.Struct(f"<16s16s{SAMPLING_FORMAT.size}s")
 
 
 # What a request says of one token. `count` is how often its answer has the token, or -1 if its
@@ -67,7 +58,9 @@ TOKEN_RULE = np.dtype([("token", np.int32), ("count", np.int32), ("bias", np.flo
 class Shaping(NamedTuple):
     """How an engine that samples must change the logits of a tree, before it chooses its tokens."""
 
-    parents: Sequence[int]  # The tree is the segment's last rows. Its root has the parent -1.
+    tokens: Sequence[int]  # The tree is the segment's last rows.
+    parents: Sequence[int]  # The root has -1.
+    draws: bytes
     rules: NDArray[Any]  # Each is a TOKEN_RULE, and counts the text up to and with the root.
     penalties: tuple[float, float, float]  # These are for repetition, presence and frequency.
     # It gives each node's allowed tokens, or None for all. The engine calls it while the pass runs.
@@ -100,10 +93,7 @@ class Segment:
     head: HeadRows | None = None
     embeddings: Sequence[Embeddings] = ()  # Their positions count from the segment's first row.
     updates: Sequence[StateUpdate] = ()
-    plan: TreePlan | None = (
-        None  # If the engine grows the tree itself: the levels below the last row.
-    )
-    draws: bytes = b""  # If the engine samples: a draw for each scored row, then for each level.
+    draws: bytes = b""  # If the engine samples: a draw for each scored row.
     shaping: Shaping | None = None
 
 
@@ -132,7 +122,6 @@ class Batch:
     parent_hidden: Features | None = None
     feature_ids: Indices | None = None
     scored_ids: Indices | None = None
-    plan: TreePlan | None = None  # All sequences of a call grow the same levels.
     draws: bytes = b""
     shapings: Sequence[tuple[int, Shaping]] = ()  # Each comes with the end of its rows of logits.
 
@@ -158,7 +147,6 @@ class Batch:
             prefix_lens=_indices([s.prefix_len for s in segments]),
             logit_rows=_indices([row for rows in scored for row in rows]),
             updates=_updates(segments, ends) if segments[0].updates else None,
-            plan=segments[0].plan,
             draws=_draws(segments) if any(s.draws for s in segments) else b"",
             shapings=_shapings(segments),
             **_pool_indices(segments, ""),
@@ -169,8 +157,7 @@ class Batch:
 
 
 def _draws(segments: Sequence[Segment]) -> bytes:
-    sizes = (DRAW_FORMAT.size * (s.scored + len(s.plan or ())) for s in segments)
-    return b"".join(s.draws or bytes(size) for s, size in zip(segments, sizes, strict=True))
+    return b"".join(s.draws or bytes(DRAW_FORMAT.size * s.scored) for s in segments)
 
 
 def _shapings(segments: Sequence[Segment]) -> list[tuple[int, Shaping]]:
@@ -242,7 +229,6 @@ class Engine:
     hidden: Mapping[str, Any]
     exact = False  # Whether a row's logits are the same to the bit, whatever else is in the call.
     draws = False  # Whether it can sample tokens itself, so that no logits reach the host.
-    grows = False  # Whether it can also grow a whole draft tree in one call.
     takes_embeddings = False  # Whether a batch may give it `embeddings` in place of tokens.
     features: FeaturePages | None = None  # Only a target with draft heads has them.
     _read_features: Callable[[Indices], Any] | None = None  # Only a draft head has it.

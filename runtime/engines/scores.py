@@ -15,14 +15,6 @@ Logits = NDArray[np.float32]
 Features = NDArray[np.float32]
 
 
-class Grown(NamedTuple):
-    """A draft tree that the engine grew. Its root has index 0, and the levels follow in order."""
-
-    sources: list[int]  # For each node but the root: its parent's index x GROWN_CHILDREN + rank.
-    tokens: list[list[int]]  # The likeliest next tokens after each node.
-    probabilities: list[list[float]]
-
-
 class Candidates(NamedTuple):
     """One row's best tokens, best first."""
 
@@ -59,10 +51,6 @@ class Scores(Protocol):
     def support_probabilities(self, index: int) -> NDArray[np.float32]:
         """Returns the probability of each token in a row's support, and then that of the rest."""
         raise TypeError("this engine does not sample tokens")
-
-    def grown(self, index: int) -> Grown:
-        """Returns the tree that the engine grew below a row. Such a call gives nothing else."""
-        raise TypeError("this engine does not grow trees")
 
 
 def best_token(logits: Logits) -> int:

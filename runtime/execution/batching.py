@@ -7,13 +7,13 @@ scores. It is written as if it were alone.
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specc.runtime.engines.base import Segment
-from specc.runtime.engines.scores import Candidates, Features, Grown, Logits, Scores
+from specc.runtime.engines.scores import Candidates, Features, Logits, Scores
 from specc.runtime.execution.runner import Runner
 from specc.runtime.results import TokenLogprobs
 
@@ -34,6 +34,15 @@ Outcome = TypeVar("Outcome")
 Task = Generator[Call, Scores, Outcome]
 
 
+class Rider(Protocol):
+    """Rows that a GPU lays out by itself. They share the first of a step's calls of the target."""
+
+    @property
+    def sequences(self) -> int: ...
+
+    def start(self, *segments: Segment) -> Callable[[], Scores]: ...
+
+
 class MicroBatch(Generic[Key, Outcome]):
     """Runs tasks until they all wait for the target, and starts the target's calls.
 
@@ -41,7 +50,7 @@ class MicroBatch(Generic[Key, Outcome]):
     A task that is closed in the meantime gets the outcome None.
     """
 
-    def __init__(self, tasks: Mapping[Key, Task[Outcome]]) -> None:
+    def __init__(self, tasks: Mapping[Key, Task[Outcome]], rider: Rider | None = None) -> None:
         self.tasks = tasks
         self._outcomes: dict[Key, Outcome | Exception] = {}
         self._calls: dict[Key, Call] = {}
@@ -50,6 +59,10 @@ class MicroBatch(Generic[Key, Outcome]):
         while any(call.turn < TARGETS_TURN for call in self._calls.values()):
             self._deliver(*self._start_group())
         self._started = []
+        if rider and self._calls:
+            self._started.append(self._start_group(rider))
+        elif rider:
+            rider.start()
         while self._calls:
             self._started.append(self._start_group())
 
@@ -69,9 +82,12 @@ class MicroBatch(Generic[Key, Outcome]):
         except Exception as error:
             self._outcomes[key] = error
 
-    def _start_group(self) -> tuple[dict[Key, Call], Callable[[], Scores]]:
-        group = {key: self._calls.pop(key) for key in list(_next_group(self._calls))}
-        runner = next(iter(group.values())).runner
+    def _start_group(
+        self, rider: Rider | None = None
+    ) -> tuple[dict[Key, Call], Callable[[], Scores]]:
+        keys = [*_next_group(self._calls, rider.sequences if rider else 0)]
+        group = {key: self._calls.pop(key) for key in keys}
+        runner = rider or group[keys[0]].runner
         return group, runner.start(*(call.segment for call in group.values()))
 
     def _deliver(self, group: Mapping[Key, Call], finish: Callable[[], Scores]) -> None:
@@ -82,15 +98,12 @@ class MicroBatch(Generic[Key, Outcome]):
             first += call.segment.scored
 
 
-def _next_group(calls: Mapping[Key, Call]) -> Iterator[Key]:
-    """Yields as many calls of the lowest turn as the engine takes in one pass."""
-    turn, runner, first = min(calls.values(), key=lambda call: call.turn)
-    due = [key for key, c in calls.items() if c.turn == turn and c.segment.plan == first.plan]
-    # Padding may double the sequences, and each padding sequence gets a level's rows too.
-    level_rows = 2 * max((level.nodes for level in first.plan or ()), default=0)
-    rows = moves = 0
+def _next_group(calls: Mapping[Key, Call], rows: int) -> Iterator[Key]:
+    """Yields as many calls of the lowest turn as the engine takes in one pass, beside `rows`."""
+    turn, runner, _ = min(calls.values(), key=lambda call: call.turn)
+    due, moves = [key for key, call in calls.items() if call.turn == turn], 0
     for count, key in enumerate(due[: runner.limits.sequences]):
-        rows += max(len(calls[key].segment.tokens), level_rows)
+        rows += len(calls[key].segment.tokens)
         moves += len(calls[key].segment.moves)
         if count and max(rows, moves) > runner.limits.rows:
             return
@@ -120,9 +133,6 @@ class _OwnScores:
         self, rows: Sequence[int], tokens: Sequence[int], count: int
     ) -> list[TokenLogprobs]:
         return self._scores.logprobs([self._rows[row] for row in rows], tokens, count)
-
-    def grown(self, index: int) -> Grown:
-        return self._scores.grown(self._rows[index])
 
     def top_k(self, k: int, vocab_size: int) -> list[Candidates]:
         return self._top_k(k, vocab_size)[self._rows.start : self._rows.stop]

@@ -107,16 +107,12 @@ class CostShare(NamedTuple):
     requests: int
     other_rows: int = 0
     least_rows: int = 1
-    # The host's own seconds for this request and for each of its rows, which nobody shares.
-    host_fixed: float = 0.0
-    host_per_row: float = 0.0
     usual_rows: float = 0.0  # The rows of each other request, or 0 if they are not known.
 
     def seconds(self, rows: int) -> float:
-        whole, requests, other_rows, least_rows, host_fixed, host_per_row, usual = self
+        whole, requests, other_rows, least_rows, usual = self
         rows = rows if rows > least_rows else least_rows
-        own = host_fixed + rows * host_per_row
         if not usual:
-            return whole.seconds(other_rows + requests * rows) / requests + own
+            return whole.seconds(other_rows + requests * rows) / requests
         batch = other_rows + requests * usual
-        return whole.seconds(batch - usual + rows) - whole.seconds(batch) * (1 - 1 / requests) + own
+        return whole.seconds(batch - usual + rows) - whole.seconds(batch) * (1 - 1 / requests)

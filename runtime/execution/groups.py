@@ -6,6 +6,7 @@ nodes. A *slot* is where an entry lies in the engine's memory. `states.py` has t
 
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from specc.runtime.engines.base import Placement
@@ -15,6 +16,19 @@ from specc.runtime.options import pages_for
 
 SegmentFields = dict[str, Any]
 _TILE_PAGES = 2  # The CUDA kernel reads this many pages together.
+
+
+@dataclass
+class Holdings:
+    """The memory that a sequence lends to a GPU, which then extends and commits by itself."""
+
+    pages: Sequence[int] = ()
+    window_pages: Sequence[int] = ()
+    tail_entries: Sequence[int] | None = None  # The rest are only for recurrent layers.
+    state: int = 0  # The newest state's slot, and the sequence's own.
+    own_state: int = 0
+    snapshot: int = -1  # A slot for the state after `snapshot_at` tokens.
+    snapshot_at: int = -1
 
 
 class CacheGroup:
@@ -50,6 +64,12 @@ class CacheGroup:
 
     def commit(self, prefix_len: int, path: Sequence[int]) -> None:
         """Keeps the nodes on the accepted path, and drops the others."""
+
+    def lend(self, holdings: Holdings, entries: int, nodes: int, sharers: int) -> None:
+        """Reserves as much of this as its share allows, and lists all that it then holds."""
+
+    def follow(self, prefix_len: int, snapshot: int) -> None:
+        """Learns that the GPU has committed this many tokens, and has filled a snapshot or not."""
 
     def trim(self, entries: int) -> None:
         """Gives back the pages that it does not need for this many entries."""
@@ -106,6 +126,10 @@ class FullAttention(_BlockTable):
     def reserve(self, entries: int, nodes: int) -> None:
         self._grow(entries)
 
+    def lend(self, holdings: Holdings, entries: int, nodes: int, sharers: int) -> None:
+        self._grow(min(entries, self.room(0, sharers)))
+        holdings.pages = self.pages
+
     def extend(self, entries: range, parents: Sequence[int], certain: int) -> SegmentFields:
         moves, self.moves = self.moves, []
         return {"slots": self.slots(entries), "pages": tuple(self.pages), "moves": moves}
@@ -158,10 +182,17 @@ class SlidingWindow(_BlockTable):
             self.pool.release(self.pages[self._first])
             self._first += 1
 
+    def lend(self, holdings: Holdings, entries: int, nodes: int, sharers: int) -> None:
+        self._grow(len(self._full.pages) * PAGE_SIZE)
+        holdings.window_pages = self._table()
+
     def _placed(self, entries: Sequence[int], moves: Sequence[tuple[int, int]]) -> SegmentFields:
+        return {"window": Placement(self.slots(entries), self._table(), moves)}
+
+    def _table(self) -> list[int]:
         # A back end may read what it then masks, so a full page stands in for the freed ones.
         live = self.pages[self._first :]
-        return {"window": Placement(self.slots(entries), live[:1] * self._first + live, moves)}
+        return live[:1] * self._first + live
 
     def _first_needed(self, prefix_len: int) -> int:
         oldest = max(prefix_len - self._window - PAGE_SIZE, 0) // PAGE_SIZE

@@ -107,3 +107,4 @@ class StatePools:
         self.own = PagePool(room.sequences)  # These slots come before the snapshots'.
         self.snapshots = PagePool(room.snapshots, max_cached=room.snapshots)
         self.tail = PagePool(room.tail_entries)
+        self.lent_entries = room.tail_entries // room.sequences

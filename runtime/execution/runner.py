@@ -33,7 +33,7 @@ class Runner:
         self.model = model
         self.engine = engine
         self.stages, self.features = engine.stages, engine.features
-        self.draws, self.grows = engine.draws, engine.grows
+        self.draws = engine.draws
         self.embedding_size = model.architecture.hidden_size if engine.takes_embeddings else 0
         kept = pages_for(cache.tokens or PREFIX_CACHE_TOKENS) if cache.prefix_sharing else 0
         window = model.architecture.pooled_window
@@ -62,12 +62,15 @@ class Runner:
     def _finish(self, batch: Batch, finish: Callable[[], Scores]) -> Scores:
         start = perf_counter()
         scores = finish()
-        levels = [len(batch.prefix_lens) * level.nodes for level in batch.plan or ()]
-        passes = 1 + len(levels)
-        rows = (len(batch.slots) + sum(levels)) // passes
-        self.costs.record(rows, (perf_counter() - start) / passes)
+        self.costs.record(len(batch.slots), perf_counter() - start)
         self.passes += 1
         return scores
+
+    def record(self, rows: int, seconds: float, passes: int = 1) -> None:
+        """Counts a call that a GPU has made and timed by itself."""
+        self.costs.record(rows // passes, seconds / passes)
+        self.engine.busy_seconds += seconds
+        self.passes += 1
 
     def prefill(self, sequence: KvSequence, tokens: Sequence[int]) -> Scores:
         """Appends certain tokens to the sequence, in chunks, and scores the last one."""

@@ -7,7 +7,13 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from specc.runtime.engines.base import Segment, Shaping
-from specc.runtime.execution.groups import CacheGroup, FullAttention, SlidingWindow, TargetFeatures
+from specc.runtime.execution.groups import (
+    CacheGroup,
+    FullAttention,
+    Holdings,
+    SlidingWindow,
+    TargetFeatures,
+)
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.scope import UNSALTED, Scope
 from specc.runtime.execution.states import RecurrentState
@@ -59,10 +65,6 @@ class KvSequence:
     def pages(self) -> int:
         return len(self._full.pages)
 
-    @property
-    def block_table(self) -> Sequence[int]:
-        return tuple(self._full.pages)
-
     def feature_slots(self, positions: Iterable[int]) -> list[int]:
         return self._features.slots(positions)
 
@@ -100,6 +102,20 @@ class KvSequence:
         for group in self._groups:
             group.reserve(entries, nodes)
         return True
+
+    def lend(self, entries: int, nodes: int, sharers: int) -> Holdings:
+        """Reserves ahead for a GPU that decodes by itself, as far as a fair share allows."""
+        holdings = Holdings()
+        for group in self._groups:
+            group.lend(holdings, entries, nodes, sharers)
+        return holdings
+
+    def follow(self, prefix_len: int, tokens: Sequence[int], snapshot: int = -1) -> None:
+        """Catches up with that GPU, once a pass has moved these first tokens into place."""
+        self.prefix_len = prefix_len
+        for group in self._groups:
+            group.follow(prefix_len, snapshot)
+        self.cache_full_pages(tokens)
 
     def trim(self, entries: int) -> None:
         """Gives back the pages past this many entries, except those that a pending move reads."""

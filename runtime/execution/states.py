@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from specc.runtime.engines.base import NONE, ZERO_STATE, StateUpdate
-from specc.runtime.execution.groups import CacheGroup, SegmentFields
+from specc.runtime.execution.groups import CacheGroup, Holdings, SegmentFields
 from specc.runtime.execution.pages import StatePools
 from specc.runtime.limits import PAGE_SIZE
 
@@ -24,6 +24,7 @@ class RecurrentState(CacheGroup):
         self._certain = 0  # How many of those rows advanced the state at once.
         self._entries: list[int] = []  # Tail entries for the other rows, and then spare ones.
         self._accepted: list[int] = []  # The entries that the next pass must replay.
+        self._lent: tuple[int, int] | None = None  # A snapshot for a GPU to fill, and its length.
 
     def match(self, hashes: Sequence[bytes]) -> Iterable[int]:
         cached = self._pools.snapshots.by_hash
@@ -64,6 +65,29 @@ class RecurrentState(CacheGroup):
             self._accepted = [self._entries[n - self._certain] for n in path[self._certain :]]
             self._keep_entries(self._accepted or self._entries[:1])
         self._parents, self._certain = [], 0
+
+    def lend(self, holdings: Holdings, entries: int, nodes: int, sharers: int) -> None:
+        """A GPU keeps its entries, so they are few enough for every sequence to have as many."""
+        self.reserve(0, min(nodes, self._pools.lent_entries, self.room(0, sharers)))
+        assert self._slot is not None
+        holdings.tail_entries = self._entries
+        holdings.state, holdings.own_state = self._state, self._slot
+        page_end = (self._length // PAGE_SIZE + 1) * PAGE_SIZE
+        if not self._lent and (snapshot := self._snapshots.spare(page_end)) is not None:
+            self._lent = snapshot, page_end
+        if self._lent:
+            holdings.snapshot, holdings.snapshot_at = self._lent
+
+    def follow(self, prefix_len: int, snapshot: int) -> None:
+        assert self._slot is not None
+        if prefix_len > self._length:
+            self._length, self._state = prefix_len, self._slot
+        if self._lent and (length := self._lent[1]) <= prefix_len:
+            if snapshot != self._lent[0]:  # The step was queued before it was lent.
+                self._snapshots.disown(length)
+            elif length == prefix_len:
+                self._state = snapshot
+            self._lent = None
 
     def share(self, hashes: Sequence[bytes], first_new: int, prefix_len: int) -> None:
         self._snapshots.register(hashes, self._state)
@@ -144,6 +168,14 @@ class _Snapshots:
         self._held.append(snapshot := self._pool.allocate())
         self._unhashed[pages] = snapshot
         return self._first_slot + snapshot
+
+    def spare(self, length: int) -> int | None:
+        """The same, for a slot that is held until the text gets there. Half are kept for prompts."""
+        return self.take(length, length) if 2 * self._pool.available > self._pool.pages else None
+
+    def disown(self, length: int) -> None:
+        """Keeps a snapshot that was never filled from being found."""
+        del self._unhashed[length // PAGE_SIZE]
 
     def register(self, hashes: Sequence[bytes], state: int) -> None:
         outdated = []

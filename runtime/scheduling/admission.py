@@ -14,7 +14,8 @@ from itertools import count, islice
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.options import pages_for
-from specc.runtime.speculation.decode import Request, Step
+from specc.runtime.speculation.decode import Request
+from specc.runtime.speculation.step import Step
 
 _SPARE_PAGES = 2  # Kept free for each running request, or a new one would soon be preempted.
 _LOOKAHEAD = 128  # A step looks at this many waiting clients, however long the queue is.

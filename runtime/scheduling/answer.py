@@ -3,14 +3,14 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from time import perf_counter
 
 from specc.runtime.options import Options
 from specc.runtime.results import Delta, DrafterStats, FinishReason, Result, Stats, TokenLogprobs
 from specc.runtime.scheduling.messages import StreamUpdate
-from specc.runtime.speculation.decode import Request, Step
-from specc.runtime.speculation.tree import ROOT
+from specc.runtime.speculation.decode import Request
+from specc.runtime.speculation.step import Step
 from specc.runtime.text.detokenizer import Detokenizer
 from specc.runtime.text.parsing.parser import AnswerParser
 from specc.runtime.text.prompts import Encoded
@@ -46,8 +46,9 @@ class Answer:
         self._winners: list[str | None] = []
         self._logprobs: list[TokenLogprobs] = []
         self._steps = self._drafted_nodes = 0
-        self._proposed: Counter[str] = Counter()
-        self._skipped: Counter[str] = Counter()
+        # Each step's counts for the drafters, which are added up only at the end.
+        self._proposed: list[Sequence[int]] = []
+        self._skipped: list[Sequence[int]] = []
         self._queued_at = perf_counter()
         self._started_at = self._first_token_at = math.inf
 
@@ -99,9 +100,11 @@ class Answer:
             drafted_nodes=self._drafted_nodes,
             drafters={
                 name: DrafterStats(
-                    proposed=self._proposed[name], won=won[name], skipped_steps=skips
+                    proposed=sum(own[place] for own in self._proposed),
+                    won=won[name],
+                    skipped_steps=sum(own[place] for own in self._skipped[1:]),
                 )
-                for name, skips in self._skipped.items()
+                for name, place in request.drafter_places.items()
             },
             cached_tokens=request.cached_tokens,
             queued_seconds=max(self._started_at - self._queued_at, 0.0),
@@ -125,11 +128,9 @@ class Answer:
         return "tool_calls" if self._parser and self._parser.calls else "stop"
 
     def _count(self, step: Step) -> None:
-        draft, drafted = step.draft, step.scored[1:]
         self._steps += 1
         self._winners += step.winners
         self._logprobs += step.logprobs
-        self._drafted_nodes += len(drafted)
-        self._proposed.update(name for node in drafted for name in draft.guesses[node])
-        for name in step.drafters:
-            self._skipped[name] += 1 if self._steps > 1 and name not in draft.asked[ROOT] else 0
+        self._drafted_nodes += step.rows - 1
+        self._proposed.append(step.proposed)
+        self._skipped.append(step.skipped)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from specc.runtime.scheduling.answer import Answer
 from specc.runtime.scheduling.exchanges import Exchange
 from specc.runtime.scheduling.messages import Listener
-from specc.runtime.speculation.decode import Request, Step
+from specc.runtime.speculation.decode import Request
+from specc.runtime.speculation.step import Step
 from specc.runtime.text.grammar.matcher import Grammar
 
 

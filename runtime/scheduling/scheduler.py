@@ -6,10 +6,11 @@ step, whether with many choices, a large tree or a long prompt.
 
 import heapq
 from bisect import bisect_right
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from specc.runtime.execution.batching import MicroBatch, Task
+from specc.runtime.execution.batching import MicroBatch
 from specc.runtime.execution.extras import NO_EXTRAS, PromptExtras
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.scope import Scope
@@ -21,12 +22,22 @@ from specc.runtime.limits import (
 )
 from specc.runtime.options import Options
 from specc.runtime.scheduling.admission import Admission, Client
-from specc.runtime.speculation.decode import Request, Step
+from specc.runtime.speculation.decode import Request
 from specc.runtime.speculation.drafting import Drafting
 from specc.runtime.speculation.guide import Guide
 from specc.runtime.speculation.in_engine import engine_verifier_for
+from specc.runtime.speculation.resident.batch import Outcomes, Residents, ResidentStep
+from specc.runtime.speculation.resident.request import ResidentRequest
 from specc.runtime.speculation.shapes.base import BatchLoad
+from specc.runtime.speculation.step import Step
 from specc.runtime.speculation.verifiers import verifier_for
+
+_STEPS_PER_SHARING = 16  # An unchanged batch on a GPU keeps its shares for this many steps.
+
+
+class _Started(NamedTuple):
+    batch: MicroBatch[Request, Step | None]  # The requests whose rows the host lays out.
+    resident: ResidentStep | None
 
 
 class Scheduler:
@@ -39,8 +50,11 @@ class Scheduler:
         # Servers set it, so that a new request never waits long for a step to end.
         self.bounds_step_time = False
         self._drafting = Drafting(target, drafters)
-        self._last_rows: Counter[Client] = Counter()  # Each client's tree rows in the last step.
-        self._started: deque[MicroBatch[Request, Step | None]] = deque()
+        self.residents = Residents.of(target, drafters)
+        self._last_outcomes: Outcomes = {}
+        self._started: deque[_Started] = deque()
+        self._seated: dict[ResidentRequest, BatchLoad] = {}
+        self._seated_steps = 0  # For how many more steps those limits may be kept.
 
     @property
     def running(self) -> Collection[Request]:
@@ -67,7 +81,10 @@ class Scheduler:
         make = engine_verifier_for if target.draws else verifier_for
         verifier = make(options, len(prompt), target.model.vocab_size)
         plan = self._drafting.plan(options, verifier, scope)
-        return Request(target, prompt, options, scope, verifier, *plan, guide, extras)
+        given = target, prompt, options, scope, verifier, *plan, guide, extras
+        if self.residents and self.residents.takes(verifier, *plan):
+            return ResidentRequest(self.residents.seating, options, *given)
+        return Request(*given)
 
     def add(self, *requests: Request) -> None:
         """Queues the requests, which count as one client."""
@@ -75,44 +92,66 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         self.admission.remove(request)
-        while self._started and not self.admission.in_flight:  # This leaves the engine idle.
-            self._started.popleft().finish()
+        if self.target.stages > 1 and not self.admission.in_flight:
+            self.drain()
 
-    def step(self) -> dict[Request, Step | Exception | None]:
+    def drain(self) -> None:
+        """Leaves the engine idle. The steps in flight must hold no request that is still wanted."""
+        while self._started:
+            self._finish_oldest()
+        self._last_outcomes = {}
+
+    def step(self) -> Outcomes:
         """Runs one pass of the target, over the trees and one chunk of prompts.
 
         A request that is still in prefill gets None. One that gets an exception has been removed.
-        The caller removes finished ones. A pipeline works on other requests between two steps.
+        The caller removes finished ones. Between two steps, a pipeline works on other requests,
+        and a GPU on the next step.
         """
-        while len(self._started) < self.target.stages and (tasks := self._tasks()):
-            self.admission.in_flight |= tasks
-            self._started.append(MicroBatch(tasks))
-        outcomes, self._last_rows = self._finish_oldest(), Counter()
+        while self._may_start() and (started := self._start()):
+            self._started.append(started)
+        self._last_outcomes = outcomes = self._finish_oldest()
         for request, outcome in outcomes.items():
             if isinstance(outcome, Exception):
                 self.admission.fail(request, outcome)
-            elif outcome:
-                self._last_rows[self.admission.client_of[request]] += len(outcome.scored)
         failures, self.admission.failures = self.admission.failures, {}
         return outcomes | failures
 
-    def _tasks(self) -> dict[Request, Task[Step | None]]:
-        self._reserve_roots()
-        chunks = self._chunks()
+    def _may_start(self) -> bool:
+        if len(self._started) != 1 or not self._started[0].resident:
+            return len(self._started) < self.target.stages
+        # Only between steps can pages be taken back, so a full cache ends the overlap.
+        return self.target.pool.available > 0 and not any(r.needs_host for r in self.running)
+
+    def _start(self) -> _Started | None:
+        if last := self._started[0].resident if self._started else None:
+            last.resume()
+        else:
+            self._reserve_roots()
+        # A GPU's engine has room for the host's rows of only one step.
+        chunks = {} if last and self._started[0].batch.tasks else self._chunks()
         trees, load = self._trees(chunks)
         tasks = {request: request.step(own_load) for request, own_load in trees.items()}
-        return tasks | {request: request.prefill(rows, load) for request, rows in chunks.items()}
+        tasks |= {request: request.prefill(rows, load) for request, rows in chunks.items()}
+        resident = None
+        if self.residents and self._seated:
+            resident = self.residents.prepare(self._seated, self.admission.alone)
+        if not (tasks or resident):
+            return None
+        self.admission.in_flight |= tasks
+        return _Started(MicroBatch(tasks, resident), resident)
 
-    def _finish_oldest(self) -> dict[Request, Step | Exception | None]:
+    def _finish_oldest(self) -> Outcomes:
         if not self._started:
             return {}
-        batch, in_flight = self._started.popleft(), self.admission.in_flight
-        outcomes = batch.finish()
-        # The others have been removed or preempted, and may be in a later batch by now.
-        own = [request for request in outcomes if in_flight.get(request) is batch.tasks[request]]
-        for request in own:
-            del in_flight[request]
-        return {request: outcomes[request] for request in own}
+        (batch, resident), in_flight = self._started.popleft(), self.admission.in_flight
+        outcomes = resident.finish() if resident else {}
+        for request, outcome in batch.finish().items():
+            # The others have been removed or preempted, and may be in a later batch by now.
+            if in_flight.get(request) is batch.tasks[request]:
+                del in_flight[request]
+                outcomes[request] = outcome
+        return outcomes
 
     def _idle(self, decoding: bool) -> list[Request]:
         """Returns the running requests that are in no pass, and either decode or prefill."""
@@ -128,10 +167,29 @@ class Scheduler:
                         self.admission.preempt()
 
     def _trees(self, chunks: Mapping[Request, int]) -> tuple[dict[Request, BatchLoad], BatchLoad]:
-        """Returns the tree limits of each request that decodes in this step, and of the batch."""
+        """Returns the limits of each tree that the host grows in this step, and of the batch.
+
+        Those of the trees that a GPU grows are left in `_seated`.
+        """
+        idle = self._idle(decoding=True)
+        self._seated_steps -= 1
+        if self._seated_steps > 0 and not chunks and idle == [*self._seated]:
+            return {}, BatchLoad(len(idle), 0, len(idle))
+        loads, load = self._loads(idle, chunks)
+        self._seated = {r: own for r, own in loads.items() if isinstance(r, ResidentRequest)}
+        self._seated_steps = 0 if chunks else _STEPS_PER_SHARING
+        trees, grown = {}, [request for request in loads if request not in self._seated]
+        for index, request in enumerate(grown):
+            with self.admission.alone(request):
+                trees[request] = request.reserve_tree(loads[request], sharers=len(loads) - index)
+        return trees, load
+
+    def _loads(
+        self, idle: Sequence[Request], chunks: Mapping[Request, int]
+    ) -> tuple[dict[Request, BatchLoad], BatchLoad]:
         stages = self.target.stages  # Each stage takes an equal part of the requests.
         most = -(-sum(request.decoding for request in self.running) // stages)
-        decoding = self._by_client(self._idle(decoding=True)[:most])
+        decoding = self._by_client(idle[:most])
         requests = -(-min(len(self.admission.client_of), self.target.pool.max_sequences) // stages)
         load = BatchLoad(sum(map(len, decoding.values())), sum(chunks.values()), requests)
         loads = {request: load for own in decoding.values() for request in own}
@@ -140,11 +198,7 @@ class Scheduler:
         elif loads and self.bounds_step_time:
             nodes = max(self._share(1), PREFILL_CHUNK) // len(loads)
             loads = dict.fromkeys(loads, load._replace(max_nodes=nodes, max_levels=MAX_AUTO_DEPTH))
-        trees = {}
-        for index, (request, own_load) in enumerate(loads.items()):
-            with self.admission.alone(request):
-                trees[request] = request.reserve_tree(own_load, sharers=len(loads) - index)
-        return trees, load
+        return loads, load
 
     def _by_client(self, requests: Iterable[Request]) -> dict[Client, list[Request]]:
         by_client: dict[Client, list[Request]] = {}
@@ -170,7 +224,8 @@ class Scheduler:
             turn = heapq.nsmallest(shares[client], own, lambda request: request.written)
             nodes |= {r: shares[client] // len(turn) - 1 for r in turn if r in self.running}
         load = load._replace(trees=len(nodes), max_levels=MAX_SHARED_TREE_DEPTH)
-        return {request: load._replace(max_nodes=most) for request, most in nodes.items()}
+        loads = {most: load._replace(max_nodes=most) for most in {*nodes.values()}}
+        return {request: loads[most] for request, most in nodes.items()}
 
     def _share(self, other_rows: int) -> int:
         """Returns how many more rows would double the time of a pass of `other_rows` rows."""
@@ -208,7 +263,12 @@ class Scheduler:
         chunk = self.target.limits.prefill_chunk
         if not decoding or len(clients | decoding) == 1:
             return chunk
-        others = sum(self._last_rows[client] for client in decoding - clients)
+        neighbours, client_of = decoding - clients, self.admission.client_of
+        others = sum(
+            outcome.rows
+            for request, outcome in self._last_outcomes.items()
+            if isinstance(outcome, Step) and client_of.get(request) in neighbours
+        )
         return min(len(clients) * self._share(max(others, 1)), chunk)
 
     def _in_order(self, prefilling: Sequence[Request]) -> Iterator[Request]:

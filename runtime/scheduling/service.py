@@ -27,7 +27,8 @@ from specc.runtime.scheduling.messages import (
 )
 from specc.runtime.scheduling.planner import Planner
 from specc.runtime.scheduling.scheduler import Scheduler
-from specc.runtime.speculation.decode import Request, Step
+from specc.runtime.speculation.decode import Request
+from specc.runtime.speculation.step import Step
 from specc.runtime.system import after_fork
 from specc.runtime.text.prompts import Prompt, PromptEncoder
 from specc.runtime.threads import start_thread
@@ -192,6 +193,7 @@ class Service:
         with self._lock:
             if self._scheduler is None:
                 self._fail_all()
+                scheduler.drain()
                 return False
             for ticket in self._inbox:
                 if ticket.cancelled:
@@ -205,6 +207,7 @@ class Service:
                     self._remove(scheduler, request)
             self._count(scheduler)
             if not self._active:
+                scheduler.drain()
                 self._thread = None
             return bool(self._active)
 
@@ -248,8 +251,8 @@ class Service:
     def _count_step(self, step: Step) -> None:
         self.counts.steps += 1
         self.counts.tokens += len(step.tokens)
-        self.counts.drafted_nodes += len(step.scored) - 1
-        self.counts.accepted_nodes += len(step.path) - 1
+        self.counts.drafted_nodes += step.rows - 1
+        self.counts.accepted_nodes += len(step.tokens) - 1
 
     def _count(self, scheduler: Scheduler) -> None:
         counts, pool = self.counts, scheduler.target.pool

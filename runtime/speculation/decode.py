@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from specc.runtime.engines.base import Segment
@@ -18,29 +18,15 @@ from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.guide import Guide
 from specc.runtime.speculation.shapes.base import BatchLoad, TreeShape
+from specc.runtime.speculation.step import ScoredTree, Step
 from specc.runtime.speculation.tree import ROOT
 from specc.runtime.speculation.verifiers import Verifier
 
 
-@dataclass(frozen=True)
-class Step:
-    """The record of one pass of the target that gave a request new tokens."""
-
-    draft: Draft
-    drafters: Sequence[str]  # The names of the drafters that could have been asked.
-    scored: Sequence[int]  # The draft's nodes that the target scored, depth first.
-    path: Sequence[int]  # The accepted nodes, from the root. A new token follows each.
-    tokens: Sequence[int]
-    logprobs: Sequence[TokenLogprobs]  # Empty unless the request asked for them.
-
-    @property
-    def winners(self) -> list[str | None]:
-        """The drafter that proposed each token. The last token is the target's own."""
-        return [*map(self.draft.winner, self.path[1:]), None]
-
-
 class Request:
     """Generates up to `max_tokens` or the end of the context. Its caller looks for end tokens."""
+
+    needs_host = True  # Whether the host must see each pass's results before the next is queued.
 
     def __init__(
         self,
@@ -71,6 +57,8 @@ class Request:
         self._verifier = verifier
         self._shape = shape
         self._drafters = drafters
+        # Each drafter's place in a step's counts.
+        self.drafter_places = {drafter.name: place for place, drafter in enumerate(drafters)}
 
     @property
     def finished(self) -> bool:
@@ -150,9 +138,7 @@ class Request:
         step = None
         if self.decoding:
             step = self._verify(draft, {ROOT: scored - 1}, scores)
-        for drafter in self._drafters:
-            if drafter.reaches(len(tokens) + 1) and self._shape.wants(drafter, load):
-                yield from drafter.prefill(tokens[: start + rows])
+        yield from self._prefill_drafters(tokens, start + rows, load)
         return step
 
     def step(self, load: BatchLoad) -> Task[Step | None]:
@@ -171,7 +157,7 @@ class Request:
 
         step = self._verify(draft, rows, scores)
 
-        self._sequence.commit([rows[node] for node in step.path])
+        self._sequence.commit([rows[node] for node in step.tree().path])
         self._shape.learn(draft, step.tokens, load)
         for drafter in self._drafters:
             drafter.commit(draft, nodes, scores, step.tokens)
@@ -181,6 +167,11 @@ class Request:
     def _scores_prompt(self) -> bool:
         is_asked = self._prompt_alternatives is not None
         return is_asked and len(self.prompt_logprobs) < self._prompt_len - 1
+
+    def _prefill_drafters(self, tokens: Sequence[int], end: int, load: BatchLoad) -> Task[None]:
+        for drafter in self._drafters:
+            if drafter.reaches(len(tokens) + 1) and self._shape.wants(drafter, load):
+                yield from drafter.prefill(tokens[:end])
 
     def _match_prefix(self) -> None:
         """The cache holds no logits, so rows that are still to be scored must run."""
@@ -209,5 +200,4 @@ class Request:
         logprobs = []
         if self._logprobs is not None:
             logprobs = scores.logprobs([rows[node] for node in path], new, self._logprobs)
-        names = [drafter.name for drafter in self._drafters]
-        return Step(draft, names, list(rows), path, new, logprobs)
+        return ScoredTree(draft, [*rows], path).step(new, logprobs, self.drafter_places)

@@ -68,7 +68,7 @@ class Draft:
     def position_after(self, node: int) -> int:
         return len(self.tokens) + self.tree.depths[node]
 
-    def winner(self, node: int) -> str:
+    def winner(self, node: int) -> str | None:
         """The drafter that gets the credit for a node, which is the one that was surest of it."""
         guesses = self.guesses[node]
-        return max(guesses, key=lambda drafter: guesses[drafter].chance)
+        return max(guesses, key=lambda drafter: guesses[drafter].chance, default=None)

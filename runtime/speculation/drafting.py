@@ -19,8 +19,6 @@ from specc.runtime.speculation.drafters.recycling import RecyclingDrafter
 from specc.runtime.speculation.drafters.suffix import SuffixDrafter, SuffixIndex
 from specc.runtime.speculation.shapes.auto import AutoShape
 from specc.runtime.speculation.shapes.base import Expansion, TreeShape
-from specc.runtime.speculation.shapes.on_device import DeviceGrowth
-from specc.runtime.speculation.shapes.on_host import HostGrowth
 from specc.runtime.speculation.verifiers import Verifier
 
 _HEAD_DRAFTERS: dict[str, type[ModelDrafter]] = {
@@ -36,14 +34,14 @@ class Drafting:
         self._target = target
         self._vocab_size = vocab_size = target.model.vocab_size
         self._tree_nodes = target.tree_nodes
-        self._models = {f"draft-{index}": runner for index, runner in enumerate(drafters)}
+        self._models = drafters
         self._sharing = target.prefix_sharing
         # Each `cache_salt` has its own history of what requests have taught the free drafters.
         self._history = lru_cache(MAX_TENANTS)(
             lambda _: (RecyclingDrafter(vocab_size), SuffixIndex())
         )
         # Each verifier accepts at its own rate, with a grammar and without, so each has its `auto`.
-        self._auto: dict[tuple[type, type, bool], AutoShape] = {}
+        self._auto: dict[tuple[type, bool], AutoShape] = {}
 
     def plan(
         self, options: Options, verifier: Verifier, scope: Scope = UNSALTED
@@ -52,18 +50,17 @@ class Drafting:
         recycling, index = self._history(scope.salt) if remembers else (None, None)
         free: list[Drafter] = [LookupDrafter(), recycling or RecyclingDrafter(self._vocab_size)]
         models: list[Drafter] = [
-            _drafter_class(runner)(name, runner, self._target, verifier, scope)
-            for name, runner in self._models.items()
+            _drafter_class(runner)(number, runner, self._target, verifier, scope)
+            for number, runner in enumerate(self._models)
         ]
         if options.widths is None:
             if index is not None:  # Within one request, `lookup` finds the same matches.
                 free.append(SuffixDrafter(index))
             if options.is_constrained:
                 free.insert(0, GrammarDrafter())
-            growth = DeviceGrowth if self._grows_on_device(models, verifier) else HostGrowth
-            if (key := (growth, type(verifier), options.is_constrained)) not in self._auto:
+            if (key := (type(verifier), options.is_constrained)) not in self._auto:
                 costs, nodes = self._target.costs, self._target.limits.tree_nodes
-                self._auto[key] = AutoShape(costs, self._models, nodes, growth)
+                self._auto[key] = AutoShape(costs, [model.name for model in models], nodes)
             # The free drafters go first, because no model need be asked where they are sure.
             return self._auto[key], free + models
         drafters = (models or free) if options.widths else []
@@ -73,11 +70,6 @@ class Drafting:
                 f"{self._tree_nodes} nodes; make it narrower or shallower"
             )
         return Expansion(options.widths, len(drafters)), drafters
-
-    def _grows_on_device(self, models: Sequence[Drafter], verifier: Verifier) -> bool:
-        if self._target.is_streamed:  # Such a pass is so long that the host's time does not count.
-            return False
-        return self._target.draws and verifier.engine_can_guess and all(m.grows for m in models)
 
 
 def _drafter_class(runner: Runner) -> type[ModelDrafter]:

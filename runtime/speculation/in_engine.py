@@ -46,7 +46,7 @@ class _InEngine(Verifier):
 
     def __init__(self, options: Options, prompt_len: int, vocab_size: int) -> None:
         super().__init__(options, prompt_len, vocab_size)
-        self._draw = lru_cache(_KEPT_DRAWS)(partial(self._rng.draw, options=options))
+        self._draw = lru_cache(_KEPT_DRAWS)(partial(self.rng.draw, options=options))
         self._rules = _TokenRules(options, prompt_len)
 
     def draws(self, draft: Draft, depths: Iterable[int]) -> bytes:
@@ -57,9 +57,11 @@ class _InEngine(Verifier):
     def shaping(self, draft: Draft, nodes: Sequence[int], parents: Sequence[int]) -> Shaping | None:
         if self._is_plain and not draft.trials:
             return None
-        own = self._options
+        own, tree = self._options, draft.tree
         return Shaping(
+            [tree.tokens[node] for node in nodes],
             parents,
+            self.draws(draft, map(tree.depths.__getitem__, nodes)),
             self._rules.after(draft.tokens),
             (own.repetition_penalty, own.presence_penalty, own.frequency_penalty),
             lambda: [_mask(draft, node) for node in nodes],
@@ -92,8 +94,7 @@ class _Naive(_InEngine, Naive):
 
 
 class _Coupled(_InEngine, Coupled):
-    def drafters_draws(self, draft: Draft, depths: Iterable[int]) -> bytes:
-        return self.draws(draft, depths)
+    pass
 
 
 class _MultiStep(_InEngine, MultiStep):

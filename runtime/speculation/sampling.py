@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.runtime.engines.base import DRAW_FORMAT
+from specc.runtime.engines.base import SAMPLING_FORMAT
 from specc.runtime.engines.scores import Indices, Logits
 from specc.runtime.options import Options
 
@@ -47,6 +47,13 @@ def distribution(logits: Logits, options: Options) -> Probabilities:
     return weights
 
 
+def packed_sampling(options: Options) -> bytes:
+    """The part of a draw that is the same at every position."""
+    sharpness = options.temperature and 1 / max(options.temperature, 1e-20)
+    top_k = min(options.top_k, 2**31 - 1)
+    return SAMPLING_FORMAT.pack(sharpness, top_k, options.top_p, options.min_p)
+
+
 class Rng:
     """The source of all of one request's random numbers."""
 
@@ -75,13 +82,13 @@ class Rng:
     def draw(self, position: int, options: Options) -> bytes:
         """Packs what an engine needs to sample at this position with the host's noise."""
         generator = self._bits_at(position).state["state"]
-        return DRAW_FORMAT.pack(
-            *(generator[name].to_bytes(16, "little") for name in ("state", "inc")),
-            1 / max(options.temperature, 1e-20),
-            min(options.top_k, 2**31 - 1),
-            options.top_p,
-            options.min_p,
-        )
+        state = (generator[name].to_bytes(16, "little") for name in ("state", "inc"))
+        return b"".join([*state, packed_sampling(options)])
+
+    @property
+    def pool(self) -> NDArray[np.uint32]:
+        """The words from which a GPU derives each position's generator, as `draw` does."""
+        return np.array(self._seeds.pool)
 
     def _bits_at(self, position: int) -> np.random.PCG64:
         return np.random.PCG64(np.random.SeedSequence(self._seeds.entropy, spawn_key=(position,)))

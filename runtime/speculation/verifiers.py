@@ -29,12 +29,13 @@ def _all_tokens(vocab_size: int) -> Indices:
 
 class Verifier:
     engine_can_guess = False  # Whether an engine that grows a tree picks the same children.
+    couples = False  # Whether drafters get the target's noise.
 
     def __init__(self, options: Options, prompt_len: int, vocab_size: int) -> None:
         self._options = options
         self._prompt_len = prompt_len
         self._vocabulary = _all_tokens(vocab_size)
-        self._rng = Rng(options.seed)
+        self.rng = Rng(options.seed)
         self._bias: Logits | None = None
         if options.logit_bias:
             self._bias = np.zeros(vocab_size, np.float32)
@@ -52,10 +53,6 @@ class Verifier:
 
     def draws(self, draft: Draft, depths: Iterable[int]) -> bytes:
         """Tells an engine that samples how to do so after nodes of these depths."""
-        return b""
-
-    def drafters_draws(self, draft: Draft, depths: Iterable[int]) -> bytes:
-        """The same for an engine that grows a tree. Without draws it takes the likeliest tokens."""
         return b""
 
     def shaping(self, draft: Draft, nodes: Sequence[int], parents: Sequence[int]) -> Shaping | None:
@@ -137,11 +134,13 @@ class Naive(Verifier):
         return [Guess(token, rank, q, q) for rank, (token, q) in enumerate(likeliest)]
 
     def _choose(self, draft: Draft, node: int, scores: Scores, row: int) -> int:
-        return self._rng.pick(self._p(draft, node, scores.row(row)))
+        return self.rng.pick(self._p(draft, node, scores.row(row)))
 
 
 class Coupled(Verifier):
     """Both models add the same Gumbel noise and take their best, so no tree changes the sample."""
+
+    couples = True
 
     def guess(self, draft: Draft, node: int, best: Candidates, children: int) -> list[Guess]:
         noisy = self._q(draft, node, best) * self._noise(draft, node, best.tokens)
@@ -153,7 +152,7 @@ class Coupled(Verifier):
 
     def _noise(self, draft: Draft, node: int, tokens: Indices | slice) -> Probabilities:
         """The noise is drawn again each time, since keeping it would take a row for each node."""
-        return self._rng.gumbel_factors(draft.position_after(node), len(self._vocabulary), tokens)
+        return self.rng.gumbel_factors(draft.position_after(node), len(self._vocabulary), tokens)
 
 
 class MultiStep(Verifier):
@@ -165,7 +164,7 @@ class MultiStep(Verifier):
         unclaimed = 1.0
         for rank in range(min(children, int(np.count_nonzero(left)))):
             q = left / left.sum()
-            drawn = self._rng.pick(q)
+            drawn = self.rng.pick(q)
             # A first draw is mostly accepted, and more so where the drafter is sure.
             chance = unclaimed * (0.35 if rank else 0.35 + 0.6 * float(q[drawn]))
             trial = Trial(best.tokens, q, drawn)
@@ -180,13 +179,13 @@ class MultiStep(Verifier):
     def _judge(self, p: Probabilities, trials: Iterable[Trial]) -> int:
         for support, q, drawn in trials:
             token = int(support[drawn])
-            if self._rng.flip(p[token] / q[drawn]):
+            if self.rng.flip(p[token] / q[drawn]):
                 return token
             p[support] = np.maximum(p[support] - q, 0)
             if not (rest := p.sum()):  # Then p equals q, and only rounding caused the rejection.
                 return token
             p /= rest
-        return self._rng.pick(p)
+        return self.rng.pick(p)
 
 
 _VERIFIERS = {"greedy": Greedy, "naive": Naive, "coupled": Coupled, "mss": MultiStep}

@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from specc.runtime import Result
-from specc.runtime.speculation.decode import Step
+from specc.runtime.speculation.step import Step
 from specc.runtime.text.detokenizer import Detokenizer
 from specc.runtime.text.prompts import Prompt
 from specc.runtime.text.vocabulary import Vocabulary
@@ -80,14 +80,14 @@ class TracePage:
 
     def _nodes(self, step: Step) -> list[_Node]:
         """Lists the nodes depth first, with the target's own token under the last accepted one."""
-        draft, nodes = step.draft, []
-        for node in step.scored:
+        (draft, scored, path), nodes = step.tree(), []
+        for node in scored:
             depth, guesses = draft.tree.depths[node], draft.guesses[node]
             probabilities = {name: guess.probability for name, guess in guesses.items()}
-            source = draft.winner(node) if guesses else TARGET
+            source = draft.winner(node) or TARGET
             text = self._spell(draft.tree.tokens[node])
-            nodes.append(_Node(depth, text, probabilities, source, node in step.path))
-            if node == step.path[-1]:
+            nodes.append(_Node(depth, text, probabilities, source, node in path))
+            if node == path[-1]:
                 nodes.append(_Node(depth + 1, self._spell(step.tokens[-1]), {}, TARGET, True))
         return nodes
 

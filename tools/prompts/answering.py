@@ -7,7 +7,7 @@ from specc.runtime import Result, SpeccError, Stream
 from specc.runtime.options import Options
 from specc.runtime.scheduling.jobs import Job
 from specc.runtime.scheduling.service import Service
-from specc.runtime.speculation.decode import Step
+from specc.runtime.speculation.step import Step
 from specc.runtime.streams import start_ahead
 from specc.tools.prompts.rows import PromptLine
 

@@ -27,6 +27,35 @@ struct Jump {
   }
 };
 
+// Starts the generator as PCG64(SeedSequence(seed, spawn_key=(position,))) does. `pool` is that of
+// the seed alone, which has used up the first 16 values of the hash's constant.
+__device__ inline void seed_generator(const uint32_t (&pool)[4], uint32_t position, Draw& draw) {
+  auto hash = [](uint32_t value, uint32_t& constant, uint32_t factor) {
+    value ^= constant;
+    value *= constant *= factor;
+    return value ^ value >> 16;
+  };
+  constexpr uint32_t kMixFactor = 0x931E8875, kOutputFactor = 0x58F38DED;
+  uint32_t constant = 0x43B0D7E5, mixed[4];
+  SPECC_UNROLL
+  for (int i = 0; i < 16; ++i) constant *= kMixFactor;
+  SPECC_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    mixed[i] = 0xCA01F9DD * pool[i] - 0x4973F715 * hash(position, constant, kMixFactor);
+    mixed[i] ^= mixed[i] >> 16;
+  }
+  uint64_t words[4] = {};
+  constant = 0x8B51F9DD;
+  SPECC_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    words[i / 2] |= uint64_t{hash(mixed[i % 4], constant, kOutputFactor)} << i % 2 * 32;
+  }
+  const Uint128 increment = joined({words[3], words[2]}) << 1 | 1;
+  const Uint128 state = Jump::of(1, increment)(increment + joined({words[1], words[0]}));
+  draw.state[0] = state, draw.state[1] = state >> 64;
+  draw.increment[0] = increment, draw.increment[1] = increment >> 64;
+}
+
 // Any token's noise is one jump away from a landmark. Two tokens share each 64-bit output.
 class Noise {
  public:

@@ -20,6 +20,7 @@ __global__ void __launch_bounds__(kThreads) copy_rows(RowCopy call) {
   for (int row = blockIdx.y; row < call.rows; row += gridDim.y) {
     const int from = row_at(call, call.source_rows, row);
     const int to = row_at(call, call.destination_rows, row);
+    if (from < 0 && call.source == call.destination) return;  // Padding ends a list of moves.
     if (from < 0 || to < 0) continue;
     call.destination[to * width + column] = call.source[from * width + column];
   }

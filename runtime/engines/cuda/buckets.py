@@ -52,16 +52,22 @@ class Capacity(NamedTuple):
             model, pages = target, plan.cache.pages(target.context_length)
         return cls(pages, model.context_length, plan.limits, target.vocab_size)
 
+    @property
+    def table_width(self) -> int:
+        return min(self.pages, pages_for(self.context_length + MAX_ROWS))
+
     def bucket_for(self, batch: Batch) -> Bucket:
-        rows, sequences, scored = len(batch.slots), len(batch.prefix_lens), len(batch.logit_rows)
+        return self.bucket(len(batch.slots), len(batch.logit_rows), len(batch.prefix_lens))
+
+    def bucket(self, rows: int, scored: int, sequences: int) -> Bucket:
         if rows > self.limits.rows or sequences > self.limits.sequences:
             raise ValueError(f"{rows} rows of {sequences} sequences are too many for one call")
         rows = self.padded_rows(rows)
-        scored = 1 if scored <= 1 else min(rows, max(_power_of_two(scored), _ROW_STEP))
-        return Bucket(rows, scored, _power_of_two(sequences))
+        scored = 1 if scored <= 1 else min(rows, max(power_of_two(scored), _ROW_STEP))
+        return Bucket(rows, scored, power_of_two(sequences))
 
     def padded_rows(self, rows: int) -> int:
-        padded = _power_of_two(rows) if rows < _ROW_STEP else -(-rows // _ROW_STEP) * _ROW_STEP
+        padded = power_of_two(rows) if rows < _ROW_STEP else -(-rows // _ROW_STEP) * _ROW_STEP
         return min(padded, self.limits.rows)
 
     def sizes(self, bucket: Bucket) -> Sizes:
@@ -73,14 +79,14 @@ class Capacity(NamedTuple):
             "mask_words": max(bucket.rows, MAX_ROWS) // 32,
             "sequences": bucket.sequences,
             "sequences_plus_one": bucket.sequences + 1,
-            "table_width": min(self.pages, pages_for(self.context_length + MAX_ROWS)),
+            "table_width": self.table_width,
             "moves": self.limits.rows,
             "updates": bucket.rows + MAX_ROWS,  # Each entry of the tail may be replayed too.
             **state_sizes(self.pages),
         }
 
 
-def _power_of_two(size: int) -> int:
+def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from math import prod
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,6 +11,11 @@ from numpy.typing import DTypeLike
 from specc.runtime.system import Bytes
 
 Work = Callable[[], object]  # Calling it enqueues launches on the device's stream.
+
+
+class Event(NamedTuple):
+    record: Work  # It marks the end of the work that is in the stream now.
+    wait: Work  # It waits for the marked work. What came after that may still be running.
 
 
 class Device(Protocol):
@@ -36,6 +41,8 @@ class Device(Protocol):
 
     def capture(self, work: Work) -> Work:
         """Records the work as a CUDA graph, without running it."""
+
+    def event(self) -> Event: ...
 
     def wait(self) -> None: ...
 

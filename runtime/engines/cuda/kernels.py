@@ -151,6 +151,15 @@ class Kernels:
         self.grow = checked_function(library, "specc_grow", POINTER(Growth), c_void_p)
         self.copy_rows = checked_function(library, "specc_copy_rows", POINTER(RowCopy), c_void_p)
         self.widen = checked_function(library, "specc_widen", logits, c_void_p, c_void_p)
+        # These are in step.h.
+        self.patch = checked_function(library, "specc_patch", c_void_p, c_void_p, c_int, c_void_p)
+        self.pick = checked_function(library, "specc_pick", *[c_void_p] * 3)
+        self.feed, self.gather, self.lay_out, self.verify = (
+            checked_function(library, f"specc_{name}", *[c_void_p] * 4)
+            for name in ("feed", "gather", "lay_out", "verify")
+        )
+        self.step_bytes = library.specc_step_bytes
+        self.step_bytes.restype = c_size_t
 
     def workspace_bytes(self, node: Node) -> int:
         """Checks the node, and returns the scratch memory that it needs."""

@@ -18,9 +18,9 @@ from specc.runtime.engines.cuda.kernels import (
     Kernels,
 )
 from specc.runtime.engines.cuda.shaping import Shaped, Shaper
-from specc.runtime.engines.scores import Candidates, Features, Grown, Logits, Scores
+from specc.runtime.engines.scores import Candidates, Features, Logits, Scores
 from specc.runtime.errors import non_finite_logits
-from specc.runtime.limits import GROWN_CHILDREN, MAX_LOGPROBS, MAX_ROWS
+from specc.runtime.limits import GROWN_CHILDREN, MAX_LOGPROBS, MAX_ROWS, SHAPED_ROWS_AT_ONCE
 from specc.runtime.results import TokenLogprobs
 
 _CANDIDATES_AT_ONCE = 64 * MAX_ROWS
@@ -46,34 +46,25 @@ class LogitBuffer:
         )
         self._wanted = pinned_array(device, np.int32, rows, 2)
         self._row = pinned_array(device, np.float32, self.width)
-        self._token_ids = np.array(model.head_tokens, np.int32)
         self.head_tokens: int | None = None  # The address of a cut vocabulary's token ids.
         if model.head_tokens:
-            self._staged_ids = device.pinned(self._token_ids.nbytes)
-            self._staged_ids[:] = self._token_ids.view(np.uint8)
-            self.head_tokens = device.zeros(self._token_ids.nbytes)
+            self._staged_ids = device.pinned(4 * len(model.head_tokens))
+            self._staged_ids.view(np.int32)[:] = model.head_tokens
+            self.head_tokens = device.zeros(self._staged_ids.size)
             device.upload(self.head_tokens, self._staged_ids)
 
-    def token_ids(self, columns: np.ndarray) -> np.ndarray:
-        return self._token_ids[columns] if self.head_tokens else columns
-
-    def rank(
-        self, rows: int, best: np.ndarray, draws: np.ndarray | None = None, rows_per_draw: int = 1
-    ) -> None:
-        """Enqueues the search for each row's first few candidates."""
-        drawing = Draws(
-            None if draws is None else draws.ctypes.data, self.head_tokens, rows_per_draw
-        )
-        logits, k = self._rows(0, rows, self.size), min(GROWN_CHILDREN, self.size)
-        self._kernels.top_k(logits, drawing, k, best.ctypes.data, self.device.stream)
+    def rank(self, rows: int, best: int, draws: int | None = None, rows_per_draw: int = 1) -> None:
+        """Enqueues the search for each row's first few candidates. Both arrays are addresses."""
+        drawing, k = Draws(draws, self.head_tokens, rows_per_draw), min(GROWN_CHILDREN, self.size)
+        self._kernels.top_k(self.rows(0, rows), drawing, k, best, self.device.stream)
 
     def summarise(self, rows: int, draws: bytes) -> tuple[np.ndarray, np.ndarray]:
         """Enqueues what a step usually needs: each row's best tokens, and its sampled ones."""
         if rows:
-            self.rank(rows, self._best)
+            self.rank(rows, self._best.ctypes.data)
         if rows and draws:
             self._draws[:rows] = np.frombuffer(draws, DRAW)
-            self.rank(rows, self._drawn, self._draws)
+            self.rank(rows, self._drawn.ctypes.data, self._draws.ctypes.data)
         k = min(GROWN_CHILDREN, self.size)
         return tuple(
             part.ravel()[: rows * k].reshape(rows, k) for part in (self._best, self._drawn)
@@ -81,20 +72,36 @@ class LogitBuffer:
 
     def shape(self, batch: Batch) -> Shaped:
         """Enqueues the choice of tokens for the rows that have penalties, biases or masks."""
-        return self._shaper.choose(self._rows(0, len(batch.logit_rows), self.size), batch)
+        return self._shaper.choose(self.rows(0, len(batch.logit_rows)), batch.shapings)
+
+    def new_shaper(self, chosen: np.ndarray) -> Shaper:
+        return Shaper(self.device, self._kernels, self.size, self._shaped_floats, chosen)
 
     @cached_property
     def _shaper(self) -> Shaper:
-        return Shaper(self.device, self._kernels, self.size, len(self._draws))
+        return self.new_shaper(pinned_array(self.device, CANDIDATE, len(self._draws)))
 
-    def look_up(self, rows: Sequence[int], tokens: Sequence[int], k: int) -> np.ndarray:
-        """Returns each row's best k tokens and then its given one, as CANDIDATE[rows, k + 1]."""
-        self._wanted[: len(rows)] = np.column_stack([rows, tokens])
-        found = self._more[: len(rows) * (k + 1)]
-        given = self._rows(0, 0, self.size), self._wanted.ctypes.data, len(rows), k
+    @cached_property
+    def _shaped_floats(self) -> int:
+        return self.device.zeros(4 * SHAPED_ROWS_AT_ONCE * self.size)
+
+    def look_up(self, wanted: int, count: int, k: int, found: np.ndarray) -> None:
+        """Enqueues the search for each wanted row's best k tokens, and then its wanted one."""
+        given = self.rows(0, 0), wanted, count, k
         self._kernels.look_up_tokens(*given, found.ctypes.data, self.device.stream)
+
+    def logprobs(
+        self, rows: Sequence[int], tokens: Sequence[int], count: int
+    ) -> list[TokenLogprobs]:
+        k = self.looked_up(count)
+        self._wanted[: len(rows)] = np.column_stack([rows, tokens])
+        self.look_up(self._wanted.ctypes.data, len(rows), k, self._more)
         self.device.wait()
-        return found.reshape(len(rows), -1).copy()
+        return logprobs_of(self._more[: len(rows) * (k + 1)].reshape(len(rows), -1), count)
+
+    def looked_up(self, count: int) -> int:
+        """How many of a row's best tokens are needed, to list `count` log-probabilities."""
+        return min(max(count, 1), self.size)
 
     def top_k(self, rows: int, k: int, size: int) -> np.ndarray:
         """Returns the best k of each row's first `size` tokens, as CANDIDATE[rows, k]."""
@@ -102,21 +109,36 @@ class LogitBuffer:
         at_once = _CANDIDATES_AT_ONCE // k
         for first in range(0, rows, at_once):
             part = best[first : first + at_once]
-            logits = self._rows(first, len(part), size)
+            logits = self.rows(first, len(part), size)
             self._kernels.top_k(logits, Draws(), k, self._more.ctypes.data, self.device.stream)
             self.device.wait()
             part[:] = self._more[: part.size].reshape(part.shape)
         return best
 
     def row(self, index: int) -> Logits:
-        logits = self._rows(index, 1, self.width)
+        logits = self.rows(index, 1, self.width)
         self._kernels.widen(logits, self._row.ctypes.data, self.device.stream)
         self.device.wait()
         return self._row.copy()
 
-    def _rows(self, first: int, rows: int, size: int) -> DeviceLogits:
+    def rows(self, first: int, rows: int, size: int | None = None) -> DeviceLogits:
         start = self.address + 2 * first * self.width
-        return DeviceLogits(start, self._type, rows, size, self.width)
+        return DeviceLogits(start, self._type, rows, size or self.size, self.width)
+
+
+def logprobs_of(found: np.ndarray, count: int) -> list[TokenLogprobs]:
+    """Reads what `look_up` has found, and lists up to `count` best tokens in each row."""
+    logits, best = found["logit"].astype(np.float64), found[:, :1]
+    logprobs = logits - best["logit"] + np.log(best["probability"], dtype=np.float64)
+    return [
+        TokenLogprobs(
+            token_id=ids[-1],
+            logprob=own[-1],
+            top_token_ids=ids[:-1][:count],
+            top_logprobs=own[:-1][:count],
+        )
+        for ids, own in zip(found["token"].tolist(), logprobs.tolist(), strict=True)
+    ]
 
 
 class DeviceScores(Scores):
@@ -126,7 +148,6 @@ class DeviceScores(Scores):
         best: np.ndarray,
         drawn: np.ndarray,
         features: Features = NO_FEATURES,
-        grown: Sequence[Grown] = (),
         shaped: Shaped | None = None,
     ) -> None:
         self._shaped = shaped
@@ -134,7 +155,6 @@ class DeviceScores(Scores):
         self._best = best
         self._drawn = drawn
         self._features = features
-        self._grown = grown
 
     def argmax(self, index: int) -> int:
         token, _, probability = self._firsts[index]
@@ -155,23 +175,8 @@ class DeviceScores(Scores):
     ) -> list[TokenLogprobs]:
         if not rows:
             return []
-        count = min(count, self._logits.size)
         with self._logits.device.current():
-            found = self._logits.look_up(rows, tokens, max(count, 1))
-        logits, best = found["logit"].astype(np.float64), found[:, :1]
-        logprobs = logits - best["logit"] + np.log(best["probability"], dtype=np.float64)
-        return [
-            TokenLogprobs(
-                token_id=ids[-1],
-                logprob=own[-1],
-                top_token_ids=ids[:count],
-                top_logprobs=own[:count],
-            )
-            for ids, own in zip(found["token"].tolist(), logprobs.tolist(), strict=True)
-        ]
-
-    def grown(self, index: int) -> Grown:
-        return self._grown[index]
+            return self._logits.logprobs(rows, tokens, count)
 
     def top_k(self, k: int, vocab_size: int) -> list[Candidates]:
         size = min(vocab_size, self._logits.width)

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.runtime.engines.base import Batch, Shaping
+from specc.runtime.engines.base import Shaping
 from specc.runtime.engines.cuda.device import Device, pinned_array
 from specc.runtime.engines.cuda.kernels import (
-    CANDIDATE,
     DRAW,
     SHAPED_ROW,
     TYPES,
@@ -37,22 +36,26 @@ class Shaped(NamedTuple):
 class Shaper:
     """Its buffers grow with the largest call. Use it inside the device's `current`."""
 
-    def __init__(self, device: Device, kernels: Kernels, size: int, rows: int) -> None:
+    def __init__(
+        self, device: Device, kernels: Kernels, size: int, floats: int, chosen: np.ndarray
+    ) -> None:
+        """`floats` is the address of its scratch rows. It writes to `chosen`, which is pinned."""
         self._device, self._kernels, self._size = device, kernels, size
-        self._floats = device.zeros(4 * SHAPED_ROWS_AT_ONCE * size)
-        self._chosen = pinned_array(device, CANDIDATE, rows)
+        self._floats, self._chosen = floats, chosen
         self._staging: Bytes = np.empty(0, np.uint8)
         self._address = 0
         self._probabilities = np.empty(0, np.float32)
 
-    def choose(self, logits: DeviceLogits, batch: Batch) -> Shaped:
-        """Enqueues the kernels. It computes the masks first, while the pass is still running."""
-        shapings = [shaping for _, shaping in batch.shapings]
-        rows = _rows_of(batch)
+    def choose(self, logits: DeviceLogits, trees: Sequence[tuple[int, Shaping]]) -> Shaped:
+        """Enqueues the kernels. It computes the masks first, while the pass is still running.
+
+        Each tree comes with the end of its rows of logits.
+        """
+        shapings = [shaping for _, shaping in trees]
+        rows = _rows_of(trees)
         rows["mask"], masks = self._masks(shapings)
-        draws = np.zeros(len(rows), DRAW)
-        if batch.draws:
-            draws[:] = np.frombuffer(batch.draws, DRAW)[rows["row"]]
+        each = (s.draws or bytes(DRAW.itemsize * len(s.tokens)) for s in shapings)
+        draws = np.frombuffer(b"".join(each), DRAW)
         supports = [own for s in shapings for own in s.supports or [_NO_SUPPORT] * len(s.parents)]
         starts = [*accumulate(map(len, supports), initial=0)]
         if len(self._probabilities) < (needed := starts[-1] + len(rows)):
@@ -101,14 +104,13 @@ class Shaper:
         return [self._address + offset for offset in offsets]
 
 
-def _rows_of(batch: Batch) -> np.ndarray:
-    rows = np.zeros(sum(len(shaping.parents) for _, shaping in batch.shapings), SHAPED_ROW)
+def _rows_of(trees: Sequence[tuple[int, Shaping]]) -> np.ndarray:
+    rows = np.zeros(sum(len(shaping.tokens) for _, shaping in trees), SHAPED_ROW)
     first = first_rule = 0
-    for end, (parents, rules, penalties, *_) in batch.shapings:
-        own = rows[first : first + len(parents)]
-        own["row"] = range(end - len(parents), end)
+    for end, (tokens, parents, _, rules, penalties, *_) in trees:
+        own = rows[first : first + len(tokens)]
+        own["row"], own["token"] = range(end - len(tokens), end), tokens
         own["parent"] = [parent if parent < 0 else first + parent for parent in parents]
         own["first_rule"], own["rules"], own["penalties"] = first_rule, len(rules), penalties
-        first, first_rule = first + len(parents), first_rule + len(rules)
-    rows["token"] = batch.input_ids[batch.logit_rows[rows["row"]]]
+        first, first_rule = first + len(tokens), first_rule + len(rules)
     return rows

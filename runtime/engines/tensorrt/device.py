@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pycuda import driver
 
-from specc.runtime.engines.cuda.device import Work
+from specc.runtime.engines.cuda.device import Event, Work
 from specc.runtime.engines.cuda.kernels import Kernels, checked_function
 from specc.runtime.engines.cuda.requirements import refuse, require_gpu
 from specc.runtime.system import Bytes
@@ -100,6 +100,12 @@ class PycudaDevice:
             self._end_capture(self.stream, byref(graph))
         self._graphs.callback(self._destroy_graph, graph)
         return partial(self._launch_graph, graph, self.stream)
+
+    def event(self) -> Event:
+        # Only the device may own it, so that it is freed inside its context.
+        self.hold(driver.Event(driver.event_flags.DISABLE_TIMING))
+        held, place = self._held, len(self._held) - 1
+        return Event(lambda: held[place].record(held[0]), lambda: held[place].synchronize())
 
     def wait(self) -> None:
         self._stream.synchronize()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -12,7 +13,7 @@ from specc.models.decoder import Decoder
 from specc.models.operators import Rows, plus
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.cuda.buckets import Bindings
-from specc.runtime.engines.cuda.device import Work
+from specc.runtime.engines.cuda.device import Event, Work
 from specc.runtime.engines.cuda.kernels import DeviceTensor, Kernels, Node
 from specc.runtime.engines.cuda.operators import CudaOperators
 from specc.runtime.engines.torch.sharding import SummedInRankOrder
@@ -62,6 +63,10 @@ class TorchDevice:
             graph.capture_end()
         self._graphs.append(graph)
         return graph.replay
+
+    def event(self) -> Event:
+        event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        return Event(partial(event.record, self._stream), event.synchronize)
 
     def wait(self) -> None:
         self._stream.synchronize()

@@ -17,8 +17,6 @@ class AssistantDrafter(EagleDrafter):
     So a node knows its ancestors only through its parent's output.
     """
 
-    grows = False
-
     def admit(self, tokens: Sequence[int], in_target: KvSequence) -> None:
         self._in_target = in_target
 

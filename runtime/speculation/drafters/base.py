@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 
-from specc.runtime.engines.base import TreePlan
 from specc.runtime.engines.scores import Scores
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.costs import PassCosts
 from specc.runtime.execution.sequence import KvSequence
-from specc.runtime.limits import GROWN_CHILDREN
 from specc.runtime.speculation.draft import Draft, Guess
 
 
@@ -17,7 +15,6 @@ class Drafter:
     least_rows = 1  # A call of its model has at least this many rows.
     levels = 1  # One call gives guesses for this many levels of the tree.
     scores_ahead = False  # Whether a node can be scored in the same call as its parent.
-    grows = False  # Whether its engine can grow a whole tree in one call.
 
     def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
         """Adds up to `children` guesses under each node of one level, and returns their nodes."""
@@ -26,14 +23,6 @@ class Drafter:
     def score(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[None]:
         """Runs these nodes in one call, parents first, so that expanding them needs no call."""
         yield from ()
-
-    def grow(self, draft: Draft, plan: TreePlan) -> Task[None]:
-        """Has the engine grow these levels below the root, in the only call of this step."""
-        raise NotImplementedError
-
-    def guesses_at(self, draft: Draft, node: int, least: float) -> list[Guess]:
-        """The first guess after a node and any others above `least`, where no call is needed."""
-        raise NotImplementedError
 
     def is_ready(self, node: int) -> bool:
         """Whether it can expand this node without a call."""
@@ -73,10 +62,6 @@ class FreeDrafter(Drafter):
     def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
         """Returns up to `children` guesses after each node, best first."""
         raise NotImplementedError
-
-    def guesses_at(self, draft: Draft, node: int, least: float) -> list[Guess]:
-        (guesses,) = self.allowed_guesses(draft, [node], GROWN_CHILDREN)
-        return [guess for guess in guesses if not guess.rank or guess.chance >= least]
 
     def allowed_guesses(
         self, draft: Draft, nodes: Sequence[int], children: int

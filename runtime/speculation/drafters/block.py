@@ -23,12 +23,10 @@ _CANDIDATES = 48  # Each depth keeps this many tokens, since a level may want mo
 
 
 class BlockDrafter(HeadDrafter):
-    grows = False
-
     def __init__(
-        self, name: str, runner: Runner, target: Runner, verifier: Verifier, scope: Scope
+        self, number: int, runner: Runner, target: Runner, verifier: Verifier, scope: Scope
     ) -> None:
-        super().__init__(name, runner, target, verifier, scope)
+        super().__init__(number, runner, target, verifier, scope)
         assert runner.model.draft_head
         self._design = design = runner.model.draft_head
         self.least_rows, self.levels = design.block_size, design.levels

@@ -1,20 +1,18 @@
-"""Drafts with a small model: a call for each level, or one in all if the engine grows trees."""
+"""Drafts with a small model, in at most one call for each level."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from itertools import count
 
-from specc.runtime.engines.base import Segment, TreePlan
-from specc.runtime.engines.scores import Candidates, Grown, Scores
+from specc.runtime.engines.base import Segment
+from specc.runtime.engines.scores import Candidates, Scores
 from specc.runtime.execution.batching import Call, Task
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.scope import Scope
 from specc.runtime.execution.sequence import NO_PARENT, KvSequence
-from specc.runtime.limits import GROWN_CHILDREN, PREFILL_CHUNK
-from specc.runtime.speculation.draft import Draft, Guess
+from specc.runtime.limits import PREFILL_CHUNK
+from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.tree import ROOT
-from specc.runtime.speculation.verifiers import Verifier, top_guesses
+from specc.runtime.speculation.verifiers import Verifier
 
 _PREFILL = -1  # Calls go in the order of their levels, and prefill comes before the root.
 
@@ -25,27 +23,21 @@ class ModelDrafter(Drafter):
     While that cache is full, the drafter has no guesses.
     """
 
-    scores_ahead = grows = True
+    scores_ahead = True
 
     def __init__(
-        self, name: str, runner: Runner, target: Runner, verifier: Verifier, scope: Scope
+        self, number: int, runner: Runner, target: Runner, verifier: Verifier, scope: Scope
     ) -> None:
-        self.name = name
+        self.number, self.name = number, f"draft-{number}"
         self.costs = runner.costs
-        self.grows = self.grows and runner.grows and verifier.engine_can_guess
         self._runner = runner
         self._verifier = verifier
         self._target = target
         self._sequence = KvSequence(runner.pool, scope)
         self._entries: dict[int, int] = {}  # Where this step's nodes lie in the cache's tail.
         self._best: dict[int, Candidates] = {}  # The best tokens after each node that was scored.
-        self._grown: Grown | None = None  # The tree that the engine grew in this step, if any.
-        self._places: dict[int, int] = {}  # Each place of that tree, by its source.
 
     def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
-        if self._grown:
-            guessed = ((node, self.guesses_at(draft, node, 0)[:children]) for node in nodes)
-            return [new for node, guesses in guessed for new in draft.add(node, self.name, guesses)]
         if unscored := [node for node in nodes if not self.is_ready(node)]:
             yield from self.score(draft, unscored, children)
         added = []
@@ -65,32 +57,6 @@ class ModelDrafter(Drafter):
             return
         scores = yield from self._run(draft.tree.depths[nodes[0]], segment, draft.tokens)
         self._keep(nodes, scores, self._verifier.candidates(children))
-
-    def grow(self, draft: Draft, plan: TreePlan) -> Task[None]:
-        plan = plan[: self._runner.context_length - len(draft.tokens)]
-        yield from self._catch_up(draft)
-        if (segment := self._segment(draft, [ROOT])) is None:
-            return
-        sequence, nodes = self._sequence, sum(level.nodes for level in plan)
-        if not sequence.reserve(sequence.prefix_len + sequence.tail_len + nodes):
-            plan = ()
-        draws = self._verifier.drafters_draws(draft, range(1 + len(plan)))
-        segment = replace(segment, pages=sequence.block_table, plan=plan, draws=draws)
-        self._grown = (yield from self._run(0, segment, draft.tokens)).grown(0)
-        self._places = dict(zip(self._grown.sources, count(1)))
-
-    def guesses_at(self, draft: Draft, node: int, least: float) -> list[Guess]:
-        """Reads the tree that the engine grew. A node's parent must have been asked about first."""
-        if not (grown := self._grown) or (place := self._place(draft, node, grown)) is None:
-            return []
-        first, *others = grown.probabilities[place]
-        # A broken drafter gives NaN. Its guess must count as a miss, so that it is dropped.
-        chances = [first if first > 0 else 0.0, *[q for q in others if q > least]]
-        tokens = grown.tokens[place][: len(chances)]
-        if (mask := draft.draftable(node)) is not None:
-            allowed = [rank for rank, token in enumerate(tokens) if mask[token]]
-            tokens, chances = [tokens[n] for n in allowed], [chances[n] for n in allowed]
-        return top_guesses(tokens, chances)
 
     def is_ready(self, node: int) -> bool:
         return node in self._best
@@ -121,24 +87,23 @@ class ModelDrafter(Drafter):
             # The last token is the next root, so it stays out of the cache.
             path = [self._entries[n] for n in draft.tree.follow(tokens[:-1]) if n in self._entries]
             self._sequence.commit([*range(self._entries[ROOT]), *path])
-            self._entries, self._best, self._grown = {}, {}, None
+            self._entries, self._best = {}, {}
 
     def release(self) -> None:
         self._sequence.close()
-        self._entries, self._best, self._grown = {}, {}, None
+        self._entries, self._best = {}, {}
 
-    def _place(self, draft: Draft, node: int, grown: Grown) -> int | None:
-        """The node's place in the grown tree, whose nodes follow the root in the cache."""
-        if node == ROOT:
-            return 0
-        entries, token = self._entries, draft.tree.tokens[node]
-        if (parent := draft.tree.parents[node]) not in entries:
-            return None
-        if token not in (best := grown.tokens[above := entries[parent] - entries[ROOT]]):
-            return None
-        if place := self._places.get(above * GROWN_CHILDREN + best.index(token)):
-            entries[node] = entries[ROOT] + place
-        return place
+    @property
+    def cached_entries(self) -> int:
+        return self._sequence.prefix_len
+
+    def lend(self, entries: int, sharers: int) -> Sequence[int]:
+        """Reserves ahead for a GPU that runs this drafter by itself. Returns the block table."""
+        return self._sequence.lend(min(entries, self._runner.context_length), 0, sharers).pages
+
+    def follow(self, entries: int, tokens: Sequence[int]) -> None:
+        """Catches up with that GPU, which has filled this many entries."""
+        self._sequence.follow(entries, self._cached(tokens))
 
     def _catch_up(self, draft: Draft) -> Task[None]:
         """Prefills the pending tokens, unless they are few enough to share the root's call."""

@@ -57,7 +57,7 @@ class SuffixDrafter(FreeDrafter):
     name = "suffix"
 
     def __init__(self, index: SuffixIndex) -> None:
-        self._index = index
+        self.index = index
         self._searched = index.tokens  # Other requests may add to the index during a step.
         self._matches: dict[int, list[Match]] = {}  # The matches that each node's path continues.
         self._tokens: Sequence[int] = ()
@@ -66,8 +66,8 @@ class SuffixDrafter(FreeDrafter):
 
     def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
         if not self._matches:
-            self._searched = self._index.tokens
-            self._matches[ROOT] = self._index.matches(draft.tokens)
+            self._searched = self.index.tokens
+            self._matches[ROOT] = self.index.matches(draft.tokens)
         return [self._vote(self._matches_at(draft, node))[:children] for node in nodes]
 
     def admit(self, tokens: Sequence[int], in_target: KvSequence) -> None:
@@ -82,7 +82,7 @@ class SuffixDrafter(FreeDrafter):
         """Indexes the request's new tokens, with enough earlier ones for them to be matched."""
         tokens = [*self._tokens, *self._new]
         if len(tokens) > self._indexed:
-            self._index.add(tokens[max(self._indexed - _LONGEST, 0) :])
+            self.index.add(tokens[max(self._indexed - _LONGEST, 0) :])
             self._indexed = len(tokens)
 
     def _matches_at(self, draft: Draft, node: int) -> list[Match]:

@@ -18,22 +18,19 @@ from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.shapes.acceptance import Acceptance
 from specc.runtime.speculation.shapes.base import BatchLoad
-from specc.runtime.speculation.shapes.budget import USUAL_NODES, Budget, Growth
+from specc.runtime.speculation.shapes.budget import PROBE_SHARE, USUAL_NODES, Budget
+from specc.runtime.speculation.shapes.growth import Growth
 from specc.runtime.speculation.tree import ROOT
 
 _LEAST_NODES = 4  # A request's share of `USUAL_NODES` is never smaller.
-_PROBE_SHARE = 0.03  # This much of the time may go to trying a dropped draft model again.
 _ROWS_RATE = 0.3  # A step moves the usual size of a tree this far towards its own.
 _MEMORY = 0.98  # Each step multiplies the weight of the earlier ones by this.
 
 
 class AutoShape:
-    def __init__(
-        self, target: PassCosts, models: Iterable[str], tree_nodes: int, growth: type[Growth]
-    ) -> None:
+    def __init__(self, target: PassCosts, models: Iterable[str], tree_nodes: int) -> None:
         self._target = target
         self._tree_nodes = tree_nodes
-        self._growth = growth
         self._probe_seconds = dict.fromkeys(models, 0.0)
         self._acceptance = Acceptance(self._probe_seconds.keys())
         # Recent tokens and their time, for each doubling of the load. The time is counted in plain
@@ -45,7 +42,7 @@ class AutoShape:
     def max_nodes(self, load: BatchLoad) -> int:
         """Pages are reserved for all of them, so the limit grows only while rows are cheap."""
         nodes = max(USUAL_NODES // load.requests, _LEAST_NODES)
-        most = min(self._tree_nodes // load.trees, load.max_nodes, self._growth.most_nodes)
+        most = min(self._tree_nodes // load.trees, load.max_nodes)
         if nodes < most:
             seconds = self._share(load.requests).seconds
             longest = 3 * seconds(1)
@@ -84,7 +81,7 @@ class AutoShape:
         usual = self._usual_rows.get(doubling, draft.rows)
         self._usual_rows[doubling] = usual + (draft.rows - usual) * _ROWS_RATE / load.trees
         for name in self._probe_seconds:  # Under load there is less to win, so less is saved up.
-            self._probe_seconds[name] += _PROBE_SHARE * draft.seconds / load.trees
+            self._probe_seconds[name] += PROBE_SHARE * draft.seconds / load.trees
 
     def _begin(self, load: BatchLoad, tokens_left: int) -> Growth:
         # While prompts come in, time is worth what the larger batch that they make will do with it.
@@ -94,13 +91,11 @@ class AutoShape:
         budget = Budget(
             self._share_in_batch(load), price, self.max_nodes(load), tokens_left * steps / tokens
         )
-        return self._growth(budget, self._acceptance, self._probe_seconds)
+        return Growth(budget, self._acceptance, self._probe_seconds)
 
     def _share_in_batch(self, load: BatchLoad) -> CostShare:
         usual = self._usual_rows.get(load.trees.bit_length(), 0) if load.trees > 1 else 0
         return self._share(load.trees, load.prefill_rows, usual)
 
     def _share(self, trees: int, prefill_rows: int = 0, usual_rows: float = 0) -> CostShare:
-        return CostShare(
-            self._target, trees, prefill_rows, 1, *self._growth.host_seconds, usual_rows
-        )
+        return CostShare(self._target, trees, prefill_rows, 1, usual_rows)

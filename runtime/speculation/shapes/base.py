@@ -7,9 +7,8 @@ from itertools import accumulate
 from operator import mul
 from typing import NamedTuple, Protocol
 
-from specc.runtime.engines.base import Level, TreePlan
 from specc.runtime.execution.batching import Task
-from specc.runtime.limits import GROWN_CHILDREN, MAX_GROWN_NODES, MAX_TREE_NODES
+from specc.runtime.limits import MAX_TREE_NODES
 from specc.runtime.options import tree_nodes
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
@@ -54,7 +53,7 @@ class Expansion:
     drafters: int
 
     def max_nodes(self, load: BatchLoad) -> int:
-        return self.drafters * tree_nodes(self._widths(load))
+        return self.drafters * tree_nodes(self.widths_in(load))
 
     def wants(self, drafter: Drafter, load: BatchLoad) -> bool:
         return True
@@ -63,13 +62,7 @@ class Expansion:
         self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: BatchLoad
     ) -> Task[Container[int]]:
         frontiers = {drafter: [ROOT] for drafter in drafters}
-        widths = self._widths(load)
-        # An engine grows every level, even near an answer's end, so that requests share the call.
-        if max_depth and (plan := _tree_plan(widths)) is not None:
-            for drafter in drafters:
-                if drafter.grows and drafter.reaches(draft.position_after(ROOT)):
-                    yield from drafter.grow(draft, plan)
-        for width in widths[:max_depth]:
+        for width in self.widths_in(load)[:max_depth]:
             for drafter, nodes in frontiers.items():
                 if nodes and drafter.reaches(draft.position_after(nodes[0])):
                     frontiers[drafter] = yield from drafter.expand(draft, nodes, width)
@@ -78,15 +71,8 @@ class Expansion:
     def learn(self, draft: Draft, tokens: Sequence[int], load: BatchLoad) -> None:
         pass
 
-    def _widths(self, load: BatchLoad) -> Sequence[int]:
+    def widths_in(self, load: BatchLoad) -> Sequence[int]:
         """The widths of as many levels as fit the load. If none does, the first is narrowed."""
         widths, room = self.widths[: load.max_levels], load.max_nodes // max(self.drafters, 1)
         levels = bisect_right([*accumulate(accumulate(widths, mul))], room)
         return widths[:levels] if levels or not (widths and room) else [room]
-
-
-def _tree_plan(widths: Sequence[int]) -> TreePlan | None:
-    """The levels that a draft model must score, or None if an engine cannot grow them."""
-    if not widths or max(widths) > GROWN_CHILDREN or tree_nodes(widths[:-1]) > MAX_GROWN_NODES:
-        return None
-    return tuple(map(Level, widths[:-1], accumulate(widths, mul)))

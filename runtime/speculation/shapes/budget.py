@@ -1,23 +1,20 @@
 """A budget is what one request's tree may cost in a step of `auto`. A `Growth` spends it."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from math import inf
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
-from specc.runtime.execution.batching import Task
 from specc.runtime.execution.costs import CostShare
-from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
-from specc.runtime.speculation.shapes.acceptance import Acceptance
 
 USUAL_NODES = 64  # All trees of a batch have this many together, unless rows are very cheap.
 _SUREST = 0.9  # Few guesses are likelier, and those gain less than the search costs.
+PROBE_SHARE = 0.03  # This much of the time may go to trying a dropped draft model again.
 GOOD_CHANCE = 0.85  # A good drafter's first guess is accepted this often.
 
 
 class Budget(NamedTuple):
-    target: CostShare  # This request's part of the target's pass, and of the host's time.
+    target: CostShare  # This request's part of the target's pass.
     price: float  # The tokens that one second is worth.
     max_nodes: int
     steps_left: float  # The steps that the request would take to reach its `max_tokens`.
@@ -57,32 +54,3 @@ class Budget(NamedTuple):
         assert model.costs
         sharers = max(self.target.requests // (depth + 1), 1)
         return CostShare(model.costs, sharers, 0, model.least_rows)
-
-
-@dataclass
-class Growth:
-    """Grows one step's tree within its budget. All that outlasts the step belongs to `auto`."""
-
-    most_nodes: ClassVar[int]
-    # The host's seconds for a step and for each row of it, where they count beside a pass.
-    host_seconds: ClassVar[tuple[float, float]] = (0.0, 0.0)
-
-    budget: Budget
-    acceptance: Acceptance
-    probe_seconds: dict[str, float]  # The time saved up for trying each draft model again.
-
-    def grow(self, draft: Draft, drafters: Sequence[Drafter], levels: int) -> Task[Collection[int]]:
-        """Returns the nodes to score, and adds the draft models' time to `draft.seconds`."""
-        raise NotImplementedError
-
-    def repays(self, model: Drafter, first_choice: float, costs: CostShare) -> bool:
-        """Whether a model whose first guess is right this often is worth a call in every step."""
-        raise NotImplementedError
-
-    def _asks(self, model: Drafter, pays: bool, probe_seconds: float) -> bool:
-        """A model that does not pay is still probed at times, if a good one in its place would."""
-        is_due = self.probe_seconds[model.name] >= probe_seconds
-        if pays or (is_due and self.repays(model, GOOD_CHANCE, self.budget.share_of(model))):
-            self.probe_seconds[model.name] = 0.0
-            return True
-        return False

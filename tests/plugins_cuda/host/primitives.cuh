@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -141,6 +142,7 @@ using std::max;
 using std::min;
 inline void __syncthreads() { host::block.pause(host::Block::kAtBarrier); }
 inline int __popc(uint32_t word) { return __builtin_popcount(word); }
+inline int __popcll(uint64_t word) { return __builtin_popcountll(word); }
 inline int __ffs(uint32_t word) { return __builtin_ffs(word); }
 inline int __clz(uint32_t word) { return __builtin_clz(word); }
 inline uint32_t __float_as_uint(float value) { return host::bit_cast<uint32_t>(value); }
@@ -148,6 +150,7 @@ inline float __uint_as_float(uint32_t bits) { return host::bit_cast<float>(bits)
 inline int __float2int_rn(float value) { return std::isnan(value) ? 0 : std::lrint(value); }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline int atomicAdd(int* sum, int amount) { return (*sum += amount) - amount; }
+inline void atomicAdd(float* sum, float amount) { *sum += amount; }
 inline void __syncwarp() { host::block.pause(host::Block::kAtWarpStep); }
 inline float __fdividef(float a, float b) { return a / b; }
 
@@ -220,6 +223,10 @@ void wait_for_copies() {
 inline const char* copy_on_device(void* to, const void* from, size_t bytes, void* stream) {
   host::enqueue(stream, [=] { std::memmove(to, from, bytes); });
   return nullptr;
+}
+
+inline uint64_t nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 inline float power_of_two(float exponent) { return std::exp2(exponent); }

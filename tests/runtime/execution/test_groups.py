@@ -86,7 +86,7 @@ def alone(path, prompt, max_tokens):
 
 
 def guesses_of_the_head(step):
-    return sorted(own["draft-0"] for own in step.draft.guesses.values() if "draft-0" in own)
+    return sorted(own["draft-0"] for own in step.tree().draft.guesses.values() if "draft-0" in own)
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
@@ -110,7 +110,9 @@ def test_it_is_exact_under_preemption_and_prefix_caching(mixed, backend):
         (hidden,) = whole.hidden_states([request.tokens[:-1]])
         expected = whole.logits(hidden[-count:]).log_softmax(1).amax(1)
         np.testing.assert_allclose([entry.logprob for entry in entries], expected, atol=2e-3)
-        assert any(step.path[1:2] and step.scored[1] != step.path[1] for step in own)  # A move.
+        assert any(
+            step.tree().path[1:2] and step.tree().scored[1] != step.tree().path[1] for step in own
+        )  # A move.
         if backend == "onnxruntime":
             assert entries == alone(path, prompt, count)
 
@@ -125,7 +127,7 @@ def test_the_head_reads_the_same_features_after_moves_and_from_the_cache(mixed):
     second_turn, request = steps(shared, [*request.tokens, 1], 8)
     assert request.cached_tokens == 96
     for step in (first_turn[-5], second_turn[1]):
-        prefilled = steps(unshared, step.draft.tokens[:-1], 8)[0][1]
+        prefilled = steps(unshared, step.tree().draft.tokens[:-1], 8)[0][1]
         assert guesses_of_the_head(step) == guesses_of_the_head(prefilled) != []
 
 

@@ -41,10 +41,10 @@ def sample(bundle, trees, chance=0, **cache):
     ]
     seen, prefilled, rng = Counter(), set(), random.Random(0)
     for request, step in steps_of(scheduler, requests):
-        resumed = request in prefilled and len(step.scored) == 1 and not step.draft.asked[0]
+        resumed = request in prefilled and step.rows == 1 and not step.tree().draft.asked[0]
         seen["resumed"] += resumed and not request.finished
-        seen["accepted"] += len(step.path) - 1
-        seen["batched trials"] += bool(step.draft.trials) and len(scheduler.running) > 1
+        seen["accepted"] += len(step.tree().path) - 1
+        seen["batched trials"] += bool(step.tree().draft.trials) and len(scheduler.running) > 1
         prefilled.add(request)
         if scheduler.running and rng.random() < chance:
             scheduler.admission.preempt()
@@ -77,7 +77,7 @@ def test_samples_follow_the_target_through_preemption(bundle, setting):
 def test_that_test_fails_if_a_preempted_request_draws_the_same_numbers_again(bundle, monkeypatch):
     def release_and_rewind(self):
         release(self)
-        self._verifier._rng = Rng(self._verifier._options.seed)
+        self._verifier.rng = Rng(self._verifier._options.seed)
 
     release = Request.release
     monkeypatch.setattr(Request, "release", release_and_rewind)

@@ -86,7 +86,7 @@ def test_a_step_is_one_drafter_call_a_level_and_one_target_call(bundles):
     for drafter in drafters:
         assert [len(batch.prefix_lens) for batch in drafter.batches] == [3, 2, 1]
     (batch,) = target.batches
-    assert len(batch.slots) == sum(len(step.scored) for step in steps if step) + PREFILL_CHUNK
+    assert len(batch.slots) == sum(step.rows for step in steps if step) + PREFILL_CHUNK
     assert steps.count(None) == 1  # the long prompt has a chunk to go
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from specc.runtime.options import Options
 from specc.runtime.speculation import verifiers
-from specc.runtime.speculation.shapes import on_host
+from specc.runtime.speculation.shapes import growth
 from support.exactness import traps
 from support.exactness.tables import enumerate_outcomes, steps_of, table_scheduler
 
@@ -37,7 +37,9 @@ def two_tokens(monkeypatch, tables, seen=None, **options):
         for _, step in steps_of(scheduler, [request]):
             tokens += step.tokens
             if seen is not None:
-                seen.update(name for node in step.path for name in step.draft.guesses[node])
+                seen.update(
+                    name for node in step.tree().path for name in step.tree().draft.guesses[node]
+                )
                 seen["whole trees"] += len(step.tokens) == 3
             if len(tokens) >= 3:
                 return tuple(tokens[1:3])
@@ -64,7 +66,7 @@ def two_tokens(monkeypatch, tables, seen=None, **options):
 def test_two_tokens_in_a_row_are_distributed_as_the_targets(
     monkeypatch, tables, tree, winners, verify
 ):
-    monkeypatch.setattr(on_host, "_CHILDREN", 2)  # keeps the outcomes countable
+    monkeypatch.setattr(growth, "_CHILDREN", 2)  # keeps the outcomes countable
     seen = Counter()
     joint = two_tokens(monkeypatch, tables, seen, tree=tree, verify=verify)
     np.testing.assert_allclose(joint, P[0][:, None] * P, atol=1e-6)

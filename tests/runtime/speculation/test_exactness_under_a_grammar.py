@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from specc.runtime.options import Options
 from specc.runtime.speculation import guide, verifiers
-from specc.runtime.speculation.shapes import on_host
+from specc.runtime.speculation.shapes import growth
 from specc.runtime.text.grammar.compiling import GrammarCompiler
 from specc.runtime.text.grammar.matcher import Grammar
 from specc.runtime.text.grammar.writing import answer_grammar
@@ -64,7 +64,7 @@ def sample():
 
 @pytest.fixture(autouse=True)
 def countable(monkeypatch):
-    monkeypatch.setattr(on_host, "_CHILDREN", 2)
+    monkeypatch.setattr(growth, "_CHILDREN", 2)
     monkeypatch.setattr(guide, "MASK_SECONDS", float("inf"))
 
 

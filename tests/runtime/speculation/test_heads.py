@@ -74,13 +74,14 @@ class Scripted(Expansion):
 
 def assert_grows_the_trees_of_the_host(target, head):
     def guesses(grows, **sampling):
-        scheduler, head.grows = Scheduler(target, head), grows
+        scheduler = Scheduler(target, head)
+        scheduler.residents = scheduler.residents if grows else None
         options = Options(tree="2,2,1", max_tokens=5, **sampling)
         requests = [scheduler.request(heads.PROMPT[:length], options) for length in (9, 20)]
         return {
-            tuple(step.draft.tokens_at(node)): own["draft-0"].probability
+            tuple(step.tree().draft.tokens_at(node)): own["draft-0"].probability
             for _, step in steps_of(scheduler, requests)
-            for node, own in step.draft.guesses.items()
+            for node, own in step.tree().draft.guesses.items()
             if own
         }
 
@@ -94,6 +95,7 @@ def assert_grows_the_trees_of_the_host(target, head):
 def scripted_logits(runners, model):
     text = heads.PROMPT + tiny.greedy(model, heads.PROMPT, 14)
     scheduler = Scheduler(*runners)
+    scheduler.residents = None  # The script needs the host to grow the trees.
     options = Options(max_tokens=1 + sum(heads.ACCEPTED) + len(heads.ACCEPTED), tree="1")
     request = scheduler.request(heads.PROMPT, options)
     request._shape = shape = Scripted(text)
@@ -164,8 +166,8 @@ def guesses_of(scheduler, prompts, tree="3,2", count=40):
     ]
     found = {request: {} for request in requests}
     for request, step in steps_of(scheduler, requests):
-        if guesses := step.draft.guesses:
-            found[request][len(step.draft.tokens)] = dict(guesses)
+        if guesses := step.tree().draft.guesses:
+            found[request][len(step.tree().draft.tokens)] = dict(guesses)
     return [*found.values()]
 
 

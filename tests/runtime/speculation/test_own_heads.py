@@ -102,8 +102,8 @@ def test_its_guesses_are_the_makers_at_every_depth(with_own_head, kind, backend)
     # So wide that the target often accepts a late child, whose cache entries must then move.
     request = scheduler.request(TEXT[:125], Options(max_tokens=20, tree="70,1"))
     steps = [step for _, step in steps_of(scheduler, [request])][1:-2]
-    assert any(len(step.path) > 1 and step.path[1] > 1 for step in steps[:-1])
-    for draft in (step.draft for step in steps):
+    assert any(len(step.tree().path) > 1 and step.tree().path[1] > 1 for step in steps[:-1])
+    for draft in (step.tree().draft for step in steps):
         for node in (ROOT, 5):
             expected = logits_after(model, draft.tokens, draft.tokens_below_root(node)).softmax(0)
             best = draft.guesses[min(draft.tree.children[node].values())]["draft-0"]
@@ -137,7 +137,7 @@ def test_on_the_cuda_engine_it_guesses_as_the_makers_do_and_changes_no_bit(
         scheduler.request(TEXT[:20], Options(max_tokens=5, tree=tree)) for tree in ("3,1", "off")
     ]
     steps = [step for _, step in steps_of(scheduler, requests[:1])][1:3]
-    for draft in (step.draft for step in steps):
+    for draft in (step.tree().draft for step in steps):
         for node in (ROOT, 2):
             expected = logits_after(target_of(kind), draft.tokens, draft.tokens_below_root(node))
             best = draft.guesses[min(draft.tree.children[node].values())]["draft-0"]
@@ -166,7 +166,9 @@ def test_an_assistant_reads_a_cache_of_the_targets_type(with_own_head):
     def first_guesses(**settings):
         scheduler = open_scheduler(with_own_head("assistant", **settings))
         request = scheduler.request(TEXT[:50], Options(max_tokens=2 + 1, tree="1"))
-        return [step.draft.guesses for _, step in steps_of(scheduler, [request])][1][1]["draft-0"]
+        return [step.tree().draft.guesses for _, step in steps_of(scheduler, [request])][1][1][
+            "draft-0"
+        ]
 
     exact, rounded = (
         first_guesses(backend="onnxruntime"),

@@ -46,7 +46,7 @@ WRONG = {
 
 def install(monkeypatch, make_trials):
     def guess(self, draft, node, best, children):
-        trials = make_trials(self._rng, self._q(draft, node, best), children)
+        trials = make_trials(self.rng, self._q(draft, node, best), children)
         return [
             Guess(int(best.tokens[index]), rank, q[index], 0.5, Trial(best.tokens, q, index))
             for rank, (index, q) in enumerate(trials)

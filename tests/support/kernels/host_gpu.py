@@ -1,11 +1,12 @@
 """The GPU engine with the host as its device, so that all but CUDA itself runs without a GPU.
 
 The device is as late as CUDA may be. Launches, copies and torch's operations only join a queue,
-which runs at the next wait. A capture keeps them, with the arguments of that moment.
+which runs only as far as a wait needs. A capture keeps them, with the arguments of that moment.
 """
 
 import ctypes
 import weakref
+from collections import deque
 from contextlib import contextmanager
 from functools import partial
 from math import prod
@@ -16,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from specc.runtime.engines.cuda.buckets import Capacity
+from specc.runtime.engines.cuda.device import Event
 from specc.runtime.engines.cuda.engine import GraphEngine
 from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.memory import MemoryPlan
@@ -82,7 +84,8 @@ def _spoilt(tensor):
 
 class HostDevice:
     def __init__(self):
-        self.memory, self.queue, self.graphs = [], [], []
+        self.memory, self.queue, self.graphs = [], deque(), []
+        self._done = []  # They hold temporary tensors, which the rest of the queue may read.
         self._capturing = None
         self._stream = _Stream(lambda *command: self.enqueue(Launch(*command)))
         self.stream = ctypes.cast(self._stream, ctypes.c_void_p).value
@@ -133,12 +136,27 @@ class HostDevice:
         self.graphs.append(graph)
         return partial(self._replay, graph)
 
+    def event(self):
+        marks = []  # Only the last counts, and it leaves the list once the queue has passed it.
+
+        def record():
+            self._forbid_in_capture("record an event that the host waits for")
+            marks[:] = [mark := object()]
+            self.enqueue(lambda: mark in marks and marks.clear())
+
+        return Event(record, partial(self._run_while, marks))
+
     def wait(self):
+        self._run_while(self.queue)
+
+    def _run_while(self, remaining):
         self._forbid_in_capture("wait for the device")
-        queue, self.queue = self.queue, []
         with _disable_current_modes():
-            for command in queue:
-                command()
+            while remaining:
+                self._done.append(self.queue.popleft())
+                self._done[-1]()
+        if not self.queue:
+            self._done.clear()
 
     def _replay(self, graph):
         self._forbid_in_capture("launch a graph")
@@ -153,7 +171,7 @@ class LazyEngine(GraphEngine):
     """It captures each bucket only when a call needs it, which saves the tests much time."""
 
     def _warm_up(self):
-        self._device.wait()
+        self.device.wait()
 
 
 class HostGpuBackend:

@@ -5,13 +5,15 @@ language, and `auto` is told that passes cost about what those of Llama-7B and 6
 """
 
 import tempfile
-from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cache, partial
+from heapq import heappop, heappush
+from math import log2
 from pathlib import Path
 from statistics import median
 from time import perf_counter
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import click
 import numpy as np
@@ -19,12 +21,16 @@ import numpy as np
 from specc.runtime import Model
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
-from specc.runtime.engines.base import Batch, TreePlan
+from specc.runtime.engines.base import Batch
 from specc.runtime.engines.cuda.buckets import Capacity
+from specc.runtime.engines.cuda.device import Event
 from specc.runtime.engines.cuda.engine import GraphEngine
 from specc.runtime.engines.cuda.kernels import CANDIDATE
 from specc.runtime.engines.cuda.scores import DeviceScores
-from specc.runtime.engines.scores import Grown, Scores
+from specc.runtime.engines.cuda.step import records
+from specc.runtime.engines.cuda.step.records import StepPlan, TreePlan
+from specc.runtime.engines.cuda.step.stepper import StartedStep, Stepper
+from specc.runtime.engines.scores import Scores
 from specc.runtime.execution.costs import PassCosts
 from specc.runtime.execution.runner import Runner
 from specc.runtime.limits import GROWN_CHILDREN, LARGE_CALLS
@@ -53,47 +59,58 @@ def _nothing(*arguments: object) -> None:
 
 
 _NO_GPU: Any = SimpleNamespace(
-    **dict.fromkeys(("upload", "download", "wait", "top_k", "grow"), _nothing),
+    **dict.fromkeys(("upload", "download", "wait", "top_k", "grow", "patch"), _nothing),
+    **dict.fromkeys(("feed", "gather", "pick", "lay_out", "verify"), _nothing),
     stream=0,
     current=nullcontext,
     zeros=lambda size: 0,
     pinned=lambda size: np.zeros(size, np.uint8),
     capture=lambda work: _nothing,
+    event=lambda: Event(_nothing, _nothing),
+    step_bytes=lambda seats: 0,
 )
+_DRAFTER = records.DRAFTERS.index("draft-0")
+
+
+class _Node(NamedTuple):
+    bin: int  # The lower, the likelier.
+    path: tuple[int, ...]
 
 
 class _Language:
     """Each word has four likely successors. The drafter knows only their probabilities."""
 
     def __init__(self) -> None:
-        self.rng = rng = np.random.default_rng(0)
-        self.best = np.zeros((_WORDS, GROWN_CHILDREN), CANDIDATE)
-        self.best["token"] = [rng.choice(_WORDS, GROWN_CHILDREN, False) for _ in range(_WORDS)]
+        self.inventing_seconds = 0.0
+        self._rng = rng = np.random.default_rng(0)
+        self._next = [rng.choice(_WORDS, GROWN_CHILDREN, False).tolist() for _ in range(_WORDS)]
         first = 0.3 + 0.7 * rng.beta(1.2, 0.6, (_WORDS, 1))
-        self.best["probability"] = np.hstack([first, (1 - first) * [0.35, 0.15, 0.1]])
+        self._shares = np.hstack([first, (1 - first) * [0.35, 0.15, 0.1]])
+        self.tree = cache(self._tree)
 
-    def scored(self, tokens: np.ndarray) -> np.ndarray:
-        best: np.ndarray = self.best[tokens]
-        rank = (best["probability"].cumsum(axis=1) < self.rng.random((len(best), 1))).sum(axis=1)
-        choices = np.column_stack([best["token"], self.rng.integers(_WORDS, size=len(best))])
-        best["token"][:, 0] = choices[range(len(best)), rank]
-        return best
+    def after(self, token: int) -> tuple[int, bool]:
+        """Draws the next word, and says whether it is the likeliest."""
+        rank = int(self._shares[token].cumsum().searchsorted(self._rng.random()))
+        return [*self._next[token], int(self._rng.integers(_WORDS))][rank], rank == 0
 
-    def grown(self, root: int, plan: TreePlan) -> Grown:
-        tokens, chances, sources, parents = [root], [1.0], list[int](), range(1)
-        for children, nodes in plan:
-            offers = [
-                (chances[place] * probability, place * GROWN_CHILDREN + rank, token)
-                for place in parents
-                for rank, (token, _, probability) in enumerate(
-                    self.best[tokens[place], :children].tolist()
-                )
-            ]
-            parents = range(len(tokens), len(tokens) + nodes)
-            for chance, source, token in sorted(offers, reverse=True)[:nodes]:
-                tokens, chances, sources = [*tokens, token], [*chances, chance], [*sources, source]
-        best = self.best[tokens]
-        return Grown(sources, best["token"].tolist(), best["probability"].tolist())
+    def _tree(self, root: int, plan: TreePlan, most: int, is_chain: bool) -> list[_Node]:
+        """Lists the nodes that a drafter with these levels would offer, the likeliest first."""
+        nodes: list[_Node] = []
+        waiting: list[tuple[float, tuple[int, ...]]] = [(-1.0, (root,))]
+        room = [1, *(level.nodes for level in plan), 0]  # Only so many nodes have children.
+        while waiting and len(nodes) <= most:
+            chance, path = heappop(waiting)
+            own_bin = 0 if is_chain else int(-records.BINS_PER_HALVING * log2(-chance))
+            if own_bin >= records.CHANCE_BINS:
+                break
+            nodes.append(_Node(own_bin, path))
+            room[len(path) - 1] -= 1
+            for rank in (
+                range(1 if is_chain else GROWN_CHILDREN) if room[len(path) - 1] >= 0 else ()
+            ):
+                child = *path, self._next[path[-1]][rank]
+                heappush(waiting, (chance * self._shares[path[-1], rank], child))
+        return nodes[1:]
 
 
 class _IdleEngine(GraphEngine):
@@ -101,16 +118,60 @@ class _IdleEngine(GraphEngine):
         capacity = Capacity(_CACHE.pages(0), model.context_length, LARGE_CALLS, VOCAB_SIZE)
         super().__init__(_NO_GPU, _NO_GPU, model, capacity, lambda bindings: _nothing)
         self._language = language
-        self.inventing_seconds = 0.0
 
-    def run(self, batch: Batch) -> Scores:
-        super().run(batch)
-        start, tokens = perf_counter(), batch.input_ids[batch.logit_rows]
-        best = self._language.scored(tokens)
-        roots = () if batch.plan is None else tokens.tolist()
-        grown = [self._language.grown(root, batch.plan or ()) for root in roots]
-        self.inventing_seconds += perf_counter() - start
-        return DeviceScores(self._logits, best, best, grown=grown)
+    def summarise(self, batch: Batch) -> Scores:
+        super().summarise(batch)
+        start, tokens = perf_counter(), batch.input_ids[batch.logit_rows].tolist()
+        best = np.ones((len(tokens), GROWN_CHILDREN), CANDIDATE)
+        best["token"][:, 0] = [self._language.after(token)[0] for token in tokens]
+        self._language.inventing_seconds += perf_counter() - start
+        return DeviceScores(self.logits, best, best)
+
+
+class _IdleStepper(Stepper):
+    """It writes the report that the kernels would, without the free drafters."""
+
+    def __init__(self, target: GraphEngine, drafter: GraphEngine, language: _Language) -> None:
+        super().__init__(target, {0: drafter})
+        self._language, self._texts = language, dict[int, np.ndarray]()
+        write = self.memory.write_sequence
+
+        def write_and_keep(seat: int, sequence: np.ndarray) -> None:
+            write(seat, sequence)
+            self._texts[seat] = sequence
+
+        self.memory.write_sequence = write_and_keep  # type: ignore[method-assign]
+
+    def start(self, orders: np.ndarray, plan: StepPlan, *more: Any, **named: Any) -> StartedStep:
+        step, start = super().start(orders, plan, *more, **named), perf_counter()
+        received = step.frame.received[: records.report_bytes(len(orders))]
+        received[:] = 0
+        summary, outcomes = records.read_report(received)
+        trees = [self._offered(order, plan) for order in orders]
+        ranked = sorted((n.bin, place, n.path) for place, own in enumerate(trees) for n in own)
+        kept = {node[1:] for node in ranked[: plan.rows - len(orders)]}
+        np.add.at(summary["chances"], [node[0] for node in ranked], 1)
+        np.add.at(outcomes["rows"], [*range(len(orders)), *(place for place, _ in kept)], 1)
+        for place, (seat, outcome) in enumerate(zip(orders["seat"], outcomes, strict=True)):
+            text = self._texts[seat]
+            path, most = (int(text["root"]),), text["end"] - text["length"] - 1
+            while len(path) <= most and (len(path) == 1 or (place, path) in kept):
+                token, is_first = self._language.after(path[-1])
+                path += (token,)  # type: ignore[assignment]
+                summary["first_guesses"][0] += bool(trees[place])
+                summary["first_hits"][0] += is_first and bool(trees[place])
+            outcome["count"] = count = len(path) - 1
+            outcome["written"][:count, 1], outcome["winners"][:] = path[1:], _DRAFTER
+            outcome["drafted"][0] = text["length"] if trees[place] else 0
+            text["root"], text["length"] = path[-1], text["length"] + count
+        self._language.inventing_seconds += perf_counter() - start
+        return step
+
+    def _offered(self, order: np.void, plan: StepPlan) -> list[_Node]:
+        if (call := order["calls"][0]) < 0:
+            return []
+        root, nodes = int(self._texts[order["seat"]]["root"]), int(order["max_nodes"])
+        return self._language.tree(root, plan.calls[call].plan, nodes, bool(order["is_fixed"]))
 
 
 class _KnownCosts(PassCosts):
@@ -121,18 +182,20 @@ class _KnownCosts(PassCosts):
         pass
 
 
-def _step(model: Model, runners: Sequence[Runner], clients: int, **options: Any) -> list[float]:
+def _step(
+    model: Model, target: Runner, language: _Language, clients: int, **options: Any
+) -> list[float]:
     """Returns the host's milliseconds for a step, and one request's nodes and tokens in it."""
 
     def clock() -> float:
-        return perf_counter() - sum(cast(_IdleEngine, r.engine).inventing_seconds for r in runners)
+        return perf_counter() - language.inventing_seconds
 
     prompts = np.random.default_rng().integers(_WORDS, size=(clients, 100)).tolist()
-    start, passes = clock(), runners[0].passes
+    start, passes = clock(), target.passes
     stats = [s.result().stats for s in [model.stream(prompt, **options) for prompt in prompts]]
     steps = sum(own.target_steps for own in stats)
     return [
-        1e3 * (clock() - start) / (runners[0].passes - passes),
+        1e3 * (clock() - start) / (target.passes - passes),
         sum(own.drafted_nodes for own in stats) / steps,
         sum(own.new_tokens for own in stats) / steps,
     ]
@@ -146,16 +209,16 @@ def main(clients: int, max_tokens: int, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_random_bundle(Path(folder), "torch", "fp16", LLAMA_68M)
         bundle, language = Bundle(folder), _Language()
-        runners = [
-            Runner(entry, _IdleEngine(entry, language), _CACHE, LARGE_CALLS)
-            for entry in bundle.manifest.models
-        ]
+        engines = [_IdleEngine(entry, language) for entry in bundle.manifest.models]
+        runners = [Runner(engine.model, engine, _CACHE, LARGE_CALLS) for engine in engines]
         for runner, seconds in zip(runners, _SECONDS, strict=True):
             runner.costs = _KnownCosts(*seconds)
-        model = Model(Service(bundle, Scheduler(*runners)))
+        scheduler = Scheduler(*runners)
+        assert scheduler.residents
+        scheduler.residents.seating.stepper = _IdleStepper(engines[0], engines[1], language)
+        measure = partial(_step, Model(Service(bundle, scheduler)), runners[0], language, clients)
     turns = [
-        [_step(model, runners, clients, max_tokens=max_tokens, **mode) for mode in _MODES.values()]
-        for _ in range(rounds)
+        [measure(max_tokens=max_tokens, **mode) for mode in _MODES.values()] for _ in range(rounds)
     ]
     rows = [["in a step", "the host's ms", "nodes", "tokens"]]
     for name, results in zip(_MODES, zip(*turns, strict=True), strict=True):

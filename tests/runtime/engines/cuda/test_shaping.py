@@ -71,7 +71,7 @@ def test_every_request_gets_the_host_s_tokens_and_reads_no_row_of_logits(setup, 
         patch.setitem(verifiers._VERIFIERS, "naive", verifiers.Coupled)
         expected = answers(setup, "off")
     assert len({tuple(result.token_ids) for result in expected}) == len(REQUESTS)
-    monkeypatch.setattr(setup.target.engine._kernels, "widen", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(setup.target.engine.kernels, "widen", Mock(side_effect=AssertionError))
     monkeypatch.setattr(shaping, "SHAPED_ROWS_AT_ONCE", 5)
     for tree in ("2,1", "auto"):
         results = answers(setup, tree)
@@ -82,7 +82,7 @@ def test_every_request_gets_the_host_s_tokens_and_reads_no_row_of_logits(setup, 
 
 
 def test_masks_are_computed_while_the_pass_is_queued(setup, monkeypatch):
-    if not hasattr(device := setup.target.engine._device, "queue"):
+    if not hasattr(device := setup.target.engine.device, "queue"):
         pytest.skip("optional: only the stand-in shows its queue")
     guide, queued = Guide(tiny.VOCAB_SIZE, [tiny.END_TOKEN], 9, None), []
     monkeypatch.setattr(guide, "for_target", lambda path: queued.append(len(device.queue)))
@@ -115,7 +115,7 @@ def test_mss_keeps_the_target_s_distribution_exactly(setup, monkeypatch):
             own for own, _ in zip(steps_of(scheduler, [request]), range(2), strict=False)
         ]
         scheduler.remove(request)
-        seen.text, seen.support = step.draft.tokens, step.draft.trials[0][0].support
+        seen.text, seen.support = step.tree().draft.tokens, step.tree().draft.trials[0][0].support
         return step.tokens[0]
 
     monkeypatch.setattr(verifiers, "_SAMPLED_CANDIDATES", 2)

@@ -45,8 +45,8 @@ def test_a_missing_wait_is_caught(bundles, backend, monkeypatch):
     runner, run = target(bundles("fp16", backend="torch"), backend), GraphEngine.run
 
     def hasty(engine, batch):
-        with engine._device.current():
-            engine._pass(engine._capacity.bucket_for(batch))
+        with engine.device.current():
+            engine.pass_of(engine.capacity.bucket_for(batch))
         with monkeypatch.context() as patch:
             patch.setattr(backend.device, "wait", lambda: None)
             return run(engine, batch)

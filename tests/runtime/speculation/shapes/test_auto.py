@@ -10,7 +10,7 @@ from specc.runtime.options import CacheOptions, Options
 from specc.runtime.scheduling.answer import Answer
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.lookup import LookupDrafter
-from specc.runtime.speculation.shapes import auto, on_host
+from specc.runtime.speculation.shapes import auto, growth
 from specc.runtime.text.prompts import Encoded
 from specc.runtime.text.vocabulary import Vocabulary
 from support import tiny
@@ -80,7 +80,7 @@ def under_load(clients, tree, per_row):
     prompts = [TEXT[: 1 + 3 * client].tolist() for client in range(clients)]
     options = Options(max_tokens=1500 // clients, tree=tree)
     steps = list(steps_of(scheduler, [scheduler.request(prompt, options) for prompt in prompts]))
-    return np.mean([len(step.scored) - 1 for _, step in steps]), sum(spent)
+    return np.mean([step.rows - 1 for _, step in steps]), sum(spent)
 
 
 @pytest.mark.parametrize("per_row", [0.02, 0.17])
@@ -166,7 +166,7 @@ def test_where_look_up_guesses_for_a_draft_model_one_call_grows_several_levels(m
         return run(scheduler)[1], scheduler.drafters[0].passes
 
     speedup, calls = speedup_and_calls()
-    monkeypatch.setattr(on_host, "_LEAST_STAGED_CHANCE", 1)
+    monkeypatch.setattr(growth, "_LEAST_STAGED_CHANCE", 1)
     plain_speedup, plain_calls = speedup_and_calls()
     assert calls < 0.8 * plain_calls
     assert speedup > 1.1 * plain_speedup

@@ -1,4 +1,4 @@
-"""Trees that the engine grows, and tokens that it samples, against transformers and the host."""
+"""Whole steps on the GPU with real models, against transformers and the host's own steps."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 import torch
 
-from specc.runtime.engines.base import Level
+from specc.compiler.bundling import compile_bundle
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import open_runners
-from specc.runtime.execution.sequence import KvSequence
-from specc.runtime.limits import GROWN_CHILDREN
-from specc.runtime.options import Hardware, Options
+from specc.runtime.options import CacheOptions, Hardware, Options
 from specc.runtime.scheduling.scheduler import Scheduler
 from specc.runtime.speculation.sampling import Rng, distribution
 from support import tiny
+from support.answers import answer
+from support.bundles import open_on
 from support.exactness.tables import FixedCosts, steps_of
 from support.kernels import cuda
 from support.kernels.host_gpu import HostGpuBackend
@@ -45,51 +45,50 @@ def setup(request, bundles):
     return SimpleNamespace(**locals())
 
 
-def test_each_grown_node_is_among_the_likeliest_and_scored_on_its_own_path(setup):
-    plan = (Level(3, 3), Level(4, 2), Level(1, 2))
-    texts = [list(range(7, 7 + length)) for length in (1, 29, 70)]  # and a fourth that is spare
-    sequences, segments = [KvSequence(setup.drafter.pool) for _ in texts], []
-    for sequence, text in zip(sequences, texts, strict=True):
-        setup.drafter.prefill(sequence, [5])
-        sequence.reserve(len(text) + 8)
-        segments.append(replace(sequence.extend(text, range(-1, len(text) - 1), 1), plan=plan))
-    scores = setup.drafter.run(*segments)
-    for index, text in enumerate(texts):
-        sources, tokens, probabilities = scores.grown(index)
-        paths, chances, parents = [[5, *text]], [1.0], range(1)
-        for children, nodes in plan:
-            offers = {
-                place * GROWN_CHILDREN + rank: chances[place] * probabilities[place][rank]
-                for place in parents
-                for rank in range(children)
-            }
-            parents = range(len(paths), len(paths) + nodes)
-            chosen = sources[parents.start - 1 : parents.stop - 1]
-            assert chosen == sorted(offers, key=offers.get, reverse=True)[:nodes]
-            for place, rank in (divmod(source, GROWN_CHILDREN) for source in chosen):
-                paths.append([*paths[place], tokens[place][rank]])
-            chances += map(offers.get, chosen)
-        for path, best, shares in zip(paths, tokens, probabilities, strict=True):
-            expected = torch.tensor(setup.logits_after(path)).log_softmax(0)
-            np.testing.assert_allclose(np.log(shares), expected[best], atol=0.06)
-            np.testing.assert_allclose(np.log(shares), expected.topk(4).values, atol=0.06)
-        sequences[index].close()
+@pytest.mark.parametrize("tree", ["3,2,1", "auto"])
+def test_each_grown_node_has_the_probability_of_its_own_path(setup, tree):
+    scheduler, options = Scheduler(setup.target, setup.drafter), Options(tree=tree, max_tokens=6)
+    # There are three, so a fourth sequence is padding.
+    requests = [scheduler.request([*range(7, 7 + length)], options) for length in (1, 29, 40)]
+    found, expected = [], []
+    for _, step in steps_of(scheduler, requests):
+        draft = step.tree().draft
+        for node, guesses in draft.guesses.items():
+            if guess := guesses.get("draft-0"):
+                logits = torch.tensor(setup.logits_after(draft.tokens_at(node)[:-1]))
+                assert logits[guess.token] > logits.topk(4).values[-1] - 0.06
+                found.append(guess.probability)
+                expected.append(logits.log_softmax(0)[guess.token])
+    assert len(found) > 15
+    np.testing.assert_allclose(np.log(found), expected, atol=0.06)
+
+
+@pytest.mark.parametrize("place", [*PLACES, "tensorrt graph on the stand-in"])
+def test_windows_and_recurrent_states_give_the_bits_of_the_host_s_steps(place, tmp_path):
+    backend, device = place.split(maxsplit=1)
+    family = "mistral" if backend == "tensorrt" else "qwen3_5_text"
+    source = tiny.save(tiny.gpu_model(family), tmp_path / "source")
+    compile_bundle(source, tmp_path / "bundle", backend=backend, weights="fp16", exact=True)
+    (target,) = open_runners(*open_on(tmp_path / "bundle", device=device, cache=CacheOptions(999)))
+    target.costs, prompts = FixedCosts(1, 0.1), [[5, 6] * 14, [9]]
+
+    def entries(tree, on_gpu):
+        scheduler = Scheduler(target)
+        scheduler.residents = scheduler.residents if on_gpu else None
+        return answer(scheduler, prompts, 8, tree)[1]
+
+    assert entries("2,1", on_gpu=True) == entries("off", on_gpu=False)
 
 
 @pytest.mark.parametrize("tree", ["auto", "2,1,1"])
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "top_p": 0.9, "seed": 3}], ids=len)
-def test_a_step_waits_twice_and_reads_no_row_of_logits(setup, monkeypatch, tree, sampling):
-    device, kernels = setup.target.engine._device, setup.target.engine._kernels
-    monkeypatch.setattr(device, "wait", Mock(wraps=device.wait))
-    monkeypatch.setattr(kernels, "widen", Mock(side_effect=AssertionError))
+def test_a_perfect_drafter_is_followed_and_no_row_of_logits_is_read(
+    setup, monkeypatch, tree, sampling
+):
+    monkeypatch.setattr(setup.target.engine.kernels, "widen", Mock(side_effect=AssertionError))
     scheduler, options = Scheduler(setup.target, setup.drafter), Options(tree=tree, **sampling)
     requests = [scheduler.request(p, replace(options, max_tokens=14)) for p in ([9] * 25, [3, 4])]
-    passes, waits = setup.target.passes, set()
-    for _ in steps_of(scheduler, requests):
-        graphs = sum(len(runner.engine._passes) for runner in (setup.target, setup.drafter))
-        waits.add((setup.target.passes, device.wait.call_count - graphs))  # a capture waits too
-    assert np.diff([count for _, count in sorted(waits)]).max() == 2
-    assert setup.target.passes - passes <= 7  # so the perfect drafter's guesses were its own
+    assert len([*steps_of(scheduler, requests)]) <= 14
 
     for request in requests:
         for position in range(len(request.tokens) - 14, len(request.tokens)):

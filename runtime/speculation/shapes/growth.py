@@ -5,10 +5,10 @@ from itertools import chain, islice
 
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.costs import CostShare
-from specc.runtime.limits import MAX_TREE_NODES
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter, FreeDrafter
-from specc.runtime.speculation.shapes.budget import USUAL_NODES, Growth
+from specc.runtime.speculation.shapes.acceptance import Acceptance
+from specc.runtime.speculation.shapes.budget import GOOD_CHANCE, USUAL_NODES, Budget
 from specc.runtime.speculation.tree import ROOT
 
 _CHILDREN = 4  # The number is fixed, because it must be settled before any child is drawn.
@@ -22,15 +22,22 @@ _ROOM_PER_STAGED = 4  # Staged nodes fill the draft model's cache, so few of the
 _LEAST_STAGED_CHANCE = 0.15  # A less likely node costs more than it saves, even in an idle pass.
 
 
-class HostGrowth(Growth):
-    most_nodes = MAX_TREE_NODES
+class Growth:
+    """Grows one step's tree within its budget. All that outlasts the step belongs to `auto`."""
 
     _chances: dict[int, float]  # The chance that each node's whole path is accepted.
     # The nodes that are worth a row. They form a tree, since no child is as likely as its parent.
     _worthwhile: Sequence[int] = ()
     _room: int  # An expanded node may have trials, and must then be kept, so each one uses up room.
 
+    def __init__(
+        self, budget: Budget, acceptance: Acceptance, probe_seconds: dict[str, float]
+    ) -> None:
+        self.budget, self.acceptance = budget, acceptance
+        self._probe_seconds = probe_seconds  # The time saved up for trying each model again.
+
     def grow(self, draft: Draft, drafters: Sequence[Drafter], levels: int) -> Task[Collection[int]]:
+        """Returns the nodes to score, and adds the draft models' time to `draft.seconds`."""
         self._chances, max_nodes = {ROOT: 1.0}, self.budget.max_nodes
         frontier, self._room = [ROOT], max_nodes
         width = max(max_nodes, USUAL_NODES) // _NODES_PER_EXPANDED
@@ -50,6 +57,7 @@ class HostGrowth(Growth):
         return keep.union(others[: max_nodes + 1 - len(keep)])
 
     def repays(self, model: Drafter, first_choice: float, costs: CostShare) -> bool:
+        """Whether a model whose first guess is right this often is worth a call in every step."""
         hoped = [first_choice**level for level in range(1, model.levels + 1)]
         return self._profit(hoped) - self._profit([]) > self.budget.price * costs.seconds(2)
 
@@ -101,6 +109,14 @@ class HostGrowth(Growth):
         if frontier[0] == ROOT:
             count = self._asks(model, count > 0, costs.whole.seconds(pending + _PROBE_ROWS))
         return unscored[:count]
+
+    def _asks(self, model: Drafter, pays: bool, probe_seconds: float) -> bool:
+        """A model that does not pay is still probed at times, if a good one in its place would."""
+        is_due = self._probe_seconds[model.name] >= probe_seconds
+        if pays or (is_due and self.repays(model, GOOD_CHANCE, self.budget.share_of(model))):
+            self._probe_seconds[model.name] = 0.0
+            return True
+        return False
 
     def _staged(
         self,
