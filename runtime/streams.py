@@ -14,7 +14,7 @@ from specc.runtime.errors import SpeccError, as_failure
 from specc.runtime.limits import MAX_SEQUENCES
 from specc.runtime.results import Delta, Result
 from specc.runtime.scheduling.jobs import Job, Ticket
-from specc.runtime.scheduling.messages import Message, Queued
+from specc.runtime.scheduling.messages import Message, StreamUpdate
 from specc.runtime.scheduling.service import Service
 
 Post = Callable[[Message | None], None]  # None only wakes the reader.
@@ -46,16 +46,19 @@ class _Stream:
         self._cancel()
         self._post(None)
 
-    def _take(self, message: Message | None) -> Delta:
-        if message is None or isinstance(message, Queued) or not self._is_open:
-            return Delta()
+    def _take(self, message: Message | None) -> StreamUpdate | None:
+        """Returns the message if it adds anything to the answer."""
+        if not self._is_open:
+            return None
+        if isinstance(message, StreamUpdate):
+            if message.result is not None:
+                self._outcome, self._is_open = message.result, False
+            return None if message.is_empty else message
         if isinstance(message, SpeccError):
             self._outcome = message
             self.close()
             raise as_failure(message)
-        if message.result is not None:
-            self._outcome, self._is_open = message.result, False
-        return Delta(text=message.text, reasoning=message.reasoning, tool_calls=message.tool_calls)
+        return None
 
     def _whole(self) -> Result:
         if isinstance(self._outcome, SpeccError):
@@ -75,21 +78,26 @@ class Stream(_Stream, Iterator[str]):
         service.submit([job], self._ticket)
 
     def __next__(self) -> str:
-        return next(delta.text for delta in self.deltas() if delta.text)
+        while update := self._next_update():
+            if update.text:
+                return update.text
+        raise StopIteration
 
     def deltas(self) -> Iterator[Delta]:
         """Yields the thinking and the tool calls as well as the text."""
-        while True:
-            with self._reading:
-                if not self._is_open:
-                    return
-                delta = self._take(self._messages.get())
-            if not delta.is_empty:
-                yield delta
+        while update := self._next_update():
+            yield _delta(update)
+
+    def _next_update(self) -> StreamUpdate | None:
+        with self._reading:
+            while self._is_open:
+                if update := self._take(self._messages.get()):
+                    return update
+        return None
 
     def result(self) -> Result:
         """Finishes the answer, if it is not finished yet, and returns all of it."""
-        for _ in self:
+        while self._next_update():
             pass
         return self._whole()
 
@@ -109,26 +117,30 @@ class AsyncStream(_Stream, AsyncIterator[str]):
             service.submit([job], self._ticket)
 
     async def __anext__(self) -> str:
-        while delta := await self._next_delta():
-            if delta.text:
-                return delta.text
+        while update := await self._next_update():
+            if update.text:
+                return update.text
         raise StopAsyncIteration
 
     async def deltas(self) -> AsyncIterator[Delta]:
-        while delta := await self._next_delta():
-            yield delta
+        while update := await self._next_update():
+            yield _delta(update)
 
-    async def _next_delta(self) -> Delta | None:
+    async def _next_update(self) -> StreamUpdate | None:
         async with self._reading:
             while self._is_open:
-                if not (delta := self._take(await self._messages.get())).is_empty:
-                    return delta
+                if update := self._take(await self._messages.get()):
+                    return update
         return None
 
     async def result(self) -> Result:
         async for _ in self:
             pass
         return self._whole()
+
+
+def _delta(update: StreamUpdate) -> Delta:
+    return Delta(text=update.text, reasoning=update.reasoning, tool_calls=[*update.tool_calls])
 
 
 def _submit_later(service: Service, prepare: Callable[[], Job], ticket: Ticket) -> None:

@@ -4,10 +4,11 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Container, Sequence
+from operator import add
 from time import perf_counter
 
 from specc.runtime.options import Options
-from specc.runtime.results import Delta, DrafterStats, FinishReason, Result, Stats, TokenLogprobs
+from specc.runtime.results import DrafterStats, FinishReason, Result, Stats, TokenLogprobs
 from specc.runtime.scheduling.messages import StreamUpdate
 from specc.runtime.speculation.decode import Request
 from specc.runtime.speculation.step import Step
@@ -46,23 +47,25 @@ class Answer:
         self._winners: list[str | None] = []
         self._logprobs: list[TokenLogprobs] = []
         self._steps = self._drafted_nodes = 0
-        # Each step's counts for the drafters, which are added up only at the end.
-        self._proposed: list[Sequence[int]] = []
-        self._skipped: list[Sequence[int]] = []
+        # Each drafter's scored nodes and skipped steps, at its place in the request.
+        self._proposed: Sequence[int] = ()
+        self._skipped: Sequence[int] = ()
         self._queued_at = perf_counter()
         self._started_at = self._first_token_at = math.inf
 
     def start(self, time: float) -> None:
         """Records when a pass with this request began. The first such pass ends its queue time."""
-        self._started_at = min(self._started_at, time)
+        if time < self._started_at:
+            self._started_at = time
 
     def add(self, step: Step, request: Request) -> StreamUpdate:
-        now = perf_counter()
-        self._first_token_at = min(self._first_token_at, now)
+        if not self._steps:
+            self._first_token_at = perf_counter()
         self._count(step)
-        transcript, end_logprobs = self._transcript, []
+        transcript, end_tokens = self._transcript, self._end_tokens
+        end_logprobs: Sequence[TokenLogprobs] = ()
         for token in step.tokens if self._options.max_tokens else ():
-            if token in self._end_tokens:
+            if token in end_tokens:
                 transcript.stopped = True
                 end_logprobs = self._logprobs[len(transcript.tokens) :][:1]
             else:
@@ -70,24 +73,25 @@ class Answer:
             if transcript.stopped:
                 break
         ended = transcript.stopped or request.finished
-        text, new = transcript.settle(final=ended)
-        delta = Delta(text=text)
-        if self._parser:
-            delta = self._parser.push(text, final=ended, was_cut=not transcript.stopped)
+        text, new = transcript.settle(ended)
+        parsed = self._parser and self._parser.push(text, ended, was_cut=not transcript.stopped)
         return StreamUpdate(
-            **vars(delta),
+            text=parsed.text if parsed else text,
+            reasoning=parsed.reasoning if parsed else "",
+            tool_calls=parsed.tool_calls if parsed else (),
             index=self._index,
             token_ids=transcript.tokens[new],
             offsets=transcript.offsets[new],
             winners=self._winners[new],
             steps=self._steps,
-            logprobs=self._logprobs[new],
-            prompt_logprobs=request.prompt_logprobs if self._steps == 1 else [],
+            logprobs=self._logprobs[new] or (),
+            prompt_logprobs=request.prompt_logprobs if self._steps == 1 else (),
             end_logprobs=end_logprobs,
-            result=self._result(request, now) if ended else None,
+            result=self._result(request) if ended else None,
         )
 
-    def _result(self, request: Request, now: float) -> Result:
+    def _result(self, request: Request) -> Result:
+        now = perf_counter() if self._steps > 1 else self._first_token_at
         count, parser, options = len(self._transcript.tokens), self._parser, self._options
         thinking_length = parser.thinking_length if parser else 0
         won = Counter(self._winners[:count])
@@ -100,9 +104,9 @@ class Answer:
             drafted_nodes=self._drafted_nodes,
             drafters={
                 name: DrafterStats(
-                    proposed=sum(own[place] for own in self._proposed),
+                    proposed=self._proposed[place],
                     won=won[name],
-                    skipped_steps=sum(own[place] for own in self._skipped[1:]),
+                    skipped_steps=self._skipped[place],
                 )
                 for name, place in request.drafter_places.items()
             },
@@ -132,5 +136,8 @@ class Answer:
         self._winners += step.winners
         self._logprobs += step.logprobs
         self._drafted_nodes += step.rows - 1
-        self._proposed.append(step.proposed)
-        self._skipped.append(step.skipped)
+        if self._steps == 1:  # No drafter is asked in a prefill.
+            self._proposed = self._skipped = [0] * len(step.proposed)
+        else:
+            self._proposed = [*map(add, self._proposed, step.proposed)]
+            self._skipped = [*map(add, self._skipped, step.skipped)]

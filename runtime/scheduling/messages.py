@@ -7,7 +7,7 @@ from itertools import count
 from specc.runtime.errors import SpeccError
 from specc.runtime.execution.extras import PromptExtras
 from specc.runtime.options import Options
-from specc.runtime.results import Delta, Result, TokenLogprobs
+from specc.runtime.results import Result, TokenLogprobs, ToolCall
 from specc.runtime.text.prompts import Encoded
 
 
@@ -37,20 +37,27 @@ class Queued:
     """The request's grammar, if it has one, is compiled, and the queue has taken the request."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class StreamUpdate(Delta):
+@dataclass(slots=True, kw_only=True)  # A frozen one takes four times as long to make.
+class StreamUpdate:
     """What one step adds to an answer. Text that may begin a stop string is held back."""
 
+    text: str
+    reasoning: str
+    tool_calls: Sequence[ToolCall]
     index: int  # Which answer it belongs to: the prompt's number times `n`, plus the choice's.
     token_ids: list[int]
     offsets: list[int]  # Where each token begins in the answer's text.
     winners: list[str | None]  # The drafter of each token, or None for the target's own.
     steps: int  # How many steps the answer has taken so far.
     # The three lists of log-probabilities are empty unless the request asked for them.
-    logprobs: list[TokenLogprobs]
-    prompt_logprobs: list[TokenLogprobs]  # Only the first update has them.
-    end_logprobs: list[TokenLogprobs]  # The end token's, which is no part of the answer.
+    logprobs: Sequence[TokenLogprobs]
+    prompt_logprobs: Sequence[TokenLogprobs]  # Only the first update has them.
+    end_logprobs: Sequence[TokenLogprobs]  # The end token's, which is no part of the answer.
     result: Result | None  # Only the last update has it.
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.text or self.reasoning or self.tool_calls)
 
 
 # A request gets `Queued`, and then updates until every answer has its result. An error may come at

@@ -25,6 +25,8 @@ class Detokenizer:
 
     def push(self, token: int) -> tuple[str, str]:
         """Returns the U+FFFDs for a character that the token leaves broken, and its own text."""
+        if self.started and not self._unfinished and (text := self._vocabulary.plain_text(token)):
+            return "", text
         if not (self._vocabulary.is_text(token) or token in self._shown):
             return "", ""
         new = self._vocabulary.bytes_of(token, first=not self.started)

@@ -21,16 +21,16 @@ class Stops:
         marked = list(stops)
         for token, mark in self.marks.items():
             marked = [stop.replace(controls[token], mark) for stop in marked]
-        self._stops = sorted({*stops, *marked})
+        self.spellings = sorted({*stops, *marked})
 
     def find(self, text: str) -> int | None:
-        return min((at for stop in self._stops if (at := text.find(stop)) >= 0), default=None)
+        return min((at for stop in self.spellings if (at := text.find(stop)) >= 0), default=None)
 
     def safe_length(self, text: str) -> int:
         """Returns the length of the text's prefix that can never become part of a stop string."""
-        for start in range(len(text) if self._stops else 0):
-            nearest = bisect_left(self._stops, text[start:])
-            if nearest < len(self._stops) and self._stops[nearest].startswith(text[start:]):
+        for start in range(len(text)):
+            nearest = bisect_left(self.spellings, text[start:])
+            if nearest < len(self.spellings) and self.spellings[nearest].startswith(text[start:]):
                 return start
         return len(text)
 

@@ -1,15 +1,9 @@
 """Collects an answer's tokens and text, and holds back whatever may begin a stop string."""
 
 from collections import deque
-from typing import NamedTuple
 
 from specc.runtime.text.detokenizer import Detokenizer
 from specc.runtime.text.stops import Stops
-
-
-class Settled(NamedTuple):
-    text: str
-    tokens: slice
 
 
 class Transcript:
@@ -32,30 +26,32 @@ class Transcript:
 
     def push(self, token: int) -> None:
         abandoned, text = self._detokenizer.push(token)
-        self._append(abandoned)
+        if abandoned:
+            self._append(abandoned)
         if not self.stopped:
             self.tokens.append(token)
             self.offsets.append(self._length)
             self._append(self._stops.marks.get(token, text))
 
-    def settle(self, final: bool) -> Settled:
-        """Returns what has become certain since the last call, with no part of a stop string."""
-        length = len(self._held) if final else self._stops.safe_length(self._held)
+    def settle(self, final: bool) -> tuple[str, slice]:
+        """Returns the text and the tokens that have become certain, with no part of a stop string."""
+        may_stop = self._stops.spellings and not final
+        length = self._stops.safe_length(self._held) if may_stop else len(self._held)
         self._parts.append(self._stops.unmarked(self._held[:length]))
         self._held, self._searched = self._held[length:], self._searched + length
         first = self._settled[1]
         while self._borders and self._borders[0][0] <= self._searched:
             self._settled = self._borders.popleft()
         end = len(self.tokens) if final else self._settled[1]
-        return Settled(self._parts[-1], slice(first, end))
+        return self._parts[-1], slice(first, end)
 
     def _append(self, text: str) -> None:
         if not text:
             return
         self._held += text
-        self._length += len(self._stops.unmarked(text))
+        self._length += len(self._stops.unmarked(text) if self._stops.marks else text)
         self._borders.append((self._searched + len(self._held), len(self.tokens)))
-        if (cut := self._stops.find(self._held)) is not None:
+        if self._stops.spellings and (cut := self._stops.find(self._held)) is not None:
             self.stopped, self._held = True, self._held[:cut]
             borders = (self._settled, *self._borders)
             fewest = next(tokens for end, tokens in borders if end >= self._searched + cut)

@@ -32,6 +32,7 @@ class Vocabulary:
         anchor = [token for token in anchor if self.is_text(token)]
         anchor = anchor or [*filter(self.is_text, range(tokenizer.get_vocab_size()))][:1]
         self._bytes = cache(lambda token, first: _bytes(tokenizer, [] if first else anchor, token))
+        self.plain_text = cache(self._plain_text)
 
     def is_text(self, token: int) -> bool:
         """Whether it is neither a control token, nor padding that the tokenizer lacks."""
@@ -45,6 +46,11 @@ class Vocabulary:
 
     def text_of(self, token: int) -> str:
         return self.bytes_of(token).decode(errors="replace")
+
+    def _plain_text(self, token: int) -> str:
+        """Returns what a token adds to a text if that is whole characters, and else nothing."""
+        text = self.text_of(token) if self.is_text(token) else ""
+        return "" if REPLACEMENT in text else text
 
 
 def _bytes(tokenizer: Tokenizer, before: list[int], token: int) -> bytes:
