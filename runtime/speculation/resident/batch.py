@@ -140,7 +140,7 @@ class ResidentStep:
         seating.write_indices()
         looked_up = self._stepper.target.logits.looked_up
         self._started = self._stepper.start(
-            seating.orders.take(line_up.seats),
+            seating.order_bytes[line_up.seats],
             self._plan,
             Batch.pack(segments) if segments else None,
             {place: looked_up(count) for place, count in line_up.logprobs.items()},

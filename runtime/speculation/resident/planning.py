@@ -19,7 +19,7 @@ from specc.runtime.engines.cuda.step.records import (
 from specc.runtime.speculation.resident.budget import Demand, RowBudget
 from specc.runtime.speculation.resident.request import ResidentRequest
 
-_STEPS_PER_BUDGET = 4
+_STEPS_PER_BUDGET = 6
 _FEEDING_MARGIN = 1.25  # A draft model gets rows for this many times the last step's tokens.
 _FREE_LEVEL_ROWS = 256  # A level has rows for every sequence, even if few of them use that call.
 

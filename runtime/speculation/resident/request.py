@@ -47,12 +47,13 @@ class ResidentRequest(Request):
         self.last_entry = 0  # The last tree ended here, and its accepted rows have yet to move.
         self._seating = seating
         self._history = NO_HISTORY
+        self._is_constrained = options.is_constrained
+        self._reads_logits = (options.logprobs, options.prompt_logprobs) != (None, None)
 
     @property
     def needs_host(self) -> bool:  # type: ignore[override]
         """A grammar's forced text follows the last token. Prefill's logits last only one pass."""
-        reads_logits = self._logprobs is not None or self._prompt_alternatives is not None
-        return self.options.is_constrained or (reads_logits and self.seat is None)
+        return self._is_constrained or (self._reads_logits and self.seat is None)
 
     def wanted_nodes(self, load: BatchLoad) -> int:
         if isinstance(self._shape, Expansion):

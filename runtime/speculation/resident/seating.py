@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from specc.runtime.engines.cuda.step.records import ORDER
+from specc.runtime.engines.cuda.step.records import ORDER, ORDER_BYTES
 from specc.runtime.engines.cuda.step.stepper import Stepper
 from specc.runtime.limits import MAX_TENANTS
 from specc.runtime.speculation.drafters.suffix import SuffixIndex
@@ -18,6 +18,7 @@ class Seating:
     def __init__(self, stepper: Stepper) -> None:
         self.stepper = stepper
         self.orders = np.zeros(stepper.seats, ORDER)
+        self.order_bytes = self.orders.view(ORDER_BYTES)
         self.steps_in_flight = 0
         self._free: list[int] = [*range(stepper.seats)]
         # Each history's suffix index, the tokens that the GPU has of it, and its seated requests.

@@ -144,6 +144,7 @@ class _IdleStepper(Stepper):
 
     def start(self, orders: np.ndarray, plan: StepPlan, *more: Any, **named: Any) -> StartedStep:
         step, start = super().start(orders, plan, *more, **named), perf_counter()
+        orders = step.orders
         received = step.frame.received[: records.report_bytes(len(orders))]
         received[:] = 0
         summary, outcomes = records.read_report(received)

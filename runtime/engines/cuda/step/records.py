@@ -43,6 +43,7 @@ ORDER = np.dtype(
     + _words("i4", "shaped")
     + _words("u8", "closed")
 )
+ORDER_BYTES = np.dtype((np.void, ORDER.itemsize))  # NumPy copies records a field at a time.
 ORDERS = np.dtype(
     _words("i4", "count")
     + _words("i4", "firsts", 5)
@@ -76,7 +77,9 @@ def report_bytes(places: int) -> int:
 
 def read_report(report: np.ndarray) -> tuple[np.void, np.ndarray]:
     """Returns views of a report's summary, and of its outcomes."""
-    return report[: SUMMARY.itemsize].view(SUMMARY)[0], report[SUMMARY.itemsize :].view(OUTCOME)
+    return np.frombuffer(report, SUMMARY, 1)[0], np.frombuffer(
+        report, OUTCOME, -1, SUMMARY.itemsize
+    )
 
 
 def _fields(pointers: str, numbers: str = "") -> list[tuple[str, Any]]:

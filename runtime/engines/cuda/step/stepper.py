@@ -18,6 +18,7 @@ from specc.runtime.engines.cuda.step.drafting import Grower, pass_inputs
 from specc.runtime.engines.cuda.step.records import (
     MAX_PATH,
     ORDER,
+    ORDER_BYTES,
     ORDERS,
     OUTCOME,
     Choices,
@@ -56,6 +57,7 @@ class _Frame:
         self.sent = device.pinned(ORDERS.itemsize)
         self.header = self.sent[:_HEADER_BYTES].view(np.int32)
         self.orders = self.sent[_HEADER_BYTES:].view(ORDER)
+        self.order_bytes = self.orders.view(ORDER_BYTES)
         self.received = device.pinned(report_bytes(seats))
         self.looked_up = pinned_array(device, CANDIDATE, seats, MAX_PATH * (MAX_LOGPROBS + 1))
         self.event = device.event()
@@ -106,7 +108,7 @@ class Stepper:
         logprobs: Mapping[int, int] = {},
         pauses: bool = False,
     ) -> "StartedStep":
-        """Enqueues a step for these orders. The host's own `batch` shares the target's pass.
+        """Enqueues a step for these ORDER_BYTES. The host's own `batch` shares the target's pass.
 
         `logprobs` gives the places that want them, with their numbers of best tokens. A step that
         `pauses` stops before verification, until the caller has shaped its logits.
@@ -119,7 +121,7 @@ class Stepper:
         self._frames.reverse()
         frame = self._frames[0]
         frame.header[:6], frame.header[6:] = (count, *firsts), self.memory.index_lengths
-        frame.orders[:count] = orders
+        frame.order_bytes[:count] = orders
         step = StartedStep(self, frame, count, bucket, logprobs)
         with device.current():
             # A new bucket's first pass overwrites the inputs, so it must come before the uploads.
