@@ -25,13 +25,16 @@ SPECC_EXPORT Mapping* specc_watch_mapping(const void* begin, size_t size, const 
 
 SPECC_EXPORT void specc_forget_mapping(Mapping* mapping) { forget_mapping(mapping); }
 
-// Fills tokens and probabilities [rows, k] from the first `size` columns of logits [rows, stride].
+// Reads the first `size` columns of logits [rows, stride]. `best` is [3, rows, k]: the tokens as
+// int32, then their logits, and then their probabilities.
 SPECC_EXPORT bool specc_top_k(const Kernels* kernels, int threads, const float* logits,
-                              int64_t rows, int64_t size, int64_t stride, int k, int32_t* tokens,
-                              float* probabilities) {
+                              int64_t rows, int64_t size, int64_t stride, int k, float* best) {
   if (k < 1 || k > size || size > stride) return false;
   parallel_for(threads, rows, [&](int64_t row, int) {
-    kernels->top_k(logits + row * stride, size, k, tokens + row * k, probabilities + row * k);
+    const float* own = logits + row * stride;
+    auto* tokens = reinterpret_cast<int32_t*>(best) + row * k;
+    kernels->top_k(own, size, k, tokens, best + (2 * rows + row) * k);
+    for (int rank = 0; rank < k; ++rank) best[(rows + row) * k + rank] = own[tokens[rank]];
   });
   return true;
 }

@@ -6,7 +6,6 @@ scores. It is written as if it were alone.
 
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from functools import cache
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -32,6 +31,7 @@ Key = TypeVar("Key")
 Outcome = TypeVar("Outcome")
 # The scores that a task is sent are valid until its next yield.
 Task = Generator[Call, Scores, Outcome]
+_Found = dict[tuple[int, int], list[Candidates]]  # The results of `top_k`, by its arguments.
 
 
 class Rider(Protocol):
@@ -92,9 +92,10 @@ class MicroBatch(Generic[Key, Outcome]):
 
     def _deliver(self, group: Mapping[Key, Call], finish: Callable[[], Scores]) -> None:
         scores = finish()
-        top_k, first = cache(scores.top_k), 0
+        found: _Found = {}
+        first = 0
         for key, call in group.items():
-            self._resume(key, _OwnScores(scores, top_k, range(first, first + call.segment.scored)))
+            self._resume(key, _OwnScores(scores, found, range(first, first + call.segment.scored)))
             first += call.segment.scored
 
 
@@ -113,11 +114,9 @@ def _next_group(calls: Mapping[Key, Call], rows: int) -> Iterator[Key]:
 class _OwnScores:
     """One task's rows of a call's scores. The top k are found once, for all the tasks."""
 
-    def __init__(
-        self, scores: Scores, top_k: Callable[[int, int], list[Candidates]], rows: range
-    ) -> None:
+    def __init__(self, scores: Scores, found: _Found, rows: range) -> None:
         self._scores = scores
-        self._top_k = top_k
+        self._found = found
         self._rows = rows
 
     def argmax(self, index: int) -> int:
@@ -135,7 +134,9 @@ class _OwnScores:
         return self._scores.logprobs([self._rows[row] for row in rows], tokens, count)
 
     def top_k(self, k: int, vocab_size: int) -> list[Candidates]:
-        return self._top_k(k, vocab_size)[self._rows.start : self._rows.stop]
+        if (k, vocab_size) not in self._found:
+            self._found[k, vocab_size] = self._scores.top_k(k, vocab_size)
+        return self._found[k, vocab_size][self._rows.start : self._rows.stop]
 
     def row(self, index: int) -> Logits:
         return self._scores.row(self._rows[index])

@@ -13,7 +13,8 @@ from specc.runtime.engines.cpu.library import Cpu
 @pytest.mark.parametrize(("size", "k"), [(1, 1), (17, 17), (1000, 5), (49152, 200)])
 def test_top_k_matches_a_stable_sort(cpu, size, k):
     logits = np.random.default_rng(0).normal(0, 4, (3, size + 3)).round(1).astype(np.float32)
-    tokens, probabilities = cpu.top_k(logits, k, size)
+    tokens, values, probabilities = cpu.top_k(logits, k, size)
+    assert (values == np.take_along_axis(logits, tokens, 1)).all()
     np.testing.assert_array_equal(tokens, np.argsort(-logits[:, :size], kind="stable")[:, :k])
     softmax = np.exp(logits[:, :size].astype(np.float64))
     softmax /= softmax.sum(axis=1, keepdims=True)
@@ -21,7 +22,7 @@ def test_top_k_matches_a_stable_sort(cpu, size, k):
 
 
 def test_top_k_of_nan_is_still_distinct_tokens(cpu):
-    tokens, _ = cpu.top_k(np.full((1, 300), np.nan, np.float32), 4, 300)
+    tokens, _, _ = cpu.top_k(np.full((1, 300), np.nan, np.float32), 4, 300)
     assert len(set(tokens[0]) & set(range(300))) == 4
 
 

@@ -154,8 +154,7 @@ class HostScores(Scores):
 
     def top_k(self, k: int, vocab_size: int) -> list[Candidates]:
         size = min(vocab_size, self._logits.shape[1])
-        rows = zip(self._logits, *self._cpu.top_k(self._logits, min(k, size), size), strict=True)
-        return [Candidates(tokens, row[tokens], shares) for row, tokens, shares in rows]
+        return [*map(Candidates, *self._cpu.top_k(self._logits, min(k, size), size))]
 
     def row(self, index: int) -> Logits:
         logits: Logits = self._logits[index]

@@ -24,7 +24,7 @@ _SIGNATURES = {
     "specc_set_weights_hook": (None, [c_void_p]),
     "specc_top_k": (
         c_bool,
-        [c_void_p, c_int, c_void_p, c_int64, c_int64, c_int64, c_int, c_void_p, c_void_p],
+        [c_void_p, c_int, c_void_p, c_int64, c_int64, c_int64, c_int, c_void_p],
     ),
     "specc_read_memory": (None, [c_void_p, c_int, c_void_p, c_size_t, c_int]),
     "specc_spin_multiplies": (c_int64, [c_void_p, c_int, c_int64]),
@@ -97,16 +97,14 @@ class Cpu:
 
     def top_k(
         self, logits: NDArray[np.float32], k: int, size: int
-    ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        """Returns each row's top k tokens and their probabilities, among its first `size`."""
+    ) -> tuple[NDArray[np.int32], NDArray[np.float32], NDArray[np.float32]]:
+        """Returns the top k tokens among each row's first `size`, their logits and probabilities."""
         logits = np.ascontiguousarray(logits, np.float32)
         rows, stride = logits.shape
-        tokens, probabilities = np.empty((rows, k), np.int32), np.empty((rows, k), np.float32)
-        source = (logits.ctypes.data, rows, size, stride)
-        results = (tokens.ctypes.data, probabilities.ctypes.data)
-        if not self._library.specc_top_k(self._kernels, self.threads, *source, k, *results):
+        best, source = np.empty((3, rows, k), np.float32), (logits.ctypes.data, rows, size, stride)
+        if not self._library.specc_top_k(self._kernels, self.threads, *source, k, best.ctypes.data):
             raise ValueError(f"cannot take the top {k} of {size} logits in rows of {stride}")
-        return tokens, probabilities
+        return best[0].view(np.int32), best[1], best[2]
 
     def read_memory(self, data: NDArray[np.uint8], streams: int) -> None:
         """Reads `data` once, to measure bandwidth. Each thread reads `streams` places in turn."""
