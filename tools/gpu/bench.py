@@ -1,6 +1,6 @@
-"""Time the kernels, then a 7B-shaped model on each GPU back end that is installed.
+"""Time the kernels, then an 8B-shaped model on each GPU back end that is installed.
 
-The model's bundle takes 14 GB in the temporary folder, and twice that with TensorRT's plan.
+The model's bundle takes 15 GB in the temporary folder, and twice that with TensorRT's plan.
 """
 
 import gc
@@ -28,7 +28,6 @@ from specc.tools.bench import decoding as bench
 from specc.tools.bench.gpu.random_models import (
     HYBRID_2B,
     LLAMA_1B,
-    LLAMA_7B,
     LLAMA_8B,
     MIXTURE_8B,
     random_prompts,
@@ -156,7 +155,7 @@ def main(kernel_only: bool, quick: bool, backends: Sequence[str]) -> None:
             click.echo(f"\n{backend} is not installed")
             continue
         with tempfile.TemporaryDirectory() as folder:
-            write_random_bundle(Path(folder), backend, "fp16", LLAMA_1B if quick else LLAMA_7B)
+            write_random_bundle(Path(folder), backend, "fp16", LLAMA_1B if quick else LLAMA_8B)
             if quick:  # Any GPU holds this model, so a refusal is a failure.
                 click.echo(decoding_report(Path(folder)))
                 continue

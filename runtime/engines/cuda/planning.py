@@ -22,6 +22,7 @@ from specc.runtime.limits import (
 from specc.runtime.options import pages_for
 
 _ALLOWANCE_PER_ROW = 400 << 10  # It covers a pass's activations and workspaces.
+_ALLOWANCE_PER_SEAT = 256 << 10  # It covers the block tables and the free drafters' memory.
 
 
 def most_pages(model: ModelEntry) -> int:
@@ -70,7 +71,7 @@ def _buffer_bytes(needs: Needs, limits: CallLimits) -> int:
     """Counts the logits twice, since they lie both in their buffer and among the activations."""
     row = sum(4 * model.vocab_size + _ALLOWANCE_PER_ROW for model in needs.models)
     shaped = sum(4 * SHAPED_ROWS_AT_ONCE * target.vocab_size for target in needs.models[:1])
-    return limits.rows * row + shaped
+    return limits.rows * row + shaped + limits.sequences * _ALLOWANCE_PER_SEAT
 
 
 def _most_tokens(needs: Needs, limits: CallLimits, room: int) -> int | None:

@@ -64,7 +64,7 @@ _TORCH = ("nvcc", "a GPU")
 _TENSORRT = (*_TORCH, "TensorRT's headers", "tensorrt", "pycuda")
 _ENGINES, _LOAD = "runtime/engines/test_backends", "runtime/engines/test_under_load"
 _OFFLOAD, _RANKS = "runtime/engines/test_offload", "runtime/engines/distributed/test_distributed"
-_GROWTH, _FAMILIES = "runtime/engines/cuda/test_growth", "runtime/engines/cuda/test_families"
+_STEPS, _FAMILIES = "runtime/engines/cuda/test_steps", "runtime/engines/cuda/test_families"
 _KERNELS = " ".join(
     f"plugins_cuda/test_{name}" for name in ("linear", "attention", "recurrence", "step")
 )
@@ -78,8 +78,8 @@ STEPS = (
     Step("every plugin in a plan, to the bit", _TENSORRT, _tests(_FAMILIES, _EVERY_PLUGIN)),
     Step("plans against transformers", _TENSORRT, _tests(_ENGINES, "tensorrt and fp16")),
     Step("torch against transformers", _TORCH, _tests(_ENGINES, "torch and fp16")),
-    Step("trees grown and sampled by torch", _TORCH, _tests(_GROWTH, "torch")),
-    Step("the same by plans", _TENSORRT, _tests(_GROWTH, "tensorrt")),
+    Step("whole steps on torch", _TORCH, _tests(_STEPS, "torch")),
+    Step("whole steps on plans", _TENSORRT, _tests(_STEPS, "tensorrt")),
     Step("a whole model on torch, timed", _TORCH, _timing("torch"), shows_output=True),
     Step("a whole model on TensorRT, timed", _TENSORRT, _timing("tensorrt"), shows_output=True),
     Step("the scheduler under load, on torch", _TORCH, _tests(_LOAD, "torch")),
