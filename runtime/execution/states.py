@@ -170,7 +170,7 @@ class _Snapshots:
         return self._first_slot + snapshot
 
     def spare(self, length: int) -> int | None:
-        """The same, for a slot that is held until the text gets there. Half are kept for prompts."""
+        """The same, for a slot that is held until the text gets there. Prompts keep half."""
         return self.take(length, length) if 2 * self._pool.available > self._pool.pages else None
 
     def disown(self, length: int) -> None:

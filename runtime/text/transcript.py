@@ -34,7 +34,7 @@ class Transcript:
             self._append(self._stops.marks.get(token, text))
 
     def settle(self, final: bool) -> tuple[str, slice]:
-        """Returns the text and the tokens that have become certain, with no part of a stop string."""
+        """Returns the text and tokens that are now certain, with no part of a stop string."""
         may_stop = self._stops.spellings and not final
         length = self._stops.safe_length(self._held) if may_stop else len(self._held)
         self._parts.append(self._stops.unmarked(self._held[:length]))

@@ -98,7 +98,7 @@ class Cpu:
     def top_k(
         self, logits: NDArray[np.float32], k: int, size: int
     ) -> tuple[NDArray[np.int32], NDArray[np.float32], NDArray[np.float32]]:
-        """Returns the top k tokens among each row's first `size`, their logits and probabilities."""
+        """Returns the top k of each row's first `size` tokens, their logits and probabilities."""
         logits = np.ascontiguousarray(logits, np.float32)
         rows, stride = logits.shape
         best, source = np.empty((3, rows, k), np.float32), (logits.ctypes.data, rows, size, stride)

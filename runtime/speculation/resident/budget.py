@@ -51,7 +51,7 @@ class RowBudget:
         sizes = [*self._sizes(demand)]
         nodes, tokens = np.cumsum([self._nodes, self._nodes * _CHANCES], axis=1) * demand.trees
         gains = np.interp(np.subtract(sizes, demand.rows), [0, *nodes], [0, *tokens]).tolist()
-        # The price of a second is the best rate of tokens. Of equally good sizes, it takes the least.
+        # A second is priced at the best rate of tokens. Of equally good sizes, the least wins.
         price, negated = max(
             ((demand.sequences + gain) / (seconds(rows) + drafting), -rows)
             for rows, gain in zip(sizes, gains, strict=True)

@@ -166,9 +166,8 @@ def test_an_assistant_reads_a_cache_of_the_targets_type(with_own_head):
     def first_guesses(**settings):
         scheduler = open_scheduler(with_own_head("assistant", **settings))
         request = scheduler.request(TEXT[:50], Options(max_tokens=2 + 1, tree="1"))
-        return [step.tree().draft.guesses for _, step in steps_of(scheduler, [request])][1][1][
-            "draft-0"
-        ]
+        _, (_, step), *_ = steps_of(scheduler, [request])
+        return step.tree().draft.guesses[1]["draft-0"]
 
     exact, rounded = (
         first_guesses(backend="onnxruntime"),

@@ -3,7 +3,6 @@
 import random
 from collections import Counter
 from dataclasses import replace
-from os.path import commonprefix
 
 import numpy as np
 
@@ -62,5 +61,6 @@ def crowd(path, library, seed, count, **cache):
     assert_every_page_is_free_or_cached(scheduler)
     for request, (prompt, options) in asked.items():
         assert request.tokens == alone(prompt, options)[: len(request.tokens)]
-        seen["resumed in an answer"] += request.cached_tokens > len(commonprefix([prompt, TEXT]))
+        cached = prompt[: request.cached_tokens]
+        seen["resumed in an answer"] += cached != TEXT[: len(cached)]
     return seen

@@ -1,6 +1,7 @@
 """The step's kernels under the real scheduler, with launches that run as late as CUDA allows."""
 
 from dataclasses import replace
+from itertools import pairwise
 from unittest.mock import Mock
 
 import numpy as np
@@ -61,7 +62,7 @@ def test_the_next_step_is_queued_before_the_host_waits_for_the_last(
     request = scheduler.request([5], Options(max_tokens=40, tree="2,1", **settings))
     assert len(steps := [*steps_of(scheduler, [request])]) > 12
     started = [event[1] for event in events if event[0] == "started"]
-    for step, following in zip(started[1:], started[2:], strict=False):
+    for step, following in pairwise(started[1:]):
         ((place, queued),) = [(n, e[2]) for n, e in enumerate(events) if e[:2] == ("ended", step)]
         assert events.index(("started", following)) < place and queued > 5
     assert len(started) == len(steps)  # The first was a prefill, so one step was wasted.
