@@ -222,6 +222,8 @@ class Service:
                 if isinstance(update, SpeccError) or update.result is not None:
                     self._remove(scheduler, request)
             self._count(scheduler)
+        if not self._active:  # Whoever gets the last result may use the engines for something else.
+            scheduler.drain()
         for _, ticket, update in updates:
             _tell(ticket, update)
 

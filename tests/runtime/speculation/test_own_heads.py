@@ -138,7 +138,7 @@ def test_on_the_cuda_engine_it_guesses_as_the_makers_do_and_changes_no_bit(
     ]
     steps = [step for _, step in steps_of(scheduler, requests[:1])][1:3]
     for draft in (step.tree().draft for step in steps):
-        for node in (ROOT, 2):
+        for node in (ROOT, max(draft.tree.children[ROOT].values())):
             expected = logits_after(target_of(kind), draft.tokens, draft.tokens_below_root(node))
             best = draft.guesses[min(draft.tree.children[node].values())]["draft-0"]
             np.testing.assert_allclose(best.probability, expected.softmax(0).max(), rtol=0.1)

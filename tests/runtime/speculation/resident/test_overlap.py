@@ -2,15 +2,18 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from time import sleep
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from specc.runtime import SpeccError
+from specc.runtime import Model, SpeccError
+from specc.runtime.bundle.files import Bundle
 from specc.runtime.engines.cuda.step.stepper import StartedStep, Stepper
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import Options
+from specc.runtime.scheduling.service import Service
 from specc.runtime.speculation.guide import Guide
 from specc.runtime.speculation.resident.request import ResidentRequest
 from support.answers import TEXT
@@ -92,6 +95,16 @@ def test_nothing_past_the_end_of_an_answer_is_cached(contracts):
     assert scheduler.step() == {} and request.tokens == written
     assert not scheduler.target.pool.by_hash
     assert_every_page_is_free_or_cached(scheduler)
+
+
+def test_the_engine_is_idle_once_the_last_result_is_out(contracts):
+    """Benchmarks and `specc check` then give the same engines to another scheduler."""
+    scheduler = text_scheduler(contracts())
+    drain, device = scheduler.drain, scheduler.target.engine.device
+    scheduler.drain = lambda: sleep(0.1) or drain()
+    with Model(Service(Bundle(contracts()), scheduler)) as model:
+        model.generate("Hello", raw=True, max_tokens=9)
+        assert not device.queue
 
 
 def test_an_answer_can_fill_the_context_and_the_whole_cache(contracts):
