@@ -91,8 +91,9 @@ class Scheduler:
         self.admission.add(requests)
 
     def remove(self, request: Request) -> None:
+        """Once no request is running, the engines are idle, and another scheduler may use them."""
         self.admission.remove(request)
-        if self.target.stages > 1 and not self.admission.in_flight:
+        if not self.running:
             self.drain()
 
     def drain(self) -> None:

@@ -207,7 +207,6 @@ class Service:
                     self._remove(scheduler, request)
             self._count(scheduler)
             if not self._active:
-                scheduler.drain()
                 self._thread = None
             return bool(self._active)
 
@@ -222,8 +221,6 @@ class Service:
                 if isinstance(update, SpeccError) or update.result is not None:
                     self._remove(scheduler, request)
             self._count(scheduler)
-        if not self._active:  # Whoever gets the last result may use the engines for something else.
-            scheduler.drain()
         for _, ticket, update in updates:
             _tell(ticket, update)
 

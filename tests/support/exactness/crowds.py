@@ -57,7 +57,6 @@ def crowd(path, library, seed, count, **cache):
                 scheduler.remove(rng.choice([*scheduler.running]))
             else:
                 scheduler.admission.preempt()
-    scheduler.drain()
     assert_every_page_is_free_or_cached(scheduler)
     for request, (prompt, options) in asked.items():
         assert request.tokens == alone(prompt, options)[: len(request.tokens)]

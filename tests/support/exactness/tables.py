@@ -75,7 +75,6 @@ def steps_of(scheduler, requests):
                 scheduler.remove(request)
             if step:
                 yield request, step
-    scheduler.drain()
 
 
 class ScriptedRng:

@@ -82,7 +82,6 @@ def test_a_draft_model_catches_up_on_a_prompt_and_finds_it_cached_next_time(cont
         assert request.models[0].cached_entries == cached
         assert [len(scheduler.step()[request].tokens) for _ in range(5)] == [4] * 5
         scheduler.remove(request)
-        scheduler.drain()
         assert request.tokens == greedy(TEXT[:150], 21)
 
 
