@@ -55,10 +55,6 @@ class Delta:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
 
-    @property
-    def is_empty(self) -> bool:
-        return not (self.text or self.reasoning or self.tool_calls)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Result:

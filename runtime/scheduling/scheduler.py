@@ -83,7 +83,7 @@ class Scheduler:
         plan = self._drafting.plan(options, verifier, scope)
         given = target, prompt, options, scope, verifier, *plan, guide, extras
         if self.residents and self.residents.takes(verifier, *plan):
-            return ResidentRequest(self.residents.seating, options, *given)
+            return ResidentRequest(self.residents.seating, *given)
         return Request(*given)
 
     def add(self, *requests: Request) -> None:

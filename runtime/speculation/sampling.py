@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.runtime.engines.base import SAMPLING_FORMAT
+from specc.runtime.engines.base import DRAW_FORMAT, SAMPLING_FORMAT
 from specc.runtime.engines.scores import Indices, Logits
 from specc.runtime.options import Options
 
@@ -83,7 +83,7 @@ class Rng:
         """Packs what an engine needs to sample at this position with the host's noise."""
         generator = self._bits_at(position).state["state"]
         state = (generator[name].to_bytes(16, "little") for name in ("state", "inc"))
-        return b"".join([*state, packed_sampling(options)])
+        return DRAW_FORMAT.pack(*state, packed_sampling(options))
 
     @property
     def pool(self) -> NDArray[np.uint32]:

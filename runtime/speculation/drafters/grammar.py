@@ -6,17 +6,17 @@ import numpy as np
 
 from specc.runtime.speculation.draft import Draft, Guess
 from specc.runtime.speculation.drafters.base import FreeDrafter
+from specc.runtime.text.grammar.matcher import Mask
 
 
 class GrammarDrafter(FreeDrafter):
     name = "grammar"
 
     def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
-        return [_forced(draft, node) for node in nodes]
+        tokens = (forced_token(draft.draftable(node)) for node in nodes)
+        return [[] if token is None else [Guess(token, 0, 1.0, 0.99)] for token in tokens]
 
 
-def _forced(draft: Draft, node: int) -> list[Guess]:
-    mask = draft.draftable(node)
-    if mask is None or np.count_nonzero(mask) != 1:
-        return []
-    return [Guess(int(mask.argmax()), 0, 1.0, 0.99)]
+def forced_token(mask: Mask | None) -> int | None:
+    """Returns the token that a mask allows, if it allows only one."""
+    return None if mask is None or np.count_nonzero(mask) != 1 else int(mask.argmax())

@@ -11,10 +11,12 @@ from specc.runtime.engines.cuda.step import records
 from specc.runtime.engines.cuda.step.records import DRAFTERS, FIRST_MODEL_TABLE, MAX_PATH, TREE_ROWS
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.groups import Holdings
+from specc.runtime.execution.runner import Runner
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import Options
 from specc.runtime.speculation.decode import Request
 from specc.runtime.speculation.draft import Draft, Guess
+from specc.runtime.speculation.drafters.grammar import forced_token
 from specc.runtime.speculation.drafters.model import ModelDrafter
 from specc.runtime.speculation.drafters.suffix import SuffixDrafter
 from specc.runtime.speculation.resident.seating import NO_HISTORY, Seating
@@ -31,9 +33,11 @@ _ROWS_PER_SHARE = 2  # A tree of `auto` may take this many equal shares of the b
 class ResidentRequest(Request):
     tokens: list[int]  # While it has a seat, the list is its own, and grows in place.
 
-    def __init__(self, seating: Seating, options: Options, *given: Any) -> None:
-        """Takes the arguments of `Request` after these two."""
-        super().__init__(*given)
+    def __init__(
+        self, seating: Seating, target: Runner, prompt: Sequence[int], options: Options, *more: Any
+    ) -> None:
+        """Takes the arguments of `Request` after `seating`."""
+        super().__init__(target, prompt, options, *more)
         self.drafter_places = {name: DRAFTERS.index(name) for name in self.drafter_places}
         self.models = {
             model.number: model for model in self._drafters if isinstance(model, ModelDrafter)
@@ -114,10 +118,9 @@ class ResidentRequest(Request):
         assert self.guide and self.seat is not None
         forced: tuple[int, ...] = ()
         while len(forced) < min(self.max_nodes, MAX_PATH - 1):
-            mask = self.guide.for_drafters(forced)
-            if mask is None or np.count_nonzero(mask) != 1:
+            if (token := forced_token(self.guide.for_drafters(forced))) is None:
                 break
-            forced += (int(mask.argmax()),)
+            forced += (token,)
         order = self._seating.orders[self.seat]
         order["forced_length"], order["forced"][: len(forced)] = len(forced), forced
 
@@ -146,10 +149,8 @@ class ResidentRequest(Request):
     def tree(self, length: int, outcome: np.void, is_verified: bool = True) -> ScoredTree:
         """Reads the tree that the GPU laid out below the text's first `length` tokens."""
         tokens = self.tokens if length == len(self.tokens) else self.tokens[:length]
-        draft, (root, *nodes) = (
-            Draft(tokens, self.guide),
-            outcome["nodes"][: outcome["rows"]].tolist(),
-        )
+        draft = Draft(tokens, self.guide)
+        root, *nodes = outcome["nodes"][: outcome["rows"]].tolist()
         draft.asked[ROOT] = [name for n, name in enumerate(DRAFTERS) if root[3] >> n & 1]
         for token, parent, _, _, winner, probability, chance, _ in nodes:
             guess = Guess(token, 0, probability, chance)

@@ -23,7 +23,11 @@ from specc.runtime.engines.cuda.step.records import (
 )
 from specc.runtime.limits import GROWN_CHILDREN, MAX_GROWN_NODES, MAX_TREE_NODES
 
-_WRITTEN = ("input_ids", "positions", "slots", "tree_mask", "row_starts", "logit_rows", "moves")
+# A level's kernel takes these under the names that they have in PassInputs.
+_LEVEL_INPUTS = (
+    "input_ids positions slots tree_mask row_starts logit_rows moves prefix_lens page_table "
+    "feature_ids parent_hidden sequences rows mask_words table_width hidden_size"
+)
 _BEST_BYTES = GROWN_CHILDREN * CANDIDATE.itemsize
 
 
@@ -111,18 +115,11 @@ class Grower:
         )
 
     def _growth(self, bindings: Bindings) -> Growth:
-        bucket, shapes, addresses = bindings
-        is_head = "parent_hidden" in addresses
+        inputs = pass_inputs(bindings)
         return Growth(
-            **{name: addresses[name] for name in (*_WRITTEN, "prefix_lens", "page_table")},
-            **{name: addresses.get(name) for name in ("feature_ids", "parent_hidden")},
-            hidden=addresses[FEATURES_OUT] if is_head else None,
-            hidden_size=shapes["parent_hidden"][1] if is_head else 0,
+            **{name: getattr(inputs, name) for name in _LEVEL_INPUTS.split()},
+            hidden=bindings.addresses[FEATURES_OUT] if inputs.hidden_size else None,
             tokens=self._engine.logits.head_tokens,
             tail_lens=self._tail_lens,
             nodes=self._nodes,
-            sequences=bucket.sequences,
-            rows=bucket.rows,
-            mask_words=shapes["tree_mask"][1],
-            table_width=shapes["page_table"][1],
         )
