@@ -90,8 +90,10 @@ class _Run:
             timed = self._open[request]
             timed.first_token = timed.first_token or self.clock
             if update.result:
+                start = perf_counter()
+                self.scheduler.remove(request)  # This may wait for a step in flight.
+                self.clock += perf_counter() - start
                 timed.ended, timed.result = self.clock, update.result
-                self.scheduler.remove(request)
                 del self._open[request]
                 self._send()
 
@@ -131,9 +133,9 @@ def run(
             service = Service(bundle, scheduler)
             jobs = [prepare(service, line, options) for line in chosen]
             runs[mode] = _Run(scheduler, jobs, clients)
+        # A pipeline and a GPU work between steps too, so their runs cannot take turns.
+        takes_turns = bundle.manifest.stages == 1 and not runs[BASELINE].scheduler.residents
         while unfinished := [run for run in runs.values() if not run.finished]:
-            # A pipeline works between steps too, so its runs cannot take turns.
-            takes_turns = bundle.manifest.stages == 1
             min(unfinished if takes_turns else unfinished[:1], key=lambda run: run.clock).step()
         exact = {mode: must_match(runners[mode][0], modes[mode], modes[BASELINE]) for mode in modes}
         figures[clients] = {m: _figures(runs[m], runs[BASELINE], exact[m]) for m in modes}
