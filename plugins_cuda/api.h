@@ -115,30 +115,6 @@ struct RowToken {
   int32_t row, token;
 };
 
-struct GrownNode {
-  uint64_t path;   // It has a bit for the node, and for each ancestor below the root.
-  int32_t source;  // (its parent + 1) * kGrownChildren + its rank
-  int32_t token;
-  float chance;  // The probability of its whole path.
-};
-
-// One level of each sequence's draft tree. It adds `width` nodes, numbered from `first`, as
-// children of the last `parents` nodes.
-struct Growth {
-  const Candidate* candidates;              // [sequences, parents, kGrownChildren]
-  const int32_t* tokens;                    // as in Draws
-  const int32_t* tail_lens;                 // [sequences]: the rows up to the root, or 0 for none
-  const int32_t *prefix_lens, *page_table;  // as in the engine contract
-  const float* hidden;                      // [sequences, parents, hidden_size], of a draft head
-  GrownNode* nodes;                         // [sequences, kMaxGrownNodes]
-  // The next pass's inputs, of `rows` rows. Only a draft head has feature_ids and parent_hidden.
-  int32_t *input_ids, *positions, *slots, *row_starts, *logit_rows, *moves, *feature_ids;
-  uint32_t* tree_mask;
-  float* parent_hidden;
-  int32_t sequences, rows, mask_words, table_width, hidden_size;
-  int32_t depth, first, parents, children, width;
-};
-
 // Copies `rows` rows. If the source is the destination, they are copied one after the other.
 struct RowCopy {
   const float* source;
@@ -170,7 +146,6 @@ SPECC_EXPORT const char* specc_shape(const Logits* logits, const Shaping* call, 
 // Fills found[count, k + 1]: the best k tokens of each wanted row, and then the wanted token.
 SPECC_EXPORT const char* specc_look_up_tokens(const Logits* logits, const RowToken* wanted,
                                               int count, int k, Candidate* found, void* stream);
-SPECC_EXPORT const char* specc_grow(const Growth* call, void* stream);
 SPECC_EXPORT const char* specc_copy_rows(const RowCopy* call, void* stream);
 // Converts the logits to floats[rows, size].
 SPECC_EXPORT const char* specc_widen(const Logits* logits, float* floats, void* stream);

@@ -17,8 +17,9 @@ constexpr int kChanceBins = 24;  // Four bins halve the chance. A less likely no
 
 // The drafters before kRecycling each propose one chain.
 enum { kGrammar, kLookup, kSuffix, kRecycling, kFirstModel, kDrafters = kFirstModel + kMaxModels };
-// A seat has a block table for the target, for its sliding windows, and for each draft model.
-enum { kTargetTable, kWindowTable, kFirstModelTable };
+// A seat has a block table for the target and one for its sliding windows. Each draft model's two
+// come after those.
+enum { kTargetTable, kWindowTable };
 
 // The host writes it when a request takes the seat. From then on, only the kernels do.
 struct Sequence {
@@ -38,6 +39,14 @@ struct Sequence {
   float top_p, min_p;
 };
 
+// What the host allows one sequence in one draft model.
+struct DraftOrder {
+  int32_t call;                    // The call in which the model drafts for it, or -1.
+  int32_t reserved, tail_entries;  // The room in its block table, and in the recurrent tail.
+  // Its recurrent state lies in slot `state` after `state_length` tokens, and later in its own.
+  int32_t state, state_length, own_state;
+};
+
 // What the host allows one sequence in one step.
 struct Order {
   int32_t seat;
@@ -45,8 +54,7 @@ struct Order {
   int32_t max_nodes;
   int32_t drafters;                    // A bit for each one that it uses.
   int32_t is_fixed, widths[kMaxPath];  // A fixed tree's children at each depth, and then zeros.
-  int32_t calls[kMaxModels];           // The call in which each model drafts for it, or -1.
-  int32_t draft_reserved[kMaxModels];
+  DraftOrder drafts[kMaxModels];
   int32_t snapshot, snapshot_at;  // A slot for the recurrent state after this many tokens.
   int32_t forced_length, forced[kMaxPath];  // The text that its grammar demands next.
   // The host sets these once it has seen the tree, and only if it shapes the logits.
@@ -97,7 +105,7 @@ struct Step {
   const Orders* orders;
   Sequence* sequences;
   const int32_t* tables;   // [tables, seats, table_width]
-  const int32_t* entries;  // [seats, kTreeRows]: each row's entry in the recurrent tail
+  const int32_t* entries;  // [1 + models, seats, kTreeRows]: each row's entry in a recurrent tail
   int32_t* text;           // Each committed token, in its slot of the target's cache.
   const int32_t* indices;  // [kHistories, index_size], with -1 between two requests' tokens
   void* memory;            // Zeros at first. specc_step_bytes gives its size.
@@ -109,23 +117,43 @@ struct Step {
 struct Pass {
   int32_t *input_ids, *positions, *row_starts, *prefix_lens, *logit_rows;
   int32_t *slots, *page_table, *moves, *window_slots, *window_page_table, *window_moves;
-  int32_t *updates, *feature_ids;
+  int32_t *updates, *feature_ids, *scored_ids;
   uint32_t* tree_mask;
   float* parent_hidden;
   int32_t rows, scored, sequences, mask_words, table_width, move_count, update_count, hidden_size;
 };
 
-// One call of a draft model: a pass up to each root, and then the levels of specc_grow.
+struct GrownNode {
+  uint64_t path;   // It has a bit for the node, and for each ancestor below the root.
+  int32_t source;  // (its parent + 1) * kGrownChildren + its rank
+  int32_t token;
+  float chance;  // The probability of its whole path.
+};
+
+// One call of a draft model: a pass up to each root, and then the levels of specc_grow. A block
+// head scores all its levels in that first pass.
 struct DraftCall {
   int32_t *tail_lens, *feature_parts;  // A part is one layer's features in one slot.
   const int32_t* feature_places;       // The layers that a draft head reads.
-  Draw* draws;                         // [1 + levels, kMaxSeats]
+  Draw* draws;                         // [1 + levels, sequences]
   const Candidate* best;               // Each depth's lie together, sequence by sequence.
-  const GrownNode* grown;
-  const int32_t* tokens;  // as in Draws
+  GrownNode* grown;                    // [sequences, kMaxGrownNodes]
+  const int32_t* tokens;               // as in Draws
+  const float* hidden;                 // What a head's last pass gives each row's children.
+  const uint16_t* markov;              // DSpark's tables: [2, markov_tokens, markov_rank], in fp16
   int32_t call, model, levels, nodes;
-  int32_t shift;  // It is 1 for a head, whose first entry holds the second token.
+  int32_t table, window_table;
+  int32_t borrows;  // Whether it has no cache, and reads the target's.
+  int32_t shift;    // It is 1 for a head, whose first entry holds the second token.
+  int32_t block, mask_token, causal;  // Any other model has a block of 0 rows.
+  int32_t markov_tokens, markov_rank;
   int32_t context_length, vocab_size, longest_chunk, place_count, feature_layers;
+};
+
+// One level of each sequence's draft tree. It adds `width` nodes, numbered from `first`. Each of
+// the last `parents` nodes offers `children` of them.
+struct Level {
+  int32_t depth, first, parents, children, width;
 };
 
 // The target's choices. `best` and `drawn` have kGrownChildren for each row of logits.
@@ -145,7 +173,13 @@ SPECC_EXPORT const char* specc_patch(int32_t* memory, const int32_t* patches, in
 // Writes the pass in which a draft model catches up on each text, as far as its rows allow.
 SPECC_EXPORT const char* specc_feed(const Step* step, const Pass* pass, const DraftCall* call,
                                     void* stream);
-// Keeps the trees that the model then grew.
+// Chooses a level of each tree, and writes the pass that scores it.
+SPECC_EXPORT const char* specc_grow(const Step* step, const Pass* pass, const DraftCall* call,
+                                    const Level* level, void* stream);
+// Changes one depth's logits by the root, or by the best candidate of the depth before.
+SPECC_EXPORT const char* specc_add_markov_bias(const Step* step, const DraftCall* call,
+                                               const Logits* logits, int depth, void* stream);
+// Keeps the trees that the model has grown.
 SPECC_EXPORT const char* specc_gather(const Step* step, const Pass* pass, const DraftCall* call,
                                       void* stream);
 // Merges all drafters' guesses, and shares the pass's rows among the likeliest nodes of any tree.

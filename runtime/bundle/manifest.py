@@ -93,6 +93,12 @@ class ModelEntry:
         return self.architecture.context_length
 
     @property
+    def block_size(self) -> int:
+        """The rows in which a block head drafts all its levels. Any other model has 0."""
+        head = self.draft_head
+        return head.block_size if head and head.kind == "block" else 0
+
+    @property
     def layers(self) -> int:
         return len(self.architecture.layers)
 

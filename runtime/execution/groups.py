@@ -27,6 +27,7 @@ class Holdings:
     tail_entries: Sequence[int] | None = None  # The rest are only for recurrent layers.
     state: int = 0  # The newest state's slot, and the sequence's own.
     own_state: int = 0
+    state_length: int = 0  # The tokens that the newest state has taken in.
     snapshot: int = -1  # A slot for the state after `snapshot_at` tokens.
     snapshot_at: int = -1
 

@@ -72,6 +72,7 @@ class RecurrentState(CacheGroup):
         assert self._slot is not None
         holdings.tail_entries = self._entries
         holdings.state, holdings.own_state = self._state, self._slot
+        holdings.state_length = self._length
         page_end = (self._length // PAGE_SIZE + 1) * PAGE_SIZE
         if not self._lent and (snapshot := self._snapshots.spare(page_end)) is not None:
             self._lent = snapshot, page_end

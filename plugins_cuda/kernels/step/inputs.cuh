@@ -6,6 +6,12 @@
 
 namespace specc {
 
+constexpr int kNone = -1, kFirstLevel = -2;  // as in a state update
+
+__device__ inline StateUpdate* updates_of(const Pass& pass) {
+  return reinterpret_cast<StateUpdate*>(pass.updates);
+}
+
 // All blocks together fill a part of an input, if the model has that input.
 template <class T>
 __device__ void fill(T* values, int first, int end, T value) {
@@ -27,6 +33,7 @@ __device__ inline void pad(const Pass& pass, Used used) {
   fill(pass.input_ids, used.rows, pass.rows, 0);
   fill(pass.positions, used.rows, pass.rows, 0);
   fill(pass.feature_ids, used.rows, pass.rows, 0);
+  fill(pass.scored_ids, used.rows, pass.rows, 0);
   fill(pass.tree_mask, used.rows * pass.mask_words, pass.rows * pass.mask_words, 0u);
   fill(pass.logit_rows, used.logits, pass.scored, 0);
   fill(pass.updates, 4 * used.updates, 4 * pass.update_count, -1);
@@ -34,10 +41,14 @@ __device__ inline void pad(const Pass& pass, Used used) {
   fill(pass.prefix_lens, used.sequences, pass.sequences, 0);
 }
 
-// One block copies a block table that has room for `reserved` entries, into a pass's row of it.
-__device__ inline void copy_table(const int32_t* pages, int reserved, int32_t* row, int width) {
-  for (int i = threadIdx.x; i < width; i += kStepThreads) {
-    row[i] = i < reserved / kPageSize ? pages[i] : -1;
+// One block copies a seat's block tables, which have room for `reserved` entries, into a pass.
+__device__ inline void copy_tables(const Seat& seat, int table, int window_table, int reserved,
+                                   const Pass& pass, int sequence) {
+  for (int i = threadIdx.x; i < pass.table_width; i += kStepThreads) {
+    auto page = [&](int own) { return i < reserved / kPageSize ? seat.pages(own)[i] : -1; };
+    const int at = sequence * pass.table_width + i;
+    pass.page_table[at] = page(table);
+    if (pass.window_slots) pass.window_page_table[at] = page(window_table);
   }
 }
 

@@ -4,8 +4,6 @@
 namespace specc {
 namespace {
 
-constexpr int kNone = -1, kFirstLevel = -2;  // as in a state update
-
 // For each node, in the order of the draft.
 struct LayoutMemory {
   int parents[kTreeRows], sizes[kTreeRows], rows[kTreeRows], next_rows[kTreeRows];
@@ -40,22 +38,15 @@ __device__ void write_moves(const Seat& seat, int table, int32_t* moves) {
   }
 }
 
-__device__ StateUpdate* updates_of(const Seat& seat, const Pass& pass) {
-  return reinterpret_cast<StateUpdate*>(pass.updates) + seat.draft.first_update;
-}
-
-__device__ int tail_entry(const Seat& seat, int row) {
-  return seat.step.entries[seat.order.seat * kTreeRows + row];
-}
-
 // Advances the lasting state by the last accepted path, and returns the snapshot that it fills.
 __device__ int write_replays(const Seat& seat, const Pass& pass) {
   Sequence& own = seat.sequence;
+  StateUpdate* updates = updates_of(pass) + seat.draft.first_update;
   int filled = kNone;
   for (int i = 0; i < own.path_length; ++i) {
     const bool is_wanted = own.length - own.path_length + i + 1 == seat.order.snapshot_at;
     const int destination = is_wanted ? filled = seat.order.snapshot : own.own_state;
-    updates_of(seat, pass)[i] = {kNone, tail_entry(seat, own.path[i]), own.state, destination};
+    updates[i] = {kNone, seat.tail_entry(0, own.path[i]), own.state, destination};
     own.state = destination;
   }
   return filled;
@@ -78,9 +69,9 @@ __device__ void write_row(const Seat& seat, const Pass& pass, const LayoutMemory
     pass.tree_mask[row * pass.mask_words + word] = word < 2 ? memory.masks[node] >> 32 * word : 0;
   }
   if (pass.updates) {
-    updates_of(seat, pass)[own.path_length + local] = {row, tail_entry(seat, local),
-                                                       node ? memory.levels[parent] : own.state,
-                                                       memory.levels[node]};
+    updates_of(pass)[seat.draft.first_update + own.path_length + local] = {
+        row, seat.tail_entry(0, local), node ? memory.levels[parent] : own.state,
+        memory.levels[node]};
   }
   if (draws) draws[logit] = draw_at(own, own.length + laid.depth + 1);
 }
@@ -98,12 +89,7 @@ __global__ void __launch_bounds__(kStepThreads) lay_out(Step step, Pass pass, Dr
   const Seat seat(step, place);
   Outcome& outcome = step.report->each[place];
   const int rows = seat.draft.rows, sequence = orders.first_sequence + place;
-  const int width = pass.table_width, reserved = seat.order.reserved;
-  copy_table(seat.pages(kTargetTable), reserved, pass.page_table + sequence * width, width);
-  if (pass.window_slots) {
-    copy_table(seat.pages(kWindowTable), reserved, pass.window_page_table + sequence * width,
-               width);
-  }
+  copy_tables(seat, kTargetTable, kWindowTable, seat.order.reserved, pass, sequence);
   if (thread < rows)
     memory.parents[thread] = seat.draft.nodes[thread].parent, memory.sizes[thread] = 1;
   __syncthreads();

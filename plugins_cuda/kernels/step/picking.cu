@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kStepThreads) propose(Step step) {
     TreeNode& root = memory.nodes[0];
     root = {own.root, -1, 0, seat.order.drafters % (1 << kFirstModel), -1, 1, 1, {-1, -1, -1, -1}};
     for (int model = 0; model < kMaxModels; ++model) {
-      if (seat.order.calls[model] < 0 || !seat.draft.grew[model]) continue;
+      if (seat.order.drafts[model].call < 0 || !seat.draft.grew[model]) continue;
       root.places[model] = 0, root.drafters |= 1 << (kFirstModel + model);
     }
     const int most =

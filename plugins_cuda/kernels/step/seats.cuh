@@ -95,6 +95,11 @@ struct Seat {
     return pages(table)[entry / kPageSize] * kPageSize + entry % kPageSize;
   }
 
+  // Model 0 is the target.
+  __device__ int tail_entry(int model, int row) const {
+    return step.entries[(model * step.seats + order.seat) * kTreeRows + row];
+  }
+
   __device__ int token(int position) const {
     return position == sequence.length ? sequence.root : step.text[slot(kTargetTable, position)];
   }

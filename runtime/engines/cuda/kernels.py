@@ -31,10 +31,6 @@ SHAPED_ROW = np.dtype(
     [(name, np.int32) for name in ("row", "parent", "token", "mask", "first_rule", "rules")]
     + [("penalties", np.float32, 3)]
 )
-GROWN_NODE = np.dtype(
-    [("path", np.uint64), ("source", np.int32), ("token", np.int32), ("chance", np.float32)],
-    align=True,
-)
 
 
 class DeviceTensor(ctypes.Structure):
@@ -102,18 +98,6 @@ class ShapeCall(ctypes.Structure):
     )
 
 
-class Growth(ctypes.Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("candidates", "tokens", "tail_lens", "prefix_lens")),
-        *((name, c_void_p) for name in ("page_table", "hidden", "nodes", "input_ids", "positions")),
-        *((name, c_void_p) for name in ("slots", "row_starts", "logit_rows", "moves")),
-        *((name, c_void_p) for name in ("feature_ids", "tree_mask", "parent_hidden")),
-        *((name, c_int32) for name in ("sequences", "rows", "mask_words", "table_width")),
-        *((name, c_int32) for name in ("hidden_size", "depth", "first", "parents", "children")),
-        ("width", c_int32),
-    )
-
-
 class RowCopy(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("source", "destination")),
@@ -148,7 +132,6 @@ class Kernels:
         self.look_up_tokens = checked_function(
             library, "specc_look_up_tokens", logits, c_void_p, c_int, c_int, c_void_p, c_void_p
         )
-        self.grow = checked_function(library, "specc_grow", POINTER(Growth), c_void_p)
         self.copy_rows = checked_function(library, "specc_copy_rows", POINTER(RowCopy), c_void_p)
         self.widen = checked_function(library, "specc_widen", logits, c_void_p, c_void_p)
         # These are in step.h.
@@ -157,6 +140,10 @@ class Kernels:
         self.feed, self.gather, self.lay_out, self.verify = (
             checked_function(library, f"specc_{name}", *[c_void_p] * 4)
             for name in ("feed", "gather", "lay_out", "verify")
+        )
+        self.grow = checked_function(library, "specc_grow", *[c_void_p] * 5)
+        self.add_markov_bias = checked_function(
+            library, "specc_add_markov_bias", *[c_void_p] * 3, c_int, c_void_p
         )
         self.step_bytes = library.specc_step_bytes
         self.step_bytes.restype = c_size_t

@@ -53,10 +53,12 @@ class LogitBuffer:
             self.head_tokens = device.zeros(self._staged_ids.size)
             device.upload(self.head_tokens, self._staged_ids)
 
-    def rank(self, rows: int, best: int, draws: int | None = None, rows_per_draw: int = 1) -> None:
+    def rank(
+        self, rows: int, best: int, draws: int | None = None, rows_per_draw: int = 1, first: int = 0
+    ) -> None:
         """Enqueues the search for each row's first few candidates. Both arrays are addresses."""
         drawing, k = Draws(draws, self.head_tokens, rows_per_draw), min(GROWN_CHILDREN, self.size)
-        self._kernels.top_k(self.rows(0, rows), drawing, k, best, self.device.stream)
+        self._kernels.top_k(self.rows(first, rows), drawing, k, best, self.device.stream)
 
     def summarise(self, rows: int, draws: bytes) -> tuple[np.ndarray, np.ndarray]:
         """Enqueues what a step usually needs: each row's best tokens, and its sampled ones."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from specc.runtime.engines.base import Segment
 from specc.runtime.engines.scores import Scores
 from specc.runtime.execution.batching import Task
+from specc.runtime.execution.groups import Holdings
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.eagle import EagleDrafter
@@ -27,6 +28,9 @@ class AssistantDrafter(EagleDrafter):
         self, draft: Draft, scored: Sequence[int], scores: Scores, tokens: Sequence[int]
     ) -> None:
         self._best = {}
+
+    def lend(self, entries: int, sharers: int) -> Holdings:
+        return Holdings()
 
     def _cached(self, tokens: Sequence[int]) -> Sequence[int]:
         return ()

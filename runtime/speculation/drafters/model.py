@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from specc.runtime.engines.base import Segment
 from specc.runtime.engines.scores import Candidates, Scores
 from specc.runtime.execution.batching import Call, Task
+from specc.runtime.execution.groups import Holdings
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.scope import Scope
 from specc.runtime.execution.sequence import NO_PARENT, KvSequence
-from specc.runtime.limits import PREFILL_CHUNK
+from specc.runtime.limits import MAX_GROWN_NODES, PREFILL_CHUNK
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.tree import ROOT
@@ -97,13 +98,17 @@ class ModelDrafter(Drafter):
     def cached_entries(self) -> int:
         return self._sequence.prefix_len
 
-    def lend(self, entries: int, sharers: int) -> Sequence[int]:
-        """Reserves ahead for a GPU that runs this drafter by itself. Returns the block table."""
-        return self._sequence.lend(min(entries, self._runner.context_length), 0, sharers).pages
+    def lend(self, entries: int, sharers: int) -> Holdings:
+        """Reserves ahead for a GPU that runs this drafter by itself."""
+        if not self._sequence.reserve(0):  # Its recurrent layers have no state left.
+            return Holdings()
+        entries = min(entries, self._runner.context_length)
+        return self._sequence.lend(entries, MAX_GROWN_NODES, sharers)
 
     def follow(self, entries: int, tokens: Sequence[int]) -> None:
         """Catches up with that GPU, which has filled this many entries."""
-        self._sequence.follow(entries, self._cached(tokens))
+        if entries > self._sequence.prefix_len:
+            self._sequence.follow(entries, self._cached(tokens))
 
     def _catch_up(self, draft: Draft) -> Task[None]:
         """Prefills the pending tokens, unless they are few enough to share the root's call."""

@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from operator import mul
 
 import numpy as np
 
 from specc.runtime.engines.base import Batch, Segment, Shaping
 from specc.runtime.engines.cuda.engine import GraphEngine
 from specc.runtime.engines.cuda.scores import logprobs_of
+from specc.runtime.engines.cuda.step.drafting import DraftModel
 from specc.runtime.engines.cuda.step.records import (
     DRAFTERS,
     MAX_CALLS,
@@ -50,10 +52,18 @@ def _engine_of(runner: Runner) -> GraphEngine | None:
     return engine if runner.model.contract.batch_inputs.keys() <= {*PASS_INPUTS.split()} else None
 
 
+def _fits_tail(model: Runner, widths: Sequence[int]) -> bool:
+    """Each node that a recurrent model scores takes a tail entry, and an update for each depth."""
+    levels = [*accumulate(widths[:-1], mul)]
+    most = max(sum(levels), *(depth * nodes for depth, nodes in enumerate(levels, 1)), 0)
+    return not model.pool.state_pools or most <= model.pool.state_pools.lent_entries
+
+
 class Residents:
     def __init__(self, target: Runner, models: Mapping[int, Runner], stepper: Stepper) -> None:
         self.target, self.models = target, models
-        self.seating = Seating(stepper)
+        pools = [runner.pool for runner in (target, *models.values())]
+        self.seating = Seating(stepper, any(pool.window_pool or pool.state_pools for pool in pools))
         self.budget = RowBudget(target, models, stepper.capacity)
         self.last_tokens = 0  # The tokens of the last step that has ended.
         self.unfed: Counter[int] = Counter()  # The tokens that each draft model is behind.
@@ -66,12 +76,9 @@ class Residents:
         if not (engine := _engine_of(target)):
             return None
         growing = {
-            number: own
+            number: DraftModel(own, runner.host_tensors.get("markov"))
             for number, runner in enumerate(drafters[:MAX_GROWN_MODELS])
-            # A level's kernel writes only the inputs of full attention.
             if (own := _engine_of(runner))
-            and not (runner.pool.window_pool or runner.pool.state_pools)
-            and not runner.model.contract.borrowed
         }
         return cls(target, {n: drafters[n] for n in growing}, Stepper(engine, growing))
 
@@ -85,6 +92,7 @@ class Residents:
         states = self.target.pool.state_pools
         rows = min(states.lent_entries, TREE_ROWS) if states else TREE_ROWS
         is_small = shape.max_nodes(BatchLoad(1, 0, 1)) < rows and len(shape.widths) < MAX_PATH
+        is_small &= all(_fits_tail(self.models[model.number], shape.widths) for model in models)
         return is_small and max(shape.widths, default=0) <= GROWN_CHILDREN
 
     def prepare(

@@ -35,7 +35,7 @@ class Demand(NamedTuple):
 
 class RowBudget:
     def __init__(self, target: Runner, models: Mapping[int, Runner], capacity: Capacity) -> None:
-        self._target, self._models, self._capacity = target, models, capacity
+        self._target, self.models, self._capacity = target, models, capacity
         self._nodes = np.full(CHANCE_BINS, _FIRST_NODES)  # A recent tree's, in each bin.
         self._first_choices = dict.fromkeys(models, _FIRST_CHOICE)
         self._guesses = dict.fromkeys(models, _FIRST_CHOICE_WEIGHT)
@@ -59,10 +59,11 @@ class RowBudget:
         rows, self._plans = -negated, {}
         row_cost = price * (seconds(rows + 1) - seconds(rows))
         for model, first_choice in self._first_choices.items():
-            if levels := self._levels(model, first_choice, demand, price, row_cost):
-                self._plans[model] = (Level(GROWN_CHILDREN, _width(demand)),) * (levels - 1)
+            if passes := self._passes(model, first_choice, demand, price, row_cost):
+                level = Level(GROWN_CHILDREN, self._width(model, demand))
+                self._plans[model] = (level,) * (passes - 1)
                 self._probe_seconds[model] = 0.0
-            elif self._probe_seconds[model] >= _PROBE_STEPS * seconds(rows) and self._levels(
+            elif self._probe_seconds[model] >= _PROBE_STEPS * seconds(rows) and self._passes(
                 model, GOOD_CHANCE, demand, price, row_cost
             ):
                 self._plans[model], self._probe_seconds[model] = (), 0.0
@@ -89,19 +90,25 @@ class RowBudget:
         while rows < most:
             yield (rows := self._capacity.padded_rows(rows + 1))
 
-    def _levels(
+    def _passes(
         self, model: int, first_choice: float, demand: Demand, price: float, row_cost: float
     ) -> int:
         """How many of this model's passes pay. A GPU cannot stop where the model is unsure."""
-        chance = first_choice + (1 - first_choice) * (_LATER_CHOICES if _width(demand) > 1 else 0)
-        cost = price * self._seconds(model, 1, demand) / demand.trees + row_cost
+        later = _LATER_CHOICES if self._width(model, demand) > 1 else 0
+        chance = first_choice + (1 - first_choice) * later
+        cost = price * self._seconds(model, 1, demand) / demand.trees
         most = min(_MAX_LEVELS, demand.nodes // demand.trees) if first_choice > _USELESS else 0
-        return sum(chance ** (level + 1) > cost for level in range(most))
+        gains = [max(chance ** (level + 1) - row_cost, 0) for level in range(most)]
+        if block := self.models[model].model.block_size:
+            return int(sum(gains[:block]) > cost)
+        return sum(gain > cost for gain in gains)
 
     def _seconds(self, model: int, passes: int, demand: Demand) -> float:
-        rows = power_of_two(demand.sequences) * _width(demand)
-        return passes * self._models[model].costs.seconds(rows)
+        runner = self.models[model]
+        rows = runner.model.block_size or self._width(model, demand)
+        return passes * runner.costs.seconds(power_of_two(demand.sequences) * rows)
 
-
-def _width(demand: Demand) -> int:
-    return GROWN_CHILDREN if demand.sequences <= _WIDE_TREES else 1
+    def _width(self, model: int, demand: Demand) -> int:
+        """A recurrent model grows only chains, since its tail has few entries for each sequence."""
+        is_narrow = demand.sequences > _WIDE_TREES or self.models[model].pool.state_pools
+        return 1 if is_narrow else GROWN_CHILDREN

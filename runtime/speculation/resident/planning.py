@@ -63,22 +63,26 @@ class LineUp:
                 self._plans, self._calls = plans, self._assign_calls(orders, plans)
         self._steps += 1
         usual = max(int(tokens * _FEEDING_MARGIN) + MAX_PATH, len(self.requests))
-        calls = (
-            DraftCall(model, plan, self._capacity.padded_rows(usual + unfed.get(model, 0)))
-            for model, plan in self._calls
-        )
+        calls = []
+        for model, plan in self._calls:
+            blocks = len(self.requests) * self._budget.models[model].model.block_size
+            rows = self._capacity.padded_rows(usual + blocks + unfed.get(model, 0))
+            calls.append(DraftCall(model, plan, rows))
         return StepPlan(tuple(calls), self._rows, self._samples)
 
     def _assign_calls(
         self, orders: np.ndarray, plans: Mapping[int, TreePlan]
     ) -> list[tuple[int, TreePlan]]:
         calls: list[tuple[int, TreePlan]] = []
-        orders["calls"] = -1
+        numbers = orders["drafts"]["call"]
+        numbers[:] = -1
         for (model, widths), seats in self._groups.items():
             plan = plans.get(model) if widths is None else self._fixed_plan(widths, len(seats))
-            if plan is not None and len(calls) < MAX_CALLS:
-                orders["calls"][seats, model] = len(calls)
-                calls.append((model, plan))
+            block = self._budget.models[model].model.block_size
+            fits = block * power_of_two(len(self.requests)) <= self._capacity.limits.rows // 2
+            if plan is not None and fits and len(calls) < MAX_CALLS:
+                numbers[seats, model] = len(calls)
+                calls.append((model, () if block else plan))
         return calls
 
     def _fixed_plan(self, widths: Sequence[int], members: int) -> TreePlan:

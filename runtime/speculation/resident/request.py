@@ -8,7 +8,7 @@ import numpy as np
 
 from specc.runtime.engines.base import Shaping
 from specc.runtime.engines.cuda.step import records
-from specc.runtime.engines.cuda.step.records import DRAFTERS, FIRST_MODEL_TABLE, MAX_PATH, TREE_ROWS
+from specc.runtime.engines.cuda.step.records import DRAFTERS, MAX_PATH, TREE_ROWS
 from specc.runtime.execution.batching import Task
 from specc.runtime.execution.groups import Holdings
 from specc.runtime.execution.runner import Runner
@@ -82,24 +82,23 @@ class ResidentRequest(Request):
     def lend(self, sharers: int) -> None:
         """Reserves for the step in flight and the next, and tells the GPU what it may use."""
         assert self.seat is not None
-        seat, memory = self.seat, self._seating.stepper.memory
-        order, ahead = self._seating.orders[seat], min(self.max_nodes + 1, MAX_PATH)
+        order, ahead = self._seating.orders[self.seat], min(self.max_nodes + 1, MAX_PATH)
         length = min(len(self.tokens) + ahead, self._end - 1)
         holdings = self._sequence.lend(length + self.max_nodes, 1 + self.max_nodes, sharers)
-        memory.write_table(records.TARGET_TABLE, seat, holdings.pages)
-        if holdings.window_pages:
-            memory.write_table(records.WINDOW_TABLE, seat, holdings.window_pages)
+        self._write(None, holdings)
         reserved, nodes = len(holdings.pages) * PAGE_SIZE, self.max_nodes
         if holdings.tail_entries is not None:
-            memory.write_entries(seat, holdings.tail_entries)
             nodes = min(nodes, len(holdings.tail_entries) - 1)
             order["snapshot"], order["snapshot_at"] = holdings.snapshot, holdings.snapshot_at
         order["reserved"], order["max_nodes"] = reserved, nodes
         for number, model in self.models.items():
             # A model's tree may be larger than the part of it that the target scores.
-            pages = model.lend(reserved + TREE_ROWS, sharers)
-            memory.write_table(FIRST_MODEL_TABLE + number, seat, pages)
-            order["draft_reserved"][number] = len(pages) * PAGE_SIZE
+            self._write(number, own := model.lend(reserved + TREE_ROWS, sharers))
+            draft = order["drafts"][number]
+            draft["reserved"] = len(own.pages) * PAGE_SIZE
+            if own.tail_entries:
+                draft["tail_entries"], draft["own_state"] = len(own.tail_entries), own.own_state
+                draft["state"], draft["state_length"] = own.state, own.state_length
         is_enough = reserved >= self._end - 1 + self.max_nodes
         self.lend_at = self._end if is_enough else reserved - ahead - self.max_nodes + 1
 
@@ -110,7 +109,7 @@ class ResidentRequest(Request):
         for number, model in self.models.items():
             model.follow(int(outcome["drafted"][number]), self.tokens)
         self.follow_at = (settled // PAGE_SIZE + 1) * PAGE_SIZE
-        if self._target.pool.window_pool or self._target.pool.state_pools:
+        if self._seating.lends_every_page:
             self.lend_at = 0  # The window has moved on, or the next snapshot is due.
 
     def force(self) -> None:
@@ -175,6 +174,13 @@ class ResidentRequest(Request):
     def _prefill_drafters(self, tokens: Sequence[int], end: int, load: BatchLoad) -> Task[None]:
         """The GPU feeds the prompt to a draft model, in the first step that asks that model."""
         yield from ()
+
+    def _write(self, model: int | None, holdings: Holdings) -> None:
+        assert self.seat is not None
+        memory = self._seating.stepper.memory
+        memory.write_tables(model, self.seat, holdings.pages, holdings.window_pages)
+        if holdings.tail_entries:
+            memory.write_entries(model, self.seat, holdings.tail_entries)
 
     def _sit_down(self) -> int:
         seating, options, verifier = self._seating, self.options, self._verifier

@@ -15,8 +15,9 @@ NO_HISTORY = -1
 
 
 class Seating:
-    def __init__(self, stepper: Stepper) -> None:
+    def __init__(self, stepper: Stepper, lends_every_page: bool) -> None:
         self.stepper = stepper
+        self.lends_every_page = lends_every_page  # Windows and recurrent states need that.
         self.orders = np.zeros(stepper.seats, ORDER)
         self.order_bytes = self.orders.view(ORDER_BYTES)
         self.steps_in_flight = 0

@@ -72,12 +72,13 @@ class Scripted(Expansion):
         return nodes
 
 
-def assert_grows_the_trees_of_the_host(target, head):
+def assert_grows_the_trees_of_the_host(target, head, tree):
     def guesses(grows, **sampling):
         scheduler = Scheduler(target, head)
         scheduler.residents = scheduler.residents if grows else None
-        options = Options(tree="2,2,1", max_tokens=5, **sampling)
-        requests = [scheduler.request(heads.PROMPT[:length], options) for length in (9, 20)]
+        options = Options(tree=tree, max_tokens=5, **sampling)
+        requests = [scheduler.request(heads.PROMPT[:length], options) for length in (9, 20, 2)]
+        assert requests[0].needs_host != grows
         return {
             tuple(step.tree().draft.tokens_at(node)): own["draft-0"].probability
             for _, step in steps_of(scheduler, requests)
@@ -234,7 +235,8 @@ def test_sampling_equals_exact_enumeration(name, verify, with_heads, monkeypatch
 def test_the_gpu_engine_agrees_with_plain_torch(backend, device, tmp_path):
     model = heads.target_model(head_dim=64)
     source = tiny.save(model, tmp_path / "target")
-    names = ("eagle3.1 speculators", "dspark speculators")
+    # With DSpark, a GPU goes on only from each depth's first guess.
+    names = {"eagle3.1 speculators": "2,2,1", "dspark speculators": "1,1,3", "dflash": "2,2,1"}
     drafts = [heads.save_head(name, tmp_path / name, model, head_size=64) for name in names]
 
     def logits(backend, weights, device):
@@ -245,8 +247,9 @@ def test_the_gpu_engine_agrees_with_plain_torch(backend, device, tmp_path):
         if device == "stand-in":
             opened = HostGpuBackend(cuda.stand_in_library())
         first, *drafters = open_runners(bundle, opened)
-        if weights == "fp16":
-            assert_grows_the_trees_of_the_host(first, drafters[0])
+        for drafter, tree in zip(drafters, names.values(), strict=True):
+            if weights == "fp16":
+                assert_grows_the_trees_of_the_host(first, drafter, tree)
         return [scripted_logits([first, drafter], model)[:, 2:] for drafter in drafters]
 
     expected = logits("torch", "fp32", "cpu")

@@ -13,6 +13,7 @@ from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.engines.cuda.planning import on_cuda_engine
 from specc.runtime.options import Options
+from specc.runtime.speculation.resident.request import ResidentRequest
 from specc.runtime.speculation.tree import ROOT
 from specc.tools.bench.recurrent import mtp_head_like
 from specc.tools.cli.program import cli
@@ -133,16 +134,25 @@ def test_on_the_cuda_engine_it_guesses_as_the_makers_do_and_changes_no_bit(
     path = with_own_head(kind, "fp16", backend="torch", exact=True)
     _, scheduler = open_with_scheduler(path, device=device, tokens=200)
     logits_after = assistant_logits if kind == "assistant" else mtp_logits
-    requests = [
-        scheduler.request(TEXT[:20], Options(max_tokens=5, tree=tree)) for tree in ("3,1", "off")
-    ]
-    steps = [step for _, step in steps_of(scheduler, requests[:1])][1:3]
+
+    def is_a_later_guess(token):
+        return token in logits_after(target_of(kind), [*TEXT[:20], token], ()).topk(3).indices[1:]
+
+    # The target repeats that token, so the second tree grows before the first's path has moved.
+    bias = {next(filter(is_a_later_guess, range(256))): 100}
+    options = Options(max_tokens=6, logit_bias=bias, logprobs=1)
+    requests = [scheduler.request(TEXT[:20], replace(options, tree=own)) for own in ("3,1", "off")]
+    assert isinstance(requests[0], ResidentRequest)
+    all_steps = [step for _, step in steps_of(scheduler, requests[:1])]
+    steps = all_steps[1:3]
+    assert steps[0].tree().path[1] > 1
     for draft in (step.tree().draft for step in steps):
         for node in (ROOT, max(draft.tree.children[ROOT].values())):
             expected = logits_after(target_of(kind), draft.tokens, draft.tokens_below_root(node))
             best = draft.guesses[min(draft.tree.children[node].values())]["draft-0"]
             np.testing.assert_allclose(best.probability, expected.softmax(0).max(), rtol=0.1)
-    assert [*steps_of(scheduler, requests[1:])] and requests[0].tokens == requests[1].tokens
+    plain = [own for _, step in steps_of(scheduler, requests[1:]) for own in step.logprobs]
+    assert [own for step in all_steps for own in step.logprobs] == plain
 
 
 def test_an_assistant_and_its_target_share_an_engine_and_a_type(with_own_head):

@@ -28,6 +28,7 @@ from specc.runtime.engines.cuda.engine import GraphEngine
 from specc.runtime.engines.cuda.kernels import CANDIDATE
 from specc.runtime.engines.cuda.scores import DeviceScores
 from specc.runtime.engines.cuda.step import records
+from specc.runtime.engines.cuda.step.drafting import DraftModel
 from specc.runtime.engines.cuda.step.records import StepPlan, TreePlan
 from specc.runtime.engines.cuda.step.stepper import StartedStep, Stepper
 from specc.runtime.engines.scores import Scores
@@ -63,7 +64,7 @@ _NO_GPU: Any = SimpleNamespace(
     **dict.fromkeys(("feed", "gather", "pick", "lay_out", "verify"), _nothing),
     stream=0,
     current=nullcontext,
-    zeros=lambda size: 0,
+    zeros=lambda size: 256,  # Any address will do, except null.
     pinned=lambda size: np.zeros(size, np.uint8),
     capture=lambda work: _nothing,
     event=lambda: Event(_nothing, _nothing),
@@ -132,7 +133,7 @@ class _IdleStepper(Stepper):
     """It writes the report that the kernels would, without the free drafters."""
 
     def __init__(self, target: GraphEngine, drafter: GraphEngine, language: _Language) -> None:
-        super().__init__(target, {0: drafter})
+        super().__init__(target, {0: DraftModel(drafter)})
         self._language, self._texts = language, dict[int, np.ndarray]()
         write = self.memory.write_sequence
 
@@ -169,7 +170,7 @@ class _IdleStepper(Stepper):
         return step
 
     def _offered(self, order: np.void, plan: StepPlan) -> list[_Node]:
-        if (call := order["calls"][0]) < 0:
+        if (call := order["drafts"][0]["call"]) < 0:
             return []
         root, nodes = int(self._texts[order["seat"]]["root"]), int(order["max_nodes"])
         return self._language.tree(root, plan.calls[call].plan, nodes, bool(order["is_fixed"]))

@@ -19,7 +19,12 @@ MAX_CALLS = 16
 CHANCE_BINS, BINS_PER_HALVING = 24, 4
 DRAFTERS = ["grammar", "lookup", "suffix", "recycling"]
 DRAFTERS += [f"draft-{model}" for model in range(MAX_GROWN_MODELS)]
-TARGET_TABLE, WINDOW_TABLE, FIRST_MODEL_TABLE = range(3)
+
+
+def block_tables(model: int | None) -> tuple[int, int]:
+    """Numbers the full and the windowed block table of a draft model, or else of the target."""
+    first = 0 if model is None else 2 + 2 * model
+    return first, first + 1
 
 
 def _words(dtype: str, names: str, *shape: int) -> list[tuple[Any, ...]]:
@@ -34,10 +39,11 @@ SEQUENCE = np.dtype(
     + _words("u4", "seed", 4)
     + _words("V16", "sampling")
 )
+DRAFT_ORDER = np.dtype(_words("i4", "call reserved tail_entries state state_length own_state"))
 ORDER = np.dtype(
     _words("i4", "seat reserved max_nodes drafters is_fixed")
     + _words("i4", "widths", MAX_PATH)
-    + _words("i4", "calls draft_reserved", MAX_GROWN_MODELS)
+    + [("drafts", DRAFT_ORDER, (MAX_GROWN_MODELS,))]
     + _words("i4", "snapshot snapshot_at forced_length")
     + _words("i4", "forced", MAX_PATH)
     + _words("i4", "shaped")
@@ -49,6 +55,9 @@ ORDERS = np.dtype(
     + _words("i4", "firsts", 5)
     + _words("i4", "index_lengths", MAX_TENANTS)
     + [("each", ORDER, (MAX_SEATS,))]
+)
+GROWN_NODE = np.dtype(
+    _words("u8", "path") + _words("i4", "source token") + _words("f4", "chance"), align=True
 )
 TREE_NODE = np.dtype(
     _words("i4", "token parent depth drafters winner")
@@ -97,7 +106,7 @@ class StepMemory(ctypes.Structure):
 
 PASS_INPUTS = (
     "input_ids positions row_starts prefix_lens logit_rows slots page_table moves window_slots "
-    "window_page_table window_moves updates feature_ids tree_mask parent_hidden"
+    "window_page_table window_moves updates feature_ids scored_ids tree_mask parent_hidden"
 )
 
 
@@ -110,10 +119,15 @@ class PassInputs(ctypes.Structure):
 
 class DraftArguments(ctypes.Structure):
     _fields_ = _fields(
-        "tail_lens feature_parts feature_places draws best grown tokens",
-        "call model levels nodes shift context_length vocab_size longest_chunk place_count "
+        "tail_lens feature_parts feature_places draws best grown tokens hidden markov",
+        "call model levels nodes table window_table borrows shift block mask_token causal "
+        "markov_tokens markov_rank context_length vocab_size longest_chunk place_count "
         "feature_layers",
     )
+
+
+class LevelArguments(ctypes.Structure):
+    _fields_ = _fields("", "depth first parents children width")
 
 
 class Choices(ctypes.Structure):

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from specc.runtime.engines.cuda.device import Device
 from specc.runtime.engines.cuda.kernels import Kernels
-from specc.runtime.engines.cuda.step.records import FIRST_MODEL_TABLE, SEQUENCE, TREE_ROWS
+from specc.runtime.engines.cuda.step.records import SEQUENCE, TREE_ROWS, block_tables
 from specc.runtime.engines.scores import Indices
 from specc.runtime.limits import MAX_TENANTS, PAGE_SIZE, SUFFIX_INDEX_TOKENS
 from specc.runtime.system import Bytes
@@ -27,8 +27,8 @@ class SeatMemory:
         self._device, self._kernels = device, kernels
         words = {
             "sequences": seats * _SEQUENCE_WORDS,
-            "tables": (FIRST_MODEL_TABLE + models) * seats * width,
-            "entries": seats * TREE_ROWS,
+            "tables": 2 * (1 + models) * seats * width,
+            "entries": (1 + models) * seats * TREE_ROWS,
             "text": pages * PAGE_SIZE,
             "indices": MAX_TENANTS * SUFFIX_INDEX_TOKENS,
         }
@@ -43,12 +43,18 @@ class SeatMemory:
     def write_sequence(self, seat: int, sequence: np.ndarray) -> None:
         self._write("sequences", seat * _SEQUENCE_WORDS, np.frombuffer(sequence, np.int32))
 
-    def write_table(self, table: int, seat: int, pages: Sequence[int]) -> None:
-        row = table * self.seats + seat
-        self._write("tables", row * self.table_width, pages[: self.table_width])
+    def write_tables(
+        self, model: int | None, seat: int, pages: Sequence[int], window_pages: Sequence[int]
+    ) -> None:
+        """Takes a draft model's number, or None for the target."""
+        for table, own in zip(block_tables(model), (pages, window_pages), strict=True):
+            if own:
+                row = table * self.seats + seat
+                self._write("tables", row * self.table_width, own[: self.table_width])
 
-    def write_entries(self, seat: int, entries: Sequence[int]) -> None:
-        self._write("entries", seat * TREE_ROWS, entries)
+    def write_entries(self, model: int | None, seat: int, entries: Sequence[int]) -> None:
+        row = (0 if model is None else 1 + model) * self.seats + seat
+        self._write("entries", row * TREE_ROWS, entries)
 
     def write_text(self, pages: Sequence[int], tokens: Sequence[int]) -> None:
         for page, start in zip(pages, range(0, len(tokens), PAGE_SIZE), strict=False):

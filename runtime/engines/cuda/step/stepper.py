@@ -14,7 +14,7 @@ from specc.runtime.engines.cuda.device import Device, Work, pinned_array
 from specc.runtime.engines.cuda.engine import GraphEngine, Pass
 from specc.runtime.engines.cuda.kernels import CANDIDATE, DRAW
 from specc.runtime.engines.cuda.shaping import Shaper
-from specc.runtime.engines.cuda.step.drafting import Grower, pass_inputs
+from specc.runtime.engines.cuda.step.drafting import DraftModel, Grower, pass_inputs
 from specc.runtime.engines.cuda.step.records import (
     MAX_PATH,
     ORDER,
@@ -73,17 +73,18 @@ class Report(NamedTuple):
 class Stepper:
     """At most two steps may be in flight, and they end in order."""
 
-    def __init__(self, target: GraphEngine, drafters: Mapping[int, GraphEngine]) -> None:
+    def __init__(self, target: GraphEngine, drafters: Mapping[int, DraftModel]) -> None:
         """`drafters` has the draft models that can grow trees, by their numbers."""
         self.target, self.capacity, device = target, target.capacity, target.device
         self.seats = seats = self.capacity.limits.sequences
-        width = max(engine.capacity.table_width for engine in (target, *drafters.values()))
+        engines = target, *(model.engine for model in drafters.values())
+        width = max(engine.capacity.table_width for engine in engines)
         rows, models = self.capacity.limits.rows, max(drafters, default=-1) + 1
         with device.current():
             self.memory = SeatMemory(
                 device, target.kernels, seats, models, self.capacity.pages, width
             )
-            self._growers = {model: Grower(engine) for model, engine in drafters.items()}
+            self._growers = {n: Grower(n, model, target) for n, model in drafters.items()}
             self._frames = [_Frame(device, seats) for _ in range(2)]
             self._step = StepMemory(
                 orders=device.zeros(ORDERS.itemsize),

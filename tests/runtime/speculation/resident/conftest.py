@@ -8,11 +8,14 @@ from support import once, tiny
 
 @pytest.fixture(scope="session")
 def contracts():
-    """contracts(family) is a bundle with two dense drafters. The tests replace its arithmetic."""
+    """contracts(family) is a bundle with a drafter of that family and a dense one.
+
+    The tests replace its arithmetic.
+    """
 
     def build(family, folder):
         target = tiny.save(tiny.family_model(family), folder / "target")
-        drafts = [tiny.save(tiny.tiny_model(), folder / name) for name in "ab"]
+        drafts = [target, tiny.save(tiny.tiny_model(), folder / "dense")]
         types = {"weights": "fp16", "draft_weights": "fp16"}
         compile_bundle(target, folder / "bundle", drafts=drafts, backend="torch", **types)
 

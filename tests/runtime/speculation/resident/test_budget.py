@@ -85,6 +85,20 @@ def test_a_draft_model_catches_up_on_a_prompt_and_finds_it_cached_next_time(cont
         assert request.tokens == greedy(TEXT[:150], 21)
 
 
+@pytest.mark.parametrize("family", ["mistral", "qwen3_5_text"])
+@pytest.mark.parametrize(("tree", "tokens"), [("2,2,1", 4), ("auto", 3)])
+def test_a_draft_model_with_a_window_or_a_state_grows_trees_on_the_gpu(
+    contracts, family, tree, tokens
+):
+    scheduler = text_scheduler(contracts(family), [logits_after], tokens=1500)
+    prompts = [TEXT[:100], [4], TEXT[:31]]
+    requests = [scheduler.request(own, Options(max_tokens=81, tree=tree)) for own in prompts]
+    assert not any(request.needs_host for request in requests)
+    steps = [step for _, step in steps_of(scheduler, requests)]
+    assert sum(len(step.tokens) >= tokens for step in steps) > 0.75 * len(steps)
+    assert [request.tokens for request in requests] == [greedy(own, 81) for own in prompts]
+
+
 def test_look_up_copies_a_quotation(contracts):
     scheduler = text_scheduler(contracts(), [], lambda text: favouring(text[-50]))
     steps, _ = decode(scheduler, [TEXT[:50] + TEXT[:4]], 90)
