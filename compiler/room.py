@@ -36,7 +36,7 @@ def _sizes(name: str, revision: str | None, weights: str | None, backend: str) -
     if not is_checkpoint(name, revision):
         return _Sizes(0, 0)
     source = CheckpointSource(name, revision)
-    weights = weights or default_weights(backend, source.stored_as)
+    weights = weights or default_weights(backend, source)
     download = hub.weights_to_fetch(name, source.folder) if source.revision else 0
     return _Sizes(download, weight_bytes(source.stated, weights))
 

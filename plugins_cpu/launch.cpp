@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "require.h"
+#include "system.h"
 #include "thread_pool.h"
 #include "weights_hook.h"
 
@@ -135,16 +136,22 @@ void launch_recurrence(void (*kernel)(const Operation&, int64_t, float*), const 
 
 PackedMatrix expert_matrix(const WeightKernels& format, PackedMatrix first, int64_t expert) {
   const int64_t blocks = expert * first.panels * first.blocks;
-  const int bits = format.block_bytes * 8 / (kBlock * kLanes);
   first.values = static_cast<const char*>(first.values) + blocks * format.block_bytes;
-  if (first.scales) first.scales += blocks * kBlock / weights_per_scale(bits) * kLanes;
+  if (first.scales) {
+    first.scales +=
+        expert * first.panels * spans_in(first.blocks, format.span) * format.span_halves;
+  }
   return first;
+}
+
+size_t prepared_row_bytes(const WeightKernels& format, const PackedMatrix& weights) {
+  return (weights.blocks + format.group_blocks - 1) / format.group_blocks * format.group_bytes;
 }
 
 // Runs several matmuls of one shape as one job, since one expert's is too small to divide.
 void launch_together(const WeightKernels& format, const std::vector<Linear>& ops, int64_t rows,
                      int threads) {
-  const size_t row_bytes = ops[0].weights.blocks / kBlocksPerGroup * format.prepared_group_bytes;
+  const size_t row_bytes = prepared_row_bytes(format, ops[0].weights);
   std::vector<char*> prepared{static_cast<char*>(scratch<Linear>(rows * row_bytes))};
   for (const Linear& op : ops) {
     prepared.push_back(prepared.back() + op.rows * row_bytes);
@@ -217,10 +224,14 @@ void launch_experts(const Kernels& kernels, const WeightKernels& format, const E
   });
 }
 
-void launch_linear(const WeightKernels& kernels, const Linear& op, int threads) {
+void launch_linear(const WeightKernels& kernels, Linear op, int threads) {
   if (op.rows == 0) return;
-  const int64_t groups = op.weights.blocks / kBlocksPerGroup;
-  void* prepared = scratch<Linear>(op.rows * groups * kernels.prepared_group_bytes);
+  // A large model's weights never last until the next pass, and would only push a drafter's out.
+  constexpr size_t kLargeBytes = 2 << 20;
+  static const bool streams_faster = processor_features().streams_faster;
+  op.weights.bypasses_cache =
+      streams_faster && op.weights.panels * op.weights.blocks * kernels.block_bytes >= kLargeBytes;
+  void* prepared = scratch<Linear>(op.rows * prepared_row_bytes(kernels, op.weights));
   // Neighbouring rows share cache lines in `prepared`, so a few are faster on one thread.
   parallel_for(op.rows < 4 ? 1 : threads, op.rows,
                [&](int64_t row, int) { kernels.prepare(op, row, prepared); });

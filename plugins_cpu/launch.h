@@ -7,7 +7,7 @@
 
 namespace specc {
 
-void launch_linear(const WeightKernels& kernels, const Linear& op, int threads);
+void launch_linear(const WeightKernels& kernels, Linear op, int threads);
 
 struct Experts {
   Linear up;                   // The first expert's, for all rows, without an output.

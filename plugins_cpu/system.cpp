@@ -58,6 +58,9 @@ Features x86_features() {
   found.avx512 = found.avx2 && all(saved, kSavesZmm) &&
                  all(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
   found.avx512_vnni = found.avx512 && extended.ecx & bit_AVX512VNNI;
+  // It is measured only on AMD's Zen 5, whose family is 0xF + 0xB.
+  found.streams_faster =
+      Leaf(0, 0).ebx == signature_AMD_ebx && (Leaf(1, 0).eax >> 20 & 0xFF) == 0xB;
   return found;
 }
 #endif

@@ -18,6 +18,7 @@ namespace specc {
 struct Features {
   bool avx2 = false, avx_vnni = false, avx512 = false, avx512_vnni = false;
   bool neon_dot = false, neon_i8mm = false;
+  bool streams_faster = false;  // Whether non-temporal prefetches raise its bandwidth.
 };
 
 Features processor_features();

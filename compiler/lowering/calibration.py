@@ -14,10 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from specc.compiler.lowering.layout_choice import bears_wide_spans, layout_on_grids
 from specc.compiler.lowering.outliers import find_outliers
 from specc.compiler.lowering.packing import Balance
 from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.models.decoder import UNROUNDED
+from specc.models.families.family import layer_of
 from specc.models.operators import Experts
 
 # A model wrote this text. It has news, an explanation, sums, code, JSON and five languages.
@@ -26,6 +28,8 @@ MAX_TOKENS, _HEAD_TOKENS = 512, 64
 # A gain is this power of a ratio of mean squares. It and the floor were tuned on SmolLM2-135M.
 _EXPONENT = 0.2
 _FLOOR = 0.25  # It is added to each relative mean square, so that an idle input still counts.
+# The last layers cancel a first token's huge activations, which magnifies their errors.
+_NARROW_LAYERS = 2
 
 
 @dataclass(frozen=True)
@@ -34,13 +38,16 @@ class Calibration:
     balances: Mapping[str, Balance] = field(default_factory=dict)
     head_outliers: Sequence[int] = ()
     peaks: Mapping[str, float] = field(default_factory=dict)  # Each is a matrix's largest input.
+    layouts: Mapping[str, str] = field(default_factory=dict)  # These are keys of `LAYOUTS`.
 
 
 class Calibrator:
     """Watches a model while it runs `TEXT` as its first text."""
 
-    def __init__(self, model: LayerwiseModel, smooths: bool) -> None:
-        self._model = model
+    def __init__(self, model: LayerwiseModel, smooths: bool, cpu_types: Sequence[str] = ()) -> None:
+        """A matrix keeps its 4-bit grids if int4 is among `cpu_types`, or else gets the last."""
+        self._model, self._cpu_types = model, cpu_types
+        self._layouts: dict[str, str] = {}
         self._balance = _smoothed if smooths else _balance
         self._balances: dict[str, Balance] = {}
         self._peaks: dict[str, float] = {}
@@ -56,15 +63,30 @@ class Calibrator:
         decoder = self._model.decoder
         head, inputs = decoder.head or decoder.embedding, decoder.norm(hidden[-_HEAD_TOKENS:])
         outliers = find_outliers(inputs, head.weight, weights_type)
-        return Calibration(self._balances, outliers, self._peaks)
+        return Calibration(self._balances, outliers, self._peaks, self._layouts)
 
     def _observe(
-        self, name: str, sharers: list[nn.Module], _: object, inputs: tuple[Tensor, ...]
+        self, name: str, sharers: list[nn.Module], own: nn.Module, inputs: tuple[Tensor, ...]
     ) -> None:
-        if self._model.text_index == 0:
-            matrices = [sharer.get_parameter("weight").flatten(end_dim=-2) for sharer in sharers]
-            self._balances[name] = self._balance(inputs[0], matrices)
-            self._peaks[name] = float(inputs[0].abs().max())
+        if self._model.text_index:
+            return
+        self._peaks[name] = float(inputs[0].abs().max())
+        # The experts' three matrices share one layout, and their inner rows are not seen here.
+        unseen = [own.down] if isinstance(own, Experts) else []
+        if "int4" in self._cpu_types and (kept := layout_on_grids(_matrices(sharers + unseen))):
+            self._layouts[name] = kept
+            return
+        self._balances[name] = balance = self._balance(inputs[0], _matrices(sharers))
+        is_last = layer_of(name) >= len(self._model.layers) - _NARROW_LAYERS
+        for weights in self._cpu_types[-1:]:
+            is_wide = not (unseen or is_last) and bears_wide_spans(
+                inputs[0] / balance.gains, weights
+            )
+            self._layouts[name] = f"{weights}-wide" if is_wide else weights
+
+
+def _matrices(modules: Sequence[nn.Module]) -> list[Tensor]:
+    return [module.get_parameter("weight").flatten(end_dim=-2) for module in modules]
 
 
 def rounded_matmuls(model: LayerwiseModel) -> Iterator[tuple[str, nn.Module, list[nn.Module]]]:

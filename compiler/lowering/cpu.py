@@ -48,6 +48,10 @@ class CpuOperators(OnnxOperators):
         super().__init__(decoder, entry.contract, read)
         self._weights, self._read = entry.types["weights"], read
         self._balances = {n: b for n, b in calibration.balances.items() if n not in widened}
+        self._layouts = dict(calibration.layouts)
+        self._layouts |= {
+            n.replace("experts.gate", "experts.down"): own for n, own in self._layouts.items()
+        }
         self._outliers = [*calibration.head_outliers]
         # The experts' three matrices share one layout.
         self._widened = {*widened, *(n.replace("experts.gate", "experts.down") for n in widened)}
@@ -153,11 +157,10 @@ class CpuOperators(OnnxOperators):
         """A gate's layout also serves its up matrix."""
         if name in self._widened or name.endswith(_UNROUNDED):
             return LAYOUTS["fp32"]
-        if name in self._balances:
-            return balanced(self._weights, self._balances[name])
         # The embedding and the head have no balance, and lose too much in int4.
         is_spared = self._weights == "int4" and not name.startswith("layers.")
-        return LAYOUTS["int8" if is_spared else self._weights]
+        layout = LAYOUTS[self._layouts.get(name, "int8" if is_spared else self._weights)]
+        return balanced(layout, self._balances[name]) if name in self._balances else layout
 
     def _input_scales(self, name: str) -> Symbol | None:
         balance = self._balances.get(name)

@@ -63,7 +63,7 @@ def plan_models(
         named = frozenset(key for key, given in {"weights": weights, "kv": kv}.items() if given)
         shunned = ["fp32"] if exact else []
         shunned += ["int4"] if share.shards > 1 or needs_plain_torch(source.architecture) else []
-        weights = weights or precision.default_weights(backend, source.stored_as, shunned)
+        weights = weights or precision.default_weights(backend, source, shunned)
         types = precision.types_for(backend, weights, kv)
         if isinstance(source, HeadSource) and source.design.kind == "assistant":
             types = precision.reading(types, ranks[0].entry.types)

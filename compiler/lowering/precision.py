@@ -11,7 +11,7 @@ from specc.compiler.lowering.cpu import CpuOperators
 from specc.compiler.lowering.fp8 import quantise_layers
 from specc.compiler.lowering.gpu import TORCH_TYPES, PluginOperators
 from specc.compiler.lowering.gpu_packing import GpuPacker
-from specc.compiler.sources.base import ReadWeight
+from specc.compiler.sources.base import ReadWeight, Source, is_in_4_bits
 from specc.models.architecture import Architecture
 from specc.models.decoder import parameter_count
 from specc.runtime.bundle.contract import StateSpec
@@ -47,11 +47,12 @@ def require_types(
         raise SpeccError(f"with the {backend} back end, --kv takes only {' or '.join(own.kv)}")
 
 
-def default_weights(backend: str, stored_as: str, shunned: Collection[str] = ()) -> str:
+def default_weights(backend: str, source: Source, shunned: Collection[str] = ()) -> str:
     """The CPU always quantises. A GPU keeps the source's type, if the back end has it."""
     choices = CAPABILITIES[backend].weights
-    kept = ["int4"] if backend == "onnxruntime" else {*choices}.difference(shunned)
-    return stored_as if stored_as in kept else choices[0]
+    if backend == "onnxruntime":
+        return "int4" if source.stored_as == "int4" or is_in_4_bits(source) else choices[0]
+    return source.stored_as if source.stored_as in {*choices}.difference(shunned) else choices[0]
 
 
 def types_for(backend: str, weights: str, kv: str | None = None) -> dict[str, str]:

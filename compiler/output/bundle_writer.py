@@ -33,6 +33,7 @@ class BundleWriter:
             share.renamed(calibration.balances),
             calibration.head_outliers,
             share.renamed(calibration.peaks),
+            share.renamed(calibration.layouts),
         )
         wide = share.renamed(dict.fromkeys(widened))
         model = precision.lower(self.backend, entry, planned.open_weights(), own, wide)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
-from specc.compiler.lowering.calibration import Calibration
 from specc.compiler.lowering.plan import Planned
 from specc.compiler.lowering.precision import INTEGERS, without_fp16
 from specc.compiler.output.bundle_writer import BundleWriter
@@ -31,6 +30,7 @@ class _Recipe:
     reference: Reference
     types: Mapping[str, str]
     widened: Sequence[str] = ()  # These matrices stay in fp32.
+    is_narrow: bool = False  # Whether its int8 matrices go without wide spans.
 
     @property
     def is_smoothed(self) -> bool:
@@ -118,14 +118,24 @@ class _Model:
         is_coarse = self._types["weights"] in ("int4", "fp8") and "weights" in self._named
         return self._is_target and not is_coarse
 
+    @property
+    def _cpu_types(self) -> Sequence[str]:
+        """Unless int4 was named, it rounds nothing that the publisher kept in more bits."""
+        weights = self._types["weights"]
+        if not self._on_cpu:
+            return ()
+        return [weights] if "weights" in self._named else [weights, "int8"]
+
     def _recipe(self, source: Source) -> _Recipe:
         # A drafter cannot change the output, and in int8 it is near enough as it is.
         guarded = self._is_target and self._types["weights"] in INTEGERS
         calibrates = guarded or self._types["weights"] in ("int4", "fp8")
         smooths = source is not self._source
-        reference = run_source(source, self._types, self._text, calibrates, smooths)
+        reference = run_source(
+            source, self._types, self._text, calibrates, smooths, self._cpu_types
+        )
         found = reference.calibration
-        found = replace(found, balances={}) if self._is_on_grid else found
+        found = replace(found, balances={}, layouts={}) if self._is_on_grid else found
         found = found if guarded else replace(found, head_outliers=())
         return _Recipe(source, replace(reference, calibration=found), self._types)
 
@@ -143,9 +153,12 @@ class _Model:
         return replace(recipe, types=without_fp16(recipe.types, self._named))
 
     def _cured(self, best: _Attempt) -> _Attempt:
+        if "int8-wide" in best.recipe.reference.calibration.layouts.values():
+            best = self._attempt(replace(best.recipe, is_narrow=True))  # It is never less exact.
         start = best.recipe
-        if self._can_smooth and not start.is_smoothed:
-            smoothed = replace(self._recipe(SmoothedSource(self._source)), types=start.types)
+        if self._can_smooth and not (best.passes or start.is_smoothed):
+            smoothed = self._recipe(SmoothedSource(self._source))
+            smoothed = replace(smoothed, types=start.types, is_narrow=True)
             attempt = self._attempt(smoothed)
             # A second fault may hide its gain, so it stays under the next cures unless it harms.
             start = start if best.beats(attempt) else smoothed
@@ -181,7 +194,10 @@ class _Model:
     def _write(self, recipe: _Recipe) -> list[Planned]:
         self._written, found = recipe, recipe.reference.calibration
         if recipe.source.architecture.head_weight in recipe.widened:
-            found = Calibration(found.balances)  # A head in fp32 needs no care for outliers.
+            found = replace(found, head_outliers=())  # A head in fp32 needs no care for outliers.
+        if recipe.is_narrow:
+            narrow = {name: "int8" for name, own in found.layouts.items() if own == "int8-wide"}
+            found = replace(found, layouts={**found.layouts, **narrow})
         ranks = [rank._replace(source=recipe.source).retyped(recipe.types) for rank in self._ranks]
         return [
             rank._replace(entry=self._writer.write_model(rank, found, recipe.widened))
@@ -189,6 +205,8 @@ class _Model:
         ]
 
     def _cures(self, recipe: _Recipe) -> Iterator[str]:
+        if recipe.is_narrow and "int8-wide" in recipe.reference.calibration.layouts.values():
+            yield "keeping a scale for every 64 inputs"
         if recipe.is_smoothed:
             yield "smoothing its outliers"
         if recipe.types["activations"] != self._types["activations"]:

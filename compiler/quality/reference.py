@@ -1,6 +1,6 @@
 """Runs the source once in fp32, for the calibration and for the logits to compare with."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import isfinite
@@ -37,7 +37,12 @@ class Reference:
 
 
 def run_source(
-    source: Source, types: Mapping[str, str], text: TextAssets, calibrates: bool, smooths: bool
+    source: Source,
+    types: Mapping[str, str],
+    text: TextAssets,
+    calibrates: bool,
+    smooths: bool,
+    cpu_types: Sequence[str] = (),
 ) -> Reference:
     architecture, read, peaks = source.architecture, source.open_weights(), _Peaks()
     all_fp16 = types["activations"] == "fp16"
@@ -55,7 +60,7 @@ def run_source(
 
     tokens, found = encoded(_TEXT, QUALITY_TOKENS), Calibration()
     if calibrates:
-        calibrator = Calibrator(model, smooths)
+        calibrator = Calibrator(model, smooths, cpu_types)
         texts = [encoded(calibration.TEXT, calibration.MAX_TOKENS), tokens]
         calibrated, hidden = model.hidden_states(texts)
         found = calibrator.finish(calibrated, types["weights"])

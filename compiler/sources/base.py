@@ -38,6 +38,11 @@ def stated(source: Source) -> Architecture:
     return getattr(source, "stated", None) or source.architecture
 
 
+def is_in_4_bits(source: Source) -> bool:
+    """Whether most of its layers' weights lie on 4-bit grids, with zero points or without."""
+    return getattr(source, "is_in_4_bits", False)
+
+
 @contextmanager
 def refusing(source: str) -> Iterator[None]:
     """Turns a refusal of a model into an error that names its source."""

@@ -14,9 +14,6 @@ struct Avx2 : Floats256, SumsIn16Bits {
     asm("" : "+x"(result));
     return (Ints)result;
   }
-  static SPECC_INLINE Ints end_of_sums(Ints sums) {
-    return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
-  }
   static SPECC_INLINE Ints bare_multiply(Ints a, Ints b) {
     return (Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
   }

@@ -17,9 +17,6 @@ struct Avx512 : Floats512, SumsIn16Bits {
 #endif
     return result;
   }
-  static SPECC_INLINE Ints end_of_sums(Ints sums) {
-    return (Ints)_mm512_madd_epi16((__m512i)sums, (__m512i)splat<Ints>(0x10001));
-  }
   static SPECC_INLINE Ints bare_multiply(Ints a, Ints b) {
     return (Ints)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
   }

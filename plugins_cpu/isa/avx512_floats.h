@@ -23,6 +23,12 @@ struct Floats512 {
   static SPECC_INLINE Ints load_bytes(const int8_t* from) {
     return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load_as<__m128i>(from));
   }
+  static SPECC_INLINE void store_bytes(int8_t* to, Ints values) {
+    store_as(to, _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)values));
+  }
+  static SPECC_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
+    return sums + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+  }
   static SPECC_INLINE Floats load_halves(const Half* from) {
     return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(from));
   }

@@ -18,6 +18,14 @@ struct NeonFloats {
   static SPECC_INLINE Ints load_bytes(const int8_t* from) {
     return vmovl_s16(vget_low_s16(vmovl_s8(in_first_lane(load_as<int32_t>(from)))));
   }
+  static SPECC_INLINE void store_bytes(int8_t* to, Ints values) {
+    const int16x4_t shorts = vmovn_s32(values);
+    store_as(to, vget_lane_s32((int32x2_t)vmovn_s16(vcombine_s16(shorts, shorts)), 0));
+  }
+  static SPECC_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
+    const auto x = (int16x8_t)a, y = (int16x8_t)b;
+    return sums + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+  }
   static SPECC_INLINE Floats load_halves(const Half* from) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
   }

@@ -30,6 +30,10 @@ struct Portable : SumsIn16Bits {
     return Ints{from[0], from[1], from[2], from[3]};
   }
 
+  static SPECC_INLINE void store_bytes(int8_t* to, Ints values) {
+    store_as(to, __builtin_convertvector(values, VectorOf<int8_t, 4>));
+  }
+
   // Shifted into a float's fields, a half is 2^112 times too small.
   static SPECC_INLINE Floats load_halves(const Half* from) {
     const Bits half = __builtin_convertvector(load_as<Halves>(from), Bits);
@@ -55,8 +59,9 @@ struct Portable : SumsIn16Bits {
     const auto high = (WrappingShorts)((Shorts)quads >> 8);
     return (Ints)((WrappingShorts)sums + (w & 0xff) * low + (w >> 8) * high);
   }
-  static SPECC_INLINE Ints end_of_sums(Ints sums) {
-    return ((Ints)((Bits)sums << 16) >> 16) + (sums >> 16);
+  static SPECC_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
+    const auto low = [](Ints pairs) { return (Ints)((Bits)pairs << 16) >> 16; };
+    return sums + low(a) * low(b) + (a >> 16) * (b >> 16);
   }
   static SPECC_INLINE Ints bare_multiply(Ints chain, Ints factor) {
     return add_products(Ints{}, chain, factor[0]);

@@ -23,5 +23,7 @@
   __builtin_shufflevector(_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 0)),                   \
                           _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)), 0, 1, 2, 3, 4, 5, \
                           6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
+#undef _mm512_maskz_cvtepi32_epi8
+#define _mm512_maskz_cvtepi32_epi8(all, ints) __builtin_convertvector((Ints)(ints), __v16qs)
 #undef _mm512_maskz_cvtepi8_epi32
 #define _mm512_maskz_cvtepi8_epi32(all, bytes) __builtin_convertvector((__v16qs)(bytes), Ints)

@@ -18,6 +18,13 @@ struct Floats256 {
   static SPECC_INLINE Ints load_bytes(const int8_t* from) {
     return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
   }
+  static SPECC_INLINE void store_bytes(int8_t* to, Ints values) {
+    const auto quads = (Ints)_mm256_shuffle_epi8((__m256i)values, _mm256_set1_epi32(0x0c080400));
+    store_as(to, quads[0]), store_as(to + 4, quads[4]);
+  }
+  static SPECC_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
+    return sums + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  }
   static SPECC_INLINE Floats load_halves(const Half* from) {
     return _mm256_cvtph_ps(load_as<__m128i>(from));
   }

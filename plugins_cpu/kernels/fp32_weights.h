@@ -11,24 +11,28 @@ struct Fp32Weights {
   static constexpr int kBlockValues = kBlock * kLanes, kBlockBytes = kBlockValues * sizeof(float);
   static constexpr int kTileRows = Isa::kFloatTileRows, kTilePanels = 1;
 
+  static constexpr int kSpan = 0, kSpanHalves = 0;
+
   struct Group {
-    float values[kGroup];
+    static constexpr int kBlocks = kPadding / kBlock;
+    float values[kPadding];
   };
 
-  static SPECC_INLINE void encode(const float* inputs, Group& group) {
-    std::memcpy(group.values, inputs, sizeof group.values);
+  static SPECC_INLINE void encode(const float* inputs, int blocks, Group* group, int64_t stride) {
+    for (int block = 0; block < blocks; block += Group::kBlocks, group += stride) {
+      std::memcpy(group->values, inputs + block * kBlock, sizeof group->values);
+    }
   }
 
   template <int Rows, int Panels>
   static SPECC_INLINE void tile(const Tile<Group>& tile, WeightPrefetcher& ahead) {
-    const float* values =
-        static_cast<const float*>(tile.weights.values) + tile.block * kBlockValues;
-    for (int g = 0; g < tile.groups; ++g, values += kGroup * kLanes) {
-      const float* inputs = tile.inputs[g * tile.input_stride].values;
+    const Group* group = tile.inputs;
+    for (int block = 0; block < tile.blocks; block += Group::kBlocks, group += tile.input_stride) {
+      const uint8_t* values = tile.values + block * kBlockBytes;
       multiply_add<Isa, Rows, Panels>(
-          tile.sums, kTaskOutputs, inputs, kGroup, kGroup, [&](int64_t i, int p) {
+          tile.sums, kTaskOutputs, group->values, kPadding, kPadding, [&](int64_t i, int p) {
             if (p == 0 && i * Panels % kPanelsPerTask == 0) ahead.keep_pace<Panels>();
-            return values + p * tile.block_stride * kBlockValues + i * kLanes;
+            return reinterpret_cast<const float*>(values + p * tile.stride) + i * kLanes;
           });
     }
   }

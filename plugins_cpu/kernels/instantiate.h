@@ -4,10 +4,10 @@
 //   kFloatTileRows                     rows of 16 float sums that fit in registers
 //   kWideTileSums                      rows times columns of them, when a tile has several columns
 //   kInt8TileRows, kInt8TilePanels     the shape of an int8 matmul's tile
-//   fma, load_bytes, load_halves, store_halves
+//   fma, load_bytes, store_bytes, load_halves, store_halves
 //   add_products(sums, weights, quad)  adds four byte products to each lane
 //   start_of_sums(first, second)       a lane that starts a block's two halves at these values
-//   end_of_sums(sums)                  each lane's total as int32
+//   add_pair_products(sums, a, b)      adds two products of 16-bit integers to each lane
 //   bare_multiply(chain, factor)       its fastest multiply instruction, by itself
 //
 // A base class from integer_sums.h supplies some of them.
@@ -27,8 +27,11 @@ namespace {
 template <class Isa>
 constexpr Kernels instantiate() {
   return {
-      weight_kernels<Isa, QuantisedWeights<Isa, 4>>(),
-      weight_kernels<Isa, QuantisedWeights<Isa, 8>>(),
+      weight_kernels<Isa, QuantisedWeights<Isa, 4, 32>>(),
+      weight_kernels<Isa, QuantisedWeights<Isa, 4, kWideSpan, 32>>(),
+      weight_kernels<Isa, QuantisedWeights<Isa, 4, kWideSpan, 64>>(),
+      weight_kernels<Isa, QuantisedWeights<Isa, 8, 64>>(),
+      weight_kernels<Isa, QuantisedWeights<Isa, 8, kWideSpan>>(),
       weight_kernels<Isa, Fp32Weights<Isa>>(),
       cache_kernels<Isa, int8_t>(),
       cache_kernels<Isa, Half>(),

@@ -14,20 +14,16 @@ struct IntegerSums {
 
 // For an instruction set that has a dot-product instruction.
 struct SumsIn32Bits : IntegerSums {
-  static constexpr int kBlocksPerSum = kBlocksPerGroup;
+  static constexpr bool kSumsIn16Bits = false;
   static SPECC_INLINE int32_t start_of_sums(int32_t first, int32_t second) {
     return first + second;
-  }
-  template <class Ints>
-  static SPECC_INLINE Ints end_of_sums(Ints sums) {
-    return sums;
   }
 };
 
 // Without a dot-product instruction, each half of a block is summed in a 16-bit lane. The sum may
 // wrap on the way, but its total fits.
 struct SumsIn16Bits : IntegerSums {
-  static constexpr int kBlocksPerSum = 1;
+  static constexpr bool kSumsIn16Bits = true;
   static SPECC_INLINE int32_t start_of_sums(int32_t first, int32_t second) {
     return static_cast<uint16_t>(first) | static_cast<uint32_t>(second) << 16;
   }

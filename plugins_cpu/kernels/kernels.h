@@ -13,20 +13,24 @@ using Half = uint16_t;
 constexpr int kLanes = 16;
 
 constexpr int kBlock = 32;         // A panel stores this many inputs together.
-constexpr int kGroup = 64;         // This many are multiplied together; rows are padded to it.
+constexpr int kPadding = 64;       // A row's inputs are padded to a multiple of this.
+constexpr int kWideSpan = 256;     // In a wide layout, this many share a scale.
 constexpr int kPanelsPerTask = 4;  // A core reads several distant streams faster than one.
 
-constexpr int kBlocksPerGroup = kGroup / kBlock;
 constexpr int kCacheLine = 64;
 
-static constexpr int weights_per_scale(int bits) { return bits == 4 ? kBlock : kGroup; }
+// A *span* of inputs shares a scale. A row's last span may be shorter.
+static constexpr int64_t spans_in(int64_t blocks, int span) {
+  return (blocks * kBlock + span - 1) / span;
+}
 
 // A matrix cut into panels of kLanes outputs, each stored in the order it is read.
 struct PackedMatrix {
   const void* values;
-  const Half* scales;  // [panels, scales of each output, kLanes], if the format has any
-  int64_t panels;      // a multiple of kPanelsPerTask
-  int64_t blocks;      // of each panel
+  const Half* scales;           // [panels, spans, span_halves], if the format has any
+  int64_t panels;               // a multiple of kPanelsPerTask
+  int64_t blocks;               // of each panel
+  bool bypasses_cache = false;  // Whether it is read with non-temporal prefetches.
 };
 
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid };
@@ -51,8 +55,11 @@ struct Linear {
 };
 
 struct WeightKernels {
-  size_t prepared_group_bytes;
+  int group_blocks;    // A row's inputs are encoded in groups of this many blocks.
+  size_t group_bytes;  // The size of one such group.
   size_t block_bytes;  // The size of one block of weights.
+  int span;            // It is 0 if the weights have no scales.
+  int span_halves;     // The size of one panel's scales for a span, with its grids.
   // Normalises and encodes one input row into `prepared`, which is [groups, rows].
   void (*prepare)(const Linear&, int64_t row, void* prepared);
   // Computes the outputs of one task in [0, panels / kPanelsPerTask), for all rows.
@@ -152,7 +159,8 @@ static constexpr int64_t delta_input_stride(int64_t key_size, int64_t value_size
 }
 
 struct Kernels {
-  WeightKernels int4_weights, int8_weights, fp32_weights;
+  // These are named after their spans, or after the spans of their grids.
+  WeightKernels int4_g32, int4_s32, int4_s64, int8_g64, int8_g256, fp32_weights;
   CacheKernels int8_cache, fp16_cache, fp32_cache;
   // Finds the k largest of `size` logits, best first. The lower index wins a tie.
   void (*top_k)(const float* logits, int64_t size, int k, int32_t* tokens, float* probabilities);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstring>
+#include <utility>
 
 #include "kernels/kernels.h"
 
@@ -43,13 +44,55 @@ SPECC_INLINE Vector splat(Scalar value) {
   return value - Vector{};
 }
 
+template <class Element, size_t Size>
+struct VectorType {
+  typedef Element Type __attribute__((vector_size(Size)));
+};
+
+template <class Element, size_t Size>
+using VectorOf = typename VectorType<Element, Size>::Type;
+
+template <class Ints>
+using Unsigned = VectorOf<uint32_t, sizeof(Ints)>;
+
+template <class Vector>
+using LanesOf = std::make_integer_sequence<int, sizeof(Vector) / sizeof(float)>;
+
+template <int Distance, class Vector, int... Lane>
+SPECC_INLINE Vector swapped(Vector values, std::integer_sequence<int, Lane...>) {
+  return __builtin_shufflevector(values, values, (Lane ^ Distance)...);
+}
+
+// Swaps the lanes that lie this far apart.
+template <int Distance, class Vector>
+SPECC_INLINE Vector swapped(Vector values) {
+  return swapped<Distance>(values, LanesOf<Vector>{});
+}
+
+template <class Vector, int... Lane>
+SPECC_INLINE auto joined(Vector low, Vector high, std::integer_sequence<int, Lane...>) {
+  return __builtin_shufflevector(low, high, Lane...);
+}
+
+// Loads four floats from each of several places, which lie `stride` apart.
+template <class Floats>
+SPECC_INLINE Floats load_quads(const float* from, int stride) {
+  if constexpr (sizeof(Floats) == 16) {
+    return load_as<Floats>(from);
+  } else {
+    using Part = VectorOf<float, sizeof(Floats) / 2>;
+    return joined(load_quads<Part>(from, stride),
+                  load_quads<Part>(from + sizeof(Part) / 16 * stride, stride), LanesOf<Floats>{});
+  }
+}
+
 // Hides a value from the optimiser. GCC would otherwise precompute addresses and spill them.
 template <class T>
 SPECC_INLINE void forget(T& value) {
   asm volatile("" : "+r"(value));
 }
 
-enum CacheLevel { kSecondLevel = 2, kFirstLevel = 3 };
+enum CacheLevel { kNoLevel = 0, kSecondLevel = 2, kFirstLevel = 3 };
 
 // The address may lie past the end of its buffer.
 template <CacheLevel Level = kFirstLevel>

@@ -1,101 +1,41 @@
-// Layout int8-p16-g64-a64: values [panels, blocks, 8 quads, kLanes outputs, 4 inputs], stored plus
-// 128.
-// Layout int4-p16-g32: the same, stored plus 8, with quads 4 to 7 in the high nibbles of 0 to 3.
+// The arithmetic of a matmul in integers. docs/bundle.md specifies the layouts.
 //
-// Both operands are scaled so that half a block's dot product fits in 16 bits. A "half" is the
-// first or the second pair of every quad, which is what one 16-bit lane of a register multiplies.
-// The compiler keeps each half of the weights within a Euclidean norm of 240 and `encode` keeps the
-// activations' within 136, so by Cauchy-Schwarz the sum is at most 32640. A processor without a
-// dot-product instruction can therefore widen once a block instead of once a multiply, and gets
-// the same integers as one that has it.
+// A block is [8 quads, kLanes outputs, 4 inputs]. In 4 bits, quads 4 to 7 lie in the high nibbles
+// of 0 to 3. A span of inputs shares one float scale of the weights and one of the activations, so
+// its dot product is summed as one integer.
 #pragma once
 
-#include "kernels/linear.h"
+#include "kernels/quantised_inputs.h"
 
 namespace specc {
 namespace {
 
-// A span of inputs shares one weight scale and one activation scale. Its dot product is summed as
-// one integer, and then converted to a float.
-template <class Isa, int Bits>
+constexpr int kQuadBytes = 4 * kLanes;
+// A *grid* holds a step in its low bits and a base in the rest. A weight is nibble * step - base.
+constexpr int kStepBits = 6;
+
+// Each run of GridSpan weights has a grid of its own. If that is 0, all have one zero point.
+template <class Isa, int Bits, int Span, int GridSpan = 0>
 struct QuantisedWeights {
   using L = Lanes<Isa>;
   using Floats = typename Isa::Floats;
   using Ints = typename Isa::Ints;
-  using Quad = float __attribute__((vector_size(16)));
-  using IntQuad = int32_t __attribute__((vector_size(16)));
+  using Shorts = VectorOf<uint16_t, sizeof(Ints)>;
 
-  static constexpr int kQuads = kBlock / 4;
-  static constexpr int kBlockBytes = kBlock * kLanes * Bits / 8;
-  static constexpr int kStoredQuads = kQuads * Bits / 8;
-  static constexpr int kSpan = weights_per_scale(Bits), kBlocksPerSpan = kSpan / kBlock;
-  static constexpr int kBlocksPerSum = kSpan == kBlock ? 1 : Isa::kBlocksPerSum;
-  static constexpr int kZeroPoint = 1 << (Bits - 1);
+  static constexpr int kSpan = Span, kBlocksPerSpan = Span / kBlock;
+  static constexpr int kGrids = GridSpan ? Span / GridSpan : 0;
+  static constexpr int kSpanHalves = (1 + kGrids) * kLanes;  // The scales, and then the grids.
+  static constexpr int kBlockBytes = kBlock * kLanes * Bits / 8, kStoredQuads = kQuads * Bits / 8;
+  static constexpr int kZeroPoint = GridSpan ? 0 : 1 << (Bits - 1);
   static constexpr int kTileRows = Isa::kInt8TileRows, kTilePanels = Isa::kInt8TilePanels;
   // Flipping a byte's top bit subtracts 128. A nibble is already a valid signed byte.
   static constexpr bool kFlipsSign = Bits == 8 && Isa::kSignedWeights;
+  using Inputs = QuantisedInputs<Isa, Span, kFlipsSign ? 0 : kZeroPoint, GridSpan>;
+  using Group = typename Inputs::Group;
+  static constexpr int kBlocksPerSum = Inputs::kBlocksPerSum;
 
-  // An offset or a scale is stored for the first block of those that share it.
-  struct Group {
-    int32_t quads[kBlocksPerGroup][kQuads];
-    int32_t offsets[kBlocksPerGroup];  // The sums start here, which cancels the zero point.
-    float scales[kBlocksPerGroup];
-  };
-
-  // A NaN among the inputs must reach the scale, since their bytes cannot hold it.
-  static SPECC_INLINE float larger_or_nan(float a, float b) { return larger(a, b) + 0 * (a + b); }
-
-  static SPECC_INLINE float smallest_scale(const float* block) {
-    // Rounding adds up to 2 to a half's norm, and up to 1 to a pair's sum of magnitudes. A pair
-    // within 128 cannot saturate a 16-bit multiply-add with weights of up to 255.
-    constexpr float kNormLimit = 136 - 2, kPairLimit = 128 - 1;
-    Quad squares = {}, pairs = {};
-    SPECC_UNROLL for (int q = 0; q < kQuads; ++q) {
-      const Quad x = load_as<Quad>(block + 4 * q);
-      const Quad size = larger(x, -x);
-      squares += x * x;
-      pairs = larger(pairs, size + __builtin_shufflevector(size, size, 1, 0, 3, 2));
-    }
-    const float halves = larger_or_nan(squares[0] + squares[1], squares[2] + squares[3]);
-    return larger_or_nan(larger(pairs[0], pairs[2]) * (1 / kPairLimit),
-                         __builtin_sqrtf(halves) * (1 / kNormLimit));
-  }
-
-  // Returns the sums of the quads' bytes, place by place.
-  static SPECC_INLINE IntQuad round_block(const float* block, float factor, int32_t* quads) {
-    using Bits32 = uint32_t __attribute__((vector_size(16)));
-    using Bytes = uint8_t __attribute__((vector_size(16)));
-    IntQuad sums = {};
-    SPECC_UNROLL for (int first = 0; first < kQuads; first += 4) {
-      Bits32 mixed = {};  // byte q of lane i is input i of quad q
-      SPECC_UNROLL for (int q = 0; q < 4; ++q) {
-        const Bits32 bits = (Bits32)(load_as<Quad>(block + 4 * (first + q)) * factor + kRounder);
-        mixed |= (bits & 0xff) << 8 * q;
-        sums += (IntQuad)(bits << 24) >> 24;
-      }
-      const Bytes bytes = (Bytes)mixed;
-      store_as(quads + first, __builtin_shufflevector(bytes, bytes, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6,
-                                                      10, 14, 3, 7, 11, 15));
-    }
-    return sums;
-  }
-
-  static SPECC_INLINE void encode(const float* inputs, Group& group) {
-    for (int first = 0; first < kBlocksPerGroup; first += kBlocksPerSpan) {
-      float scale = smallest_scale(inputs + first * kBlock);
-      if (kSpan > kBlock) scale = larger_or_nan(scale, smallest_scale(inputs + kBlock));
-      group.scales[first] = scale;
-      // Below this scale the squares underflow, so the span is taken to be zero.
-      const float inverse = scale > 1e-18f ? 1 / scale : 0;
-      for (int block = first; block < first + kBlocksPerSpan; block += kBlocksPerSum) {
-        IntQuad sums = {};
-        for (int b = block; b < block + kBlocksPerSum; ++b) {
-          sums += round_block(inputs + b * kBlock, inverse, group.quads[b]);
-        }
-        sums *= kFlipsSign ? 0 : -kZeroPoint;
-        group.offsets[block] = Isa::start_of_sums(sums[0] + sums[1], sums[2] + sums[3]);
-      }
-    }
+  static SPECC_INLINE void encode(const float* inputs, int blocks, Group* group, int64_t stride) {
+    Inputs::encode(inputs, blocks, group, stride);
   }
 
   template <class Words>
@@ -108,8 +48,15 @@ struct QuantisedWeights {
     const uint8_t* panel = values + v / L::kParts * stride;
     if (v >= L::kParts) forget(panel);
     const int lane = v % L::kParts * L::kWidth;
-    const Ints weights = quad_of(load_as<Ints>(panel + 4 * (q % kStoredQuads * kLanes + lane)), q);
+    const Ints weights =
+        quad_of(load_as<Ints>(panel + q % kStoredQuads * kQuadBytes + 4 * lane), q);
     return kFlipsSign ? weights ^ static_cast<int32_t>(0x80808080) : weights;
+  }
+
+  // Loads two grids for each of the outputs in register v.
+  static SPECC_INLINE Shorts grids_at(const Half* scales, size_t stride, size_t pair, int v) {
+    const Half* grids = scales + v / L::kParts * stride + kLanes;
+    return load_as<Shorts>(grids + 2 * (pair * kLanes + v % L::kParts * L::kWidth));
   }
 
   template <int Rows, int Vectors>
@@ -154,56 +101,91 @@ struct QuantisedWeights {
     }
   }
 
-  // Adds the integer products of the span that starts at this block of the groups.
+  // Starts a span's totals at the bases' part, which needs only the sums of the inputs.
   template <int Rows, int Vectors>
-  static SPECC_INLINE void add_span(const uint8_t* values, size_t stride, const Group* groups,
-                                    size_t block, Ints (*totals)[Vectors],
-                                    WeightPrefetcher& ahead) {
-    constexpr int kPaired = Isa::kPairsRows ? Rows / 2 * 2 : 0;
-    Ints dots[Rows][Vectors];
-    SPECC_UNROLL for (int b = 0; b < kBlocksPerSpan; ++b, ++block, values += kBlockBytes) {
-      if (b % kBlocksPerSum == 0) {
-        for_each_register<Rows, Vectors>(
-            [&](int r, int v) { dots[r][v] = splat<Ints>(groups[r].offsets[block]); });
-      }
-      if constexpr (kPaired > 0) add_row_pairs<kPaired>(values, stride, groups, block, dots);
-      add_rows<Rows - kPaired>(values, stride, groups + kPaired, block, dots + kPaired, ahead);
-      if ((b + 1) % kBlocksPerSum == 0) {
-        for_each_register<Rows, Vectors>(
-            [&](int r, int v) { totals[r][v] += Isa::end_of_sums(dots[r][v]); });
-      }
+  static SPECC_INLINE void start_totals(const Half* scales, size_t stride, const Group* groups,
+                                        Ints (*totals)[Vectors]) {
+    for_each_register<Rows, Vectors>([&](int r, int v) { totals[r][v] = Ints{}; });
+    SPECC_UNROLL for (int pair = 0; pair < kGrids / 2; ++pair) {
+      for_each_register<Rows, Vectors>([&](int r, int v) {
+        const auto bases = (Ints)(grids_at(scales, stride, pair, v) >> kStepBits);
+        const auto sums = load_as<int32_t>(groups[r].negated_sums + 2 * pair);
+        totals[r][v] = Isa::add_pair_products(totals[r][v], bases, splat<Ints>(sums));
+      });
     }
   }
 
-  // If there are enough registers, the float sums stay in them, as a store costs two multiplies.
+  // Returns the 16-bit factors that widen the sums which end with this block.
+  static SPECC_INLINE Ints factors_of(const Half* scales, size_t stride, size_t block, int v) {
+    if constexpr (GridSpan == 0) {
+      return splat<Ints>(0x10001);
+    } else {
+      const size_t grid = block / (GridSpan / kBlock);
+      const auto pair = (Unsigned<Ints>)grids_at(scales, stride, grid / 2, v);
+      const auto steps = (Ints)(pair >> grid % 2 * 16) & ((1 << kStepBits) - 1);
+      return Isa::kSumsIn16Bits ? steps | steps << 16 : steps;
+    }
+  }
+
+  // Finds the integer products of the span that covers these blocks of the groups.
+  template <int Rows, int Vectors>
+  static SPECC_INLINE void add_span(const Tile<Group>& tile, const Group* groups, size_t first,
+                                    size_t end, Ints (*totals)[Vectors], WeightPrefetcher& ahead) {
+    constexpr int kPaired = Isa::kPairsRows ? Rows / 2 * 2 : 0, kUnrolled = Span > kBlock ? 2 : 1;
+    constexpr bool kWidens = Isa::kSumsIn16Bits || GridSpan > 0;
+    Ints parts[Rows][Vectors];
+    const auto dots = kWidens ? parts : totals;
+    const auto start_sums = [&](size_t block) {
+      for_each_register<Rows, Vectors>([&](int r, int v) {
+        dots[r][v] = GridSpan ? Ints{} : splat<Ints>(groups[r].offsets[block]);
+      });
+    };
+    kWidens ? start_totals<Rows>(tile.scales, tile.scale_stride, groups, totals)
+            : start_sums(first);
+    do {
+      SPECC_UNROLL for (int b = 0; b < kUnrolled; ++b) {
+        const size_t block = first + b;
+        const uint8_t* values = tile.values + block * kBlockBytes;
+        if (kWidens && b % kBlocksPerSum == 0) start_sums(block);
+        if constexpr (kPaired > 0) add_row_pairs<kPaired>(values, tile.stride, groups, block, dots);
+        add_rows<Rows - kPaired>(values, tile.stride, groups + kPaired, block, dots + kPaired,
+                                 ahead);
+        if (!kWidens || (b + 1) % kBlocksPerSum) continue;
+        SPECC_UNROLL for (int v = 0; v < Vectors; ++v) {
+          const Ints factors = factors_of(tile.scales, tile.scale_stride, block, v);
+          SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
+            totals[r][v] = Isa::add_pair_products(totals[r][v], dots[r][v], factors);
+          }
+        }
+      }
+    } while (kBlocksPerSpan > kUnrolled && (first += kUnrolled) < end);
+  }
+
+  // Where spans are short and registers many, the float sums stay in them, as a store is dear.
   template <int Rows, int Panels>
-  static SPECC_INLINE void tile(const Tile<Group>& tile, WeightPrefetcher& ahead) {
+  static SPECC_INLINE void tile(Tile<Group> tile, WeightPrefetcher& ahead) {
     constexpr int kVectors = Panels * L::kParts;
-    constexpr bool kHeld = kTilePanels > 1;
+    constexpr bool kHeld = kTilePanels > 1 && Span < kWideSpan;
+    constexpr size_t kScaleBytes = kSpanHalves * sizeof(Half);
     float* sums = tile.sums;
     const auto sum_at = [&](int r, int v) { return sums + r * kTaskOutputs + v * L::kWidth; };
-    const auto* values =
-        static_cast<const uint8_t*>(tile.weights.values) + tile.block * kBlockBytes;
-    const Half* scales = tile.weights.scales + tile.block / kBlocksPerSpan * kLanes;
-    const size_t scale_stride = tile.block_stride / kBlocksPerSpan * kLanes;
     const Group* groups = tile.inputs;
     Floats held[Rows][kVectors];
     if (kHeld)
       for_each_register<Rows, kVectors>(
           [&](int r, int v) { held[r][v] = load_as<Floats>(sum_at(r, v)); });
-    for (int g = 0; g < tile.groups; ++g, groups += tile.input_stride) {
+    for (int left = tile.blocks; left > 0; left -= Group::kBlocks, groups += tile.input_stride) {
       SPECC_UNROLL for (int p = 0; p < Panels; ++p)
-          prefetch(scales + p * scale_stride, 8 * kCacheLine, kCacheLine);
-      for (size_t block = 0; block < kBlocksPerGroup; block += kBlocksPerSpan) {
-        if (kSpan < kGroup) forget(block), forget(sums);
-        Ints totals[Rows][kVectors] = {};
-        add_span<Rows>(values + block * kBlockBytes, tile.block_stride * kBlockBytes, groups, block,
-                       totals, ahead);
+          prefetch(tile.scales + p * tile.scale_stride, 8 * kCacheLine, kScaleBytes);
+      for (size_t block = 0; block < Group::kBlocks; block += kBlocksPerSpan) {
+        if (kBlocksPerSpan < Group::kBlocks) forget(block), forget(sums);
+        Ints totals[Rows][kVectors];
+        add_span<Rows>(tile, groups, block, smaller(left, kBlocksPerSpan), totals, ahead);
         L weight_scales[Panels];
         SPECC_UNROLL for (int p = 0; p < Panels; ++p) weight_scales[p] =
-            L::load(scales + p * scale_stride + block / kBlocksPerSpan * kLanes);
+            L::load(tile.scales + p * tile.scale_stride);
         SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
-          const float input_scale = groups[r].scales[block];
+          const float input_scale = groups[r].scales[block / kBlocksPerSpan];
           SPECC_UNROLL for (int v = 0; v < kVectors; ++v) {
             const Floats dot = __builtin_convertvector(totals[r][v], Floats);
             const Floats scale = weight_scales[v / L::kParts].part[v % L::kParts] * input_scale;
@@ -214,25 +196,31 @@ struct QuantisedWeights {
             }
           }
         }
+        tile.scales += kSpanHalves;
       }
-      values += kBlocksPerGroup * kBlockBytes, scales += kBlocksPerGroup / kBlocksPerSpan * kLanes;
+      tile.values += Group::kBlocks * kBlockBytes;
     }
     if (kHeld)
       for_each_register<Rows, kVectors>([&](int r, int v) { store_as(sum_at(r, v), held[r][v]); });
   }
 
   static void unpack(const PackedMatrix& weights, int64_t output, int64_t count, float* to) {
-    const int64_t first_block = output / kLanes * weights.blocks, lane = output % kLanes;
-    const uint8_t* values = static_cast<const uint8_t*>(weights.values) + first_block * kBlockBytes;
+    const int64_t panel = output / kLanes, lane = output % kLanes;
+    const auto* values = static_cast<const uint8_t*>(weights.values);
     float scales[kLanes];
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t block = i / kBlock, quad = i % kBlock / 4;
-      if (i % kBlock == 0) {
-        L::load(weights.scales + (first_block + block) / kBlocksPerSpan * kLanes).store(scales);
+      const int64_t block = panel * weights.blocks + i / kBlock, quad = i % kBlock / 4;
+      const Half* span =
+          weights.scales + (panel * spans_in(weights.blocks, Span) + i / Span) * kSpanHalves;
+      if (i % Span == 0) L::load(span).store(scales);
+      const uint8_t* stored = values + block * kBlockBytes + quad % kStoredQuads * kQuadBytes;
+      int level = quad_of<int>(stored[4 * lane + i % 4], quad) - kZeroPoint;
+      if constexpr (GridSpan > 0) {
+        const int index = i % Span / GridSpan,
+                  grid = span[kLanes + 2 * (index / 2 * kLanes + lane) + index % 2];
+        level = level * (grid % (1 << kStepBits)) - (grid >> kStepBits);
       }
-      const uint8_t* stored =
-          values + block * kBlockBytes + 4 * (quad % kStoredQuads * kLanes + lane);
-      to[i] = (quad_of<int>(stored[i % 4], quad) - kZeroPoint) * scales[lane];
+      to[i] = level * scales[lane];
     }
   }
 };

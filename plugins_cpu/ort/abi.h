@@ -19,7 +19,15 @@ struct Domain;
 struct SessionOptions;
 struct CustomOp;
 
-enum Type : int { kAny = 0, kFloat = 1, kUint8 = 2, kInt8 = 3, kInt32 = 6, kFloat16 = 10 };
+enum Type : int {
+  kAny = 0,
+  kFloat = 1,
+  kUint8 = 2,
+  kInt8 = 3,
+  kUint16 = 4,
+  kInt32 = 6,
+  kFloat16 = 10
+};
 enum Presence : int { kRequired = 0, kOptional = 1 };
 
 // X(position, name, result, parameters...)

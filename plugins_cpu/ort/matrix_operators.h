@@ -12,6 +12,17 @@ namespace specc::ort {
 
 constexpr int64_t round_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
 
+inline WeightKernels Kernels::* layout_of(const Attributes& attributes) {
+  const std::string tag = attributes.text("layout");
+  if (tag == "int4-p16-g32") return &Kernels::int4_g32;
+  if (tag == "int4-p16-g256-s32") return &Kernels::int4_s32;
+  if (tag == "int4-p16-g256-s64") return &Kernels::int4_s64;
+  if (tag == "int8-p16-g64-a64" || tag == "int8-p16-g64") return &Kernels::int8_g64;
+  if (tag == "int8-p16-g256") return &Kernels::int8_g256;
+  require(tag == "fp32-p16", "unknown weight layout ", tag);
+  return &Kernels::fp32_weights;
+}
+
 // A matrix of `outputs` x `inputs` weights, given as two of a node's inputs: values, then scales.
 class PackedInput {
  public:
@@ -19,15 +30,7 @@ class PackedInput {
   PackedInput(const Attributes& attributes, const Settings& settings, bool transposed = false)
       : inputs(attributes.integer(transposed ? "outputs" : "inputs")),
         outputs(attributes.integer(transposed ? "inputs" : "outputs")) {
-    const std::string layout = attributes.text("layout");
-    if (layout == "int4-p16-g32") {
-      bits_ = 4, kernels = &settings.kernels->int4_weights;
-    } else if (layout == "int8-p16-g64-a64" || layout == "int8-p16-g64") {  // The bytes are alike.
-      bits_ = 8, kernels = &settings.kernels->int8_weights;
-    } else {
-      require(layout == "fp32-p16", "unknown weight layout ", layout);
-      bits_ = 32, kernels = &settings.kernels->fp32_weights;
-    }
+    kernels = &(settings.kernels->*layout_of(attributes));
     require(inputs > 0 && inputs < INT32_MAX && outputs > 0 && outputs < INT32_MAX,
             "inputs and outputs must be positive 32-bit sizes");
   }
@@ -36,22 +39,21 @@ class PackedInput {
   // matrices lie end to end, and this returns the first.
   PackedMatrix read(const Call& call, int halves, int port = 1, int64_t experts = 1) const {
     const int64_t panels = halves * round_up(outputs, kPanelsPerTask * kLanes / halves) / kLanes;
-    const int64_t padded = round_up(inputs, kGroup), blocks = padded / kBlock;
-    const bool quantised = bits_ < 32;
-    const Tensor values =
-        call.input(port, {experts * panels, blocks, kBlock * kLanes / (bits_ == 4 ? 2 : 1)});
-    const Tensor scales =
-        call.input(port + 1, {experts * panels, padded / weights_per_scale(bits_), kLanes});
+    const int64_t blocks = round_up(inputs, kPadding) / kBlock;
+    const bool quantised = kernels->span > 0;
+    const int64_t block_size = kernels->block_bytes / (quantised ? 1 : sizeof(float));
+    const Tensor values = call.input(port, {experts * panels, blocks, block_size});
+    const int64_t spans = quantised ? spans_in(blocks, kernels->span) : kAnySize;
+    const Tensor scales = call.input(port + 1, {experts * panels, spans, kernels->span_halves});
     require(values.type == (quantised ? kUint8 : kFloat), "weights do not match their layout");
     require(scales.present == quantised, "scales go with integer weights, and only with them");
+    require(!quantised || scales.type == (kernels->span_halves > kLanes ? kUint16 : kFloat16),
+            "scales do not match their layout");
     return {values.data, scales.as<Half>(), panels, blocks};
   }
 
   const int64_t inputs, outputs;
   const WeightKernels* kernels;
-
- private:
-  int bits_;
 };
 
 struct NamedActivation {
@@ -81,7 +83,7 @@ class LinearOperator {
   static constexpr const char* kName = "Linear";
   static constexpr Port kInputs[] = {{"input", kFloat},
                                      {"weights", kAny},
-                                     {"scales", kFloat16, kOptional},
+                                     {"scales", kAny, kOptional},
                                      {"norm_weight", kFloat, kOptional},
                                      {"residual", kFloat, kOptional},
                                      {"norm_bias", kFloat, kOptional},
@@ -131,9 +133,9 @@ class ExpertsOperator {
   static constexpr const char* kName = "PackedExperts";
   static constexpr Port kInputs[] = {{"input", kFloat},
                                      {"weights", kAny},
-                                     {"scales", kFloat16, kOptional},
+                                     {"scales", kAny, kOptional},
                                      {"down_weights", kAny},
-                                     {"down_scales", kFloat16, kOptional},
+                                     {"down_scales", kAny, kOptional},
                                      {"router_logits", kFloat},
                                      {"norm_weight", kFloat},
                                      {"residual", kFloat, kOptional},
@@ -192,7 +194,7 @@ class EmbeddingOperator {
  public:
   static constexpr const char* kName = "Embedding";
   static constexpr Port kInputs[] = {
-      {"input_ids", kInt32}, {"weights", kAny}, {"scales", kFloat16, kOptional}};
+      {"input_ids", kInt32}, {"weights", kAny}, {"scales", kAny, kOptional}};
   static constexpr Type kOutputs[] = {kFloat};
 
   EmbeddingOperator(const Attributes& attributes, const Settings& settings)

@@ -63,6 +63,7 @@ class CheckpointSource:
         adapters += [(adapter, None)] if adapter else []
         self._adapters = [Adapter(*own, self._key, self._family, self.stated) for own in adapters]
         is_int4 = self._quantisation.fits_int4 and not adapters
+        self.is_in_4_bits = self._quantisation.is_in_4_bits and not adapters
         self.stored_as = "int4" if is_int4 else stored_type(config)
 
     @property

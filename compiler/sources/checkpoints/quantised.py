@@ -82,7 +82,9 @@ class Quantisation:
         ignored = (part for entry in config.get("ignore") or () for part in entry.split("|"))
         leaves_out = any(pattern.startswith("-:") for pattern in rules)
         leaves_out |= not all(map(_NEVER_INT4.search, ignored))
-        self.fits_int4 = self._bits == {4} and all(map(_is_int4_grid, schemes)) and not leaves_out
+        self.is_in_4_bits = self._bits == {4} and all(map(_has_whole_grids, schemes))
+        is_symmetric = all(own.get("symmetric", own.get("sym", False)) for own in schemes)
+        self.fits_int4 = self.is_in_4_bits and is_symmetric and not leaves_out
 
     def unpacked(self, stored: Mapping[str, Stored]) -> dict[str, Stored]:
         plain, matrices = self._sorted_out(stored)
@@ -193,14 +195,13 @@ def _changes_grid(config: Mapping[str, Any], pattern: str, changes: object) -> b
     return any(changes[name] != config.get(name) for name in layout)
 
 
-def _is_int4_grid(scheme: Mapping[str, Any]) -> bool:
-    """Returns whether a scheme has 16 symmetric levels, and groups of a multiple of 32 inputs."""
+def _has_whole_grids(scheme: Mapping[str, Any]) -> bool:
+    """Returns whether a scheme has even levels, and groups of a multiple of 32 inputs in order."""
     size = scheme.get("group_size") or -1
     is_reordered = scheme.get("desc_act") or scheme.get("actorder") in ("group", "dynamic", True)
-    symmetric = scheme.get("symmetric", scheme.get("sym", False))
     is_integer = scheme.get("type", "int") == "int"
     has_whole_blocks = size < 0 or size % _INT4_BLOCK == 0
-    return bool(is_integer and symmetric and has_whole_blocks and not is_reordered)
+    return bool(is_integer and has_whole_blocks and not is_reordered)
 
 
 def _unpack(words: Tensor, bits: int, dim: int) -> Tensor:

@@ -1,7 +1,9 @@
 """A GGUF model as a source for the compiler."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from math import prod
 
 from specc.compiler.sources.base import ReadWeight, refusing, with_window_pool, within_limits
 from specc.compiler.sources.gguf.config import config_of
@@ -12,6 +14,8 @@ from specc.compiler.sources.gguf.text import text_assets_of
 from specc.compiler.sources.text.text_assets import TextAssets
 from specc.compiler.sources.weights import Weights
 from specc.models.families import read_architecture, reading_config
+
+_GRID_TYPES = ("Q4_0", "Q4_1", "Q4_K")
 
 
 class GgufSource:
@@ -27,7 +31,9 @@ class GgufSource:
         stored = stored_tensors(tensors, stated, metadata.get(f"{kind}.nextn_predict_layers", 0))
         self._weights = Weights(stored, family_of(kind, stated), config, stated, paths[0])
         self.architecture = self._weights.architecture
-        self.stored_as = _stored_type({own.name: tensors[own.name] for own in stored.values()})
+        types = _layers_types({own.name: tensors[own.name] for own in stored.values()})
+        self.stored_as = {"Q4_0": "int4", "BF16": "bf16", "F32": "fp32"}.get("".join(types), "fp16")
+        self.is_in_4_bits = 2 * sum(types[name] for name in _GRID_TYPES) > types.total()
 
     def read_text_assets(self) -> TextAssets:
         return text_assets_of(self._metadata, self.name)
@@ -36,13 +42,11 @@ class GgufSource:
         return self._weights.read
 
 
-def _stored_type(tensors: Mapping[str, PackedTensor]) -> str:
-    """Returns the type of the layers' matrices, apart from those that llama.cpp never quantises."""
-    exempt = ("gate_inp", "conv1d", "shortconv.conv")
-    types = {
-        tensor.kind.name
-        for name, tensor in tensors.items()
-        if name.startswith("blk.") and len(tensor.shape) > 1
-        if not any(part in name for part in exempt)
-    }
-    return {"Q4_0": "int4", "BF16": "bf16", "F32": "fp32"}.get("".join(types), "fp16")
+def _layers_types(tensors: Mapping[str, PackedTensor]) -> Counter[str]:
+    """Counts the layers' weights by type, apart from those that llama.cpp never quantises."""
+    exempt, types = ("gate_inp", "conv1d", "shortconv.conv"), Counter[str]()
+    for name, tensor in tensors.items():
+        is_matrix = name.startswith("blk.") and len(tensor.shape) > 1
+        if is_matrix and not any(part in name for part in exempt):
+            types[tensor.kind.name] += prod(tensor.shape)
+    return types

@@ -80,14 +80,24 @@ def delta_rule(
     return np.reshape(outputs, (len(qkv), -1))
 
 
-def unpack_integers(values, scales):
-    """The int8 or int4 integers [outputs, inputs] and their scales, by docs/bundle.md."""
-    panels, zero_point, group = len(values), 128, 64
-    if values.shape[2] == 256:
-        values, zero_point, group = np.concatenate([values & 15, values >> 4], axis=2), 8, 32
+def unpack_integers(tag, values, scales):
+    """A CPU layout's integers [outputs, inputs] and their scales, by docs/bundle.md."""
+    sizes = {word[0]: int(word[1:]) for word in tag.split("-")[1:]}
+    panels, spans, _ = scales.shape
+    if tag.startswith("int4"):
+        values = np.concatenate([values & 15, values >> 4], axis=2)
     integers = values.reshape(panels, -1, 16, 4).transpose(0, 2, 1, 3).reshape(panels * 16, -1)
-    scales = scales.transpose(0, 2, 1).reshape(panels * 16, -1).repeat(group, axis=1)
-    return integers.astype(np.int64) - zero_point, scales.astype(np.float64)
+
+    def spread(own, inputs):
+        return own.reshape(panels * 16, -1).repeat(inputs, axis=1)[:, : integers.shape[1]]
+
+    if "s" in sizes:
+        pairs = scales[..., 16:].reshape(panels, spans, -1, 16, 2).transpose(0, 3, 1, 2, 4)
+        bases, steps = divmod(spread(pairs, sizes["s"]).astype(np.int64), 64)
+    else:
+        bases, steps = 8 if tag.startswith("int4") else 128, 1
+    scales = spread(scales[..., :16].view(np.float16).transpose(0, 2, 1), sizes["g"])
+    return integers.astype(np.int64) * steps - bases, scales.astype(np.float64)
 
 
 def unpack_words(words, scales):
