@@ -1,7 +1,8 @@
 """`specc compile`, which turns a target and its drafters into a bundle."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from specc.compiler.graph.draft_vocabulary import most_used
@@ -25,6 +26,7 @@ from specc.compiler.sources.opening import (
 from specc.compiler.sources.text.text_assets import (
     MissingTokenizerError,
     TextAssets,
+    other_token,
     require_same_tokens,
 )
 from specc.runtime.bundle.manifest import ModelEntry
@@ -98,11 +100,18 @@ def compile_bundle(
             raise SpeccError("--draft-vocab cuts a draft model's head; name one with --draft")
         text = open_text_assets(tokenizer) if tokenizer else target.read_text_assets()
         excused = [MissingTokenizerError] if tokenizer else []  # --tokenizer serves drafters too.
-        for drafter in drafters:
+        own_texts = {}
+        for index, drafter in enumerate(drafters):
             if isinstance(drafter, HeadSource) and not tokenizer:
                 continue  # A head has the target's tokenizer, which was just read.
             with blaming_the_drafter(), suppress(*excused):
-                require_same_tokens(text, drafter.read_text_assets(), drafter.name)
+                theirs = drafter.read_text_assets()
+                if isinstance(drafter, HeadSource):
+                    require_same_tokens(text, theirs, drafter.name)
+                elif other_token(text, theirs):
+                    announce(f"{drafter.name} has another tokenizer, so it drafts by way of text")
+                    _require_embeddings(drafter, theirs)
+                    own_texts[index] = theirs
         _require_embeddings(target, text)
         _prove_tools(target, text, announce)
         shares = divide(target.name, target.architecture, backend, stages, tensor_parallel)
@@ -110,8 +119,14 @@ def compile_bundle(
         names = [*drafts, *(source for _ in own)]
         drafters += own
         heads = [
-            most_used(name, draft_vocab, drafter, target, text.stop_token_ids)
-            for name, drafter in zip(names, drafters, strict=True)
+            most_used(
+                name,
+                draft_vocab,
+                drafter,
+                drafter if index in own_texts else target,
+                own_texts.get(index, text).stop_token_ids,
+            )
+            for index, (name, drafter) in enumerate(zip(names, drafters, strict=True))
         ]
         with blaming_the_drafter():
             for drafter in drafters:
@@ -121,7 +136,7 @@ def compile_bundle(
         )
         if builds_plans:
             _require_gpu(plan, device, streaming=memory_budget is not None)
-        write_bundle(folder, backend, plan, text, announce)
+        write_bundle(folder, backend, plan, text, announce, own_texts)
         if builds_plans:  # Opening the bundle builds its plans, and runs them once.
             open_runners(*open_bundle(folder, Hardware(None, device, memory_budget)))
 
@@ -145,7 +160,9 @@ def write_bundle(
     plan: Plan,
     text: TextAssets,
     announce: Announce = lambda message: None,
+    own_texts: Mapping[int, TextAssets] = {},
 ) -> None:
+    """`own_texts` is for the drafters that have another tokenizer."""
     writer = BundleWriter(folder, backend, text.entry(_TOKENIZER_NAME))
     # The drafters come first. They are small, so a fault in one shows early.
     drafters = {}
@@ -153,8 +170,12 @@ def write_bundle(
         for index, model in enumerate(plan.drafters):
             if model.entry.draft_head:
                 drafters[index] = _write_head(writer, model, announce)
-            else:
-                (drafters[index],) = write_proven(writer, [model], text, announce, is_target=False)
+                continue
+            own = own_texts.get(index, text)
+            (drafters[index],) = write_proven(writer, [model], own, announce, is_target=False)
+            if own is not text:
+                writer.write_text(name := f"draft-{index}/{_TOKENIZER_NAME}", own.tokenizer_json)
+                drafters[index] = replace(drafters[index], text=own.entry(name))
     target, *other_ranks = write_proven(writer, plan.ranks, text, announce, is_target=True)
     with blaming_the_drafter():
         for index, model in enumerate(plan.drafters):

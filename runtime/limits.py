@@ -53,6 +53,10 @@ GRAMMAR_SECONDS, MAX_GRAMMAR_BYTES = 5, 96 << 20  # These bound a grammar's tria
 QUICK_GRAMMAR_SECONDS = 0.25  # A grammar that needs longer moves to the slow queue.
 MASK_SECONDS = 0.05  # Once a step's grammar masks have taken this long, the tree stops growing.
 
+# A draft model
+MAX_DRAFT_PROMPT = 2048  # On a CPU, it reads only the start and the end of a longer prompt.
+MAX_CATCH_UP = 512  # It prefills at most this many tokens at a time, so that no step stalls.
+
 # A draft head
 MAX_BLOCK_SIZE = 64
 MARKOV_CANDIDATES = 256  # DSpark's bias chooses among this many top tokens of a position.

@@ -28,6 +28,7 @@ class Stats:
     queued_seconds: float = 0.0
     mask_seconds: float = 0.0  # The time spent on finding the tokens that a grammar allows.
     reasoning_tokens: int = 0  # The new tokens that are thinking, if that was split off.
+    draft_prefill_seconds: float = 0.0  # The part of decoding in which drafters read the prompt.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,6 @@ from specc.compiler.lowering.outliers import find_outliers
 from specc.compiler.lowering.packing import Balance
 from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.models.decoder import UNROUNDED
-from specc.models.families.family import layer_of
 from specc.models.operators import Experts
 
 # A model wrote this text. It has news, an explanation, sums, code, JSON and five languages.
@@ -28,8 +27,9 @@ MAX_TOKENS, _HEAD_TOKENS = 512, 64
 # A gain is this power of a ratio of mean squares. It and the floor were tuned on SmolLM2-135M.
 _EXPONENT = 0.2
 _FLOOR = 0.25  # It is added to each relative mean square, so that an idle input still counts.
-# The last layers cancel a first token's huge activations, which magnifies their errors.
-_NARROW_LAYERS = 2
+# Late layers cancel a first token's huge activations, which magnifies their errors. A layer stays
+# narrow if it leaves less than this share of that token's largest norm.
+_CANCELLING = 0.95
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,9 @@ class Calibrator:
             matmul.register_forward_pre_hook(partial(self._observe, name, sharers))
             for name, matmul, sharers in rounded_matmuls(model)
         ]
+        self._first_norm = 0.0
+        for index, layer in enumerate(model.layers):
+            self._hooks.append(layer.register_forward_hook(partial(self._observe_layer, index)))
 
     def finish(self, hidden: Tensor, weights_type: str) -> Calibration:
         """Returns the calibration. `hidden` is the last layer's output for `TEXT`."""
@@ -77,12 +80,17 @@ class Calibrator:
             self._layouts[name] = kept
             return
         self._balances[name] = balance = self._balance(inputs[0], _matrices(sharers))
-        is_last = layer_of(name) >= len(self._model.layers) - _NARROW_LAYERS
         for weights in self._cpu_types[-1:]:
-            is_wide = not (unseen or is_last) and bears_wide_spans(
-                inputs[0] / balance.gains, weights
-            )
+            is_wide = not unseen and bears_wide_spans(inputs[0] / balance.gains, weights)
             self._layouts[name] = f"{weights}-wide" if is_wide else weights
+
+    def _observe_layer(self, index: int, _: object, __: object, output: Tensor) -> None:
+        if self._model.text_index:
+            return
+        self._first_norm = max(self._first_norm, norm := float(output[0].norm()))
+        for name in self._balances if norm < _CANCELLING * self._first_norm else ():
+            if name.startswith(f"layers.{index}.") and name in self._layouts:
+                self._layouts[name] = self._cpu_types[-1]
 
 
 def _matrices(modules: Sequence[nn.Module]) -> list[Tensor]:

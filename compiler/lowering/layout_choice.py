@@ -24,7 +24,9 @@ def layout_on_grids(matrices: Sequence[Tensor]) -> str | None:
 
 def bears_wide_spans(inputs: Tensor, weights: str) -> bool:
     """Estimates the error with which the kernels would round these rows."""
-    spans = functional.pad(inputs, (0, -inputs.shape[1] % WIDE_SPAN)).unflatten(1, (-1, WIDE_SPAN))
+    spans = functional.pad(inputs, (0, -inputs.shape[1] % WIDE_SPAN)).view(
+        len(inputs), -1, WIDE_SPAN
+    )
     steps = torch.maximum(half_norms(spans).amax(-1) / _HALF_BLOCK_NORM, spans.abs().amax(-1) / 127)
     # Each row counts alike, though the first token's is often huge.
     errors = (steps.square().mean(1) / 12 / inputs.square().mean(1)).nan_to_num(0).mean().sqrt()

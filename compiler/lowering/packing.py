@@ -116,7 +116,7 @@ def _pack_int8(panels: Tensor, span: int, balance: Balance | None = None) -> lis
 
 def _pack_grids(panels: Tensor, run: int, balance: Balance | None = None) -> list[Tensor]:
     """Without a balance, weights that lie on grids already keep their integers."""
-    runs = _in_spans(panels, balance, WIDE_SPAN).unflatten(-1, (-1, run))
+    runs = torch.unflatten(_in_spans(panels, balance, WIDE_SPAN), -1, (-1, run))
     importance = _padded(balance, runs[0, 0].numel()).importance.view_as(runs[0, 0])
     steps, middles = fitted_grids(runs, importance)
     if balance is None:
@@ -128,7 +128,7 @@ def _pack_grids(panels: Tensor, run: int, balance: Balance | None = None) -> lis
     steps = (steps / scales).round_().clamp_(1, _LARGEST_STEP)
     bases = (steps * TOP_LEVEL / 2 - middles / scales).round_().clamp_(0, _LARGEST_BASE)
     levels = (runs / scales).add_(bases).div_(steps).round_().clamp_(0, TOP_LEVEL)
-    blocks = levels.flatten(2)[..., : panels.shape[2]].unflatten(-1, (-1, BLOCK))
+    blocks = levels.view(len(panels), PANEL, -1, BLOCK)[:, :, : panels.shape[2] // BLOCK]
     grids = (steps.int() | bases.int() << _STEP_BITS).short().view(*runs.shape[:3], -1, 2)
     parts = scales.view(torch.int16).flatten(2).transpose(1, 2), grids.permute(0, 2, 3, 1, 4)
     return [_nibbles(blocks), torch.cat([part.flatten(2) for part in parts], 2).view(torch.uint16)]

@@ -12,7 +12,13 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from specc.runtime.bundle.contract import storage_type
-from specc.runtime.bundle.manifest import MANIFEST_NAME, Manifest, ModelEntry, TensorEntry
+from specc.runtime.bundle.manifest import (
+    MANIFEST_NAME,
+    Manifest,
+    ModelEntry,
+    TensorEntry,
+    TextEntry,
+)
 from specc.runtime.bundle.watching import FileWatch, name_in_bus_errors
 from specc.runtime.errors import damaged
 from specc.runtime.system import Bytes, DirectFile, map_file
@@ -80,7 +86,10 @@ class Bundle:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        name = self.manifest.text.tokenizer
+        return self.read_tokenizer(self.manifest.text)
+
+    def read_tokenizer(self, text: TextEntry) -> Tokenizer:
+        name = text.tokenizer
         content = self.read(name, range(self.manifest.files[name].size))
         return Tokenizer.from_str(content.tobytes().decode())
 

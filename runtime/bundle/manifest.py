@@ -64,6 +64,17 @@ class Quality:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TextEntry:
+    tokenizer: str
+    chat_template: str | None
+    special_tokens: Mapping[str, str]  # Variables of the chat template, such as bos_token.
+    stop_token_ids: Sequence[int]
+    split_special_tokens: bool = False  # A setting of transformers that tokenizer.json lacks.
+    generation_config: Mapping[str, Any] = field(default_factory=dict)  # From the checkpoint.
+    tool_template: str | None = None  # A second chat template, for requests with tools.
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelEntry:
     """A target, a draft model, a draft head, or the part of a target that one rank holds."""
 
@@ -83,6 +94,7 @@ class ModelEntry:
     host_tensors: Mapping[str, TensorEntry] = field(default_factory=dict)
     quality: Quality | None = None  # None for a draft head, and for every rank but the first.
     exact: bool = False  # On a GPU, its matmuls run on specc's own kernel.
+    text: TextEntry | None = None  # Only a draft model with another tokenizer has its own.
 
     @property
     def vocab_size(self) -> int:
@@ -123,17 +135,6 @@ class ModelEntry:
         """The size of one sequence's states, over all recurrent layers."""
         states = (spec for spec in self.contract.states.values() if "state_slots" in spec.shape)
         return sum(state.nbytes({"state_slots": 1}) for state in states)
-
-
-@dataclass(frozen=True, kw_only=True)
-class TextEntry:
-    tokenizer: str
-    chat_template: str | None
-    special_tokens: Mapping[str, str]  # Variables of the chat template, such as bos_token.
-    stop_token_ids: Sequence[int]
-    split_special_tokens: bool = False  # A setting of transformers that tokenizer.json lacks.
-    generation_config: Mapping[str, Any] = field(default_factory=dict)  # From the checkpoint.
-    tool_template: str | None = None  # A second chat template, for requests with tools.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,6 +227,8 @@ def _model_entry(fields: dict[str, Any]) -> ModelEntry:
         fields[key] = {name: TensorEntry(**entry) for name, entry in fields[key].items()}
     if fields.get("draft_head"):
         fields["draft_head"] = DraftHead(**fields["draft_head"])
+    if fields.get("text"):
+        fields["text"] = TextEntry(**fields["text"])
     if quality := fields.get("quality"):
         fields["quality"] = Quality(**{**quality, "cures": tuple(quality["cures"])})
     fields["architecture"] = unflatten(fields["architecture"])

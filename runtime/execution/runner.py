@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
@@ -50,6 +51,8 @@ class Runner:
         self.passes = 0
         self.is_streamed = is_streamed  # Whether a pass loads layers that do not fit in memory.
         self.host_tensors = host_tensors or {}
+        # If a draft model has another tokenizer: that one, and the target's.
+        self.tokenizers: tuple[Tokenizer, Tokenizer] | None = None
 
     def run(self, *segments: Segment) -> Scores:
         return self.start(*segments)()
@@ -87,6 +90,8 @@ def open_runners(bundle: Bundle, backend: Backend) -> list[Runner]:
     for runner in runners:
         if runner.model.draft_head:
             runner.engine.borrow(runners[0].engine, runner.model.feature_places)
+        if runner.model.text:
+            runner.tokenizers = bundle.read_tokenizer(runner.model.text), bundle.tokenizer
     return runners
 
 

@@ -113,6 +113,7 @@ class Answer:
             cached_tokens=request.cached_tokens,
             queued_seconds=max(self._started_at - self._queued_at, 0.0),
             mask_seconds=request.guide.seconds if request.guide else 0.0,
+            draft_prefill_seconds=request.draft_prefill_seconds,
             reasoning_tokens=bisect_left(self._transcript.offsets, thinking_length),
         )
         return Result(

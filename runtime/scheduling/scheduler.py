@@ -31,6 +31,7 @@ from specc.runtime.speculation.resident.request import ResidentRequest
 from specc.runtime.speculation.shapes.base import BatchLoad
 from specc.runtime.speculation.step import Step
 from specc.runtime.speculation.verifiers import verifier_for
+from specc.runtime.text.prompts import Chat
 
 _STEPS_PER_SHARING = 16  # An unchanged batch on a GPU keeps its shares for this many steps.
 
@@ -75,12 +76,13 @@ class Scheduler:
         guide: Guide | None = None,
         scope: Scope | None = None,
         extras: PromptExtras = NO_EXTRAS,
+        chat: Chat | None = None,
     ) -> Request:
         """Makes a request, which runs once it is added. Its default scope is its `cache_salt`'s."""
         target, scope = self.target, scope or Scope.named(options.cache_salt)
         make = engine_verifier_for if target.draws else verifier_for
         verifier = make(options, len(prompt), target.model.vocab_size)
-        plan = self._drafting.plan(options, verifier, scope)
+        plan = self._drafting.plan(options, verifier, scope, chat)
         given = target, prompt, options, scope, verifier, *plan, guide, extras
         if self.residents and self.residents.takes(verifier, *plan):
             return ResidentRequest(self.residents.seating, *given)
@@ -131,9 +133,9 @@ class Scheduler:
             self._reserve_roots()
         # A GPU's engine has room for the host's rows of only one step.
         chunks = {} if last and self._started[0].batch.tasks else self._chunks()
-        trees, load = self._trees(chunks)
+        trees = self._trees(chunks)
         tasks = {request: request.step(own_load) for request, own_load in trees.items()}
-        tasks |= {request: request.prefill(rows, load) for request, rows in chunks.items()}
+        tasks |= {request: request.prefill(rows) for request, rows in chunks.items()}
         resident = None
         if self.residents and self._seated:
             resident = self.residents.prepare(self._seated, self.admission.alone)
@@ -167,27 +169,27 @@ class Scheduler:
                     if not self.admission.trim():
                         self.admission.preempt()
 
-    def _trees(self, chunks: Mapping[Request, int]) -> tuple[dict[Request, BatchLoad], BatchLoad]:
-        """Returns the limits of each tree that the host grows in this step, and of the batch.
+    def _trees(self, chunks: Mapping[Request, int]) -> dict[Request, BatchLoad]:
+        """Returns the limits of each tree that the host grows in this step.
 
         Those of the trees that a GPU grows are left in `_seated`.
         """
         idle = self._idle(decoding=True)
         self._seated_steps -= 1
         if self._seated_steps > 0 and not chunks and idle == [*self._seated]:
-            return {}, BatchLoad(len(idle), 0, len(idle))
-        loads, load = self._loads(idle, chunks)
+            return {}
+        loads = self._loads(idle, chunks)
         self._seated = {r: own for r, own in loads.items() if isinstance(r, ResidentRequest)}
         self._seated_steps = 0 if chunks else _STEPS_PER_SHARING
         trees, grown = {}, [request for request in loads if request not in self._seated]
         for index, request in enumerate(grown):
             with self.admission.alone(request):
                 trees[request] = request.reserve_tree(loads[request], sharers=len(loads) - index)
-        return trees, load
+        return trees
 
     def _loads(
         self, idle: Sequence[Request], chunks: Mapping[Request, int]
-    ) -> tuple[dict[Request, BatchLoad], BatchLoad]:
+    ) -> dict[Request, BatchLoad]:
         stages = self.target.stages  # Each stage takes an equal part of the requests.
         most = -(-sum(request.decoding for request in self.running) // stages)
         decoding = self._by_client(idle[:most])
@@ -199,7 +201,7 @@ class Scheduler:
         elif loads and self.bounds_step_time:
             nodes = max(self._share(1), PREFILL_CHUNK) // len(loads)
             loads = dict.fromkeys(loads, load._replace(max_nodes=nodes, max_levels=MAX_AUTO_DEPTH))
-        return loads, load
+        return loads
 
     def _by_client(self, requests: Iterable[Request]) -> dict[Client, list[Request]]:
         by_client: dict[Client, list[Request]] = {}

@@ -76,6 +76,10 @@ class Request:
     def pages(self) -> int:
         return self._sequence.pages
 
+    @property
+    def draft_prefill_seconds(self) -> float:
+        return sum(drafter.prefill_seconds for drafter in self._drafters)
+
     @cached_property
     def expected_prefill(self) -> int:
         """The tokens that a waiting request must prefill, by the cache as it was at first."""
@@ -121,7 +125,7 @@ class Request:
             for drafter in self._drafters:
                 holders.callback(drafter.release)
 
-    def prefill(self, rows: int, load: BatchLoad) -> Task[Step | None]:
+    def prefill(self, rows: int) -> Task[Step | None]:
         """Runs the next chunk of pending tokens. The last chunk gives a new token."""
         tokens, start = self.tokens, self._sequence.prefix_len
         self.decoding = rows == self.pending_tokens
@@ -135,11 +139,7 @@ class Request:
         scores = yield from self._score(chunk)
         if self._scores_prompt:
             self.prompt_logprobs += self._logprobs_in_prompt(scores, start, rows)
-        step = None
-        if self.decoding:
-            step = self._verify(draft, {ROOT: scored - 1}, scores)
-        yield from self._prefill_drafters(tokens, start + rows, load)
-        return step
+        return self._verify(draft, {ROOT: scored - 1}, scores) if self.decoding else None
 
     def step(self, load: BatchLoad) -> Task[Step | None]:
         draft = Draft(self.tokens, self.guide)
@@ -167,11 +167,6 @@ class Request:
     def _scores_prompt(self) -> bool:
         is_asked = self._prompt_alternatives is not None
         return is_asked and len(self.prompt_logprobs) < self._prompt_len - 1
-
-    def _prefill_drafters(self, tokens: Sequence[int], end: int, load: BatchLoad) -> Task[None]:
-        for drafter in self._drafters:
-            if drafter.reaches(len(tokens) + 1) and self._shape.wants(drafter, load):
-                yield from drafter.prefill(tokens[:end])
 
     def _match_prefix(self) -> None:
         """The cache holds no logits, so rows that are still to be scored must run."""

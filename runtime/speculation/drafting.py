@@ -17,9 +17,12 @@ from specc.runtime.speculation.drafters.lookup import LookupDrafter
 from specc.runtime.speculation.drafters.model import ModelDrafter
 from specc.runtime.speculation.drafters.recycling import RecyclingDrafter
 from specc.runtime.speculation.drafters.suffix import SuffixDrafter, SuffixIndex
+from specc.runtime.speculation.drafters.translating import TranslatingDrafter
 from specc.runtime.speculation.shapes.auto import AutoShape
 from specc.runtime.speculation.shapes.base import Expansion, TreeShape
 from specc.runtime.speculation.verifiers import Verifier
+from specc.runtime.text.prompts import Chat
+from specc.runtime.text.translation import Translator
 
 _HEAD_DRAFTERS: dict[str, type[ModelDrafter]] = {
     "eagle3": EagleDrafter,
@@ -35,6 +38,11 @@ class Drafting:
         self._vocab_size = vocab_size = target.model.vocab_size
         self._tree_nodes = target.tree_nodes
         self._models = drafters
+        self._translators = {
+            number: Translator(runner.tokenizers[0], runner.model.text, runner.tokenizers[1])
+            for number, runner in enumerate(drafters)
+            if runner.tokenizers and runner.model.text
+        }
         self._sharing = target.prefix_sharing
         # Each `cache_salt` has its own history of what requests have taught the free drafters.
         self._history = lru_cache(MAX_TENANTS)(
@@ -44,15 +52,22 @@ class Drafting:
         self._auto: dict[tuple[type, bool], AutoShape] = {}
 
     def plan(
-        self, options: Options, verifier: Verifier, scope: Scope = UNSALTED
+        self,
+        options: Options,
+        verifier: Verifier,
+        scope: Scope = UNSALTED,
+        chat: Chat | None = None,
     ) -> tuple[TreeShape, list[Drafter]]:
         remembers = self._sharing and not scope.is_private
         recycling, index = self._history(scope.salt) if remembers else (None, None)
         free: list[Drafter] = [LookupDrafter(), recycling or RecyclingDrafter(self._vocab_size)]
-        models: list[Drafter] = [
-            _drafter_class(runner)(number, runner, self._target, verifier, scope)
-            for number, runner in enumerate(self._models)
-        ]
+        models: list[Drafter] = []
+        for number, runner in enumerate(self._models):
+            given, head = (number, runner, self._target, verifier, scope), runner.model.draft_head
+            if translator := self._translators.get(number):
+                models.append(TranslatingDrafter(*given, translator, chat))
+            else:
+                models.append((_HEAD_DRAFTERS[head.kind] if head else ModelDrafter)(*given))
         if options.widths is None:
             if index is not None:  # Within one request, `lookup` finds the same matches.
                 free.append(SuffixDrafter(index))
@@ -70,8 +85,3 @@ class Drafting:
                 f"{self._tree_nodes} nodes; make it narrower or shallower"
             )
         return Expansion(options.widths, len(drafters)), drafters
-
-
-def _drafter_class(runner: Runner) -> type[ModelDrafter]:
-    head = runner.model.draft_head
-    return _HEAD_DRAFTERS[head.kind] if head else ModelDrafter

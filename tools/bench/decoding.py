@@ -193,12 +193,13 @@ def _figures(results: Sequence[Result], baseline: Sequence[Result], comparable: 
 
 
 def _rate_with_prefill(results: Sequence[Result]) -> float:
-    tokens, _, seconds = decode_totals(results)
-    return (tokens + len(results)) / (seconds + sum(r.stats.prefill_seconds for r in results))
+    seconds = sum(r.stats.prefill_seconds + r.stats.decode_seconds for r in results)
+    return sum(map(generated_tokens, results)) / seconds
 
 
 def _step_time(results: Sequence[Result], engines: NDArray[np.float64]) -> StepTime:
     target, drafter = engines[0], engines[1:].sum()
+    drafter -= sum(result.stats.draft_prefill_seconds for result in results)
     _, steps, seconds = decode_totals(results)
     return StepTime(
         target=ratio(target, steps),
@@ -209,11 +210,14 @@ def _step_time(results: Sequence[Result], engines: NDArray[np.float64]) -> StepT
 
 
 def decode_totals(results: Sequence[Result]) -> tuple[int, int, float]:
-    """Sums the tokens, steps and seconds that came after each answer's first token."""
+    """Sums the tokens, steps and seconds that came after each answer's first token.
+
+    A draft model's reading of the prompt counts as prefill, although it follows that token.
+    """
     return (
         sum(generated_tokens(r) - 1 for r in results),
         sum(r.stats.target_steps - 1 for r in results),
-        sum(r.stats.decode_seconds for r in results),
+        sum(r.stats.decode_seconds - r.stats.draft_prefill_seconds for r in results),
     )
 
 

@@ -61,7 +61,8 @@ class _Specc(Runtime):
             json_schema=question.json_schema,
         )
         tokens, _, seconds = decode_totals([result])
-        return Timing(result.stats.prompt_tokens, result.stats.prefill_seconds, tokens, seconds)
+        prefill = result.stats.prefill_seconds + result.stats.draft_prefill_seconds
+        return Timing(result.stats.prompt_tokens, prefill, tokens, seconds)
 
     def quality(self, passage: Passage) -> Quality:
         bundle, backend = open_bundle(self._bundle, Hardware(self._setup.threads))

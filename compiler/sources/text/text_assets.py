@@ -96,17 +96,22 @@ def proved_assets(
     return assets
 
 
-def require_same_tokens(target: TextAssets, drafter: TextAssets, drafter_name: str) -> None:
-    """Raises unless every shared id is the same token. Either may have extra tokens at the end."""
+def other_token(target: TextAssets, drafter: TextAssets) -> str | None:
+    """Names a shared id that is not the same token. Either may have extra tokens at the end."""
     ours, theirs = target.vocabulary(), drafter.vocabulary()
     for token in sorted(ours.keys() & theirs.keys()):
         # In a GGUF file, some tokens have plain spaces in place of SentencePiece's.
         if ours[token].replace("▁", " ") != theirs[token].replace("▁", " "):
-            raise SpeccError(
-                f"the drafter {drafter_name} has another tokenizer: its token {token} is "
-                f"{theirs[token]!r}, and the target's is {ours[token]!r}; "
-                "choose a drafter from the target's family"
-            )
+            return f"its token {token} is {theirs[token]!r}, and the target's is {ours[token]!r}"
+    return None
+
+
+def require_same_tokens(target: TextAssets, drafter: TextAssets, drafter_name: str) -> None:
+    if difference := other_token(target, drafter):
+        raise SpeccError(
+            f"the drafter {drafter_name} has another tokenizer: {difference}; "
+            "choose a drafter from the target's family"
+        )
 
 
 def _end_tokens(path: Path) -> set[int]:

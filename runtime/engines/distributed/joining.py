@@ -37,7 +37,8 @@ def join(
     needs = replace(needs_of(manifest, models, cache), is_rank=True)
     local = open_backend(manifest.backend, needs, threads, device, group)
     files = [name for model in models for name in (model.graph, model.weights) if name]
-    bundle = Bundle(path, [*files, manifest.text.tokenizer] if leading else files)
+    texts = [manifest.text, *(model.text for model in models)] if leading else []
+    bundle = Bundle(path, [*files, *(text.tokenizer for text in texts if text)])
     if not leading:
         follow(local, world, bundle, *models)
     return bundle, LeadingBackend(local, world)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from specc.runtime.engines.base import Segment
 from specc.runtime.engines.scores import Scores
-from specc.runtime.execution.batching import Task
 from specc.runtime.execution.groups import Holdings
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.speculation.draft import Draft
@@ -20,9 +19,6 @@ class AssistantDrafter(EagleDrafter):
 
     def admit(self, tokens: Sequence[int], in_target: KvSequence) -> None:
         self._in_target = in_target
-
-    def prefill(self, tokens: Sequence[int]) -> Task[None]:
-        yield from ()
 
     def commit(
         self, draft: Draft, scored: Sequence[int], scores: Scores, tokens: Sequence[int]

@@ -15,6 +15,7 @@ class Drafter:
     least_rows = 1  # A call of its model has at least this many rows.
     levels = 1  # One call gives guesses for this many levels of the tree.
     scores_ahead = False  # Whether a node can be scored in the same call as its parent.
+    prefill_seconds = 0.0  # The time that it has taken to read the prompt.
 
     def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
         """Adds up to `children` guesses under each node of one level, and returns their nodes."""
@@ -42,10 +43,6 @@ class Drafter:
 
     def admit(self, tokens: Sequence[int], in_target: KvSequence) -> None:
         """Called when the request starts or resumes, with its sequence in the target's cache."""
-
-    def prefill(self, tokens: Sequence[int]) -> Task[None]:
-        """Lets the drafter prefill these first tokens before the first decode step."""
-        yield from ()
 
     def commit(
         self, draft: Draft, scored: Sequence[int], scores: Scores, tokens: Sequence[int]

@@ -13,7 +13,7 @@ from specc.runtime.speculation.drafters.model import ModelDrafter
 
 
 class HeadDrafter(ModelDrafter):
-    scores_ahead = False
+    scores_ahead = may_skip = False
     _in_target: KvSequence
 
     def admit(self, tokens: Sequence[int], in_target: KvSequence) -> None:

@@ -1,6 +1,7 @@
 """Drafts with a small model, in at most one call for each level."""
 
 from collections.abc import Iterable, Sequence
+from time import perf_counter
 
 from specc.runtime.engines.base import Segment
 from specc.runtime.engines.scores import Candidates, Scores
@@ -9,7 +10,13 @@ from specc.runtime.execution.groups import Holdings
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.scope import Scope
 from specc.runtime.execution.sequence import NO_PARENT, KvSequence
-from specc.runtime.limits import MAX_GROWN_NODES, PREFILL_CHUNK
+from specc.runtime.limits import (
+    MAX_CATCH_UP,
+    MAX_DRAFT_PROMPT,
+    MAX_GROWN_NODES,
+    PAGE_SIZE,
+    PREFILL_CHUNK,
+)
 from specc.runtime.speculation.draft import Draft
 from specc.runtime.speculation.drafters.base import Drafter
 from specc.runtime.speculation.tree import ROOT
@@ -21,10 +28,12 @@ _PREFILL = -1  # Calls go in the order of their levels, and prefill comes before
 class ModelDrafter(Drafter):
     """Follows one request in its own KV cache, and catches up on the steps that did not ask it.
 
-    While that cache is full, the drafter has no guesses.
+    It reads the prompt only once it is first asked, so that the first token does not wait for it.
+    While it is far behind, or its cache is full, it has no guesses.
     """
 
     scores_ahead = True
+    may_skip = True  # Whether it can guess without the middle of a long prompt.
 
     def __init__(
         self, number: int, runner: Runner, target: Runner, verifier: Verifier, scope: Scope
@@ -35,6 +44,8 @@ class ModelDrafter(Drafter):
         self._verifier = verifier
         self._target = target
         self._sequence = KvSequence(runner.pool, scope)
+        self._prompt_entries = 0
+        self._skipped = 0  # It goes without this many tokens after the first page.
         self._entries: dict[int, int] = {}  # Where this step's nodes lie in the cache's tail.
         self._best: dict[int, Candidates] = {}  # The best tokens after each node that was scored.
 
@@ -63,21 +74,27 @@ class ModelDrafter(Drafter):
         return node in self._best
 
     def reaches(self, position: int) -> bool:
-        return position <= self._runner.context_length
+        return position - self._skipped <= self._runner.context_length
 
     def pending_tokens(self, tokens: Sequence[int]) -> int:
         return 0 if self._entries else len(self._cached(tokens)) - self._sequence.prefix_len
 
     def admit(self, tokens: Sequence[int], in_target: KvSequence) -> None:
+        self._skipped = 0
         if self.reaches(len(tokens) + 1):
             self._sequence.match_prefix(self._cached(tokens))
-
-    def prefill(self, tokens: Sequence[int]) -> Task[None]:
-        cached, rows = self._cached(tokens), self._runner.limits.prefill_chunk
-        if self._sequence.reserve(len(cached)):
-            for start in range(self._sequence.prefix_len, len(cached), rows):
-                chunk = self._known(cached[start : start + rows])
-                yield from self._run(_PREFILL, self._sequence.extend_chain(chunk, 0), tokens)
+        # A GPU reads a whole prompt in no time.
+        if (
+            self.may_skip
+            and not self._target.draws
+            and self.pending_tokens(tokens) > MAX_DRAFT_PROMPT
+        ):
+            self._sequence.close()
+            # It skips whole chunks, so that a chat's next turn may find these pages.
+            excess = len(self._cached(tokens)) - MAX_DRAFT_PROMPT
+            self._skipped = excess + -excess % PREFILL_CHUNK
+            self._sequence.match_prefix(self._cached(tokens))
+        self._prompt_entries = self._prompt_entries or len(self._cached(tokens))
 
     def commit(
         self, draft: Draft, scored: Sequence[int], scores: Scores, tokens: Sequence[int]
@@ -111,13 +128,24 @@ class ModelDrafter(Drafter):
             self._sequence.follow(entries, self._cached(tokens))
 
     def _catch_up(self, draft: Draft) -> Task[None]:
-        """Prefills the pending tokens, unless they are few enough to share the root's call."""
-        if self.pending_tokens(draft.tokens) > PREFILL_CHUNK:
-            yield from self.prefill(draft.tokens[:-1])
+        """Prefills pending tokens, unless they are few enough to share the root's call."""
+        if self.pending_tokens(draft.tokens) <= PREFILL_CHUNK:
+            return
+        cached, first = self._cached(draft.tokens[:-1]), self._sequence.prefix_len
+        cached, rows = cached[: first + MAX_CATCH_UP], self._runner.limits.prefill_chunk
+        started = perf_counter()
+        if self._sequence.reserve(len(cached)):
+            for start in range(first, len(cached), rows):
+                chunk = self._sequence.extend_chain(self._known(cached[start : start + rows]), 0)
+                yield from self._run(_PREFILL, chunk, draft.tokens)
+        if first < self._prompt_entries:
+            self.prefill_seconds += perf_counter() - started
 
     def _cached(self, tokens: Sequence[int]) -> Sequence[int]:
         """The tokens of a text that have an entry in this drafter's cache."""
-        return tokens
+        if not self._skipped:
+            return tokens
+        return [*tokens[:PAGE_SIZE], *tokens[PAGE_SIZE + self._skipped :]]
 
     def _candidates(self, draft: Draft, node: int, children: int) -> Candidates | None:
         return self._best[node]
@@ -125,8 +153,8 @@ class ModelDrafter(Drafter):
     def _keep(self, nodes: Sequence[int], scores: Scores, count: int) -> None:
         self._best.update(zip(nodes, self._top_k(scores, count), strict=True))
 
-    def _top_k(self, scores: Scores, count: int) -> list[Candidates]:
-        best = scores.top_k(count, self._target.model.vocab_size)
+    def _top_k(self, scores: Scores, count: int, vocab_size: int = 0) -> list[Candidates]:
+        best = scores.top_k(count, vocab_size or self._target.model.vocab_size)
         if (head_tokens := self._runner.head_tokens) is None:
             return best
         return [row._replace(tokens=head_tokens[row.tokens]) for row in best]
@@ -135,7 +163,7 @@ class ModelDrafter(Drafter):
         """The rows that score these nodes, after the tokens and ancestors that the cache lacks."""
         tree, sequence = draft.tree, self._sequence
         tokens = [] if self._entries else list(self._cached(draft.tokens)[sequence.prefix_len :])
-        if len(tokens) > PREFILL_CHUNK:  # The cache had no room to catch up.
+        if len(tokens) > PREFILL_CHUNK:  # It has yet to catch up.
             return None
         entries = self._entries.copy() or {ROOT: len(tokens) - 1}
         certain, parents = len(tokens), list(range(NO_PARENT, len(tokens) - 1))

@@ -78,7 +78,7 @@ class Residents:
         growing = {
             number: DraftModel(own, runner.host_tensors.get("markov"))
             for number, runner in enumerate(drafters[:MAX_GROWN_MODELS])
-            if (own := _engine_of(runner))
+            if (own := _engine_of(runner)) and not runner.model.text
         }
         return cls(target, {n: drafters[n] for n in growing}, Stepper(engine, growing))
 

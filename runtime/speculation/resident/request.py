@@ -9,7 +9,6 @@ import numpy as np
 from specc.runtime.engines.base import Shaping
 from specc.runtime.engines.cuda.step import records
 from specc.runtime.engines.cuda.step.records import DRAFTERS, MAX_PATH, TREE_ROWS
-from specc.runtime.execution.batching import Task
 from specc.runtime.execution.groups import Holdings
 from specc.runtime.execution.runner import Runner
 from specc.runtime.limits import PAGE_SIZE
@@ -170,10 +169,6 @@ class ResidentRequest(Request):
             self._seating.leave(self.seat, self._history)
             self.seat = None
         super().release()
-
-    def _prefill_drafters(self, tokens: Sequence[int], end: int, load: BatchLoad) -> Task[None]:
-        """The GPU feeds the prompt to a draft model, in the first step that asks that model."""
-        yield from ()
 
     def _write(self, model: int | None, holdings: Holdings) -> None:
         assert self.seat is not None

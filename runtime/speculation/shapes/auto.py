@@ -50,13 +50,6 @@ class AutoShape:
                 nodes *= 2
         return min(nodes, most)
 
-    def wants(self, drafter: Drafter, load: BatchLoad) -> bool:
-        if drafter.costs is None:
-            return True
-        growth = self._begin(BatchLoad(load.requests, 0, load.requests), 0)
-        first_choice = self._acceptance.first_choices[drafter.name]
-        return growth.repays(drafter, first_choice, growth.budget.share_of(drafter))
-
     def grow(
         self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: BatchLoad
     ) -> Task[Container[int]]:

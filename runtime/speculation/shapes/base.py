@@ -29,9 +29,6 @@ class TreeShape(Protocol):
     def max_nodes(self, load: BatchLoad) -> int:
         """The most nodes that `grow` keeps, not counting the root."""
 
-    def wants(self, drafter: Drafter, load: BatchLoad) -> bool:
-        """Whether this drafter is likely to be asked soon, so that its prefill pays."""
-
     def grow(
         self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: BatchLoad
     ) -> Task[Container[int]]:
@@ -54,9 +51,6 @@ class Expansion:
 
     def max_nodes(self, load: BatchLoad) -> int:
         return self.drafters * tree_nodes(self.widths_in(load))
-
-    def wants(self, drafter: Drafter, load: BatchLoad) -> bool:
-        return True
 
     def grow(
         self, draft: Draft, drafters: Sequence[Drafter], max_depth: int, load: BatchLoad

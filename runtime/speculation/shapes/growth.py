@@ -56,7 +56,7 @@ class Growth:
         others = [node for node in self._worthwhile if node not in keep]
         return keep.union(others[: max_nodes + 1 - len(keep)])
 
-    def repays(self, model: Drafter, first_choice: float, costs: CostShare) -> bool:
+    def _repays(self, model: Drafter, first_choice: float, costs: CostShare) -> bool:
         """Whether a model whose first guess is right this often is worth a call in every step."""
         hoped = [first_choice**level for level in range(1, model.levels + 1)]
         return self._profit(hoped) - self._profit([]) > self.budget.price * costs.seconds(2)
@@ -88,7 +88,7 @@ class Growth:
         unscored = [node for node in frontier if not model.is_ready(node)]
         pending = model.pending_tokens(draft.tokens)
         catching_up = costs.whole.seconds(max(pending, 1)) - costs.whole.seconds(1)
-        if self.repays(model, first_choice, costs):
+        if self._repays(model, first_choice, costs):
             catching_up /= min(max(self.budget.steps_left, 1), _CATCH_UP_STEPS)
         catching_up += model.extra_calls(draft, unscored[0]) * costs.seconds(1)
 
@@ -113,7 +113,7 @@ class Growth:
     def _asks(self, model: Drafter, pays: bool, probe_seconds: float) -> bool:
         """A model that does not pay is still probed at times, if a good one in its place would."""
         is_due = self._probe_seconds[model.name] >= probe_seconds
-        if pays or (is_due and self.repays(model, GOOD_CHANCE, self.budget.share_of(model))):
+        if pays or (is_due and self._repays(model, GOOD_CHANCE, self.budget.share_of(model))):
             self._probe_seconds[model.name] = 0.0
             return True
         return False
