@@ -24,6 +24,8 @@ def layout_on_grids(matrices: Sequence[Tensor]) -> str | None:
 
 def bears_wide_spans(inputs: Tensor, weights: str) -> bool:
     """Estimates the error with which the kernels would round these rows."""
+    if inputs.shape[1] < WIDE_SPAN:
+        return False
     spans = functional.pad(inputs, (0, -inputs.shape[1] % WIDE_SPAN)).view(
         len(inputs), -1, WIDE_SPAN
     )

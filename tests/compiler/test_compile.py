@@ -176,10 +176,12 @@ def test_a_bad_onnx_file_is_refused(exported, tmp_path, spoil, message):
         compile_bundle(str(exported), tmp_path / "out")
 
 
-def test_a_drafter_with_another_tokenizer_is_refused(checkpoint, tmp_path):
+def test_only_a_drafter_with_another_tokenizer_brings_its_own(checkpoint, tmp_path):
     other = tiny.save(tiny.tiny_model(), tmp_path / "other", tiny.byte_tokenizer(reverse=True))
-    with pytest.raises(SpeccError, match="its token 0 is 'Ń', and the target's is '!'"):
-        compile_bundle(checkpoint, tmp_path / "out", drafts=[other])
+    compile_bundle(checkpoint, tmp_path / "out", drafts=[checkpoint, other])
+    same, own = (drafter.text for drafter in Manifest.read(tmp_path / "out").drafters)
+    assert same is None
+    assert Tokenizer.from_file(str(tmp_path / "out" / own.tokenizer)).id_to_token(0) == "Ń"
 
 
 def test_a_type_that_the_back_end_lacks_is_refused(checkpoint, tmp_path):

@@ -26,6 +26,7 @@ SAME_FIELD(GetEndVersion);
 
 static_assert(+kFloat == +ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT);
 static_assert(+kUint8 == +ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8);
+static_assert(+kUint16 == +ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16);
 static_assert(+kInt8 == +ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8);
 static_assert(+kInt32 == +ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32);
 static_assert(+kFloat16 == +ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16);

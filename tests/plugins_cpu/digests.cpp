@@ -19,9 +19,12 @@ class Cases {
   explicit Cases(const InstructionSet& set) : set_(set), kernels_(*set.kernels) {}
 
   void run() {
-    for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 11, 13, 65, 70}) {
-      linear("int4", kernels_.int4_weights, nibbles(), rows);
-      linear("int8", kernels_.int8_weights, bytes(), rows);
+    for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 11, 13, 33, 65, 70}) {
+      linear("int4", kernels_.int4_g32, nibbles(), rows);
+      linear("int4-fine", kernels_.int4_s32, nibbles(), rows);
+      linear("int4-wide", kernels_.int4_s64, nibbles(), rows);
+      linear("int8", kernels_.int8_g64, bytes(), rows);
+      linear("int8-wide", kernels_.int8_g256, bytes(), rows);
       linear("fp32", kernels_.fp32_weights, floats(kWeights), rows);
     }
     for (int window : {0, 21}) {
@@ -34,7 +37,7 @@ class Cases {
   }
 
  private:
-  static constexpr int kPanels = 8, kBlocks = 8, kWeights = kPanels * kLanes * kBlocks * kBlock;
+  static constexpr int kPanels = 8, kBlocks = 10, kWeights = kPanels * kLanes * kBlocks * kBlock;
 
   int between(int low, int high) { return low + random_() % (high - low + 1); }
 
@@ -64,7 +67,10 @@ class Cases {
   template <class Value>
   void linear(const std::string& name, const WeightKernels& kernels,
               const std::vector<Value>& values, int rows) {
-    const auto scales = filled<Half>(kWeights / kBlock, [&](size_t) { return between(7e3, 9e3); });
+    const auto scales = filled<Half>(kWeights, [&](size_t i) {
+      const bool is_grid = kernels.span && i % kernels.span_halves >= kLanes;
+      return is_grid ? between(0, 0xFFFF) : between(7e3, 9e3);
+    });
     Linear op{};
     op.weights = {values.data(), scales.data(), kPanels, kBlocks};
     op.rows = rows;

@@ -30,7 +30,9 @@ def experts(cpu, layout, rows=slice(None), logits=LOGITS, chosen=3, normalize=Tr
     return run_operator(cpu, "PackedExperts", inputs, attributes)
 
 
-@pytest.mark.parametrize(("layout", "tolerance"), [("fp32", 1e-6), ("int8", 0.03), ("int4", 0.2)])
+@pytest.mark.parametrize(
+    ("layout", "tolerance"), [("fp32", 1e-6), ("int8", 0.03), ("int4", 0.2), ("int4-fine", 0.2)]
+)
 @pytest.mark.parametrize(("chosen", "normalize"), [(1, False), (3, True), (COUNT, False)])
 def test_matches_the_reference(cpu, layout, tolerance, chosen, normalize):
     normed = reference.rms_norm(X, NORM, 1e-5)

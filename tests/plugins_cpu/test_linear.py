@@ -28,7 +28,9 @@ def linear(cpu, layout, x, halves, norm_weight=None, residual=None, tag=None, **
     return run_operator(cpu, "Linear", inputs, attributes)
 
 
-@pytest.mark.parametrize(("layout", "tolerance"), [("fp32", 1e-6), ("int8", 0.025)])
+@pytest.mark.parametrize(
+    ("layout", "tolerance"), [("fp32", 1e-6), ("int8", 0.025), ("int8-wide", 0.03)]
+)
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"), [(1, 64, 64), (3, 7, 5), (7, 200, 150), (70, 576, 33)]
 )
@@ -73,42 +75,50 @@ def test_every_count_of_rows_gives_the_same_bits(cpu, layout):
         assert linear(cpu, layout, x[:rows], halves).tobytes() == together[:rows].tobytes()
 
 
-@pytest.mark.parametrize("rows", [1, 7, 70])
-def test_int4_matches_the_reference_on_its_rounded_weights(cpu, rows):
-    x, weights = normal(0, rows, 200), normal(1, 150, 200)
-    rounded = np.multiply(*reference.unpack_integers(**LAYOUTS["int4"].pack([weights])))
-    expected = reference.linear(x, [rounded[:150, :200]])
-    error = linear(cpu, "int4", x, [weights]) - expected
-    assert np.linalg.norm(error) < 0.012 * np.linalg.norm(expected)
+@pytest.mark.parametrize("layout", ["int4", "int4-wide", "int4-fine"])
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 200), (7, 576), (70, 400)])
+def test_int4_matches_the_reference_on_its_rounded_weights(cpu, layout, rows, inputs):
+    x, weights = normal(0, rows, inputs), normal(1, 150, inputs)
+    packed = LAYOUTS[layout].pack([weights])
+    rounded = np.multiply(*reference.unpack_integers(LAYOUTS[layout].tag, **packed))
+    expected = reference.linear(x, [rounded[:150, :inputs]])
+    error = linear(cpu, layout, x, [weights]) - expected
+    assert np.linalg.norm(error) < (0.012 if layout == "int4" else 0.014) * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("tag", ["int8-p16-g64-a64", "int8-p16-g64"])
-def test_sums_at_their_bound_do_not_overflow(cpu, tag):
+@pytest.mark.parametrize(
+    ("layout", "tag"),
+    [("int8", None), ("int8", "int8-p16-g64"), ("int8-wide", None), ("int4-wide", None)],
+)
+def test_sums_at_their_bound_do_not_overflow(cpu, layout, tag):
     """Activations parallel to the weights meet Cauchy-Schwarz with equality."""
     patterns = [np.ones(64), np.arange(64) % 4 < 2, np.arange(64) < 2, np.eye(64)[5]]
     weights = np.array([*patterns, *np.sign(normal(0, 12, 64)), *normal(1, 16, 64)], np.float32)
     x = np.concatenate([weights, -weights])
-    expected = x @ weights.T
+    rounded = reference.unpack_integers(LAYOUTS[layout].tag, **LAYOUTS[layout].pack([weights]))
+    expected = x @ (np.multiply(*rounded)[:32] if layout == "int4-wide" else weights).T
     lengths = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(weights, axis=1))
-    actual = linear(cpu, "int8", x, [weights], tag=tag)
+    actual = linear(cpu, layout, x, [weights], tag=tag)
     assert np.abs((actual - expected) / lengths).max() < 0.03
 
 
-def test_zeros_and_extremes_stay_finite(cpu):
-    x = normal(0, 3, 64) * np.array([[0], [1e-30], [1e12]], np.float32)
-    y = linear(cpu, "int8", x, list(normal(1, 2, 16, 64)))
-    assert np.isfinite(y).all()
+@pytest.mark.parametrize("layout", ["int8", "int8-wide", "int4-wide"])
+def test_zeros_and_extremes_stay_finite_and_nan_spoils_its_row(cpu, layout):
+    x = normal(0, 5, 320) * np.array([[0], [1e-30], [1e12], [1], [1]], np.float32)
+    x[3, 70], x[4, 303] = np.nan, np.inf
+    y = linear(cpu, layout, x, list(normal(1, 2, 16, 320)))
+    assert np.isfinite(y[:3]).all() and np.isnan(y[3:]).all()
     assert not y[:2].any()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_embedding_reads_the_packed_rows(cpu, layout):
-    table, ids = normal(0, 70, 100), np.array([69, 0, 17, 17], np.int32)
+    table, ids = normal(0, 70, 300), np.array([69, 0, 17, 17], np.int32)
     matrix, attributes = operands(layout, [table])
     if layout != "fp32":
-        table = np.multiply(*reference.unpack_integers(*matrix.values()))[:, :100].astype(
-            np.float32
-        )
+        table = np.multiply(*reference.unpack_integers(attributes["layout"], *matrix.values()))[
+            :, :300
+        ].astype(np.float32)
     rows = run_operator(cpu, "Embedding", {"input_ids": ids, **matrix}, attributes)
     np.testing.assert_array_equal(rows, table[ids])
 
@@ -130,6 +140,7 @@ def test_embedding_refuses_a_token_outside_the_vocabulary(cpus, token):
         ({"weights": np.zeros((4, 2, 512), np.float32)}, "do not match their layout"),
         ({"scales": None}, "scales go with integer weights"),
         ({"scales": np.zeros((3, 1, 16), np.float16)}, "scales has size 3"),
+        ({"scales": np.zeros((4, 1, 16), np.uint16)}, "scales do not match their layout"),
         ({"norm_weight": normal(0, 3)}, "norm_weight has size 3"),
         ({"input_scales": normal(0, 3)}, "input_scales has size 3"),
         ({"residual": normal(0, 1, 64)}, "residual has size 1"),

@@ -45,5 +45,10 @@ def write_patterned_weights(folder, model):
             values = {"uint8": 96 + noise, "float16": (1 + noise) / 4096, "float32": noise / 32 - 1}
             values["bfloat16"] = values["float32"]
             values["int32"] = (index**3 * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)).view("i8")
+            # Sixteen fp16 scales come before a span's grids.
+            is_scale = np.arange(len(index)) % (tensor["shape"] or [1])[-1] < 16
+            values["uint16"] = np.where(
+                is_scale, 0x0C00 + 16 * noise, 64 * (15 * noise // 2) + noise
+            )
             file.seek(tensor["offset"])
             file.write(values[tensor["dtype"]].astype(tensor["dtype"]).tobytes())

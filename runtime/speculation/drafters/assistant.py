@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from specc.runtime.engines.base import Segment
 from specc.runtime.engines.scores import Scores
+from specc.runtime.execution.batching import Task
 from specc.runtime.execution.groups import Holdings
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.speculation.draft import Draft
@@ -27,6 +28,9 @@ class AssistantDrafter(EagleDrafter):
 
     def lend(self, entries: int, sharers: int) -> Holdings:
         return Holdings()
+
+    def _catch_up(self, draft: Draft) -> Task[None]:
+        yield from ()
 
     def _cached(self, tokens: Sequence[int]) -> Sequence[int]:
         return ()

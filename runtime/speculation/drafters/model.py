@@ -129,6 +129,9 @@ class ModelDrafter(Drafter):
 
     def _catch_up(self, draft: Draft) -> Task[None]:
         """Prefills pending tokens, unless they are few enough to share the root's call."""
+        if not (self._sequence.pages or self._entries):  # Another choice may have read it by now.
+            self._sequence.close()
+            self._sequence.match_prefix(self._cached(draft.tokens))
         if self.pending_tokens(draft.tokens) <= PREFILL_CHUNK:
             return
         cached, first = self._cached(draft.tokens[:-1]), self._sequence.prefix_len

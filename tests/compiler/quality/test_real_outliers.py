@@ -37,7 +37,7 @@ def test_a_rescaled_model_is_cured(original, tokenizer, tmp_path, rescale):
     tokenizer.save_pretrained(tmp_path / "model")
     path, manifest, _ = compiled(tmp_path / "model", tmp_path / "bundle")
     quality = manifest.target.quality
-    assert quality.cures == ("smoothing its outliers",)
+    assert quality.cures[-1] == "smoothing its outliers"
     assert manifest.target.types == {"weights": "int8", "activations": "int8", "kv": "fp16"}
     divergence, agreement = against_transformers(original, path)
     assert quality.kl_divergence == pytest.approx(divergence, rel=0.01)

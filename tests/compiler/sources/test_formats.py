@@ -93,9 +93,29 @@ def test_a_grid_that_fits_int4_keeps_its_integers(tmp_path):
     assert bundle.manifest.target.types["weights"] == "int4"
     tensors = bundle.tensors(bundle.manifest.target)
     levels, scales = reference.unpack_integers(
-        *(tensors[f"layers.1.down.{p}"] for p in ("values", "scales"))
+        "int4-p16-g32", *(tensors[f"layers.1.down.{p}"] for p in ("values", "scales"))
     )
     np.testing.assert_array_equal(levels * scales, rounded.model.layers[1].mlp.down_proj.weight)
+
+
+@pytest.mark.parametrize("weights", [None, "int4"])
+def test_so_does_one_with_zero_points_and_a_matrix_off_it_needs_int4_by_name(tmp_path, weights):
+    scheme = {"num_bits": 4, "group_size": 64, "symmetric": False}
+    rounded = compressed(source := tmp_path / "source", "pack-quantized", **scheme)
+    tensors = load_file(source / "model.safetensors")
+    tensors = {name: own for name, own in tensors.items() if "0.mlp.down_proj" not in name}
+    tensors["model.layers.0.mlp.down_proj.weight"] = (
+        tiny.tiny_model(**SIZES).lm_head.weight[:128].reshape(64, 128)
+    )
+    save_file(tensors, source / "model.safetensors")
+    compile_bundle(str(source), tmp_path / "out", weights=weights)
+    bundle = Bundle(tmp_path / "out")
+    stored = bundle.tensors(bundle.manifest.target)
+    assert stored["layers.0.down.values"].shape[2] == (256 if weights else 512)
+    parts = (stored[f"layers.1.down.{part}"] for part in ("values", "scales"))
+    found = np.multiply(*reference.unpack_integers("int4-p16-g256-s64", *parts))
+    expected = rounded.model.layers[1].mlp.down_proj.weight.numpy()
+    assert np.linalg.norm(found - expected) < 0.005 * np.linalg.norm(expected)
 
 
 def words(nibbles, order=range(8)):

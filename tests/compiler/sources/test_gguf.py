@@ -183,7 +183,19 @@ def test_q4_0_keeps_its_integers(write, tmp_path):
     tensors = bundle.tensors(bundle.manifest.target)
     parts = (tensors[f"layers.1.out.{part}"] for part in ("values", "scales"))
     expected = theirs(path).model.layers[1].self_attn.o_proj.weight
-    np.testing.assert_array_equal(np.multiply(*reference.unpack_integers(*parts)), expected)
+    found = np.multiply(*reference.unpack_integers("int4-p16-g32", *parts))
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_a_grid_with_offsets_stays_in_4_bits(write, tmp_path):
+    path = write(type_="Q4_1")
+    compile_bundle(str(path), tmp_path / "out")
+    bundle = Bundle(tmp_path / "out")
+    tensors = bundle.tensors(bundle.manifest.target)
+    parts = (tensors[f"layers.1.out.{part}"] for part in ("values", "scales"))
+    expected = theirs(path).model.layers[1].self_attn.o_proj.weight.detach().numpy()
+    found = np.multiply(*reference.unpack_integers("int4-p16-g256-s32", *parts))
+    assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize(

@@ -163,7 +163,7 @@ def test_extra_keys_keep_apart_the_pages_of_the_target_and_of_its_head(mixed):
     scheduler = open_scheduler(mixed())
 
     def cached(*keys):
-        options = Options(max_tokens=3, tree="1")
+        options = Options(max_tokens=6, tree="1")
         request = scheduler.request(TEXT[:100], options, extras=PromptExtras(keys))
         assert [*steps_of(scheduler, [request])]
         return request.cached_tokens, scheduler.drafters[0].pool.cached

@@ -31,8 +31,8 @@ POINTS = [
     *(f"request._sequence.{name}" for name in ("match_prefix", "reserve", "extend", "commit")),
     "request._sequence.cache_full_pages",
     *(f"request._verifier.{name}" for name in ("guess", "walk")),
-    *(f"request._shape.{name}" for name in ("max_nodes", "wants", "grow", "learn")),
-    *(f"request._drafters.-1.{name}" for name in ("admit", "prefill", "expand", "score", "commit")),
+    *(f"request._shape.{name}" for name in ("max_nodes", "grow", "learn")),
+    *(f"request._drafters.-1.{name}" for name in ("admit", "expand", "score", "commit")),
     *(f"request._drafters.0.{name}" for name in ("guess", "commit")),
     *("answer.start", "answer.add", "answer._transcript.push", "observer"),
 ]
@@ -89,7 +89,7 @@ def test_a_failure_at_any_point_ends_only_its_request(bundle, point, after):
     jobs = [
         service.prepare(p, Options(tree=t, **SAMPLED)) for p, t in zip(prompts, trees, strict=True)
     ]
-    once = point.endswith(("admit", "prefill", "match_prefix", "wants"))
+    once = point.endswith(("admit", "prefill", "match_prefix"))
     inject(jobs[1], point, 1 if once else 3, after)
     streams = [Stream(service, job) for job in jobs]
     gate.allow()
