@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from specc.compiler.output.staging import ELSEWHERE
-from specc.compiler.pairs import drafter_for
+from specc.compiler.pairs import drafter_for, general_drafter_for
 from specc.runtime import SpeccError, extras
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.store.compiling import CompileJob
@@ -48,7 +48,8 @@ def compile_for_cache(job: CompileJob) -> str:
             announce=_announce,
         )
 
-    if not (recipe.drafts or recipe.no_draft) and (chosen := drafter_for(recipe.source)):
+    is_open = not (recipe.drafts or recipe.no_draft)
+    if is_open and (chosen := drafter_for(recipe.source) or general_drafter_for(recipe)):
         _announce(f"Chose the drafter {chosen}; --draft names another, and --no-draft none")
         try:
             build([chosen])

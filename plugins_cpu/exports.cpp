@@ -8,7 +8,7 @@
 
 using namespace specc;
 
-// Returns the name of this processor's index-th fastest instruction set, or null.
+// Returns the name of this processor's index-th instruction set, or null. The default is first.
 SPECC_EXPORT const char* specc_instruction_set(size_t index) {
   return index < instruction_sets().size() ? instruction_sets()[index].name.c_str() : nullptr;
 }

@@ -148,11 +148,16 @@ size_t prepared_row_bytes(const WeightKernels& format, const PackedMatrix& weigh
   return (weights.blocks + format.group_blocks - 1) / format.group_blocks * format.group_bytes;
 }
 
+void* room_for_inputs(const WeightKernels& format, const PackedMatrix& weights, int64_t rows) {
+  return scratch<Linear>(rows * prepared_row_bytes(format, weights) +
+                         kAmxRows * format.group_bytes);
+}
+
 // Runs several matmuls of one shape as one job, since one expert's is too small to divide.
 void launch_together(const WeightKernels& format, const std::vector<Linear>& ops, int64_t rows,
                      int threads) {
   const size_t row_bytes = prepared_row_bytes(format, ops[0].weights);
-  std::vector<char*> prepared{static_cast<char*>(scratch<Linear>(rows * row_bytes))};
+  std::vector<char*> prepared{static_cast<char*>(room_for_inputs(format, ops[0].weights, rows))};
   for (const Linear& op : ops) {
     prepared.push_back(prepared.back() + op.rows * row_bytes);
     require(!weights_hook || weights_hook(op.weights.values), "the weights could not be read");
@@ -231,7 +236,7 @@ void launch_linear(const WeightKernels& kernels, Linear op, int threads) {
   static const bool streams_faster = processor_features().streams_faster;
   op.weights.bypasses_cache =
       streams_faster && op.weights.panels * op.weights.blocks * kernels.block_bytes >= kLargeBytes;
-  void* prepared = scratch<Linear>(op.rows * prepared_row_bytes(kernels, op.weights));
+  void* prepared = room_for_inputs(kernels, op.weights, op.rows);
   // Neighbouring rows share cache lines in `prepared`, so a few are faster on one thread.
   parallel_for(op.rows < 4 ? 1 : threads, op.rows,
                [&](int64_t row, int) { kernels.prepare(op, row, prepared); });

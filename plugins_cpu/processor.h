@@ -13,7 +13,7 @@ struct InstructionSet {
   const Kernels* kernels;
 };
 
-// Lists the supported instruction sets, fastest first. There is always at least one.
+// Lists the supported instruction sets, the default first. There is always at least one.
 const std::vector<InstructionSet>& instruction_sets();
 
 // Returns null unless this processor runs the named instruction set.

@@ -16,6 +16,9 @@
 #elif defined(__linux__) && defined(__aarch64__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
+#elif defined(__linux__) && defined(__x86_64__)
+#include <sys/syscall.h>
+#define SPECC_MAY_HAVE_AMX
 #endif
 
 #ifdef __x86_64__
@@ -32,6 +35,9 @@ namespace {
   return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
 }
 #endif
+
+// The requests of arch_prctl, which older headers lack, and the number of the tiles' state.
+[[maybe_unused]] constexpr long kSupportedStates = 0x1021, kRequestState = 0x1023, kTileData = 18;
 
 #ifdef __x86_64__
 struct Leaf {
@@ -58,6 +64,12 @@ Features x86_features() {
   found.avx512 = found.avx2 && all(saved, kSavesZmm) &&
                  all(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
   found.avx512_vnni = found.avx512 && extended.ecx & bit_AVX512VNNI;
+#ifdef SPECC_MAY_HAVE_AMX
+  constexpr unsigned kAmxTilesAndBytes = 3 << 24;
+  uint64_t states = 0;
+  found.amx = found.avx512_vnni && all(extended.edx, kAmxTilesAndBytes) &&
+              syscall(SYS_arch_prctl, kSupportedStates, &states) == 0 && states >> kTileData & 1;
+#endif
   // It is measured only on AMD's Zen 5, whose family is 0xF + 0xB.
   found.streams_faster =
       Leaf(0, 0).ebx == signature_AMD_ebx && (Leaf(1, 0).eax >> 20 & 0xFF) == 0xB;
@@ -110,6 +122,14 @@ Features processor_features() {
   found.neon_dot = IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE);
 #endif
   return found;
+}
+
+bool request_amx() {
+#ifdef SPECC_MAY_HAVE_AMX
+  return syscall(SYS_arch_prctl, kRequestState, kTileData) == 0;
+#else
+  return false;
+#endif
 }
 
 void after_fork([[maybe_unused]] void (*in_child)()) {

@@ -16,12 +16,15 @@ namespace specc {
 
 // The features that both the processor and the operating system support.
 struct Features {
-  bool avx2 = false, avx_vnni = false, avx512 = false, avx512_vnni = false;
+  bool avx2 = false, avx_vnni = false, avx512 = false, avx512_vnni = false, amx = false;
   bool neon_dot = false, neon_i8mm = false;
   bool streams_faster = false;  // Whether non-temporal prefetches raise its bandwidth.
 };
 
 Features processor_features();
+
+// Linux lets a process use AMX only once it has asked. It may refuse.
+bool request_amx();
 
 void after_fork(void (*in_child)());
 

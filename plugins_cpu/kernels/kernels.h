@@ -18,6 +18,7 @@ constexpr int kWideSpan = 256;     // In a wide layout, this many share a scale.
 constexpr int kPanelsPerTask = 4;  // A core reads several distant streams faster than one.
 
 constexpr int kCacheLine = 64;
+constexpr int kAmxRows = 16;  // AMX reads this many rows' inputs at once, even past the last row.
 
 // A *span* of inputs shares a scale. A row's last span may be shorter.
 static constexpr int64_t spans_in(int64_t blocks, int span) {
@@ -175,6 +176,12 @@ struct Kernels {
   int64_t (*spin_multiplies)(int64_t rounds);
 };
 
+// These replace `multiply` in the layouts whose sums span at least 64 inputs.
+struct AmxKernels {
+  decltype(WeightKernels::multiply) int4_s64, int8_g64, int8_g256;
+};
+
+extern const AmxKernels kAmxKernels;
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels, kAvxVnniKernels, kAvx512Kernels, kAvx512VnniKernels;
 extern const Kernels kNeonDotKernels, kNeonI8mmKernels;

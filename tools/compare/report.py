@@ -14,8 +14,9 @@ from specc.tools.compare.turns import Outcome
 
 PROCESSORS_HEADER = (
     "| processor | instruction set | bits | lead over the best peer | that peer "
-    "| over plain llama.cpp | over `off` | one row's share of the bandwidth | cost of 16 rows |\n"
-    "|---|---|---|---|---|---|---|---|---|"
+    "| over plain llama.cpp | over `off` | the same with prefill "
+    "| one row's share of the bandwidth | cost of 16 rows |\n"
+    "|---|---|---|---|---|---|---|---|---|---|"
 )
 
 
@@ -69,6 +70,7 @@ def format_processor_row(
         f"{best.peer}, {best.weights}, {best.setting}" if best else "-",
         _least(plain),
         _least(off),
+        f"{_overall(rounds[0][0].timings) / _overall(off[0].over.timings):.2f}" if off else "-",
         f"{share:.0%}" if share else "-",
         f"{roofline.pass_seconds[16] / roofline.pass_seconds[1]:.2f}",
     ]
@@ -89,6 +91,11 @@ def _quality_cells(quality: Quality | None) -> list[str]:
 def _decoding(timings: Iterable[Timing]) -> float:
     _, _, tokens, seconds = _totals(timings)
     return ratio(tokens, seconds)
+
+
+def _overall(timings: Sequence[Timing]) -> float:
+    _, prefill, tokens, decoding = _totals(timings)
+    return ratio(tokens + len(timings), prefill + decoding)
 
 
 def _prefill(timings: Iterable[Timing]) -> float:

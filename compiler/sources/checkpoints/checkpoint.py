@@ -77,6 +77,11 @@ class CheckpointSource:
     def open_weights(self) -> ReadWeight:
         return self._weights.read
 
+    @property
+    def may_have_mtp(self) -> bool:
+        """Whether its family has multi-token prediction heads. It needs no weights to say."""
+        return self._family.has_mtp
+
     @cached_property
     def mtp_tensors(self) -> dict[str, Stored]:
         """The tensors of the checkpoint's multi-token prediction head, if it has one."""

@@ -63,7 +63,7 @@ class Cpu:
             function.restype, function.argtypes = result, arguments
 
         names = takewhile(bool, map(self._library.specc_instruction_set, count()))
-        self.instruction_sets: list[str] = [name.decode() for name in names]  # Fastest first.
+        self.instruction_sets: list[str] = [name.decode() for name in names]  # The default first.
         self.instruction_set = (
             instruction_set or os.environ.get("SPECC_INSTRUCTION_SET") or self.instruction_sets[0]
         )
@@ -73,6 +73,8 @@ class Cpu:
                 f"set SPECC_INSTRUCTION_SET to one of {', '.join(self.instruction_sets)}"
             )
         self._kernels = self._library.specc_kernels(self.instruction_set.encode())
+        if not self._kernels:
+            raise SpeccError("the system refuses this process AMX; unset SPECC_INSTRUCTION_SET")
 
     @contextmanager
     def before_each_matmul(self, bring: Callable[[int], None]) -> Iterator[None]:

@@ -17,7 +17,7 @@ import specc.compiler
 from specc.compiler import on_demand, room
 from specc.compiler.on_demand import compile_for_cache
 from specc.compiler.output.staging import require_space
-from specc.compiler.pairs import drafter_for
+from specc.compiler.pairs import drafter_for, general_drafter_for
 from specc.runtime import SpeccError, extras, load
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.store import compiling
@@ -206,6 +206,16 @@ def test_what_counts_as_a_source(bundle_copy):
     with pytest.raises(SpeccError, match="compiled already, so it takes no draft"):
         load(bundle_copy, draft=DRAFT)
     assert drafter_for("qwen/qwen3-14b") == "Qwen/Qwen3-0.6B" and not drafter_for(DRAFT)
+
+
+def test_a_large_dense_model_with_no_pair_gets_the_general_drafter_on_a_cpu(compiles, monkeypatch):
+    dense = tiny.save(tiny.tiny_model(), Path("dense"), tiny.byte_tokenizer(reverse=True))
+    mixture = tiny.save(tiny.family_model("mixtral"), Path("mixture"))
+    assert not general_drafter_for(Recipe(source=dense))
+    monkeypatch.setattr("specc.compiler.pairs._LEAST_PARAMETERS", 1)
+    assert not general_drafter_for(Recipe(source=mixture))
+    assert not general_drafter_for(Recipe(source=dense, backend="torch"))
+    assert "draft-0" in load(dense).generate("Hi", max_tokens=4).stats.drafters
 
 
 def test_too_little_room_is_said_before_any_weights_are_read(compiles, monkeypatch):

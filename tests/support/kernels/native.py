@@ -8,7 +8,7 @@ import pytest
 
 from specc.runtime.engines.cpu.library import Cpu
 
-X86_SETS = ("avx512-vnni", "avx-vnni", "avx512", "avx2")
+X86_SETS = ("avx512-vnni", "amx", "avx-vnni", "avx512", "avx2")
 
 
 def build(folder, target, *options):

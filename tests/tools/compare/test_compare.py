@@ -97,10 +97,10 @@ def test_the_best_peer_is_the_one_nearest_to_auto_in_its_own_round():
     rounds = [[outcome(*pair) for pair in each.items()] for each in speeds]
     roofline = Roofline(pass_seconds={1: 0.05, 16: 0.08}, one_row_share_of_bandwidth=0.9)
     assert format_processor_row(["Zen", "avx2", "4"], rounds, roofline) == (
-        "| Zen | avx2 | 4 | 2.50 | ik_llama.cpp, IQ4_XS, plain | 4.00 | 1.50 | 90% | 1.60 |"
+        "| Zen | avx2 | 4 | 2.50 | ik_llama.cpp, IQ4_XS, plain | 4.00 | 1.50 | 1.49 | 90% | 1.60 |"
     )
     alone = format_processor_row(["Zen"], [rounds[0][:2]], roofline)
-    assert alone == "| Zen | - | - | - | 1.50 | 90% | 1.60 |"
+    assert alone == "| Zen | - | - | - | 1.50 | 1.49 | 90% | 1.60 |"
 
 
 @pytest.mark.parametrize(
