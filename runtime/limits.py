@@ -101,6 +101,7 @@ MIN_TENSORRT_VERSION = (10, 3)
 # A compile's own measure of its quality
 QUALITY_TOKENS = 160
 MAX_KL_DIVERGENCE = 0.015  # In nats. Above it, the compiler corrects a default weight type.
+MAX_KL_OF_KEPT_GRIDS = 0.05  # The same, while a CPU keeps the integers of Q4_K, Q4_1 or AWQ.
 FP16_HEADROOM = 2  # Another text may give activations this many times larger than those seen.
 
 # Importing an ONNX file

@@ -15,7 +15,7 @@ from specc.compiler.quality.smoothing import SmoothedSource
 from specc.compiler.sources.base import Announce, Source
 from specc.compiler.sources.text.text_assets import TextAssets
 from specc.runtime.bundle.manifest import ModelEntry, Quality
-from specc.runtime.limits import MAX_KL_DIVERGENCE
+from specc.runtime.limits import MAX_KL_DIVERGENCE, MAX_KL_OF_KEPT_GRIDS
 
 # Matmuls whose relative error passes these bounds go to fp32, in turn. About 0.01 is usual.
 _GUILTY_ERRORS = (0.16, 0.04, 0.02)
@@ -36,6 +36,12 @@ class _Recipe:
     def is_smoothed(self) -> bool:
         return isinstance(self.source, SmoothedSource)
 
+    @property
+    def has_wide_int4(self) -> bool:
+        return not {"int4-wide", "int4-fine"}.isdisjoint(
+            self.reference.calibration.layouts.values()
+        )
+
 
 class _Attempt(NamedTuple):
     recipe: _Recipe
@@ -48,7 +54,8 @@ class _Attempt(NamedTuple):
 
     @property
     def passes(self) -> bool:
-        return self.divergence <= MAX_KL_DIVERGENCE
+        bound = MAX_KL_OF_KEPT_GRIDS if self.recipe.has_wide_int4 else MAX_KL_DIVERGENCE
+        return self.divergence <= bound
 
     def beats(self, other: "_Attempt") -> bool:
         """A small gain may be chance, and is not worth a wider type."""
@@ -153,7 +160,10 @@ class _Model:
         return replace(recipe, types=without_fp16(recipe.types, self._named))
 
     def _cured(self, best: _Attempt) -> _Attempt:
-        if "int8-wide" in best.recipe.reference.calibration.layouts.values():
+        if best.recipe.has_wide_int4:  # Kept grids allow no gains, which outliers need.
+            self._types = {**self._types, "weights": "int8"}
+            best = self._attempt(self._without_overflow(self._recipe(self._source)))
+        if not best.passes and "int8-wide" in best.recipe.reference.calibration.layouts.values():
             best = self._attempt(replace(best.recipe, is_narrow=True))  # It is never less exact.
         start = best.recipe
         if self._can_smooth and not (best.passes or start.is_smoothed):
@@ -205,6 +215,8 @@ class _Model:
         ]
 
     def _cures(self, recipe: _Recipe) -> Iterator[str]:
+        if self._types["weights"] != self._ranks[0].entry.types["weights"]:
+            yield "using int8 in place of its own 4-bit integers"
         if recipe.is_narrow and "int8-wide" in recipe.reference.calibration.layouts.values():
             yield "keeping a scale for every 64 inputs"
         if recipe.is_smoothed:

@@ -198,6 +198,15 @@ def test_a_grid_with_offsets_stays_in_4_bits(write, tmp_path):
     assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
 
 
+def test_but_becomes_int8_if_that_harms_the_model(write, tmp_path, monkeypatch):
+    monkeypatch.setattr("specc.compiler.quality.cures.MAX_KL_OF_KEPT_GRIDS", 0)
+    compile_bundle(path := str(write(type_="Q4_1")), tmp_path / "cured")
+    compile_bundle(path, tmp_path / "named", weights="int8")
+    cured, named = (Bundle(tmp_path / name).manifest.target for name in ("cured", "named"))
+    assert cured.types == named.types and "int8" in cured.quality.cures[0]
+    assert cured.quality.kl_divergence == named.quality.kl_divergence
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
