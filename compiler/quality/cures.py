@@ -37,6 +37,11 @@ class _Recipe:
         return isinstance(self.source, SmoothedSource)
 
     @property
+    def has_wide_int8(self) -> bool:
+        """Whether the calibration chose wide spans for a matrix, which `is_narrow` overrules."""
+        return "int8-wide" in self.reference.calibration.layouts.values()
+
+    @property
     def has_wide_int4(self) -> bool:
         return not {"int4-wide", "int4-fine"}.isdisjoint(
             self.reference.calibration.layouts.values()
@@ -163,7 +168,7 @@ class _Model:
         if best.recipe.has_wide_int4:  # Kept grids allow no gains, which outliers need.
             self._types = {**self._types, "weights": "int8"}
             best = self._attempt(self._without_overflow(self._recipe(self._source)))
-        if not best.passes and "int8-wide" in best.recipe.reference.calibration.layouts.values():
+        if not best.passes and best.recipe.has_wide_int8:
             best = self._attempt(replace(best.recipe, is_narrow=True))  # It is never less exact.
         start = best.recipe
         if self._can_smooth and not (best.passes or start.is_smoothed):
@@ -217,7 +222,7 @@ class _Model:
     def _cures(self, recipe: _Recipe) -> Iterator[str]:
         if self._types["weights"] != self._ranks[0].entry.types["weights"]:
             yield "using int8 in place of its own 4-bit integers"
-        if recipe.is_narrow and "int8-wide" in recipe.reference.calibration.layouts.values():
+        if recipe.is_narrow and recipe.has_wide_int8:
             yield "keeping a scale for every 64 inputs"
         if recipe.is_smoothed:
             yield "smoothing its outliers"

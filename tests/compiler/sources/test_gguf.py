@@ -176,25 +176,24 @@ def test_another_tokenizer_stands_in_for_one_that_is_refused(write, tmp_path):
     assert result.stats.prompt_tokens == 1
 
 
-def test_q4_0_keeps_its_integers(write, tmp_path):
-    path = write(type_="Q4_0")
-    compile_bundle(str(path), tmp_path / "out")
-    bundle = Bundle(tmp_path / "out")
+def compiled_and_theirs(path, bundle_path, layout):
+    """Returns one matrix as a bundle of the file stores it, and as transformers reads it."""
+    compile_bundle(str(path), bundle_path)
+    bundle = Bundle(bundle_path)
     tensors = bundle.tensors(bundle.manifest.target)
     parts = (tensors[f"layers.1.out.{part}"] for part in ("values", "scales"))
-    expected = theirs(path).model.layers[1].self_attn.o_proj.weight
-    found = np.multiply(*reference.unpack_integers("int4-p16-g32", *parts))
+    expected = theirs(path).model.layers[1].self_attn.o_proj.weight.detach().numpy()
+    return np.multiply(*reference.unpack_integers(layout, *parts)), expected
+
+
+def test_q4_0_keeps_its_integers(write, tmp_path):
+    found, expected = compiled_and_theirs(write(type_="Q4_0"), tmp_path / "out", "int4-p16-g32")
     np.testing.assert_array_equal(found, expected)
 
 
 def test_a_grid_with_offsets_stays_in_4_bits(write, tmp_path):
     path = write(type_="Q4_1")
-    compile_bundle(str(path), tmp_path / "out")
-    bundle = Bundle(tmp_path / "out")
-    tensors = bundle.tensors(bundle.manifest.target)
-    parts = (tensors[f"layers.1.out.{part}"] for part in ("values", "scales"))
-    expected = theirs(path).model.layers[1].self_attn.o_proj.weight.detach().numpy()
-    found = np.multiply(*reference.unpack_integers("int4-p16-g256-s32", *parts))
+    found, expected = compiled_and_theirs(path, tmp_path / "out", "int4-p16-g256-s32")
     assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
 
 
