@@ -45,7 +45,9 @@ class QueryGroup {
     std::memset(sums_, 0, task_.count * size_ * sizeof(float));
     for (int q = 0; q < task_.count; ++q) {
       const Query query = task_.queries[q];
-      rotate(op_, query.row, head_of(op_, query.row, query.head), queries_ + q * size_);
+      float rotated[kMaxHeadSize];
+      rotate(op_, query.row, head_of(op_, query.row, query.head), rotated);
+      for (int64_t i = 0; i < size_; ++i) queries_[i * task_.count + q] = rotated[i];
     }
     score_keys();
     float totals[kQueriesPerTask];
@@ -65,6 +67,9 @@ class QueryGroup {
   using L = Lanes<Isa>;
   using Cache = HeadCache<Element>;
   static constexpr int kRunBytes = kLanes * sizeof(Element);
+
+  // Each row of weights needs an address of its own, and more of those would spill.
+  static constexpr int kValueTileRows = Isa::kFloatTileRows < 6 ? Isa::kFloatTileRows : 6;
 
   // With few queries, a tile takes more columns, so that no sum waits for the one before it.
   static constexpr int columns_for(int queries) {
@@ -108,8 +113,11 @@ class QueryGroup {
   int64_t for_each_own_entry(int q, const Visit& visit) const {
     const int32_t* mask = op_.tree_mask + task_.queries[q].row * op_.mask_words;
     int64_t position = task_.shared;
-    for (int64_t bit = task_.shared - task_.prefix; bit < task_.extent - task_.prefix; ++bit) {
-      if (mask[bit / 32] >> bit % 32 & 1) visit(task_.prefix + bit, position++);
+    const int64_t first = task_.shared - task_.prefix, end = task_.extent - task_.prefix;
+    for (int64_t word = first / 32; word * 32 < end; ++word) {
+      uint32_t bits = mask[word] & (word == first / 32 ? ~0u << first % 32 : ~0u);
+      for (; bits; bits &= bits - 1)
+        visit(task_.prefix + word * 32 + __builtin_ctz(bits), position++);
     }
     return position;
   }
@@ -145,8 +153,11 @@ class QueryGroup {
         for_each_tile<kMostRuns>(0, (end - first + kLanes - 1) / kLanes, [&](int run, auto runs) {
           constexpr int kRuns = runs.value;
           multiply_add<Isa, kRows, kRuns, true>(
-              scores_ + q * stride_ + first + run * kLanes, stride_, queries_ + q * size_, size_,
-              size_, [&](int64_t i, int column) {
+              scores_ + q * stride_ + first + run * kLanes, stride_, size_,
+              [queries = queries_ + q, count = task_.count](int r, int64_t i) {
+                return queries[i * count + r];
+              },
+              [&](int64_t i, int column) {
                 if (q == 0 && column == 0) ahead.keep_pace<kRuns * kRunBytes>();
                 return keys + ((run + column) * size_ + i) * kLanes;
               });
@@ -177,18 +188,20 @@ class QueryGroup {
     return total.sum();
   }
 
-  template <int Rows>
+  template <int Rows, bool Prefetches = false>
   SPECC_INLINE void add_values(int q, int64_t position, const Element* values, int64_t count,
-                               Lookahead* ahead) {
+                               Lookahead* ahead = nullptr) {
     for_each_tile<columns_for(Rows)>(0, size_ / kLanes, [&](int first, auto columns) {
       constexpr int kColumns = columns.value;
-      multiply_add<Isa, Rows, kColumns>(sums_ + q * size_ + first * kLanes, size_,
-                                        scores_ + q * stride_ + position, stride_, count,
-                                        [&](int64_t i, int column) {
-                                          if (ahead && column == 0)
-                                            ahead->keep_pace<kColumns * kRunBytes>();
-                                          return values + i * size_ + (first + column) * kLanes;
-                                        });
+      multiply_add<Isa, Rows, kColumns>(
+          sums_ + q * size_ + first * kLanes, size_, count,
+          [weights = scores_ + q * stride_ + position, stride = stride_](int r, int64_t i) {
+            return weights[r * stride + i];
+          },
+          [&](int64_t i, int column) {
+            if (Prefetches && column == 0) ahead->keep_pace<kColumns * kRunBytes>();
+            return values + i * size_ + (first + column) * kLanes;
+          });
     });
   }
 
@@ -196,8 +209,9 @@ class QueryGroup {
     for_each_page<false>(task_.shared, [&](int64_t first, int64_t end, Lookahead& ahead) {
       if (first >= end) return;
       const Element* values = value(first);
-      for_each_tile<Isa::kFloatTileRows>(0, task_.count, [&](int q, auto rows) {
-        add_values<rows.value>(q, first, values, end - first, q == 0 ? &ahead : nullptr);
+      for_each_tile<kValueTileRows>(0, task_.count, [&](int q, auto rows) {
+        if (q == 0) return add_values<rows.value, true>(q, first, values, end - first, &ahead);
+        add_values<rows.value>(q, first, values, end - first);
       });
     });
   }
@@ -205,7 +219,7 @@ class QueryGroup {
   void add_own_values(int q) {
     for_each_own_entry(q, [&](int64_t entry, int64_t position) {
       if (Cache::kScaled) scores_[q * stride_ + position] *= *scale(Cache::kValues, entry);
-      add_values<1>(q, position, value(entry), 1, nullptr);
+      add_values<1>(q, position, value(entry), 1);
     });
   }
 
@@ -213,8 +227,9 @@ class QueryGroup {
   const AttentionTask& task_;
   const Cache cache_;
   const int64_t size_, stride_;
-  const int64_t first_;  // No query sees an entry before this one.
-  float *const queries_, *const sums_, *const scores_;
+  const int64_t first_;   // No query sees an entry before this one.
+  float* const queries_;  // [head_size, count], so that one address serves a whole tile.
+  float *const sums_, *const scores_;
 };
 
 template <class Isa, class Element>

@@ -30,7 +30,8 @@ struct Fp32Weights {
     for (int block = 0; block < tile.blocks; block += Group::kBlocks, group += tile.input_stride) {
       const uint8_t* values = tile.values + block * kBlockBytes;
       multiply_add<Isa, Rows, Panels>(
-          tile.sums, kTaskOutputs, group->values, kPadding, kPadding, [&](int64_t i, int p) {
+          tile.sums, kTaskOutputs, kPadding, [&](int r, int64_t i) { return group[r].values[i]; },
+          [&](int64_t i, int p) {
             if (p == 0 && i * Panels % kPanelsPerTask == 0) ahead.keep_pace<Panels>();
             return reinterpret_cast<const float*>(values + p * tile.stride) + i * kLanes;
           });

@@ -232,10 +232,10 @@ struct Lanes {
 };
 
 // sums[r][0..16 * Columns) += a[r][i] * b[i][0..16 * Columns), for i = 0, 1, ... in that order.
-// b_at(i, column) returns the address of 16 elements of b.
-template <class Isa, int Rows, int Columns = 1, bool FromZero = false, class Address>
-SPECC_INLINE void multiply_add(float* sums, int64_t sums_stride, const float* a, int64_t a_stride,
-                               int64_t depth, const Address& b_at) {
+// a_at(r, i) returns an element of a, and b_at(i, column) the address of 16 elements of b.
+template <class Isa, int Rows, int Columns = 1, bool FromZero = false, class A, class B>
+SPECC_INLINE void multiply_add(float* sums, int64_t sums_stride, int64_t depth, const A& a_at,
+                               const B& b_at) {
   using L = Lanes<Isa>;
   L tile[Rows][Columns];
   SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -244,10 +244,20 @@ SPECC_INLINE void multiply_add(float* sums, int64_t sums_stride, const float* a,
     }
   }
   for (int64_t i = 0; i < depth; ++i) {
-    SPECC_UNROLL for (int c = 0; c < Columns; ++c) {
-      const L column = L::load(b_at(i, c));
+    // The shorter side of the tile stays in registers. The longer one would push out the sums.
+    if constexpr (Rows >= Columns) {
+      L columns[Columns];
+      SPECC_UNROLL for (int c = 0; c < Columns; ++c) columns[c] = L::load(b_at(i, c));
       SPECC_UNROLL for (int r = 0; r < Rows; ++r) {
-        tile[r][c] = fma(L::all(a[r * a_stride + i]), column, tile[r][c]);
+        const L factor = L::all(a_at(r, i));
+        SPECC_UNROLL for (int c = 0; c < Columns; ++c) tile[r][c] =
+            fma(factor, columns[c], tile[r][c]);
+      }
+    } else {
+      SPECC_UNROLL for (int c = 0; c < Columns; ++c) {
+        const L column = L::load(b_at(i, c));
+        SPECC_UNROLL for (int r = 0; r < Rows; ++r) tile[r][c] =
+            fma(L::all(a_at(r, i)), column, tile[r][c]);
       }
     }
   }
@@ -262,7 +272,12 @@ template <class Isa>
 float largest_of(const float* values, int64_t count) {
   using L = Lanes<Isa>;
   L peak = L::all(kMinusInfinity);
-  for (int64_t i = 0; i < count; i += kLanes) {
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {  // Only one in four waits for the last peak.
+    const auto run = [&](int n) { return L::load(values + i + n * kLanes); };
+    peak = max(max(max(run(0), run(1)), max(run(2), run(3))), peak);
+  }
+  for (; i < count; i += kLanes) {
     peak = max(L::load(values + i, count - i, kMinusInfinity), peak);
   }
   return peak.largest();
