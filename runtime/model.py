@@ -8,7 +8,7 @@ from typing import Any
 
 from typing_extensions import Self
 
-from specc.runtime.options import CacheOptions, Hardware, Options
+from specc.runtime.options import CacheOptions, DiskOptions, Hardware, Options
 from specc.runtime.results import Result
 from specc.runtime.scheduling.jobs import Job
 from specc.runtime.scheduling.messages import GenerationRequest
@@ -28,6 +28,8 @@ def load(
     memory_budget: int | str | None = None,
     cache_tokens: int | None = None,
     prefix_sharing: bool = True,
+    prefix_cache_dir: str | os.PathLike[str] | None = None,
+    prefix_cache_size: int | str | None = None,
     generation_config: bool = False,
     draft: Location | Sequence[Location] | None = None,
     no_draft: bool = False,
@@ -39,10 +41,12 @@ def load(
     By default it uses the first GPU if the bundle can, and otherwise every core that it may. Its
     requests share a cache of `cache_tokens`, on a CPU by default one context. Layers that do not
     fit in `memory_budget` are streamed. With a distributed bundle, it returns only on rank 0.
+    With `prefix_cache_dir`, cached prefixes are also kept on the disk, for later processes.
     With `generation_config`, the checkpoint's own sampling settings are the requests' defaults.
     """
     hardware = Hardware(threads, device, memory_budget)
-    cache = CacheOptions(cache_tokens, prefix_sharing)
+    disk = DiskOptions.of(prefix_cache_dir, prefix_cache_size)
+    cache = CacheOptions(cache_tokens, prefix_sharing, disk=disk)
     choice = ModelChoice(bundle, draft or (), no_draft, revision, weights)
     log = logging.getLogger("specc")
     path = choice.locate(hardware, log.info, log.warning)

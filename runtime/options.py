@@ -3,6 +3,7 @@
 Each is declared only here. The command line and the servers read `OPTIONS` and `SERVER_OPTIONS`.
 """
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -11,6 +12,7 @@ from difflib import get_close_matches
 from functools import cached_property, partial
 from itertools import accumulate
 from operator import mul
+from pathlib import Path
 from reprlib import repr as brief
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, get_args
@@ -21,6 +23,7 @@ from specc.runtime import values
 from specc.runtime.errors import SpeccError, UnknownOptionError
 from specc.runtime.limits import (
     DEFAULT_MAX_QUEUE,
+    DEFAULT_PREFIX_CACHE_SIZE,
     MAX_CACHE_TOKENS,
     MAX_LOGPROBS,
     MAX_PENALTY,
@@ -270,6 +273,24 @@ def pages_for(entries: int) -> int:
     return -(-entries // PAGE_SIZE)
 
 
+class DiskOptions(NamedTuple):
+    """Where the prefix cache is kept on the disk, and how many bytes it may take."""
+
+    folder: Path
+    size: int
+
+    @classmethod
+    def of(cls, folder: object, size: object) -> "DiskOptions | None":
+        if folder is None:
+            if size is not None:
+                raise SpeccError("prefix_cache_size needs a prefix_cache_dir")
+            return None
+        if not (isinstance(folder, str | os.PathLike) and os.fspath(folder)):
+            raise SpeccError(f"prefix_cache_dir must be a folder's path, not {brief(folder)}")
+        size = DEFAULT_PREFIX_CACHE_SIZE if size is None else size
+        return cls(Path(folder).expanduser(), values.byte_size("prefix_cache_size", size))
+
+
 @dataclass(frozen=True)
 class CacheOptions:
     """The size of the KV cache that all requests share, and whether it caches prefixes."""
@@ -278,8 +299,11 @@ class CacheOptions:
     prefix_sharing: bool = True
     tree_nodes: int = MAX_TREE_NODES  # The largest tree that there must be room for.
     fills_gpu: bool = True  # On a GPU, the default size is then most of the free memory.
+    disk: DiskOptions | None = None
 
     def __post_init__(self) -> None:
+        if self.disk and not self.prefix_sharing:
+            raise SpeccError("prefix_cache_dir needs prefix_sharing, which is turned off")
         if self.tokens is not None and not (
             type(self.tokens) is int and PAGE_SIZE <= self.tokens <= MAX_CACHE_TOKENS
         ):
@@ -316,6 +340,14 @@ class ServerOptions:
         "Reuse the KV cache of earlier requests that start with the same tokens, and draft from "
         "them.",
     )
+    prefix_cache_dir: str | None = _setting(
+        None,
+        "Also keep cached prefixes in this folder, so that they outlast a restart. That takes "
+        "requests with a cache key, or --shared-cache.",
+    )
+    prefix_cache_size: int | str | None = _setting(
+        None, f"Let that folder grow to this size, instead of {DEFAULT_PREFIX_CACHE_SIZE}."
+    )
     max_queue: int = _setting(DEFAULT_MAX_QUEUE, "Refuse requests while this many wait.")
     shared_cache: bool = _setting(
         False,
@@ -334,7 +366,8 @@ class ServerOptions:
 
     @property
     def cache(self) -> CacheOptions:
-        return CacheOptions(self.cache_tokens, self.prefix_sharing)
+        disk = DiskOptions.of(self.prefix_cache_dir, self.prefix_cache_size)
+        return CacheOptions(self.cache_tokens, self.prefix_sharing, disk=disk)
 
 
 SERVER_OPTIONS = _declared(ServerOptions)

@@ -1,6 +1,7 @@
 """Every call that differs between operating systems. docs/what-has-run.md says which have run."""
 
 import ctypes
+import errno
 import mmap
 import os
 import platform
@@ -49,6 +50,16 @@ def write_atomically(path: Path, content: bytes) -> None:
     with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
         (Path(scratch) / path.name).write_bytes(content)
         (Path(scratch) / path.name).replace(path)
+
+
+def make_private_folder(path: Path) -> None:
+    """Makes sure that only this user can enter the folder, and that nobody else has made it."""
+    path.mkdir(0o700, parents=True, exist_ok=True)
+    if sys.platform != "win32":
+        if (found := path.lstat()).st_uid != os.getuid():
+            raise PermissionError(errno.EACCES, f"{path.name} there belongs to another user")
+        if found.st_mode & 0o077:
+            path.chmod(0o700)
 
 
 def child_environment() -> dict[str, str]:
@@ -272,6 +283,14 @@ class DirectFile:
         with self._seeking, open(self._descriptor, "rb", buffering=0, closefd=False) as file:
             file.seek(offset)
             return file.readinto(buffer)
+
+
+def evict_from_page_cache(path: Path) -> None:
+    """Makes the next read of this file come from the disk. It does nothing except on Linux."""
+    if sys.platform == "linux":
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _open_uncached(path: Path) -> tuple[int, bool]:

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from decimal import Decimal
 from numbers import Integral, Real
 from reprlib import repr as brief
 from typing import Any, NamedTuple, cast
@@ -25,6 +26,9 @@ from specc.runtime.limits import (
 Json = dict[str, Any]
 Check = Callable[[str, Any], Any]
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12} | {
+    f"{prefix}i": 1024**power for power, prefix in enumerate("kmgt", 1)
+}
 
 
 class Function(NamedTuple):
@@ -75,6 +79,16 @@ def switch(name: str, value: object) -> bool:
     if value not in (True, False):
         raise SpeccError(f"{name} must be true or false")
     return bool(value)
+
+
+def byte_size(name: str, size: object) -> int:
+    if type(size) is int and size > 0:
+        return size
+    pattern = r"\s*([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*([kmgt]i?|)b?\s*"
+    found = re.fullmatch(pattern, size.lower()) if isinstance(size, str) else None
+    if not (found and (size_in_bytes := int(Decimal(found[1]) * _UNITS[found[2]]))):
+        raise SpeccError(f"{name} must be a size such as 1GB or 800MiB, not {size!r:.40}")
+    return size_in_bytes
 
 
 def stops(name: str, stop: object) -> tuple[str, ...]:

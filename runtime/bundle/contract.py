@@ -150,6 +150,18 @@ class Contract:
         """Returns the name of each layer's state of this kind."""
         return {state.layer: name for name, state in self.all_states.items() if state.kind == kind}
 
+    def page_bytes(self, pool: str = "") -> dict[str, int]:
+        """Returns the size of one page of a pool, in each state that has a part of it."""
+        own: dict[str, TensorSpec] = {n: s for n, s in self.states.items() if s.pool == pool}
+        states = own if pool else own | dict(self.host_states)
+        return {name: state.nbytes(state_sizes(1)) for name, state in states.items() if state.paged}
+
+    @property
+    def slot_bytes(self) -> dict[str, int]:
+        """The size of one sequence's part of each recurrent state."""
+        states = {name: spec for name, spec in self.states.items() if "state_slots" in spec.shape}
+        return {name: state.nbytes({"state_slots": 1}) for name, state in states.items()}
+
     def state_bytes(self, pages: int) -> int:
         states = {**self.states, **self.host_states}
         return sum(state.nbytes(state_sizes(pages)) for state in states.values())

@@ -133,8 +133,7 @@ class ModelEntry:
     @property
     def recurrent_bytes(self) -> int:
         """The size of one sequence's states, over all recurrent layers."""
-        states = (spec for spec in self.contract.states.values() if "state_slots" in spec.shape)
-        return sum(state.nbytes({"state_slots": 1}) for state in states)
+        return sum(self.contract.slot_bytes.values())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from specc.runtime.bundle.contract import WINDOW
 from specc.runtime.engines.features import FeaturePages
 from specc.runtime.engines.scores import Features, Indices, Scores
+from specc.runtime.engines.state_memory import StateMemory
 
 NO_FEATURES: Features = np.empty((0, 0), np.float32)
 
@@ -240,6 +241,10 @@ class Engine:
     def start(self, batch: Batch) -> Callable[[], Scores]:
         """Returns a function that finishes the batch. Batches must finish in starting order."""
         return partial(self.run, batch)
+
+    def memory(self) -> StateMemory:
+        """Returns access to the bytes of its states and its features, by the contract's names."""
+        raise NotImplementedError
 
     def borrow(self, target: Any, places: Sequence[int]) -> None:
         """Lets a draft head read the target's features, and any states that it borrows."""

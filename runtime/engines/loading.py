@@ -30,6 +30,8 @@ def open_bundle(
 
     if budget is not None:
         raise SpeccError("a distributed bundle takes no memory budget; give it more stages instead")
+    if cache.disk:
+        raise SpeccError("a distributed bundle takes no prefix_cache_dir; leave it out")
     launch.require_world_size(manifest)
     try:
         from specc.runtime.engines.distributed.joining import join

@@ -1,10 +1,8 @@
 """Fits a bundle into a memory budget: how large a cache, and which layers are streamed."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
 from functools import partial
 
 from specc.models.layer_specs import AttentionSpec, DeltaSpec, LayerSpec
@@ -12,6 +10,7 @@ from specc.runtime.bundle.contract import FEATURES
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import (
+    DISK_BUFFER_BYTES,
     MAX_BUDGET_TREE_NODES,
     PAGE_SIZE,
     PREFILL_CHUNK,
@@ -20,25 +19,17 @@ from specc.runtime.limits import (
 )
 from specc.runtime.options import UNSHARED, CacheOptions
 from specc.runtime.system import resident_memory
+from specc.runtime.values import byte_size
 
 SLOTS = 2  # Streamed layers have two buffers, so that one loads while the other is in use.
 _LEAST_TOKENS = 256
 _USEFUL_TOKENS = 2048  # Up to this length, context is worth more than resident layers.
 _HOST_ALLOWANCE = 48 << 20  # It covers ONNX Runtime's sessions, requests and Python's heap.
 _TOKENIZER_SWELLING = 16  # A loaded tokenizer is this many times as large as its file.
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12} | {
-    f"{prefix}i": 1024**power for power, prefix in enumerate("kmgt", 1)
-}
 
 
 def parse_budget(size: int | str | None) -> int | None:
-    if size is None or (type(size) is int and size > 0):
-        return size
-    pattern = r"\s*([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*([kmgt]i?|)b?\s*"
-    found = re.fullmatch(pattern, size.lower()) if isinstance(size, str) else None
-    if not (found and (count := int(Decimal(found[1]) * _UNITS[found[2]]))):
-        raise SpeccError(f"memory_budget must be a size such as 1GB or 800MiB, not {size!r:.40}")
-    return count
+    return None if size is None else byte_size("memory_budget", size)
 
 
 @dataclass(frozen=True)
@@ -79,7 +70,11 @@ def plan_on_host(needs: Needs) -> MemoryPlan:
     activations = sum(4 * rows * _row_width(model) for model in needs.models)
     tokenizer = _TOKENIZER_SWELLING * needs.tokenizer_bytes
     needs = replace(needs, cache=replace(needs.cache, tree_nodes=MAX_BUDGET_TREE_NODES))
-    return fit(needs, resident_memory() + _HOST_ALLOWANCE + tokenizer + logits + activations)
+    others = resident_memory() + _HOST_ALLOWANCE + tokenizer + logits + activations
+    if needs.cache.disk:  # One buffer is for writing, and each pool has one for reading.
+        units = sum(m.kv_bytes_per_token * PAGE_SIZE + m.recurrent_bytes for m in needs.models)
+        others += max(DISK_BUFFER_BYTES, units) + units
+    return fit(needs, others)
 
 
 def fit(needs: Needs, other_bytes: int) -> MemoryPlan:

@@ -7,9 +7,11 @@ nodes. A *slot* is where an entry lies in the engine's memory. `states.py` has t
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from specc.runtime.engines.base import Placement
+from specc.runtime.execution.disk.cache import DiskPages
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.limits import PAGE_SIZE
 from specc.runtime.options import pages_for
@@ -32,6 +34,19 @@ class Holdings:
     snapshot_at: int = -1
 
 
+class Stored(NamedTuple):
+    """A page or a snapshot on the disk, and the place in the engine that it is to be read into."""
+
+    disk: DiskPages
+    number: int  # The page of the text that it holds, or at whose end it was taken.
+    place: int
+
+
+def time_of_use(start: int, page: int) -> int:
+    """A text's later pages count as a little older, so the disk evicts them before its start."""
+    return start - 1000 * page
+
+
 class CacheGroup:
     """By default, a group can serve any cached prefix, and needs no memory of its own."""
 
@@ -41,6 +56,23 @@ class CacheGroup:
 
     def resume(self, hashes: Sequence[bytes], pages: int, tokens: int) -> None:
         """Starts a text of `tokens` tokens after the first `pages` of the matched pages."""
+
+    def match_stored(self, hashes: Sequence[bytes], first: int) -> Iterable[int]:
+        """Like `match`, for a sequence that has `first` pages, and finds the others on the disk."""
+        return range(len(hashes) + 1)
+
+    def stored(self, first: int, pages: int) -> Iterable[Stored]:
+        """Returns what it must read to go on after `pages` pages, which have been reserved."""
+        return ()
+
+    def skip(self, matched: int, pages: int) -> None:
+        """Goes on after `pages` of the matched pages, since all that has been read."""
+
+    def keep(self, hashes: Sequence[bytes], first_new: int, start: int) -> None:
+        """Saves its new pages to the disk, before `share`. The sequence began at time `start`."""
+
+    def touch(self, hashes: Sequence[bytes], start: int) -> None:
+        """Tells the disk that what it has resumed from is still in use."""
 
     def room(self, prefix_len: int, sharers: int) -> int:
         """Returns the nodes that would fit, if `sharers` sequences split the free memory."""
@@ -92,6 +124,27 @@ class _BlockTable(CacheGroup):
         pages = self.pages
         return [pages[entry // PAGE_SIZE] * PAGE_SIZE + entry % PAGE_SIZE for entry in entries]
 
+    def keep(self, hashes: Sequence[bytes], first_new: int, start: int) -> None:
+        assert self.pool.disk
+        for index in range(first_new, len(hashes)):
+            locate = partial(self.pool.by_hash.get, self._key(hashes, index))
+            self.pool.disk.save(hashes[index], time_of_use(start, index), locate)
+
+    def touch(self, hashes: Sequence[bytes], start: int) -> None:
+        assert self.pool.disk
+        for index in range(self._first, len(hashes)):
+            self.pool.disk.touch(hashes[index], time_of_use(start, index))
+
+    def share(self, hashes: Sequence[bytes], first_new: int, prefix_len: int) -> None:
+        for index in range(max(first_new, self._first), len(hashes)):
+            self.pool.register(self.pages[index], self._key(hashes, index))
+
+    def stored(self, first: int, pages: int) -> Iterable[Stored]:
+        assert self.pool.disk
+        self._grow(pages * PAGE_SIZE)
+        needed = range(max(first, self._first_needed(pages * PAGE_SIZE)), pages)
+        return [Stored(self.pool.disk, index, self.pages[index]) for index in needed]
+
     def commit(self, prefix_len: int, path: Sequence[int]) -> None:
         for place, node in enumerate(path):
             if node != place:
@@ -106,6 +159,13 @@ class _BlockTable(CacheGroup):
     def release(self) -> None:
         for page in reversed(self.pages[self._first :]):  # Eviction then starts at the end.
             self.pool.release(page)
+
+    def _key(self, hashes: Sequence[bytes], index: int) -> bytes:
+        """Returns the hash by which its pool finds one of its pages."""
+        return hashes[index]
+
+    def _first_needed(self, prefix_len: int) -> int:
+        return 0
 
     def _grow(self, entries: int) -> None:
         while len(self.pages) * PAGE_SIZE < entries:
@@ -137,10 +197,6 @@ class FullAttention(_BlockTable):
 
     def peek(self, entries: Sequence[int]) -> SegmentFields:
         return {"slots": self.slots(entries), "pages": tuple(self.pages), "moves": ()}
-
-    def share(self, hashes: Sequence[bytes], first_new: int, prefix_len: int) -> None:
-        for index in range(first_new, len(hashes)):
-            self.pool.register(self.pages[index], hashes[index])
 
 
 class SlidingWindow(_BlockTable):
@@ -177,15 +233,32 @@ class SlidingWindow(_BlockTable):
         return self._placed(entries, ())
 
     def share(self, hashes: Sequence[bytes], first_new: int, prefix_len: int) -> None:
-        for index in range(first_new, len(hashes)):
-            self.pool.register(self.pages[index], _paired(hashes[index], self._full.pages[index]))
-        while self._first < self._first_needed(prefix_len):
-            self.pool.release(self.pages[self._first])
-            self._first += 1
+        super().share(hashes, first_new, prefix_len)
+        self._free_passed(prefix_len)
+
+    def match_stored(self, hashes: Sequence[bytes], first: int) -> Iterable[int]:
+        assert self.pool.disk
+        last_missing = 0
+        for count, page_hash in enumerate(hashes[first:], first + 1):
+            if not self.pool.disk.has(page_hash):
+                last_missing = count
+            elif last_missing <= self._first_needed(count * PAGE_SIZE):
+                yield count
+
+    def skip(self, matched: int, pages: int) -> None:
+        self._free_passed(pages * PAGE_SIZE)
 
     def lend(self, holdings: Holdings, entries: int, nodes: int, sharers: int) -> None:
         self._grow(len(self._full.pages) * PAGE_SIZE)
         holdings.window_pages = self._table()
+
+    def _key(self, hashes: Sequence[bytes], index: int) -> bytes:
+        return _paired(hashes[index], self._full.pages[index])
+
+    def _free_passed(self, prefix_len: int) -> None:
+        while self._first < self._first_needed(prefix_len):
+            self.pool.release(self.pages[self._first])
+            self._first += 1
 
     def _placed(self, entries: Sequence[int], moves: Sequence[tuple[int, int]]) -> SegmentFields:
         return {"window": Placement(self.slots(entries), self._table(), moves)}

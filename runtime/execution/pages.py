@@ -4,6 +4,7 @@ import heapq
 from collections import Counter, OrderedDict
 
 from specc.runtime.bundle.contract import RecurrentRoom
+from specc.runtime.execution.disk.cache import DiskPages
 from specc.runtime.limits import MAX_SEQUENCES
 
 
@@ -31,6 +32,7 @@ class PagePool:
         self.features = features  # Whether the engine keeps features for draft heads.
         self.peak = 0  # The most pages that were ever in use or cached.
         self.by_hash: dict[bytes, int] = {}
+        self.disk: DiskPages | None = None  # If set, its cached pages are also kept there.
         self._max_cached = max_cached
         self._free = list(range(pages))
         self._ref_counts: Counter[int] = Counter()

@@ -9,12 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from specc.runtime.bundle.contract import WINDOW
 from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import Backend
 from specc.runtime.engines.base import Batch, Engine, Segment
 from specc.runtime.engines.scores import Scores
 from specc.runtime.execution.costs import costs_of
+from specc.runtime.execution.disk.cache import DiskCache, DiskPages
+from specc.runtime.execution.disk.folder import CacheFolder
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence
 from specc.runtime.limits import MAX_TREE_NODES, PREFIX_CACHE_TOKENS, SMALL_CALLS, CallLimits
@@ -53,6 +56,17 @@ class Runner:
         self.host_tensors = host_tensors or {}
         # If a draft model has another tokenizer: that one, and the target's.
         self.tokenizers: tuple[Tokenizer, Tokenizer] | None = None
+        self.disk: DiskCache | None = None
+
+    def use_disk(self, disk: DiskCache, owner: str) -> None:
+        """Keeps its cached prefixes there too. `owner` names the model among all bundles."""
+        pool, contract, memory = self.pool, self.model.contract, self.engine.memory()
+        self.disk = disk
+        pool.disk = DiskPages(disk, memory, f"{owner} pages", contract.page_bytes())
+        if windows := pool.window_pool:
+            windows.disk = DiskPages(disk, memory, f"{owner} windows", contract.page_bytes(WINDOW))
+        if states := pool.state_pools:
+            states.snapshots.disk = DiskPages(disk, memory, f"{owner} states", contract.slot_bytes)
 
     def run(self, *segments: Segment) -> Scores:
         return self.start(*segments)()
@@ -86,12 +100,18 @@ class Runner:
 
 def open_runners(bundle: Bundle, backend: Backend) -> list[Runner]:
     """Opens the target, and then each drafter."""
+    on_disk = backend.plan.cache.disk
+    disk = on_disk and DiskCache(CacheFolder(*on_disk))
     runners = [open_runner(bundle, model, backend) for model in bundle.manifest.models]
     for runner in runners:
         if runner.model.draft_head:
             runner.engine.borrow(runners[0].engine, runner.model.feature_places)
         if runner.model.text:
             runner.tokenizers = bundle.read_tokenizer(runner.model.text), bundle.tokenizer
+    if disk:
+        digest = bundle.manifest.digest
+        for number, runner in enumerate(runners):
+            runner.use_disk(disk, f"{digest} {number}")
     return runners
 
 

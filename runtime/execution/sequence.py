@@ -1,9 +1,10 @@
 """Tracks one sequence's pages and slots in a model's cache. The engine holds the memory."""
 
 import hashlib
+import time
 from array import array
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from specc.runtime.engines.base import Segment, Shaping
@@ -12,6 +13,7 @@ from specc.runtime.execution.groups import (
     FullAttention,
     Holdings,
     SlidingWindow,
+    Stored,
     TargetFeatures,
 )
 from specc.runtime.execution.pages import PagePool
@@ -39,6 +41,8 @@ class KvSequence:
         self.extra_keys = extra_keys
         self._pool = pool
         self._scope = scope
+        # No later process could find the pages under a private scope's random salt.
+        self._disk = None if scope.is_private else pool.disk
         self._start_empty()
 
     def _start_empty(self) -> None:
@@ -46,6 +50,7 @@ class KvSequence:
         self._hashes: list[bytes] = []  # One for each full page that has been matched or shared.
         self._tail: list[int] = []  # Each node's attention mask over the tail, as bits.
         self._last_path: Sequence[int] = ()
+        self._start = time.time_ns()
         pool = self._pool
         self._full = full = FullAttention(pool)
         self._groups: list[CacheGroup] = [full]  # The others may read its block table.
@@ -78,6 +83,41 @@ class KvSequence:
         for group in self._groups:
             group.resume(hashes, pages, len(tokens))
         self.prefix_len, self._hashes = pages * PAGE_SIZE, hashes[:pages]
+        self._start = time.time_ns()
+
+    def restore(self, tokens: Sequence[int]) -> Iterator[None]:
+        """Goes on from `match_prefix` with what the disk has, and yields after each file.
+
+        The files are read into its own pages, so it may be closed at any yield.
+        """
+        if not self._disk:
+            return
+        first, hashes, groups = len(self._hashes), [*self._hashes], self._groups
+        while (len(hashes) + 1) * PAGE_SIZE < len(tokens) and self._disk.has(
+            page_hash := self._next_digest(hashes, tokens) + self._scope.salt
+        ):
+            hashes.append(page_hash)
+        loaded = set[Stored]()
+        while len(hashes) > first:
+            pages = max(
+                set.intersection(*({first, *g.match_stored(hashes, first)} for g in groups))
+            )
+            if not self.reserve(pages * PAGE_SIZE):
+                break
+            needed = (
+                [own for g in groups for own in g.stored(first, pages)] if pages > first else []
+            )
+            for stored in [own for own in needed if own not in loaded]:
+                if not stored.disk.load(hashes[stored.number], stored.place):
+                    del hashes[stored.number :]  # What comes before a damaged file is still of use.
+                    break
+                loaded.add(stored)
+                yield
+            else:
+                self._skip(hashes, pages)
+                break
+        for group in groups:
+            group.touch(self._hashes, self._start)
 
     def cache_full_pages(self, tokens: Sequence[int]) -> None:
         """Offers the prefix's full pages to other sequences. Call it right after each pass."""
@@ -85,6 +125,8 @@ class KvSequence:
         while len(hashes) < self.prefix_len // PAGE_SIZE:
             hashes.append(self._next_digest(hashes, tokens) + self._scope.salt)
         for group in self._groups:
+            if self._disk:
+                group.keep(hashes, first_new, self._start)
             group.share(hashes, first_new, self.prefix_len)
 
     def room(self, sharers: int) -> int:
@@ -194,6 +236,13 @@ class KvSequence:
         for group in self._groups:
             group.release()
         self._start_empty()
+
+    def _skip(self, hashes: Sequence[bytes], pages: int) -> None:
+        first = len(self._hashes)
+        self.prefix_len, self._hashes = pages * PAGE_SIZE, [*hashes[:pages]]
+        for group in self._groups:
+            group.skip(len(hashes), pages)
+            group.share(self._hashes, first, self.prefix_len)
 
     def _cached_hashes(self, tokens: Sequence[int]) -> list[bytes]:
         """Returns the hashes of the text's first pages, as far as the pool has them."""

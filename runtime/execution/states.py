@@ -6,9 +6,10 @@ the accepted ones. Only a snapshot at the end of a page lets another sequence st
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 from specc.runtime.engines.base import NONE, ZERO_STATE, StateUpdate
-from specc.runtime.execution.groups import CacheGroup, Holdings, SegmentFields
+from specc.runtime.execution.groups import CacheGroup, Holdings, SegmentFields, Stored, time_of_use
 from specc.runtime.execution.pages import StatePools
 from specc.runtime.limits import PAGE_SIZE
 
@@ -33,6 +34,28 @@ class RecurrentState(CacheGroup):
     def resume(self, hashes: Sequence[bytes], pages: int, tokens: int) -> None:
         self._state = self._snapshots.resume(hashes, pages, tokens)
         self._length = pages * PAGE_SIZE
+
+    def match_stored(self, hashes: Sequence[bytes], first: int) -> Iterable[int]:
+        disk = self._pools.snapshots.disk
+        assert disk
+        return [pages for pages in range(first + 1, len(hashes) + 1) if disk.has(hashes[pages - 1])]
+
+    def stored(self, first: int, pages: int) -> Iterable[Stored]:
+        assert self._pools.snapshots.disk and self._slot is not None
+        return [Stored(self._pools.snapshots.disk, pages - 1, self._slot)]
+
+    def skip(self, matched: int, pages: int) -> None:
+        assert self._slot is not None
+        self._snapshots.diverge_at(matched)
+        if pages * PAGE_SIZE > self._length:
+            self._state, self._length = self._slot, pages * PAGE_SIZE
+
+    def keep(self, hashes: Sequence[bytes], first_new: int, start: int) -> None:
+        self._snapshots.keep(hashes, start)
+
+    def touch(self, hashes: Sequence[bytes], start: int) -> None:
+        if hashes and (disk := self._pools.snapshots.disk):
+            disk.touch(hashes[-1], time_of_use(start, len(hashes) - 1))
 
     def room(self, prefix_len: int, sharers: int) -> int:
         return len(self._entries) + -(-self._pools.tail.available // sharers)
@@ -95,7 +118,7 @@ class RecurrentState(CacheGroup):
 
     def release(self) -> None:
         self._keep_entries([])
-        self._snapshots.release()
+        self._snapshots.close()
         if self._slot is not None:
             self._pools.own.release(self._slot)
 
@@ -148,6 +171,7 @@ class _Snapshots:
         self._held: list[int] = []
         self._unhashed: dict[int, int] = {}  # The held ones that are new, by their page counts.
         self._answers_hash = b""
+        self._unsaved: tuple[bytes, int] | None = None  # The answer's, and its time of use.
 
     def resume(self, hashes: Sequence[bytes], pages: int, tokens: int) -> int:
         """Returns the slot of the state after the first `pages` pages."""
@@ -158,6 +182,10 @@ class _Snapshots:
             return ZERO_STATE
         self._held.append(snapshot := self._pool.acquire(hashes[pages - 1]))
         return self._first_slot + snapshot
+
+    def diverge_at(self, pages: int) -> None:
+        """Notes that the disk has an earlier text with this many of the same pages."""
+        self._wanted.insert(0, pages)
 
     def take(self, length: int, end: int) -> int | None:
         """Returns a slot if the state after `length` tokens is wanted. The pass ends at `end`."""
@@ -178,6 +206,15 @@ class _Snapshots:
         """Keeps a snapshot that was never filled from being found."""
         del self._unhashed[length // PAGE_SIZE]
 
+    def keep(self, hashes: Sequence[bytes], start: int) -> None:
+        """Saves the prompt's snapshots now. Of the answer's, only the last is worth the disk."""
+        for pages in sorted(pages for pages in self._unhashed if pages <= len(hashes)):
+            new = hashes[pages - 1], time_of_use(start, pages - 1)
+            if pages in self._wanted:
+                self._save(*new)
+            else:
+                self._unsaved = new
+
     def register(self, hashes: Sequence[bytes], state: int) -> None:
         outdated = []
         for pages in [pages for pages in self._unhashed if pages <= len(hashes)]:
@@ -185,11 +222,24 @@ class _Snapshots:
             if pages not in self._wanted:
                 outdated.append(self._answers_hash)
                 self._answers_hash = hashes[pages - 1]
-        self.release(state, *(self._first_slot + own for own in self._unhashed.values()))
+        self._release(state, *(self._first_slot + own for own in self._unhashed.values()))
         for page_hash in outdated:
             self._pool.forget(page_hash)
 
-    def release(self, *needed_slots: int) -> None:
+    def close(self) -> None:
+        if self._unsaved:
+            self._save(*self._unsaved)
+        self._release()
+
+    def _save(self, page_hash: bytes, used: int) -> None:
+        assert self._pool.disk
+        self._pool.disk.save(page_hash, used, partial(self._slot_of, page_hash))
+
+    def _slot_of(self, page_hash: bytes) -> int | None:
+        snapshot = self._pool.by_hash.get(page_hash)
+        return None if snapshot is None else self._first_slot + snapshot
+
+    def _release(self, *needed_slots: int) -> None:
         for snapshot in [own for own in self._held if self._first_slot + own not in needed_slots]:
             self._held.remove(snapshot)
             self._pool.release(snapshot)

@@ -118,7 +118,7 @@ class Service:
         return replace(self.counts, waiting=self.counts.waiting + len(self._grammars.pending))
 
     def close(self) -> None:
-        """Ends every job with an error, and lets go of the engines."""
+        """Ends every job with an error, saves what is due to the disk, and frees the engines."""
         with self._lock:
             self.failure = self.failure or "the model is closed; load it again"
             self._scheduler, thread = None, self._thread
@@ -177,7 +177,10 @@ class Service:
     def _serve(self, scheduler: Scheduler) -> None:
         try:
             while self._take_inbox(scheduler):
-                self._step(scheduler)
+                if self._active:
+                    self._step(scheduler)
+                if disk := scheduler.target.disk:
+                    disk.save_some(is_idle=not self._active)
         except BaseException as error:  # Whatever it is, no caller may be left waiting.
             failure = str(error)
             if not isinstance(error, SpeccError):
@@ -194,7 +197,7 @@ class Service:
             if self._scheduler is None:
                 self._fail_all()
                 scheduler.drain()
-                return False
+                return _is_saving(scheduler)
             for ticket in self._inbox:
                 if ticket.cancelled:
                     ticket.jobs = {}
@@ -206,9 +209,9 @@ class Service:
                 for request in list(self._cancelled.popleft().jobs):
                     self._remove(scheduler, request)
             self._count(scheduler)
-            if not self._active:
+            if not (has_work := bool(self._active) or _is_saving(scheduler)):
                 self._thread = None
-            return bool(self._active)
+            return has_work
 
     def _step(self, scheduler: Scheduler) -> None:
         start, updates = perf_counter(), []
@@ -268,6 +271,10 @@ class Service:
         for ticket in tickets:
             ticket.jobs = {}
             _tell(ticket, UnavailableError(self.failure))
+
+
+def _is_saving(scheduler: Scheduler) -> bool:
+    return scheduler.target.disk is not None and scheduler.target.disk.is_busy
 
 
 def _tell(ticket: Ticket, message: Message) -> None:

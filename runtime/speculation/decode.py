@@ -1,9 +1,10 @@
 """The decode loop, as one request sees it: draft, score, verify, commit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property
+from time import perf_counter
 
 from specc.runtime.engines.base import Segment
 from specc.runtime.engines.scores import Scores
@@ -43,7 +44,7 @@ class Request:
         self.tokens = prompt  # It is replaced, never changed, so requests can share a prompt.
         self.decoding = False  # If not, it is waiting or in prefill.
         self.cached_tokens = 0  # How many of the prompt's tokens it found in the prefix cache.
-        self.was_admitted = False
+        self._was_preempted = False
         self.prompt_logprobs: list[TokenLogprobs] = []  # They start at the prompt's second token.
         self._prompt_len = len(prompt)
         # The last position of the context still predicts a token.
@@ -51,6 +52,7 @@ class Request:
         self._target = target
         self._extras = extras.checked(len(prompt), target.embedding_size)
         self._sequence = KvSequence(target.pool, scope, self._extras.keys)
+        self._restoring: Iterator[None] = iter(())
         self._logprobs = options.logprobs
         self._prompt_alternatives = options.prompt_logprobs
         self.guide = guide
@@ -84,17 +86,20 @@ class Request:
     def expected_prefill(self) -> int:
         """The tokens that a waiting request must prefill, by the cache as it was at first."""
         with closing(self._sequence):
-            self._match_prefix()
+            self._sequence.match_prefix(self._matchable)
             return self.pending_tokens
 
     def admit(self, spare_pages: int) -> bool:
         """Matches a cached prefix and reserves the rest, if `spare_pages` would be left."""
-        self._match_prefix()
+        self._sequence.match_prefix(self._matchable)
         if not self._sequence.reserve(len(self.tokens), spare_pages):
             self._sequence.close()
             return False
-        if not self.was_admitted:  # After a preemption it finds its own pages, which do not count.
-            self.cached_tokens, self.was_admitted = self._sequence.prefix_len, True
+        if (
+            not self._was_preempted
+        ):  # After a preemption it finds its own pages, which do not count.
+            self.cached_tokens = self._sequence.prefix_len
+        self._restoring = self._sequence.restore(self._matchable)
         for drafter in self._drafters:
             drafter.admit(self.tokens, self._sequence)
         return True
@@ -119,7 +124,7 @@ class Request:
 
     def release(self) -> None:
         """Frees its cache. It can be admitted again, and then continues from the same tokens."""
-        self.decoding = False
+        self.decoding, self._was_preempted = False, True
         with ExitStack() as holders:  # Each is released, even if another raises.
             holders.callback(self._sequence.close)
             for drafter in self._drafters:
@@ -127,6 +132,8 @@ class Request:
 
     def prefill(self, rows: int) -> Task[Step | None]:
         """Runs the next chunk of pending tokens. The last chunk gives a new token."""
+        if self._restore(rows):
+            return None
         tokens, start = self.tokens, self._sequence.prefix_len
         self.decoding = rows == self.pending_tokens
         scored = rows if self._scores_prompt else 1 if self.decoding else 0
@@ -168,10 +175,19 @@ class Request:
         is_asked = self._prompt_alternatives is not None
         return is_asked and len(self.prompt_logprobs) < self._prompt_len - 1
 
-    def _match_prefix(self) -> None:
+    @property
+    def _matchable(self) -> Sequence[int]:
         """The cache holds no logits, so rows that are still to be scored must run."""
-        scored = len(self.prompt_logprobs) + 1
-        self._sequence.match_prefix(self.tokens[:scored] if self._scores_prompt else self.tokens)
+        return self.tokens[: len(self.prompt_logprobs) + 1] if self._scores_prompt else self.tokens
+
+    def _restore(self, rows: int) -> bool:
+        """Reads the disk's pages for as long as these rows would take, and says if it had any."""
+        before, end = self._sequence.prefix_len, perf_counter() + self._target.costs.seconds(rows)
+        if any(perf_counter() > end for _ in self._restoring):
+            return True
+        if (after := self._sequence.prefix_len) > before and not self._was_preempted:
+            self.cached_tokens = after
+        return after > before
 
     def _logprobs_in_prompt(self, scores: Scores, start: int, rows: int) -> list[TokenLogprobs]:
         count = self._prompt_alternatives or 0

@@ -64,7 +64,8 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "tool_format": {"type": click.Choice(CALL_FORMATS)},
     "chat_template_kwargs": {"metavar": "JSON"},
     "device": device.keywords,
-    "memory_budget": memory_budget.keywords,
+    **dict.fromkeys(("memory_budget", "prefix_cache_size"), memory_budget.keywords),
+    "prefix_cache_dir": {"metavar": "FOLDER"},
 }
 
 

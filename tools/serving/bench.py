@@ -26,6 +26,7 @@ from specc.tools.command import flag
 from specc.tools.main import main as run
 from specc.tools.prompts.files import built_in_prompts
 from specc.tools.serving.neighbours import grammars_table, refusals_table, sharing_table
+from specc.tools.serving.restarts import restart_table, writing_cost
 from specc.tools.serving.triton.repository import write_model
 
 _TASK = "Write a Python function that reads every row of the SQLite table {} and saves them as CSV."
@@ -118,6 +119,23 @@ def second_turn(bundle: Path, history: int) -> None:
                     f"{way}: {usage['prompt_tokens']} tokens, {cached} cached, {taken:.2f} s"
                 )
     click.echo(f"{seconds['no cache'] / seconds['no key']:.1f} times sooner than with no cache")
+
+
+@main.command()
+@_bundle
+@flag("--tokens", "Make the system prompt this long.", default=2000)
+@flag("--rounds", "Restart this often for each figure.", default=3)
+def restart(bundle: Path, tokens: int, rounds: int) -> None:
+    """Time the first token after a restart, with and without a prefix cache on the disk."""
+    click.echo(restart_table(bundle, tokens, rounds))
+
+
+@main.command()
+@_bundle
+@flag("--rounds", "Answer this many prompts.", default=48)
+def writing(bundle: Path, rounds: int) -> None:
+    """Time decoding while the prefix cache is written to the disk, and while it is not."""
+    click.echo(writing_cost(bundle, rounds))
 
 
 @main.command()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -12,6 +13,7 @@ from typing_extensions import Self
 
 from specc.runtime.bundle.contract import (
     EMBEDDINGS,
+    FEATURE_PAGES,
     FEATURES_IN,
     FEATURES_OUT,
     HIDDEN,
@@ -20,7 +22,7 @@ from specc.runtime.bundle.contract import (
     TensorSpec,
     state_sizes,
 )
-from specc.runtime.bundle.files import Bundle, view
+from specc.runtime.bundle.files import Bundle, checksum, view
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import NO_FEATURES, Batch, Engine
 from specc.runtime.engines.cpu.experts import ExpertCache
@@ -29,9 +31,10 @@ from specc.runtime.engines.features import FeaturePages, feature_shape
 from specc.runtime.engines.memory import MemoryPlan
 from specc.runtime.engines.offload import DiskStream
 from specc.runtime.engines.scores import Candidates, Features, Logits, Scores, best_token
+from specc.runtime.engines.state_memory import HostMemory, StateMemory
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_ROWS
-from specc.runtime.system import allocate
+from specc.runtime.system import allocate, map_file
 
 
 def session_options(cpu: Cpu) -> onnxruntime.SessionOptions:
@@ -102,11 +105,18 @@ class OnnxRuntimeEngine(Engine):
         except Exception as error:  # ONNX Runtime's errors share no narrower base class.
             raise SpeccError(f"cannot load {bundle.path / model.graph}: {error}") from error
 
-        self._states = {name: wrap(_zeros(spec, sizes)) for name, spec in contract.states.items()}
+        self._arrays = {name: _zeros(spec, sizes) for name, spec in contract.states.items()}
+        self._states = {name: wrap(array) for name, array in self._arrays.items()}
         self._binding = self._session.io_binding()
         for name, state in self._states.items():
             self._binding.bind_ortvalue_input(name, state)
             self._binding.bind_ortvalue_output(contract.states[name].output, state)
+
+    def memory(self) -> StateMemory:
+        library = checksum([map_file(Path(self._cpu.library_path))])
+        arrays = self._arrays | ({FEATURE_PAGES: self.features.array} if self.features else {})
+        flat = {name: array.reshape(-1).view(np.uint8) for name, array in arrays.items()}
+        return HostMemory(f"onnxruntime {onnxruntime.__version__} {library}", flat)
 
     def borrow(self, target: Self, places: Sequence[int]) -> None:
         super().borrow(target, places)

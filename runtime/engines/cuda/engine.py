@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specc.runtime.bundle.contract import EMBEDDINGS, FEATURES_OUT, HIDDEN, LOGITS
+from specc.runtime.bundle.contract import EMBEDDINGS, FEATURE_PAGES, FEATURES_OUT, HIDDEN, LOGITS
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import NO_FEATURES, Batch, Engine
 from specc.runtime.engines.cuda.buckets import (
@@ -23,9 +23,11 @@ from specc.runtime.engines.cuda.device import Device, Work
 from specc.runtime.engines.cuda.features import FeatureReader, store_features
 from specc.runtime.engines.cuda.kernels import Kernels
 from specc.runtime.engines.cuda.scores import DeviceScores, LogitBuffer
+from specc.runtime.engines.cuda.state_memory import DeviceMemory
 from specc.runtime.engines.cuda.tuning import TileTuner
 from specc.runtime.engines.features import FeaturePages, feature_shape
 from specc.runtime.engines.scores import Features, Scores
+from specc.runtime.engines.state_memory import StateMemory
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import GROWN_CHILDREN, MAX_DRAWN_TOKENS, PREFILL_CHUNK
 
@@ -92,6 +94,10 @@ class GraphEngine(Engine):
             if not contract.borrowed:
                 self._warm_up()
         self.draws = logits.size >= GROWN_CHILDREN and capacity.vocab_size <= MAX_DRAWN_TOKENS
+
+    def memory(self) -> StateMemory:
+        features = {FEATURE_PAGES: self.features.address} if self.features else {}
+        return DeviceMemory(self.device, self.kernels, self._addresses | features)
 
     def borrow(self, target: Engine, places: Sequence[int]) -> None:
         assert target.features

@@ -1,6 +1,6 @@
 """The engine in plain torch operations. It runs every model, on any device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from time import perf_counter
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from specc.models.layer_specs import AttentionSpec
 from specc.models.operators import Operators, attend, rotated_heads
 from specc.models.recurrent import Tensors
 from specc.runtime.bundle.contract import (
+    FEATURE_PAGES,
     FEATURES_IN,
     FEATURES_OUT,
     HIDDEN,
@@ -29,6 +30,7 @@ from specc.runtime.bundle.contract import (
 from specc.runtime.engines.base import Batch, Engine
 from specc.runtime.engines.features import FeaturePages, feature_shape
 from specc.runtime.engines.scores import Candidates, Features, Logits, Scores
+from specc.runtime.engines.state_memory import Span, StateMemory
 from specc.runtime.errors import non_finite_logits
 from specc.runtime.limits import MAX_ROWS, PAGE_SIZE
 
@@ -78,6 +80,20 @@ def _widened(entries: Tensor) -> Tensor:
     return entries[..., :-4] * entries[..., -4:].contiguous().view(torch.float32)
 
 
+class _TensorMemory:
+    def __init__(self, device: torch.device, states: Mapping[str, Tensor]) -> None:
+        self.maker = f"torch {torch.__version__} {device.type}"
+        self._states = {name: state.flatten().view(torch.uint8) for name, state in states.items()}
+
+    def read(self, spans: Sequence[Span]) -> None:
+        for state, offset, host in spans:
+            torch.from_numpy(host).copy_(self._states[state][offset : offset + len(host)])
+
+    def write(self, spans: Sequence[Span]) -> None:
+        for state, offset, host in spans:
+            self._states[state][offset : offset + len(host)].copy_(torch.from_numpy(host))
+
+
 class PlainEngine(Engine):
     def __init__(self, decoder: Decoder, contract: Contract, pages: int) -> None:
         self._decoder = decoder
@@ -105,6 +121,10 @@ class PlainEngine(Engine):
         if shape := feature_shape(contract, decoder.architecture.hidden_size, pages):
             memory = torch.empty(shape, dtype=torch.float32, device=self._device)
             self.features = FeaturePages(memory, memory.data_ptr(), shape)
+
+    def memory(self) -> StateMemory:
+        features = {FEATURE_PAGES: self.features.array} if self.features else {}
+        return _TensorMemory(self._device, self._states | features)
 
     def borrow(self, target: Self, places: Sequence[int]) -> None:
         super().borrow(target, places)

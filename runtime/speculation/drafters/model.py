@@ -82,7 +82,7 @@ class ModelDrafter(Drafter):
     def admit(self, tokens: Sequence[int], in_target: KvSequence) -> None:
         self._skipped = 0
         if self.reaches(len(tokens) + 1):
-            self._sequence.match_prefix(self._cached(tokens))
+            self._match(tokens)
         # A GPU reads a whole prompt in no time.
         if (
             self.may_skip
@@ -93,7 +93,7 @@ class ModelDrafter(Drafter):
             # It skips whole chunks, so that a chat's next turn may find these pages.
             excess = len(self._cached(tokens)) - MAX_DRAFT_PROMPT
             self._skipped = excess + -excess % PREFILL_CHUNK
-            self._sequence.match_prefix(self._cached(tokens))
+            self._match(tokens)
         self._prompt_entries = self._prompt_entries or len(self._cached(tokens))
 
     def commit(
@@ -127,11 +127,16 @@ class ModelDrafter(Drafter):
         if entries > self._sequence.prefix_len:
             self._sequence.follow(entries, self._cached(tokens))
 
+    def _match(self, tokens: Sequence[int]) -> None:
+        self._sequence.match_prefix(cached := self._cached(tokens))
+        for _ in self._sequence.restore(cached):  # Its pages are small enough to read at once.
+            pass
+
     def _catch_up(self, draft: Draft) -> Task[None]:
         """Prefills pending tokens, unless they are few enough to share the root's call."""
         if not (self._sequence.pages or self._entries):  # Another choice may have read it by now.
             self._sequence.close()
-            self._sequence.match_prefix(self._cached(draft.tokens))
+            self._match(draft.tokens)
         if self.pending_tokens(draft.tokens) <= PREFILL_CHUNK:
             return
         cached, first = self._cached(draft.tokens[:-1]), self._sequence.prefix_len

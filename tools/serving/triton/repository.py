@@ -18,9 +18,9 @@ from specc.runtime.options import SERVER_OPTIONS, ServerOptions
 from specc.tools.serving.triton.exchange import INPUTS, OUTPUTS
 
 BUNDLE_FOLDER = "bundle"
+_PLAIN = {*range(32, 127)} - {*b'"\\'}
 _MODEL_SOURCE = "from specc.tools.serving.triton_model import TritonPythonModel  # noqa: F401\n"
-# Each is written as a whole number. The device is not among them, since Triton assigns it.
-_PARAMETERS = [name for name in SERVER_OPTIONS if name != "device"]
+_PARAMETERS = [name for name in SERVER_OPTIONS if name != "device"]  # Triton assigns the device.
 
 
 def write_model(bundle: Path, repository: Path, name: str, options: ServerOptions) -> Path:
@@ -50,10 +50,21 @@ def read_options(config: Mapping[str, Any], device: str) -> ServerOptions:
     """Reads the options back from the model's config, as Triton has parsed it."""
     parameters = config.get("parameters", {})
     given: dict[str, Any] = {
-        key: (SERVER_OPTIONS[key].scalar or int)(int(parameters[key]["string_value"]))
+        key: _parsed(parameters[key]["string_value"], SERVER_OPTIONS[key].scalar or int)
         for key in parameters.keys() & _PARAMETERS
     }
     return ServerOptions(device=device, **given)
+
+
+def _parsed(text: str, kind: type) -> Any:
+    return text if kind is str else kind(int(text))
+
+
+def _written(value: int | str) -> str:
+    """Returns a whole number, or a string in protobuf's text format with its odd bytes escaped."""
+    if isinstance(value, int):
+        return f"{value:d}"
+    return "".join(chr(b) if b in _PLAIN else f"\\{b:03o}" for b in value.encode())
 
 
 def _instance_group(backend: str, device: str | None) -> str:
@@ -82,9 +93,13 @@ def _config(name: str, instance_group: str, options: ServerOptions) -> str:
         else:
             lines.append(f"input {{ {fields}, optional: {str(tensor != 'text_input').lower()} }}")
     options = replace(options, memory_budget=parse_budget(options.memory_budget))
+    if disk := options.cache.disk:  # Triton has another working folder.
+        folder = str(disk.folder.absolute())
+        options = replace(options, prefix_cache_dir=folder, prefix_cache_size=disk.size)
     for key in _PARAMETERS:
         if (value := getattr(options, key)) is not None:
-            lines.append(f'parameters {{ key: "{key}", value {{ string_value: "{value:d}" }} }}')
+            text = _written(value)
+            lines.append(f'parameters {{ key: "{key}", value {{ string_value: "{text}" }} }}')
     return "\n".join(lines) + "\n"
 
 
