@@ -285,23 +285,25 @@ class DirectFile:
             return file.readinto(buffer)
 
 
-def evict_from_page_cache(path: Path) -> None:
-    """Makes the next read of this file come from the disk. It does nothing except on Linux."""
-    if sys.platform == "linux":
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def write_uncached(path: Path, blocks: Bytes) -> None:
+    """Writes whole blocks from `allocate` past the page cache, to a file that only we can read."""
+    descriptor, _ = _open_uncached(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    try:
+        while len(blocks):
+            blocks = blocks[os.write(descriptor, blocks.data) :]
+    finally:
+        os.close(descriptor)
 
 
-def _open_uncached(path: Path) -> tuple[int, bool]:
+def _open_uncached(path: Path, flags: int = os.O_RDONLY) -> tuple[int, bool]:
     """Returns a descriptor, and whether each read must be evicted from the page cache by hand."""
     if sys.platform == "win32":
-        return os.open(path, os.O_RDONLY | os.O_BINARY), False
+        return os.open(path, flags | os.O_BINARY), False
     if sys.platform == "darwin":
-        fcntl.fcntl(descriptor := os.open(path, os.O_RDONLY), fcntl.F_NOCACHE, 1)
+        fcntl.fcntl(descriptor := os.open(path, flags, 0o600), fcntl.F_NOCACHE, 1)
         return descriptor, False
     with suppress(OSError):  # The file system may lack O_DIRECT.
-        return os.open(path, os.O_RDONLY | os.O_DIRECT), False
-    descriptor = os.open(path, os.O_RDONLY)
+        return os.open(path, flags | os.O_DIRECT, 0o600), False
+    descriptor = os.open(path, flags, 0o600)
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # This turns off read-ahead.
     return descriptor, True

@@ -68,6 +68,16 @@ class Runner:
         if states := pool.state_pools:
             states.snapshots.disk = DiskPages(disk, memory, f"{owner} states", contract.slot_bytes)
 
+    def warm_cache(self) -> None:
+        """Before any request, takes the memory that the disk's pages would fill.
+
+        The first use of memory takes several times as long as reading a page into it.
+        """
+        if self.disk and (pages := self.pool.disk):
+            stored = self.disk.folder.size() // pages.size
+            for page in range(min(stored, self.pool.pages, pages_for(PREFIX_CACHE_TOKENS))):
+                pages.clear(page)
+
     def run(self, *segments: Segment) -> Scores:
         return self.start(*segments)()
 

@@ -58,7 +58,10 @@ class Service:
         self._grammars = self._planner.grammars
         self.counts = Counts(pages=scheduler.target.pool.pages)
         self._max_queue = max_queue
-        scheduler.bounds_step_time = max_queue is not None
+        if max_queue is not None:  # It is a server.
+            scheduler.bounds_step_time = True
+            for runner in (scheduler.target, *scheduler.drafters):
+                runner.warm_cache()
         self._active: dict[Request, Ticket] = {}  # Only the service's thread uses it.
         self._cancelled: deque[Ticket] = deque()
         self._lock = threading.Lock()  # It guards `failure`, `counts.waiting` and all below.

@@ -11,7 +11,6 @@ from statistics import median, quantiles
 
 from specc.runtime import Model, SpeccError, load
 from specc.runtime.bundle.files import Bundle
-from specc.runtime.system import evict_from_page_cache
 from specc.tools.bench.processes import openai_server
 from specc.tools.bench.report import format_table
 from specc.tools.bench.timing import Timer, medians_in_turns, rotations
@@ -34,10 +33,8 @@ def restart_table(bundle: Path, tokens: int, rounds: int) -> str:
 
     with tempfile.TemporaryDirectory(dir=bundle.parent) as folder:
 
-        def first_token(*flags: object, is_cold: bool = False, max_tokens: int = 1) -> float:
+        def first_token(*flags: object, max_tokens: int = 1) -> float:
             with openai_server(bundle, "--no-access-log", *flags) as server:
-                for file in Path(folder).glob("*/*") if is_cold else ():
-                    evict_from_page_cache(file)
                 start = time.perf_counter()
                 reply = server.post("/v1/chat/completions", body | {"max_tokens": max_tokens})
                 answers.append(reply["choices"][0]["logprobs"]["content"][:1])
@@ -45,11 +42,7 @@ def restart_table(bundle: Path, tokens: int, rounds: int) -> str:
 
         cached = partial(first_token, "--prefix-cache-dir", folder)
         cached(max_tokens=16)  # A draft model reads the prompt only after the first token.
-        timers: dict[str, Timer] = {
-            "no cache": first_token,
-            "files that the system still has in memory": cached,
-            "files that it reads from the disk": partial(cached, is_cold=True),
-        }
+        timers: dict[str, Timer] = {"no cache": first_token, "from the disk": cached}
         seconds = medians_in_turns(timers, rounds)
         size = sum(file.stat().st_size for file in Path(folder).glob("*/*"))
     if any(answer != answers[0] for answer in answers):

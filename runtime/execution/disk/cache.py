@@ -12,7 +12,7 @@ from threading import Thread
 from typing import NamedTuple
 
 from specc.runtime.engines.state_memory import Span, StateMemory
-from specc.runtime.execution.disk.folder import CacheFolder, Entry
+from specc.runtime.execution.disk.folder import CacheFolder, Entry, file_size
 from specc.runtime.limits import DISK_BUFFER_BYTES
 from specc.runtime.system import Bytes, allocate
 from specc.runtime.threads import start_thread
@@ -77,10 +77,10 @@ class DiskPages:
         self, cache: DiskCache, memory: StateMemory, owner: str, parts: Mapping[str, int]
     ) -> None:
         """`owner` names the pool among all bundles. `parts` has a page's bytes in each state."""
-        self.size = sum(parts.values())
+        self.size = file_size(sum(parts.values()))
         self._cache, self._memory, self._parts = cache, memory, parts
         self._key = hashlib.blake2b(f"{owner} {memory.maker}".encode()).digest()
-        self._read = allocate(self.size)[: self.size]
+        self._read = allocate(self.size)
 
     def name_of(self, page_hash: bytes) -> str:
         return hashlib.blake2b(page_hash, digest_size=32, key=self._key).hexdigest()
@@ -93,6 +93,11 @@ class DiskPages:
         if is_whole := self._cache.folder.read(self.name_of(page_hash), self._read):
             self._memory.write(self._spans(index, self._read))
         return is_whole
+
+    def clear(self, index: int) -> None:
+        """Writes zeros to a page that is not in use, so that the system gives it memory."""
+        self._read[:] = 0
+        self._memory.write(self._spans(index, self._read))
 
     def save(self, page_hash: bytes, used: int, locate: Locate) -> None:
         self._cache.waiting.append(_Waiting(self, page_hash, used, locate))

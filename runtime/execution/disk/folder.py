@@ -1,7 +1,8 @@
 """The files of the prefix cache: private, bounded in size, and shared between processes.
 
-A file holds one page or snapshot, and then a checksum that also covers its name. It gets that name
-only once it is whole. Nothing is synced, since the checksum finds whatever a crash has harmed.
+A file holds one page or snapshot, in whole blocks. Its last bytes are a checksum that also covers
+its name, which it gets only once it is whole. Nothing is synced, since the checksum finds whatever
+a crash has harmed. Files bypass the page cache, which would cost more than the disk itself.
 """
 
 import logging
@@ -16,7 +17,7 @@ import xxhash
 from filelock import FileLock
 
 from specc.runtime.errors import SpeccError
-from specc.runtime.system import BLOCK, Bytes, make_private_folder
+from specc.runtime.system import BLOCK, Bytes, DirectFile, make_private_folder, write_uncached
 
 _SUBFOLDER = "specc-pages"  # The user's own folder keeps its permissions and its other files.
 _LOCK, _TOTAL, _UNFINISHED = "lock", "total", "unfinished"
@@ -26,6 +27,11 @@ _LOCK_SECONDS = 5
 _LEFT_BY_EVICTION = 0.9  # An eviction lists all files, so it makes room for many writes.
 
 _log = logging.getLogger("specc")
+
+
+def file_size(content_size: int) -> int:
+    """Returns the size of an entry's buffer, which must begin at a block of memory."""
+    return content_size + _CHECKSUM_BYTES + -(content_size + _CHECKSUM_BYTES) % BLOCK
 
 
 class Entry(NamedTuple):
@@ -45,14 +51,20 @@ class CacheFolder:
                 f"cannot keep the prefix cache in {path} ({error.strerror}); choose another folder"
             ) from error
 
+    def size(self) -> int:
+        """Returns the bytes of all entries, of any bundle."""
+        with suppress(OSError):
+            return sum(file.st_size for file in self._files().values())
+        return 0
+
     def has(self, name: str) -> bool:
         return os.path.exists(self._path / name)  # noqa: PTH110 (it raises nothing)
 
     def read(self, name: str, content: Bytes) -> bool:
         """Fills `content`, and returns whether the file was there and whole."""
-        with suppress(OSError), (self._path / name).open("rb") as file:
-            is_whole = file.readinto(content.data) == len(content)
-            return is_whole and file.read(_CHECKSUM_BYTES) == _checksum(name, content)
+        with suppress(OSError, SpeccError):
+            DirectFile(self._path / name).read(range(len(content)), content)
+            return content[-_CHECKSUM_BYTES:].tobytes() == _checksum(name, content)
         return False
 
     def write(self, entries: Sequence[Entry]) -> None:
@@ -74,14 +86,12 @@ class CacheFolder:
                 _log.warning("Cannot add to the prefix cache in %s (%s)", self._path, error)
 
     def _store(self, name: str, used: int, content: Bytes) -> None:
-        size = _in_blocks(len(content) + _CHECKSUM_BYTES)
-        if size > self._limit or not self._claim(size, used):
+        if len(content) > self._limit or not self._claim(len(content), used):
             return
+        content.data[-_CHECKSUM_BYTES:] = _checksum(name, content)
         unfinished = self._path / _UNFINISHED  # The next writer reuses what a killed one leaves.
         try:
-            with open(unfinished, "wb", opener=_for_owner) as file:
-                file.write(content.data)
-                file.write(_checksum(name, content))
+            write_uncached(unfinished, content)
             os.utime(unfinished, ns=(used, used))
             unfinished.replace(self._path / name)
         finally:
@@ -104,27 +114,26 @@ class CacheFolder:
 
         It spares those that were used later, so a long text's end never replaces its start.
         """
-        with os.scandir(self._path) as listing:
-            files = {each.name: each.stat() for each in listing if _NAME.fullmatch(each.name)}
-        total = sum(_in_blocks(file.st_size) for file in files.values())
+        files = self._files()
+        total = sum(file.st_size for file in files.values())
         for name in sorted(files, key=lambda name: files[name].st_mtime_ns):
             if total <= wanted or (files[name].st_mtime_ns > used and total <= self._limit):
                 break
             (self._path / name).unlink(missing_ok=True)
-            total -= _in_blocks(files[name].st_size)
+            total -= files[name].st_size
         return total
+
+    def _files(self) -> dict[str, os.stat_result]:
+        with os.scandir(self._path) as listing:
+            return {each.name: each.stat() for each in listing if _NAME.fullmatch(each.name)}
 
 
 def _checksum(name: str, content: Bytes) -> bytes:
-    return xxhash.xxh3_64_digest(content.data, seed=int(name[:16], 16))
+    return xxhash.xxh3_64_digest(content.data[:-_CHECKSUM_BYTES], seed=int(name[:16], 16))
 
 
 def _record(total: bytes) -> bytes:
     return total + xxhash.xxh3_64_digest(total)
-
-
-def _in_blocks(size: int) -> int:
-    return size + -size % BLOCK
 
 
 def _for_owner(path: str, flags: int) -> int:

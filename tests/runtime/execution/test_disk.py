@@ -20,6 +20,7 @@ from specc.runtime.execution.disk.folder import CacheFolder, Entry
 from specc.runtime.options import DiskOptions, Options
 from specc.runtime.speculation import decode
 from specc.runtime.streams import Stream
+from specc.runtime.system import allocate
 from support import tiny
 from support.answers import TEXT, answer, open_scheduler
 from support.bundles import open_service, open_with_scheduler
@@ -191,7 +192,7 @@ def test_a_crowd_in_a_small_cache_is_preempted_and_gives_the_same_bits(family_bu
 def test_a_full_cache_keeps_the_start_of_the_latest_text(bundles, tmp_path):
     bundle = bundles("fp32")
     restarted(bundle, tmp_path / "unbounded")
-    page = -(-files_in(tmp_path / "unbounded")[0].stat().st_size // 4096) * 4096
+    page = files_in(tmp_path / "unbounded")[0].stat().st_size
     for prompt in (TEXT[:140], TEXT[200:340]):
         counts = [restarted(bundle, tmp_path / "small", prompt, size=3 * page)[0] for _ in range(3)]
         assert counts == [0, 96, 96]
@@ -260,9 +261,10 @@ import itertools, os, signal, sys
 from pathlib import Path
 import numpy as np
 from specc.runtime.execution.disk.folder import CacheFolder, Entry
+from specc.runtime.system import allocate
 
-entries = [Entry(f"{n:064x}", n, np.full(9000, n, np.uint8)) for n in range(5)]
-for point in itertools.count(0, 3):
+entries = [Entry(f"{n:064x}", n, np.add(content := allocate(12288), n, content)) for n in range(5)]
+for point in itertools.count(0, 2):
     if not os.fork():
         folder, calls = CacheFolder(Path(sys.argv[1], str(point)), 40_000), itertools.count()
         def stop(frame, event, argument):
@@ -278,10 +280,12 @@ for point in itertools.count(0, 3):
 
 def test_a_writer_that_is_killed_at_any_point_leaves_a_cache_that_works(tmp_path):
     subprocess.run([sys.executable, "-c", KILLED_WRITER, tmp_path], check=True)
-    content, outcomes = np.empty(9000, np.uint8), set()
+    content, outcomes = allocate(12288), set()
     for path in tmp_path.iterdir():
         folder, names = CacheFolder(path, 40_000), [file.name for file in files_in(path)]
-        assert all(folder.read(name, content) and {*content} == {int(name, 16)} for name in names)
+        assert all(
+            folder.read(name, content) and {*content[:-8]} == {int(name, 16)} for name in names
+        )
         outcomes.add((len(names), (path / "specc-pages/unfinished").exists()))
         for n in range(10, 14):
             folder.write([Entry(f"{n:064x}", n, content)])
