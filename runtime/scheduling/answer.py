@@ -37,7 +37,9 @@ class Answer:
         # Under a grammar the first token keeps its leading space, since the grammar matched it.
         continues = prompt.is_continued or options.is_constrained
         # Thinking that stays in a chat's text keeps its markers, or nobody could find its end.
-        shown = vocabulary.markers if parser else vocabulary.thinking_markers if prompt.chat else ()
+        shown = vocabulary.thinking_markers if prompt.chat or parser else ()
+        if parser and (options.tools or options.is_constrained):
+            shown = vocabulary.markers
         detokenizer = Detokenizer(vocabulary, continues, shown)
         self._transcript = Transcript(detokenizer, Stops(options.stop, vocabulary.controls))
         self._parser = parser
@@ -74,7 +76,8 @@ class Answer:
                 break
         ended = transcript.stopped or request.finished
         text, new = transcript.settle(ended)
-        parsed = self._parser and self._parser.push(text, ended, was_cut=not transcript.stopped)
+        parser = self._parser
+        parsed = parser and parser.push(text, ended, was_cut=not transcript.stopped)
         return StreamUpdate(
             text=parsed.text if parsed else text,
             reasoning=parsed.reasoning if parsed else "",
@@ -87,6 +90,9 @@ class Answer:
             logprobs=self._logprobs[new] or (),
             prompt_logprobs=request.prompt_logprobs if self._steps == 1 else (),
             end_logprobs=end_logprobs,
+            call_pieces=parser.pieces.take() if parser else (),
+            cut_call=parser.cut_call if parser else "",
+            stop=transcript.stop,
             result=self._result(request) if ended else None,
         )
 

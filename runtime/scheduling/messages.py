@@ -8,6 +8,7 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.execution.extras import PromptExtras
 from specc.runtime.options import Options
 from specc.runtime.results import Result, TokenLogprobs, ToolCall
+from specc.runtime.text.parsing.pieces import CallPiece
 from specc.runtime.text.prompts import Encoded
 
 
@@ -53,7 +54,11 @@ class StreamUpdate:
     logprobs: Sequence[TokenLogprobs]
     prompt_logprobs: Sequence[TokenLogprobs]  # Only the first update has them.
     end_logprobs: Sequence[TokenLogprobs]  # The end token's, which is no part of the answer.
-    result: Result | None  # Only the last update has it.
+    call_pieces: Sequence[CallPiece]  # The same calls as they are written, and unfinished ones.
+    # Only the last update has these.
+    cut_call: str  # The end of `text`, if that is a call which has pieces and was cut off.
+    stop: str | None  # The stop string that has ended the answer.
+    result: Result | None
 
     @property
     def is_empty(self) -> bool:

@@ -21,10 +21,15 @@ class Stops:
         marked = list(stops)
         for token, mark in self.marks.items():
             marked = [stop.replace(controls[token], mark) for stop in marked]
-        self.spellings = sorted({*stops, *marked})
+        self._stops = dict(zip((*marked, *stops), 2 * [*stops], strict=True))  # By their spellings.
+        self.spellings = sorted(self._stops)
 
     def find(self, text: str) -> int | None:
         return min((at for stop in self.spellings if (at := text.find(stop)) >= 0), default=None)
+
+    def at_start_of(self, text: str) -> str:
+        """Returns the stop string that `find` has found, as the request gave it."""
+        return self._stops[next(filter(text.startswith, self.spellings))]
 
     def safe_length(self, text: str) -> int:
         """Returns the length of the text's prefix that can never become part of a stop string."""

@@ -11,6 +11,7 @@ class Transcript:
         self.tokens: list[int] = []
         self.offsets: list[int] = []  # Where each token's first character lies in the text.
         self.stopped = False
+        self.stop: str | None = None  # The stop string that has ended it.
         self._detokenizer = detokenizer
         self._stops = stops
         self._length = 0  # The text's length, without the marks of control tokens.
@@ -52,6 +53,7 @@ class Transcript:
         self._length += len(self._stops.unmarked(text) if self._stops.marks else text)
         self._borders.append((self._searched + len(self._held), len(self.tokens)))
         if self._stops.spellings and (cut := self._stops.find(self._held)) is not None:
+            self.stop = self._stops.at_start_of(self._held[cut:])
             self.stopped, self._held = True, self._held[:cut]
             borders = (self._settled, *self._borders)
             fewest = next(tokens for end, tokens in borders if end >= self._searched + cut)

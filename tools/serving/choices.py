@@ -75,5 +75,8 @@ def _joined(index: int, updates: Sequence[StreamUpdate]) -> StreamUpdate:
         winners=[winner for update in updates for winner in update.winners],
         steps=updates[-1].steps if updates else 0,
         logprobs=[entry for update in updates for entry in update.logprobs],
+        call_pieces=[piece for update in updates for piece in update.call_pieces],
+        cut_call=updates[-1].cut_call if updates else "",
+        stop=updates[-1].stop if updates else None,
         result=updates[-1].result if updates else None,
     )

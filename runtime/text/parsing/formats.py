@@ -1,6 +1,8 @@
 """Describes how each model family writes its thinking and its tool calls."""
 
 import json
+import secrets
+import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -17,6 +19,12 @@ GEMMA_CALL = "call:"
 
 # How arguments are written: {"a": "b"}, <parameter=a>b</parameter>, {a:<|"|>b<|"|>} or a="b".
 Notation = Literal["json", "tags", "gemma", "python"]
+
+
+def new_call_id() -> str:
+    return "".join(
+        secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_LENGTH)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,13 @@ One reader serves both, and takes JSON too, since models mix their own notation 
 import json
 import re
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from specc.runtime.limits import MAX_CALL_DEPTH
 from specc.runtime.text.json_schema.notations import GEMMA_QUOTE
 from specc.runtime.text.parsing.cursor import Cursor, Wait
+from specc.runtime.text.parsing.pieces import Members
 from specc.runtime.values import Json
 
 WORDS = {"True": True, "False": False, "None": None}  # JSON spells these otherwise.
@@ -25,7 +27,9 @@ class NoCallError(ValueError):
     """The text is not a tool call. The cursor stays where that became clear."""
 
 
-def read_members(cursor: Cursor, closer: str, depth: int = 0) -> Wait[Json]:
+def read_members(
+    cursor: Cursor, closer: str, depth: int = 0, shown: Members | None = None
+) -> Wait[Json]:
     """Reads keys and values up to a closing bracket. The opening one has been passed."""
     members: Json = {}
     while (yield from has_more(cursor, closer, is_first=not members)):
@@ -36,7 +40,12 @@ def read_members(cursor: Cursor, closer: str, depth: int = 0) -> Wait[Json]:
             raise NoCallError
         if not (yield from cursor.take(":", "=")):
             raise NoCallError
+        yield from cursor.skip()
+        if shown and (quote := (yield from cursor.peek(*_QUOTES))):
+            shown.grow(key, partial(_string_so_far, cursor, cursor.at + len(quote), quote))
         members[key] = yield from _value(cursor, depth + 1)
+        if shown:
+            shown.add(key, members[key])
     return members
 
 
@@ -86,6 +95,14 @@ def _rest_of_string(cursor: Cursor, quote: str) -> Wait[str]:
             yield from cursor.skip()
             if (yield from cursor.peek(*",:=)]}")):
                 return _ESCAPE.sub(_unescaped, cursor.text[start:end])
+
+
+def _string_so_far(cursor: Cursor, start: int, quote: str) -> str:
+    text = cursor.text[start : cursor.at]
+    if quote == GEMMA_QUOTE:
+        return text
+    # The last word may hold half of an escape, or the closing quote.
+    return _ESCAPE.sub(_unescaped, text.rstrip().rpartition(" ")[0])
 
 
 def _unescaped(escape: re.Match[str]) -> str:

@@ -8,6 +8,7 @@ from specc.runtime.text.parsing.calls import read_calls
 from specc.runtime.text.parsing.cursor import Cursor, Wait
 from specc.runtime.text.parsing.formats import THINKING, CallFormat, Thinking
 from specc.runtime.text.parsing.literals import NoCallError
+from specc.runtime.text.parsing.pieces import CallPieces
 from specc.runtime.values import Function
 
 
@@ -27,6 +28,10 @@ class AnswerParser:
         self._thinking = thinking
         self._format = call_format
         self._functions = {function.name: function for function in functions}
+        self.pieces = CallPieces(self._functions)
+        self.cut_call = (
+            ""  # The end of the text, if that is a call which has pieces and was cut off.
+        )
         self._has_structure = has_structure
         self._openers = [call_format.opener, *call_format.other_openers] if functions else []
         # Such models often forget the outer tag. But a strict tool's grammar starts at that tag.
@@ -105,15 +110,20 @@ class AnswerParser:
         start = cursor.at
         cursor.at += 0 if opener == formats.FUNCTION else len(opener)
         try:
-            calls = yield from read_calls(cursor, self._functions, self._format.notation)
+            calls = yield from read_calls(
+                cursor, self._functions, self._format.notation, self.pieces
+            )
         except NoCallError:
+            if self.pieces.abandon() and cursor.is_spent and self._was_cut and not self.calls:
+                self.cut_call = cursor.text
             rest = cursor.text[start : cursor.at].strip()
             if cursor.is_spent and (rest == opener or (self._was_cut and self.calls)):
                 cursor.drop(cursor.at)
             return False
         if not opener and calls[0].name not in self._functions:  # It is only an answer in JSON.
+            self.pieces.abandon()
             return False
-        self.calls += calls
+        self.calls += self.pieces.end(calls)
         cursor.drop(cursor.at)
         yield from cursor.skip()
         end = ";" if self._format.is_bare else self._format.end.strip()

@@ -35,7 +35,19 @@ def fixtures():
 def parse(pieces, name="hermes", functions=(WRITE,), prompt="", was_cut=False, **settings):
     """The text, the thinking and the calls, which the stream must have given too."""
     parser = AnswerParser(Thinking.after(prompt, ""), CALL_FORMATS[name], functions, **settings)
-    deltas = [*map(parser.push, pieces), parser.push("", final=True, was_cut=was_cut)]
+    deltas, streamed = [], {}
+    for piece in (*pieces, None):
+        deltas.append(parser.push(piece or "", final=piece is None, was_cut=was_cut))
+        for call_id, called, more, ends in parser.pieces.take():
+            streamed[call_id] = called, streamed.get(call_id, ("", ""))[1] + more, ends
+    whole = [
+        (key, called, json.loads(text)) for key, (called, text, ends) in streamed.items() if ends
+    ]
+    assert whole == [(call.id, call.name, call.arguments) for call in parser.calls]
+    for unfinished in (text for _, text, ends in streamed.values() if not ends):
+        with pytest.raises((ValueError, RecursionError)):
+            json.loads(unfinished.encode())
+    assert parser.text.endswith(parser.cut_call)
     assert "".join(delta.text for delta in deltas) == parser.text
     assert "".join(delta.reasoning for delta in deltas) == parser.reasoning
     assert [call for delta in deltas for call in delta.tool_calls] == parser.calls
@@ -153,6 +165,25 @@ def test_lfm2_calls_in_pythons_syntax(written, arguments):
 def test_python_that_is_more_than_literals_stays_text(written):
     text = f"<|tool_call_start|>[{written}]<|tool_call_end|>"
     assert parse([text], "lfm2") == (text, "", [])
+
+
+@pytest.mark.parametrize("name", CALL_FORMATS)
+def test_a_long_argument_streams_as_it_is_written(name):
+    arguments = {"count": 2, "text": 'A "line" of\\ téxt.\n' * 20}
+    written = CALL_FORMATS[name].write([{"name": "write", "arguments": arguments}])
+    parser, given = AnswerParser(None, CALL_FORMATS[name], [WRITE]), ""
+    for length, letter in enumerate(written, 1):
+        parser.push(letter)
+        given += "".join(piece.arguments for piece in parser.pieces.take())
+        assert len(given) > length - 100
+    parser.push("", final=True)
+    assert json.loads(given + "".join(p.arguments for p in parser.pieces.take())) == arguments
+
+
+def test_line_breaks_in_a_string_and_arguments_that_come_twice():
+    for written in ('{"text": "a\nb"\n}', '{"count": 1}, "arguments": {"text": "a\\nb"}'):
+        for pieces in cuts_of(CALL.replace("{}", written)):
+            assert parse(pieces)[2] == [{"name": "write", "arguments": {"text": "a\nb"}}]
 
 
 def test_a_call_that_is_cut_off_is_text():
