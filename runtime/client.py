@@ -17,6 +17,7 @@ class RuntimeClient:
     """Takes requests and returns updates, like vLLM's `EngineClient`. Any thread may call it."""
 
     def __init__(self, service: Service, defaults: Mapping[str, Any] = {}) -> None:
+        self.name = service.name  # It is the name of the model's source.
         self.context_length = service.context_length
         self.shared_cache = service.shared_cache
         self.vocabulary = service.vocabulary  # It only spells tokens, and no request changes it.

@@ -6,6 +6,7 @@ import mmap
 import os
 import platform
 import re
+import socket
 import sys
 import tempfile
 import threading
@@ -88,6 +89,12 @@ class ForkSafeLock:
 
     def _renew(self) -> None:
         self._lock = threading.Lock()
+
+
+def unix_socket() -> socket.socket:
+    if sys.platform == "win32":
+        raise OSError("Python has no Unix sockets on Windows")
+    return socket.socket(socket.AF_UNIX)
 
 
 def raise_descriptor_limit(wanted: int) -> int:

@@ -48,6 +48,7 @@ class Service:
     ) -> None:
         """Without `shared_cache`, requests with no `cache_salt` share no cached prefixes."""
         text = bundle.manifest.text
+        self.name = bundle.manifest.target.name
         self.context_length = scheduler.target.context_length
         self.encoder = PromptEncoder(bundle.tokenizer, text, self.context_length)
         self.vocabulary = self.encoder.vocabulary

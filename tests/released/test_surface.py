@@ -31,6 +31,8 @@ def test_names_arguments_flags_and_defaults_are_unchanged(release, today):
     released = json.loads(release.read_text())
     # A program gives every required flag, so one may become optional.
     released["specc tune --draft"] = released["specc tune --draft"].replace("required", "null")
+    # The server now goes by the model's own name, and the last test shows that `specc` still works.
+    released["specc serve --name"] = released["specc serve --name"].replace('"specc"', "null")
     assert {name: today.get(name) for name in released} == released
 
 

@@ -58,10 +58,17 @@ def free_ports(count: int) -> list[int]:
 
 @contextmanager
 def start_server(
-    command: Callable[..., Sequence[object]], ready: str = "/health", ports: int = 1, **popen: Any
+    command: Callable[..., Sequence[object]],
+    ready: str = "/health",
+    ports: int | list[int] = 1,
+    **popen: Any,
 ) -> Iterator[Server]:
-    """Runs `command(*free ports)`, and waits until the route `ready` answers."""
-    words = list(map(str, command(*(chosen := free_ports(ports)))))
+    """Runs `command(*ports)`, and waits until the route `ready` answers.
+
+    `ports` lists them, or is the number of free ones to pick.
+    """
+    chosen = ports if isinstance(ports, list) else free_ports(ports)
+    words = list(map(str, command(*chosen)))
     with subprocess.Popen(words, **{"stdout": sys.__stderr__, **popen}) as process:
         server, deadline = Server(process, chosen), time.monotonic() + _START_SECONDS
         try:

@@ -117,9 +117,13 @@ def model(command: Callable[..., None]) -> Callable[..., None]:
 
 def with_defaults(options: Options, defaults: Mapping[str, Any]) -> Options:
     """Applies the checkpoint's defaults to the options whose flags were left out."""
+    return replace(options, **{name: v for name, v in defaults.items() if not are_given(name)})
+
+
+def are_given(*names: str) -> bool:
+    """Whether the command line has any of these options, or the command has no flag for one."""
     source_of = click.get_current_context().get_parameter_source
-    left_out = (name for name in defaults if source_of(name) is ParameterSource.DEFAULT)
-    return replace(options, **{name: defaults[name] for name in left_out})
+    return any(source_of(name) is not ParameterSource.DEFAULT for name in names)
 
 
 def hardware(command: Callable[..., None]) -> Callable[..., None]:

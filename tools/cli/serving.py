@@ -12,7 +12,8 @@ import click
 from specc.runtime import SpeccError, extras
 from specc.runtime.client import RuntimeClient
 from specc.runtime.engines.cpu.library import checked_threads
-from specc.runtime.options import SERVER_OPTIONS, Hardware, ServerOptions
+from specc.runtime.limits import SHUTDOWN_SECONDS
+from specc.runtime.options import OPTIONS, SERVER_OPTIONS, Hardware, ServerOptions
 from specc.runtime.store.locating import ModelChoice
 from specc.runtime.store.recipe import is_source
 from specc.tools.cli import flags
@@ -20,7 +21,6 @@ from specc.tools.command import flag, note
 from specc.tools.serving.choices import DEFAULT_NAME
 from specc.tools.serving.triton.repository import write_model
 
-_name = flag("--name", "Serve the model under this name.", default=DEFAULT_NAME)
 _shared = flags.options(*(name for name in SERVER_OPTIONS if name not in asdict(Hardware())))
 
 
@@ -28,9 +28,10 @@ _shared = flags.options(*(name for name in SERVER_OPTIONS if name not in asdict(
 @flags.model
 @flag("--host", "Listen on this address; 0.0.0.0 lets other machines in.", default="127.0.0.1")
 @flag("--port", "Listen on this port; 0 picks one.", type=click.IntRange(0, 65535), default=8000)
+@flag("--uds", "Listen on a Unix socket at this path, and on no port.", type=flags.path_type)
 @flag(
     "--api-key",
-    "Require this key on all routes but /health, /metrics and the chat page itself.",
+    "Require this key on all routes but the chat page itself, and those of health and load.",
     envvar="SPECC_API_KEY",
     show_envvar=True,
 )
@@ -51,30 +52,41 @@ _shared = flags.options(*(name for name in SERVER_OPTIONS if name not in asdict(
 @flag(
     "--access-log/--no-access-log", "Log a line for each request, without its text.", default=True
 )
-@_name
-@flags.options("tool_format", "split_reasoning")
+@flag(
+    "--shutdown-delay",
+    "After SIGTERM, still take requests for this many seconds while /health fails, so that a "
+    "router notices in time.",
+    type=click.IntRange(0, SHUTDOWN_SECONDS),
+    default=0,
+)
+@flag("--name", "Serve the model under this name, instead of its own.")
+@flags.options("tool_format")
+@flag("--split-reasoning/--no-split-reasoning", OPTIONS["split_reasoning"].help, default=True)
 @flags.hardware
 @_shared
 def serve(
     model: ModelChoice,
     host: str,
     port: int,
+    uds: Path | None,
     api_key: str | None,
     origins: Sequence[str],
     hosts: Sequence[str],
     access_log: bool,
-    name: str,
+    shutdown_delay: int,
+    name: str | None,
     tool_format: str | None,
     split_reasoning: bool,
     hardware: Hardware,
     **settings: Any,
 ) -> None:
-    """Serve MODEL, which is a bundle or any SOURCE, with OpenAI's routes and a chat page."""
+    """Serve MODEL, which is a bundle or any SOURCE, to OpenAI's and Anthropic's clients."""
     with extras.importing("serve"):
-        from specc.tools.serving.openai import app as openai_app
-        from specc.tools.serving.openai import server as openai_server
-        from specc.tools.serving.openai.access_log import AccessLog
-        from specc.tools.serving.openai.hosts import allowed_hosts
+        from specc.tools.serving.http import server
+        from specc.tools.serving.http.app import create_app
+        from specc.tools.serving.http.hosts import allowed_hosts
+    if uds and flags.are_given("host", "port"):
+        raise SpeccError("--uds opens no port; leave out --host and --port")
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):
         raise SpeccError("an API key takes one or more visible ASCII characters")
     origins = [origin.removesuffix("/").lower() for origin in origins]
@@ -83,24 +95,25 @@ def serve(
     options = ServerOptions(**asdict(hardware), **settings)
     defaults = {"tool_format": tool_format, "split_reasoning": split_reasoning}
     with ExitStack() as held:
-        listener = held.enter_context(openai_server.listen(host, port))
-        hosts = allowed_hosts(hosts, host, listener.getsockname()[0])
+        listener = held.enter_context(server.listen_at(uds) if uds else server.listen(host, port))
+        hosts = allowed_hosts(hosts, *(() if uds else (host, listener.getsockname()[0])))
         runtime = RuntimeClient.open(model.locate(hardware, note), options, note, defaults)
         held.callback(runtime.close)
-        # Clients of other servers are used to naming a model by its source.
-        aliases = [str(model.name)] if is_source(model.name) else []
-        app = openai_app.create_app(runtime, name, api_key, origins, aliases, hosts)
-        if access_log:
-            app.add_middleware(AccessLog)
-        url = openai_server.url_of(listener)
-        note(f"Serving {name} at {url}/v1 and a chat page at {url}/")
-        openai_server.run(app, listener)
+        names = [name or runtime.name, DEFAULT_NAME]
+        names += [str(model.name)] if is_source(model.name) else []
+        app = create_app(runtime, names, api_key, origins, hosts, access_log, shutdown_delay)
+        if uds:
+            note(f"Serving {names[0]} at {uds}")
+        else:
+            url = server.url_of(listener)
+            note(f"Serving {names[0]} at {url}/v1 and a chat page at {url}/")
+        server.run(app, listener)
 
 
 @click.command()
 @flags.model
 @flags.output("Add the model to the Triton model repository in this folder.", required=True)
-@_name
+@flag("--name", "Serve the model under this name.", default=DEFAULT_NAME)
 @flags.options("threads", "memory_budget")
 @flags.device("Run on this device, instead of on every GPU that the bundle can use.")
 @_shared

@@ -64,9 +64,9 @@ def _prompt(row: Mapping[str, Any]) -> Prompt:
         case {"prompt": str(prompt)} | {"turns": [str(prompt), *_]}:
             return prompt
         case {"messages": list(messages)}:
-            return list(map(_message, messages))
+            return list(map(plain_message, messages))
         case {"conversations": list(turns)}:  # ShareGPT's chats end with the answer.
-            messages = list(map(_message, turns))
+            messages = list(map(plain_message, turns))
             while messages and messages[-1]["role"] == "assistant":
                 messages.pop()
             return messages
@@ -80,7 +80,7 @@ def _with_system(prompt: Prompt, system: Any) -> Prompt:
         return prompt
     if not isinstance(system, str | list):
         raise SpeccError("system must be a string")
-    first = _message({"role": "system", "content": system})
+    first = plain_message({"role": "system", "content": system})
     chat: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     match chat:
         case [{"role": "system", "content": str(own)}, *rest]:
@@ -105,12 +105,12 @@ def _whole(value: Any) -> Any:
     return int(value) if is_whole else value
 
 
-def _message(message: Any) -> dict[str, Any]:
+def plain_message(message: Any) -> dict[str, Any]:
     match message:
         case {"from": str(role), "value": str(content)}:
             return {"role": _ROLES.get(role.lower(), role.lower()), "content": content}
         case {"role": str(), "content": list(parts)}:
-            return _message(message | {"content": "\n".join(map(_text_part, parts))})
+            return plain_message(message | {"content": "\n".join(map(_text_part, parts))})
         case {"role": str(role), "content": str()} | {"role": str(role), "tool_calls": [_, *_]}:
             return {**message, "role": role.strip().rstrip(".:").lower()}
     raise SpeccError("each message needs a role and a content, which are strings")
@@ -134,7 +134,7 @@ def _batch_body(body: Mapping[str, Any]) -> dict[str, Any]:
         if row.pop("logprobs", False):
             row["logprobs"] = alternatives
         if isinstance(row["messages"], list):
-            messages = map(_message, row["messages"])
+            messages = map(plain_message, row["messages"])
             row["messages"] = [m | {"role": _ROLES.get(m["role"], m["role"])} for m in messages]
     if row.get("n") == 1:
         del row["n"]

@@ -5,12 +5,22 @@ from typing import Any
 
 from specc.runtime import SpeccError
 from specc.runtime.client import RuntimeClient
-from specc.runtime.limits import MAX_CHOICES, MAX_REPLY_TOKENS
+from specc.runtime.limits import MAX_BODY_VALUES, MAX_CHOICES, MAX_REPLY_TOKENS
 from specc.runtime.options import Options
 from specc.runtime.scheduling.messages import GenerationRequest, StreamUpdate
 from specc.runtime.text.prompts import Prompt
 
 DEFAULT_NAME = "specc"
+
+
+def require_few_values(content: bytes, name: str) -> None:
+    """Counts values without parsing, since a parsed value can take a hundred times its bytes."""
+    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if (
+        unescaped.count(b'"') > 4 * MAX_BODY_VALUES  # A named string has four quotes.
+        or sum(map(b"".join(unescaped.split(b'"')[::2]).count, b",[{")) > MAX_BODY_VALUES
+    ):
+        raise SpeccError(f"{name} holds more than {MAX_BODY_VALUES:,} JSON values")
 
 
 def without_defaults(
@@ -25,10 +35,14 @@ def without_defaults(
 
 
 def with_aliases(fields: Mapping[str, Any], runtime: RuntimeClient) -> dict[str, Any]:
-    """Rewrites OpenAI's `prompt_cache_key` and vLLM's `top_k` of -1 as specc's options."""
+    """Rewrites OpenAI's `prompt_cache_key`, and other servers' special values, as options."""
     options = dict(fields)
     if options.get("top_k") == -1:  # It must override a checkpoint's default, as 0 does.
         options["top_k"] = 0
+    if options.get("top_p") == 0:  # Only the likeliest token is left.
+        options |= {"top_p": 1, "top_k": 1}
+    if options.get("max_tokens") == -1:
+        options["max_tokens"] = runtime.context_length
     if (key := options.pop("prompt_cache_key", None)) and not runtime.shared_cache:
         options.setdefault("cache_salt", key)
     return options

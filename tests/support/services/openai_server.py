@@ -7,16 +7,19 @@ from http.client import HTTPConnection
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+import numpy as np
 import pytest
 
 from specc.runtime.client import RuntimeClient
 from specc.tools.bench.processes import fetch
+from support import tiny
 from support.bundles import open_service
+from support.exactness.tables import TableEngine
 from support.services.serving import PATIENCE, Gate
 
 openai = pytest.importorskip("openai")
-app_module = pytest.importorskip("specc.tools.serving.openai.app")
-server_module = pytest.importorskip("specc.tools.serving.openai.server")
+app_module = pytest.importorskip("specc.tools.serving.http.app")
+server_module = pytest.importorskip("specc.tools.serving.http.server")
 parser = pytest.importorskip("prometheus_client.parser")
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -31,7 +34,7 @@ def client_of(url, key="unused"):
 def serving(bundle, api_key=None, **settings):
     service, scheduler = open_service(bundle, **{"shared_cache": False} | settings)
     gate = Gate(scheduler.target)
-    app = app_module.create_app(RuntimeClient(service), "specc", api_key)
+    app = app_module.create_app(RuntimeClient(service), ["specc"], api_key)
     server = server_module.server_for(app)
     with server_module.listen("127.0.0.1", 0) as listener:
         url = server_module.url_of(listener)
@@ -54,6 +57,30 @@ def send(url, route, body, content_type="application/json"):
     content = json.dumps(body).encode() if isinstance(body, dict) else body
     connection.request("POST", route, content, {"content-type": content_type})
     return connection
+
+
+def health(url):
+    connection = HTTPConnection(urlsplit(url).netloc, timeout=PATIENCE)
+    connection.request("GET", "/health")
+    return json.load(connection.getresponse())["status"]
+
+
+def script(server, text):
+    """Has the model give this text to each request, whose prompt is then kept as `prompts[-1]`."""
+    tokenizer, scheduler = tiny.byte_tokenizer(), server.scheduler
+    tokens, server.prompts, lengths = tokenizer.encode(text).ids, [], []
+
+    def request(prompt, *others):
+        server.prompts.append(tokenizer.decode(prompt, False))
+        lengths.append(len(prompt))
+        return type(scheduler).request(scheduler, prompt, *others)
+
+    def next_token(token, position):
+        p, place = np.full(tiny.VOCAB_SIZE, 1e-12), position + 1 - lengths[-1]
+        p[tokens[place] if 0 <= place < len(tokens) else tiny.END_TOKEN] = 1
+        return p
+
+    scheduler.request, scheduler.target.engine = request, TableEngine(next_token)
 
 
 def metrics(url):

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from http.client import HTTPConnection, HTTPResponse
 from urllib.parse import urlsplit
@@ -26,6 +26,7 @@ from support.services.openai_server import (
     COMPLETIONS,
     HELLO,
     client_of,
+    health,
     metrics,
     send,
     serving,
@@ -163,7 +164,11 @@ def chat(**fields):
         ((CHAT, {}), 400, "messages: Field required"),
         ((CHAT, b" " * (9 << 20)), 413, "larger than 8 MiB"),
         ((*chat(), "text/plain"), 415, "application/json"),
-        (("/v1/embeddings", {}), 404, "Not Found"),
+        (
+            ("/v1/embeddings", {}),
+            404,
+            "only generates text, and has no route '/v1/embeddings'; it has /v1/chat",
+        ),
         (("/v1/models", {}), 405, "Method Not Allowed"),
         (chat(messages=[]), 400, "the prompt is empty"),
         (chat(messages=[{"role": "robot", "content": "x"}]), 400, "messages.0.role"),
@@ -175,10 +180,10 @@ def chat(**fields):
         (chat(stop=[""] * 600_000), 400, "more than 262,144 JSON values"),
         (chat(user='\\",[{' * 300_000, n=0), 400, "from 1 to 64"),  # inside a string, none counts
         (chat(tree="1," * 4_000_000), 400, "more than 4,096 characters"),
-        (chat(**dict.fromkeys(map(str, range(200_000)), 1)), 400, "does not support 0"),
+        (chat(**dict.fromkeys(map(str, range(200_000)), 1), n=0), 400, "from 1 to 64"),
         (chat(temperature="1"), 400, "temperature: Input should be a valid number"),
         (chat(temperature=float("nan")), 400, "temperature must be"),
-        (chat(max_tokens=-1), 400, "max_tokens must be"),
+        (chat(max_tokens=-2), 400, "max_tokens must be"),
         (chat(max_tokens=True), 400, "max_tokens: Input should be a valid integer"),
         (chat(seed=2**70), 400, "seed must be"),
         (chat(n=0), 400, "from 1 to 64"),
@@ -204,7 +209,8 @@ def chat(**fields):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_input_gets_an_error_in_openais_form(server, request_, status, message):
+def test_bad_input_gets_an_error_in_openais_form(server, request_, status, message, monkeypatch):
+    monkeypatch.setattr("specc.tools.serving.http.log.MAX_LOGGED_NAMES", 0)  # It would be noise.
     response = send(server.url, *request_).getresponse()
     error = json.load(response)["error"]
     assert (response.status, error.keys()) == (status, {"message", "type", "param", "code"})
@@ -343,7 +349,7 @@ def connect(url):
 
 
 def test_a_connection_that_sends_no_whole_request_is_closed(bundle, monkeypatch):
-    monkeypatch.setattr("specc.tools.serving.openai.connections.IDLE_SECONDS", 0.5)
+    monkeypatch.setattr("specc.tools.serving.http.connections.IDLE_SECONDS", 0.5)
     with serving(bundle) as server:
         server.gate.shut()
         busy = send(server.url, *chat(max_tokens=1))
@@ -374,23 +380,39 @@ def test_a_second_ctrl_c_ends_the_server_with_one_line(endless_bundle):
     with start_server(lambda port: [*command, port], stderr=subprocess.PIPE) as server:
         running = send(server.url, *chat(n=64, stream=True, tree="off")).getresponse()
         assert running.readline()
-        with connect(server.url) as idle:
-            server.process.send_signal(signal.SIGINT)
-            with suppress(ConnectionResetError):
-                assert not idle.recv(1)  # it has begun to shut down
+        server.process.send_signal(signal.SIGINT)
+        wait_until(lambda: health(server.url) == "draining")
         server.process.send_signal(signal.SIGINT)
         assert server.process.stderr.read().splitlines()[1:] == [b"specc: interrupted"]
 
 
-def test_sigterm_lets_a_running_request_finish(endless_bundle):
+def test_sigterm_lets_a_running_request_finish_while_the_probes_answer(endless_bundle):
     with openai_server(endless_bundle, "--name", "mine", "--api-key", "k") as running:
-        request = {"model": "mine", "prompt": "x", "max_tokens": 2000, "stream": True}
-        stream = client_of(running.url, "k").completions.create(**request)
+        create = partial(client_of(running.url, "k").completions.create, model="mine", prompt="x")
+        stream = create(max_tokens=2000, stream=True)
         next(stream)
-        running.process.send_signal(signal.SIGTERM)
+        with connect(running.url) as unfinished:  # It holds the server, however fast that is.
+            head = "host: localhost\r\nx-api-key: k\r\ncontent-type: application/json"
+            unfinished.sendall(
+                f"POST /tokenize HTTP/1.1\r\n{head}\r\ncontent-length: 9\r\n\r\n".encode()
+            )
+            assert health(running.url) == "ok"
+            running.process.send_signal(signal.SIGTERM)
+            wait_until(lambda: health(running.url) == "draining")
+            assert metrics(running.url)["specc_steps_total"]
+            with pytest.raises(openai.InternalServerError, match="shutting down"):
+                create()
         *_, last = stream
         assert last.choices[0].finish_reason == "length"
         assert running.process.wait(PATIENCE) == 0
+
+
+def test_with_a_delay_it_takes_requests_while_its_health_fails(bundle):
+    with openai_server(bundle, "--shutdown-delay", 600) as running:
+        running.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: health(running.url) == "draining")
+        assert send(running.url, *chat(max_tokens=1)).getresponse().status == 200
+        running.process.kill()
 
 
 def test_a_busy_port_is_refused_in_one_line(bundle):

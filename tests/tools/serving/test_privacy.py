@@ -4,7 +4,6 @@ import json
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
-import numpy as np
 import pytest
 
 from specc.runtime import SpeccError
@@ -12,20 +11,14 @@ from specc.runtime.scheduling import exchanges
 from specc.runtime.text.parsing.formats import CALL_FORMATS
 from specc.tools.bench.processes import fetch
 from support import tiny
-from support.bundles import with_text
-from support.exactness.tables import TableEngine
-from support.services.openai_server import CHAT, COMPLETIONS, serving
+from support.services.openai_server import CHAT, COMPLETIONS, script, serving
 
-hosts = pytest.importorskip("specc.tools.serving.openai.hosts")
+hosts = pytest.importorskip("specc.tools.serving.http.hosts")
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for /completions
 
 RESPONSES = "/v1/responses"
 SECRET = "The code of the red door, in the second cellar on the left, is 4242. " * 2
-DROPS_THINKING = (
-    "{% for m in messages %}<s>{{ m.role }}: {{ m.content.split('</think>')[-1] | trim }}</s>"
-    "{% endfor %}<s>assistant: {% if ponder %}<think>{% endif %}"
-)
 
 
 def user(text):
@@ -52,32 +45,9 @@ def real(endless_bundle):
         yield running
 
 
-@pytest.fixture(scope="module")
-def thinker(endless_bundle, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("thinker") / "bundle"
-    ends = [tiny.END_TOKEN]
-    return with_text(endless_bundle, folder, chat_template=DROPS_THINKING, stop_token_ids=ends)
-
-
-@pytest.fixture
-def scripted(thinker):
-    with serving(thinker) as running:
-        yield running
-
-
 def answer(server, route, body, text):
     """Has the model write this text, and returns the reply, which is not yet read."""
-    names = ("messages", "prompt", "tools", "chat_template_kwargs")
-    prompt = {name: body[name] for name in names if name in body}
-    start = json.load(fetch(f"{server.url}/tokenize", prompt))["count"] - 1
-    script = tiny.byte_tokenizer().encode(text).ids
-
-    def next_token(token, position):
-        p = np.full(tiny.VOCAB_SIZE, 1e-6)
-        p[script[position - start] if 0 <= position - start < len(script) else tiny.END_TOKEN] = 1
-        return p
-
-    server.scheduler.target.engine = TableEngine(next_token)
+    script(server, text)
     return fetch(server.url + route, {"temperature": 0, "max_tokens": 300, "tree": "off"} | body)
 
 

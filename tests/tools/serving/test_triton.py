@@ -160,6 +160,30 @@ def test_requests_in_flight_together_get_their_own_answers_and_are_counted(serve
     assert 0 < counts["specc_accepted_tokens_total"] < counts["specc_drafted_tokens_total"]
 
 
+def test_messages_go_through_the_template(channel, model):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Héllo"}]
+    in_parts = [chat[0], {"role": "user", "content": [{"type": "text", "text": "Héllo"}]}]
+    (response,) = channel.ask(messages=json.dumps(in_parts), sampling_parameters=GREEDY)
+    assert texts(response) == [model.generate(chat, **GREEDY).text]
+    for inputs, message in (
+        ({"messages": "[]", "text_input": "x"}, "either text_input or messages"),
+        ({"messages": "[{"}, "messages is not valid JSON"),
+        ({"messages": "[1]"}, "needs a role"),
+        ({"stream": True}, "the prompt is empty"),
+    ):
+        with pytest.raises(grpc.InferenceServerException, match=message):
+            channel.ask(**inputs)
+
+
+def test_a_prefix_outlasts_a_restart_in_a_folder_of_any_name(bundle, tmp_path):
+    folder = tmp_path / 'a "caché" \\'
+    specc_triton(bundle, tmp_path / "models", "--prefix-cache-dir", folder, "--shared-cache")
+    with in_triton(tmp_path / "models") as running, channel_to(running) as opened:
+        opened.ask(text_input="p" * 100, sampling_parameters={"max_tokens": 1})
+    restarted = load(bundle, prefix_cache_dir=folder)
+    assert restarted.generate("p" * 100, raw=True, max_tokens=1).stats.cached_tokens == 96
+
+
 def test_the_http_routes(server, model):
     expected = model.generate("Hello", raw=True, max_tokens=30, temperature=0.5, seed=1).text
     parameters = {"max_tokens": 30, "temperature": 0.5, "seed": 1}

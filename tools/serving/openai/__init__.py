@@ -1,1 +1,1 @@
-"""`specc serve`: the OpenAI-compatible server."""
+"""OpenAI's dialects: chats, completions and responses, with vLLM's additions."""

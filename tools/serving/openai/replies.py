@@ -1,77 +1,29 @@
 """Formats a request's updates as OpenAI's replies, whole or in chunks."""
 
 import json
-import secrets
-import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from specc.runtime import Result, TokenLogprobs, ToolCall
-from specc.runtime.scheduling.messages import GenerationRequest, StreamUpdate
+from specc.runtime import TokenLogprobs
+from specc.runtime.scheduling.messages import StreamUpdate
 from specc.runtime.text.detokenizer import Detokenizer
-from specc.runtime.text.vocabulary import Vocabulary
 from specc.runtime.values import Json
-from specc.tools.serving.openai.requests import Generating
+from specc.tools.serving.dialect.errors import ApiError
+from specc.tools.serving.dialect.replies import Call, Reply
+from specc.tools.serving.openai.requests import ChatBody
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity, so OpenAI uses this.
+_ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
-class Reply:
-    """A stream is `opening`, then `events` for each update, and then `closing` or `failure`."""
-
-    id_prefix: str
-
-    def __init__(
-        self, model: str, vocabulary: Vocabulary, body: Generating, request: GenerationRequest
-    ) -> None:
-        self.results: dict[int, Result] = {}
-        self._id, self._created = f"{self.id_prefix}{secrets.token_hex(12)}", int(time.time())
-        self._model = model
-        self._vocabulary = vocabulary
-        self._body = body
-        self._options = request.options
-        self._prompts = [prompt.tokens for prompt in request.prompts]
-        self._counts: Counter[int] = Counter()  # Each begun choice's count of tokens.
-        self._calls: Counter[int] = Counter()
-        self._with_text: set[int] = set()  # The choices that have had a token of text.
-
-    def whole(self, updates: Sequence[StreamUpdate]) -> Json:
-        raise NotImplementedError
-
-    def opening(self) -> Iterator[str]:
-        yield from ()
-
-    def events(self, update: StreamUpdate) -> Iterator[str]:
-        raise NotImplementedError
-
-    def closing(self) -> Iterator[str]:
-        yield from ()
-
-    def failure(self, error: Json) -> Iterator[str]:
-        yield _event({"error": error})
-
-    def usage(self) -> Json:
-        """Returns the token counts. A prompt counts once, however many choices it has."""
-        n, results = self._body.n, self.results
-        prompt, completion = sum(map(len, self._prompts)), self._counts.total()
-        cached = sum(result.stats.cached_tokens for i, result in results.items() if i % n == 0)
-        reasoning = sum(result.stats.reasoning_tokens for result in results.values())
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": cached},
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
-        }
-
-    def _count(self, update: StreamUpdate) -> None:
-        self._counts[update.index] += len(update.token_ids)
-        self._calls[update.index] += len(update.tool_calls)
-        if update.result:
-            self.results[update.index] = update.result
+def error_body(error: ApiError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    }
 
 
 class _ChoicesReply(Reply):
@@ -83,7 +35,8 @@ class _ChoicesReply(Reply):
         return self._head(self.whole_kind) | {"choices": choices, "usage": self.usage()}
 
     def events(self, update: StreamUpdate) -> Iterator[str]:
-        if update.token_ids or update.result or update.prompt_logprobs or not update.is_empty:
+        has_tokens = update.token_ids or update.prompt_logprobs
+        if has_tokens or update.call_pieces or update.result or not update.is_empty:
             choice, asked = self._choice(update, streamed=True), self._body.stream_options
             if asked.include_drafting:
                 names = ("offsets", "winners", "steps")
@@ -97,6 +50,9 @@ class _ChoicesReply(Reply):
         if self._body.stream_options.include_usage:
             yield _event(self._head(self.chunk_kind) | {"choices": [], "usage": self.usage()})
         yield "data: [DONE]\n\n"
+
+    def failure(self, error: ApiError) -> Iterator[str]:
+        yield _event(error_body(error))
 
     def _head(self, kind: str) -> Json:
         return {"id": self._id, "created": self._created, "model": self._model, "object": kind}
@@ -121,16 +77,25 @@ class _ChoicesReply(Reply):
 class ChatReply(_ChoicesReply):
     id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
+    _body: ChatBody
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._call_ids: dict[int, list[str]] = defaultdict(list)  # Those of each choice.
+        self._with_text: set[int] = set()  # The choices that have had a token of text.
+
     def _text(self, update: StreamUpdate, streamed: bool) -> Json:
         message: Json = {} if update.index in self._counts else {"role": "assistant"}
-        message["content"] = update.text or (None if update.tool_calls else "")
-        if update.reasoning:  # Clients differ in the name that they read.
+        text, calls = self._said(update)
+        message["content"] = text or (None if calls else "")
+        if (
+            update.reasoning and self._body.include_reasoning
+        ):  # Clients differ in the name they read.
             message |= dict.fromkeys(("reasoning_content", "reasoning"), update.reasoning)
-        if update.tool_calls:
+        if calls:
+            (ids := self._call_ids[update.index]).extend(call.id for call in calls if call.begins)
             message["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": function_of(call)}
-                | ({"index": place} if streamed else {})
-                for place, call in enumerate(update.tool_calls, self._calls[update.index])
+                _call(call) | ({"index": ids.index(call.id)} if streamed else {}) for call in calls
             ]
         return {"delta" if streamed else "message": message}
 
@@ -210,8 +175,11 @@ class CompletionReply(_ChoicesReply):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
-def function_of(call: ToolCall) -> Json:
-    return {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+def _call(call: Call) -> Json:
+    kind, field = ("custom", "input") if call.tool.is_custom else ("function", "arguments")
+    if not call.begins:
+        return {kind: {field: call.text}}
+    return {"id": call.id, "type": kind, kind: {"name": call.tool.name, field: call.text}}
 
 
 def _event(content: Json) -> str:

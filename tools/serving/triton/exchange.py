@@ -11,11 +11,19 @@ from numpy.typing import NDArray
 
 from specc.runtime import SpeccError, TokenLogprobs
 from specc.runtime.client import RuntimeClient
-from specc.runtime.limits import MAX_CHARACTERS_PER_TOKEN, MAX_PARAMETER_BYTES
+from specc.runtime.limits import MAX_BODY_BYTES, MAX_CHARACTERS_PER_TOKEN, MAX_PARAMETER_BYTES
 from specc.runtime.options import OPTIONS, Options
 from specc.runtime.scheduling.messages import StreamUpdate
+from specc.runtime.values import Json
+from specc.tools.prompts.rows import plain_message
 from specc.tools.prompts.structure import with_structure
-from specc.tools.serving.choices import join_updates, make_request, with_aliases, without_defaults
+from specc.tools.serving.choices import (
+    join_updates,
+    make_request,
+    require_few_values,
+    with_aliases,
+    without_defaults,
+)
 
 # Each tensor's type and length. An output of -1 has an element for each of the `n` choices.
 OUTPUTS = {
@@ -30,6 +38,7 @@ OUTPUTS = {
 }
 INPUTS = {
     "text_input": ("STRING", 1),
+    "messages": ("STRING", 1),
     "image": ("STRING", -1),
     "sampling_parameters": ("STRING", 1),
     "stream": ("BOOL", 1),
@@ -39,7 +48,7 @@ INPUTS = {
 
 _DTYPES = {"STRING": np.object_, "FP32": np.float32, "UINT32": np.uint32}
 # These are vLLM's defaults.
-_DEFAULTS: dict[str, Any] = {"max_tokens": 16, "temperature": 1.0, "raw": True, "n": 1}
+_DEFAULTS: dict[str, Any] = {"max_tokens": 16, "temperature": 1.0, "n": 1}
 _IDLE: dict[str, list[Any]] = {
     "best_of": [1],
     "include_stop_str_in_output": [False],
@@ -56,14 +65,18 @@ class Exchange:
         most_bytes = 4 * MAX_CHARACTERS_PER_TOKEN * runtime.context_length
         self._prompt = _text(inputs.get("text_input", b""), "text_input", most_bytes)
         self._stream = bool(inputs.get("stream"))
-        self._with_prompt = not inputs.get("exclude_input_in_output", self._stream)
+        chat = _chat(inputs["messages"]) if "messages" in inputs else None
+        if chat is not None and self._prompt:
+            raise SpeccError("give either text_input or messages")
+        self._with_prompt = chat is None and not inputs.get("exclude_input_in_output", self._stream)
         if self._with_prompt and self._stream:
             raise SpeccError("a stream never holds the input; set exclude_input_in_output to true")
         if "sampling_parameters" in inputs:
             parameters = _text(
                 inputs["sampling_parameters"], "sampling_parameters", MAX_PARAMETER_BYTES
             )
-        n, options = _parse_parameters(parameters, runtime)
+        usual = {"raw": chat is None, "split_reasoning": bool(inputs.get("return_reasoning"))}
+        n, options = _parse_parameters(parameters, runtime, usual)
         self._outputs = ["text_output", *(name for name in OUTPUTS if inputs.get(f"return_{name}"))]
         if options.functions and "tool_calls" not in self._outputs:
             raise SpeccError("with tools, set return_tool_calls to true")
@@ -71,7 +84,9 @@ class Exchange:
         self._with_logprobs = options.logprobs is not None
         if "cumulative_logprob" in self._outputs:
             options = replace(options, logprobs=options.logprobs or 0)
-        self.request = make_request(runtime, [self._prompt], n, options, self._with_prompt)
+        self.request = make_request(
+            runtime, [self._prompt if chat is None else chat], n, options, self._with_prompt
+        )
         self._unsent: list[list[StreamUpdate]] = [[] for _ in range(n)]
         self._reasons: list[str | None] = [None] * n
         self._sums = [0.0] * n
@@ -131,7 +146,19 @@ def _text(content: bytes, name: str, most_bytes: int) -> str:
         raise SpeccError(f"{name} is not UTF-8") from error
 
 
-def _parse_parameters(text: str, runtime: RuntimeClient) -> tuple[Any, Options]:
+def _chat(content: bytes) -> list[Json]:
+    text = _text(content, "messages", MAX_BODY_BYTES)
+    require_few_values(content, "messages")
+    try:
+        messages = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SpeccError(f"messages is not valid JSON ({error})") from error
+    if not isinstance(messages, list):
+        raise SpeccError("messages must be a JSON list")
+    return [*map(plain_message, messages)]
+
+
+def _parse_parameters(text: str, runtime: RuntimeClient, usual: Json) -> tuple[Any, Options]:
     if len(text) > MAX_PARAMETER_BYTES:
         raise SpeccError(f"the sampling parameters exceed {MAX_PARAMETER_BYTES >> 20} MiB")
     try:
@@ -145,7 +172,7 @@ def _parse_parameters(text: str, runtime: RuntimeClient) -> tuple[Any, Options]:
     given = with_aliases(with_structure(without_defaults(given, _IDLE)), runtime)
     if unknown := given.keys() - known:
         raise SpeccError(f"specc does not support {min(unknown)!r:.80}; leave it out")
-    settings = {**_DEFAULTS, **runtime.defaults, **given}
+    settings = {**_DEFAULTS, **usual, **runtime.defaults, **given}
     if not isinstance(settings["raw"], bool):
         raise SpeccError("raw must be true or false")
     return settings.pop("n"), Options(**settings)

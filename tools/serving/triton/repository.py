@@ -57,7 +57,8 @@ def read_options(config: Mapping[str, Any], device: str) -> ServerOptions:
 
 
 def _parsed(text: str, kind: type) -> Any:
-    return text if kind is str else kind(int(text))
+    # A string is a path, and Triton's Python may take the system's encoding for ASCII.
+    return os.fsdecode(text.encode()) if kind is str else kind(int(text))
 
 
 def _written(value: int | str) -> str:
@@ -91,7 +92,7 @@ def _config(name: str, instance_group: str, options: ServerOptions) -> str:
         if tensor in OUTPUTS:
             lines.append(f"output {{ {fields} }}")
         else:
-            lines.append(f"input {{ {fields}, optional: {str(tensor != 'text_input').lower()} }}")
+            lines.append(f"input {{ {fields}, optional: true }}")
     options = replace(options, memory_budget=parse_budget(options.memory_budget))
     if disk := options.cache.disk:  # Triton has another working folder.
         folder = str(disk.folder.absolute())

@@ -10,7 +10,7 @@ import anyio
 from fastapi import Request
 
 from specc.runtime.limits import BODY_SECONDS, MAX_BODY_BYTES, MAX_LARGE_BODIES, SMALL_BODY_BYTES
-from specc.tools.serving.openai.bodies import ApiError
+from specc.tools.serving.dialect.errors import ApiError
 
 Prepared = TypeVar("Prepared")
 

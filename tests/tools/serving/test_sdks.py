@@ -1,4 +1,4 @@
-"""The programs that people write with OpenAI's SDK, against `specc serve` and a real model."""
+"""The programs that people write with the makers' SDKs, against `specc serve` and a real model."""
 
 import json
 from typing import Literal
@@ -10,6 +10,7 @@ from specc.compiler.bundling import compile_bundle
 from specc.tools.bench.processes import openai_server
 
 openai = pytest.importorskip("openai")
+anthropic = pytest.importorskip("anthropic")
 
 USUAL = {"model": "specc", "temperature": 0}
 SENTENCE = [{"role": "user", "content": "Extract the person: Marta is 41 and lives in Lisbon."}]
@@ -44,13 +45,16 @@ MARTA = Person(name="Marta", age=41, city="Lisbon")
 
 
 @pytest.fixture(scope="module")
-def client(tmp_path_factory):
+def server(tmp_path_factory):
     bundle = tmp_path_factory.mktemp("granite") / "bundle"
     compile_bundle("ibm-granite/granite-4.0-350m", bundle)
-    with (
-        openai_server(bundle) as server,
-        openai.OpenAI(base_url=f"{server.url}/v1", api_key="-") as sdk,
-    ):
+    with openai_server(bundle) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="-") as sdk:
         yield sdk
 
 
@@ -135,3 +139,32 @@ def test_a_streamed_tool_loop_of_responses(client):
     assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Oslo"})
     result = {"type": "function_call_output", "call_id": call.call_id, "output": REPORT}
     assert "snow" in respond([*QUESTION, call, result]).output_text
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for /completions
+def test_the_model_goes_by_its_own_name(client):
+    (card,) = client.models.list()
+    assert card.id == "ibm-granite/granite-4.0-350m"
+    for name in (card.id, "specc"):
+        assert client.completions.create(model=name, prompt="A", max_tokens=1).model == card.id
+
+
+def test_anthropics_streamed_tool_loop_and_structure(server):
+    asked = []
+
+    @anthropic.beta_tool
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city."""
+        asked.append(city)
+        return REPORT
+
+    usual = {"model": "specc", "max_tokens": 100, "extra_body": {"temperature": 0}}
+    with anthropic.Anthropic(base_url=server.url, api_key="-") as sdk:
+        runner = sdk.beta.messages.tool_runner(
+            messages=QUESTION, tools=[get_weather], stream=True, max_iterations=3, **usual
+        )
+        call, answer = [stream.get_final_message() for stream in runner]
+        assert (asked, call.stop_reason, answer.stop_reason) == (["Oslo"], "tool_use", "end_turn")
+        assert "snow" in answer.content[0].text and answer.usage.cache_read_input_tokens > 100
+        parsed = sdk.messages.parse(messages=SENTENCE, output_format=Person, **usual)
+        assert parsed.parsed_output == MARTA

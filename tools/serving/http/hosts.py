@@ -13,12 +13,12 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from specc.runtime import SpeccError
-from specc.tools.serving.openai.bodies import ApiError
+from specc.tools.serving.dialect.errors import ApiError
 
 _HOST = re.compile(r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[\w.-]+?)\.?)(?::[0-9]*)?", re.ASCII)
 
 
-def allowed_hosts(given: Sequence[str], host: str, address: str) -> list[str]:
+def allowed_hosts(given: Sequence[str], host: str = "", address: str = "") -> list[str]:
     """Returns the names to answer to. Off loopback the default is any, since they are unknown."""
     if "*" in given or not (given or _is_loopback(address)):
         return ["*"]
@@ -26,12 +26,12 @@ def allowed_hosts(given: Sequence[str], host: str, address: str) -> list[str]:
         raise SpeccError(
             f"--allow-host takes a name such as llm.example.com, or *, not {wrong[0]!r:.80}"
         )
-    return [*map(_name_in, given), host.lower()]
+    return [*map(_name_in, given), *filter(None, [host.lower()])]
 
 
 class KnownHosts:
     def __init__(
-        self, app: ASGIApp, names: Sequence[str], refusal: Callable[[Exception], Response]
+        self, app: ASGIApp, names: Sequence[str], refusal: Callable[[Scope, Exception], Response]
     ) -> None:
         self._app = app
         self._names = {"localhost", *names}
@@ -44,7 +44,7 @@ class KnownHosts:
             await self._app(scope, receive, send)
             return
         message = f"this server does not answer to the host {host!r:.80}; name it with --allow-host"
-        await self._refusal(ApiError(403, message, "unknown_host"))(scope, receive, send)
+        await self._refusal(scope, ApiError(403, message, "unknown_host"))(scope, receive, send)
 
 
 def _name_in(host: str) -> str:
