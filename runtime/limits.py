@@ -51,6 +51,7 @@ MAX_CALL_DEPTH = 64  # How deeply the values of a tool call may nest, if it is n
 MAX_GRAMMARS = 32  # This many stay compiled.
 GRAMMAR_SECONDS, MAX_GRAMMAR_BYTES = 5, 96 << 20  # These bound a grammar's trial compile.
 QUICK_GRAMMAR_SECONDS = 0.25  # A grammar that needs longer moves to the slow queue.
+MAX_QUOTED_CHARACTERS = 1 << 15  # `lookup` also knows this much of a chat as a call would quote it.
 MASK_SECONDS = 0.05  # Once a step's grammar masks have taken this long, the tree stops growing.
 
 # A draft model

@@ -18,14 +18,12 @@ from specc.runtime.text.grammar.matcher import Grammar
 from specc.runtime.text.grammar.writing import answer_grammar
 from specc.runtime.text.parsing.formats import CALL_FORMATS, Thinking
 from specc.runtime.text.parsing.parser import AnswerParser
-from specc.runtime.text.prompts import Chat, Encoded, PromptEncoder
+from specc.runtime.text.prompts import Encoded, PromptEncoder
 
 _TAIL = 16  # This many last tokens of a prompt show whether it has opened the thinking.
 _UNUSED = CALL_FORMATS["hermes"]  # Without tools, no call is written or read.
 
-NewRequest = Callable[
-    [Sequence[int], Options, Guide | None, Scope, PromptExtras, Chat | None], Request
-]
+NewRequest = Callable[[Sequence[int], Options, Guide | None, Scope, PromptExtras, Encoded], Request]
 
 
 class Planner:
@@ -74,7 +72,7 @@ class Planner:
                 if grammar or options.min_tokens:
                     matcher = self.grammars.matcher(grammar) if grammar else None
                     guide = Guide(self._vocab_size, ends, options.min_tokens, matcher)
-                request = new_request(prompt.tokens, choice, guide, scope, extras, prompt.chat)
+                request = new_request(prompt.tokens, choice, guide, scope, extras, prompt)
                 answer = Answer(self._vocabulary, ends, prompt, choice, parser, len(jobs))
                 jobs.append(Job(request, answer, grammar, exchange))
         return jobs

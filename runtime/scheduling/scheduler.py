@@ -31,7 +31,7 @@ from specc.runtime.speculation.resident.request import ResidentRequest
 from specc.runtime.speculation.shapes.base import BatchLoad
 from specc.runtime.speculation.step import Step
 from specc.runtime.speculation.verifiers import verifier_for
-from specc.runtime.text.prompts import Chat
+from specc.runtime.text.prompts import Encoded
 
 _STEPS_PER_SHARING = 16  # An unchanged batch on a GPU keeps its shares for this many steps.
 
@@ -76,13 +76,13 @@ class Scheduler:
         guide: Guide | None = None,
         scope: Scope | None = None,
         extras: PromptExtras = NO_EXTRAS,
-        chat: Chat | None = None,
+        encoded: Encoded | None = None,
     ) -> Request:
         """Makes a request, which runs once it is added. Its default scope is its `cache_salt`'s."""
         target, scope = self.target, scope or Scope.named(options.cache_salt)
         make = engine_verifier_for if target.draws else verifier_for
         verifier = make(options, len(prompt), target.model.vocab_size)
-        plan = self._drafting.plan(options, verifier, scope, chat)
+        plan = self._drafting.plan(options, verifier, scope, encoded)
         given = target, prompt, options, scope, verifier, *plan, guide, extras
         if self.residents and self.residents.takes(verifier, *plan):
             return ResidentRequest(self.residents.seating, *given)

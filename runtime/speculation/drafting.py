@@ -21,7 +21,7 @@ from specc.runtime.speculation.drafters.translating import TranslatingDrafter
 from specc.runtime.speculation.shapes.auto import AutoShape
 from specc.runtime.speculation.shapes.base import Expansion, TreeShape
 from specc.runtime.speculation.verifiers import Verifier
-from specc.runtime.text.prompts import Chat
+from specc.runtime.text.prompts import Encoded
 from specc.runtime.text.translation import Translator
 
 _HEAD_DRAFTERS: dict[str, type[ModelDrafter]] = {
@@ -56,11 +56,15 @@ class Drafting:
         options: Options,
         verifier: Verifier,
         scope: Scope = UNSALTED,
-        chat: Chat | None = None,
+        prompt: Encoded | None = None,
     ) -> tuple[TreeShape, list[Drafter]]:
+        chat, quoted = (prompt.chat, prompt.quoted) if prompt else (None, ())
         remembers = self._sharing and not scope.is_private
         recycling, index = self._history(scope.salt) if remembers else (None, None)
-        free: list[Drafter] = [LookupDrafter(), recycling or RecyclingDrafter(self._vocab_size)]
+        free: list[Drafter] = [
+            LookupDrafter(quoted),
+            recycling or RecyclingDrafter(self._vocab_size),
+        ]
         models: list[Drafter] = []
         for number, runner in enumerate(self._models):
             given, head = (number, runner, self._target, verifier, scope), runner.model.draft_head

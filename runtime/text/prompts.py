@@ -1,5 +1,6 @@
 """Turns a prompt or a conversation into tokens, and refuses a long one before that costs much."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cache, partial
@@ -13,6 +14,7 @@ from specc.runtime.limits import (
     MAX_CHARACTERS_PER_TOKEN,
     MAX_MESSAGE_DEPTH,
     MAX_MESSAGES,
+    MAX_QUOTED_CHARACTERS,
     SHORT_PROMPT_CHARACTERS,
 )
 from specc.runtime.options import Options
@@ -50,6 +52,7 @@ class Rendered(NamedTuple):
     is_unfinished: bool = False  # Whether the answer continues the chat's last message.
     is_bare: bool = False  # Whether a raw text goes without the start token.
     tokens: list[int] | None = None  # Set if the prompt came as token ids.
+    quoted: str = ""  # The chat's latest texts, as a string in a tool call would spell them.
 
     @property
     def is_long(self) -> bool:
@@ -61,6 +64,7 @@ class Encoded(NamedTuple):
     is_continued: bool  # Whether the answer continues the prompt's text, or starts its own.
     chat: Chat | None = None
     text: str = ""  # The text of a raw prompt, unless it came as token ids.
+    quoted: Sequence[int] = ()  # These are only for drafting.
 
 
 class PromptEncoder:
@@ -110,7 +114,8 @@ class PromptEncoder:
         goes_on = rendered.is_unfinished or not rendered.chat
         has_text = any(map(self.vocabulary.is_text, tokens))
         text = "" if rendered.chat else rendered.text
-        return Encoded(tokens, goes_on and has_text, rendered.chat, text)
+        quoted = self._token_ids(rendered.quoted, False) if rendered.quoted else ()
+        return Encoded(tokens, goes_on and has_text, rendered.chat, text, quoted)
 
     def _given_tokens(self, tokens: Sequence[Any]) -> list[int]:
         if len(tokens) > self._context_length:
@@ -157,7 +162,9 @@ class PromptEncoder:
             text = render(chat, variables)
         except SpeccError as error:  # It may quote a message, and the disguise is a secret.
             raise SpeccError(self._guard.reveal(str(error))) from None
-        return Rendered(text, given, bool(spelled), is_unfinished)
+        escapes = options.functions and form.call_format(options.tool_format).escapes_strings
+        quoted = _quoted(messages) if escapes else ""
+        return Rendered(text, given, bool(spelled), is_unfinished, quoted=quoted)
 
     def _require_room(self, rendered: Rendered, counted: int) -> None:
         """Counts the first characters' tokens in chunks, and gives up once there are too many."""
@@ -202,6 +209,13 @@ def _template_variables(options: Options) -> Json:
     if taken := variables.keys() & {"messages", "tools"}:
         raise SpeccError(f"chat_template_kwargs cannot set {min(taken)}; give them by themselves")
     return variables | ({"tools": options.tools} if options.functions else {})
+
+
+def _quoted(messages: Sequence[Json]) -> str:
+    """An agent reads a file as it is, but writes it back with each line break and quote escaped."""
+    texts = (m["content"] for m in messages if m["role"] in ("user", "tool"))
+    latest = "\n".join(text for text in texts if "\n" in text)[-MAX_QUOTED_CHARACTERS:]
+    return json.dumps(latest, ensure_ascii=False) if latest else ""
 
 
 def _is_message(value: object) -> bool:

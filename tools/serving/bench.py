@@ -22,11 +22,10 @@ from specc.tools.bench.decoding import decode_totals, ratio, same_tokens
 from specc.tools.bench.processes import Server, fetch, openai_server, triton_server
 from specc.tools.bench.report import SAME_OUTPUT
 from specc.tools.bench.timing import rotations
-from specc.tools.command import flag, max_tokens
+from specc.tools.command import flag
 from specc.tools.main import main as run
 from specc.tools.prompts.files import built_in_prompts
 from specc.tools.serving.agents import fleet_table
-from specc.tools.serving.edits import edits_table
 from specc.tools.serving.fleet import router_flag
 from specc.tools.serving.neighbours import grammars_table, refusals_table, sharing_table
 from specc.tools.serving.restarts import restart_table, writing_cost
@@ -147,14 +146,6 @@ def writing(bundle: Path, rounds: int) -> None:
 def agents(bundle: Path, router: str) -> None:
     """Run ten agents behind a router, while one of two replicas is drained or killed."""
     click.echo(fleet_table(bundle, router))
-
-
-@main.command()
-@_bundle
-@max_tokens(default=1024)
-def edits(bundle: Path, max_tokens: int) -> None:
-    """Replay a coding agent's turns that edit files, and count the tokens a step."""
-    click.echo(edits_table(bundle, max_tokens))
 
 
 @main.command()

@@ -34,8 +34,8 @@ ROUTER_FLAGS = (
 )
 SHUTDOWN_DELAY = 4  # Those health checks take up to this many seconds to fail.
 _COMMANDS = {
-    "vllm-router": ["vllm-router"],
-    "smg": ["smg", "launch", "--disable-tokenizer-autoload"],
+    "vllm-router": ["vllm-router", "--log-level", "error"],
+    "smg": ["smg", "launch", "--log-level", "error", "--disable-tokenizer-autoload"],
 }
 
 router_flag = flag(
@@ -67,11 +67,12 @@ def start_fleet(
 
     with ExitStack() as held:
         started = [held.enter_context(openai_server(bundle, *flags)) for _ in range(replicas)]
-        held.callback(lambda: [each.process.terminate() for each in started])  # All drain at once.
+        for replica in started:  # They all drain at once.
+            held.callback(replica.process.terminate)
 
         def command(port: int, metrics_port: int) -> list[object]:
             return [
-                *(program, *words, *ROUTER_FLAGS, "--log-level", "warn"),
+                *(program, *words, *ROUTER_FLAGS),
                 *("--host", LOOPBACK, "--port", port),
                 *("--prometheus-host", LOOPBACK, "--prometheus-port", metrics_port),
                 # By default a router lets any web page call it.

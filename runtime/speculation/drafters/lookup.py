@@ -12,20 +12,22 @@ _CHANCES = {1: 0.18, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.72, 8: 0.8, 12: 0.87, 20: 0.9
 class LookupDrafter(FreeDrafter):
     name = "lookup"
 
-    def __init__(self) -> None:
+    def __init__(self, quoted: Sequence[int] = ()) -> None:
+        """It also searches `quoted`, the prompt's texts as a tool call would spell them."""
         self._haystack = ""  # Each token is one character, so that str.rfind does the searching.
+        self._quoted = "".join(map(chr, quoted))
 
     def guess(self, draft: Draft, nodes: Sequence[int], children: int) -> list[list[Guess]]:
         self._haystack += "".join(map(chr, draft.tokens[len(self._haystack) :]))
         paths = map(draft.tokens_below_root, nodes)
-        return [_continuation(self._haystack + "".join(map(chr, path))) for path in paths]
+        return [self._continuation(self._haystack + "".join(map(chr, path))) for path in paths]
 
-
-def _continuation(haystack: str) -> list[Guess]:
-    guesses = []
-    for length, chance in _CHANCES.items():
-        start = haystack.rfind(haystack[-length:], 0, -1)
-        if start < 0:
-            break
-        guesses = [Guess(ord(haystack[start + length]), 0, chance, chance)]
-    return guesses
+    def _continuation(self, text: str) -> list[Guess]:
+        guesses, sources = [], [self._quoted, text]
+        for length, chance in _CHANCES.items():
+            while sources and (start := sources[0].rfind(text[-length:], 0, -1)) < 0:
+                del sources[0]  # It has no longer match either.
+            if not sources or length > len(text):
+                break
+            guesses = [Guess(ord(sources[0][start + length]), 0, chance, chance)]
+        return guesses

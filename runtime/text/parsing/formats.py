@@ -45,6 +45,10 @@ class CallFormat:
     def is_tagged(self) -> bool:
         return self.notation == "tags"
 
+    @property
+    def escapes_strings(self) -> bool:
+        return self.notation in ("json", "python")
+
     def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
         written = [
             self.head % call["name"] + self._arguments(call["arguments"]) + self.tail

@@ -115,7 +115,7 @@ def test_truncation_drops_the_oldest_messages_only_when_it_must(bundle):
         )
     whole, cut = server.prompts
     assert "turn 0" in whole and cut.startswith("<s>system: Be brief.") and "turn 40" in cut
-    assert "turn 36" in cut and "turn 34" not in cut
+    assert "turn 33" in cut and "turn 32" not in cut
     assert refused["error"]["code"] == "context_length_exceeded"
 
 
