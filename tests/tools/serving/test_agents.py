@@ -101,6 +101,7 @@ def test_a_full_context_has_openais_code_on_every_route(server):
     for route, body in bodies.items():
         status, reply = post(server, route, stream=True, **body)
         assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+        assert "prompt is too long" in reply["error"]["message"]  # LangChain reads only this.
 
 
 def test_truncation_drops_the_oldest_messages_only_when_it_must(bundle):

@@ -6,7 +6,7 @@ from typing import Any
 
 from specc.runtime.scheduling.messages import StreamUpdate
 from specc.runtime.values import Json
-from specc.tools.serving.dialect.errors import TOO_LONG, ApiError
+from specc.tools.serving.dialect.errors import ApiError
 from specc.tools.serving.dialect.replies import (
     Block,
     BlockReply,
@@ -27,10 +27,8 @@ _ERROR_TYPES = {
 
 
 def error_body(error: ApiError) -> Json:
-    # Anthropic has no codes, so its clients look for these words.
-    message = f"prompt is too long: {error}" if error.code == TOO_LONG else str(error)
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    fields: Json = {"type": kind, "message": message}
+    fields: Json = {"type": kind, "message": str(error)}
     if error.param == "thread":  # At this code, the SDK sends the whole history instead.
         fields["details"] = {"error_code": "thread_unsupported_request"}
     return {"type": "error", "error": fields}

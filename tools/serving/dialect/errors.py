@@ -11,7 +11,6 @@ from specc.runtime.errors import (
     UnavailableError,
 )
 
-TOO_LONG = "context_length_exceeded"  # Clients shorten a chat when they see it.
 _CLIENT_GONE = 499  # Only the log and the metrics show this status, since the client has gone.
 
 
@@ -27,8 +26,8 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
-        case PromptTooLongError():
-            return ApiError(400, str(error), TOO_LONG)
+        case PromptTooLongError():  # Clients shorten a chat at this code, or at these first words.
+            return ApiError(400, f"prompt is too long: {error}", "context_length_exceeded")
         case QueueFullError():
             return ApiError(429, str(error), "queue_full")
         case UnavailableError():
