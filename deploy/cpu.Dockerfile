@@ -8,8 +8,8 @@ FROM python:3.12-slim-bookworm
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
     pip install --no-cache-dir --index-url "$TORCH_INDEX" "torch>=2.11,<3" \
-    && pip install --no-cache-dir "$(echo /wheels/specc-*.whl)[compile,serve]" \
-    && useradd --create-home specc \
+    && pip install --no-cache-dir "$(echo /wheels/specc-*.whl)[compile,fleet]" \
+    && useradd --create-home --uid 1000 specc \
     && install -d -o specc /cache
 USER specc
 ENV SPECC_CACHE=/cache/specc HF_HOME=/cache/huggingface

@@ -118,6 +118,13 @@ class Reader:
                 env=self.variables,
             )
             self.port = servers.enter_context(serve).ports[0]
+        elif words[:3] == ["python", "-m", "specc.tools.serving.fleet"]:
+            fleet = start_server(
+                lambda port: [port if word == "8000" else word for word in words],
+                cwd=self.folder,
+                env=self.variables,
+            )
+            assert servers.enter_context(fleet).post("/v1/completions", {"prompt": "x"})["choices"]
         elif words[:2] == ["tritonserver", "--model-repository"]:
             self.port = servers.enter_context(in_triton(self.folder / words[2])).ports[0]
         elif words[0] == "specc" and words[1] in ("compile", "export", "tune"):
@@ -126,7 +133,7 @@ class Reader:
         elif words[0] == "curl":
             words = [word.replace(":8000/", f":{self.port}/") for word in words]
             answer = json.loads(self.run(*words, "--fail-with-body"))
-            assert answer.keys() & {"choices", "text_output"}
+            assert answer.keys() & {"choices", "content", "text_output"}
         elif line.startswith(ONE_ROUND):
             self.run(*words, "--rounds", "1")
         else:

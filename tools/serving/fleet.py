@@ -57,6 +57,8 @@ def start_fleet(
     if not (program := shutil.which(name, path=path)):
         remedy = "`pip install smg`" if name == "smg" else extras.install_line("fleet")
         raise SpeccError(f"{name} is not installed; install it with {remedy}")
+    if name == "smg" and "SPECC_API_KEY" in os.environ:
+        raise SpeccError("smg does not find a replica that needs a key; unset SPECC_API_KEY")
     flags = (
         "--threads",
         max(usable_cores() // replicas, 1),
