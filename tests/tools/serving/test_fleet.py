@@ -8,6 +8,7 @@ import pytest
 from specc.tools.cli.program import cli
 from specc.tools.serving.agents import AGENTS, REPLICA_FLAGS, TURNS, run_agents
 from specc.tools.serving.fleet import ROUTER_FLAGS, SHUTDOWN_DELAY, start_fleet
+from support.services.serving import wait_until
 
 yaml = pytest.importorskip("yaml")
 launch_router = pytest.importorskip("vllm_router.launch_router")
@@ -19,10 +20,8 @@ def test_agents_keep_their_prefixes_and_their_requests_when_a_replica_goes(endle
     flags = *REPLICA_FLAGS, "--shutdown-delay", 0
     with start_fleet(endless_bundle, "vllm-router", flags=flags) as fleet:
         outcome = run_agents(fleet, stop)
-        assert {each.process.poll() for each in fleet.replicas} == {
-            None,
-            0 if stop == signal.SIGTERM else -stop,
-        }
+        ends = {None, 0 if stop == signal.SIGTERM else -stop}
+        wait_until(lambda: {each.process.poll() for each in fleet.replicas} == ends)
     assert len(outcome.turns) == AGENTS * TURNS == 200
     assert outcome.cached_share >= 0.8
     assert outcome.lost(later=True) == 0
