@@ -128,6 +128,7 @@ MAX_BODY_VALUES = 1 << 18  # Each string, number, list and object is one value.
 SMALL_BODY_BYTES, MAX_LARGE_BODIES = 1 << 16, 8  # Only so many larger bodies are read at once.
 MAX_CONNECTIONS, IDLE_SECONDS = 2048, 10
 MAX_LOGGED_NAMES = 256  # The log names this many ignored fields and types of tools.
+MAX_MARKDOWN_CHARACTERS, MAX_MARKDOWN_DEPTH = 1 << 15, 32  # The chat page shows more as plain text.
 MAX_REQUEST_ID_LENGTH = 128
 MAX_PARAMETER_BYTES = 1 << 20  # This bounds Triton's sampling parameters.
 SHUTDOWN_SECONDS = 600  # A shutdown waits this long for running requests.

@@ -85,6 +85,7 @@ class Answer:
             index=self._index,
             token_ids=transcript.tokens[new],
             offsets=transcript.offsets[new],
+            text_start=parser.text_start if parser else 0,
             winners=self._winners[new],
             steps=self._steps,
             logprobs=self._logprobs[new] or (),

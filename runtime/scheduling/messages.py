@@ -48,6 +48,7 @@ class StreamUpdate:
     index: int  # Which answer it belongs to: the prompt's number times `n`, plus the choice's.
     token_ids: list[int]
     offsets: list[int]  # Where each token begins in the answer's text.
+    text_start: int  # Where the text that follows any thinking begins, by the same count.
     winners: list[str | None]  # The drafter of each token, or None for the target's own.
     steps: int  # How many steps the answer has taken so far.
     # The three lists of log-probabilities are empty unless the request asked for them.

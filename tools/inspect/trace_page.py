@@ -1,5 +1,6 @@
 """`specc generate --trace`: one self-contained page that shows how each answer was drafted."""
 
+import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from specc.runtime.text.prompts import Prompt
 from specc.runtime.text.vocabulary import Vocabulary
 
 TARGET = "target"
+_CHARACTER_BYTES = 4
 _HUES = (215, 140, 35, 290, 0, 180)
 
 
@@ -85,12 +87,19 @@ class TracePage:
             depth, guesses = draft.tree.depths[node], draft.guesses[node]
             probabilities = {name: guess.probability for name, guess in guesses.items()}
             source = draft.winner(node) or TARGET
-            text = self._spell(draft.tree.tokens[node])
-            nodes.append(_Node(depth, text, probabilities, source, node in path))
+            tokens = draft.tokens_at(node)
+            nodes.append(_Node(depth, self._spell(tokens), probabilities, source, node in path))
             if node == path[-1]:
-                nodes.append(_Node(depth + 1, self._spell(step.tokens[-1]), {}, TARGET, True))
+                nodes.append(
+                    _Node(depth + 1, self._spell([*tokens, step.tokens[-1]]), {}, TARGET, True)
+                )
         return nodes
 
-    def _spell(self, token: int) -> str:
-        text = self._vocabulary.text_of(token)
-        return text.replace("\n", "↵").replace(" ", "·") or f"#{token}"
+    def _spell(self, tokens: Sequence[int]) -> str:
+        """Spells the last token: the characters that it ends, and the bytes of an unended one."""
+        *before, own = map(self._vocabulary.bytes_of, tokens[-_CHARACTER_BYTES:])
+        decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        decoder.decode(b"".join(before))
+        text = decoder.decode(own)
+        text += "".join(f"\\x{byte:02x}" for byte in decoder.getstate()[0][-len(own) :])
+        return text.replace("\n", "↵").replace(" ", "·") or f"#{tokens[-1]}"

@@ -86,6 +86,7 @@ def _joined(index: int, updates: Sequence[StreamUpdate]) -> StreamUpdate:
         end_logprobs=updates[-1].end_logprobs if updates else [],
         token_ids=[token for update in updates for token in update.token_ids],
         offsets=[offset for update in updates for offset in update.offsets],
+        text_start=updates[-1].text_start if updates else 0,
         winners=[winner for update in updates for winner in update.winners],
         steps=updates[-1].steps if updates else 0,
         logprobs=[entry for update in updates for entry in update.logprobs],

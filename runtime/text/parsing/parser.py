@@ -25,6 +25,7 @@ class AnswerParser:
         """An answer that `has_structure` is either calls or that structure, whatever it holds."""
         self.calls: list[ToolCall] = []
         self.thinking_length = 0  # It is in characters, and includes the markers.
+        self.text_start = 0  # The same, with the white space after it.
         self._thinking = thinking
         self._format = call_format
         self._functions = {function.name: function for function in functions}
@@ -70,6 +71,7 @@ class AnswerParser:
     def _read(self) -> Wait[None]:
         cursor, openers = self._cursor, self._openers
         yield from self._read_thinking()
+        self.text_start = cursor.dropped
         yield from cursor.skip()
         while openers and self._format.is_bare and (yield from cursor.peek("{")):
             if not (yield from self._read_calls(opener="")):

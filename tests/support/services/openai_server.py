@@ -34,7 +34,7 @@ def client_of(url, key="unused"):
 def serving(bundle, api_key=None, **settings):
     service, scheduler = open_service(bundle, **{"shared_cache": False} | settings)
     gate = Gate(scheduler.target)
-    app = app_module.create_app(RuntimeClient(service), ["specc"], api_key)
+    app = app_module.create_app(runtime := RuntimeClient(service), ["specc"], api_key)
     server = server_module.server_for(app)
     with server_module.listen("127.0.0.1", 0) as listener:
         url = server_module.url_of(listener)
@@ -43,7 +43,12 @@ def serving(bundle, api_key=None, **settings):
         try:
             with client_of(url) as client:
                 yield SimpleNamespace(
-                    url=url, client=client, service=service, gate=gate, scheduler=scheduler
+                    url=url,
+                    client=client,
+                    runtime=runtime,
+                    service=service,
+                    gate=gate,
+                    scheduler=scheduler,
                 )
         finally:
             gate.allow()
@@ -65,8 +70,14 @@ def health(url):
     return json.load(connection.getresponse())["status"]
 
 
-def script(server, text):
-    """Has the model give this text to each request, whose prompt is then kept as `prompts[-1]`."""
+def script(server, text, pause_at=None):
+    """Has the model give this text to each request, whose prompt is then kept as `prompts[-1]`.
+
+    Before the token at `pause_at`, it waits until `server.go_on` is released.
+    """
+    server.go_on = threading.Semaphore(0)
+    if pause_at is not None:  # A tree would come to that token early.
+        server.runtime.defaults = {"tree": "off"}
     tokenizer, scheduler = tiny.byte_tokenizer(), server.scheduler
     tokens, server.prompts, lengths = tokenizer.encode(text).ids, [], []
 
@@ -77,6 +88,8 @@ def script(server, text):
 
     def next_token(token, position):
         p, place = np.full(tiny.VOCAB_SIZE, 1e-12), position + 1 - lengths[-1]
+        if place == pause_at:
+            assert server.go_on.acquire(timeout=PATIENCE)
         p[tokens[place] if 0 <= place < len(tokens) else tiny.END_TOKEN] = 1
         return p
 

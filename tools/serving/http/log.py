@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from specc.runtime.limits import MAX_LOGGED_NAMES
 from specc.tools.serving.http.watching import Served
+from specc.tools.serving.page.requests import MARKDOWN_ROUTE
 
 _BACKLOG = 4096  # This many lines can wait to be written.
 _STDERR = 2
@@ -25,6 +26,10 @@ class Log:
 
     def request(self, served: Served) -> None:
         scope = served.scope
+        if (
+            scope["path"] == MARKDOWN_ROUTE and served.status == 200
+        ):  # It comes many times a second.
+            return
         client = scope["client"][0] if scope.get("client") else "-"
         words = [quote(client, ":"), scope["method"][:16], quote(scope["path"][:100])]
         words += str(served.status), f"{served.seconds:.3f}s", f"request_id={served.id}"

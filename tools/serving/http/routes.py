@@ -40,9 +40,11 @@ from specc.tools.serving.openai.requests import (
 )
 from specc.tools.serving.openai.response_events import ResponsesReply
 from specc.tools.serving.openai.responses import ResponsesBody
+from specc.tools.serving.page.requests import MARKDOWN_ROUTE, MarkdownBody
 
 MESSAGES = "/v1/messages"
 Form = TypeVar("Form", bound=Body)
+Converting = TokenizeBody | DetokenizeBody | CountTokensBody | MarkdownBody
 Route = Callable[[Request], Awaitable[Response]]
 
 
@@ -82,6 +84,7 @@ class ModelRoutes:
         router.post(f"{MESSAGES}/count_tokens")(self._converting(CountTokensBody))
         router.post("/tokenize")(self._converting(TokenizeBody))
         router.post("/detokenize")(self._converting(DetokenizeBody))
+        router.post(MARKDOWN_ROUTE)(self._converting(MarkdownBody))
         router.get("/v1/models")(self.models)
         router.get("/v1/models/{name:path}")(self.model)
         return router
@@ -114,9 +117,9 @@ class ModelRoutes:
         self._log.ignoring(body.ignored)
         return body
 
-    def _converting(self, form: type[TokenizeBody | DetokenizeBody | CountTokensBody]) -> Route:
+    def _converting(self, form: type[Converting]) -> Route:
         def answer(content: bytes) -> Response:
-            body: TokenizeBody | DetokenizeBody | CountTokensBody = self._parsed(form, content)
+            body: Converting = self._parsed(form, content)
             return JSONResponse(body.answer(self._runtime))
 
         async def route(request: Request) -> Response:

@@ -39,7 +39,7 @@ class _ChoicesReply(Reply):
         if has_tokens or update.call_pieces or update.result or not update.is_empty:
             choice, asked = self._choice(update, streamed=True), self._body.stream_options
             if asked.include_drafting:
-                names = ("offsets", "winners", "steps")
+                names = ("offsets", "winners", "steps", "text_start")
                 choice["drafting"] = {name: getattr(update, name) for name in names}
             chunk = self._head(self.chunk_kind) | {"choices": [choice]}
             if asked.include_usage:

@@ -5,11 +5,16 @@ from functools import cache
 from hashlib import sha256
 from importlib.resources import files
 
+_SCRIPTS = ("server", "chat", "markdown", "dom", "view", "page")
+
 
 @cache
 def chat_page() -> tuple[str, dict[str, str]]:
     """Returns the page's HTML and its headers."""
-    style, script = _read("chat.css"), _read("markdown.js") + _read("chat.js")
+    style, script = (
+        _read("chat.css"),
+        "".join(['"use strict";\n', *(_read(f"{name}.js") for name in _SCRIPTS)]),
+    )
     content = _read("index.html").replace("<style></style>", f"<style>{style}</style>")
     content = content.replace("<script></script>", f"<script>{script}</script>")
     policy = (
