@@ -8,8 +8,6 @@ from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import sync_playwright
 
 BROWSERS = ["chromium", "firefox-esr"]
-# Firefox's own protocol cannot pretend to have other preferences.
-_AS_IT_IS = dict.fromkeys(("color_scheme", "reduced_motion", "forced_colors", "contrast"), "null")
 
 
 @contextmanager
@@ -21,8 +19,9 @@ def launched(name):
         if name == "chromium":
             yield playwright.chromium.launch(executable_path=program).new_context
         else:
-            firefox = playwright.firefox.launch(channel="moz-firefox", executable_path=program)
-            yield lambda: firefox.new_context(**_AS_IT_IS)
+            yield playwright.firefox.launch(
+                channel="moz-firefox", executable_path=program
+            ).new_context
 
 
 def serious_faults(page):

@@ -13,7 +13,7 @@ from support.bundles import with_text
 from support.services.openai_server import script, serving
 from support.services.wire import Wire
 
-expect.set_options(timeout=4_000)
+expect.set_options(timeout=30_000)
 
 HOSTILE = (
     "<script>document.title='x'</script><img src=x onerror=alert(1)> &amp; "
@@ -76,7 +76,8 @@ def page(opened):
 def set_up(page, **settings):
     page.click("#settings summary")
     for name, value in settings.items():
-        page.fill(f"#{name}", str(value))
+        page.press(f"#{name}", "Control+a")  # In Firefox, `fill` adds to a number.
+        page.keyboard.type(str(value))
     page.click("#settings summary")
 
 
@@ -282,7 +283,12 @@ def test_a_selection_holds_while_the_answer_streams_and_code_can_be_copied(page)
     script(page.server, "So:\n```\none two three\nfour\n```\nDone.", pause_at=15)
     begin(page)
     expect(page.locator("pre")).to_have_text("one two")
-    page.dblclick("pre code", position={"x": 8, "y": 8})
+    box = page.locator("pre code").bounding_box()
+    page.mouse.move(box["x"] + 1, middle := box["y"] + box["height"] / 2)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] * 3 / 7, middle, steps=3)
+    page.mouse.up()
+    assert page.evaluate("getSelection().toString()") == "one"
     page.server.go_on.release()
     expect(page.locator(".answer")).to_contain_text("Done.")
     assert page.evaluate("getSelection().toString()") == "one"

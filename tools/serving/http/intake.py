@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from typing import TypeVar
 
@@ -20,15 +20,18 @@ class Intake:
         self._large_bodies = asyncio.Semaphore(MAX_LARGE_BODIES)
         self._large_thread = ThreadPoolExecutor(1, "specc-large")
 
-    async def take(self, request: Request, prepare: Callable[[bytes], Prepared]) -> Prepared:
-        """Reads the body, and calls `prepare` with it on another thread."""
+    async def take(
+        self, request: Request, prepare: Callable[[bytes], Prepared], thread: Executor | None = None
+    ) -> Prepared:
+        """Reads the body, and calls `prepare` with it on another thread, or on the one given."""
         # Without this, any web page could post a form to a server on loopback.
         kind = request.headers.get("content-type", "").split(";")[0]
         if kind.strip().lower() != "application/json":
             raise ApiError(415, "send the body as Content-Type: application/json")
         async with AsyncExitStack() as held:
             content = await self._read(request, held)
-            thread = self._large_thread if len(content) > SMALL_BODY_BYTES else None
+            if thread is None and len(content) > SMALL_BODY_BYTES:
+                thread = self._large_thread
             return await asyncio.get_running_loop().run_in_executor(thread, prepare, content)
 
     async def _read(self, request: Request, held: AsyncExitStack) -> bytes:

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime, timezone
 from typing import TypeVar
@@ -84,7 +85,9 @@ class ModelRoutes:
         router.post(f"{MESSAGES}/count_tokens")(self._converting(CountTokensBody))
         router.post("/tokenize")(self._converting(TokenizeBody))
         router.post("/detokenize")(self._converting(DetokenizeBody))
-        router.post(MARKDOWN_ROUTE)(self._converting(MarkdownBody))
+        # Parsing holds the GIL, so only one thread may do it, which no other request waits for.
+        parser = ThreadPoolExecutor(1, "specc-markdown")
+        router.post(MARKDOWN_ROUTE)(self._converting(MarkdownBody, parser))
         router.get("/v1/models")(self.models)
         router.get("/v1/models/{name:path}")(self.model)
         return router
@@ -117,13 +120,13 @@ class ModelRoutes:
         self._log.ignoring(body.ignored)
         return body
 
-    def _converting(self, form: type[Converting]) -> Route:
+    def _converting(self, form: type[Converting], thread: Executor | None = None) -> Route:
         def answer(content: bytes) -> Response:
             body: Converting = self._parsed(form, content)
             return JSONResponse(body.answer(self._runtime))
 
         async def route(request: Request) -> Response:
-            return await self._intake.take(request, answer)
+            return await self._intake.take(request, answer, thread)
 
         return route
 

@@ -83,8 +83,8 @@ class Chat {
     const isWhole = turn.lanes[0]?.ending && turn.lanes[0].ending !== "broken";
     const earlier = failure && !isWhole && hasOutput(lanes[0]) ? { lanes, isRace, leftOut } : {};
     const problem = failure && { status: failure.status, message: failure.message, hadKey: Boolean(this.server.key()) };
-    const isWithdrawn = failure?.code === "context_length_exceeded" && !lanes.length;
-    this.update(turn, { ...earlier, problem, isWithdrawn });
+    const withdrawal = failure?.isTooLong && !lanes.length ? { isWithdrawn: true, question: "" } : {};
+    this.update(turn, { ...earlier, problem, ...withdrawal });
     return failure;
   }
 

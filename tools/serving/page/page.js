@@ -40,7 +40,7 @@ function loadChat() {
 
 const propertyOf = (field) => (field.type === "checkbox" ? "checked" : "value");
 
-function setField(field, value = field[propertyOf(field)]) {
+function setField(field, value) {
   field[propertyOf(field)] = value;
   stored(field.id, value);
 }
@@ -100,13 +100,13 @@ function settings() {
 async function answer(turn) {
   follows = true;
   say("Writing…");
-  const answering = chat.answer(turn, settings());
+  const { question } = turn, answering = chat.answer(turn, settings());
   saveChat();
   const failure = await answering, wasQueued = isQueued;
   saveChat();
   isQueued = false;
   if (turn.isWithdrawn) {
-    setField($("message"), [turn.question, $("message").value].filter(Boolean).join("\n\n"));
+    setField($("message"), [question, $("message").value].filter(Boolean).join("\n\n"));
     say(`Your message is back in the box. Even without the earlier turns, ${failure.message.replace(/^.*?: /, "")}.`, "error");
   } else if (failure) {
     say(problemOf(turn, true), "unseen");  // The turn shows it, and this reads it out.
@@ -215,7 +215,7 @@ onpagehide = () => {
 
 for (const field of FIELDS) {
   field[propertyOf(field)] = stored(field.id) ?? field[propertyOf(field)];
-  field.oninput = () => setField(field);
+  field.oninput = () => stored(field.id, field[propertyOf(field)]);
 }
 $("key").value = stored("key", undefined, "sessionStorage") ?? "";
 loadChat();

@@ -4,7 +4,7 @@
 class Refusal extends Error {
   constructor(status, { message, code } = {}) {
     super(message ?? `status ${status}`);
-    Object.assign(this, { status, code });
+    Object.assign(this, { status, isTooLong: code === "context_length_exceeded" || status === 413 });
   }
 }
 
@@ -34,7 +34,7 @@ class Server {
       const { count, max_model_len } = await (await this.post("tokenize", { messages }, signal)).json();
       return { room: max_model_len - count, context: max_model_len };
     } catch (error) {
-      if (error.code !== "context_length_exceeded") throw error;
+      if (!error.isTooLong) throw error;
       return { room: -1, context: Infinity };
     }
   }
