@@ -222,6 +222,19 @@ def test_a_chats_custom_tool_and_its_allowed_tools(scripted):
     assert call_of("run", input="1 + 1") in scripted.prompts[-1]
 
 
+def test_allowed_tools_among_tools_that_are_no_list(server):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": []}}
+    status, reply = post(server, CHAT, messages=HELLO, tools=5, tool_choice=choice)
+    assert status == 400 and "tools" in reply["error"]["message"]
+
+
+def test_a_response_echoes_only_a_limit_that_it_was_given(scripted):
+    script(scripted, "Yes.")
+    for limit in ({}, {"max_output_tokens": 20}):
+        _, reply = post(scripted, RESPONSES, input="Hello", **limit)
+        assert reply["max_output_tokens"] == limit.get("max_output_tokens")
+
+
 def test_the_command_splits_off_thinking_unless_it_is_told_not_to(thinker, tmp_path):
     template = "{{ messages[0].content }}<think>{# </think> #}"
     pondering = with_text(thinker, tmp_path / "bundle", chat_template=template)

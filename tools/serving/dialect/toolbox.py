@@ -36,7 +36,7 @@ class Toolbox:
     def options(self, choice: Any) -> Json:
         """Returns the options `tools` and `tool_choice`."""
         match choice:
-            case {"type": "allowed_tools"}:
+            case {"type": "allowed_tools"} if isinstance(self._functions, list):
                 match choice.get("allowed_tools", choice):
                     case {"mode": "auto" | "required" as mode, "tools": list(allowed)}:
                         names = {*map(_name_of, allowed)}

@@ -94,7 +94,7 @@ class ResponsesReply(BlockReply):
     def _whole(self) -> Json:
         options, result = self._options, self.results.get(0)
         was_cut = result and result.finish_reason == "length"
-        choice = options.tool_choice
+        choice, has_limit = options.tool_choice, "max_tokens" in self._body.model_fields_set
         return {
             "id": self._id,
             "object": "response",
@@ -111,7 +111,7 @@ class ResponsesReply(BlockReply):
             "temperature": options.temperature,
             "top_p": options.top_p,
             "store": False,
-            "max_output_tokens": options.max_tokens,
+            "max_output_tokens": options.max_tokens if has_limit else None,
             **self._body.model_dump(include={"instructions", "metadata", "text", "truncation"}),
         }
 
