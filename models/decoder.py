@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from specc.models.architecture import Architecture
-from specc.models.layer_specs import AttentionSpec, ConvSpec, DeltaSpec
+from specc.models.layer_specs import AttentionSpec, ConvSpec, DeltaSpec, ScanSpec
 from specc.models.operators import Experts, HeadNorms, Normed, Operators, Rows
-from specc.models.recurrent import CausalConv, DeltaRule, Tensors
+from specc.models.recurrent import CausalConv, DeltaRule, SelectiveScan, Tensors
 
 # Tensor parallelism divides a layer's matrices in these ways.
 SHARDED_BY_OUTPUTS, SHARDED_BY_INPUTS = ("qkv", "gate", "up"), ("out", "down")
@@ -42,6 +42,25 @@ class GatedDeltaNet(nn.Module):
         return recalled * ops.linear(rows, self.output_gate, "silu")
 
 
+class Mamba2(nn.Module):
+    """The recurrent mixer of Granite 4's hybrids."""
+
+    def __init__(self, spec: ScanSpec, hidden_size: int, layer: int) -> None:
+        super().__init__()
+        project = partial(nn.Linear, hidden_size, bias=False)
+        self.width = spec.width
+        self.qkv = project(spec.conv.channels)
+        self.conv = CausalConv(spec.conv, layer)
+        self.gates = project(spec.value_heads)
+        self.output_gate = project(self.width)
+        self.scan = SelectiveScan(spec, layer)
+
+    def forward(self, ops: Operators, rows: Rows) -> Tensor:
+        qkv = ops.causal_conv(ops.linear(rows, self.qkv), self.conv)
+        times, gate = ops.linear(rows, self.gates), ops.linear(rows, self.output_gate, "silu")
+        return ops.selective_scan(qkv, times, gate, self.scan)
+
+
 class GatedConv(nn.Module):
     """The recurrent mixer of LFM2."""
 
@@ -58,6 +77,16 @@ class GatedConv(nn.Module):
         return ops.causal_conv(gated, self.conv) * ops.linear(rows, self.output_gate)
 
 
+def _recurrent_mixer(
+    spec: ConvSpec | DeltaSpec, hidden_size: int, layer: int
+) -> GatedConv | GatedDeltaNet | Mamba2:
+    if isinstance(spec, ConvSpec):
+        return GatedConv(spec, layer)
+    if isinstance(spec, ScanSpec):
+        return Mamba2(spec, hidden_size, layer)
+    return GatedDeltaNet(spec, hidden_size, layer)
+
+
 class Layer(nn.Module):
     """Its attributes' names are those of the weights in bundles and exports, so they must stay."""
 
@@ -69,12 +98,9 @@ class Layer(nn.Module):
         if isinstance(mixer, AttentionSpec):
             self._add_attention(mixer)
         else:
-            self.recurrent = (
-                GatedDeltaNet(mixer, hidden, index)
-                if isinstance(mixer, DeltaSpec)
-                else GatedConv(mixer, index)
-            )
-            self.out = nn.Linear(self.recurrent.width, hidden, mixer.bias)
+            self.recurrent = _recurrent_mixer(mixer, hidden, index)
+            has_bias = isinstance(mixer, ConvSpec) and mixer.bias
+            self.out = nn.Linear(self.recurrent.width, hidden, has_bias)
         self.attention_post_norm = _norm(architecture) if architecture.post_norms else None
         self._add_mlp()
         if size := architecture.layer_input_size:

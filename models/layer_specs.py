@@ -68,16 +68,30 @@ class DeltaSpec:
     value_size: int
     epsilon: float
     taps: int
-    bias: bool = False
+    bias: bool = False  # Only the convolution has it.
 
     @property
     def width(self) -> int:
         return self.value_heads * self.value_size
 
     @property
+    def attributes(self) -> dict[str, float]:
+        """Its operator's attributes, which are the same on every back end."""
+        sizes = ("key_heads", "value_heads", "key_size", "value_size")
+        return {name: getattr(self, name) for name in sizes} | {"epsilon": float(self.epsilon)}
+
+    @property
     def conv(self) -> ConvSpec:
         channels = 2 * self.key_heads * self.key_size + self.width
         return ConvSpec(channels, self.taps, self.bias, "silu")
+
+
+@dataclass(frozen=True)
+class ScanSpec(DeltaSpec):
+    """Mamba-2's selective scan. It has a delta rule's state, but adds to it without correcting it.
+
+    Mamba's C, B and x are the queries, keys and values, and its groups are the key heads.
+    """
 
 
 @dataclass(frozen=True)

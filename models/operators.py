@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from specc.models.layer_specs import AttentionSpec, ExpertsSpec
-from specc.models.recurrent import CausalConv, DeltaRule, Tensors
+from specc.models.recurrent import CausalConv, DeltaRule, SelectiveScan, Tensors
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -142,6 +142,11 @@ class Operators:
 
     def delta_rule(self, qkv: Tensor, gates: Tensor, rule: DeltaRule) -> Tensor:
         return rule.forward(self.tensors, qkv, gates)
+
+    def selective_scan(
+        self, qkv: Tensor, times: Tensor, gate: Tensor, scan: SelectiveScan
+    ) -> Tensor:
+        return scan.forward(self.tensors, qkv, times, gate)
 
     def split(self, rows: Tensor, parts: int) -> Sequence[Tensor]:
         return rows.chunk(parts, dim=1)

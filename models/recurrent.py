@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from specc.models.layer_specs import ConvSpec, DeltaSpec
+from specc.models.layer_specs import ConvSpec, DeltaSpec, ScanSpec
 
 Tensors = Mapping[str, Tensor]  # The keys are the engine contract's names.
 
@@ -67,21 +67,58 @@ class DeltaRule(Recurrence):
         self.gain = nn.Parameter(torch.empty(spec.value_size))
 
     def forward(self, tensors: Tensors, qkv: Tensor, gates: Tensor) -> Tensor:
-        spec, count = self.spec, len(qkv)
-        heads, key_heads, size = spec.value_heads, spec.key_heads, spec.key_size
-        pairs, values = qkv.float().tensor_split([2 * key_heads * size], dim=1)
-        pairs = pairs.view(count, 2, key_heads, size).repeat_interleave(heads // key_heads, dim=2)
-        queries, keys = (pairs * (pairs.square().sum(3, keepdim=True) + 1e-6).rsqrt()).unbind(1)
-        time, strength = gates.float().view(count, 2, heads).unbind(1)
+        spec, (*pair, values) = self.spec, _by_value_head(qkv, self.spec)
+        queries, keys = (own * (own.square().sum(2, keepdim=True) + 1e-6).rsqrt() for own in pair)
+        time, strength = gates.float().view(len(qkv), 2, spec.value_heads).unbind(1)
         decay = (-self.log_rate.float().exp() * functional.softplus(time + self.time_bias)).exp()
         scalars = torch.stack([decay, strength.sigmoid()], dim=2)
-        inputs = torch.cat([keys, values.view(count, heads, -1), scalars], dim=2).flatten(1)
-        recalled = self.run(tensors, inputs, queries[..., None] * size**-0.5)
+        inputs = torch.cat([keys, values, scalars], dim=2).flatten(1)
+        recalled = self.run(tensors, inputs, queries[..., None] * spec.key_size**-0.5)
         normed = functional.rms_norm(recalled, self.gain.shape, eps=spec.epsilon)
         return (normed * self.gain).flatten(1).to(qkv.dtype)
 
     def advance(self, state: Tensor, given: Tensor) -> Tensor:
-        heads, size = self.spec.value_heads, self.spec.key_size
-        key, value, decay, strength = given.view(heads, 1, -1).tensor_split([size, -2, -1], dim=2)
-        state = state.view(heads, size, -1) * decay
+        state, key, value, strength = _decayed(state, given, self.spec)
         return state.baddbmm_(key.mT, (value - key @ state) * strength).flatten()
+
+
+class SelectiveScan(Recurrence):
+    """Mamba-2's scan, then a gate, and then an RMS norm over the heads that share a key."""
+
+    def __init__(self, spec: ScanSpec, layer: int) -> None:
+        super().__init__("delta", layer)
+        self.spec = spec
+        self.log_rate = nn.Parameter(torch.empty(spec.value_heads))
+        self.time_bias = nn.Parameter(torch.empty(spec.value_heads))
+        self.gain = nn.Parameter(torch.empty(spec.width))
+        self.skip = nn.Parameter(torch.empty(spec.value_heads))
+
+    def forward(self, tensors: Tensors, qkv: Tensor, times: Tensor, gate: Tensor) -> Tensor:
+        spec, count = self.spec, len(qkv)
+        queries, keys, values = _by_value_head(qkv, spec)
+        step = functional.softplus(times.float() + self.time_bias)[..., None]
+        decay = (-self.log_rate.float().exp()[:, None] * step).exp()
+        inputs = torch.cat([keys, values, decay, step], dim=2).flatten(1)
+        recalled = self.run(tensors, inputs, queries[..., None]) + values * self.skip[:, None]
+        groups = (recalled.flatten(1) * gate).view(count, spec.key_heads, -1)
+        normed = functional.rms_norm(groups, groups.shape[2:], eps=spec.epsilon)
+        return (normed.flatten(1) * self.gain).to(qkv.dtype)
+
+    def advance(self, state: Tensor, given: Tensor) -> Tensor:
+        state, key, value, step = _decayed(state, given, self.spec)
+        return state.baddbmm_(key.mT, value * step).flatten()
+
+
+def _by_value_head(qkv: Tensor, spec: DeltaSpec) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the queries, keys and values in fp32, each [rows, value_heads, size]."""
+    pairs, values = qkv.float().tensor_split([2 * spec.key_heads * spec.key_size], dim=1)
+    pairs = pairs.view(len(qkv), 2, spec.key_heads, spec.key_size)
+    queries, keys = pairs.repeat_interleave(spec.value_heads // spec.key_heads, dim=2).unbind(1)
+    return queries, keys, values.view(len(qkv), spec.value_heads, spec.value_size)
+
+
+def _decayed(state: Tensor, given: Tensor, spec: DeltaSpec) -> tuple[Tensor, ...]:
+    """Returns the decayed state, and the key, the value and the strength of a tail's entry."""
+    heads, size = spec.value_heads, spec.key_size
+    key, value, decay, strength = given.view(heads, 1, -1).tensor_split([size, -2, -1], dim=2)
+    return state.view(heads, size, -1) * decay, key, value, strength

@@ -126,6 +126,13 @@ int64_t check_updates(const Recurrence& op) {
   return kZeroState - lowest + 1;
 }
 
+constexpr int kRowsWorthSharing = 16;  // Fewer norms take less time than waking the threads.
+
+int64_t head_scratch(const DeltaRule& op) {
+  return check_updates(op) * op.key_size * kLanes +
+         op.update_count * delta_input_stride(op.key_size, op.value_size);
+}
+
 template <class Operation>
 void launch_recurrence(void (*kernel)(const Operation&, int64_t, float*), const Operation& op,
                        int64_t tasks, int64_t floats, int threads) {
@@ -291,9 +298,13 @@ void launch_convolution(const Kernels& kernels, const CausalConv& op, int thread
 }
 
 void launch_delta_rule(const Kernels& kernels, const DeltaRule& op, int threads) {
-  const int64_t floats = check_updates(op) * op.key_size * kLanes +
-                         op.update_count * delta_input_stride(op.key_size, op.value_size);
-  launch_recurrence(kernels.delta_rule, op, op.value_heads, floats, threads);
+  launch_recurrence(kernels.delta_rule, op, op.value_heads, head_scratch(op), threads);
+}
+
+void launch_scan(const Kernels& kernels, const SelectiveScan& op, int threads) {
+  launch_recurrence(kernels.scan, op, op.value_heads, head_scratch(op), threads);
+  parallel_for(op.rows < kRowsWorthSharing ? 1 : threads, op.rows,
+               [&](int64_t row, int) { kernels.norm_scanned(op, row); });
 }
 
 }  // namespace specc

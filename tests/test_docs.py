@@ -17,7 +17,7 @@ from specc.compiler.export import export
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import NO_PARENT, KvSequence
 from specc.tools.bench.processes import SPECC, free_ports, start_server
-from specc.tools.bench.recurrent import write_random_qwen
+from specc.tools.bench.recurrent import write_random_model
 from specc.tools.cli.program import cli
 from specc.tools.compare.__main__ import compare
 from support import tiny
@@ -57,7 +57,8 @@ def files(tmp_path_factory):
         shutil.copytree(folder / "bundle", folder / f"bundle-{variant}")
     sizes = tiny.family_model("qwen3_5_text", max_position_embeddings=8192).config.to_diff_dict()
     del sizes["model_type"]
-    write_random_qwen(folder / "random-qwen", target, sizes | {"vocab_size": tiny.VOCAB_SIZE + 1})
+    sizes["vocab_size"] += 1
+    write_random_model(folder / "random-qwen", target, "qwen3_5_text", sizes)
     questions = [{"category": task, "turns": [f"A {task}?"]} for task in ("qa", "summarization")]
     (folder / "questions.jsonl").write_text("\n".join(map(json.dumps, questions)))
     (folder / "prompts.jsonl").write_text("".join(f'{{"prompt": "{n}?"}}\n' for n in range(32)))

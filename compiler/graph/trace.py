@@ -15,7 +15,7 @@ from specc.compiler.sources.onnx.exported import ExportedSource
 from specc.models.decoder import Decoder
 from specc.models.layer_specs import AttentionSpec
 from specc.models.operators import Experts, HeadNorms, Operators, Rows, plus, value_of
-from specc.models.recurrent import CausalConv, DeltaRule, Recurrence
+from specc.models.recurrent import CausalConv, DeltaRule, Recurrence, SelectiveScan
 from specc.runtime.bundle.contract import (
     ATTENTION_INDICES,
     INDEX,
@@ -90,10 +90,12 @@ class OnnxOperators(Operators):
         return self._recurrent(conv, [rows], {"activation": conv.spec.activation}, rows.shape[1])
 
     def delta_rule(self, qkv: Tensor, gates: Tensor, rule: DeltaRule) -> Tensor:
-        names = ["key_heads", "value_heads", "key_size", "value_size"]
-        attributes = {name: getattr(rule.spec, name) for name in names}
-        attributes["epsilon"] = float(rule.spec.epsilon)
-        return self._recurrent(rule, [qkv, gates], attributes, rule.spec.width)
+        return self._recurrent(rule, [qkv, gates], rule.spec.attributes, rule.spec.width)
+
+    def selective_scan(
+        self, qkv: Tensor, times: Tensor, gate: Tensor, scan: SelectiveScan
+    ) -> Tensor:
+        return self._recurrent(scan, [qkv, times, gate], scan.spec.attributes, scan.spec.width)
 
     def split(self, rows: Tensor, parts: int) -> Sequence[Tensor]:
         shapes = [[rows.shape[0], rows.shape[1] // parts]] * parts

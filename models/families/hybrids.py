@@ -83,7 +83,7 @@ def _adapt(name: str, tensor: Tensor, architecture: Architecture) -> Tensor:
     return tensor
 
 
-def _output_of(recurrent: str, architecture: Architecture, layer: int) -> Modules:
+def output_of(recurrent: str, architecture: Architecture, layer: int) -> Modules:
     attends = isinstance(architecture.layers[layer].mixer, AttentionSpec)
     return {} if attends else in_layer({"out": f"{recurrent}.out_proj"})
 
@@ -115,7 +115,7 @@ QWEN3_5 = replace(
             }
         ),
     },
-    layer_modules=partial(_output_of, "linear_attn"),
+    layer_modules=partial(output_of, "linear_attn"),
     adapt=_adapt,
     has_mtp=True,
 )
@@ -164,6 +164,6 @@ LFM2 = replace(
             }
         ),
     },
-    layer_modules=partial(_output_of, "conv"),
+    layer_modules=partial(output_of, "conv"),
     adapt=_adapt,
 )

@@ -39,7 +39,9 @@ constexpr Kernels instantiate() {
       top_k<Isa>,
       softcap_all<Isa>,
       convolve<Isa>,
-      delta_rule<Isa>,
+      run_head<Isa, DeltaRule>,
+      run_head<Isa, SelectiveScan>,
+      norm_scanned<Isa>,
       read_memory<Isa>,
       spin_multiplies<Isa>,
   };

@@ -145,12 +145,18 @@ constexpr int kChannelsPerTask = 256;
 // Gated DeltaNet (Yang et al., 2025). Each head's output has an RMS norm.
 struct DeltaRule : Recurrence {
   const float* qkv;          // [rows, 2 * key_heads * key_size + value_heads * value_size]
-  const float* gates;        // [rows, kDeltaGates, value_heads]
+  const float* gates;        // [rows, kDeltaGates, value_heads], or [rows, value_heads] in a scan
   const float* log_rate;     // [value_heads]
   const float* time_bias;    // [value_heads]
-  const float* norm_weight;  // [value_size]
+  const float* norm_weight;  // [value_size], or [value_heads * value_size] in a scan
   int64_t key_heads, value_heads, key_size, value_size;
   float epsilon;
+};
+
+// Mamba-2 (Dao and Gu, 2024). Its one gate sets the time step, and its norm spans a key's heads.
+struct SelectiveScan : DeltaRule {
+  const float* output_gate;  // [rows, value_heads * value_size]
+  const float* skip;         // [value_heads]
 };
 
 constexpr int kDeltaGates = 2;  // One sets the decay, and one the strength of the write.
@@ -171,6 +177,8 @@ struct Kernels {
   // `scratch` holds delta_input_stride floats for each update, and then key_size * kLanes for the
   // zeros and for each level of the stack.
   void (*delta_rule)(const DeltaRule&, int64_t value_head, float* scratch);
+  void (*scan)(const SelectiveScan&, int64_t value_head, float* scratch);
+  void (*norm_scanned)(const SelectiveScan&, int64_t row);  // It follows the scan of all heads.
   // These measure the machine's limits. `spin_multiplies` returns its count of int8 multiplies.
   void (*read_memory)(const uint8_t* data, size_t bytes, int streams);
   int64_t (*spin_multiplies)(int64_t rounds);

@@ -1,8 +1,10 @@
-// The recurrent layers: a short causal convolution, and the gated delta rule.
+// The recurrent layers: a short causal convolution, the gated delta rule, and Mamba-2's scan.
 //
-// Both run a call's updates in order. An update does the same arithmetic wherever its input and its
+// All run a call's updates in order. An update does the same arithmetic wherever its input and its
 // states lie, so a row's result depends only on the tokens of its own path.
 #pragma once
+
+#include <type_traits>
 
 #include "kernels/activations.h"
 
@@ -58,12 +60,29 @@ void convolve(const CausalConv& op, int64_t task, float* scratch) {
   }
 }
 
+template <class L>
+float sum_of_squares(const float* vector, int64_t size) {
+  L sum = L::all(0);
+  for (int64_t i = 0; i < size; i += kLanes) {
+    sum = fma(L::load(vector + i), L::load(vector + i), sum);
+  }
+  return sum.sum();
+}
+
+template <class L>
+void norm_in_place(float* vector, const float* weight, int64_t size, float epsilon) {
+  const L gain = L::all(1 / __builtin_sqrtf(sum_of_squares<L>(vector, size) / size + epsilon));
+  for (int64_t i = 0; i < size; i += kLanes) {
+    (L::load(vector + i) * gain * L::load(weight + i)).store(vector + i);
+  }
+}
+
 // Runs one value head, whose state is [value_size / kLanes, key_size, kLanes]. Columns do not mix,
 // so each run of them takes all the updates while it is in the L1 cache.
-template <class Isa>
-class DeltaHead {
+template <class Isa, class Operation>
+class RecurrentHead {
  public:
-  DeltaHead(const DeltaRule& op, int64_t head, float* scratch)
+  RecurrentHead(const Operation& op, int64_t head, float* scratch)
       : op_(op),
         head_(head),
         keys_(op.key_size),
@@ -88,11 +107,12 @@ class DeltaHead {
         }
       }
     }
-    for (int64_t row = 0; row < op_.rows; ++row) norm(output(row));
+    for (int64_t row = 0; row < op_.rows; ++row) finish(row);
   }
 
  private:
   using L = Lanes<Isa>;
+  static constexpr bool kScans = std::is_same_v<Operation, SelectiveScan>;
   static constexpr int kChains = 4;  // Several partial sums hide the latency of each multiply-add.
 
   // Points to an update's query, followed by what the tail keeps: key, value, decay and strength.
@@ -103,6 +123,13 @@ class DeltaHead {
     return op_.output + (row * op_.value_heads + head_) * values_;
   }
 
+  const float* qkv(int64_t row) const {
+    return op_.qkv + row * (2 * op_.key_heads * keys_ + op_.value_heads * values_);
+  }
+  const float* value_of(int64_t row) const {
+    return qkv(row) + 2 * op_.key_heads * keys_ + head_ * values_;
+  }
+
   void gather(const StateUpdate& update, float* query) const {
     const int64_t width = keys_ + values_ + kDeltaGates;
     float *key = query + keys_, *value = key + keys_;
@@ -111,28 +138,39 @@ class DeltaHead {
       std::memcpy(key, saved, width * sizeof(float));
       return;
     }
-    const int64_t all_keys = op_.key_heads * keys_;
     const int64_t key_head = head_ / (op_.value_heads / op_.key_heads);
-    const float* qkv = op_.qkv + update.row * (2 * all_keys + op_.value_heads * values_);
-    to_length(qkv + key_head * keys_, 1 / __builtin_sqrtf(keys_), query);
-    to_length(qkv + all_keys + key_head * keys_, 1, key);
-    std::memcpy(value, qkv + 2 * all_keys + head_ * values_, values_ * sizeof(float));
-    const float* gates = op_.gates + update.row * kDeltaGates * op_.value_heads + head_;
-    const L time = softplus(L::all(gates[0] + op_.time_bias[head_]));
+    const float* own_query = qkv(update.row) + key_head * keys_;
+    const float* own_key = own_query + op_.key_heads * keys_;
+    std::memcpy(value, value_of(update.row), values_ * sizeof(float));
+    const float* gates = op_.gates + update.row * (kScans ? 1 : kDeltaGates) * op_.value_heads;
+    const L time = softplus(L::all(gates[head_] + op_.time_bias[head_]));
     (L::all(0) - L::all(op_.log_rate[head_]).exp() * time).exp().store(value + values_, 1);
-    gated_by(L::all(1), L::all(gates[op_.value_heads])).store(value + values_ + 1, 1);
+    if constexpr (kScans) {
+      std::memcpy(query, own_query, keys_ * sizeof(float));
+      std::memcpy(key, own_key, keys_ * sizeof(float));
+      time.store(value + values_ + 1, 1);
+    } else {
+      to_length(own_query, 1 / __builtin_sqrtf(keys_), query);
+      to_length(own_key, 1, key);
+      gated_by(L::all(1), L::all(gates[op_.value_heads + head_])).store(value + values_ + 1, 1);
+    }
     if (update.entry >= 0) std::memcpy(saved, key, width * sizeof(float));
   }
 
   // Decays the state, moves what it recalls for the key towards the value, and applies the query.
+  // A scan adds the whole value, whatever the state recalls.
   template <bool Reads>
   SPECC_INLINE L advance(const float* query, int64_t column, const float* from, float* to) const {
     const float *key = query + keys_, *value = key + keys_;
     const L decay = L::all(value[values_]), strength = L::all(value[values_ + 1]);
-    const L recalled = sum_over_keys([&](int64_t i, const L& sum) {
-      return fma(L::load(from + i * kLanes), L::all(key[i]), sum);
-    });
-    const L change = (L::load(value + column) - recalled * decay) * strength;
+    L change = L::load(value + column);
+    if constexpr (!kScans) {
+      const L recalled = sum_over_keys([&](int64_t i, const L& sum) {
+        return fma(L::load(from + i * kLanes), L::all(key[i]), sum);
+      });
+      change = change - recalled * decay;
+    }
+    change = change * strength;
     return sum_over_keys([&](int64_t i, const L& sum) {
       const L state = fma(L::load(from + i * kLanes), decay, L::all(key[i]) * change);
       state.store(to + i * kLanes);
@@ -149,35 +187,41 @@ class DeltaHead {
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 
-  static float sum_of_squares(const float* vector, int64_t size) {
-    L sum = L::all(0);
-    for (int64_t i = 0; i < size; i += kLanes) {
-      sum = fma(L::load(vector + i), L::load(vector + i), sum);
-    }
-    return sum.sum();
-  }
-
   void to_length(const float* from, float length, float* to) const {
-    const L gain = L::all(length / __builtin_sqrtf(sum_of_squares(from, keys_) + 1e-6f));
+    const L gain = L::all(length / __builtin_sqrtf(sum_of_squares<L>(from, keys_) + 1e-6f));
     for (int64_t i = 0; i < keys_; i += kLanes) (L::load(from + i) * gain).store(to + i);
   }
 
-  void norm(float* vector) const {
-    const float mean = sum_of_squares(vector, values_) / values_;
-    const L gain = L::all(1 / __builtin_sqrtf(mean + op_.epsilon));
-    for (int64_t i = 0; i < values_; i += kLanes) {
-      (L::load(vector + i) * gain * L::load(op_.norm_weight + i)).store(vector + i);
+  void finish(int64_t row) const {
+    float* vector = output(row);
+    if constexpr (kScans) {
+      const float *value = value_of(row), *gate = op_.output_gate + (vector - op_.output);
+      for (int64_t i = 0; i < values_; i += kLanes) {
+        const L sum = fma(L::load(value + i), L::all(op_.skip[head_]), L::load(vector + i));
+        (sum * L::load(gate + i)).store(vector + i);
+      }
+    } else {
+      norm_in_place<L>(vector, op_.norm_weight, values_, op_.epsilon);
     }
   }
 
-  const DeltaRule& op_;
+  const Operation& op_;
   const int64_t head_, keys_, values_;
   float *const inputs_, *const stack_;
 };
 
+template <class Isa, class Operation>
+void run_head(const Operation& op, int64_t head, float* scratch) {
+  RecurrentHead<Isa, Operation>(op, head, scratch).run();
+}
+
 template <class Isa>
-void delta_rule(const DeltaRule& op, int64_t head, float* scratch) {
-  DeltaHead<Isa>(op, head, scratch).run();
+void norm_scanned(const SelectiveScan& op, int64_t row) {
+  const int64_t width = op.value_heads * op.value_size, size = width / op.key_heads;
+  for (int64_t first = 0; first < width; first += size) {
+    norm_in_place<Lanes<Isa>>(op.output + row * width + first, op.norm_weight + first, size,
+                              op.epsilon);
+  }
 }
 
 }  // namespace

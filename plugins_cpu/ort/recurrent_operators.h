@@ -1,4 +1,4 @@
-// The operators that keep a recurrent state: CausalConv and DeltaRule.
+// The operators that keep a recurrent state: CausalConv, DeltaRule and SelectiveScan.
 #pragma once
 
 #include "launch.h"
@@ -59,6 +59,33 @@ class CausalConvOperator {
   NamedActivation activation_;
 };
 
+inline DeltaRule head_sizes_of(const Attributes& attributes) {
+  DeltaRule op{};
+  op.key_heads = attributes.integer("key_heads");
+  op.value_heads = attributes.integer("value_heads");
+  op.key_size = attributes.integer("key_size");
+  op.value_size = attributes.integer("value_size");
+  op.epsilon = attributes.real("epsilon");
+  require(op.key_heads > 0 && op.value_heads > 0 && op.value_heads <= INT16_MAX &&
+              op.value_heads % op.key_heads == 0,
+          "value_heads must be a multiple of key_heads");
+  for (const int64_t size : {op.key_size, op.value_size}) {
+    require(size > 0 && size <= kMaxHeadSize && size % kLanes == 0,
+            "key_size and value_size must be multiples of ", kLanes, ", up to ", kMaxHeadSize);
+  }
+  return op;
+}
+
+// Binds the states, qkv and the output, which a delta rule and a scan have in common.
+inline void bind_heads(const Call& call, DeltaRule& op) {
+  const int64_t values = op.value_heads * op.value_size;
+  const Tensor qkv = call.input(3, {kAnySize, 2 * op.key_heads * op.key_size + values});
+  bind_recurrence(call, qkv.shape[0], op.key_size * values,
+                  op.value_heads * (op.key_size + op.value_size + kDeltaGates), op);
+  op.qkv = qkv.as<float>();
+  op.output = static_cast<float*>(call.output(0, {op.rows, values}));
+}
+
 class DeltaRuleOperator {
  public:
   static constexpr const char* kName = "DeltaRule";
@@ -67,39 +94,52 @@ class DeltaRuleOperator {
       {"gates", kFloat},   {"log_rate", kFloat}, {"time_bias", kFloat}, {"gain", kFloat}};
   static constexpr Type kOutputs[] = {kFloat, kFloat, kFloat};
 
-  DeltaRuleOperator(const Attributes& attributes, const Settings& settings) : settings_(settings) {
-    sizes_.key_heads = attributes.integer("key_heads");
-    sizes_.value_heads = attributes.integer("value_heads");
-    sizes_.key_size = attributes.integer("key_size");
-    sizes_.value_size = attributes.integer("value_size");
-    sizes_.epsilon = attributes.real("epsilon");
-    require(sizes_.key_heads > 0 && sizes_.value_heads > 0 && sizes_.value_heads <= INT16_MAX &&
-                sizes_.value_heads % sizes_.key_heads == 0,
-            "value_heads must be a multiple of key_heads");
-    for (const int64_t size : {sizes_.key_size, sizes_.value_size}) {
-      require(size > 0 && size <= kMaxHeadSize && size % kLanes == 0,
-              "key_size and value_size must be multiples of ", kLanes, ", up to ", kMaxHeadSize);
-    }
-  }
+  DeltaRuleOperator(const Attributes& attributes, const Settings& settings)
+      : settings_(settings), sizes_(head_sizes_of(attributes)) {}
 
   void compute(const Call& call) const {
     DeltaRule op = sizes_;
-    const int64_t heads = op.value_heads, values = heads * op.value_size;
-    const Tensor qkv = call.input(3, {kAnySize, 2 * op.key_heads * op.key_size + values});
-    bind_recurrence(call, qkv.shape[0], op.key_size * values,
-                    heads * (op.key_size + op.value_size + kDeltaGates), op);
-    op.qkv = qkv.as<float>();
-    op.gates = call.input(4, {op.rows, kDeltaGates * heads}).as<float>();
-    op.log_rate = call.input(5, {heads}).as<float>();
-    op.time_bias = call.input(6, {heads}).as<float>();
+    bind_heads(call, op);
+    op.gates = call.input(4, {op.rows, kDeltaGates * op.value_heads}).as<float>();
+    op.log_rate = call.input(5, {op.value_heads}).as<float>();
+    op.time_bias = call.input(6, {op.value_heads}).as<float>();
     op.norm_weight = call.input(7, {op.value_size}).as<float>();
-    op.output = static_cast<float*>(call.output(0, {op.rows, values}));
     launch_delta_rule(*settings_.kernels, op, settings_.threads);
   }
 
  private:
   Settings settings_;
-  DeltaRule sizes_{};
+  DeltaRule sizes_;
+};
+
+class SelectiveScanOperator {
+ public:
+  static constexpr const char* kName = "SelectiveScan";
+  static constexpr Port kInputs[] = {
+      {"updates", kInt32}, {"states", kFloat},      {"tail", kFloat},     {"qkv", kFloat},
+      {"times", kFloat},   {"output_gate", kFloat}, {"log_rate", kFloat}, {"time_bias", kFloat},
+      {"gain", kFloat},    {"skip", kFloat}};
+  static constexpr Type kOutputs[] = {kFloat, kFloat, kFloat};
+
+  SelectiveScanOperator(const Attributes& attributes, const Settings& settings)
+      : settings_(settings), sizes_(head_sizes_of(attributes)) {}
+
+  void compute(const Call& call) const {
+    SelectiveScan op{sizes_, nullptr, nullptr};
+    const int64_t heads = op.value_heads, values = heads * op.value_size;
+    bind_heads(call, op);
+    op.gates = call.input(4, {op.rows, heads}).as<float>();
+    op.output_gate = call.input(5, {op.rows, values}).as<float>();
+    op.log_rate = call.input(6, {heads}).as<float>();
+    op.time_bias = call.input(7, {heads}).as<float>();
+    op.norm_weight = call.input(8, {values}).as<float>();
+    op.skip = call.input(9, {heads}).as<float>();
+    launch_scan(*settings_.kernels, op, settings_.threads);
+  }
+
+ private:
+  Settings settings_;
+  DeltaRule sizes_;
 };
 
 }  // namespace specc::ort

@@ -86,6 +86,7 @@ Domain* domain_for(const Settings& settings) {
     check(api.CustomOpDomain_Add(domain, new Registration<ExpertsOperator>(settings)));
     check(api.CustomOpDomain_Add(domain, new Registration<PostNormOperator>(settings)));
     check(api.CustomOpDomain_Add(domain, new Registration<SharedAttentionOperator>(settings)));
+    check(api.CustomOpDomain_Add(domain, new Registration<SelectiveScanOperator>(settings)));
     check(api.CustomOpDomain_Add(domain, new Registration<SoftcapOperator>(settings)));
     check(api.CustomOpDomain_Add(domain, new Registration<TreeAttentionOperator>(settings)));
   }

@@ -132,6 +132,7 @@ struct CausalConv {
 struct DeltaRule {
   Recurrence recurrence;
   const uint16_t *qkv, *gates, *log_rate, *time_bias, *gain;
+  const uint16_t *output_gate, *skip;  // With these it is Mamba-2's selective scan.
   uint16_t* output;
   void* workspace;
   Type type;

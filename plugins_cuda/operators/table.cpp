@@ -190,6 +190,7 @@ CausalConv causal_conv(Operands& in) {
   return call;
 }
 
+template <bool kScans>
 DeltaRule delta_rule(Operands& in) {
   const Attributes& given = in.node().attributes;
   DeltaRule call{};
@@ -205,10 +206,14 @@ DeltaRule delta_rule(Operands& in) {
   if (!in.error().empty()) return call;
   call.recurrence = recurrence_of(in, heads * keys * values, heads * (keys + values + 2));
   call.qkv = in.get("input", {call.recurrence.rows, 2 * keys * call.key_heads + heads * values});
-  call.gates = in.get("gates", {call.recurrence.rows, 2 * heads});
+  call.gates = in.get(kScans ? "times" : "gates", {call.recurrence.rows, (kScans ? 1 : 2) * heads});
   call.log_rate = in.get("log_rate", {heads});
   call.time_bias = in.get("time_bias", {heads});
-  call.gain = in.get("gain", {values});
+  call.gain = in.get("gain", {kScans ? heads * values : values});
+  if (kScans) {
+    call.output_gate = in.get("output_gate", {call.recurrence.rows, heads * values});
+    call.skip = in.get("skip", {heads});
+  }
   call.output = in.output(heads * values);
   return call;
 }
@@ -280,9 +285,14 @@ const std::vector<Operator>& operators() {
        {half("input"), index("updates"), index("row_starts"), state("states"), state("tail"),
         half("weight"), optional("bias")}},
       {"DeltaRule",
-       run<delta_rule>,
+       run<delta_rule<false>>,
        {half("input"), half("gates"), index("updates"), index("row_starts"), state("states"),
         state("tail"), half("log_rate"), half("time_bias"), half("gain")}},
+      {"SelectiveScan",
+       run<delta_rule<true>>,
+       {half("input"), half("times"), half("output_gate"), index("updates"), index("row_starts"),
+        state("states"), state("tail"), half("log_rate"), half("time_bias"), half("gain"),
+        half("skip")}},
   };
   return table;
 }

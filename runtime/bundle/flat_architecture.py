@@ -9,7 +9,14 @@ from dataclasses import fields, replace
 from typing import Any
 
 from specc.models.architecture import Architecture
-from specc.models.layer_specs import AttentionSpec, ConvSpec, DeltaSpec, ExpertsSpec, MlpSpec
+from specc.models.layer_specs import (
+    AttentionSpec,
+    ConvSpec,
+    DeltaSpec,
+    ExpertsSpec,
+    MlpSpec,
+    ScanSpec,
+)
 
 _ATTENTION = {
     **{name: name for name in ("heads", "kv_heads", "head_size", "qkv_bias", "out_bias")},
@@ -31,12 +38,12 @@ _EXPERTS = {
 }
 _CONV = {"conv_taps": "taps", "conv_bias": "bias"}
 _DELTA = {f"delta_{name}": name for name in ("key_heads", "value_heads", "key_size", "value_size")}
-_MIXERS = {AttentionSpec: "attention", ConvSpec: "conv", DeltaSpec: "delta"}
+_MIXERS = {AttentionSpec: "attention", ConvSpec: "conv", DeltaSpec: "delta", ScanSpec: "scan"}
 
 
 def flatten(model: Architecture) -> dict[str, Any]:
     layers, mixers = model.layers, {type(layer.mixer): layer.mixer for layer in model.layers}
-    delta = mixers.get(DeltaSpec, DeltaSpec(0, 0, 0, 0, 0, 0))
+    delta = mixers.get(DeltaSpec) or mixers.get(ScanSpec) or DeltaSpec(0, 0, 0, 0, 0, 0)
     flat = {field.name: getattr(model, field.name) for field in fields(model)}
     for names, spec in (
         *((_ATTENTION, flat.pop("attention")), (_MLP, flat.pop("mlp")), (_EXPERTS, model.experts)),
@@ -75,6 +82,7 @@ def unflatten(flat: Mapping[str, Any]) -> Architecture:
             "attention": attention,
             "conv": ConvSpec(model.hidden_size, **conv),
             "delta": DeltaSpec(**delta, **conv, epsilon=model.norm_epsilon),
+            "scan": ScanSpec(**delta, **conv, epsilon=model.norm_epsilon),
         }
         model = model.with_each("mixer", [kinds[name] for name in mixers])
     for field in filter(by_layer.get, by_layer):

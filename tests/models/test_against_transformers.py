@@ -55,7 +55,17 @@ def test_trees_write_its_greedy_tokens(family_bundles, family):
 
 
 @pytest.mark.parametrize(
-    "family", ["mistral", "qwen3", "gemma2", "gpt2", "granitemoehybrid", "lfm2", "gemma4_text moe"]
+    "family",
+    [
+        "mistral",
+        "qwen3",
+        "gemma2",
+        "gpt2",
+        "granitemoehybrid",
+        "granitemoehybrid mamba",
+        "lfm2",
+        "gemma4_text moe",
+    ],
 )
 def test_int8_output_does_not_depend_on_the_tree_or_the_threads(family_bundles, family):
     def answer(threads, tree):
@@ -73,6 +83,7 @@ def test_int8_output_does_not_depend_on_the_tree_or_the_threads(family_bundles, 
         "gemma3_text",
         "qwen3_moe",
         "granitemoehybrid",
+        "granitemoehybrid mamba",
         "qwen3_5_moe_text",
         "gemma4_text moe",
     ],
@@ -122,7 +133,7 @@ def test_plain_torch_runs_half_precision_on_the_cpu(family_bundles, family):
     assert_nodes_match(runner, tiny.family_model(family), 0.03)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "granitemoehybrid mamba"])
 def test_an_export_in_int8_stays_near_with_its_layers_streamed(tmp_path, family):
     model = tiny.family_model(family)
     export(tiny.save(model, tmp_path / "source"), tmp_path / "model.onnx")

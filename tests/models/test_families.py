@@ -23,7 +23,7 @@ def test_absent_fields_take_the_defaults_of_transformers(family):
     sizes = {"n_embd": 64, "n_layer": 2, "n_head": 4, "ffn_dim": 96, "num_attention_heads": 32}
     config = CONFIG | sizes | {"model_type": family, "hidden_size": 512}
     if family == "granitemoehybrid":
-        config["layer_types"] = ["attention"] * 2
+        config["layer_types"] = ["mamba", "attention"]
     if family == "gpt2":
         config = {
             key: config[key] for key in ("model_type", "vocab_size", "n_embd", "n_layer", "n_head")
@@ -58,7 +58,10 @@ def test_both_spellings_of_rope_theta_are_read(rope):
     [
         ({"model_type": "bert"}, "unknown architecture bert"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"model_type": "granitemoehybrid", "layer_types": ["mamba"] * 2}, "holds 'mamba'"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["conv"] * 2}, "holds 'conv'"),
+        ({"model_type": "granitemoehybrid", "mamba_proj_bias": True}, "mamba_proj_bias=True"),
+        ({"model_type": "granitemoehybrid", "time_step_limit": [0, 0.1]}, "time_step_limit="),
+        ({"model_type": "granitemoehybrid", "mamba_n_heads": 3}, "must add up to 128"),
         (
             {"model_type": "mixtral", "num_key_value_heads": 4, "num_local_experts": 1},
             "2 of 1 experts",

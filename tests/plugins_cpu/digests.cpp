@@ -142,11 +142,12 @@ class Cases {
         {common, input.data(), weight, weight + 4 * kChannels, kChannels, 4, Activation::kSilu},
         kThreads);
     print("convolution", output);
-    launch_delta_rule(
-        kernels_,
-        {common, input.data(), weight, weight + 30, weight + 40, weight + 50, 1, 2, 32, 48, 1e-6f},
-        kThreads);
+    const DeltaRule rule{common, input.data(), weight, weight + 30, weight + 40, weight + 50, 1,
+                         2,      32,           48,     1e-6f};
+    launch_delta_rule(kernels_, rule, kThreads);
     print("delta-rule", output);
+    launch_scan(kernels_, {rule, input.data(), weight + 60}, kThreads);
+    print("selective-scan", output);
   }
 
   void top_k() {

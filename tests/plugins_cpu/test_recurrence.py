@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from specc.models.recurrent import SelectiveScan
 from specc.runtime.engines.base import Batch
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence
@@ -21,6 +22,9 @@ from support.kernels.recurrence import (
     recurrence,
     rows_and_their_texts,
 )
+
+# A scan's queries and keys have no unit length, so its sums cancel more.
+ERRORS = dict.fromkeys(SPECS, 2e-5) | {SelectiveScan: 1e-4}
 
 
 class Layer:
@@ -58,7 +62,7 @@ def test_each_node_gets_the_recurrence_over_its_own_text(
 ):
     layer = Layer(operator, cpus("portable") if is_native else None)
     for output, text in rows_and_their_texts(layer, np.random.default_rng(seed), node_counts):
-        np.testing.assert_allclose(output, recurrence(operator, text)[-1], atol=2e-5)
+        np.testing.assert_allclose(output, recurrence(operator, text)[-1], atol=ERRORS[operator])
 
 
 @each_operator
@@ -68,7 +72,7 @@ def test_a_row_does_not_depend_on_its_tree_its_batch_or_the_threads(cpu, cpus, o
         chain = alone((sequence := KvSequence(alone.pool)).extend_chain(text, 0))
         sequence.close()
         assert output.tobytes() == chain[-1].tobytes()
-    np.testing.assert_allclose(chain, recurrence(operator, text), atol=2e-5)
+    np.testing.assert_allclose(chain, recurrence(operator, text), atol=ERRORS[operator])
 
 
 @each_operator

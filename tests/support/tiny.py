@@ -108,6 +108,13 @@ FAMILIES = {
     "lfm2": {"full_attn_idxs": [0], "conv_bias": True, "block_multiple_of": 8},
     "gpt2": {},
     "opt": {},
+    "granitemoehybrid mamba": {
+        **_GRANITE,
+        **{"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 40},
+        **{"layer_types": ["mamba", "attention"], "position_embedding_type": "nope"},
+        **{"mamba_n_heads": 6, "mamba_n_groups": 2, "mamba_d_state": 16, "mamba_chunk_size": 16},
+        "initializer_range": 0.1,  # Its products of four inputs magnify rounding.
+    },
 }
 
 
@@ -171,7 +178,7 @@ def tiny_model(seed=0, family="llama", **changes):
             weight.normal_(0, 0.2)
         elif family == "gemma4_text" and "k_norm" in name:  # nothing else scales its scores down
             weight.uniform_(0.1, 0.3)
-        elif "norm" in name or ".ln_" in name or name.endswith("scale"):
+        elif "norm" in name or ".ln_" in name or name.endswith(("scale", ".D")):
             weight.uniform_(0.5, 1.5)
         elif name.endswith("A_log"):  # so that a state remembers for long
             weight.uniform_(-5, -1)

@@ -1,4 +1,4 @@
-"""Time passes of the checkpoint in FOLDER. If there is none, write a random Qwen3.5-2B."""
+"""Time passes of the checkpoint in FOLDER. If there is none, write one with random weights."""
 
 import tempfile
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from specc.compiler.bundling import compile_bundle
 from specc.compiler.output.staging import staged
+from specc.models.families import FAMILIES
 from specc.runtime.engines.loading import open_bundle
 from specc.runtime.execution.runner import open_runners
 from specc.runtime.execution.sequence import NO_PARENT
@@ -30,6 +31,18 @@ QWEN3_5_2B: Mapping[str, Any] = {
     **{"linear_num_value_heads": 16, "max_position_embeddings": 262_144},
     "tie_word_embeddings": True,
 }
+GRANITE_H_350M: Mapping[str, Any] = {
+    **{"vocab_size": 100_352, "hidden_size": 768, "shared_intermediate_size": 2048},
+    **{"num_hidden_layers": 32, "num_attention_heads": 12, "num_key_value_heads": 4},
+    **{"mamba_n_heads": 48, "mamba_d_state": 128, "max_position_embeddings": 32_768},
+    **{"num_local_experts": 0, "num_experts_per_tok": 0, "tie_word_embeddings": True},
+    **{"intermediate_size": 2048, "position_embedding_type": "nope"},
+    "layer_types": ["attention" if layer in (10, 13, 17, 27) else "mamba" for layer in range(32)],
+}
+_SHAPES = {
+    "qwen3.5-2b": ("qwen3_5_text", QWEN3_5_2B),
+    "granite-4.0-h-350m": ("granitemoehybrid", GRANITE_H_350M),
+}
 _PROMPT_TOKENS = 128
 _NODES = (1, 4, 8, 16)  # Each count includes the root.
 
@@ -41,10 +54,11 @@ _NODES = (1, 4, 8, 16)  # Each count includes the root.
     "Give the random model this tokenizer.",
     default="HuggingFaceTB/SmolLM2-135M-Instruct",
 )
+@flag("--like", "Give it this model's shapes.", type=click.Choice(_SHAPES), default="qwen3.5-2b")
 @flag("--rounds", "Take the median of this many turns.", type=positive, default=40)
-def main(folder: Path, tokenizer: str, rounds: int) -> None:
+def main(folder: Path, tokenizer: str, like: str, rounds: int) -> None:
     if not folder.exists():
-        write_random_qwen(folder, tokenizer, QWEN3_5_2B)
+        write_random_model(folder, tokenizer, *_SHAPES[like])
     with tempfile.TemporaryDirectory(dir=".") as scratch, ExitStack() as held:
         compile_bundle(str(folder), Path(scratch) / "bundle", no_draft=True, announce=note)
         (target,) = open_runners(*open_bundle(Path(scratch) / "bundle"))
@@ -58,11 +72,12 @@ def main(folder: Path, tokenizer: str, rounds: int) -> None:
     click.echo(format_table(rows, labels=1))
 
 
-def write_random_qwen(folder: Path, tokenizer: str, sizes: Mapping[str, Any]) -> None:
+def write_random_model(folder: Path, tokenizer: str, family: str, sizes: Mapping[str, Any]) -> None:
     torch.manual_seed(0)
-    config = AutoConfig.for_model("qwen3_5_text", **sizes, mtp_num_hidden_layers=1)
+    config = AutoConfig.for_model(family, **sizes)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
-    model.mtp = mtp_head_like(model.model)  # llama.cpp's converter needs an MTP head.
+    if FAMILIES[family].has_mtp:  # llama.cpp's converter needs the head.
+        model.config.mtp_num_hidden_layers, model.mtp = 1, mtp_head_like(model.model)
     with staged(folder) as output:
         model.save_pretrained(output)
         AutoTokenizer.from_pretrained(tokenizer).save_pretrained(output)

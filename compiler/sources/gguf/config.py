@@ -14,6 +14,7 @@ _FAMILIES = {
     **{name: name for name in ("granite", "granitemoe", "phi3", "lfm2")},
     **{"qwen3moe": "qwen3_moe", "qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"},
     **{"gemma3": "gemma3_text", "gemma4": "gemma4_text", "mistral3": "ministral3"},
+    "granitehybrid": "granitemoehybrid",
 }
 _FIELDS = {
     "block_count": "num_hidden_layers",
@@ -163,6 +164,23 @@ def _lfm2(own: Fields, tensors: Tensors) -> Fields:
     }
 
 
+def _granite_hybrid(own: Fields, tensors: Tensors) -> Fields:
+    """A layer with no KV heads is a Mamba layer."""
+    counts = _each_layer(own, "attention.head_count_kv")
+    own["attention.head_count_kv"] = [*filter(None, counts)]
+    return {
+        "layer_types": ["attention" if count else "mamba" for count in counts],
+        "position_embedding_type": "rope" if own.pop("rope.scaling.finetuned", True) else "nope",
+        "mamba_n_heads": own["ssm.time_step_rank"],
+        "mamba_n_groups": own["ssm.group_count"],
+        "mamba_d_state": own["ssm.state_size"],
+        "mamba_d_conv": own["ssm.conv_kernel"],
+        "mamba_expand": own["ssm.inner_size"] / own["embedding_length"],
+        "mamba_conv_bias": any(name.endswith(".ssm_conv1d.bias") for name in tensors),
+        "num_local_experts": own.get("expert_count", 0),
+    }
+
+
 def _qwen3_5(own: Fields, tensors: Tensors) -> Fields:
     """The file's count of layers includes those of a multi-token prediction head."""
     own["block_count"] -= own.pop("nextn_predict_layers", 0)
@@ -223,5 +241,5 @@ def _each_layer(own: Fields, key: str) -> list[int]:
 _SPECIAL: dict[str, Callable[[Fields, Tensors], Fields]] = {
     **{"smollm3": _smollm3, "mistral3": _mistral3, "phi3": _phi3, "lfm2": _lfm2},
     **{"qwen35": _qwen3_5, "qwen35moe": _qwen3_5, "gemma3": _gemma3, "gemma4": _gemma4},
-    "olmo2": _olmo2,
+    **{"olmo2": _olmo2, "granitehybrid": _granite_hybrid},
 }

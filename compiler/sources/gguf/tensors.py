@@ -12,7 +12,7 @@ from specc.compiler.sources.weights import Stored
 from specc.models.architecture import Architecture
 from specc.models.families import FAMILIES
 from specc.models.families.family import Family, Modules, in_layer, layer_of
-from specc.models.layer_specs import AttentionSpec, ConvSpec, DeltaSpec
+from specc.models.layer_specs import AttentionSpec, ConvSpec, DeltaSpec, ScanSpec
 
 _MLP = ("gate", "up", "down")
 _LAYER = {
@@ -44,6 +44,14 @@ _LFM2 = {
     "recurrent.conv": "shortconv.conv",
     **{f"recurrent.{n}": "shortconv.in_proj" for n in ("input_gate", "output_gate", "values")},
 }
+_MAMBA = {
+    **{f"recurrent.{part}": "ssm_in" for part in ("output_gate", "qkv", "gates")},
+    "recurrent.conv": "ssm_conv1d",
+    "recurrent.scan.log_rate": "ssm_a",
+    "recurrent.scan.time_bias": "ssm_dt.bias",
+    "recurrent.scan.gain": "ssm_norm.weight",
+    "recurrent.scan.skip": "ssm_d",
+}
 _GEMMA4 = {
     "head_norms.value": "attn_k_norm",
     "input_gate": "inp_gate",
@@ -56,8 +64,16 @@ _GEMMA4 = {
     "experts.down.weight": "ffn_down_exps.weight ffn_down_exps.scale",
     "experts_post_norm": "post_ffw_norm_2",
 }
-_LAYERS = {"qwen35": _QWEN3_5, "qwen35moe": _QWEN3_5, "lfm2": _LFM2, "gemma4": _GEMMA4}
-_OUTPUTS = {AttentionSpec: "attn_output", DeltaSpec: "ssm_out", ConvSpec: "shortconv.out_proj"}
+_LAYERS = {
+    **{"qwen35": _QWEN3_5, "qwen35moe": _QWEN3_5, "lfm2": _LFM2, "gemma4": _GEMMA4},
+    "granitehybrid": _MAMBA,
+}
+_OUTPUTS: dict[type, str] = {
+    AttentionSpec: "attn_output",
+    ConvSpec: "shortconv.out_proj",
+    DeltaSpec: "ssm_out",
+    ScanSpec: "ssm_out",
+}
 _TABLE = "per_layer_token_embd"
 _MODEL: Modules = {
     **{"embedding": ("token_embd",), "norm": ("output_norm",), "head": ("output",)},
@@ -67,7 +83,7 @@ _MODEL: Modules = {
 }
 _IN_CONFIG = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 # In these, llama.cpp rotates neighbouring elements, whereas transformers pairs a head's halves.
-_INTERLEAVED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
+_INTERLEAVED = ("llama", "mistral3", "smollm3", "granite", "granitemoe", "granitehybrid")
 
 
 def family_of(kind: str, architecture: Architecture) -> Family:
@@ -86,7 +102,10 @@ def family_of(kind: str, architecture: Architecture) -> Family:
 
     def adapt(name: str, tensor: Tensor, architecture: Architecture) -> Tensor:
         mixer = architecture.layers[layer_of(name)].mixer if name.startswith("layers.") else None
-        if kind in _INTERLEAVED and ".qkv." in name:
+        if isinstance(mixer, ScanSpec):
+            if ".scan." in name:  # The file gives these a second axis, and holds minus the rate.
+                return tensor.flatten().neg().log() if "log_rate" in name else tensor.flatten()
+        elif kind in _INTERLEAVED and ".qkv." in name:
             tensor = _in_halves(tensor, architecture.attention)
         elif ".mlp_gate." in name:  # Older converters drop its axis of size 1.
             tensor = tensor.reshape(1, -1)

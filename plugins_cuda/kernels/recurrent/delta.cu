@@ -1,4 +1,5 @@
-// The gated delta rule over a tree: prepare each update's input, advance the states, and normalise.
+// The gated delta rule and Mamba-2's scan over a tree: prepare each update's input, advance the
+// states, and normalise.
 #include "updates.cuh"
 
 namespace specc {
@@ -40,6 +41,15 @@ __device__ float* tail_entry(const DeltaRule& call, size_t entry, int head) {
   return call.recurrence.tail + (entry * call.value_heads + head) * entry_size(call);
 }
 
+__device__ const uint16_t* qkv_of(const DeltaRule& call, size_t row) {
+  return call.qkv + row * (2 * call.key_heads * call.key_size + call.value_heads * call.value_size);
+}
+
+template <class Half>
+__device__ void widen_all(float* to, const uint16_t* from, int size) {
+  for (int i = lane_index(); i < size; i += kWarp) to[i] = Half::widen(from[i]);
+}
+
 template <class Half>
 __device__ void to_length(float* to, const uint16_t* from, int size, float length) {
   float squares = 0;
@@ -66,24 +76,29 @@ __global__ void __launch_bounds__(kThreads) prepare_updates(DeltaRule call, Buff
     return;
   }
   const size_t row = update.row, key_width = call.key_heads * keys;
-  const uint16_t* qkv = call.qkv + row * (2 * key_width + call.value_heads * call.value_size);
+  const uint16_t* qkv = qkv_of(call, row);
   const int first_key = head / (call.value_heads / call.key_heads) * keys;
-  to_length<Half>(query, qkv + first_key, keys, rsqrtf(keys));
-  to_length<Half>(entry, qkv + key_width + first_key, keys, 1);
-  for (int i = lane_index(); i < call.value_size; i += kWarp) {
-    entry[keys + i] = Half::widen(qkv[2 * key_width + head * call.value_size + i]);
+  if (call.skip) {
+    widen_all<Half>(query, qkv + first_key, keys);
+    widen_all<Half>(entry, qkv + key_width + first_key, keys);
+  } else {
+    to_length<Half>(query, qkv + first_key, keys, rsqrtf(keys));
+    to_length<Half>(entry, qkv + key_width + first_key, keys, 1);
   }
+  widen_all<Half>(entry + keys, qkv + 2 * key_width + head * call.value_size, call.value_size);
   if (lane_index() == 0) {
-    const uint16_t* gates = call.gates + row * 2 * call.value_heads + head;
+    const uint16_t* gates = call.gates + row * (call.skip ? 1 : 2) * call.value_heads + head;
     const float time = Half::widen(gates[0]) + Half::widen(call.time_bias[head]);
     const float softplus = max(time, 0.f) + log1pf(exponential(-fabsf(time)));
     entry[entry_size(call) - 2] =
         exponential(-exponential(Half::widen(call.log_rate[head])) * softplus);
-    entry[entry_size(call) - 1] = sigmoid(Half::widen(gates[call.value_heads]));
+    entry[entry_size(call) - 1] =
+        call.skip ? softplus : sigmoid(Half::widen(gates[call.value_heads]));
   }
 }
 
 // A state is [value_heads, value_size, key_size]. A lane has every eighth quad of one column.
+template <bool kScans>
 class DeltaState {
  public:
   __device__ DeltaState(const DeltaRule& call, const Buffers& buffers)
@@ -104,7 +119,8 @@ class DeltaState {
     const float* entry = buffers_.input(call_, index, head_) + call_.key_size;
     const auto* key = reinterpret_cast<const float4*>(entry);
     const float decay = entry[entry_size(call_) - 2], strength = entry[entry_size(call_) - 1];
-    const float change = (entry[call_.key_size + column_] - recall(key) * decay) * strength;
+    const float value = entry[call_.key_size + column_];
+    const float change = (kScans ? value : value - recall(key) * decay) * strength;
     each_quad([&](float4& own, int quad) {
       const float4 k = key[quad];
       own = {fmaf(own.x, decay, k.x * change), fmaf(own.y, decay, k.y * change),
@@ -156,8 +172,9 @@ class DeltaState {
   float4 quads_[kLaneQuads];
 };
 
+template <bool kScans>
 __global__ void __launch_bounds__(kWarp) advance_states(DeltaRule call, Buffers buffers) {
-  DeltaState state(call, buffers);
+  DeltaState<kScans> state(call, buffers);
   take_turn();
   run_updates(call.recurrence, state);
 }
@@ -180,6 +197,39 @@ __global__ void __launch_bounds__(kThreads) normalise_recalled(DeltaRule call, B
   }
 }
 
+struct NormMemory {
+  float squares[kWarps];
+};
+
+// A block takes one row's heads that share a key. A padding row gets zeros.
+template <class Half>
+__global__ void __launch_bounds__(kThreads) normalise_scanned(DeltaRule call, Buffers buffers) {
+  auto& warp_squares = shared_memory<NormMemory>().squares;
+  const int width = call.value_heads * call.value_size, size = width / call.key_heads;
+  const int first = blockIdx.y * size + threadIdx.x, end = (blockIdx.y + 1) * size;
+  const bool live = static_cast<int>(blockIdx.x) < live_rows(call.recurrence);
+  const size_t start = static_cast<size_t>(blockIdx.x) * width;
+  const uint16_t* values = qkv_of(call, blockIdx.x) + 2 * call.key_heads * call.key_size;
+  take_turn();
+  auto gated = [&](int i) {
+    if (!live) return 0.f;
+    const float skip = Half::widen(call.skip[i / call.value_size]);
+    const float sum = fmaf(Half::widen(values[i]), skip, buffers.recalled[start + i]);
+    return sum * Half::widen(call.output_gate[start + i]);
+  };
+  float squares = 0;
+  for (int i = first; i < end; i += kThreads) squares = fmaf(gated(i), gated(i), squares);
+  squares = reduce_lanes<kWarp>(squares, Sum{});
+  if (lane_index() == 0) warp_squares[warp_index()] = squares;
+  __syncthreads();
+  squares = 0;
+  for (float own : warp_squares) squares += own;
+  const float scale = rsqrtf(__fdividef(squares, size) + call.epsilon);
+  for (int i = first; i < end; i += kThreads) {
+    call.output[start + i] = narrow<Half>(gated(i) * scale * Half::widen(call.gain[i]));
+  }
+}
+
 }  // namespace
 
 size_t workspace_bytes(const DeltaRule& call) { return buffers_of(call).bytes; }
@@ -191,11 +241,15 @@ const char* launch(const DeltaRule& call, void* stream) {
   const dim3 columns(call.value_heads * call.value_size / kWarpColumns, recurrence.sequences);
   const Launch prepare{dim3(recurrence.update_count, head_blocks), kThreads, 0, stream, true};
   const Launch advance{columns, kWarp, sizeof(PathMemory), stream, true};
-  const Launch normalise{dim3(recurrence.rows, head_blocks), kThreads, 0, stream, true};
+  const dim3 norms(recurrence.rows, call.skip ? call.key_heads : head_blocks);
+  const Launch normalise{norms, kThreads, call.skip ? sizeof(NormMemory) : 0, stream, true};
   return with_half(call.type, [&](auto half) {
-    const char* error = prepare(prepare_updates<decltype(half)>, call, buffers);
-    if (!error) error = advance(advance_states, call, buffers);
-    return error ? error : normalise(normalise_recalled<decltype(half)>, call, buffers);
+    using Half = decltype(half);
+    const auto advancing = call.skip ? advance_states<true> : advance_states<false>;
+    const auto normalising = call.skip ? normalise_scanned<Half> : normalise_recalled<Half>;
+    const char* error = prepare(prepare_updates<Half>, call, buffers);
+    if (!error) error = advance(advancing, call, buffers);
+    return error ? error : normalise(normalising, call, buffers);
   });
 }
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from specc.models.layer_specs import AttentionSpec
 from specc.models.operators import Experts, HeadNorms, Normed, Operators, Rows
 from specc.models.quantised import QuantisedMatrix
-from specc.models.recurrent import CausalConv, DeltaRule
+from specc.models.recurrent import CausalConv, DeltaRule, SelectiveScan
 from specc.runtime.bundle.contract import ATTENTION_INDICES, KV_PAGES
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.cuda.kernels import ACTIVATIONS
@@ -97,10 +97,15 @@ class CudaOperators(Operators):
     def delta_rule(self, qkv: Tensor, gates: Tensor, rule: DeltaRule) -> Tensor:
         spec, states = rule.spec, rule.state_names
         inputs = [qkv, gates, *self._recurrence(states), rule.log_rate, rule.time_bias, rule.gain]
-        sizes = _fields(spec, "key_heads", "value_heads", "key_size", "value_size")
-        return self._apply(
-            "DeltaRule", inputs, spec.width, states, epsilon=float(spec.epsilon), **sizes
-        )
+        return self._apply("DeltaRule", inputs, spec.width, states, **spec.attributes)
+
+    def selective_scan(
+        self, qkv: Tensor, times: Tensor, gate: Tensor, scan: SelectiveScan
+    ) -> Tensor:
+        spec, states = scan.spec, scan.state_names
+        weights = scan.log_rate, scan.time_bias, scan.gain, scan.skip
+        inputs = [qkv, times, gate, *self._recurrence(states), *weights]
+        return self._apply("SelectiveScan", inputs, spec.width, states, **spec.attributes)
 
     def _recurrence(self, states: Sequence[str]) -> list[Tensor]:
         return [self.tensors[name] for name in ("updates", "row_starts", *states)]

@@ -86,7 +86,9 @@ def alone(path, prompt, max_tokens):
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
-@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "lfm2", "gemma4_text"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", "qwen3_5_moe_text", "lfm2", "granitemoehybrid mamba", "gemma4_text"]
+)
 def test_trees_shared_prefixes_and_preemption_give_their_logits(family_bundles, family, backend):
     path, model = family_bundles(family, backend), tiny.family_model(family)
     scheduler = open_scheduler(path, tokens=200, tree_nodes=32)

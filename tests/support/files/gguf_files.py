@@ -35,6 +35,15 @@ MODELS = {
         {"attention.head_count_kv": [2, 0], "feed_forward_length": 64, "shortconv.l_cache": 3}
         | {"rope.freq_base": 1e6},
     ),
+    "granitemoehybrid mamba": (
+        "granitehybrid",
+        {},
+        {"embedding_length": 96, "attention.head_count_kv": [0, 2], "rope.scaling.finetuned": False}
+        | {"ssm.conv_kernel": 4, "ssm.state_size": 16, "ssm.group_count": 2, "ssm.inner_size": 192}
+        | {"ssm.time_step_rank": 6, "expert_count": 0, "expert_used_count": 0}
+        | {"expert_shared_feed_forward_length": 40, "attention.scale": 0.3, "logit_scale": 1.5}
+        | {"embedding_scale": 3.0, "residual_scale": 0.6},
+    ),
     "gemma4_text": (
         "gemma4",
         {},
@@ -107,13 +116,15 @@ def convert(name, path, fused):
     (architecture,) = (key for key, known in gguf.MODEL_ARCH_NAMES.items() if known == kind)
     names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
     tensors = {key: torch.tensor(values) for key, values in _OWN_TENSORS.get(kind, {}).items()}
-    for key, tensor in model.state_dict().items():
+    for key, tensor in _unfused(model.state_dict()):
         if key == "lm_head.weight" and model.config.tie_word_embeddings:
             continue
         for old, new in _RENAMED.items():
             key = key.removesuffix(old) + new if key.endswith(old) else key
         key = names.get_name(key, (".weight", ".bias", ".scale"))
-        tensors[key] = _converted(kind, key, tensor.squeeze(1) if "conv" in key else tensor)
+        tensors[key] = _converted(
+            kind, key, tensor.squeeze(1) if tensor.ndim == 3 and "conv" in key else tensor
+        )
     for layer in range(model.config.num_hidden_layers) if fused else ():
         for whole, parts in _FUSED.items():
             keys = [f"blk.{layer}.{part}.weight" for part in parts]
@@ -130,11 +141,24 @@ def _model(name):
     return tiny.family_model(name, **MODELS[name][1])
 
 
+def _unfused(tensors):
+    for key, tensor in tensors.items():
+        if ".shared_mlp." not in key:
+            yield key, tensor
+            continue
+        parts = ["gate", "up"] if "input_linear" in key else ["down"]
+        for part, own in zip(parts, tensor.chunk(len(parts)), strict=True):
+            yield f"{key.partition('shared_mlp')[0]}mlp.{part}_proj.weight", own
+
+
 def _converted(kind, key, tensor):
     module = key.split(".")[2 if key.startswith("blk.") else 0]
-    if kind == "mistral3" and module in ("attn_q", "attn_k"):
+    if kind in ("mistral3", "granitehybrid") and module in ("attn_q", "attn_k"):
         order = [half + pair for pair in range(8) for half in (0, 8)]
         return tensor.unflatten(0, (-1, 16))[:, order].flatten(0, 1)
+    if kind == "granitehybrid" and module in ("ssm_a", "ssm_d", "ssm_norm"):
+        values = -tensor.exp() if module == "ssm_a" else tensor
+        return values.view(2 if module == "ssm_norm" else 6, -1)
     if not kind.startswith("qwen35"):
         return tensor
 

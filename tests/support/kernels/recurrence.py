@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from specc.models.architecture import Architecture
-from specc.models.layer_specs import AttentionSpec, DeltaSpec, MlpSpec
-from specc.models.recurrent import CausalConv, DeltaRule
+from specc.models.layer_specs import AttentionSpec, DeltaSpec, MlpSpec, ScanSpec
+from specc.models.recurrent import CausalConv, DeltaRule, SelectiveScan
 from specc.runtime.bundle.contract import decoder_contract, state_sizes
 from specc.runtime.execution.sequence import KvSequence
 from support.bundles import path_to, random_tree
@@ -19,7 +19,7 @@ ARCHITECTURE = Architecture.uniform(
     **{"family": "", "vocab_size": VOCAB_SIZE, "context_length": 99, "hidden_size": 16},
     **{"norm_epsilon": 0.01, "tied_embeddings": False, "recurrent": True},
 ).with_each("mixer", [SPEC])
-SPECS = {CausalConv: SPEC.conv, DeltaRule: SPEC}
+SPECS = {CausalConv: SPEC.conv, DeltaRule: SPEC, SelectiveScan: ScanSpec(**vars(SPEC))}
 CHANNELS = SPEC.conv.channels  # a task and a half
 
 
@@ -32,6 +32,11 @@ def normal(seed, *shape):
 ROWS = {
     CausalConv: {"input": normal(0, VOCAB_SIZE, CHANNELS)},
     DeltaRule: {"qkv": normal(1, VOCAB_SIZE, CHANNELS), "gates": 4 * normal(2, VOCAB_SIZE, 12)},
+    SelectiveScan: {
+        "qkv": normal(1, VOCAB_SIZE, CHANNELS),
+        "times": 4 * normal(2, VOCAB_SIZE, 6),
+        "output_gate": normal(8, VOCAB_SIZE, SPEC.width),
+    },
 }
 WEIGHTS = {
     CausalConv: {"weight": normal(3, 4, CHANNELS), "bias": normal(4, CHANNELS)},
@@ -41,9 +46,14 @@ WEIGHTS = {
         "gain": normal(7, 48),
     },
 }
-ATTRIBUTES = {CausalConv: {"activation": "silu"}, DeltaRule: DELTA | {"epsilon": 0.01}}
-REFERENCES = {CausalConv: reference.causal_conv, DeltaRule: reference.delta_rule}
-each_operator = pytest.mark.parametrize("operator", [CausalConv, DeltaRule])
+WEIGHTS[SelectiveScan] = WEIGHTS[DeltaRule] | {"gain": normal(7, SPEC.width), "skip": normal(9, 6)}
+ATTRIBUTES = dict.fromkeys(SPECS, DELTA | {"epsilon": 0.01}) | {CausalConv: {"activation": "silu"}}
+REFERENCES = {
+    CausalConv: reference.causal_conv,
+    DeltaRule: reference.delta_rule,
+    SelectiveScan: reference.selective_scan,
+}
+each_operator = pytest.mark.parametrize("operator", SPECS)
 
 
 def recurrence(operator, tokens):

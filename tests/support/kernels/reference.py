@@ -80,6 +80,23 @@ def delta_rule(
     return np.reshape(outputs, (len(qkv), -1))
 
 
+def selective_scan(
+    qkv, times, output_gate, log_rate, time_bias, gain, skip, key_heads, key_size, epsilon, **sizes
+):
+    """In Mamba-2's dual form, which has no state: it weighs earlier tokens as attention does."""
+    count, heads = times.shape
+    pair, values = np.split(np.float64(qkv), [2 * key_heads * key_size], axis=1)
+    pair = pair.reshape(count, 2, key_heads, key_size).repeat(heads // key_heads, axis=2)
+    values = values.reshape(count, heads, -1)
+    steps = np.logaddexp(0, np.float64(times) + time_bias)
+    elapsed = np.cumsum(steps * np.exp(np.float64(log_rate)), axis=0)
+    decays = np.exp(np.minimum(elapsed - elapsed[:, None], 0)) * np.tri(count)[..., None]
+    weights = np.einsum("thk,shk->tsh", pair[:, 0], pair[:, 1]) * decays * steps
+    outputs = np.einsum("tsh,shv->thv", weights, values) + values * skip[:, None]
+    groups = (outputs.reshape(count, -1) * output_gate).reshape(count, key_heads, -1)
+    return rms_norm(groups, gain.reshape(key_heads, -1), epsilon).reshape(count, -1)
+
+
 def unpack_integers(tag, values, scales):
     """A CPU layout's integers [outputs, inputs] and their scales, by docs/bundle.md."""
     sizes = {word[0]: int(word[1:]) for word in tag.split("-")[1:]}
