@@ -1,5 +1,6 @@
 """Time passes of the checkpoint in FOLDER. If there is none, write one with random weights."""
 
+import json
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -80,6 +81,9 @@ def write_random_model(folder: Path, tokenizer: str, family: str, sizes: Mapping
         model.config.mtp_num_hidden_layers, model.mtp = 1, mtp_head_like(model.model)
     with staged(folder) as output:
         model.save_pretrained(output)
+        if kinds := sizes.get("layer_types"):  # The converter knows only the published names.
+            path = output / "config.json"
+            path.write_text(json.dumps(json.loads(path.read_text()) | {"layer_types": kinds}))
         AutoTokenizer.from_pretrained(tokenizer).save_pretrained(output)
 
 
