@@ -151,6 +151,8 @@ def _check(part: Any) -> None:
             raise UnsupportedModelError(
                 f"{heads} attention heads cannot share {kv_heads} key-value heads evenly"
             )
+        case MlpSpec(activation="relu2", gated=True):
+            raise UnsupportedModelError("relu2 is not implemented in a gated MLP")
         case DeltaSpec(key_heads, value_heads) if value_heads % key_heads:
             raise UnsupportedModelError(f"{value_heads} value heads cannot share {key_heads} keys")
         case ExpertsSpec(count, chosen) if chosen > count:

@@ -43,7 +43,7 @@ class GatedDeltaNet(nn.Module):
 
 
 class Mamba2(nn.Module):
-    """The recurrent mixer of Granite 4's hybrids."""
+    """The recurrent mixer of Granite 4's hybrids and of Nemotron-H."""
 
     def __init__(self, spec: ScanSpec, hidden_size: int, layer: int) -> None:
         super().__init__()
@@ -119,7 +119,8 @@ class Layer(nn.Module):
 
     def _add_mlp(self) -> None:
         model, hidden = self.architecture, self.architecture.hidden_size
-        self.mlp_norm = _norm(model) if model.pre_norms else None
+        has_mlp = self.spec.mlp or self.spec.experts
+        self.mlp_norm = _norm(model) if model.pre_norms and has_mlp else None
         if mlp := self.spec.mlp:
             self.gate = nn.Linear(hidden, mlp.size, mlp.bias) if mlp.gated else None
             self.up = nn.Linear(hidden, mlp.size, mlp.bias)

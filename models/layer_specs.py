@@ -118,7 +118,7 @@ Mixer = AttentionSpec | ConvSpec | DeltaSpec
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """A layer has a dense MLP, experts, or both. Beside experts, the MLP is a shared expert."""
+    """A layer may have a dense MLP and experts. Beside experts, the MLP is a shared expert."""
 
     mixer: Mixer
     mlp: MlpSpec | None

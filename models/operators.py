@@ -20,6 +20,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "relu2": lambda rows: (positive := functional.relu(rows)) * positive,
 }
 _LINEAR_ACTIVATIONS = ACTIVATIONS | {"none": lambda rows: rows, "sigmoid": torch.sigmoid}
 

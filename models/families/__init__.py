@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specc.models.architecture import Architecture, UnsupportedModelError
-from specc.models.families import gemma, gemma4, gpt2, granite, hybrids, llama, mixtures
+from specc.models.families import gemma, gemma4, gpt2, granite, hybrids, llama, mixtures, nemotron
 from specc.models.rope import Config, unrotated_table
 
 FAMILIES = {
@@ -32,6 +32,7 @@ FAMILIES = {
     "qwen3_5_text": hybrids.QWEN3_5,
     "qwen3_5_moe_text": hybrids.QWEN3_5_MOE,
     "lfm2": hybrids.LFM2,
+    "nemotron_h": nemotron.NEMOTRON_H,
     "gpt2": gpt2.GPT2,
     "opt": gpt2.OPT,
 }

@@ -12,7 +12,7 @@ from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.rope import Config, Rope, read_rope
 
 _ACTIVATIONS = {
-    **{name: name for name in ("silu", "gelu", "relu")},
+    **{name: name for name in ("silu", "gelu", "relu", "relu2")},
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
     "swish": "silu",
 }

@@ -1,14 +1,11 @@
 """Granite: Llama with four multipliers. It may have experts, and Mamba-2 layers."""
 
-import math
 from dataclasses import replace
 from functools import partial
 
-import torch
-from torch import Tensor
-
 from specc.models.architecture import Architecture, UnsupportedModelError
-from specc.models.families.family import by_layer_type, in_layer, layer_of
+from specc.models.families import mamba
+from specc.models.families.family import by_layer_type, in_layer
 from specc.models.families.hybrids import output_of
 from specc.models.families.llama import LLAMA, read_llama
 from specc.models.families.mixtures import with_experts
@@ -17,9 +14,6 @@ from specc.models.rope import Config, Rope, no_rope, read_rope
 
 _MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier")
 _MOE = "layers.{}.block_sparse_moe"
-_MAMBA = ("mamba", "linear_attention")
-_IN_PROJECTION = ("output_gate", "qkv", "gates")
-_UNLIMITED = [0, math.inf], [0, {"__float__": "Infinity"}]  # transformers has written both.
 
 
 def _read_granite(config: Config) -> Architecture:
@@ -39,8 +33,8 @@ def _read_hybrid(config: Config) -> Architecture:
     model = _read_granite(config).with_mlp(size=config["shared_intermediate_size"])
     kinds = config.get("layer_types") or ["mamba"] * len(model.layers)
     mixers: dict[str, Mixer] = dict.fromkeys(("attention", "full_attention"), model.attention)
-    if is_recurrent := any(kind in _MAMBA for kind in kinds):
-        mixers |= dict.fromkeys(_MAMBA, _read_mamba(config))
+    if is_recurrent := any(kind in mamba.LAYER_TYPES for kind in kinds):
+        mixers |= dict.fromkeys(mamba.LAYER_TYPES, _read_mamba(config))
     model = replace(model.with_each("mixer", by_layer_type(kinds, mixers)), recurrent=is_recurrent)
     return with_experts(model, config, config["intermediate_size"], shared=True)
 
@@ -49,9 +43,7 @@ def _read_mamba(config: Config) -> ScanSpec:
     for field, implemented in ("hidden_act", "silu"), ("mamba_proj_bias", False):
         if config.get(field) not in (None, implemented):
             raise UnsupportedModelError(f"{field}={config[field]!r} is not implemented for Mamba")
-    # transformers applies a limit to a prompt but not to an answer, so it has no one meaning.
-    if (limit := config.get("time_step_limit")) and [*limit] not in _UNLIMITED:
-        raise UnsupportedModelError(f"time_step_limit={limit!r} is not implemented")
+    mamba.require_unlimited_steps(config)
     heads, width = config["mamba_n_heads"], int(config["mamba_expand"] * config["hidden_size"])
     if width % heads or config["mamba_d_head"] not in ("auto", width // heads):
         raise UnsupportedModelError(f"mamba_n_heads heads of mamba_d_head must add up to {width}")
@@ -64,21 +56,6 @@ def _read_mamba(config: Config) -> ScanSpec:
         taps=config["mamba_d_conv"],
         bias=bool(config["mamba_conv_bias"]),
     )
-
-
-def _adapt_mamba(name: str, tensor: Tensor, architecture: Architecture) -> Tensor:
-    """One matrix gives the gate, x, B, C and the time steps. Our operators take C, B and x."""
-    if ".recurrent." not in name or ".scan." in name:
-        return tensor
-    spec = architecture.layers[layer_of(name)].mixer
-    assert isinstance(spec, ScanSpec)
-    if (module := name.split(".")[-2]) != "conv":
-        parts = tensor.tensor_split([spec.width, spec.width + spec.conv.channels])
-        tensor = parts[_IN_PROJECTION.index(module)]
-    if module in ("qkv", "conv"):
-        ends = [spec.width, spec.width + spec.key_heads * spec.key_size]
-        tensor = torch.cat(tensor.tensor_split(ends)[::-1])
-    return tensor.squeeze(1).T if name.endswith(".conv.weight") else tensor
 
 
 def _hybrid_ropes(config: Config, head_size: int) -> list[Rope]:
@@ -126,17 +103,8 @@ GRANITE_HYBRID = replace(
         "layers.{}.gate": ("layers.{}.shared_mlp.input_linear",),
         "layers.{}.up": ("layers.{}.shared_mlp.input_linear",),
         "layers.{}.down": ("layers.{}.shared_mlp.output_linear",),
-        **in_layer(
-            {
-                **{f"recurrent.{part}": "mamba.in_proj" for part in _IN_PROJECTION},
-                "recurrent.conv": "mamba.conv1d",
-                "recurrent.scan.log_rate": "mamba.A_log",
-                "recurrent.scan.time_bias": "mamba.dt_bias",
-                "recurrent.scan.gain": "mamba.norm.weight",
-                "recurrent.scan.skip": "mamba.D",
-            }
-        ),
+        **in_layer(mamba.mixer_modules("mamba")),
     },
     layer_modules=partial(output_of, "mamba"),
-    adapt=_adapt_mamba,
+    adapt=mamba.adapt,
 )

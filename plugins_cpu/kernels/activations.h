@@ -56,6 +56,8 @@ SPECC_INLINE L activate(Activation activation, const L& x) {
       return gated_by(x, x * fma(x * x, L::all(0.044715f), L::all(1)) * L::all(2 * 0.79788456f));
     case Activation::kRelu:
       return max(L::all(0), x);
+    case Activation::kRelu2:
+      return max(L::all(0), x) * max(L::all(0), x);
     case Activation::kSigmoid:
       return gated_by(L::all(1), x);
     default:

@@ -34,7 +34,7 @@ struct PackedMatrix {
   bool bypasses_cache = false;  // Whether it is read with non-temporal prefetches.
 };
 
-enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid };
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kRelu2 };
 
 // output = activation((norm(input) * input_scales) @ weights^T + bias) + residual.
 // Only the matmul is required.

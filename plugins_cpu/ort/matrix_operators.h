@@ -63,11 +63,12 @@ struct NamedActivation {
 };
 
 constexpr NamedActivation kActivations[] = {
-    {"none", Activation::kNone, false}, {"silu", Activation::kSilu, false},
-    {"gelu", Activation::kGelu, false}, {"gelu_tanh", Activation::kGeluTanh, false},
-    {"relu", Activation::kRelu, false}, {"swiglu", Activation::kSilu, true},
-    {"geglu", Activation::kGelu, true}, {"geglu_tanh", Activation::kGeluTanh, true},
-    {"reglu", Activation::kRelu, true}, {"sigmoid", Activation::kSigmoid, false},
+    {"none", Activation::kNone, false},   {"silu", Activation::kSilu, false},
+    {"gelu", Activation::kGelu, false},   {"gelu_tanh", Activation::kGeluTanh, false},
+    {"relu", Activation::kRelu, false},   {"swiglu", Activation::kSilu, true},
+    {"geglu", Activation::kGelu, true},   {"geglu_tanh", Activation::kGeluTanh, true},
+    {"reglu", Activation::kRelu, true},   {"sigmoid", Activation::kSigmoid, false},
+    {"relu2", Activation::kRelu2, false},
 };
 
 inline NamedActivation activation_of(const Attributes& attributes) {

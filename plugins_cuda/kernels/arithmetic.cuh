@@ -13,6 +13,7 @@ __device__ inline float softcap(float x, float cap) { return cap * tanhf(__fdivi
 __device__ inline float activate(Activation activation, float x) {
   if (activation == Activation::kNone) return x;
   if (activation == Activation::kRelu) return x < 0 ? 0 : x;
+  if (activation == Activation::kRelu2) return x < 0 ? 0 : x * x;
   if (activation == Activation::kGelu) return x * (1 + erff(x * 0.70710678f)) * 0.5f;
   // Since 1 + tanh(y) is 2 sigmoid(2 y), the other three share one sigmoid.
   const bool is_gelu = activation == Activation::kGeluTanh;

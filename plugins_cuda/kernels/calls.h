@@ -11,7 +11,7 @@ constexpr int kChunk = 8;   // A uint4, the unit of every copy, holds this many 
 constexpr int kBlock = 32;  // This many quantised weights share a scale.
 constexpr int kMaxHeadSize = 512, kMaxExperts = 1024, kMaxTaps = 8, kMaxKeySize = 256;
 
-enum class Activation : int32_t { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kCount };
+enum class Activation : int32_t { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kRelu2, kCount };
 
 // With a bias it is a layer norm, and otherwise an RMS norm. With no weight there is no norm.
 struct Norm {

@@ -58,9 +58,10 @@ def flatten(model: Architecture) -> dict[str, Any]:
         values = [getattr(attention, field) for attention in model.attentions]
         flat[name] = listed(values, getattr(model.attention, field))
     flat["mixers"] = [_MIXERS[type(own.mixer)] for own in layers] if flat.pop("recurrent") else []
+    sizes = [(own.mlp or model.mlp).size if own.mlp or own.experts else 0 for own in layers]
     return flat | {
         "layers": len(layers),
-        "mlp_sizes": listed([(layer.mlp or model.mlp).size for layer in layers], model.mlp.size),
+        "mlp_sizes": listed(sizes, model.mlp.size),
         "sparse": listed([bool(layer.experts) for layer in layers], False),
         "shared_expert": any(layer.mlp and layer.experts for layer in layers),
     }
@@ -88,7 +89,9 @@ def unflatten(flat: Mapping[str, Any]) -> Architecture:
     for field in filter(by_layer.get, by_layer):
         model = model.with_each_attention(field, by_layer[field])
     if mlp_sizes:
-        model = model.with_each("mlp", [replace(mlp, size=size) for size in mlp_sizes])
+        model = model.with_each(
+            "mlp", [replace(mlp, size=size) if size else None for size in mlp_sizes]
+        )
     if any(sparse):
         spec = ExpertsSpec(**experts, activation=mlp.activation)
         model = model.with_experts(spec, sparse, has_shared_expert)

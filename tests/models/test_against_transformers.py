@@ -83,7 +83,7 @@ def test_int8_output_does_not_depend_on_the_tree_or_the_threads(family_bundles, 
         "gemma3_text",
         "qwen3_moe",
         "granitemoehybrid",
-        "granitemoehybrid mamba",
+        "nemotron_h",
         "qwen3_5_moe_text",
         "gemma4_text moe",
     ],
@@ -133,7 +133,7 @@ def test_plain_torch_runs_half_precision_on_the_cpu(family_bundles, family):
     assert_nodes_match(runner, tiny.family_model(family), 0.03)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "granitemoehybrid mamba"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "nemotron_h"])
 def test_an_export_in_int8_stays_near_with_its_layers_streamed(tmp_path, family):
     model = tiny.family_model(family)
     export(tiny.save(model, tmp_path / "source"), tmp_path / "model.onnx")

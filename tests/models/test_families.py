@@ -24,6 +24,8 @@ def test_absent_fields_take_the_defaults_of_transformers(family):
     config = CONFIG | sizes | {"model_type": family, "hidden_size": 512}
     if family == "granitemoehybrid":
         config["layer_types"] = ["mamba", "attention"]
+    if family == "nemotron_h":
+        config["hybrid_override_pattern"] = "M-"
     if family == "gpt2":
         config = {
             key: config[key] for key in ("model_type", "vocab_size", "n_embd", "n_layer", "n_head")
@@ -59,6 +61,9 @@ def test_both_spellings_of_rope_theta_are_read(rope):
         ({"model_type": "bert"}, "unknown architecture bert"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"model_type": "granitemoehybrid", "layer_types": ["conv"] * 2}, "holds 'conv'"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "ME"}, "layers of experts"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M--"}, "must follow a mixer"),
+        ({"hidden_act": "relu2"}, "relu2 is not implemented in a gated MLP"),
         ({"model_type": "granitemoehybrid", "mamba_proj_bias": True}, "mamba_proj_bias=True"),
         ({"model_type": "granitemoehybrid", "time_step_limit": [0, 0.1]}, "time_step_limit="),
         ({"model_type": "granitemoehybrid", "mamba_n_heads": 3}, "must add up to 128"),

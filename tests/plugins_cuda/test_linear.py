@@ -92,7 +92,7 @@ def test_matches_the_reference(machine, dtype, bits, activation, parts):
     assert_near(matmul.run(machine, slice(11)), matmul.expected(slice(11)))
 
 
-@pytest.mark.parametrize("activation", ["silu", "relu", "sigmoid"])
+@pytest.mark.parametrize("activation", ["silu", "relu", "relu2", "sigmoid"])
 def test_the_other_activations_and_the_least_sizes(machine, activation):
     matmul = Matmul(np.float16, 16, 1, 8, activation, "r")
     assert_near(matmul.run(machine, slice(9)), matmul.expected(slice(9)))

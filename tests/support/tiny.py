@@ -115,6 +115,11 @@ FAMILIES = {
         **{"mamba_n_heads": 6, "mamba_n_groups": 2, "mamba_d_state": 16, "mamba_chunk_size": 16},
         "initializer_range": 0.1,  # Its products of four inputs magnify rounding.
     },
+    "nemotron_h": {
+        **{"hybrid_override_pattern": "M-M*-", "num_hidden_layers": 5, "mlp_bias": True},
+        **{"mamba_num_heads": 6, "mamba_head_dim": 16, "n_groups": 3, "ssm_state_size": 32},
+        **{"chunk_size": 16, "initializer_range": 0.1},
+    },
 }
 
 

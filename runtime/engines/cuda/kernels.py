@@ -23,7 +23,7 @@ from specc.runtime.errors import SpeccError
 
 HALF_TYPES = {"fp16": 0, "bf16": 1}
 TYPES = ("float16", "bfloat16", "float32", "int32", "int8")
-ACTIVATIONS = ("none", "silu", "gelu", "gelu_tanh", "relu", "sigmoid")
+ACTIVATIONS = ("none", "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "relu2")
 TILE_CHOICES = 5
 CANDIDATE = np.dtype([("token", np.int32), ("logit", np.float32), ("probability", np.float32)])
 DRAW = np.dtype([("generator", "V32"), ("sharpness", np.float32), ("truncation", "V12")])

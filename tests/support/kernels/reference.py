@@ -10,6 +10,7 @@ ACTIVATIONS = {
     "gelu": lambda y: y * (1 + np.vectorize(math.erf)(y / 2**0.5)) / 2,
     "gelu_tanh": lambda y: y * (1 + np.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y**3))) / 2,
     "relu": lambda y: np.maximum(y, 0),
+    "relu2": lambda y: np.maximum(y, 0) ** 2,
     "sigmoid": lambda y: 1 / (1 + np.exp(-y)),
 }
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu"}

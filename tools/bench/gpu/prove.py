@@ -59,7 +59,7 @@ def _timing(backend: str) -> list[str]:
 
 
 _BENCH_KERNELS = ("-m", "specc.tools.gpu.bench", "--kernel-only")
-_EVERY_PLUGIN = "tensorrt and (gemma4 or qwen3_5_moe)"  # These have every operator between them.
+_EVERY_PLUGIN = "tensorrt and (gemma4 or qwen3_5_moe or nemotron)"  # These have every operator.
 _TORCH = ("nvcc", "a GPU")
 _TENSORRT = (*_TORCH, "TensorRT's headers", "tensorrt", "pycuda")
 _ENGINES, _LOAD = "runtime/engines/test_backends", "runtime/engines/test_under_load"
