@@ -92,7 +92,12 @@ def train(
 
 
 def _with_adapters(student: Student) -> peft.LoraModel:
-    config = peft.LoraConfig(r=ADAPTER_RANK, lora_alpha=ADAPTER_RANK, target_modules="all-linear")
+    config = peft.LoraConfig(
+        r=ADAPTER_RANK,
+        lora_alpha=ADAPTER_RANK,
+        target_modules="all-linear",
+        exclude_modules=r".*\.(mamba|mixer)\.out_proj",  # Mamba's fused kernel would skip it.
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PEFT warns that it transposes GPT-2's matrices.
         return peft.LoraModel(student.model, config, "default")

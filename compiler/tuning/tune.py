@@ -120,6 +120,8 @@ def _uses_adapters(drafter: Architecture, longest_text: int, keep_layers: int | 
             raise SpeccError(
                 "--keep-layers cannot prune Gemma 4, whose layers depend on each other"
             )
+        if drafter.family == "nemotron_h":
+            raise SpeccError("--keep-layers cannot prune Nemotron-H, whose blocks come in pairs")
         if not 1 <= keep_layers < len(drafter.layers):
             raise SpeccError(
                 f"the drafter has {len(drafter.layers)} layers; --keep-layers must be fewer"

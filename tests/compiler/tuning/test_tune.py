@@ -186,6 +186,18 @@ def test_other_families_are_tuned_and_pruned(target, tmp_path, family, keep_laye
     assert 0 < (new - old).abs().max() < 0.05
 
 
+def test_nemotron_is_tuned_but_not_pruned(target, tmp_path):
+    source = tiny.save(tiny.family_model("nemotron_h"), tmp_path / "stock")
+    with pytest.raises(SpeccError, match="cannot prune Nemotron-H"):
+        run(target, source, tmp_path / "out", keep_layers=2)
+    run(target, source, tmp_path / "out")
+    before, after = (
+        tune.CheckpointSource(str(path)).open_weights()("layers.0.recurrent.qkv.weight")
+        for path in (source, tmp_path / "out/draft-0")
+    )
+    assert 0 < (after - before).abs().max() < 0.05
+
+
 def test_bad_input_is_refused_before_anything_is_written(target, stock, tmp_path, monkeypatch):
     foreign = tiny.save(tiny.tiny_model(), tmp_path / "foreign", tiny.byte_tokenizer(reverse=True))
     out = tmp_path / "out"
