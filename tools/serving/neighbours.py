@@ -1,6 +1,7 @@
 """Measures what a client that asks for too much costs the others."""
 
 import json
+import select
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from specc.tools.bench.timing import seconds_of
 _ROUNDS = 3
 _PATIENCE = 60  # It is in seconds.
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_RUNNING = "specc_requests_running"
 _NEIGHBOUR = {"prompt": "The history of Rome begins", "max_tokens": 32, "temperature": 0}
 _REFUSED: dict[str, list[tuple[str, Any]]] = {
     "six prompts of 1 MB": [(_COMPLETIONS, {"prompt": "a1 ." * 250_000})] * 6,
@@ -80,7 +82,7 @@ def grammars_table(server: Server) -> str:
                 time.sleep(0.5)  # By then they are being compiled.
                 connections.close()
             seconds = _neighbour_seconds(server, **own)
-        _wait_for(server, "specc_queue_length", "specc_requests_running", are_zero=True)
+        _wait_until(lambda: _are_zero(server, "specc_queue_length", _RUNNING), "become idle")
         return seconds - alone
 
     rows = [["beside", "a known schema's delay", "that of one with no key"]]
@@ -112,17 +114,24 @@ def _refusal_seconds(server: Server, route: str, content: bytes) -> float:
 @contextmanager
 def _running(server: Server, body: dict[str, Any]) -> Iterator[None]:
     connection = server.send(_COMPLETIONS, json.dumps(body | {"max_tokens": 9999}).encode())
-    _wait_for(server, "specc_requests_running", are_zero=False)
+
+    def has_started() -> bool:  # A small model may write its whole answer between two readings.
+        return not _are_zero(server, _RUNNING) or any(select.select([connection.sock], [], [], 0))
+
+    _wait_until(has_started, "start a request")
     yield
     connection.close()
-    _wait_for(server, "specc_requests_running", are_zero=True)
+    _wait_until(lambda: _are_zero(server, _RUNNING), "end an abandoned request")
 
 
-def _wait_for(server: Server, *gauges: str, are_zero: bool) -> None:
+def _are_zero(server: Server, *gauges: str) -> bool:
+    readings = fetch(f"{server.url}/metrics").read().decode()
+    return all(f"\n{gauge} 0" in readings for gauge in gauges)
+
+
+def _wait_until(condition: Callable[[], bool], action: str) -> None:
     deadline = time.monotonic() + _PATIENCE
-    while time.monotonic() < deadline:
-        readings = fetch(f"{server.url}/metrics").read().decode()
-        if all(f"\n{gauge} 0" in readings for gauge in gauges) == are_zero:
-            return
+    while not condition():
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"the server did not {action} within {_PATIENCE} s")
         time.sleep(0.05)
-    raise RuntimeError(f"the server's {gauges[0]} did not change")
