@@ -116,7 +116,11 @@ def _running(server: Server, body: dict[str, Any]) -> Iterator[None]:
     connection = server.send(_COMPLETIONS, json.dumps(body | {"max_tokens": 9999}).encode())
 
     def has_started() -> bool:  # A small model may write its whole answer between two readings.
-        return not _are_zero(server, _RUNNING) or any(select.select([connection.sock], [], [], 0))
+        if not any(select.select([connection.sock], [], [], 0)):
+            return not _are_zero(server, _RUNNING)
+        if (status := connection.getresponse().status) != 200:
+            raise RuntimeError(f"the server answered {status}")
+        return True
 
     _wait_until(has_started, "start a request")
     yield
