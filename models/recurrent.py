@@ -56,69 +56,75 @@ class CausalConv(Recurrence):
         return torch.cat([state[len(given) :], given])
 
 
-class DeltaRule(Recurrence):
-    """The gated delta rule. Each head's state is a matrix that maps a key to a value."""
+class _DecayingHeads(Recurrence):
+    """Each head's state is a matrix that maps a key to a value, and decays with each token."""
 
-    def __init__(self, spec: DeltaSpec, layer: int) -> None:
+    def __init__(self, spec: DeltaSpec, layer: int, gain_size: int) -> None:
         super().__init__("delta", layer)
         self.spec = spec
         self.log_rate = nn.Parameter(torch.empty(spec.value_heads))
         self.time_bias = nn.Parameter(torch.empty(spec.value_heads))
-        self.gain = nn.Parameter(torch.empty(spec.value_size))
+        self.gain = nn.Parameter(torch.empty(gain_size))
+
+    def advance(self, state: Tensor, given: Tensor) -> Tensor:
+        heads, size = self.spec.value_heads, self.spec.key_size
+        key, value, decay, strength = given.view(heads, 1, -1).tensor_split([size, -2, -1], dim=2)
+        state = state.view(heads, size, -1) * decay
+        return state.baddbmm_(key.mT, self._change(state, key, value) * strength).flatten()
+
+    def _change(self, state: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Returns what a token of full strength adds to the value that its key recalls."""
+        raise NotImplementedError
+
+    def _by_value_head(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the queries, keys and values in fp32, each [rows, value_heads, size]."""
+        spec = self.spec
+        pairs, values = qkv.float().tensor_split([2 * spec.key_heads * spec.key_size], dim=1)
+        pairs = pairs.view(len(qkv), 2, spec.key_heads, spec.key_size)
+        queries, keys = pairs.repeat_interleave(spec.value_heads // spec.key_heads, dim=2).unbind(1)
+        return queries, keys, values.view(len(qkv), spec.value_heads, spec.value_size)
+
+    def _step_and_decay(self, times: Tensor) -> tuple[Tensor, Tensor]:
+        step = functional.softplus(times.float() + self.time_bias)
+        return step, (-self.log_rate.float().exp() * step).exp()
+
+
+class DeltaRule(_DecayingHeads):
+    """The gated delta rule, and then an RMS norm of each head."""
+
+    def __init__(self, spec: DeltaSpec, layer: int) -> None:
+        super().__init__(spec, layer, spec.value_size)
 
     def forward(self, tensors: Tensors, qkv: Tensor, gates: Tensor) -> Tensor:
-        spec, (*pair, values) = self.spec, _by_value_head(qkv, self.spec)
+        spec, (*pair, values) = self.spec, self._by_value_head(qkv)
         queries, keys = (own * (own.square().sum(2, keepdim=True) + 1e-6).rsqrt() for own in pair)
         time, strength = gates.float().view(len(qkv), 2, spec.value_heads).unbind(1)
-        decay = (-self.log_rate.float().exp() * functional.softplus(time + self.time_bias)).exp()
+        _, decay = self._step_and_decay(time)
         scalars = torch.stack([decay, strength.sigmoid()], dim=2)
         inputs = torch.cat([keys, values, scalars], dim=2).flatten(1)
         recalled = self.run(tensors, inputs, queries[..., None] * spec.key_size**-0.5)
         normed = functional.rms_norm(recalled, self.gain.shape, eps=spec.epsilon)
         return (normed * self.gain).flatten(1).to(qkv.dtype)
 
-    def advance(self, state: Tensor, given: Tensor) -> Tensor:
-        state, key, value, strength = _decayed(state, given, self.spec)
-        return state.baddbmm_(key.mT, (value - key @ state) * strength).flatten()
+    def _change(self, state: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return value - key @ state
 
 
-class SelectiveScan(Recurrence):
+class SelectiveScan(_DecayingHeads):
     """Mamba-2's scan, then a gate, and then an RMS norm over the heads that share a key."""
 
     def __init__(self, spec: ScanSpec, layer: int) -> None:
-        super().__init__("delta", layer)
-        self.spec = spec
-        self.log_rate = nn.Parameter(torch.empty(spec.value_heads))
-        self.time_bias = nn.Parameter(torch.empty(spec.value_heads))
-        self.gain = nn.Parameter(torch.empty(spec.width))
+        super().__init__(spec, layer, spec.width)
         self.skip = nn.Parameter(torch.empty(spec.value_heads))
 
     def forward(self, tensors: Tensors, qkv: Tensor, times: Tensor, gate: Tensor) -> Tensor:
-        spec, count = self.spec, len(qkv)
-        queries, keys, values = _by_value_head(qkv, spec)
-        step = functional.softplus(times.float() + self.time_bias)[..., None]
-        decay = (-self.log_rate.float().exp()[:, None] * step).exp()
-        inputs = torch.cat([keys, values, decay, step], dim=2).flatten(1)
+        queries, keys, values = self._by_value_head(qkv)
+        step, decay = self._step_and_decay(times)
+        inputs = torch.cat([keys, values, torch.stack([decay, step], dim=2)], dim=2).flatten(1)
         recalled = self.run(tensors, inputs, queries[..., None]) + values * self.skip[:, None]
-        groups = (recalled.flatten(1) * gate).view(count, spec.key_heads, -1)
-        normed = functional.rms_norm(groups, groups.shape[2:], eps=spec.epsilon)
+        groups = (recalled.flatten(1) * gate).view(len(qkv), self.spec.key_heads, -1)
+        normed = functional.rms_norm(groups, groups.shape[2:], eps=self.spec.epsilon)
         return (normed.flatten(1) * self.gain).to(qkv.dtype)
 
-    def advance(self, state: Tensor, given: Tensor) -> Tensor:
-        state, key, value, step = _decayed(state, given, self.spec)
-        return state.baddbmm_(key.mT, value * step).flatten()
-
-
-def _by_value_head(qkv: Tensor, spec: DeltaSpec) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the queries, keys and values in fp32, each [rows, value_heads, size]."""
-    pairs, values = qkv.float().tensor_split([2 * spec.key_heads * spec.key_size], dim=1)
-    pairs = pairs.view(len(qkv), 2, spec.key_heads, spec.key_size)
-    queries, keys = pairs.repeat_interleave(spec.value_heads // spec.key_heads, dim=2).unbind(1)
-    return queries, keys, values.view(len(qkv), spec.value_heads, spec.value_size)
-
-
-def _decayed(state: Tensor, given: Tensor, spec: DeltaSpec) -> tuple[Tensor, ...]:
-    """Returns the decayed state, and the key, the value and the strength of a tail's entry."""
-    heads, size = spec.value_heads, spec.key_size
-    key, value, decay, strength = given.view(heads, 1, -1).tensor_split([size, -2, -1], dim=2)
-    return state.view(heads, size, -1) * decay, key, value, strength
+    def _change(self, state: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return value

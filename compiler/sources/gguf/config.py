@@ -151,13 +151,10 @@ def _phi3(own: Fields, tensors: Tensors) -> Fields:
 
 
 def _lfm2(own: Fields, tensors: Tensors) -> Fields:
-    """A layer with no KV heads is a convolution."""
-    counts = _each_layer(own, "attention.head_count_kv")
-    own["attention.head_count_kv"] = [*filter(None, counts)]
     if own.get("attention.sliding_window"):
         raise UnsupportedModelError("lfm2.attention.sliding_window is not implemented")
     return {
-        "layer_types": ["full_attention" if count else "conv" for count in counts],
+        "layer_types": _layer_types(own, recurrent="conv"),
         "conv_L_cache": own.pop("shortconv.l_cache"),
         "norm_eps": own["attention.layer_norm_rms_epsilon"],
         "block_auto_adjust_ff_dim": False,
@@ -165,11 +162,8 @@ def _lfm2(own: Fields, tensors: Tensors) -> Fields:
 
 
 def _granite_hybrid(own: Fields, tensors: Tensors) -> Fields:
-    """A layer with no KV heads is a Mamba layer."""
-    counts = _each_layer(own, "attention.head_count_kv")
-    own["attention.head_count_kv"] = [*filter(None, counts)]
     return {
-        "layer_types": ["attention" if count else "mamba" for count in counts],
+        "layer_types": _layer_types(own, recurrent="mamba"),
         "position_embedding_type": "rope" if own.pop("rope.scaling.finetuned", True) else "nope",
         "mamba_n_heads": own["ssm.time_step_rank"],
         "mamba_n_groups": own["ssm.group_count"],
@@ -232,6 +226,13 @@ def _gemma4(own: Fields, tensors: Tensors) -> Fields:
         "num_experts": own.get("expert_count"),
         "top_k_experts": own.get("expert_used_count"),
     }
+
+
+def _layer_types(own: Fields, recurrent: str) -> list[str]:
+    """A layer with no KV heads is recurrent. Only the others' counts stay in `own`."""
+    counts = _each_layer(own, "attention.head_count_kv")
+    own["attention.head_count_kv"] = [*filter(None, counts)]
+    return ["full_attention" if count else recurrent for count in counts]
 
 
 def _each_layer(own: Fields, key: str) -> list[int]:
