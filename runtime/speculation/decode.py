@@ -95,9 +95,8 @@ class Request:
         if not self._sequence.reserve(len(self.tokens), spare_pages):
             self._sequence.close()
             return False
-        if (
-            not self._was_preempted
-        ):  # After a preemption it finds its own pages, which do not count.
+        # After a preemption it finds its own pages, which do not count.
+        if not self._was_preempted:
             self.cached_tokens = self._sequence.prefix_len
         self._restoring = self._sequence.restore(self._matchable)
         for drafter in self._drafters:

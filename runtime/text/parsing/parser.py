@@ -30,9 +30,8 @@ class AnswerParser:
         self._format = call_format
         self._functions = {function.name: function for function in functions}
         self.pieces = CallPieces(self._functions)
-        self.cut_call = (
-            ""  # The end of the text, if that is a call which has pieces and was cut off.
-        )
+        # The end of the text, if that is a call which has pieces and was cut off.
+        self.cut_call = ""
         self._has_structure = has_structure
         self._openers = [call_format.opener, *call_format.other_openers] if functions else []
         # Such models often forget the outer tag. But a strict tool's grammar starts at that tag.

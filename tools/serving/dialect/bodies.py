@@ -28,9 +28,8 @@ class Object(BaseModel):
     model_config = ConfigDict(strict=True)
     # These fields would change the answer, so each is refused unless it has one of these values.
     lacks: ClassVar[Mapping[str, Sequence[Any]]] = {}
-    aliases: ClassVar[
-        Mapping[str, str]
-    ] = {}  # Other servers' names, and the fields that they mean.
+    # Other servers' names, and the fields that they mean.
+    aliases: ClassVar[Mapping[str, str]] = {}
     labels: ClassVar[Sequence[str]] = ()  # These are ignored without a word in the log.
 
     @model_validator(mode="before")

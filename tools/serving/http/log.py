@@ -26,9 +26,8 @@ class Log:
 
     def request(self, served: Served) -> None:
         scope = served.scope
-        if (
-            scope["path"] == MARKDOWN_ROUTE and served.status == 200
-        ):  # It comes many times a second.
+        # The page asks for this many times a second.
+        if scope["path"] == MARKDOWN_ROUTE and served.status == 200:
             return
         client = scope["client"][0] if scope.get("client") else "-"
         words = [quote(client, ":"), scope["method"][:16], quote(scope["path"][:100])]

@@ -88,9 +88,8 @@ class ChatReply(_ChoicesReply):
         message: Json = {} if update.index in self._counts else {"role": "assistant"}
         text, calls = self._said(update)
         message["content"] = text or (None if calls else "")
-        if (
-            update.reasoning and self._body.include_reasoning
-        ):  # Clients differ in the name they read.
+        if update.reasoning and self._body.include_reasoning:
+            # Clients differ in the name that they read.
             message |= dict.fromkeys(("reasoning_content", "reasoning"), update.reasoning)
         if calls:
             (ids := self._call_ids[update.index]).extend(call.id for call in calls if call.begins)
