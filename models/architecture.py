@@ -43,6 +43,8 @@ class Architecture:
     post_norms: bool = False  # Each has a norm on its output, before the residual is added.
     layer_input_size: int = 0  # Each layer gets its own embedding of the token, of this size.
     layer_scales: bool = False  # A learnt number multiplies each layer's output.
+    streams: int = 1  # With more residual streams, hyper-connections take the norms' place.
+    stream_rank: int = 0  # The rank of the gate with which those mix the streams.
     logit_softcap: float = 0.0
     # These are folded into the weights as a checkpoint is read, and cost nothing afterwards.
     embedding_scale: float = 1.0
@@ -71,6 +73,11 @@ class Architecture:
     @property
     def rotary_width(self) -> int:
         return self.attention.head_size if self.rotary_size is None else self.rotary_size
+
+    @property
+    def residual_width(self) -> int:
+        """The width of what one layer passes to the next."""
+        return self.streams * self.hidden_size
 
     @property
     def head_weight(self) -> str:

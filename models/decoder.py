@@ -8,83 +8,24 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from specc.models.architecture import Architecture
-from specc.models.layer_specs import AttentionSpec, ConvSpec, DeltaSpec, ScanSpec
+from specc.models.layer_specs import AttentionSpec, ConvSpec
+from specc.models.mixers import recurrent_mixer
 from specc.models.operators import Experts, HeadNorms, Normed, Operators, Rows
-from specc.models.recurrent import CausalConv, DeltaRule, SelectiveScan, Tensors
+from specc.models.recurrent import Tensors
+from specc.models.streams import HyperConnection, StreamMixer
 
 # Tensor parallelism divides a layer's matrices in these ways.
 SHARDED_BY_OUTPUTS, SHARDED_BY_INPUTS = ("qkv", "gate", "up"), ("out", "down")
-# These tiny matrices stay in fp32, since they choose the experts or set how fast a state decays.
-UNROUNDED = ("router", "mlp_gate", "recurrent.gates")
+# These tiny matrices stay in fp32, since each output steers a whole head, expert or stream.
+UNROUNDED = (
+    *("router", "mlp_gate", "head_gate", "recurrent.gates"),
+    *("attention_streams.injection", "mlp_streams.injection"),
+)
 
 
 def _norm(architecture: Architecture) -> nn.Module:
     kind = nn.RMSNorm if architecture.norm == "rms" else nn.LayerNorm
     return kind(architecture.hidden_size, architecture.norm_epsilon)
-
-
-class GatedDeltaNet(nn.Module):
-    """The recurrent mixer of Qwen3.5."""
-
-    def __init__(self, spec: DeltaSpec, hidden_size: int, layer: int) -> None:
-        super().__init__()
-        project = partial(nn.Linear, hidden_size, bias=False)
-        self.width = spec.width
-        self.qkv = project(spec.conv.channels)
-        self.conv = CausalConv(spec.conv, layer)
-        self.gates = project(2 * spec.value_heads)
-        self.delta = DeltaRule(spec, layer)
-        self.output_gate = project(self.width)
-
-    def forward(self, ops: Operators, rows: Rows) -> Tensor:
-        qkv = ops.causal_conv(ops.linear(rows, self.qkv), self.conv)
-        recalled = ops.delta_rule(qkv, ops.linear(rows, self.gates), self.delta)
-        return recalled * ops.linear(rows, self.output_gate, "silu")
-
-
-class Mamba2(nn.Module):
-    """The recurrent mixer of Granite 4's hybrids and of Nemotron-H."""
-
-    def __init__(self, spec: ScanSpec, hidden_size: int, layer: int) -> None:
-        super().__init__()
-        project = partial(nn.Linear, hidden_size, bias=False)
-        self.width = spec.width
-        self.qkv = project(spec.conv.channels)
-        self.conv = CausalConv(spec.conv, layer)
-        self.gates = project(spec.value_heads)
-        self.output_gate = project(self.width)
-        self.scan = SelectiveScan(spec, layer)
-
-    def forward(self, ops: Operators, rows: Rows) -> Tensor:
-        qkv = ops.causal_conv(ops.linear(rows, self.qkv), self.conv)
-        times, gate = ops.linear(rows, self.gates), ops.linear(rows, self.output_gate, "silu")
-        return ops.selective_scan(qkv, times, gate, self.scan)
-
-
-class GatedConv(nn.Module):
-    """The recurrent mixer of LFM2."""
-
-    def __init__(self, spec: ConvSpec, layer: int) -> None:
-        super().__init__()
-        self.width = spec.channels
-        project = partial(nn.Linear, self.width, self.width, spec.bias)
-        self.input_gate, self.values = project(), project()
-        self.conv = CausalConv(spec, layer)
-        self.output_gate = project()
-
-    def forward(self, ops: Operators, rows: Rows) -> Tensor:
-        gated = ops.linear(rows, self.input_gate) * ops.linear(rows, self.values)
-        return ops.causal_conv(gated, self.conv) * ops.linear(rows, self.output_gate)
-
-
-def _recurrent_mixer(
-    spec: ConvSpec | DeltaSpec, hidden_size: int, layer: int
-) -> GatedConv | GatedDeltaNet | Mamba2:
-    if isinstance(spec, ConvSpec):
-        return GatedConv(spec, layer)
-    if isinstance(spec, ScanSpec):
-        return Mamba2(spec, hidden_size, layer)
-    return GatedDeltaNet(spec, hidden_size, layer)
 
 
 class Layer(nn.Module):
@@ -98,11 +39,14 @@ class Layer(nn.Module):
         if isinstance(mixer, AttentionSpec):
             self._add_attention(mixer)
         else:
-            self.recurrent = _recurrent_mixer(mixer, hidden, index)
+            self.recurrent = recurrent_mixer(mixer, hidden, index)
             has_bias = isinstance(mixer, ConvSpec) and mixer.bias
             self.out = nn.Linear(self.recurrent.width, hidden, has_bias)
         self.attention_post_norm = _norm(architecture) if architecture.post_norms else None
         self._add_mlp()
+        if architecture.streams > 1:
+            self.attention_streams = HyperConnection(architecture)
+            self.mlp_streams = HyperConnection(architecture)
         if size := architecture.layer_input_size:
             self.input_gate = nn.Linear(hidden, size, bias=False)
             self.input_out = nn.Linear(size, hidden, bias=False)
@@ -115,6 +59,8 @@ class Layer(nn.Module):
         self.qkv = project(sum(spec.head_counts) * spec.head_size)
         self.head_norms = HeadNorms(spec, model.norm_epsilon) if spec.head_norms else None
         self.output_gate = project(spec.width) if spec.output_gate else None
+        self.head_gate = project(spec.heads, bias=False) if spec.head_gate else None
+        self.sinks = nn.Parameter(torch.empty(spec.heads)) if spec.sinks else None
         self.out = nn.Linear(spec.width, model.hidden_size, spec.out_bias)
 
     def _add_mlp(self) -> None:
@@ -128,8 +74,11 @@ class Layer(nn.Module):
             self.down = nn.Linear(mlp.size, hidden, mlp.bias)
             self.mlp_post_norm = _norm(model) if model.post_norms else None
         if experts := self.spec.experts:
-            self.router = nn.Linear(hidden, experts.count, bias=False)
-            self.experts = Experts(experts, hidden)
+            self.router = nn.Linear(hidden, experts.count, experts.bias)
+            self.experts = Experts(experts, experts.latent_size or hidden)
+        if experts and experts.latent_size:
+            self.to_latent = nn.Linear(hidden, experts.latent_size, model.mlp.bias)
+            self.from_latent = nn.Linear(experts.latent_size, hidden, model.mlp.bias)
         if experts and experts.norms:
             self.router_norm, self.experts_norm = _norm(model), _norm(model)
             self.dense_post_norm, self.experts_post_norm = _norm(model), _norm(model)
@@ -141,6 +90,11 @@ class Layer(nn.Module):
         rotaries: Sequence[Tensor],
         layer_input: Tensor | None = None,
     ) -> Tensor:
+        if self.architecture.streams > 1:
+            hidden = self.attention_streams.around(
+                ops, hidden, lambda rows: ops.linear(self.mix(ops, rows, rotaries), self.out)
+            )
+            return self.mlp_streams.around(ops, hidden, partial(self.feed_forward, ops))
         mixed = self.mix(ops, Normed(hidden, self.attention_norm), rotaries)
         return self.finish(ops, hidden, mixed, layer_input)
 
@@ -150,7 +104,9 @@ class Layer(nn.Module):
             return self.recurrent.forward(ops, rows)
         qkv = ops.linear(rows, self.qkv)
         qkv = ops.head_norms(qkv, self.head_norms) if self.head_norms else qkv
-        mixed = ops.attention(qkv, rotaries[spec.rope], spec)
+        mixed = ops.attention(qkv, rotaries[spec.rope], spec, self.sinks)
+        if self.head_gate:
+            return ops.scale_parts(mixed, ops.linear(rows, self.head_gate, "sigmoid"))
         return mixed * ops.linear(rows, self.output_gate, "sigmoid") if self.output_gate else mixed
 
     def finish(
@@ -158,25 +114,31 @@ class Layer(nn.Module):
     ) -> Tensor:
         """Runs the rest of the layer. A caller may first drop the rows that it does not need."""
         hidden = _add_output(ops, hidden, mixed, self.out, self.attention_post_norm)
-        hidden = self._add_mlp_output(ops, hidden)
+        hidden = self.feed_forward(ops, Normed(hidden, self.mlp_norm), hidden)
         if layer_input is not None:
             gate = ops.linear(hidden, self.input_gate, self.architecture.mlp.activation)
             gated = gate * layer_input
             hidden = _add_output(ops, hidden, gated, self.input_out, self.input_post_norm)
         return hidden if self.scale is None else hidden * self.scale
 
-    def _add_mlp_output(self, ops: Operators, hidden: Tensor) -> Tensor:
-        normed = Normed(hidden, self.mlp_norm)
+    def feed_forward(self, ops: Operators, rows: Rows, residual: Tensor | None = None) -> Tensor:
+        """Adds the output of the MLP and of the experts to the residual, if there is one."""
         if mlp := self.spec.mlp:
-            inner = ops.linear(normed, self.up, mlp.activation, self.gate)
+            inner = ops.linear(rows, self.up, mlp.activation, self.gate)
             if self.mlp_gate:
-                inner = inner * ops.linear(normed, self.mlp_gate, "sigmoid")
+                inner = inner * ops.linear(rows, self.mlp_gate, "sigmoid")
             if self.spec.experts and self.spec.experts.norms:
-                return ops.norm(self._both_mlps(ops, hidden, inner), self.mlp_post_norm, hidden)
-            hidden = _add_output(ops, hidden, inner, self.down, self.mlp_post_norm)
-        if self.spec.experts:
-            hidden = ops.experts(normed, ops.linear(normed, self.router), self.experts, hidden)
-        return hidden
+                assert residual is not None
+                return ops.norm(self._both_mlps(ops, residual, inner), self.mlp_post_norm, residual)
+            residual = _add_output(ops, residual, inner, self.down, self.mlp_post_norm)
+        if not (experts := self.spec.experts):
+            assert residual is not None
+            return residual
+        logits = ops.linear(rows, self.router)
+        if not experts.latent_size:
+            return ops.experts(rows, logits, self.experts, residual)
+        latent = ops.experts(ops.linear(rows, self.to_latent), logits, self.experts)
+        return ops.linear(latent, self.from_latent, residual=residual)
 
     def _both_mlps(self, ops: Operators, hidden: Tensor, inner: Tensor) -> Tensor:
         """In Gemma 4, the dense MLP, the router and the experts each have norms of their own."""
@@ -187,7 +149,7 @@ class Layer(nn.Module):
 
 
 def _add_output(
-    ops: Operators, residual: Tensor, rows: Tensor, matrix: nn.Linear, norm: nn.Module | None
+    ops: Operators, residual: Tensor | None, rows: Tensor, matrix: nn.Linear, norm: nn.Module | None
 ) -> Tensor:
     if norm:
         return ops.norm(ops.linear(rows, matrix), norm, residual)
@@ -233,7 +195,8 @@ class Decoder(nn.Module):
         with_inputs = indices if architecture.layer_input_size else ()
         self.layer_inputs = nn.ModuleList(LayerInput(architecture) for _ in with_inputs)
         self.add_module("layers", nn.ModuleList(Layer(architecture, index) for index in indices))
-        self.norm = _norm(architecture)
+        self.norm = _norm(architecture) if architecture.streams == 1 else None
+        self.last_streams = None if self.norm else StreamMixer(architecture)
         self.head = None if architecture.tied_embeddings else nn.Linear(hidden, vocab_size, False)
         table = torch.empty(architecture.rope_count * context, architecture.rotary_width)
         self.register_buffer("rotary_table", table)
@@ -251,7 +214,7 @@ class Decoder(nn.Module):
         outputs = {"hidden_out": hidden}
         if self.has_head:
             scored = functional.embedding(inputs["logit_rows"], hidden)  # [R, hidden]
-            outputs = {"logits": self.logits(ops, Normed(scored, self.norm))}
+            outputs = {"logits": self.logits(ops, self.head_input(ops, scored))}
         return outputs | ({"features_out": torch.cat(features, dim=1)} if features else {})
 
     def embed(
@@ -266,6 +229,8 @@ class Decoder(nn.Module):
                 hidden = torch.where(ids[:, None] > 0, functional.embedding(ids, table), hidden)
             if self.positions is not None:
                 hidden = torch.add(hidden, self.positions(inputs["positions"]))
+            if self.last_streams:
+                hidden = torch.cat([hidden] * self.architecture.streams, dim=1)
         rotaries = self.rotaries(inputs["positions"])
         # These come first, so that their tables lie apart from the layers, which may be streamed.
         own_inputs = [own(ops, inputs["input_ids"], hidden) for own in self.layer_inputs]
@@ -276,6 +241,12 @@ class Decoder(nn.Module):
         context, parts = self.architecture.context_length, range(self.architecture.rope_count)
         rows = [positions + part * context if part else positions for part in parts]
         return [functional.embedding(own, self.rotary_table) for own in rows]
+
+    def head_input(self, ops: Operators, hidden: Tensor) -> Rows:
+        """Returns what the output head reads of the last layer's output."""
+        if self.last_streams:
+            return self.last_streams.read(ops, hidden)[0]
+        return Normed(hidden, self.norm)
 
     def logits(self, ops: Operators, rows: Rows) -> Tensor:
         logits, cap = ops.linear(rows, self.head or self.embedding), self.architecture.logit_softcap

@@ -29,7 +29,7 @@ HEAD_FAMILY = replace(
 )
 TARGETS_NORM = "targets_norm.weight"  # Some heads read the target's output after its last norm.
 _AFTER_TARGET = {"feature_norms.0.weight": (TARGETS_NORM,)}
-_ASSISTANT = "gemma4_assistant"
+_ASSISTANTS = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "gemma4_unified_text"}
 _ASSISTANT_FAMILY = replace(
     gemma4.GEMMA4,
     modules={
@@ -59,7 +59,7 @@ class HeadFormat(NamedTuple):
 
 
 def is_head(config: Config) -> bool:
-    if config.get("model_type") == _ASSISTANT:
+    if str(config.get("model_type")) in _ASSISTANTS:
         return True
     classes = str(config.get("architectures")).lower()
     return any(map(config.get, _MARKS)) or any(mark in classes for mark in _CLASS_MARKS)
@@ -75,8 +75,8 @@ def usual_name(tensor: str) -> str:
 
 def flat_config(config: Config) -> dict[str, Any]:
     """Returns the config with its nested fields at the top, and its layers' family's defaults."""
-    if config.get("model_type") == _ASSISTANT:
-        return {**gemma4.GEMMA4.defaults, **config["text_config"], **config}
+    if family := _ASSISTANTS.get(str(config.get("model_type"))):
+        return {**FAMILIES[family].defaults, **config["text_config"], **config}
     flat = {
         **config,
         **config.get("transformer_layer_config", {}),
@@ -96,7 +96,7 @@ def eagle_layers(target: Architecture) -> list[int]:
 
 def read_head(config: Config, target: Architecture) -> HeadFormat:
     """Reads a config from `flat_config`. As in vLLM, the head takes the target's context length."""
-    if config["model_type"] == _ASSISTANT:
+    if config["model_type"] in _ASSISTANTS:
         return _assistant(config, target)
     model = llama.with_windows(llama.read_llama(config), config, lambda _: False)
     kind = config.get("speculators_model_type") or _kind_by_class(config)
@@ -142,7 +142,7 @@ def mtp_format(target: Architecture) -> HeadFormat:
 def _assistant(config: Config, target: Architecture) -> HeadFormat:
     """Each layer reads the target's last KV cache that has the same window and sizes."""
     model = gemma4.read_gemma4_layers({**config, "model_type": "gemma4_text"})
-    if target.family != model.family:
+    if target.family not in _ASSISTANTS.values():
         raise UnsupportedModelError(f"it is for Gemma 4, and the target is a {target.family}")
     caches = {(own.window, own.kv_heads, own.head_size): own for own in target.attentions}
     sources = []

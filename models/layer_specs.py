@@ -16,10 +16,13 @@ class AttentionSpec:
     joint_head_norms: bool = False  # One of those norms spans all queries, and one all keys.
     value_norm: bool = False
     output_gate: bool = False  # A sigmoid gate multiplies the output.
+    head_gate: bool = False  # Such a gate has one number for each head.
+    sinks: bool = False  # Each head's softmax has one more, learnt score, which has no value.
     keys_as_values: bool = False  # In a layer without a window, one matrix gives keys and values.
     window: int = 0  # A sliding window of 0 means full attention.
     rope: int = 0  # The layer uses this part of the rotary table.
     kv_source: int | None = None  # If set, it computes only queries, and reads that layer's cache.
+    bidirectional: bool = False  # Each row sees all that the last row of its sequence sees.
     layer: int = 0  # `Architecture` fills this in.
 
     @property
@@ -69,6 +72,7 @@ class DeltaSpec:
     epsilon: float
     taps: int
     bias: bool = False  # Only the convolution has it.
+    gate: str = "silu"  # The activation of the gate on its output.
 
     @property
     def width(self) -> int:
@@ -111,6 +115,24 @@ class ExpertsSpec:
     activation: str = "silu"
     normalize: bool = True  # The chosen experts' weights add up to 1.
     norms: bool = False  # The router, the experts and the dense MLP have norms of their own.
+    gated: bool = True
+    bias: bool = False  # The router and all matrices have one.
+    # A share is a sigmoid, not a softmax. A learnt bias adds to it, but only for the choice.
+    sigmoid: bool = False
+    share_epsilon: float = 0.0  # It is added to the total by which the shares are normalised.
+    latent_size: int = 0  # If set, the experts work on a projection of this size.
+    scale: float = 1.0  # It multiplies the output, and is folded into the weights.
+
+    @property
+    def first_matrices(self) -> tuple[str, ...]:
+        """The names of the matrices that read the experts' input."""
+        return ("gate", "up") if self.gated else ("up",)
+
+    @property
+    def attributes(self) -> dict[str, float]:
+        """The attributes of its operator's routing, which are the same on every back end."""
+        routing = {"chosen": self.chosen, "normalize": int(self.normalize)}
+        return routing | ({"share_epsilon": float(self.share_epsilon)} if self.sigmoid else {})
 
 
 Mixer = AttentionSpec | ConvSpec | DeltaSpec

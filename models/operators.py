@@ -22,6 +22,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "relu2": lambda rows: (positive := functional.relu(rows)) * positive,
 }
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0  # These are the constants of gpt-oss's `clamped_silu`.
 _LINEAR_ACTIVATIONS = ACTIVATIONS | {"none": lambda rows: rows, "sigmoid": torch.sigmoid}
 
 
@@ -62,32 +63,64 @@ class HeadNorms(nn.Module):
         return torch.cat(normed, dim=1)
 
 
+def _gated(activation: str, gate: Tensor, up: Tensor) -> Tensor:
+    if activation != "clamped_silu":
+        return ACTIVATIONS[activation](gate) * up
+    gate = gate.clamp(max=SWIGLU_LIMIT)
+    return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
+
+
 class _ExpertMatrices(nn.Module):
-    def __init__(self, experts: int, inputs: int, outputs: int) -> None:
+    def __init__(self, spec: ExpertsSpec, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(experts, outputs, inputs))
+        self.weight = nn.Parameter(torch.empty(spec.count, outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(spec.count, outputs)) if spec.bias else None
 
 
 class Experts(nn.Module):
     def __init__(self, spec: ExpertsSpec, hidden_size: int) -> None:
         super().__init__()
         self.spec = spec
-        self.gate = _ExpertMatrices(spec.count, hidden_size, spec.size)
-        self.up = _ExpertMatrices(spec.count, hidden_size, spec.size)
-        self.down = _ExpertMatrices(spec.count, spec.size, hidden_size)
+        self.gate = _ExpertMatrices(spec, hidden_size, spec.size) if spec.gated else None
+        self.up = _ExpertMatrices(spec, hidden_size, spec.size)
+        self.down = _ExpertMatrices(spec, spec.size, hidden_size)
+        self.choice_bias = nn.Parameter(torch.empty(spec.count)) if spec.sigmoid else None
+
+    @property
+    def first_matrices(self) -> list[nn.Module]:
+        return [*map(self.get_submodule, self.spec.first_matrices)]
 
     def forward(self, normed: Tensor, router_logits: Tensor) -> Tensor:
-        spec, output = self.spec, torch.zeros_like(normed)
-        shares, chosen = router_logits.float().softmax(1).topk(spec.chosen)  # [T, k]
-        if spec.normalize:
-            shares /= shares.sum(1, keepdim=True)
-        matrices = [part.weight for part in (self.gate, self.up, self.down)]
+        activation, output = self.spec.activation, torch.zeros_like(normed)
+        shares, chosen = self._route(router_logits.float())  # [T, k]
+        # A quantised matrix is widened each time that its weight is read.
+        weights = {part: part.weight for part in (self.gate, self.up, self.down) if part}
+
+        def apply(part: _ExpertMatrices, expert: int, rows: Tensor) -> Tensor:
+            bias = None if part.bias is None else part.bias[expert]
+            return functional.linear(rows, weights[part][expert], bias)
+
         for expert in sorted({*chosen.flatten().tolist()}):
             rows, ranks = torch.where(chosen == expert)
-            gate, up, down = (matrix[expert] for matrix in matrices)
-            inner = ACTIVATIONS[spec.activation](normed[rows] @ gate.T) * (normed[rows] @ up.T)
-            output[rows] += inner @ down.T * shares[rows, ranks, None].to(output.dtype)
+            inner = apply(self.up, expert, normed[rows])
+            if self.gate:
+                inner = _gated(activation, apply(self.gate, expert, normed[rows]), inner)
+            else:
+                inner = ACTIVATIONS[activation](inner)
+            share = shares[rows, ranks, None].to(output.dtype)
+            output[rows] += apply(self.down, expert, inner) * share
         return output
+
+    def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        spec = self.spec
+        if self.choice_bias is None:
+            shares, chosen = logits.softmax(1).topk(spec.chosen)
+        else:
+            chosen = (logits.sigmoid() + self.choice_bias).topk(spec.chosen).indices
+            shares = logits.sigmoid().gather(1, chosen)
+        if spec.normalize:
+            shares = shares / (shares.sum(1, keepdim=True) + spec.share_epsilon)
+        return shares, chosen
 
 
 class Operators:
@@ -134,7 +167,9 @@ class Operators:
     def softcap(self, values: Tensor, cap: float) -> Tensor:
         return torch.tanh(values / cap) * cap
 
-    def attention(self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec) -> Tensor:
+    def attention(
+        self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec, sinks: Tensor | None
+    ) -> Tensor:
         """Caches the rows' keys and values, and returns the attention's output [T, spec.width]."""
         raise NotImplementedError
 
@@ -151,6 +186,10 @@ class Operators:
 
     def split(self, rows: Tensor, parts: int) -> Sequence[Tensor]:
         return rows.chunk(parts, dim=1)
+
+    def scale_parts(self, rows: Tensor, factors: Tensor) -> Tensor:
+        """Cuts each row into equal parts, and multiplies each part by one of the row's factors."""
+        return (torch.unflatten(rows, 1, (factors.shape[1], -1)) * factors[:, :, None]).flatten(1)
 
 
 def value_of(rows: Rows) -> Tensor:
@@ -174,12 +213,19 @@ def rotated_heads(qkv: Tensor, rotary: Tensor, spec: AttentionSpec) -> tuple[Ten
     return rotate(queries), rotate(keys), values
 
 
-def attend(queries: Tensor, entries: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
+def attend(
+    queries: Tensor, entries: Tensor, mask: Tensor, spec: AttentionSpec, sinks: Tensor | None
+) -> Tensor:
     """Attends to N cache entries [N, 2, kv heads, head size] wherever the mask [T, N] is true."""
     queries, (keys, values) = queries.transpose(0, 1)[None], entries.permute(1, 2, 0, 3)[:, None]
     if spec.softcap:  # torch's attention takes no cap, so the cap's effect becomes a bias.
         scores = queries @ keys.repeat_interleave(spec.heads // spec.kv_heads, 1).mT * spec.scale
         mask = (Operators().softcap(scores, spec.softcap) - scores).masked_fill(~mask, -torch.inf)
+    if sinks is not None:  # A sink is an entry of zeros, whose score is a bias too.
+        keys, values = (functional.pad(own, (0, 0, 0, 1)) for own in (keys, values))
+        biases = torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask[0]
+        biases = biases.expand(spec.heads, -1, -1)
+        mask = torch.cat([biases, sinks.float()[:, None, None].expand_as(biases[..., :1])], dim=2)
     output = functional.scaled_dot_product_attention(
         queries, keys, values, mask, scale=spec.scale, enable_gqa=True
     )

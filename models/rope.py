@@ -22,6 +22,7 @@ _PARAMETERS: dict[str, set[str]] = {
     "default": set(),
     "dynamic": set(),
     "linear": set(),
+    "proportional": set(),
     "llama3": {"low_freq_factor", "high_freq_factor"},
     "longrope": {"short_factor", "long_factor", "attention_factor"},
     "yarn": {
@@ -72,12 +73,15 @@ def read_rope(config: Config, head_size: int) -> Rope:
     if not theta > 0:
         raise UnsupportedModelError(f"rope_theta must be positive, not {theta!r}")
     share: Any = given.get("partial_rotary_factor", config.get("partial_rotary_factor", 1))
-    size = int(head_size * share)
+    size = head_size if kind == "proportional" else int(head_size * share)
     periods = theta ** (torch.arange(0, size, 2) / size)
     frequencies = 1.0 / periods
 
     if kind == "linear":
         frequencies /= given["factor"]
+    elif kind == "proportional":  # It has a whole head's waves, and leaves the slow ones still.
+        frequencies /= given.get("factor", 1)
+        frequencies[int(share * size // 2) :] = 0
     elif kind == "llama3":  # It stretches slow waves, keeps fast ones and blends the rest.
         low, high = given["low_freq_factor"], given["high_freq_factor"]
         kept = ((trained * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
@@ -99,6 +103,16 @@ def read_rope(config: Config, head_size: int) -> Rope:
         frequencies = 1.0 / (torch.tensor(given["short_factor"]) * periods)
         return Rope(theta, frequencies, min(trained, context), gain)
     return Rope(theta, frequencies, context)
+
+
+def read_rope_of_layers(config: Config, layer_type: str, head_size: int) -> Rope:
+    """Reads one entry of a `rope_parameters` that has one for each type of layer."""
+    given = dict(config["rope_parameters"][layer_type])
+    share = given.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1))
+    if given.get("rope_type") == "proportional":
+        given["partial_rotary_factor"] = share
+    context = config["max_position_embeddings"]
+    return read_rope({"rope_parameters": given, "max_position_embeddings": context}, head_size)
 
 
 def _yarn(

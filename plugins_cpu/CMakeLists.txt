@@ -8,7 +8,7 @@ endif()
 
 option(SPECC_EMULATE_VNNI "Build the newer x86 paths on SIMDe, to test them on an AVX2 processor" OFF)
 
-add_library(specc_kernels OBJECT launch.cpp processor.cpp system.cpp thread_pool.cpp isa/portable.cpp)
+add_library(specc_kernels OBJECT experts.cpp launch.cpp processor.cpp system.cpp thread_pool.cpp isa/portable.cpp)
 target_compile_features(specc_kernels PUBLIC cxx_std_17)
 target_include_directories(specc_kernels PUBLIC .)
 # Results must not depend on which multiplies and adds the compiler chooses to fuse.

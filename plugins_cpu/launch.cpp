@@ -4,25 +4,13 @@
 #include <numeric>
 
 #include "require.h"
+#include "scratch.h"
 #include "system.h"
 #include "thread_pool.h"
 #include "weights_hook.h"
 
 namespace specc {
 namespace {
-
-// Returns memory that is valid until the calling thread asks again. Each kind of operation has its
-// own, since a cache line is slow to write once another core has read it.
-template <class Operation>
-void* scratch(size_t bytes) {
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  thread_local std::vector<Line> lines;
-  if (lines.size() * sizeof(Line) < bytes)
-    lines = std::vector<Line>(bytes / sizeof(Line) * 3 / 2 + 1);
-  return lines.data();
-}
 
 // Predicts the next matrix: the one that followed this one last time. A wrong guess is harmless.
 Streams read_after(const Streams& weights) {
@@ -69,14 +57,20 @@ void check_pages(const Sequences& sequences, const int32_t* pages, int64_t neede
   }
 }
 
+std::pair<int32_t, int32_t> rows_of(const Attention& op, const Sequences& sequences,
+                                    int64_t sequence) {
+  const int32_t first = sequences.row_starts[sequence], end = sequences.row_starts[sequence + 1];
+  require(first >= 0 && first <= end && end <= op.rows, "row_starts must rise from 0 to at most ",
+          op.rows);
+  return {first, end};
+}
+
 // Groups one sequence's live queries for KV head 0, in tasks of about equal size.
 std::vector<AttentionTask> group_queries(const Attention& op, const Sequences& sequences,
                                          int64_t sequence, int min_groups) {
-  const int32_t first = sequences.row_starts[sequence], end = sequences.row_starts[sequence + 1];
+  const auto [first, end] = rows_of(op, sequences, sequence);
   const int64_t prefix = sequences.prefix_lens[sequence], sharing = op.heads / op.kv_heads;
   const int32_t* pages = sequences.page_table + sequence * sequences.table_width;
-  require(first >= 0 && first <= end && end <= op.rows, "row_starts must rise from 0 to at most ",
-          op.rows);
   require(prefix >= 0, "prefix_lens holds ", prefix);
 
   const int64_t queries = (end - first) * sharing;
@@ -141,16 +135,6 @@ void launch_recurrence(void (*kernel)(const Operation&, int64_t, float*), const 
                [&](int64_t task, int thread) { kernel(op, task, memory + thread * floats); });
 }
 
-PackedMatrix expert_matrix(const WeightKernels& format, PackedMatrix first, int64_t expert) {
-  const int64_t blocks = expert * first.panels * first.blocks;
-  first.values = static_cast<const char*>(first.values) + blocks * format.block_bytes;
-  if (first.scales) {
-    first.scales +=
-        expert * first.panels * spans_in(first.blocks, format.span) * format.span_halves;
-  }
-  return first;
-}
-
 size_t prepared_row_bytes(const WeightKernels& format, const PackedMatrix& weights) {
   return (weights.blocks + format.group_blocks - 1) / format.group_blocks * format.group_bytes;
 }
@@ -160,7 +144,8 @@ void* room_for_inputs(const WeightKernels& format, const PackedMatrix& weights, 
                          kAmxRows * format.group_bytes);
 }
 
-// Runs several matmuls of one shape as one job, since one expert's is too small to divide.
+}  // namespace
+
 void launch_together(const WeightKernels& format, const std::vector<Linear>& ops, int64_t rows,
                      int threads) {
   const size_t row_bytes = prepared_row_bytes(format, ops[0].weights);
@@ -175,64 +160,6 @@ void launch_together(const WeightKernels& format, const std::vector<Linear>& ops
   const int64_t tasks = ops[0].weights.panels / kPanelsPerTask;
   parallel_for(threads, ops.size() * tasks, [&](int64_t task, int) {
     format.multiply(ops[task / tasks], prepared[task / tasks], task % tasks);
-  });
-}
-
-}  // namespace
-
-void launch_experts(const Kernels& kernels, const WeightKernels& format, const Experts& op,
-                    int threads) {
-  // A pair is a row and one of its experts. They are numbered by row, and then by rank.
-  const int64_t rows = op.up.rows, pairs = rows * op.chosen;
-  const int64_t hidden = op.up.inputs, inner = op.up.outputs;
-  if (rows == 0) return;
-  std::vector<int32_t> experts(pairs), places(pairs), sorted_rows(pairs), starts(op.count + 1);
-  std::vector<float> shares(pairs);
-  for (int64_t row = 0; row < rows; ++row) {
-    kernels.top_k(op.router_logits + row * op.count, op.count, op.chosen, &experts[row * op.chosen],
-                  &shares[row * op.chosen]);
-  }
-  for (const int32_t expert : experts) ++starts[expert + 1];
-  std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  std::vector<int32_t> next = starts;
-  for (int64_t pair = 0; pair < pairs; ++pair) {
-    places[pair] = next[experts[pair]]++;
-    sorted_rows[places[pair]] = pair / op.chosen;
-  }
-
-  auto* inners = static_cast<float*>(scratch<Experts>(pairs * (inner + hidden) * sizeof(float)));
-  float* results = inners + pairs * inner;
-  std::vector<Linear> ups, downs;
-  for (int64_t expert = 0; expert < op.count; ++expert) {
-    if (starts[expert] == starts[expert + 1]) continue;
-    Linear &up = ups.emplace_back(op.up), &down = downs.emplace_back();
-    up.rows = down.rows = starts[expert + 1] - starts[expert];
-    up.input_rows = &sorted_rows[starts[expert]];
-    up.weights = expert_matrix(format, op.up.weights, expert);
-    down.input = up.output = inners + starts[expert] * inner;
-    down.weights = expert_matrix(format, op.down, expert);
-    down.output = results + starts[expert] * hidden;
-    down.inputs = inner;
-    down.outputs = hidden;
-  }
-  launch_together(format, ups, pairs, threads);
-  launch_together(format, downs, pairs, threads);
-
-  // A row adds its experts in the order of its own ranking, so other rows cannot change the sum.
-  parallel_for(rows < 4 ? 1 : threads, rows, [&](int64_t row, int) {
-    const float* own = &shares[row * op.chosen];
-    const float total = op.normalize ? std::accumulate(own, own + op.chosen, 0.f) : 1;
-    float* output = op.output + row * hidden;
-    if (op.residual) {
-      std::copy_n(op.residual + row * hidden, hidden, output);
-    } else {
-      std::fill_n(output, hidden, 0.f);
-    }
-    for (int64_t rank = 0; rank < op.chosen; ++rank) {
-      const float* result = results + places[row * op.chosen + rank] * hidden;
-      const float share = own[rank] / total;
-      for (int64_t i = 0; i < hidden; ++i) output[i] += share * result[i];
-    }
   });
 }
 
@@ -253,6 +180,18 @@ void launch_linear(const WeightKernels& kernels, Linear op, int threads) {
   parallel_for(
       threads, tasks, [&](int64_t task, int) { kernels.multiply(op, prepared, task); },
       read_after(weights));
+}
+
+std::vector<int32_t> last_rows_masks(const Attention& op, const Sequences& sequences) {
+  std::vector<int32_t> masks(op.rows * op.mask_words);
+  for (int64_t sequence = 0; sequence < sequences.count; ++sequence) {
+    const auto [first, end] = rows_of(op, sequences, sequence);
+    for (int32_t row = first; row < end; ++row) {
+      std::copy_n(op.tree_mask + (end - 1) * op.mask_words, op.mask_words,
+                  &masks[row * op.mask_words]);
+    }
+  }
+  return masks;
 }
 
 void launch_attention(const CacheKernels& kernels, const Attention& op, const Sequences& sequences,

@@ -3,11 +3,17 @@
 
 #include <vector>
 
+#include <vector>
+
 #include "kernels/kernels.h"
 
 namespace specc {
 
 void launch_linear(const WeightKernels& kernels, Linear op, int threads);
+
+// Runs matmuls of one shape, with `rows` rows in all, as one job. Each is too small to divide.
+void launch_together(const WeightKernels& format, const std::vector<Linear>& ops, int64_t rows,
+                     int threads);
 
 struct Experts {
   Linear up;                   // The first expert's, for all rows, without an output.
@@ -15,8 +21,13 @@ struct Experts {
   const float* router_logits;  // [rows, count]
   const float* residual;       // [rows, up.inputs] or null
   float* output;               // [rows, up.inputs]
+  const float* down_bias;      // [count, up.inputs] or null
+  // [count] or null. With it an expert's share is a sigmoid, and it adds to that only for the
+  // choice.
+  const float* choice_bias;
   int64_t count, chosen;
-  bool normalize;  // If set, the chosen experts' probabilities are scaled to add up to 1.
+  bool normalize;       // If set, the chosen experts' shares are divided by their total.
+  float share_epsilon;  // It is added to that total.
 };
 
 // Sorts the rows by expert, and reads each chosen expert's weights once.
@@ -33,6 +44,9 @@ struct Sequences {
 };
 
 // Throws std::invalid_argument, before it writes anything, if an index is out of range.
+// Returns a mask in which each row sees all that its sequence's last row sees.
+std::vector<int32_t> last_rows_masks(const Attention& op, const Sequences& sequences);
+
 void launch_attention(const CacheKernels& kernels, const Attention& op, const Sequences& sequences,
                       int threads);
 

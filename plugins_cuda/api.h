@@ -29,10 +29,10 @@ struct Tensor {
 struct Attributes {
   int32_t omitted;  // Bit n says that the operator's n-th input is left out of the list.
   int32_t outputs, activation;
-  int32_t heads, kv_heads, head_size, window;
-  int32_t chosen, normalize;
+  int32_t heads, kv_heads, head_size, window, bidirectional;
+  int32_t chosen, normalize, fp4;
   int32_t key_heads, value_heads, key_size, value_size;
-  float scale, softcap, epsilon;
+  float scale, softcap, epsilon, share_epsilon;
 };
 
 // One use of an operator in operators/table.cpp. Its outputs are a row for each row of its first

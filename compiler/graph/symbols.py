@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -59,12 +60,15 @@ class Recorder:
         """Adds a node with one output, which by default has its first input's shape."""
         return self.nodes(op_type, inputs, [shape or inputs[0].shape], **attributes)[0]
 
+    def constant(self, integers: NDArray[np.integer]) -> "Symbol":
+        node = ir.node("Constant", [], {"value": (tensor := ir.tensor(integers))})
+        node.outputs[0].dtype, node.outputs[0].shape = tensor.dtype, ir.Shape(integers.shape)
+        self.graph.append(node)
+        return Symbol(self, node.outputs[0])
+
     def _value(self, operand: "Symbol | Tensor | int") -> ir.Value:
         if isinstance(operand, int):  # The decoder adds numbers only to indices.
-            constant = ir.node("Constant", [], {"value": ir.tensor(np.array(operand, np.int32))})
-            constant.outputs[0].dtype = ir.DataType.INT32
-            self.graph.append(constant)
-            return constant.outputs[0]
+            return self.constant(np.array(operand, np.int32)).value
         if isinstance(operand, Symbol):
             return operand.value
         return self.graph.initializers[self.names[operand]]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
@@ -62,9 +63,11 @@ class OnnxOperators(Operators):
     def experts(
         self, rows: Rows, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
     ) -> Tensor:
-        spec, inputs = experts.spec, [value_of(rows), router_logits, *experts.parameters()]
-        routing = {"chosen": spec.chosen, "normalize": int(spec.normalize)}
-        return plus(residual, self._node("Experts", inputs, **routing, activation=spec.activation))
+        spec, matrices = experts.spec, (experts.gate, experts.up, experts.down)
+        inputs = [value_of(rows), router_logits, *(own and own.weight for own in matrices)]
+        inputs += [*(own and own.bias for own in matrices), experts.choice_bias]
+        mixed = self._node("Experts", inputs, **spec.attributes, activation=spec.activation)
+        return plus(residual, mixed)
 
     def head_norms(self, qkv: Tensor, norms: HeadNorms) -> Tensor:
         (heads, kv_heads, _), inputs = norms.spec.head_counts, [qkv, *norms.parameters()]
@@ -75,13 +78,16 @@ class OnnxOperators(Operators):
     def softcap(self, values: Tensor, cap: float) -> Tensor:
         return self._node("Softcap", [values], cap=cap)
 
-    def attention(self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec) -> Tensor:
+    def attention(
+        self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec, sinks: Tensor | None
+    ) -> Tensor:
         cache = self._contract.by_layer(KV_PAGES)[spec.cache_layer]
         indices = map(self._contract.all_states[cache].index, ATTENTION_INDICES)
-        inputs = [qkv, rotary, *(self.tensors[name] for name in (cache, *indices))]
+        inputs = [qkv, rotary, *(self.tensors[name] for name in (cache, *indices)), sinks]
         names = ["heads", "kv_heads", "head_size", "scale", "window"]
         attributes = {name: getattr(spec, name) for name in names}
         attributes |= {"softcap": float(spec.softcap)} if spec.softcap else {}
+        attributes |= {"bidirectional": 1} if spec.bidirectional else {}
         if spec.shares_kv:
             return self._node("SharedAttention", inputs, **attributes)
         return self._updating("TreeAttention", inputs, attributes, qkv, spec.width, [cache])
@@ -101,6 +107,17 @@ class OnnxOperators(Operators):
         shapes = [[rows.shape[0], rows.shape[1] // parts]] * parts
         return self._recorder.nodes("Split", [rows], shapes, axis=1, num_outputs=parts)
 
+    def scale_parts(self, rows: Tensor, factors: Tensor) -> Tensor:
+        def reshaped(values: Tensor, *sizes: int) -> Tensor:
+            shape = self._recorder.constant(np.array([-1, *sizes], np.int64))
+            result: Tensor = self._recorder.node(
+                "Reshape", [values, shape], [rows.shape[0], *sizes]
+            )
+            return result
+
+        width, parts = rows.shape[1], factors.shape[1]
+        return reshaped(reshaped(rows, parts, width // parts) * reshaped(factors, parts, 1), width)
+
     def _node(
         self, op_type: str, inputs: list[Any], width: int = 0, /, **attributes: Any
     ) -> Tensor:
@@ -119,7 +136,7 @@ class OnnxOperators(Operators):
     def _updating(
         self,
         op_type: str,
-        inputs: list[Tensor],
+        inputs: Sequence[Tensor | None],
         attributes: dict[str, Any],
         rows: Tensor,
         width: int,

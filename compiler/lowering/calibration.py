@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from specc.compiler.lowering.layout_choice import bears_wide_spans, layout_on_grids
+from specc.compiler.lowering.layout_choice import LayoutRules
 from specc.compiler.lowering.outliers import find_outliers
 from specc.compiler.lowering.packing import Balance
 from specc.compiler.sources.layerwise import LayerwiseModel
@@ -44,9 +44,10 @@ class Calibration:
 class Calibrator:
     """Watches a model while it runs `TEXT` as its first text."""
 
-    def __init__(self, model: LayerwiseModel, smooths: bool, cpu_types: Sequence[str] = ()) -> None:
-        """A matrix keeps its 4-bit grids if int4 is among `cpu_types`, or else gets the last."""
-        self._model, self._cpu_types = model, cpu_types
+    def __init__(
+        self, model: LayerwiseModel, smooths: bool, rules: LayoutRules | None = None
+    ) -> None:
+        self._model, self._rules = model, rules
         self._layouts: dict[str, str] = {}
         self._balance = _smoothed if smooths else _balance
         self._balances: dict[str, Balance] = {}
@@ -64,9 +65,15 @@ class Calibrator:
         for hook in self._hooks:  # Their reference cycle would keep the embedding in memory.
             hook.remove()
         decoder = self._model.decoder
-        head, inputs = decoder.head or decoder.embedding, decoder.norm(hidden[-_HEAD_TOKENS:])
+        head, inputs = (
+            decoder.head or decoder.embedding,
+            self._model.head_input(hidden[-_HEAD_TOKENS:]),
+        )
         outliers = find_outliers(inputs, head.weight, weights_type)
-        return Calibration(self._balances, outliers, self._peaks, self._layouts)
+        # An up matrix is also watched by itself, and its gate's layout must win.
+        named = sorted(self._layouts, key=lambda name: name.endswith(".gate.weight"))
+        layouts = {own: self._layouts[name] for name in named for own in with_sharers(name)}
+        return Calibration(self._balances, outliers, self._peaks, layouts)
 
     def _observe(
         self, name: str, sharers: list[nn.Module], own: nn.Module, inputs: tuple[Tensor, ...]
@@ -74,23 +81,32 @@ class Calibrator:
         if self._model.text_index:
             return
         self._peaks[name] = float(inputs[0].abs().max())
-        # The experts' three matrices share one layout, and their inner rows are not seen here.
-        unseen = [own.down] if isinstance(own, Experts) else []
-        if "int4" in self._cpu_types and (kept := layout_on_grids(_matrices(sharers + unseen))):
+        # The experts' matrices share one layout, and their inner rows are not seen here.
+        rules, unseen = self._rules, [own.down] if isinstance(own, Experts) else []
+        if rules and (kept := rules.kept(_matrices(sharers + unseen), bool(unseen))):
             self._layouts[name] = kept
             return
         self._balances[name] = balance = self._balance(inputs[0], _matrices(sharers))
-        for weights in self._cpu_types[-1:]:
-            is_wide = not unseen and bears_wide_spans(inputs[0] / balance.gains, weights)
-            self._layouts[name] = f"{weights}-wide" if is_wide else weights
+        if rules:
+            self._layouts[name] = (
+                rules.narrow if unseen else rules.chosen(inputs[0] / balance.gains)
+            )
 
     def _observe_layer(self, index: int, _: object, __: object, output: Tensor) -> None:
         if self._model.text_index:
             return
         self._first_norm = max(self._first_norm, norm := float(output[0].norm()))
         for name in self._balances if norm < _CANCELLING * self._first_norm else ():
-            if name.startswith(f"layers.{index}.") and name in self._layouts:
-                self._layouts[name] = self._cpu_types[-1]
+            if self._rules and name.startswith(f"layers.{index}."):
+                self._layouts[name] = self._rules.narrow
+
+
+def with_sharers(name: str) -> list[str]:
+    """Names the matrices that must have the layout of one that `rounded_matmuls` names."""
+    stem, _, module = name.removesuffix(".weight").rpartition(".")
+    others = ["up"] if module == "gate" else []
+    others += ["down"] if stem.endswith(".experts") else []
+    return [name, *(f"{stem}.{other}.weight" for other in others)]
 
 
 def _matrices(modules: Sequence[nn.Module]) -> list[Tensor]:
@@ -103,7 +119,7 @@ def rounded_matmuls(model: LayerwiseModel) -> Iterator[tuple[str, nn.Module, lis
         for name, module in layer.named_modules():
             sharers: list[nn.Module]
             if isinstance(module, Experts):  # All experts read the same input.
-                name, sharers = "experts.gate", [module.gate, module.up]
+                name, sharers = f"experts.{module.spec.first_matrices[0]}", module.first_matrices
             elif isinstance(module, nn.Linear) and name not in UNROUNDED:
                 sharers = [module, layer.get_submodule("up")] if name == "gate" else [module]
             else:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from specc.compiler.graph.symbols import Symbol
 from specc.compiler.graph.trace import OnnxOperators
-from specc.compiler.lowering.calibration import Calibration
+from specc.compiler.lowering.calibration import Calibration, with_sharers
 from specc.compiler.lowering.packing import LAYOUTS, Layout, balanced, padded_shape
 from specc.compiler.sources.base import ReadWeight
 from specc.models.decoder import UNROUNDED, Decoder
@@ -31,6 +31,7 @@ from specc.runtime.errors import SpeccError
 _IR_VERSION, _OPSET = 10, 21
 _BY_ROW = ("Linear", "Mul", "PackedExperts", "PostNorm")
 _GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
+_GATED["clamped_silu"] = "clamped_swiglu"
 _UNROUNDED = tuple(f".{name}.weight" for name in UNROUNDED)
 
 
@@ -48,13 +49,9 @@ class CpuOperators(OnnxOperators):
         super().__init__(decoder, entry.contract, read)
         self._weights, self._read = entry.types["weights"], read
         self._balances = {n: b for n, b in calibration.balances.items() if n not in widened}
-        self._layouts = dict(calibration.layouts)
-        self._layouts |= {
-            n.replace("experts.gate", "experts.down"): own for n, own in self._layouts.items()
-        }
+        self._layouts = calibration.layouts
         self._outliers = [*calibration.head_outliers]
-        # The experts' three matrices share one layout.
-        self._widened = {*widened, *(n.replace("experts.gate", "experts.down") for n in widened)}
+        self._widened = {own for name in widened for own in with_sharers(name)}
         self._norms: dict[Tensor, Normed] = {}  # A matmul that reads one of these fuses it.
         self._pack = lru_cache(maxsize=1)(self._pack_uncached)  # A matrix's parts are read in turn.
 
@@ -84,28 +81,24 @@ class CpuOperators(OnnxOperators):
         input_scales = self._input_scales(names[0])
         if self._outliers and matrix is (self._decoder.head or self._decoder.embedding):
             residual, input_scales = self._split_outliers(normed, names[0], shape)
-        bias = getattr(matrix, "bias", None)
-        if gate and bias is not None:  # The gate's bias comes first.
-            own = [self._recorder.names[gate.bias], self._recorder.names[bias]]
-            bias = self._constant(f"{own[0]}es", torch.cat([*map(self._read, own)]))
-        extras = [residual, bias, input_scales]
+        extras = [residual, self._bias(halves), input_scales]
         activation = _GATED[activation] if gate else activation
         return self._linear(normed, names, shape, extras, activation)
 
     def experts(
         self, rows: Rows, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
     ) -> Tensor:
-        normed, spec, shape = self._normed(rows), experts.spec, experts.gate.weight.shape
-        assert isinstance(normed.norm, nn.RMSNorm)
-        norm = normed.norm
-        names = self._names(experts.gate, experts.up)
+        normed, spec, shape = self._normed(rows), experts.spec, experts.up.weight.shape
+        assert not isinstance(normed.norm, nn.LayerNorm)
+        names = self._names(*experts.first_matrices)
         down = self._parts(self._names(experts.down), experts.down.weight.shape)
-        operands = [normed.rows, *self._parts(names, shape), *down, router_logits, norm.weight]
+        operands = [normed.rows, *self._parts(names, shape), *down, router_logits]
+        operands += [getattr(normed.norm, "weight", None), residual, self._input_scales(names[0])]
+        operands += [self._bias(experts.first_matrices), experts.down.bias, experts.choice_bias]
         attributes = {"layout": self._layout(names[0]).tag, "inputs": shape[2], "outputs": shape[1]}
-        attributes |= {"epsilon": norm.eps, "activation": _GATED[spec.activation]}
-        attributes |= {"chosen": spec.chosen, "normalize": int(spec.normalize)}
-        operands += [residual, self._input_scales(names[0])]
-        return self._node("PackedExperts", operands, **attributes)
+        attributes["epsilon"] = getattr(normed.norm, "eps", 0.0)
+        attributes["activation"] = _GATED[spec.activation] if spec.gated else spec.activation
+        return self._node("PackedExperts", operands, **attributes, **spec.attributes)
 
     def norm(self, rows: Tensor, norm: nn.Module | None, residual: Tensor | None = None) -> Tensor:
         if norm is None:
@@ -115,6 +108,14 @@ class CpuOperators(OnnxOperators):
         if residual is None:
             self._norms[result] = Normed(rows, norm)
         return result
+
+    def _bias(self, halves: Sequence[nn.Module]) -> Any:
+        """Returns the bias of a matrix, after that of its gate if it has one."""
+        biases = [getattr(half, "bias", None) for half in halves]
+        if len(biases) == 1 or biases[0] is None:
+            return biases[0]
+        own = [self._recorder.names[half.get_parameter("bias")] for half in halves]
+        return self._constant(f"{own[0]}es", torch.cat([*map(self._read, own)], dim=-1))
 
     def _normed(self, rows: Rows) -> Normed:
         if isinstance(rows, Normed):
@@ -207,6 +208,8 @@ def _pick_scored_rows_early(graph: ir.Graph) -> None:
             continue  # A draft head reads every row's output.
         before = reversed(graph[: list(graph).index(picking)])
         tail = list(takewhile(lambda node: node.op_type in _BY_ROW, before))
+        if not tail:
+            continue
         for node in tail:
             node.outputs[0].shape = None
             for index, value in enumerate(node.inputs):

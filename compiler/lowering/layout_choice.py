@@ -1,17 +1,37 @@
-"""Chooses a matrix's layout on the CPU: a wide one is faster, and a narrow one bears outliers."""
+"""Chooses a matrix's layout. On the CPU a wide one is faster, and a narrow one bears outliers."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from specc.compiler.lowering.fp4 import is_fp4
 from specc.compiler.lowering.grids import is_on_grids
 from specc.compiler.lowering.packing import GROUP, WIDE_SPAN, half_norms
 
 _HALF_BLOCK_NORM = 136 - 2  # The kernels round a span of inputs to this, at most.
 # A wide span may round its inputs with this relative error. Usual ones have about 0.015.
 _TOLERATED_ERROR = {"int8": 0.025, "int4": 0.04}
+
+
+@dataclass(frozen=True)
+class LayoutRules:
+    keeps_4_bits: bool  # Whether a matrix that has 4-bit weights already keeps them.
+    narrow: str  # The type of the others, which is also the name of its narrow layout.
+    on_cpu: bool = True  # A GPU has no grids and no wide layouts.
+
+    def kept(self, matrices: Sequence[Tensor], are_experts: bool) -> str | None:
+        if not self.keeps_4_bits:
+            return None
+        if are_experts and all(map(is_fp4, matrices)):
+            return "mxfp4"
+        return layout_on_grids(matrices) if self.on_cpu else None
+
+    def chosen(self, inputs: Tensor) -> str:
+        is_wide = self.on_cpu and bears_wide_spans(inputs, self.narrow)
+        return f"{self.narrow}-wide" if is_wide else self.narrow
 
 
 def layout_on_grids(matrices: Sequence[Tensor]) -> str | None:

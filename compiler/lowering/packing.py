@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from specc.compiler.lowering.fp4 import fp4_codes
 from specc.compiler.lowering.grids import TOP_LEVEL, fitted_grids, own_grids
 from specc.models.quantised import BLOCK
 
@@ -144,6 +145,12 @@ def _pack_int4(panels: Tensor, balance: Balance | None = None) -> list[Tensor]:
     ]
 
 
+def _pack_fp4(panels: Tensor) -> list[Tensor]:
+    """The kernels double each float to make it whole, so the scales are halved."""
+    codes, scales = fp4_codes(panels.view(len(panels), PANEL, -1, BLOCK))
+    return [_nibbles(codes), _finite((scales / 2).half()).squeeze(-1).transpose(1, 2)]
+
+
 def int4_block_scales(blocks: Tensor, importance: Tensor | None) -> Tensor:
     """Without an importance for each input, weights that fit 16 levels already keep them."""
     # A scale has a sign, so that the block's extreme weight gets the longer side of -8..7.
@@ -204,6 +211,7 @@ def _finite(scales: Tensor) -> Tensor:
 
 
 _NIBBLES, _BYTES = (Part(np.uint8, BLOCK, BLOCK * PANEL * bits // 8) for bits in (4, 8))
+_IN_BLOCKS = {"values": _NIBBLES, "scales": Part(np.float16, BLOCK, PANEL)}
 
 
 def _with_grids(run: int) -> Layout:
@@ -221,9 +229,8 @@ def _in_bytes(tag: str, span: int) -> Layout:
 
 # A type's own name is that of its narrow layout.
 LAYOUTS = {
-    "int4": Layout(
-        "int4-p16-g32", {"values": _NIBBLES, "scales": Part(np.float16, BLOCK, PANEL)}, _pack_int4
-    ),
+    "int4": Layout("int4-p16-g32", _IN_BLOCKS, _pack_int4),
+    "mxfp4": Layout("mxfp4-p16-g32", _IN_BLOCKS, _pack_fp4),
     "int4-wide": _with_grids(GROUP),
     "int4-fine": _with_grids(BLOCK),
     "int8": _in_bytes("int8-p16-g64-a64", GROUP),

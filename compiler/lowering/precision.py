@@ -50,9 +50,10 @@ def require_types(
 def default_weights(backend: str, source: Source, shunned: Collection[str] = ()) -> str:
     """The CPU always quantises. A GPU keeps the source's type, if the back end has it."""
     choices = CAPABILITIES[backend].weights
+    own = "int4" if source.stored_as == "mxfp4" else source.stored_as
     if backend == "onnxruntime":
-        return "int4" if source.stored_as == "int4" or is_in_4_bits(source) else choices[0]
-    return source.stored_as if source.stored_as in {*choices}.difference(shunned) else choices[0]
+        return "int4" if own == "int4" or is_in_4_bits(source) else choices[0]
+    return own if own in {*choices}.difference(shunned) else choices[0]
 
 
 def types_for(backend: str, weights: str, kv: str | None = None) -> dict[str, str]:

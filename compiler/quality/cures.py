@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
+from specc.compiler.lowering.layout_choice import LayoutRules
 from specc.compiler.lowering.plan import Planned
 from specc.compiler.lowering.precision import INTEGERS, without_fp16
 from specc.compiler.output.bundle_writer import BundleWriter
@@ -42,10 +43,9 @@ class _Recipe:
         return "int8-wide" in self.reference.calibration.layouts.values()
 
     @property
-    def has_wide_int4(self) -> bool:
-        return not {"int4-wide", "int4-fine"}.isdisjoint(
-            self.reference.calibration.layouts.values()
-        )
+    def keeps_4_bits(self) -> bool:
+        layouts = self.reference.calibration.layouts.values()
+        return not {"int4-wide", "int4-fine", "mxfp4"}.isdisjoint(layouts)
 
 
 class _Attempt(NamedTuple):
@@ -59,7 +59,7 @@ class _Attempt(NamedTuple):
 
     @property
     def passes(self) -> bool:
-        bound = MAX_KL_OF_KEPT_GRIDS if self.recipe.has_wide_int4 else MAX_KL_DIVERGENCE
+        bound = MAX_KL_OF_KEPT_GRIDS if self.recipe.keeps_4_bits else MAX_KL_DIVERGENCE
         return self.divergence <= bound
 
     def beats(self, other: "_Attempt") -> bool:
@@ -131,12 +131,12 @@ class _Model:
         return self._is_target and not is_coarse
 
     @property
-    def _cpu_types(self) -> Sequence[str]:
+    def _layout_rules(self) -> LayoutRules | None:
         """Unless int4 was named, it rounds nothing that the publisher kept in more bits."""
-        weights = self._types["weights"]
-        if not self._on_cpu:
-            return ()
-        return [weights] if "weights" in self._named else [weights, "int8"]
+        if (weights := self._types["weights"]) not in INTEGERS:
+            return None
+        narrow = weights if "weights" in self._named else "int8"
+        return LayoutRules(weights == "int4", narrow, self._on_cpu)
 
     def _recipe(self, source: Source) -> _Recipe:
         # A drafter cannot change the output, and in int8 it is near enough as it is.
@@ -144,7 +144,7 @@ class _Model:
         calibrates = guarded or self._types["weights"] in ("int4", "fp8")
         smooths = source is not self._source
         reference = run_source(
-            source, self._types, self._text, calibrates, smooths, self._cpu_types
+            source, self._types, self._text, calibrates, smooths, self._layout_rules
         )
         found = reference.calibration
         found = replace(found, balances={}, layouts={}) if self._is_on_grid else found
@@ -165,7 +165,7 @@ class _Model:
         return replace(recipe, types=without_fp16(recipe.types, self._named))
 
     def _cured(self, best: _Attempt) -> _Attempt:
-        if best.recipe.has_wide_int4:  # Kept grids allow no gains, which outliers need.
+        if best.recipe.keeps_4_bits:  # Kept grids allow no gains, which outliers need.
             self._types = {**self._types, "weights": "int8"}
             best = self._attempt(self._without_overflow(self._recipe(self._source)))
         if not best.passes and best.recipe.has_wide_int8:
@@ -221,7 +221,7 @@ class _Model:
 
     def _cures(self, recipe: _Recipe) -> Iterator[str]:
         if self._types["weights"] != self._ranks[0].entry.types["weights"]:
-            yield "using int8 in place of its own 4-bit integers"
+            yield "using int8 in place of its own 4-bit weights"
         if recipe.is_narrow and recipe.has_wide_int8:
             yield "keeping a scale for every 64 inputs"
         if recipe.is_smoothed:

@@ -34,7 +34,7 @@ def matmul_errors(source: Source, tokens: list[int], calibration: Calibration) -
     def observe(name: str, module: nn.Module, inputs: tuple[Tensor, ...], exact: Tensor) -> None:
         balance = calibration.balances.get(name)
         gains = balance.gains if balance else torch.ones(())
-        parts = [module.gate, module.up] if isinstance(module, Experts) else [module]
+        parts = module.first_matrices if isinstance(module, Experts) else [module]
         for part in parts:  # The layer has no further use for these weights.
             weight = part.get_parameter("weight")
             weight.data = _rounded(weight * gains)
@@ -49,7 +49,7 @@ def matmul_errors(source: Source, tokens: list[int], calibration: Calibration) -
         gates |= dict.fromkeys(sharers[1:], name)
         own.register_forward_hook(partial(observe, gates.get(own, name)))
     decoder = model.decoder
-    inputs = decoder.norm(*model.hidden_states([tokens]))
+    inputs = model.head_input(*model.hidden_states([tokens]))
     head = (decoder.head or decoder.embedding).weight[:_HEAD_ROWS]
     exact, precise = inputs @ head.T, torch.zeros_like(inputs)
     precise[:, calibration.head_outliers] = inputs[:, calibration.head_outliers]

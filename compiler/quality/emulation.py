@@ -61,7 +61,7 @@ class _StoredWeights:
         return None
 
     def _dequantised(self, matrix: str) -> Tensor:
-        if f"{matrix}.integers" in self._places:
+        if f"{matrix}.values" not in self._places:
             parts = {name: self._joined(name) for name in part_names(matrix, self._places)}
             return QuantisedMatrix(parts, matrix).weight
         values, scales = self._joined(f"{matrix}.values"), self._joined(f"{matrix}.scales")

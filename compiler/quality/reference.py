@@ -1,6 +1,6 @@
 """Runs the source once in fp32, for the calibration and for the logits to compare with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from math import isfinite
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from specc.compiler.lowering import calibration
 from specc.compiler.lowering.calibration import Calibration, Calibrator
+from specc.compiler.lowering.layout_choice import LayoutRules
 from specc.compiler.sources.base import Source
 from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.compiler.sources.text.text_assets import TextAssets
@@ -42,7 +43,7 @@ def run_source(
     text: TextAssets,
     calibrates: bool,
     smooths: bool,
-    cpu_types: Sequence[str] = (),
+    rules: LayoutRules | None = None,
 ) -> Reference:
     architecture, read, peaks = source.architecture, source.open_weights(), _Peaks()
     all_fp16 = types["activations"] == "fp16"
@@ -60,7 +61,7 @@ def run_source(
 
     tokens, found = encoded(_TEXT, QUALITY_TOKENS), Calibration()
     if calibrates:
-        calibrator = Calibrator(model, smooths, cpu_types)
+        calibrator = Calibrator(model, smooths, rules)
         texts = [encoded(calibration.TEXT, calibration.MAX_TOKENS), tokens]
         calibrated, hidden = model.hidden_states(texts)
         found = calibrator.finish(calibrated, types["weights"])

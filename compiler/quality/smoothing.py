@@ -34,12 +34,14 @@ def _read_smoothed(architecture: Architecture, read: ReadWeight, name: str) -> T
     _, _, *path, kind = name.split(".")
     attention, module = architecture.attention, ".".join(path)
     prefix = name.removesuffix(f"{path[-1]}.{kind}") if path else ""
+    # Only a gated MLP's output is proportional to its up projection, unless that is clamped.
+    is_linear = architecture.mlp.gated and architecture.mlp.activation != "clamped_silu"
     # A head norm would see the change. Models whose layers share a KV cache all have head norms.
     if module == "qkv" and not attention.head_norms:
         factors = _qkv_factors(architecture, read, prefix)
-    elif module in ("up", "experts.up") and architecture.mlp.gated:
+    elif module in ("up", "experts.up") and is_linear:
         factors = _column_sizes(read(f"{prefix}down.weight"))
-    elif module in ("down", "experts.down") and architecture.mlp.gated and kind == "weight":
+    elif module in ("down", "experts.down") and is_linear and kind == "weight":
         return weight / _column_sizes(weight).unsqueeze(-2)
     else:
         return weight

@@ -23,7 +23,9 @@ class Source(Hashable, Protocol):
 
     name: str
     revision: str | None  # The commit, if the model is from the hub.
-    stored_as: str  # The weights' type: fp16, bf16, fp32, or int4 if our layout holds them exactly.
+    # The weights' type: fp16, bf16 or fp32; int4 if our layout holds them exactly; or mxfp4 if the
+    # experts have that type.
+    stored_as: str
 
     @property
     def architecture(self) -> Architecture: ...

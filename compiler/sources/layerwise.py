@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from specc.compiler.sources.base import ReadWeight
 from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder
-from specc.models.operators import Normed, Operators
+from specc.models.operators import Operators, value_of
 from specc.runtime.bundle.contract import decoder_contract
 from specc.runtime.engines.base import Batch
 from specc.runtime.engines.scores import Scores
@@ -50,7 +50,10 @@ class LayerwiseModel:
         return TensorScores(logits, logits[:0])
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.decoder.logits(Operators(), Normed(hidden, self.decoder.norm)).float()
+        return self.decoder.logits(Operators(), self.head_input(hidden)).float()
+
+    def head_input(self, hidden: Tensor) -> Tensor:
+        return value_of(self.decoder.head_input(Operators(), hidden))
 
     def hidden_states(self, texts: Sequence[Sequence[int]]) -> list[Tensor]:
         """Returns the last layer's output for each text. Each layer is read once for all texts.

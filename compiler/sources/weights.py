@@ -20,6 +20,7 @@ from specc.runtime.errors import SpeccError
 Part = tuple[int, slice]  # It names an expert, and some of its rows.
 
 _STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_STACKED_EXPERTS["up_proj"] = ("up_proj",)
 
 
 class Stored(NamedTuple):

@@ -7,7 +7,18 @@ import torch
 from torch import Tensor
 
 from specc.models.architecture import Architecture, UnsupportedModelError
-from specc.models.families import gemma, gemma4, gpt2, granite, hybrids, llama, mixtures, nemotron
+from specc.models.families import (
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    lfm,
+    llama,
+    mixtures,
+    nemotron,
+    qwen,
+)
 from specc.models.rope import Config, unrotated_table
 
 FAMILIES = {
@@ -24,21 +35,36 @@ FAMILIES = {
     "gemma2": gemma.GEMMA2,
     "gemma3_text": gemma.GEMMA3,
     "gemma4_text": gemma4.GEMMA4,
+    "gemma4_unified_text": gemma4.GEMMA4_UNIFIED,
     "granite": granite.GRANITE,
     "granitemoe": granite.GRANITE_MOE,
     "granitemoehybrid": granite.GRANITE_HYBRID,
     "mixtral": mixtures.MIXTRAL,
     "qwen3_moe": mixtures.QWEN3_MOE,
-    "qwen3_5_text": hybrids.QWEN3_5,
-    "qwen3_5_moe_text": hybrids.QWEN3_5_MOE,
-    "lfm2": hybrids.LFM2,
+    "gpt_oss": gpt_oss.GPT_OSS,
+    "qwen3_5_text": qwen.QWEN3_5,
+    "qwen3_5_moe_text": qwen.QWEN3_5_MOE,
+    "qwen4_text": qwen.QWEN4,
+    "qwen4_moe_text": qwen.QWEN4_MOE,
+    "lfm2": lfm.LFM2,
+    "lfm2_moe": lfm.LFM2_MOE,
+    "lfm3": lfm.LFM3,
     "nemotron_h": nemotron.NEMOTRON_H,
     "gpt2": gpt2.GPT2,
     "opt": gpt2.OPT,
 }
 # Maps each multimodal model_type to its text model's, for a text_config that names none.
 _MULTIMODAL = {"mistral3": "mistral"} | {
-    kind: f"{kind}_text" for kind in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
+    kind: f"{kind}_text"
+    for kind in (
+        "gemma3",
+        "gemma4",
+        "gemma4_unified",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "qwen4",
+        "qwen4_moe",
+    )
 }
 _FIXED = {"quantization_config": None, "is_causal": True, "transformers_weights": None}
 

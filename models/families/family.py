@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from specc.models.architecture import Architecture, UnsupportedModelError
+from specc.models.layer_specs import AttentionSpec, Mixer
 from specc.models.rope import Config, Rope, read_rope
 
 _ACTIVATIONS = {
@@ -36,6 +37,20 @@ def by_layer_type(layer_types: Sequence[str], meanings: Mapping[str, T]) -> list
             f"layer_types holds {unknown.pop()!r}, which is not implemented"
         )
     return [meanings[kind] for kind in layer_types]
+
+
+def with_mixers(
+    model: Architecture, kinds: Sequence[str], others: Mapping[str, Mixer]
+) -> Architecture:
+    """Gives a model with recurrent layers the mixers that its `layer_types` name."""
+    mixers = by_layer_type(kinds, {"full_attention": model.attention, **others})
+    return replace(model.with_each("mixer", mixers), recurrent=True)
+
+
+def output_of(recurrent: str, architecture: Architecture, layer: int) -> Modules:
+    """Names a recurrent layer's output matrix, which lies in the module `recurrent`."""
+    attends = isinstance(architecture.layers[layer].mixer, AttentionSpec)
+    return {} if attends else in_layer({"out": f"{recurrent}.out_proj"})
 
 
 def layer_of(weight: str) -> int:
@@ -73,6 +88,7 @@ class Family:
     # `join` stacks the tensors, and `adapt` changes the result. Both get the decoder's name for it.
     join: Callable[[str, Sequence[Tensor], Architecture], Tensor] = _stacked
     adapt: Callable[[str, Tensor, Architecture], Tensor] = _unchanged
+    splits_gate_up: bool = True  # Otherwise `join` picks a half of the tensor that they share.
     # Tensors' names may start with `prefix`. Those with a `redundant` ending may go unread.
     prefix: str = "model."
     redundant: tuple[str, ...] = ("rotary_emb.inv_freq", "lm_head.weight")
@@ -98,9 +114,9 @@ class Family:
         """Makes the decoder's weight, in fp32, from the tensors that `sources_of` names."""
         tensor = self.join(weight, parts, architecture).float()
         module = weight.rpartition(".")[0].rpartition(".")[2]
-        if ".experts." in weight and tensor.ndim == 2:
+        if ".experts." in weight and weight.endswith(".weight") and tensor.ndim == 2:
             tensor = torch.unflatten(tensor, 0, (architecture.experts.count, -1))
-        if module in ("gate", "up") and architecture.mlp.gated:
+        if module in ("gate", "up") and architecture.mlp.gated and self.splits_gate_up:
             halves = (weight.replace(f".{module}.", half) for half in (".gate.", ".up."))
             gate, up = (self._source_patterns(half, architecture) for half in halves)
             if gate == up:
@@ -122,9 +138,13 @@ def _folded(weight: str, module: str, tensor: Tensor, model: Architecture) -> Te
     """Folds a model's scales into a weight. The last norm undoes the scale of a tied embedding."""
     if "norm" in weight and model.norm_offset:
         tensor = tensor + model.norm_offset
+    if "streams.norms." in weight:
+        return tensor / model.streams
+    if weight.endswith(".choice_bias"):  # Only its differences count, and 16 bits must hold them.
+        return tensor - tensor.mean()
     if module == "norm":
         return tensor * model.logit_scale / (model.embedding_scale if model.tied_embeddings else 1)
-    residual = model.residual_scale
+    residual = model.residual_scale * (model.experts.scale if ".experts." in weight else 1)
     scale = {"embedding": model.embedding_scale, "out": residual, "down": residual}.get(module, 1)
     return (tensor if scale == 1 else tensor * scale).contiguous()
 

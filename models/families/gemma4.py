@@ -11,7 +11,7 @@ from specc.models.families.family import Modules, in_layer, layer_of
 from specc.models.families.gemma import GEMMA2
 from specc.models.families.llama import read_llama, with_windows
 from specc.models.layer_specs import ExpertsSpec
-from specc.models.rope import Config, Rope, read_rope
+from specc.models.rope import Config, Rope, read_rope_of_layers
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
@@ -43,21 +43,15 @@ def _ropes(config: Config, width: int) -> list[Rope]:
     ropes = []
     configs = dict(zip(_layer_types(config), _layer_configs(config), strict=True))
     for kind in (_FULL, _SLIDING):
-        given, size = dict(config["rope_parameters"][kind]), configs.get(kind, config)["head_dim"]
-        share = given.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1))
-        is_partial = given.get("rope_type") == "proportional"
-        if is_partial:
-            given |= {"rope_type": "linear", "factor": given.get("factor", 1)}
-        context = config["max_position_embeddings"]
-        rope = read_rope({"rope_parameters": given, "max_position_embeddings": context}, size)
-        pairs = int(share * size // 2) if is_partial else size // 2
+        size = configs.get(kind, config)["head_dim"]
+        rope = read_rope_of_layers(config, kind, size)
+        pairs = int(rope.frequencies.count_nonzero())
         if not 2 * pairs <= width <= size:
             raise UnsupportedModelError(
                 f"rope on {2 * pairs} of a head of {size}, beside heads of {width}, "
                 "is not implemented"
             )
-        frequencies = torch.cat([rope.frequencies[:pairs], torch.zeros(width // 2 - pairs)])
-        ropes.append(replace(rope, frequencies=frequencies))
+        ropes.append(replace(rope, frequencies=rope.frequencies[: width // 2]))
     return ropes
 
 
@@ -181,4 +175,13 @@ GEMMA4 = replace(
     adapt=_adapt,
     # Published checkpoints keep the keys and values of layers that never compute any.
     redundant=(*GEMMA2.redundant, "k_proj.weight", "v_proj.weight", "k_norm.weight"),
+)
+# Its text model is Gemma 4's, with neither experts nor an embedding for each layer.
+GEMMA4_UNIFIED = replace(
+    GEMMA4,
+    model_class="Gemma4UnifiedForCausalLM",
+    defaults={**GEMMA4.defaults, "sliding_window": 1024, "max_position_embeddings": 262_144},
+    read=lambda config: _read_gemma4(
+        {**config, "hidden_size_per_layer_input": 0, "enable_moe_block": False}
+    ),
 )

@@ -5,8 +5,7 @@ from functools import partial
 
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.families import mamba
-from specc.models.families.family import by_layer_type, in_layer
-from specc.models.families.hybrids import output_of
+from specc.models.families.family import by_layer_type, in_layer, output_of
 from specc.models.families.llama import LLAMA, read_llama
 from specc.models.families.mixtures import with_experts
 from specc.models.layer_specs import Mixer, ScanSpec

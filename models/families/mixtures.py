@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from specc.models.architecture import Architecture
 from specc.models.families.llama import LLAMA, MISTRAL, QWEN3, read_llama, read_mistral
@@ -14,11 +15,18 @@ def with_experts(
     config: Config,
     size: int,
     shared: bool = False,
-    normalize: bool = True,
     is_sparse: Callable[[int], bool] = lambda layer: True,
+    **fields: Any,
 ) -> Architecture:
     count = config.get("num_experts", config["num_local_experts"])
-    spec = ExpertsSpec(count, config["num_experts_per_tok"], size, dense.mlp.activation, normalize)
+    spec = ExpertsSpec(
+        count,
+        config["num_experts_per_tok"],
+        size,
+        dense.mlp.activation,
+        gated=dense.mlp.gated,
+        **fields,
+    )
     sparse = [count != 0 and is_sparse(layer) for layer in range(len(dense.layers))]
     return dense.with_experts(spec, sparse, shared)
 
@@ -35,7 +43,7 @@ def _read_qwen3_moe(config: Config) -> Architecture:
     )
 
 
-def _modules(block: str, gate: str, up: str, down: str) -> dict[str, tuple[str, ...]]:
+def expert_modules(block: str, gate: str, up: str, down: str) -> dict[str, tuple[str, ...]]:
     names = {"gate": gate, "up": up, "down": down}
     return {**LLAMA.modules, "layers.{}.router": (f"layers.{{}}.{block}.gate",)} | {
         f"layers.{{}}.experts.{ours}": (f"layers.{{}}.{block}.experts.{{expert}}.{theirs}",)
@@ -43,6 +51,11 @@ def _modules(block: str, gate: str, up: str, down: str) -> dict[str, tuple[str, 
     }
 
 
+# transformers' names for an expert's matrices, and those that Mixtral and LFM2 publish.
+NUMBERED_EXPERTS = {
+    rf"(?<=\d)\.{name}_proj\.": f".w{number}."
+    for number, name in enumerate(("gate", "down", "up"), 1)
+}
 MIXTRAL = replace(
     MISTRAL,
     model_class="MixtralForCausalLM",
@@ -52,12 +65,8 @@ MIXTRAL = replace(
         **{"num_local_experts": 8, "num_experts_per_tok": 2},
     },
     read=lambda config: with_experts(read_mistral(config), config, config["intermediate_size"]),
-    modules=_modules("block_sparse_moe", "w1", "w3", "w2"),
-    renamed={
-        r"\.mlp\.": ".block_sparse_moe.",
-        **{r"(?<=\d)\.gate_proj\.": ".w1.", r"(?<=\d)\.up_proj\.": ".w3."},
-        r"(?<=\d)\.down_proj\.": ".w2.",
-    },
+    modules=expert_modules("block_sparse_moe", "w1", "w3", "w2"),
+    renamed={r"\.mlp\.": ".block_sparse_moe.", **NUMBERED_EXPERTS},
 )
 QWEN3_MOE = replace(
     QWEN3,
@@ -69,5 +78,5 @@ QWEN3_MOE = replace(
     },
     read=_read_qwen3_moe,
     fixed={**QWEN3.fixed, "layer_types": None},
-    modules=_modules("mlp", "gate_proj", "up_proj", "down_proj"),
+    modules=expert_modules("mlp", "gate_proj", "up_proj", "down_proj"),
 )

@@ -1,13 +1,15 @@
-"""Nemotron-H: each of its blocks is a Mamba-2 mixer, attention or an MLP.
+"""Nemotron-H: each of its blocks is a Mamba-2 mixer, attention, an MLP or experts.
 
-A mixer and the MLP after it, if there is one, make one of the decoder's layers.
+A mixer and the MLP or the experts after it, if there are any, make one of the decoder's layers.
 """
 
 import re
+from dataclasses import replace
 
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.families import mamba
 from specc.models.families.family import Family, Modules, by_layer_type, read_activation
+from specc.models.families.mixtures import with_experts
 from specc.models.layer_specs import AttentionSpec, MlpSpec, ScanSpec
 from specc.models.rope import Config, no_rope
 
@@ -29,15 +31,20 @@ _MIXER = {
     **mamba.mixer_modules("mixer"),
 }
 _MLP = {"mlp_norm": "norm", "up": "mixer.up_proj", "down": "mixer.down_proj"}
+_EXPERTS = {
+    **{"mlp_norm": "norm", "router": "mixer.gate"},
+    **{part: f"mixer.shared_experts.{part}_proj" for part in ("up", "down")},
+    **{f"experts.{part}": f"mixer.experts.{{expert}}.{part}_proj" for part in ("up", "down")},
+    **{"to_latent": "mixer.fc1_latent_proj", "from_latent": "mixer.fc2_latent_proj"},
+    "experts.choice_bias": "mixer.gate.e_score_correction_bias",
+}
 
 
 def _layers(config: Config) -> list[str]:
     """Returns each layer's blocks, as letters."""
     kinds = config.get("layers_block_type")
     blocks = "".join(by_layer_type(kinds, _LETTERS)) if kinds else config["hybrid_override_pattern"]
-    if "E" in blocks:
-        raise UnsupportedModelError("Nemotron's layers of experts are not implemented")
-    if "".join(layers := re.findall(r"[M*]-?", blocks)) != blocks:
+    if "".join(layers := re.findall(r"[M*][-E]?", blocks)) != blocks:
         raise UnsupportedModelError(f"an MLP must follow a mixer, unlike in the layers {blocks!r}")
     return layers
 
@@ -69,16 +76,37 @@ def _read(config: Config) -> Architecture:
         recurrent=True,
     )
     model = model.with_each("mixer", [scan if "M" in own else attention for own in layers])
-    return model.with_each("mlp", [mlp if "-" in own else None for own in layers])
+    mlps = {"-": mlp, "E": replace(mlp, size=config["moe_shared_expert_intermediate_size"])}
+    model = model.with_each("mlp", [mlps.get(own[-1]) for own in layers])
+    sparse = ["E" in own for own in layers]
+    return _with_experts(model, config, sparse) if any(sparse) else model
+
+
+def _with_experts(model: Architecture, config: Config, sparse: list[bool]) -> Architecture:
+    if config["topk_group"] != config["n_group"]:
+        raise UnsupportedModelError("a topk_group other than n_group is not implemented")
+    return with_experts(
+        model,
+        {"num_local_experts": config["n_routed_experts"], **config},
+        config["moe_intermediate_size"],
+        shared=True,
+        is_sparse=sparse.__getitem__,
+        normalize=bool(config["norm_topk_prob"]),
+        sigmoid=True,
+        share_epsilon=1e-20,
+        latent_size=config.get("moe_latent_size") or 0,
+        scale=config["routed_scaling_factor"],
+    )
 
 
 def _blocks_of(architecture: Architecture, layer: int) -> Modules:
     first = layer + sum(bool(earlier.mlp) for earlier in architecture.layers[:layer])
     attends = isinstance(architecture.layers[layer].mixer, AttentionSpec)
     mixer = _MIXER | {"out": "mixer.o_proj" if attends else "mixer.out_proj"}
+    mlp = _EXPERTS if architecture.layers[layer].experts else _MLP
     return {
         f"layers.{{}}.{ours}": tuple(f"layers.{block}.{name}" for name in theirs.split())
-        for block, names in enumerate((mixer, _MLP), first)
+        for block, names in enumerate((mixer, mlp), first)
         for ours, theirs in names.items()
     }
 
@@ -90,6 +118,9 @@ NEMOTRON_H = Family(
         **{"mlp_hidden_act": "relu2", "layer_norm_epsilon": 1e-5, "use_conv_bias": True},
         **{"mamba_num_heads": 128, "mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 8},
         **{"conv_kernel": 4, "hybrid_override_pattern": "ME*-"},
+        **{"n_routed_experts": 8, "num_experts_per_tok": 2, "routed_scaling_factor": 1.0},
+        **{"moe_intermediate_size": 7688, "moe_shared_expert_intermediate_size": 7688},
+        **{"n_group": 1, "topk_group": 1, "norm_topk_prob": True},
     },
     read=_read,
     fixed={

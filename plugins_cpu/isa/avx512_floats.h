@@ -26,6 +26,10 @@ struct Floats512 {
   static SPECC_INLINE void store_bytes(int8_t* to, Ints values) {
     store_as(to, _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)values));
   }
+  static SPECC_INLINE Ints look_up(const uint8_t* table, Ints indices) {
+    const auto tables = load_quads<Floats>(reinterpret_cast<const float*>(table), 0);
+    return (Ints)_mm512_shuffle_epi8((__m512i)tables, (__m512i)indices);
+  }
   static SPECC_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
     return sums + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
   }

@@ -22,6 +22,9 @@ struct NeonFloats {
     const int16x4_t shorts = vmovn_s32(values);
     store_as(to, vget_lane_s32((int32x2_t)vmovn_s16(vcombine_s16(shorts, shorts)), 0));
   }
+  static SPECC_INLINE Ints look_up(const uint8_t* table, Ints indices) {
+    return (Ints)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+  }
   static SPECC_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
     const auto x = (int16x8_t)a, y = (int16x8_t)b;
     return sums + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));

@@ -59,6 +59,11 @@ struct Portable : SumsIn16Bits {
     const auto high = (WrappingShorts)((Shorts)quads >> 8);
     return (Ints)((WrappingShorts)sums + (w & 0xff) * low + (w >> 8) * high);
   }
+  static SPECC_INLINE Ints look_up(const uint8_t* table, Ints indices) {
+    auto bytes = (VectorOf<uint8_t, 16>)indices;
+    for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
+    return (Ints)bytes;
+  }
   static SPECC_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
     const auto low = [](Ints pairs) { return (Ints)((Bits)pairs << 16) >> 16; };
     return sums + low(a) * low(b) + (a >> 16) * (b >> 16);

@@ -12,6 +12,7 @@
 #define _mm512_add_epi16 simde_mm512_add_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
+#define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 
 // SIMDe 0.7 lacks the conversions.

@@ -22,6 +22,10 @@ struct Floats256 {
     const auto quads = (Ints)_mm256_shuffle_epi8((__m256i)values, _mm256_set1_epi32(0x0c080400));
     store_as(to, quads[0]), store_as(to + 4, quads[4]);
   }
+  static SPECC_INLINE Ints look_up(const uint8_t* table, Ints indices) {
+    return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_as<__m128i>(table)),
+                                     (__m256i)indices);
+  }
   static SPECC_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
     return sums + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
   }

@@ -45,6 +45,22 @@ void softcap_all(const float* values, int64_t size, float cap, float* capped) {
   }
 }
 
+template <class Isa>
+void sigmoid_all(const float* values, int64_t size, float* results) {
+  using L = Lanes<Isa>;
+  for (int64_t i = 0; i < size; i += kLanes) {
+    gated_by(L::all(1), L::load(values + i, size - i, 0)).store(results + i, size - i);
+  }
+}
+
+// gpt-oss's SwiGLU, which limits both of its factors.
+template <class L>
+L clamped_swiglu(const L& gate, const L& up) {
+  const L limit = L::all(7), limited = min(limit, gate);
+  return gated_by(limited, limited * L::all(1.702f)) *
+         (max(L::all(-7), min(limit, up)) + L::all(1));
+}
+
 template <class L>
 SPECC_INLINE L activate(Activation activation, const L& x) {
   switch (activation) {

@@ -185,7 +185,8 @@ class QueryGroup {
       weight.store(scores + i);
       total = total + weight;
     }
-    return total.sum();
+    if (!op_.sinks) return total.sum();
+    return total.sum() + (L::all(op_.sinks[task_.queries[q].head]) - peak * scale).exp().largest();
   }
 
   template <int Rows, bool Prefetches = false>

@@ -5,6 +5,7 @@
 //   kWideTileSums                      rows times columns of them, when a tile has several columns
 //   kInt8TileRows, kInt8TilePanels     the shape of an int8 matmul's tile
 //   fma, load_bytes, store_bytes, load_halves, store_halves
+//   look_up(table, indices)            replaces each byte by that one of a table's 16
 //   add_products(sums, weights, quad)  adds four byte products to each lane
 //   start_of_sums(first, second)       a lane that starts a block's two halves at these values
 //   add_pair_products(sums, a, b)      adds two products of 16-bit integers to each lane
@@ -30,6 +31,7 @@ constexpr Kernels instantiate() {
       weight_kernels<Isa, QuantisedWeights<Isa, 4, 32>>(),
       weight_kernels<Isa, QuantisedWeights<Isa, 4, kWideSpan, 32>>(),
       weight_kernels<Isa, QuantisedWeights<Isa, 4, kWideSpan, 64>>(),
+      weight_kernels<Isa, QuantisedWeights<Isa, 4, 32, 0, /*Fp4=*/true>>(),
       weight_kernels<Isa, QuantisedWeights<Isa, 8, 64>>(),
       weight_kernels<Isa, QuantisedWeights<Isa, 8, kWideSpan>>(),
       weight_kernels<Isa, Fp32Weights<Isa>>(),
@@ -37,6 +39,7 @@ constexpr Kernels instantiate() {
       cache_kernels<Isa, Half>(),
       cache_kernels<Isa, float>(),
       top_k<Isa>,
+      sigmoid_all<Isa>,
       softcap_all<Isa>,
       convolve<Isa>,
       run_head<Isa, DeltaRule>,

@@ -34,7 +34,7 @@ struct PackedMatrix {
   bool bypasses_cache = false;  // Whether it is read with non-temporal prefetches.
 };
 
-enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kRelu2 };
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kRelu2, kClampedSilu };
 
 // output = activation((norm(input) * input_scales) @ weights^T + bias) + residual.
 // Only the matmul is required.
@@ -82,6 +82,7 @@ struct Attention {
   float scale;
   float softcap = 0;    // Unless it is 0, a score becomes softcap * tanh(score / softcap).
   bool shared = false;  // Another layer writes the cache, and `qkv` holds only the queries.
+  const float* sinks = nullptr;  // [heads]: one more score in each softmax, which has no value.
 };
 
 constexpr int kKvScaleBytes = sizeof(float);  // An int8 cache adds this to each head_size.
@@ -167,10 +168,11 @@ static constexpr int64_t delta_input_stride(int64_t key_size, int64_t value_size
 
 struct Kernels {
   // These are named after their spans, or after the spans of their grids.
-  WeightKernels int4_g32, int4_s32, int4_s64, int8_g64, int8_g256, fp32_weights;
+  WeightKernels int4_g32, int4_s32, int4_s64, mxfp4, int8_g64, int8_g256, fp32_weights;
   CacheKernels int8_cache, fp16_cache, fp32_cache;
   // Finds the k largest of `size` logits, best first. The lower index wins a tie.
   void (*top_k)(const float* logits, int64_t size, int k, int32_t* tokens, float* probabilities);
+  void (*sigmoid)(const float* values, int64_t size, float* results);
   void (*softcap)(const float* values, int64_t size, float cap, float* capped);
   // `scratch` holds taps * kChannelsPerTask floats for the zeros, and for each level of the stack.
   void (*convolve)(const CausalConv&, int64_t task, float* scratch);

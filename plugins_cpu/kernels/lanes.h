@@ -194,6 +194,9 @@ struct Lanes {
   friend SPECC_INLINE Lanes max(const Lanes& a, const Lanes& b) {
     return build([&](int i) { return larger(a.part[i], b.part[i]); });
   }
+  friend SPECC_INLINE Lanes min(const Lanes& a, const Lanes& b) {
+    return build([&](int i) { return smaller(a.part[i], b.part[i]); });
+  }
 
   // Folds the upper half of the lanes on to the lower until one is left.
   template <class Combine>

@@ -99,7 +99,8 @@ void finish_panel(const Linear& op, int64_t first, int rows, int64_t column, con
     };
     L y = half(0);
     if (activation != Activation::kNone) y = activate(activation, y);
-    if (gated) y = y * half(1);
+    if (gated)
+      y = activation == Activation::kClampedSilu ? clamped_swiglu(y, half(1)) : y * half(1);
     if (residual) y = y + L::load(residual + r * width, left, 0);
     y.store(output + r * width, left);
   }

@@ -14,8 +14,12 @@ constexpr int kQuadBytes = 4 * kLanes;
 // A *grid* holds a step in its low bits and a base in the rest. A weight is nibble * step - base.
 constexpr int kStepBits = 6;
 
+// Each four-bit float, doubled to make it whole, plus a zero point.
+constexpr int kFp4ZeroPoint = 12;
+constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
 // Each run of GridSpan weights has a grid of its own. If that is 0, all have one zero point.
-template <class Isa, int Bits, int Span, int GridSpan = 0>
+template <class Isa, int Bits, int Span, int GridSpan = 0, bool Fp4 = false>
 struct QuantisedWeights {
   using L = Lanes<Isa>;
   using Floats = typename Isa::Floats;
@@ -26,7 +30,7 @@ struct QuantisedWeights {
   static constexpr int kGrids = GridSpan ? Span / GridSpan : 0;
   static constexpr int kSpanHalves = (1 + kGrids) * kLanes;  // The scales, and then the grids.
   static constexpr int kBlockBytes = kBlock * kLanes * Bits / 8, kStoredQuads = kQuads * Bits / 8;
-  static constexpr int kZeroPoint = GridSpan ? 0 : 1 << (Bits - 1);
+  static constexpr int kZeroPoint = Fp4 ? kFp4ZeroPoint : GridSpan ? 0 : 1 << (Bits - 1);
   static constexpr int kTileRows = Isa::kInt8TileRows, kTilePanels = Isa::kInt8TilePanels;
   // Flipping a byte's top bit subtracts 128. A nibble is already a valid signed byte.
   static constexpr bool kFlipsSign = Bits == 8 && Isa::kSignedWeights;
@@ -50,6 +54,7 @@ struct QuantisedWeights {
     const int lane = v % L::kParts * L::kWidth;
     const Ints weights =
         quad_of(load_as<Ints>(panel + q % kStoredQuads * kQuadBytes + 4 * lane), q);
+    if constexpr (Fp4) return Isa::look_up(kFp4Levels, weights);
     return kFlipsSign ? weights ^ static_cast<int32_t>(0x80808080) : weights;
   }
 
@@ -214,7 +219,8 @@ struct QuantisedWeights {
           weights.scales + (panel * spans_in(weights.blocks, Span) + i / Span) * kSpanHalves;
       if (i % Span == 0) L::load(span).store(scales);
       const uint8_t* stored = values + block * kBlockBytes + quad % kStoredQuads * kQuadBytes;
-      int level = quad_of<int>(stored[4 * lane + i % 4], quad) - kZeroPoint;
+      const int code = quad_of<int>(stored[4 * lane + i % 4], quad);
+      int level = (Fp4 ? kFp4Levels[code] : code) - kZeroPoint;
       if constexpr (GridSpan > 0) {
         const int index = i % Span / GridSpan,
                   grid = span[kLanes + 2 * (index / 2 * kLanes + lane) + index % 2];

@@ -9,15 +9,17 @@ namespace specc::ort {
 class TreeAttentionOperator {
  public:
   static constexpr const char* kName = "TreeAttention";
-  static constexpr Port kInputs[] = {
-      {"qkv", kFloat},         {"rotary", kFloat},     {"kv_pages", kAny},
-      {"slots", kInt32},       {"tree_mask", kInt32},  {"row_starts", kInt32},
-      {"prefix_lens", kInt32}, {"page_table", kInt32}, {"moves", kInt32}};
+  static constexpr Port kInputs[] = {{"qkv", kFloat},         {"rotary", kFloat},
+                                     {"kv_pages", kAny},      {"slots", kInt32},
+                                     {"tree_mask", kInt32},   {"row_starts", kInt32},
+                                     {"prefix_lens", kInt32}, {"page_table", kInt32},
+                                     {"moves", kInt32},       {"sinks", kFloat, kOptional}};
   static constexpr Type kOutputs[] = {kFloat, kAny};
 
   TreeAttentionOperator(const Attributes& attributes, const Settings& settings, bool shared = false)
       : settings_(settings),
         shared_(shared),
+        bidirectional_(attributes.integer("bidirectional", 0)),
         heads_(attributes.integer("heads")),
         kv_heads_(attributes.integer("kv_heads")),
         head_size_(attributes.integer("head_size")),
@@ -74,12 +76,15 @@ class TreeAttentionOperator {
     op.scale = scale_;
     op.softcap = softcap_;
     op.shared = shared_;
+    op.sinks = call.input(9, {heads_}).as<float>();
     const Sequences sequences{call.input(5, {count + 1}).as<int32_t>(),
                               prefix_lens.as<int32_t>(),
                               page_table.as<int32_t>(),
                               count,
                               page_table.shape[1],
                               pages};
+    std::vector<int32_t> masks;
+    if (bidirectional_) op.tree_mask = (masks = last_rows_masks(op, sequences)).data();
     const Kernels& kernels = *settings_.kernels;
     const CacheKernels& chosen = cache.type == kFloat  ? kernels.fp32_cache
                                  : cache.type == kInt8 ? kernels.int8_cache
@@ -89,7 +94,7 @@ class TreeAttentionOperator {
 
  private:
   Settings settings_;
-  bool shared_;
+  bool shared_, bidirectional_;
   int64_t heads_, kv_heads_, head_size_, window_;
   float scale_, softcap_;
 };

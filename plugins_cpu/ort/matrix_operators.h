@@ -18,6 +18,7 @@ inline WeightKernels Kernels::* layout_of(const Attributes& attributes) {
   if (tag == "int4-p16-g256-s32") return &Kernels::int4_s32;
   if (tag == "int4-p16-g256-s64") return &Kernels::int4_s64;
   if (tag == "int8-p16-g64-a64" || tag == "int8-p16-g64") return &Kernels::int8_g64;
+  if (tag == "mxfp4-p16-g32") return &Kernels::mxfp4;
   if (tag == "int8-p16-g256") return &Kernels::int8_g256;
   require(tag == "fp32-p16", "unknown weight layout ", tag);
   return &Kernels::fp32_weights;
@@ -68,7 +69,7 @@ constexpr NamedActivation kActivations[] = {
     {"relu", Activation::kRelu, false},   {"swiglu", Activation::kSilu, true},
     {"geglu", Activation::kGelu, true},   {"geglu_tanh", Activation::kGeluTanh, true},
     {"reglu", Activation::kRelu, true},   {"sigmoid", Activation::kSigmoid, false},
-    {"relu2", Activation::kRelu2, false},
+    {"relu2", Activation::kRelu2, false}, {"clamped_swiglu", Activation::kClampedSilu, true},
 };
 
 inline NamedActivation activation_of(const Attributes& attributes) {
@@ -127,7 +128,7 @@ class LinearOperator {
   NamedActivation activation_;
 };
 
-// Computes the weighted sum of each row's chosen experts, which are gated MLPs of norm(input), and
+// Computes the weighted sum of each row's chosen experts, which are MLPs of norm(input), and
 // adds the residual if there is one.
 class ExpertsOperator {
  public:
@@ -138,9 +139,12 @@ class ExpertsOperator {
                                      {"down_weights", kAny},
                                      {"down_scales", kAny, kOptional},
                                      {"router_logits", kFloat},
-                                     {"norm_weight", kFloat},
+                                     {"norm_weight", kFloat, kOptional},
                                      {"residual", kFloat, kOptional},
-                                     {"input_scales", kFloat, kOptional}};
+                                     {"input_scales", kFloat, kOptional},
+                                     {"bias", kFloat, kOptional},
+                                     {"down_bias", kFloat, kOptional},
+                                     {"choice_bias", kFloat, kOptional}};
   static constexpr Type kOutputs[] = {kFloat};
 
   ExpertsOperator(const Attributes& attributes, const Settings& settings)
@@ -150,9 +154,8 @@ class ExpertsOperator {
         chosen_(attributes.integer("chosen")),
         normalize_(attributes.integer("normalize")),
         epsilon_(attributes.real("epsilon")),
-        activation_(activation_of(attributes)) {
-    require(activation_.gated, "an expert's activation must be gated");
-  }
+        share_epsilon_(attributes.real("share_epsilon", 0)),
+        activation_(activation_of(attributes)) {}
 
   void compute(const Call& call) const {
     const Tensor input = call.input(0, {kAnySize, up_.inputs});
@@ -164,18 +167,23 @@ class ExpertsOperator {
             " experts");
     op.chosen = chosen_;
     op.normalize = normalize_;
+    op.share_epsilon = share_epsilon_;
+    op.choice_bias = call.input(11, {op.count}).as<float>();
     op.router_logits = router_logits.as<float>();
     op.up.input = input.as<float>();
     op.up.norm_weight = call.input(6, {up_.inputs}).as<float>();
     op.up.input_scales = call.input(8, {up_.inputs}).as<float>();
-    op.up.weights = up_.read(call, 2, 1, op.count);
+    const int halves = activation_.gated ? 2 : 1;
+    op.up.weights = up_.read(call, halves, 1, op.count);
+    op.up.bias = call.input(9, {op.count, halves * up_.outputs}).as<float>();
     op.up.rows = rows;
     op.up.inputs = up_.inputs;
     op.up.outputs = up_.outputs;
     op.up.epsilon = epsilon_;
     op.up.activation = activation_.function;
-    op.up.gated = true;
+    op.up.gated = activation_.gated;
     op.down = down_.read(call, 1, 3, op.count);
+    op.down_bias = call.input(10, {op.count, up_.inputs}).as<float>();
     op.residual = call.input(7, {rows, up_.inputs}).as<float>();
     op.output = static_cast<float*>(call.output(0, {rows, up_.inputs}));
     launch_experts(*settings_.kernels, *up_.kernels, op, settings_.threads);
@@ -186,7 +194,7 @@ class ExpertsOperator {
   Settings settings_;
   int64_t chosen_;
   bool normalize_;
-  float epsilon_;
+  float epsilon_, share_epsilon_;
   NamedActivation activation_;
 };
 

@@ -21,6 +21,13 @@ __device__ inline float activate(Activation activation, float x) {
   return activation == Activation::kSigmoid ? gate : x * gate;
 }
 
+// Returns `up` times its activated gate. gpt-oss's SwiGLU limits both of them.
+__device__ inline float gated_by(Activation activation, float gate, float up) {
+  if (activation != Activation::kClampedSilu) return activate(activation, gate) * up;
+  const float limited = gate > 7 ? 7 : gate;
+  return limited * sigmoid(1.702f * limited) * ((up > 7 ? 7 : up < -7 ? -7 : up) + 1);
+}
+
 template <class Half>
 __device__ uint16_t narrow(float value) {
   return static_cast<uint16_t>(Half::pack(value, 0));

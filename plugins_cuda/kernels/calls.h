@@ -11,7 +11,17 @@ constexpr int kChunk = 8;   // A uint4, the unit of every copy, holds this many 
 constexpr int kBlock = 32;  // This many quantised weights share a scale.
 constexpr int kMaxHeadSize = 512, kMaxExperts = 1024, kMaxTaps = 8, kMaxKeySize = 256;
 
-enum class Activation : int32_t { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kRelu2, kCount };
+enum class Activation : int32_t {
+  kNone,
+  kSilu,
+  kGelu,
+  kGeluTanh,
+  kRelu,
+  kSigmoid,
+  kRelu2,
+  kClampedSilu,
+  kCount
+};
 
 // With a bias it is a layer norm, and otherwise an RMS norm. With no weight there is no norm.
 struct Norm {
@@ -23,8 +33,9 @@ struct Norm {
 struct Matrix {
   const char* values;      // [outputs, inputs], after an axis of experts if there are any
   const uint16_t* scales;  // [outputs, inputs / kBlock]
-  const uint16_t* bias;    // [outputs], or null
+  const uint16_t* bias;    // [outputs], likewise, or null
   int bits;
+  bool fp4;  // Whether its four bits are a float.
 };
 
 // Some of the rows that chose one expert.
@@ -51,12 +62,16 @@ struct Linear {
 };
 
 struct Experts {
-  Linear inner;  // The gated matmul. Its residual and its output are those of the whole operator.
+  Linear inner;  // The first matmul. Its residual and its output are those of the whole operator.
   Matrix down;
   const uint16_t* router_logits;  // [rows, count]
+  // [count] or null. With it an expert's share is a sigmoid, and it adds to that only for the
+  // choice.
+  const uint16_t* choice_bias;
   void* workspace;
   int count, chosen;
   bool normalize;
+  float share_epsilon;
 };
 
 struct Embedding {
@@ -99,10 +114,12 @@ struct TreeAttention {
   const int32_t* prefix_lens;  // [sequences]
   const int32_t* page_table;   // [sequences, table_width]
   const int32_t* moves;        // [move_count, 2], perhaps padded at the end with -1
-  uint16_t* output;            // [rows, heads, head_size]
+  const uint16_t* sinks;  // [heads] or null: one more score in each softmax, which has no value
+  uint16_t* output;       // [rows, heads, head_size]
   void* workspace;
   Type type;
   bool int8_cache, writes_cache;
+  bool bidirectional;  // Each row takes the mask of its sequence's last row.
   int heads, kv_heads, head_size, rotary_size, pages;
   int rows, mask_words, sequences, table_width, move_count;
   int window;  // A row sees at most this many positions, or all if it is 0.

@@ -14,9 +14,11 @@ bool Input::accepts(Type type, Type half) const {
 }
 
 std::vector<Input> Operator::listed(const Attributes& attributes) const {
+  // A node of format 7 or older states no outputs, and has no optional input.
+  const int omitted = attributes.outputs ? attributes.omitted : ~0;
   std::vector<Input> own;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const bool is_omitted = inputs[i].role == Input::kOptional && attributes.omitted >> i & 1;
+    const bool is_omitted = inputs[i].role == Input::kOptional && omitted >> i & 1;
     if (!is_omitted) own.push_back(inputs[i]);
   }
   return own;

@@ -31,7 +31,9 @@ Matrix matrix_of(Operands& in, const std::string& prefix, std::vector<int64_t> s
   in.require(is_quantised == !!in.find(scales), "only quantised " + values + " have scales");
   in.require(inputs > 0 && inputs % (is_quantised ? kBlock : kChunk) == 0,
              "a matrix's inputs must be a multiple of 8, or of 32 if it is quantised");
-  matrix.bias = in.get(prefix + "bias", {shape.end()[-2]});
+  matrix.fp4 = in.node().attributes.fp4;
+  in.require(!matrix.fp4 || matrix.bits == 4, "with fp4, " + values + " must have 4 bits");
+  matrix.bias = in.get(prefix + "bias", {shape.begin(), shape.end() - 1});
   shape.back() = is_quantised ? inputs * matrix.bits / 32 : inputs;
   matrix.values = in.get(values, shape);
   shape.back() = inputs / kBlock;
@@ -52,6 +54,8 @@ Linear matmul_of(Operands& in, std::vector<int64_t> experts) {
   call.matrix = matrix_of(in, "", experts), call.gate = matrix_of(in, "gate_", experts);
   in.require(!call.gate.bits || call.gate.bits == call.matrix.bits,
              "gate_weights must have the type of weights");
+  in.require(call.gate.bits || call.activation != Activation::kClampedSilu,
+             "a clamped SiLU needs gate_weights");
   return call;
 }
 
@@ -71,6 +75,7 @@ Experts experts(Operands& in) {
   Linear& inner = call.inner = matmul_of(in, {call.count});
   call.down = matrix_of(in, "down_", {call.count, inner.inputs, inner.outputs});
   call.router_logits = in.get("router_logits", {inner.rows, call.count});
+  call.choice_bias = in.get("choice_bias", {call.count}), call.share_epsilon = given.share_epsilon;
   inner.residual = in.get("residual", {inner.rows, inner.inputs});
   inner.output = in.output(inner.inputs);
   call.workspace = in.node().workspace;
@@ -135,6 +140,7 @@ TreeAttention attention(Operands& in) {
   call.int8_cache = in.find("kv_pages")->type == Type::kInt8;
   call.heads = given.heads, call.kv_heads = given.kv_heads, call.head_size = given.head_size;
   call.window = given.window, call.scale = given.scale, call.softcap = given.softcap;
+  call.bidirectional = given.bidirectional;
   call.rows = in.size("qkv", 0), call.rotary_size = in.size("rotary", 1);
   call.pages = in.size("kv_pages", 0), call.mask_words = in.size("tree_mask", 1);
   call.sequences = in.size("page_table", 0), call.table_width = in.size("page_table", 1);
@@ -160,6 +166,7 @@ TreeAttention attention(Operands& in) {
   call.prefix_lens = in.get("prefix_lens", {call.sequences});
   call.page_table = in.get("page_table", {call.sequences, call.table_width});
   call.moves = in.get("moves", {call.move_count, 2});
+  call.sinks = in.get("sinks", {call.heads});
   call.output = in.output(call.heads * size);
   return call;
 }
@@ -250,7 +257,8 @@ Input state(const char* name) { return {name, Kind::kFloat, Input::kState}; }
 std::vector<Input> attention_inputs(Input cache) {
   return {half("qkv"),          {"rotary", Kind::kFloat}, cache,
           index("slots"),       index("tree_mask"),       index("row_starts"),
-          index("prefix_lens"), index("page_table"),      index("moves")};
+          index("prefix_lens"), index("page_table"),      index("moves"),
+          optional("sinks")};
 }
 
 }  // namespace
@@ -265,10 +273,12 @@ const std::vector<Operator>& operators() {
         optional("residual"), optional("bias"), optional("gate_bias")}},
       {"Experts",
        run<experts>,
-       {half("input"), weights("weights"), optional("scales"), weights("gate_weights"),
-        optional("gate_scales"), optional("norm_weight"), optional("norm_bias"),
-        optional("input_scales"), optional("residual"), weights("down_weights"),
-        optional("down_scales"), half("router_logits")}},
+       {half("input"), weights("weights"), optional("scales"),
+        Input{"gate_weights", Kind::kWeights, Input::kOptional}, optional("gate_scales"),
+        optional("norm_weight"), optional("norm_bias"), optional("input_scales"),
+        optional("residual"), weights("down_weights"), optional("down_scales"),
+        half("router_logits"), optional("bias"), optional("gate_bias"), optional("down_bias"),
+        optional("choice_bias")}},
       {"Embedding", run<embedding>, {index("input_ids"), weights("weights"), half("scales")}},
       {"PostNorm",
        run<post_norm>,

@@ -21,7 +21,7 @@ const char* read_attributes(const PluginFieldCollection* given, Attributes& attr
       const PluginField& field = given->fields[i];
       if (!field.name || std::strcmp(field.name, wanted.name) != 0 || !field.data) continue;
       if (field.type != wanted.type || field.length != 1) {
-        return "scale, softcap and epsilon must be float32, and the other attributes int32";
+        return "scale, softcap and the epsilons must be float32, and the other attributes int32";
       }
       std::memcpy(const_cast<void*>(wanted.data), field.data, sizeof(int32_t));
     }

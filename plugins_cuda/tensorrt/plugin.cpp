@@ -61,15 +61,18 @@ std::vector<PluginField> fields_of(const Attributes& own) {
           integer("kv_heads", own.kv_heads),
           integer("head_size", own.head_size),
           integer("window", own.window),
+          integer("bidirectional", own.bidirectional),
           integer("chosen", own.chosen),
           integer("normalize", own.normalize),
+          integer("fp4", own.fp4),
           integer("key_heads", own.key_heads),
           integer("value_heads", own.value_heads),
           integer("key_size", own.key_size),
           integer("value_size", own.value_size),
           real("scale", own.scale),
           real("softcap", own.softcap),
-          real("epsilon", own.epsilon)};
+          real("epsilon", own.epsilon),
+          real("share_epsilon", own.share_epsilon)};
 }
 
 Plugin::Plugin(const Operator& op, const Attributes& attributes)

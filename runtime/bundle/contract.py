@@ -192,7 +192,7 @@ def decoder_contract(
     """A decoder's table, by default in fp32. Manifests of formats 1 to 4 get theirs from it too."""
     types = types or {"activations": "fp32", "kv": "fp32"}
     floats = FLOAT_TYPES.get(types["activations"], "float32")  # int8 stays inside the operators
-    hidden = TensorSpec(HIDDEN, floats, ["rows", architecture.hidden_size])
+    hidden = TensorSpec(HIDDEN, floats, ["rows", architecture.residual_width])
     logits = TensorSpec(LOGITS, floats, ["logit_rows", len(head_tokens) or architecture.vocab_size])
     inputs, states = dict(INDICES), dict[str, StateSpec]()
     if architecture.pooled_window:

@@ -21,12 +21,12 @@ from specc.models.layer_specs import (
 _ATTENTION = {
     **{name: name for name in ("heads", "kv_heads", "head_size", "qkv_bias", "out_bias")},
     **{name: name for name in ("head_norms", "joint_head_norms", "value_norm", "keys_as_values")},
-    **{"output_gate": "output_gate", "attention_scale": "stated_scale"},
-    "attention_softcap": "softcap",
+    **{name: name for name in ("output_gate", "head_gate", "sinks")},
+    **{"attention_scale": "stated_scale", "attention_softcap": "softcap"},
 }
 _BY_LAYER = {
     **{"windows": "window", "ropes": "rope", "kv_sources": "kv_source"},
-    **{"head_sizes": "head_size", "kv_head_counts": "kv_heads"},
+    **{"head_sizes": "head_size", "kv_head_counts": "kv_heads", "bidirectional": "bidirectional"},
 }
 _MLP = {
     **{"mlp_size": "size", "activation": "activation", "gated": "gated", "mlp_bias": "bias"},
@@ -35,9 +35,13 @@ _MLP = {
 _EXPERTS = {
     **{"experts": "count", "experts_per_token": "chosen", "expert_size": "size"},
     **{"normalize_experts": "normalize", "expert_norms": "norms"},
+    **{f"expert_{name}": name for name in ("bias", "sigmoid", "share_epsilon")},
+    **{f"expert_{name}": name for name in ("latent_size", "scale")},
 }
 _CONV = {"conv_taps": "taps", "conv_bias": "bias"}
-_DELTA = {f"delta_{name}": name for name in ("key_heads", "value_heads", "key_size", "value_size")}
+_DELTA = {
+    f"delta_{name}": name for name in ("key_heads", "value_heads", "key_size", "value_size", "gate")
+}
 _MIXERS = {AttentionSpec: "attention", ConvSpec: "conv", DeltaSpec: "delta", ScanSpec: "scan"}
 
 
@@ -93,6 +97,6 @@ def unflatten(flat: Mapping[str, Any]) -> Architecture:
             "mlp", [replace(mlp, size=size) if size else None for size in mlp_sizes]
         )
     if any(sparse):
-        spec = ExpertsSpec(**experts, activation=mlp.activation)
+        spec = ExpertsSpec(**experts, activation=mlp.activation, gated=mlp.gated)
         model = model.with_experts(spec, sparse, has_shared_expert)
     return model

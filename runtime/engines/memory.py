@@ -128,10 +128,16 @@ def _row_width(model: ModelEntry) -> int:
         mixer, mlp = layer.mixer, (layer.mlp or architecture.mlp).size
         if not isinstance(mixer, AttentionSpec):
             return 4 * (mixer.conv if isinstance(mixer, DeltaSpec) else mixer).channels + mlp
-        heads = mixer.heads * (3 if mixer.output_gate else 1) + 2 * mixer.kv_heads
+        heads = (
+            mixer.heads * (3 if mixer.output_gate or mixer.head_gate else 1) + 2 * mixer.kv_heads
+        )
         return heads * mixer.head_size + mlp
 
     features = sum(int(spec.shape[-1]) for spec in model.contract.of_kind(FEATURES).values())
-    whole_pass = 4 * hidden + model.layers * architecture.layer_input_size + 2 * features
+    whole_pass = (
+        4 * architecture.residual_width
+        + model.layers * architecture.layer_input_size
+        + 2 * features
+    )
     routed = experts.chosen * (hidden + experts.size)
     return 2 * (whole_pass + max(map(within, architecture.layers)) + routed)

@@ -23,6 +23,7 @@ class Cases {
       linear("int4", kernels_.int4_g32, nibbles(), rows);
       linear("int4-fine", kernels_.int4_s32, nibbles(), rows);
       linear("int4-wide", kernels_.int4_s64, nibbles(), rows);
+      linear("mxfp4", kernels_.mxfp4, nibbles(), rows);
       linear("int8", kernels_.int8_g64, bytes(), rows);
       linear("int8-wide", kernels_.int8_g256, bytes(), rows);
       linear("fp32", kernels_.fp32_weights, floats(kWeights), rows);

@@ -17,7 +17,7 @@ INDICES = ("slots", "tree_mask", "row_starts", "prefix_lens", "page_table", "mov
 
 class Layer:
     def __init__(self, cpu, heads=2, kv_heads=1, head_size=16, dtype=np.float32, window=0, cap=0):
-        self.cpu = cpu
+        self.cpu, self.sinks = cpu, None
         self.sizes = {
             "heads": heads,
             "kv_heads": kv_heads,
@@ -33,6 +33,7 @@ class Layer:
     def __call__(self, qkv, rotary, batch, in_place=None):
         inputs = {"qkv": qkv, "rotary": rotary, "kv_pages": self.kv_pages}
         inputs |= {name: np.array(getattr(batch, name), np.int32) for name in INDICES}
+        inputs["sinks"] = self.sinks
         attributes = self.sizes | {"scale": self.sizes["head_size"] ** -0.5}
         in_place = self.kv_pages if in_place is None else in_place
         if qkv.shape[1] == self.sizes["heads"] * self.sizes["head_size"]:
@@ -180,3 +181,15 @@ def test_refuses_an_int8_cache_with_no_room_for_its_scales(cpus):
     layer.kv_pages = np.zeros(layer.kv_pages.shape, np.int8)
     with pytest.raises(Exception, match="kv_pages has size 16 on axis 4, not 20"):
         layer(*two_rows())
+
+
+@pytest.mark.parametrize("bidirectional", [0, 1])
+def test_sinks_and_a_bidirectional_layer_match_the_reference(cpu, bidirectional):
+    rng, layer = np.random.default_rng(0), Layer(cpu, heads=4, kv_heads=2)
+    layer.sinks, layer.sizes["bidirectional"] = np.float32([-99, 0, 3, 99]), bidirectional
+    expected = reference.TreeAttention(4, 2, 16, PAGE_SIZE, np.float32, sinks=layer.sinks)
+    pool = scattered_pool(rng, PAGES)
+    batch = Batch.pack([KvSequence(pool).extend_chain([0] * length, 0) for length in (40, 3)])
+    qkv, rotary = (rng.standard_normal((43, width), np.float32) for width in (layer.width, 16))
+    seen = reference.as_bidirectional(batch) if bidirectional else batch
+    np.testing.assert_allclose(layer(qkv, rotary, batch), expected(qkv, rotary, seen), atol=2e-5)

@@ -11,6 +11,13 @@ X, RESIDUAL = _rng.standard_normal((2, ROWS, HIDDEN), np.float32)
 NORM, LOGITS = (_rng.standard_normal(shape, np.float32) for shape in (HIDDEN, (ROWS, COUNT)))
 GATE, UP = _rng.standard_normal((2, COUNT, INNER, HIDDEN), np.float32) / 8
 DOWN = _rng.standard_normal((COUNT, HIDDEN, INNER), np.float32) / 2
+BIAS, DOWN_BIAS = (_rng.standard_normal((COUNT, size), np.float32) for size in (2 * INNER, HIDDEN))
+CHOICE_BIAS = _rng.standard_normal(COUNT, np.float32) / 4
+FORMS = {
+    "mixtral": {},
+    "gpt-oss": {"activation": "clamped_swiglu", "bias": 4 * BIAS, "down_bias": DOWN_BIAS},
+    "nemotron": {"activation": "relu2", "choice_bias": CHOICE_BIAS, "share_epsilon": 0.1},
+}
 
 
 def packed(layout, *halves):
@@ -19,25 +26,37 @@ def packed(layout, *halves):
     return parts["values"], parts.get("scales")
 
 
-def experts(cpu, layout, rows=slice(None), logits=LOGITS, chosen=3, normalize=True):
-    matrices = *packed(layout, GATE, UP), *packed(layout, DOWN)
+def halves_of(form):
+    return [UP] if form == "nemotron" else [GATE, UP]
+
+
+def experts(cpu, layout, rows=slice(None), logits=LOGITS, chosen=3, normalize=True, form="mixtral"):
+    matrices = *packed(layout, *halves_of(form)), *packed(layout, DOWN)
     names = "weights", "scales", "down_weights", "down_scales"
     inputs = {"input": X[rows], **dict(zip(names, matrices, strict=True))}
     inputs |= {"router_logits": logits[rows], "norm_weight": NORM, "residual": RESIDUAL[rows]}
+    inputs |= dict.fromkeys(("input_scales", "bias", "down_bias", "choice_bias"))
     attributes = {"layout": LAYOUTS[layout].tag, "inputs": HIDDEN, "outputs": INNER}
     attributes |= {"epsilon": 1e-5, "activation": "swiglu"}
     attributes |= {"chosen": chosen, "normalize": int(normalize)}
+    for name, value in FORMS[form].items():
+        (inputs if name in inputs else attributes)[name] = value
     return run_operator(cpu, "PackedExperts", inputs, attributes)
 
 
 @pytest.mark.parametrize(
-    ("layout", "tolerance"), [("fp32", 1e-6), ("int8", 0.03), ("int4", 0.2), ("int4-fine", 0.2)]
+    ("layout", "form", "tolerance"),
+    [
+        *[("fp32", form, 1e-6) for form in FORMS],
+        *[("int8", "mixtral", 0.03), ("int4", "mixtral", 0.2), ("int4-fine", "mixtral", 0.2)],
+        ("mxfp4", "gpt-oss", 0.2),
+    ],
 )
 @pytest.mark.parametrize(("chosen", "normalize"), [(1, False), (3, True), (COUNT, False)])
-def test_matches_the_reference(cpu, layout, tolerance, chosen, normalize):
-    normed = reference.rms_norm(X, NORM, 1e-5)
-    expected = reference.experts(normed, GATE, UP, DOWN, LOGITS, chosen, normalize)
-    error = experts(cpu, layout, chosen=chosen, normalize=normalize) - RESIDUAL - expected
+def test_matches_the_reference(cpu, layout, form, tolerance, chosen, normalize):
+    normed, routing = reference.rms_norm(X, NORM, 1e-5), (LOGITS, chosen, normalize)
+    expected = reference.experts(normed, halves_of(form), DOWN, *routing, **FORMS[form])
+    error = experts(cpu, layout, slice(None), *routing, form) - RESIDUAL - expected
     assert np.linalg.norm(error) < tolerance * np.linalg.norm(expected)
 
 

@@ -40,8 +40,10 @@ class Layer:
         softcap=0,
         int8=False,
         pages=PAGES,
+        sinks=None,
     ):
         self.machine, self.dtype, self.int8 = machine, dtype, int8
+        self.sinks = sinks
         self.rng = np.random.default_rng(heads)
         self.pool = scattered_pool(self.rng, pages)
         self.widths = (heads + 2 * kv_heads) * head_size, rotary
@@ -51,7 +53,14 @@ class Layer:
         self.attributes |= {"window": window, "softcap": softcap, "scale": head_size**-0.5}
         self.attributes["outputs"] = heads * head_size
         self.reference = reference.TreeAttention(
-            heads, kv_heads, head_size, PAGE_SIZE, np.int8 if int8 else dtype, window, softcap
+            heads,
+            kv_heads,
+            head_size,
+            PAGE_SIZE,
+            np.int8 if int8 else dtype,
+            window,
+            softcap,
+            sinks,
         )
 
     def text(self, length):
@@ -66,7 +75,7 @@ class Layer:
 
     def attend(self, batch, qkv, rotary, name="TreeAttention"):
         indices = [np.array(getattr(batch, name), np.int32) for name in ATTENTION_INDICES]
-        inputs = [qkv, rotary, self.kv_pages, *indices]
+        inputs = [qkv, rotary, self.kv_pages, *indices, self.sinks]
         output, self.kv_pages = self.machine(cuda.run_node, name, inputs, self.attributes, [2])
         return output
 
@@ -274,3 +283,16 @@ def test_a_size_that_the_kernel_lacks_is_refused(machine, sizes, message):
     layer = Layer(machine, **sizes)
     with pytest.raises(SpeccError, match=message):
         layer.step([layer.text(1)], [1])
+
+
+@pytest.mark.parametrize("bidirectional", [0, 1])
+def test_sinks_and_a_bidirectional_layer_match_the_reference(machine, bidirectional):
+    layer = Layer(machine, heads=4, kv_heads=2, sinks=np.float16([-99, 0, 5, 99]))
+    layer.attributes["bidirectional"] = bidirectional
+    batch = Batch.pack(
+        [layer.text(n).extend_chain([0] * rows, 0) for n, rows in [(70, 40), (1, 3)]]
+    )
+    output, qkv, rotary = layer.run(batch)
+    seen = reference.as_bidirectional(batch) if bidirectional else batch
+    expected = layer.reference(qkv, rotary, seen)
+    np.testing.assert_allclose(output, expected, atol=TOLERANCES[np.float16], equal_nan=False)

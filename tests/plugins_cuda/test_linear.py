@@ -21,7 +21,7 @@ class Numbers:
     def __call__(self, *shape, spread=1.0):
         return (spread * self.rng.standard_normal(shape)).astype(self.dtype)
 
-    def matrix(self, bits, *shape):
+    def matrix(self, bits, *shape, fp4=False):
         """Returns the stored weights and scales, and the weights that they stand for."""
         *outputs, inputs = shape
         if bits == 16:
@@ -29,7 +29,7 @@ class Numbers:
             return weights, None, wide(weights)
         words = self.rng.integers(-(2**31), 2**31, (*outputs, inputs * bits // 32), np.int32)
         scales = self(*outputs, inputs // 32, spread=inputs**-0.5 * 2 ** (2 - bits))
-        return words, scales, reference.unpack_words(words, wide(scales))
+        return words, scales, reference.unpack_words(words, wide(scales), fp4)
 
 
 def wide(array):
@@ -151,35 +151,56 @@ def test_a_node_that_does_not_fit_is_refused(machine, change, message):
 
 
 class Experts:
-    def __init__(self, dtype, bits, count, chosen, normalize):
+    def __init__(self, dtype, bits, count, chosen, normalize, form="mixtral"):
         numbers, self.chosen, self.normalize = Numbers(dtype), chosen, normalize
         self.rows, self.residual, self.norm = numbers(70, 64), numbers(70, 64), numbers(64)
         self.logits = np.array([numbers.rng.permutation(count) / 4 for _ in range(70)], dtype)
-        self.up, self.gate = (numbers.matrix(bits, count, 32, 64) for _ in range(2))
-        self.down = numbers.matrix(bits, count, 64, 32)
+        self.fp4, is_nemotron = form == "gpt-oss", form == "nemotron"
+        self.halves = [
+            numbers.matrix(bits, count, 32, 64, fp4=self.fp4) for _ in range(2 - is_nemotron)
+        ]
+        self.down = numbers.matrix(bits, count, 64, 32, fp4=self.fp4)
+        self.activation = {"mixtral": "swiglu", "gpt-oss": "clamped_swiglu"}.get(form, "relu2")
+        self.biases = [numbers(count, n, spread=4) if self.fp4 else None for n in (32, 32, 64)]
+        self.choice_bias = numbers(count, spread=0.2) if is_nemotron else None
+        self.share_epsilon = 0.1 * is_nemotron
 
     def run(self, machine, rows):
-        inputs = [self.rows[rows], *self.up[:2], *self.gate[:2], self.norm, None, None]
+        up, gate = [*self.halves, (None, None)][:2]
+        inputs = [self.rows[rows], *up[:2], *gate[:2], self.norm, None, None]
         inputs += [self.residual[rows], *self.down[:2], self.logits[rows]]
-        attributes = {"outputs": 64, "activation": 1, "epsilon": 0.01}
-        attributes |= {"chosen": self.chosen, "normalize": self.normalize}
+        activation = ACTIVATIONS.index(reference.GATED.get(self.activation, self.activation))
+        attributes = {"outputs": 64, "activation": activation, "epsilon": 0.01, "fp4": self.fp4}
+        attributes |= {n: getattr(self, n) for n in ("chosen", "normalize", "share_epsilon")}
+        inputs += [*self.biases, self.choice_bias]
         return machine(cuda.run_node, "Experts", inputs, attributes)[0]
 
     def expected(self, rows, logits):
-        normed = reference.rms_norm(wide(self.rows[rows]), wide(self.norm), 0.01)
-        matrices = (own[2] for own in (self.gate, self.up, self.down))
-        mixed = reference.experts(normed, *matrices, logits, self.chosen, self.normalize)
-        return mixed + wide(self.residual[rows])
+        up_bias, gate_bias, down_bias = map(wide, self.biases)
+        return wide(self.residual[rows]) + reference.experts(
+            reference.rms_norm(wide(self.rows[rows]), wide(self.norm), 0.01),
+            [own[2] for own in reversed(self.halves)],
+            *(self.down[2], logits, self.chosen, self.normalize, self.activation),
+            np.hstack([gate_bias, up_bias]) if self.fp4 else None,
+            *(down_bias, wide(self.choice_bias), self.share_epsilon),
+        )
 
 
 @pytest.mark.parametrize(
-    ("dtype", "bits", "count", "chosen", "normalize"),
-    [(np.float16, 16, 2, 2, 1), (bfloat16, 8, 40, 3, 0), (np.float16, 4, 5, 2, 1)],
+    ("dtype", "bits", "count", "chosen", "normalize", "form"),
+    [
+        (np.float16, 16, 2, 2, 1, "mixtral"),
+        (bfloat16, 8, 40, 3, 0, "mixtral"),
+        (np.float16, 4, 5, 2, 1, "mixtral"),
+        *((dtype, 4, 5, 2, 1, "gpt-oss") for dtype in (np.float16, bfloat16)),
+        *((np.float16, 16, 9, 2, normalize, "nemotron") for normalize in (0, 1)),
+    ],
 )
 def test_experts_match_the_reference_and_each_row_alone(
-    machine, dtype, bits, count, chosen, normalize
+    machine, dtype, bits, count, chosen, normalize, form
 ):
-    experts, rows = Experts(dtype, bits, count, chosen, normalize), slice(70 if count < 9 else 12)
+    experts = Experts(dtype, bits, count, chosen, normalize, form)
+    rows = slice(70 if count < 9 else 12)
     together = experts.run(machine, rows)
     assert_near(together, experts.expected(rows, experts.logits[rows]))
     assert experts.run(machine, slice(9, 10)).tobytes() == together[9].tobytes()

@@ -35,6 +35,8 @@ _QWEN3_5 = {
     **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
     **{"linear_key_head_dim": 16, "linear_value_head_dim": 32},
 }
+_QWEN4 = _QWEN3_5 | {"hc_lowrank": 8, "partial_rotary_factor": 0.5, "initializer_range": 0.1}
+_QWEN4 |= {"indexer_n_heads": 2, "indexer_head_dim": 16, "indexer_budget": 160}
 _GEMMA4 = {"sliding_window": WINDOW, "global_head_dim": 32, "initializer_range": 0.1}
 _GEMMA4_LAYERS = ["sliding_attention", "full_attention"]
 # The changes that make a model of each family, with all that is special to it switched on.
@@ -120,6 +122,36 @@ FAMILIES = {
         **{"mamba_num_heads": 6, "mamba_head_dim": 16, "n_groups": 3, "ssm_state_size": 32},
         **{"chunk_size": 16, "initializer_range": 0.1},
     },
+    "nemotron_h moe": {
+        **{"hybrid_override_pattern": "ME*E", "num_hidden_layers": 4, "mlp_bias": True},
+        **{"mamba_num_heads": 6, "mamba_head_dim": 16, "n_groups": 3, "ssm_state_size": 32},
+        **{"chunk_size": 16, "initializer_range": 0.1, "routed_scaling_factor": 2.5},
+        **{"n_routed_experts": 5, "moe_intermediate_size": 24, "moe_latent_size": 32},
+        "moe_shared_expert_intermediate_size": 40,
+    },
+    "gpt_oss": {
+        **{"sliding_window": WINDOW, "num_local_experts": 5, "num_experts_per_tok": 2},
+        "rope_parameters": _YARN | {"truncate": False},
+    },
+    "lfm2_moe": {
+        **{"layer_types": ["full_attention", "conv"], "num_dense_layers": 1, "num_experts": 5},
+        **{"num_experts_per_tok": 2, "moe_intermediate_size": 24, "routed_scaling_factor": 1.5},
+    },
+    "lfm3": {
+        **{"layer_types": ["conv", "sliding_attention", "full_attention"], "num_hidden_layers": 3},
+        **{"sliding_window": WINDOW, "attention_bias": True, "tie_word_embeddings": False},
+    },
+    "gemma4_unified_text": {
+        **_GEMMA4,
+        **{"layer_types": _GEMMA4_LAYERS, "attention_k_eq_v": True},
+        **{"num_global_key_value_heads": 1, "tie_word_embeddings": False},
+    },
+    "qwen4_text": {**_QWEN4, "hc_count": 3, "output_gate_type": "sigmoid"},
+    "qwen4_moe_text": {
+        **_QWEN4,
+        **{"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
+        **{"shared_expert_intermediate_size": 40, "norm_topk_prob": False, "hc_count": 2},
+    },
 }
 
 
@@ -181,15 +213,23 @@ def tiny_model(seed=0, family="llama", **changes):
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
             weight.normal_(0, 0.2)
-        elif family == "gemma4_text" and "k_norm" in name:  # nothing else scales its scores down
+        elif (
+            family.startswith("gemma4") and "k_norm" in name
+        ):  # nothing else scales its scores down
             weight.uniform_(0.1, 0.3)
         elif "norm" in name or ".ln_" in name or name.endswith(("scale", ".D")):
             weight.uniform_(0.5, 1.5)
+        elif name.endswith("sinks"):
+            weight.uniform_(0, 5)
+        elif family == "gpt_oss" and name.endswith("gate_up_proj"):  # so that some are clamped
+            weight *= 3
         elif name.endswith("A_log"):  # so that a state remembers for long
             weight.uniform_(-5, -1)
     for name, scale in model.named_buffers():
         if name.endswith("layer_scalar"):
             scale.uniform_(0.5, 1.5)
+        elif name.endswith(("expert_bias", "correction_bias")):
+            scale.normal_(50, 0.1)  # 16 bits cannot hold this as it is
     return model
 
 

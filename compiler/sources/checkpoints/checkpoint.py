@@ -27,7 +27,8 @@ from specc.runtime.errors import SpeccError
 # These match names in a multimodal checkpoint, whose other models never see text.
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.")
 _OTHER_MODELS = re.compile(
-    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
+    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector"
+    r"|vision_embedder)\."
 )
 _MTP = "mtp."  # transformers never loads such a head.
 
@@ -62,9 +63,8 @@ class CheckpointSource:
         adapters = [(source, self.revision)] if has_adapter else []
         adapters += [(adapter, None)] if adapter else []
         self._adapters = [Adapter(*own, self._key, self._family, self.stated) for own in adapters]
-        is_int4 = self._quantisation.fits_int4 and not adapters
         self.is_in_4_bits = self._quantisation.is_in_4_bits and not adapters
-        self.stored_as = "int4" if is_int4 else stored_type(config)
+        self.stored_as = (not adapters and self._quantisation.kept_as) or stored_type(config)
 
     @property
     def architecture(self) -> Architecture:
@@ -91,8 +91,7 @@ class CheckpointSource:
 
     @cached_property
     def _weights(self) -> Weights:
-        head = {_MTP + key for key in self.mtp_tensors}
-        own = {key: tensor for key, tensor in self._stored.items() if key not in head}
+        own = {key: tensor for key, tensor in self._stored.items() if not key.startswith(_MTP)}
         return Weights(own, self._family, self.config, self.stated, self.folder)
 
     @cached_property
@@ -110,8 +109,7 @@ class CheckpointSource:
     def _require_names(self, listed: Iterable[str]) -> None:
         """Checks the tensors' names in a hub model's index, to refuse it before the download."""
         names = self._quantisation.unpacked_names(self._keyed(listed))
-        if self._family.has_mtp:
-            names = {key: name for key, name in names.items() if not key.startswith(_MTP)}
+        names = {key: name for key, name in names.items() if not key.startswith(_MTP)}
         require_names(names, self._family, self.stated, self.name)
 
     def _keyed(self, names: Iterable[str]) -> dict[str, str]:

@@ -158,6 +158,8 @@ class HeadSource:
     def _require_fit(self) -> None:
         target, design = stated(self._target), self.design
         layers = len(target.layers)
+        if target.streams > 1:
+            raise self._for_another("no head reads several residual streams")
         sizes = {
             "hidden size": (design.feature_size, target.hidden_size),
             "vocabulary": (self.stated.vocab_size, target.vocab_size),

@@ -1,4 +1,4 @@
-"""Unpacks AWQ, GPTQ, FP8 and compressed-tensors checkpoints, a matrix at a time.
+"""Unpacks AWQ, GPTQ, FP8, MXFP4 and compressed-tensors checkpoints, a matrix at a time.
 
 Only the weights are taken. Such a checkpoint's scales for activations and for the KV cache describe
 a rounding that specc does not need to make.
@@ -19,12 +19,14 @@ from specc.runtime.errors import SpeccError
 T = TypeVar("T")
 Parts = Mapping[str, Tensor]  # One matrix's tensors, by the last word of their names.
 
-_METHODS = ("awq", "gptq", "fp8", "compressed-tensors")
+_METHODS = ("awq", "gptq", "fp8", "mxfp4", "compressed-tensors")
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _SCALES = ("scales", "weight_scale", "weight_scale_inv")
+_MXFP4_PARTS = ("weight_blocks", "weight_scales")
 _PARTS = (
     *(*_SCALES, "weight", "qweight", "qzeros", "g_idx"),
     *("weight_packed", "weight_zero_point", "weight_shape", "weight_g_idx"),
+    *_MXFP4_PARTS,
 )
 _UNUSED = (
     *("activation_scale", "kv_scale", "prob_scale"),
@@ -34,6 +36,7 @@ _LAYOUTS = {"awq": ("gemm",), "gptq": ("gptq", "gptq_v2")}
 _LAYOUT_FIELDS = ("checkpoint_format", "format", "version")  # Each library has its own name for it.
 _GRID_FIELDS = ("bits", "group_size", "sym", "desc_act")
 _INT4_BLOCK = 32
+_MXFP4_CHUNK = 1 << 15  # This many blocks fit in the processor's cache.
 # compressed-tensors may `ignore` these at no cost. specc's int4 leaves the output head, embeddings,
 # routers and gates wide too, it reads no other modality, and an MTP head cannot change the output.
 _NEVER_INT4 = re.compile(
@@ -84,11 +87,16 @@ class Quantisation:
         leaves_out |= not all(map(_NEVER_INT4.search, ignored))
         self.is_in_4_bits = self._bits == {4} and all(map(_has_whole_grids, schemes))
         is_symmetric = all(own.get("symmetric", own.get("sym", False)) for own in schemes)
-        self.fits_int4 = self.is_in_4_bits and is_symmetric and not leaves_out
+        fits_int4 = self.is_in_4_bits and is_symmetric and not leaves_out
+        # It is the source's `stored_as`, if specc has a layout that keeps these weights.
+        self.kept_as = "mxfp4" if method == "mxfp4" else "int4" if fits_int4 else None
 
     def unpacked(self, stored: Mapping[str, Stored]) -> dict[str, Stored]:
         plain, matrices = self._sorted_out(stored)
         for module, parts in matrices.items():
+            if self._method == "mxfp4":
+                plain[f"{module}.weight"] = _from_mxfp4(module, parts)
+                continue
             load = partial(self._load, module, parts)
             plain[f"{module}.weight"] = Stored(module, self._shape(module, parts), True, load)
         return plain
@@ -105,7 +113,7 @@ class Quantisation:
         plain = {name: t for name, t in stored.items() if name.rpartition(".")[2] not in _UNUSED}
         matrices = {}
         for module, _, kind in (name.rpartition(".") for name in stored):
-            if kind in _SCALES:
+            if kind in (_MXFP4_PARTS[1:] if self._method == "mxfp4" else _SCALES):
                 names = {part: f"{module}.{part}" for part in _PARTS}
                 matrices[module] = {part: plain.pop(n) for part, n in names.items() if n in plain}
         return plain, matrices
@@ -185,6 +193,21 @@ class Quantisation:
             if [-(-n // k) for n, k in zip(matrix, size, strict=True)] == [*scales]:
                 return list(size)
         raise ValueError(f"{[*scales]} scales do not fit a matrix of {[*matrix]}")
+
+
+def _from_mxfp4(module: str, parts: Mapping[str, Stored]) -> Stored:
+    """Returns a stack of experts as transformers has it unquantised: [experts, inputs, outputs]."""
+
+    def load() -> Tensor:
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        blocks, scales = (parts[name].load() for name in _MXFP4_PARTS)
+        return convert_moe_packed_tensors(blocks, scales, rows_per_chunk=_MXFP4_CHUNK)
+
+    match [parts[name].shape for name in _MXFP4_PARTS if name in parts]:
+        case [[experts, outputs, blocks, 16], scales] if scales == [experts, outputs, blocks]:
+            return Stored(module, [experts, blocks * _INT4_BLOCK, outputs], True, load)
+    raise SpeccError(f"{module} has scales, but no blocks that fit them; download it again")
 
 
 def _changes_grid(config: Mapping[str, Any], pattern: str, changes: object) -> bool:

@@ -23,12 +23,14 @@ class _TrainingOperators(Operators):
         self._positions.append(positions)
         self._sees, self._ages = sees, positions[:, None] - torch.cat(self._positions)
 
-    def attention(self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec) -> Tensor:
+    def attention(
+        self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec, sinks: Tensor | None
+    ) -> Tensor:
         queries, keys, values = rotated_heads(qkv, rotary, spec)
         entries = self._entries[spec.cache_layer]
         entries.append(torch.stack([keys, values], dim=1))
         mask = self._sees & (self._ages < spec.window) if spec.window else self._sees
-        return attend(queries, torch.cat(entries), mask, spec).flatten(1)
+        return attend(queries, torch.cat(entries), mask, spec, sinks).flatten(1)
 
 
 def unroll(head: Head, text: Tensor, features: Tensor, roots: Tensor, levels: int) -> Tensor:

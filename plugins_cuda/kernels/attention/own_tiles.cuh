@@ -89,6 +89,8 @@ __device__ void merge_splits(const TreeAttention& call, const Partials<kSize>& p
       sum = {merge(sum.x, own.x), merge(sum.y, own.y), merge(sum.z, own.z), merge(sum.w, own.w)};
       peak = merge.peak, total = merge(total, parts[n].total_weight);
     }
+    if (call.sinks)
+      total += power_of_two(Half::widen(call.sinks[query % call.heads]) * kLog2E - peak);
     const float share = total > 0 ? __fdividef(1, total) : 0;
     *reinterpret_cast<uint2*>(call.output + query * call.head_size + first) = {
         Half::pack(sum.x * share, sum.y * share), Half::pack(sum.z * share, sum.w * share)};

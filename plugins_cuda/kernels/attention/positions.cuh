@@ -41,7 +41,8 @@ class Path {
   __device__ Path(const TreeAttention& call, int sequence, int row)
       : call_(call),
         pages_(call.page_table + static_cast<size_t>(sequence) * call.table_width),
-        mask_(call.tree_mask + static_cast<size_t>(row) * call.mask_words),
+        mask_(call.tree_mask +
+              static_cast<size_t>(mask_row(call, sequence, row)) * call.mask_words),
         prefix_len_(clamp(call.prefix_lens[sequence], 0, capacity())) {}
 
   __device__ Span span() const {
@@ -79,6 +80,10 @@ class Path {
   }
 
  private:
+  static __device__ int mask_row(const TreeAttention& call, int sequence, int row) {
+    return call.bidirectional ? clamp(call.row_starts[sequence + 1], 1, call.rows) - 1 : row;
+  }
+
   __device__ int capacity() const { return call_.table_width * kPageSize; }
 
   const TreeAttention& call_;

@@ -44,26 +44,35 @@ template <class Half>
 __device__ void choose(const Experts& call, const Buffers& buffers, int row, int* counts) {
   const uint16_t* logits = call.router_logits + static_cast<size_t>(row) * call.count;
   const int first = row * call.chosen;
+  auto score_of = [&](int expert) {
+    const float logit = Half::widen(logits[expert]);
+    return call.choice_bias ? sigmoid(logit) + Half::widen(call.choice_bias[expert]) : logit;
+  };
   Rank bound = ~Rank{0};
   float peak = 0, total = 0;
   for (int rank = 0; rank < call.chosen; ++rank) {
     Rank best = 0;
     for (int expert = lane_index(); expert < call.count; expert += kWarp) {
-      const Rank own = rank_of(Half::widen(logits[expert]), expert);
+      const Rank own = rank_of(score_of(expert), expert);
       best = own <= bound ? max(best, own) : best;
     }
     best = reduce_lanes<kWarp>(best, Larger{});
     bound = best - 1;
     const int expert = index_of(best);
-    peak = rank == 0 ? Half::widen(logits[expert]) : peak;
-    const float weight = exponential(Half::widen(logits[expert]) - peak);
+    const float logit = Half::widen(logits[expert]);
+    peak = rank == 0 ? logit : peak;
+    const float weight = call.choice_bias ? sigmoid(logit) : exponential(logit - peak);
     total += weight;
     if (lane_index() == rank % kWarp) {
       buffers.experts[first + rank] = expert, buffers.shares[first + rank] = weight;
       atomicAdd(&counts[expert], 1);
     }
   }
-  if (!call.normalize) {
+  if (call.normalize) {
+    total += call.share_epsilon;
+  } else if (call.choice_bias) {
+    total = 1;
+  } else {
     total = 0;
     for (int expert = lane_index(); expert < call.count; expert += kWarp) {
       total += exponential(Half::widen(logits[expert]) - peak);

@@ -9,7 +9,7 @@ constexpr int kLookupThreads = 128;
 // A block takes one row. A bad id gets zeros.
 template <class Half>
 __global__ void __launch_bounds__(kLookupThreads) look_up(Embedding call) {
-  using Own = Piece<Half, 8>;
+  using Own = Piece<Half, Format::kInt8>;
   const int id = call.ids[blockIdx.x];
   auto* output =
       reinterpret_cast<uint4*>(call.output + static_cast<size_t>(blockIdx.x) * call.width);
@@ -30,9 +30,10 @@ __global__ void __launch_bounds__(kLookupThreads) look_up(Embedding call) {
 }  // namespace
 
 const char* launch(const Linear& call, int tile, void* stream) {
-  if (call.matrix.bits == 16) return launch_matmul<16>(call, tile, stream);
-  if (call.matrix.bits == 8) return launch_matmul<8>(call, tile, stream);
-  return launch_matmul<4>(call, tile, stream);
+  if (call.matrix.bits == 16) return launch_matmul<Format::kHalves>(call, tile, stream);
+  if (call.matrix.bits == 8) return launch_matmul<Format::kInt8>(call, tile, stream);
+  if (call.matrix.fp4) return launch_matmul<Format::kFp4>(call, tile, stream);
+  return launch_matmul<Format::kInt4>(call, tile, stream);
 }
 
 const char* launch(const Linear& call, void* stream) {

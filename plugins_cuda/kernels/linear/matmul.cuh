@@ -19,12 +19,12 @@ struct alignas(16) BlockRow {
   Moments moments;
 };
 
-template <class Half, int kBits, int kTile>
+template <class Half, Format kFormat, int kTile>
 class BlockMatmul {
   static constexpr int kPanels = kTiles[kTile].panels, kStages = kTiles[kTile].stages;
   static constexpr int kRows = kTiles[kTile].rows, kGroups = kRows / kGroupRows;
   static constexpr bool kSliced = kTiles[kTile].sliced;
-  using Stream = WeightStream<Half, kBits, kPanels, kStages>;
+  using Stream = WeightStream<Half, kFormat, kPanels, kStages>;
   using Own = typename Stream::Own;
   using Sums = float[kPanels][kGroups][4];
 
@@ -226,12 +226,12 @@ class BlockMatmul {
       const int output = Stream::output_of(call_, first_panel() + panel, i / 2);
       if (row >= task_.count || output >= call_.outputs) continue;
       auto biased = [&](float sum, const uint16_t* bias) {
-        return bias ? sum + Half::widen(bias[output]) : sum;
+        return bias ? sum + Half::widen(bias[task_.expert * call_.outputs + output]) : sum;
       };
       const float low = i % 2 ? sums.y : sums.x, high = i % 2 ? sums.w : sums.z;
-      const uint16_t* bias = gated ? call_.gate.bias : call_.matrix.bias;
-      float value = activate(call_.activation, biased(i / 2 ? high : low, bias));
-      if (gated) value *= biased(high, call_.matrix.bias);
+      const float own = biased(gated || i / 2 ? high : low, call_.matrix.bias);
+      float value = gated ? gated_by(call_.activation, biased(low, call_.gate.bias), own)
+                          : activate(call_.activation, own);
       const size_t index = static_cast<size_t>(memory_.rows[row].output) * call_.outputs + output;
       if (call_.residual) value += Half::widen(call_.residual[index]);
       call_.output[index] = narrow<Half>(value);
@@ -243,7 +243,7 @@ class BlockMatmul {
   Memory& memory_;
 };
 
-template <class Half, int kBits, int kTile, int kRows>
+template <class Half, Format kFormat, int kTile, int kRows>
 __global__ void __launch_bounds__(kMatmulThreads, kRows > 16 ? 1 : 2) matmul(Linear call) {
   const int first = blockIdx.x * kRows;
   ExpertTask task{0, first, min(call.rows - first, kRows)};
@@ -252,15 +252,15 @@ __global__ void __launch_bounds__(kMatmulThreads, kRows > 16 ? 1 : 2) matmul(Lin
     task = call.routing.tasks[blockIdx.x];
     if (task.count == 0) return;
   }
-  BlockMatmul<Half, kBits, kTile>(call, task).run();
+  BlockMatmul<Half, kFormat, kTile>(call, task).run();
 }
 
-template <class Half, int kBits, int kTile = 0>
+template <class Half, Format kFormat, int kTile = 0>
 const char* launch_tile(const Linear& call, int tile, void* stream) {
   if constexpr (kTile + 1 < kTileChoices) {
-    if (tile > kTile) return launch_tile<Half, kBits, kTile + 1>(call, tile, stream);
+    if (tile > kTile) return launch_tile<Half, kFormat, kTile + 1>(call, tile, stream);
   }
-  using Memory = typename BlockMatmul<Half, kBits, kTile>::Memory;
+  using Memory = typename BlockMatmul<Half, kFormat, kTile>::Memory;
   static_assert(sizeof(Memory) <= 99 << 10, "sm_86 has no more");
   constexpr Tile kOwn = kTiles[kTile];
   const int row_tiles =
@@ -268,13 +268,14 @@ const char* launch_tile(const Linear& call, int tile, void* stream) {
   const int panels = ceil_div(call.outputs, call.gate.values ? 8 : 16);
   const dim3 grid(row_tiles, ceil_div(panels, kOwn.panels * (kOwn.sliced ? 1 : kMatmulWarps)));
   const Launch launch{grid, kMatmulThreads, sizeof(Memory), stream, true};
-  return launch(matmul<Half, kBits, kTile, kOwn.rows>, call);
+  return launch(matmul<Half, kFormat, kTile, kOwn.rows>, call);
 }
 
-template <int kBits>
+template <Format kFormat>
 const char* launch_matmul(const Linear& call, int tile, void* stream) {
-  return with_half(
-      call.type, [&](auto half) { return launch_tile<decltype(half), kBits>(call, tile, stream); });
+  return with_half(call.type, [&](auto half) {
+    return launch_tile<decltype(half), kFormat>(call, tile, stream);
+  });
 }
 
 }  // namespace specc

@@ -16,12 +16,12 @@ struct WeightRing {
 
 // A panel is the 16 rows of one tensor-core operand. Lane 4 r + c reads its rows r and r + 8, and
 // the c-th piece of each step. With a gate, those are the same row of the gate and of the matrix.
-template <class Half, int kBits, int kPanels, int kStages>
+template <class Half, Format kFormat, int kPanels, int kStages>
 class WeightStream {
  public:
-  using Own = Piece<Half, kBits>;
+  using Own = Piece<Half, kFormat>;
   using Ring = WeightRing<2 * kPanels, kStages>;
-  static constexpr int kStepInputs = 4 * Own::kInputs;
+  static constexpr int kBits = Own::kBits, kStepInputs = 4 * Own::kInputs;
 
   __device__ WeightStream(const Linear& call, Ring& ring, int expert, int first_panel, int end_step)
       : call_(call), ring_(ring), end_input_(min(end_step * kStepInputs, call.inputs)) {

@@ -5,9 +5,12 @@
 
 namespace specc {
 
+enum class Format { kHalves, kInt8, kInt4, kFp4 };
+
 // 16 bytes of a matrix's row, which lie within one block of weights.
-template <class Half, int kBits>
+template <class Half, Format kFormat>
 struct Piece {
+  static constexpr int kBits = kFormat == Format::kHalves ? 16 : kFormat == Format::kInt8 ? 8 : 4;
   static constexpr int kInputs = 128 / kBits, kChunks = kInputs / kChunk;
   uint4 bits;
   uint32_t scale;  // It is in both halves.
@@ -27,7 +30,13 @@ struct Piece {
     const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
     const uint32_t levels =
         words[index / kPerWord] >> index % kPerWord * kBits & ((1u << kBits) - 1) * 0x10001;
-    if constexpr (kBits <= Half::kFractionBits) {
+    if constexpr (kFormat == Format::kFp4) {
+      // With its bits in a half's places, a float is too small by the difference of their biases.
+      constexpr float kUnit = Half::kFractionBits == 10 ? 0x1p14f : 0x1p126f;
+      const uint32_t small = (levels & 0x80008) << 12 | (levels & 0x70007)
+                                                            << (Half::kFractionBits - 1);
+      return Half::rescale(Half::rescale(small, 0, Half::pack(kUnit, kUnit)), 0, scale);
+    } else if constexpr (kBits <= Half::kFractionBits) {
       constexpr float kBase = 1 << Half::kFractionBits;
       return Half::rescale(levels | Half::pack(kBase, kBase),
                            Half::pack(kBase + kZero, kBase + kZero), scale);

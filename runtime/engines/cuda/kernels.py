@@ -23,7 +23,7 @@ from specc.runtime.errors import SpeccError
 
 HALF_TYPES = {"fp16": 0, "bf16": 1}
 TYPES = ("float16", "bfloat16", "float32", "int32", "int8")
-ACTIVATIONS = ("none", "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "relu2")
+ACTIVATIONS = ("none", "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "relu2", "clamped_silu")
 TILE_CHOICES = 5
 CANDIDATE = np.dtype([("token", np.int32), ("logit", np.float32), ("probability", np.float32)])
 DRAW = np.dtype([("generator", "V32"), ("sharpness", np.float32), ("truncation", "V12")])
@@ -44,10 +44,13 @@ class DeviceTensor(ctypes.Structure):
 class Attributes(ctypes.Structure):
     _fields_ = (
         *((name, c_int32) for name in ("omitted", "outputs", "activation")),
-        *((name, c_int32) for name in ("heads", "kv_heads", "head_size", "window")),
-        *((name, c_int32) for name in ("chosen", "normalize")),
+        *(
+            (name, c_int32)
+            for name in ("heads", "kv_heads", "head_size", "window", "bidirectional")
+        ),
+        *((name, c_int32) for name in ("chosen", "normalize", "fp4")),
         *((name, c_int32) for name in ("key_heads", "value_heads", "key_size", "value_size")),
-        *((name, c_float) for name in ("scale", "softcap", "epsilon")),
+        *((name, c_float) for name in ("scale", "softcap", "epsilon", "share_epsilon")),
     )
 
 

@@ -53,8 +53,10 @@ class CudaOperators(Operators):
         self, rows: Rows, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
     ) -> Tensor:
         spec, rest = experts.spec, [residual, *_weights(experts.down), router_logits]
-        routing = {"chosen": spec.chosen, "normalize": int(spec.normalize)}
-        routing["outputs"] = _outputs(experts.down)
+        rest += [getattr(own, "bias", None) for own in (experts.up, experts.gate, experts.down)]
+        rest += [experts.choice_bias]
+        routing = spec.attributes | {"outputs": _outputs(experts.down)}
+        routing["fp4"] = int(isinstance(experts.up, QuantisedMatrix) and experts.up.fp4 is not None)
         return self._matmul(
             "Experts", rows, experts.up, experts.gate, rest, spec.activation, **routing
         )
@@ -76,12 +78,15 @@ class CudaOperators(Operators):
     def softcap(self, values: Tensor, cap: float) -> Tensor:
         return self._apply("Softcap", [values], values.shape[1], softcap=cap)
 
-    def attention(self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec) -> Tensor:
+    def attention(
+        self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec, sinks: Tensor | None
+    ) -> Tensor:
         contract = self.model.contract
         cache = contract.by_layer(KV_PAGES)[spec.cache_layer]
         indices = map(contract.all_states[cache].index, ATTENTION_INDICES)
-        inputs = [qkv, rotary, *(self.tensors[name] for name in (cache, *indices))]
+        inputs = [qkv, rotary, *(self.tensors[name] for name in (cache, *indices)), sinks]
         attributes = _fields(spec, "heads", "kv_heads", "head_size", "scale", "window")
+        attributes["bidirectional"] = int(spec.bidirectional)
         name, states = ("SharedAttention", []) if spec.shares_kv else ("TreeAttention", [cache])
         return self._apply(
             name, inputs, spec.width, states, softcap=float(spec.softcap), **attributes
@@ -144,7 +149,7 @@ class CudaOperators(Operators):
 
 def _weights(matrix: nn.Module | None) -> Operands:
     if isinstance(matrix, QuantisedMatrix):
-        return matrix.integers, matrix.scales
+        return matrix.words, matrix.scales
     return getattr(matrix, "weight", None), None
 
 

@@ -63,6 +63,8 @@ def needs_plain_torch(architecture: Architecture) -> str | None:
     for name, width in (
         ("a hidden size", architecture.hidden_size),
         ("a layer's own embedding", architecture.layer_input_size),
+        ("a rank of hyper-connections", architecture.stream_rank),
+        ("a latent size", architecture.experts.latent_size),
         *(("an MLP size", own.size) for each in layers for own in (each.mlp, each.experts) if own),
     ):
         if width % CUDA_WIDTH_STEP:

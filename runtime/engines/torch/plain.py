@@ -51,7 +51,9 @@ class _PagedOperators(Operators):
         super().__init__(tensors)
         self._caches = caches
 
-    def attention(self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec) -> Tensor:
+    def attention(
+        self, qkv: Tensor, rotary: Tensor, spec: AttentionSpec, sinks: Tensor | None
+    ) -> Tensor:
         by_slot, sequences = self._caches[spec.cache_layer]
         cache = by_slot.view(len(by_slot), 2, spec.kv_heads, -1)
         queries, keys, values = rotated_heads(qkv, rotary, spec)
@@ -60,8 +62,9 @@ class _PagedOperators(Operators):
         for rows, written, read, ages in sequences:
             if entries is not None:
                 cache[written] = entries[rows]
+            ages = ages[-1:].expand_as(ages) if spec.bidirectional else ages
             mask = (ages > 0) & (ages <= spec.window) if spec.window else ages > 0
-            output[rows] = attend(queries[rows], _widened(cache[read]), mask, spec)
+            output[rows] = attend(queries[rows], _widened(cache[read]), mask, spec, sinks)
         return output.flatten(1).to(qkv.dtype)
 
 

@@ -83,7 +83,7 @@ def test_compressed_tensors_are_read(tmp_path, format_, scheme, stored_as):
 def test_int4_is_no_default_if_it_would_round_an_ignored_matrix(ignore, stays_int4):
     groups = {"all": {"weights": {"num_bits": 4, "group_size": 32, "symmetric": True}}}
     config = {"quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ignore}
-    assert Quantisation(config | {"config_groups": groups}).fits_int4 == stays_int4
+    assert bool(Quantisation(config | {"config_groups": groups}).kept_as) == stays_int4
 
 
 def test_a_grid_that_fits_int4_keeps_its_integers(tmp_path):

@@ -1,6 +1,7 @@
 """What each native operator computes, in plain float64 NumPy."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +15,8 @@ ACTIVATIONS = {
     "sigmoid": lambda y: 1 / (1 + np.exp(-y)),
 }
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu"}
+GATED["clamped_swiglu"] = "clamped_silu"
+FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()  # OCP's E2M1, by its four bits
 
 
 def rms_norm(x, weight, epsilon):
@@ -38,19 +41,38 @@ def linear(
         x = rms_norm(x, norm_weight, epsilon)
     y, *gated = np.split(x * input_scales @ np.concatenate(halves).T + bias, len(halves), axis=1)
     activation = activation or ("swiglu" if gated else "none")
-    y = ACTIVATIONS[GATED[activation]](y) * gated[0] if gated else ACTIVATIONS[activation](y)
+    if activation == "clamped_swiglu":
+        y = ACTIVATIONS["silu"](1.702 * y.clip(max=7)) / 1.702 * (gated[0].clip(-7, 7) + 1)
+    else:
+        y = ACTIVATIONS[GATED[activation]](y) * gated[0] if gated else ACTIVATIONS[activation](y)
     return y if residual is None else y + residual
 
 
-def experts(x, gate, up, down, router_logits, chosen, normalize):
-    """`x` is normed already. The matrices have the experts as their first axis."""
+def experts(
+    x,
+    halves,
+    down,
+    router_logits,
+    chosen,
+    normalize,
+    activation=None,
+    bias=None,
+    down_bias=None,
+    choice_bias=None,
+    share_epsilon=0,
+):
+    """`x` is normed already. The matrices and their biases have the experts as their first axis."""
     shares = np.exp(router_logits.astype(np.float64))
-    shares /= shares.sum(axis=1, keepdims=True)
-    shares[shares < np.sort(shares)[:, -chosen, None]] = 0
+    shares /= shares.sum(axis=1, keepdims=True) if choice_bias is None else 1 + shares
+    scores = shares if choice_bias is None else shares + choice_bias
+    shares[scores < np.sort(scores)[:, -chosen, None]] = 0
     if normalize:
-        shares /= shares.sum(axis=1, keepdims=True)
-    outputs = [linear(x, [g, u]) @ d.T for g, u, d in zip(gate, up, down, strict=True)]
-    return np.einsum("re,erh->rh", shares, outputs)
+        shares /= shares.sum(axis=1, keepdims=True) + share_epsilon
+    outputs = [
+        linear(x, own, activation=activation, bias=0 if bias is None else bias[expert]) @ last.T
+        for expert, (*own, last) in enumerate(zip(*halves, down, strict=True))
+    ]
+    return np.einsum("re,erh->rh", shares, outputs) + (0 if bias is None else shares @ down_bias)
 
 
 def softcap(x, cap):
@@ -102,7 +124,7 @@ def unpack_integers(tag, values, scales):
     """A CPU layout's integers [outputs, inputs] and their scales, by docs/bundle.md."""
     sizes = {word[0]: int(word[1:]) for word in tag.split("-")[1:]}
     panels, spans, _ = scales.shape
-    if tag.startswith("int4"):
+    if tag.startswith(("int4", "mxfp4")):
         values = np.concatenate([values & 15, values >> 4], axis=2)
     integers = values.reshape(panels, -1, 16, 4).transpose(0, 2, 1, 3).reshape(panels * 16, -1)
 
@@ -112,18 +134,21 @@ def unpack_integers(tag, values, scales):
     if "s" in sizes:
         pairs = scales[..., 16:].reshape(panels, spans, -1, 16, 2).transpose(0, 3, 1, 2, 4)
         bases, steps = divmod(spread(pairs, sizes["s"]).astype(np.int64), 64)
+    elif tag.startswith("mxfp4"):
+        integers, bases, steps = 2 * FP4[integers], 0, 1
     else:
         bases, steps = 8 if tag.startswith("int4") else 128, 1
     scales = spread(scales[..., :16].view(np.float16).transpose(0, 2, 1), sizes["g"])
     return integers.astype(np.int64) * steps - bases, scales.astype(np.float64)
 
 
-def unpack_words(words, scales):
-    """A GPU's int8 or int4 weights [..., inputs], by docs/bundle.md."""
+def unpack_words(words, scales, fp4=False):
+    """A GPU's int8, int4 or FP4 weights [..., inputs], by docs/bundle.md."""
     bits = words.shape[-1] // scales.shape[-1]
     halves = words.view(np.uint16).reshape(*words.shape, 1, 2)
     levels = halves >> np.arange(0, 16, bits)[:, None] & 2**bits - 1
-    return (levels.reshape(*words.shape[:-1], -1) - 2.0 ** (bits - 1)) * scales.repeat(32, axis=-1)
+    levels = FP4[levels] if fp4 else levels - 2.0 ** (bits - 1)
+    return levels.reshape(*words.shape[:-1], -1) * scales.repeat(32, axis=-1)
 
 
 def rotate(vectors, rotary):
@@ -132,10 +157,17 @@ def rotate(vectors, rotary):
     return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
+def as_bidirectional(batch):
+    """Returns the batch with the mask that a bidirectional layer uses in place of its own."""
+    last_rows = np.repeat(batch.row_starts[1:] - 1, np.diff(batch.row_starts))
+    return replace(batch, tree_mask=batch.tree_mask[last_rows])
+
+
 class TreeAttention:
     """Keeps its cache as a dict of slots, so it shares no layout with the operators."""
 
-    def __init__(self, heads, kv_heads, head_size, page_size, dtype, window=0, cap=0):
+    def __init__(self, heads, kv_heads, head_size, page_size, dtype, window=0, cap=0, sinks=None):
+        self.sinks = np.full(heads, -np.inf) if sinks is None else sinks.astype(np.float64)
         self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
         self.page_size, self.dtype, self.window, self.cap = page_size, dtype, window, cap
         self.cache = {}
@@ -156,8 +188,7 @@ class TreeAttention:
             seen = seen.repeat(self.heads // self.kv_heads, axis=2)  # [entries, 2, heads, size]
             scores = np.einsum("hd,nhd->hn", rotate(queries[row], rotary[row]), seen[:, 0])
             scores = softcap(scores / self.head_size**0.5, self.cap)
-            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-            weights /= weights.sum(axis=1, keepdims=True)
+            weights = np.exp(scores - np.logaddexp.reduce(np.c_[scores, self.sinks], 1)[:, None])
             output[row] = np.einsum("hn,nhd->hd", weights, seen[:, 1])
         return output.reshape(len(qkv), -1)
 
