@@ -47,6 +47,9 @@ class Rope:
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.gain
 
 
+NO_ROPE_WIDTH = 16  # A model without RoPE still has a table, so that should be narrow.
+
+
 def no_rope(rotary_width: int, context_length: int) -> Rope:
     """Returns a RoPE that rotates nothing, since every angle is 0."""
     return Rope(0, torch.zeros(rotary_width // 2), context_length)

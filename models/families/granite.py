@@ -9,7 +9,7 @@ from specc.models.families.family import by_layer_type, in_layer, output_of
 from specc.models.families.llama import LLAMA, read_llama
 from specc.models.families.mixtures import with_experts
 from specc.models.layer_specs import Mixer, ScanSpec
-from specc.models.rope import Config, Rope, no_rope, read_rope
+from specc.models.rope import NO_ROPE_WIDTH, Config, Rope, no_rope, read_rope
 
 _MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier")
 _MOE = "layers.{}.block_sparse_moe"
@@ -35,6 +35,8 @@ def _read_hybrid(config: Config) -> Architecture:
     if is_recurrent := any(kind in mamba.LAYER_TYPES for kind in kinds):
         mixers |= dict.fromkeys(mamba.LAYER_TYPES, _read_mamba(config))
     model = replace(model.with_each("mixer", by_layer_type(kinds, mixers)), recurrent=is_recurrent)
+    if config.get("position_embedding_type") != "rope":
+        model = replace(model, rotary_size=NO_ROPE_WIDTH)
     return with_experts(model, config, config["intermediate_size"], shared=True)
 
 
@@ -59,7 +61,7 @@ def _read_mamba(config: Config) -> ScanSpec:
 
 def _hybrid_ropes(config: Config, head_size: int) -> list[Rope]:
     rope, turns = read_rope(config, head_size), config.get("position_embedding_type") == "rope"
-    return [rope if turns else no_rope(head_size, rope.context_length)]
+    return [rope if turns else no_rope(NO_ROPE_WIDTH, rope.context_length)]
 
 
 GRANITE = replace(

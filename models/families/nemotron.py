@@ -4,6 +4,7 @@ A mixer and the MLP or the experts after it, if there are any, make one of the d
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 
 from specc.models.architecture import Architecture, UnsupportedModelError
@@ -11,7 +12,7 @@ from specc.models.families import mamba
 from specc.models.families.family import Family, Modules, by_layer_type, read_activation
 from specc.models.families.mixtures import with_experts
 from specc.models.layer_specs import AttentionSpec, MlpSpec, ScanSpec
-from specc.models.rope import Config, no_rope
+from specc.models.rope import NO_ROPE_WIDTH, Config, no_rope
 
 _LETTERS = {
     **dict.fromkeys(mamba.LAYER_TYPES, "M"),
@@ -74,6 +75,7 @@ def _read(config: Config) -> Architecture:
         norm_epsilon=config["layer_norm_epsilon"],
         tied_embeddings=False,
         recurrent=True,
+        rotary_size=NO_ROPE_WIDTH,
     )
     model = model.with_each("mixer", [scan if "M" in own else attention for own in layers])
     mlps = {"-": mlp, "E": replace(mlp, size=config["moe_shared_expert_intermediate_size"])}
@@ -99,16 +101,27 @@ def _with_experts(model: Architecture, config: Config, sparse: list[bool]) -> Ar
     )
 
 
-def _blocks_of(architecture: Architecture, layer: int) -> Modules:
+def in_blocks(
+    architecture: Architecture,
+    layer: int,
+    mixer: Mapping[str, str],
+    mlp: Mapping[str, str],
+    stem: str,
+) -> Modules:
+    """Makes a layer's entries for `modules`, from the names within each of its two blocks."""
     first = layer + sum(bool(earlier.mlp) for earlier in architecture.layers[:layer])
-    attends = isinstance(architecture.layers[layer].mixer, AttentionSpec)
-    mixer = _MIXER | {"out": "mixer.o_proj" if attends else "mixer.out_proj"}
-    mlp = _EXPERTS if architecture.layers[layer].experts else _MLP
     return {
-        f"layers.{{}}.{ours}": tuple(f"layers.{block}.{name}" for name in theirs.split())
+        f"layers.{{}}.{ours}": tuple(f"{stem}.{block}.{name}" for name in theirs.split())
         for block, names in enumerate((mixer, mlp), first)
         for ours, theirs in names.items()
     }
+
+
+def _layer_modules(architecture: Architecture, layer: int) -> Modules:
+    own = architecture.layers[layer]
+    output = "mixer.o_proj" if isinstance(own.mixer, AttentionSpec) else "mixer.out_proj"
+    mlp = _EXPERTS if own.experts else _MLP
+    return in_blocks(architecture, layer, _MIXER | {"out": output}, mlp, "layers")
 
 
 NEMOTRON_H = Family(
@@ -127,9 +140,9 @@ NEMOTRON_H = Family(
         **dict.fromkeys(("attention_bias", "use_bias", "tie_word_embeddings"), False),
         **{"mamba_hidden_act": "silu", "sliding_window": None},
     },
-    ropes=lambda config, head_size: [no_rope(head_size, config["max_position_embeddings"])],
+    ropes=lambda config, _: [no_rope(NO_ROPE_WIDTH, config["max_position_embeddings"])],
     modules={"embedding": ("embeddings",), "norm": ("norm_f",), "head": ("lm_head",)},
-    layer_modules=_blocks_of,
+    layer_modules=_layer_modules,
     adapt=mamba.adapt,
     renamed={r"^backbone\.": "", r"^embedding\.": "embeddings."},
 )

@@ -63,7 +63,10 @@ def test_trees_write_its_greedy_tokens(family_bundles, family):
         "gpt2",
         "granitemoehybrid",
         "granitemoehybrid mamba",
-        "lfm2",
+        "lfm2_moe",
+        "lfm3",
+        "nemotron_h moe",
+        "qwen4_moe_text",
         "gemma4_text moe",
     ],
 )
@@ -83,7 +86,10 @@ def test_int8_output_does_not_depend_on_the_tree_or_the_threads(family_bundles, 
         "gemma3_text",
         "qwen3_moe",
         "granitemoehybrid",
-        "nemotron_h",
+        "nemotron_h moe",
+        "gpt_oss",
+        "lfm3",
+        "qwen4_text",
         "qwen3_5_moe_text",
         "gemma4_text moe",
     ],
@@ -133,7 +139,7 @@ def test_plain_torch_runs_half_precision_on_the_cpu(family_bundles, family):
     assert_nodes_match(runner, tiny.family_model(family), 0.03)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "nemotron_h"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "nemotron_h", "gpt_oss"])
 def test_an_export_in_int8_stays_near_with_its_layers_streamed(tmp_path, family):
     model = tiny.family_model(family)
     export(tiny.save(model, tmp_path / "source"), tmp_path / "model.onnx")

@@ -24,8 +24,10 @@ def test_absent_fields_take_the_defaults_of_transformers(family):
     config = CONFIG | sizes | {"model_type": family, "hidden_size": 512}
     if family == "granitemoehybrid":
         config["layer_types"] = ["mamba", "attention"]
+    if family == "lfm2_moe":
+        config |= {"layer_types": ["conv"] * 3, "num_hidden_layers": 3}
     if family == "nemotron_h":
-        config["hybrid_override_pattern"] = "M-"
+        config["hybrid_override_pattern"] = "M-*E"
     if family == "gpt2":
         config = {
             key: config[key] for key in ("model_type", "vocab_size", "n_embd", "n_layer", "n_head")
@@ -61,7 +63,8 @@ def test_both_spellings_of_rope_theta_are_read(rope):
         ({"model_type": "bert"}, "unknown architecture bert"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"model_type": "granitemoehybrid", "layer_types": ["conv"] * 2}, "holds 'conv'"),
-        ({"model_type": "nemotron_h", "hybrid_override_pattern": "ME"}, "layers of experts"),
+        ({"model_type": "qwen4_moe_text", "ple_layer_ids": [1]}, "ple_layer_ids"),
+        ({"model_type": "gpt_oss", "swiglu_limit": 5.0}, "swiglu_limit=5.0"),
         ({"model_type": "nemotron_h", "hybrid_override_pattern": "M--"}, "must follow a mixer"),
         ({"hidden_act": "relu2"}, "relu2 is not implemented in a gated MLP"),
         ({"model_type": "granitemoehybrid", "mamba_proj_bias": True}, "mamba_proj_bias=True"),

@@ -36,7 +36,7 @@ _QWEN3_5 = {
     **{"linear_key_head_dim": 16, "linear_value_head_dim": 32},
 }
 _QWEN4 = _QWEN3_5 | {"hc_lowrank": 8, "partial_rotary_factor": 0.5, "initializer_range": 0.1}
-_QWEN4 |= {"indexer_n_heads": 2, "indexer_head_dim": 16, "indexer_budget": 160}
+_QWEN4 |= {"indexer_n_heads": 2, "indexer_head_dim": 16, "indexer_budget": CONTEXT - 8}
 _GEMMA4 = {"sliding_window": WINDOW, "global_head_dim": 32, "initializer_range": 0.1}
 _GEMMA4_LAYERS = ["sliding_attention", "full_attention"]
 # The changes that make a model of each family, with all that is special to it switched on.

@@ -28,11 +28,14 @@ class GgufSource:
             # The converter has already added the offset to each norm's weight.
             stated = replace(within_limits(read_architecture(config)), norm_offset=0.0)
         kind, stated = metadata["general.architecture"], with_window_pool(stated)
-        stored = stored_tensors(tensors, stated, metadata.get(f"{kind}.nextn_predict_layers", 0))
+        head_blocks = range(config["num_hidden_layers"], metadata[f"{kind}.block_count"])
+        stored = stored_tensors(tensors, stated, head_blocks)
         self._weights = Weights(stored, family_of(kind, stated), config, stated, paths[0])
         self.architecture = self._weights.architecture
         types = _layers_types({own.name: tensors[own.name] for own in stored.values()})
         self.stored_as = {"Q4_0": "int4", "BF16": "bf16", "F32": "fp32"}.get("".join(types), "fp16")
+        if 2 * types["MXFP4"] > types.total():
+            self.stored_as = "mxfp4"
         self.is_in_4_bits = 2 * sum(types[name] for name in _GRID_TYPES) > types.total()
 
     def read_text_assets(self) -> TextAssets:

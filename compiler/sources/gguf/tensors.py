@@ -10,7 +10,7 @@ from torch import Tensor
 from specc.compiler.sources.gguf.file import PackedTensor
 from specc.compiler.sources.weights import Stored
 from specc.models.architecture import Architecture
-from specc.models.families import FAMILIES
+from specc.models.families import FAMILIES, nemotron
 from specc.models.families.family import Family, Modules, in_layer, layer_of
 from specc.models.layer_specs import AttentionSpec, ConvSpec, DeltaSpec, ScanSpec
 
@@ -28,6 +28,9 @@ _LAYER = {
     "router": "ffn_gate_inp",
     **{part: f"ffn_{part}" for part in _MLP},
     **{f"experts.{part}": f"ffn_{part}_exps" for part in _MLP},
+    "experts.choice_bias": "exp_probs_b.bias",
+    **{"to_latent": "ffn_latent_down", "from_latent": "ffn_latent_up"},
+    **{"head_gate": "attn_gate", "sinks": "attn_sinks.weight"},
 }
 _QWEN3_5 = {
     "mlp_norm": "post_attention_norm",
@@ -66,7 +69,8 @@ _GEMMA4 = {
 }
 _LAYERS = {
     **{"qwen35": _QWEN3_5, "qwen35moe": _QWEN3_5, "lfm2": _LFM2, "gemma4": _GEMMA4},
-    "granitehybrid": _MAMBA,
+    **{"granitehybrid": _MAMBA, "lfm2moe": _LFM2, "lfm3": _LFM2},
+    "gpt-oss": {"mlp_norm": "post_attention_norm"},
 }
 _OUTPUTS: dict[type, str] = {
     AttentionSpec: "attn_output",
@@ -90,12 +94,14 @@ def family_of(kind: str, architecture: Architecture) -> Family:
     """Returns the checkpoint's family, with the names and layouts of a GGUF file of this `kind`."""
     family = FAMILIES[architecture.family]
     modules = {**_MODEL, **in_layer(_LAYER | _LAYERS.get(kind, {}), "blk")}
-    if kind == "lfm2":
+    if kind in ("lfm2", "lfm2moe"):
         modules["norm"] = ("token_embd_norm",)
 
     def join(name: str, parts: Sequence[Tensor], architecture: Architecture) -> Tensor:
         if name.endswith(".table.weight"):  # `stored_tensors` has already cut out this layer's.
             return parts[0]
+        if kind == "gpt-oss":  # The converter has already parted and turned its experts.
+            return torch.cat([*parts])
         if kind == "gemma4" and ".experts.down." in name:
             return parts[0] * parts[1][:, None, None]
         return family.join(name, parts, architecture)
@@ -118,7 +124,7 @@ def family_of(kind: str, architecture: Architecture) -> Family:
     return replace(
         family,
         modules=modules,
-        layer_modules=_layer_modules,
+        layer_modules=_nemotron_modules if family is nemotron.NEMOTRON_H else _layer_modules,
         join=join,
         adapt=adapt,
         redundant=(*_IN_CONFIG, *unread),
@@ -126,10 +132,10 @@ def family_of(kind: str, architecture: Architecture) -> Family:
 
 
 def stored_tensors(
-    tensors: Mapping[str, PackedTensor], architecture: Architecture, head_layers: int
+    tensors: Mapping[str, PackedTensor], architecture: Architecture, head_blocks: range
 ) -> dict[str, Stored]:
-    """Lists the tensors by name, without those of a multi-token prediction head's layers."""
-    head = tuple(f"blk.{len(architecture.layers) + layer}." for layer in range(head_layers))
+    """Lists the tensors by name, without those of a multi-token prediction head's blocks."""
+    head = tuple(f"blk.{block}." for block in head_blocks)
     return {
         name: Stored(part.name, part.shape, True, part.load)
         for tensor in tensors.values()
@@ -146,12 +152,13 @@ def _unfused(tensor: PackedTensor, model: Architecture) -> Iterator[tuple[str, P
             yield f"blk.{layer}.{tensor.name}", part
         return
     found = re.fullmatch(r"blk\.(\d+)\.(\w+)\.(weight|bias)", tensor.name)
-    if not found or int(found[1]) >= len(model.layers):
+    is_by_layer = model.family != "nemotron_h"  # Its layers take one block or two.
+    if not found or (is_by_layer and int(found[1]) >= len(model.layers)):
         yield tensor.name, tensor
         return
     layer, module, kind = int(found[1]), found[2], found[3]
     axis = -min(len(tensor.shape), 2)
-    rows, mixer = tensor.shape[axis], model.layers[layer].mixer
+    rows, mixer = tensor.shape[axis], model.layers[layer].mixer if is_by_layer else model.attention
     match module:
         case "attn_qkv" if isinstance(mixer, AttentionSpec):
             queries = mixer.width * (2 if mixer.output_gate else 1)
@@ -175,6 +182,13 @@ def _unfused(tensor: PackedTensor, model: Architecture) -> Iterator[tuple[str, P
 def _layer_modules(architecture: Architecture, layer: int) -> Modules:
     qkv = " ".join(f"attn_{part}" for part in architecture.attentions[layer].projections)
     return in_layer({"qkv": qkv, "out": _OUTPUTS[type(architecture.layers[layer].mixer)]}, "blk")
+
+
+def _nemotron_modules(architecture: Architecture, layer: int) -> Modules:
+    output = _OUTPUTS[type(architecture.layers[layer].mixer)]
+    mixer = {"attention_norm": "attn_norm", "qkv": _LAYER["qkv"], "out": output, **_MAMBA}
+    mlp = {ours: theirs for ours, theirs in _LAYER.items() if ours not in mixer}
+    return nemotron.in_blocks(architecture, layer, mixer, mlp | {"mlp_norm": "attn_norm"}, "blk")
 
 
 def _in_halves(tensor: Tensor, spec: AttentionSpec) -> Tensor:

@@ -52,7 +52,9 @@ def edit_weights(folder, change):
 @pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if name != "llama 3"])
 def test_an_adapter_on_all_matrices_of_each_family(tmp_path, family):
     # peft refuses to adapt this family's out_proj.
-    adapt(tmp_path, of(family), r".*(?<!out)_proj" if family == "nemotron_h" else "all-linear")
+    adapt(
+        tmp_path, of(family), r".*(?<!out)_proj" if family.startswith("nemotron") else "all-linear"
+    )
     assert_as_peft(tmp_path, of(family))
 
 

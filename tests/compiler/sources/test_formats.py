@@ -330,6 +330,8 @@ _GEMMA_TOWER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads"
     [
         ("qwen3_5", {"vision_config": _QWEN_VISION}),
         ("qwen3_5_moe", {"vision_config": _QWEN_VISION}),
+        ("qwen4", {"vision_config": _QWEN_VISION}),
+        ("gemma4_unified", {"vision_config": {"mm_embed_dim": 16, "output_proj_dims": 16}}),
         (
             "gemma4",
             {
@@ -341,7 +343,7 @@ _GEMMA_TOWER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads"
 )
 def test_so_it_is_with_images_axes_of_rope_and_stacked_experts(tmp_path, kind, others):
     text = tiny.family_model(f"{kind}_text", pad_token_id=0).config.to_dict()
-    if kind != "gemma4":
+    if kind.startswith("qwen"):
         text["rope_parameters"] |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
     config = AutoConfig.for_model(kind, text_config=text, **others)
     model = AutoModelForImageTextToText.from_config(config).eval()

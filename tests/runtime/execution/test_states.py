@@ -87,7 +87,17 @@ def alone(path, prompt, max_tokens):
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
 @pytest.mark.parametrize(
-    "family", ["qwen3_5_text", "qwen3_5_moe_text", "lfm2", "granitemoehybrid mamba", "gemma4_text"]
+    "family",
+    [
+        *("qwen3_5_text", "qwen3_5_moe_text", "qwen4_text", "qwen4_moe_text", "lfm2_moe", "lfm3"),
+        *(
+            "granitemoehybrid mamba",
+            "nemotron_h moe",
+            "gemma4_text",
+            "gemma4_unified_text",
+            "gpt_oss",
+        ),
+    ],
 )
 def test_trees_shared_prefixes_and_preemption_give_their_logits(family_bundles, family, backend):
     path, model = family_bundles(family, backend), tiny.family_model(family)

@@ -1,5 +1,6 @@
 """Writes tiny checkpoints as GGUF files, with the names that llama.cpp's `gguf` package gives."""
 
+import re
 from functools import cache
 
 import gguf
@@ -34,6 +35,37 @@ MODELS = {
         {"conv_bias": False, "norm_eps": 1e-6},
         {"attention.head_count_kv": [2, 0], "feed_forward_length": 64, "shortconv.l_cache": 3}
         | {"rope.freq_base": 1e6},
+    ),
+    "lfm2_moe": (
+        "lfm2moe",
+        {"norm_eps": 1e-6},
+        _EXPERTS
+        | {"attention.head_count_kv": [2, 0], "shortconv.l_cache": 3, "rope.freq_base": 1e6}
+        | {"leading_dense_block_count": 1, "expert_gating_func": 2, "expert_weights_scale": 1.5},
+    ),
+    "lfm3": (
+        "lfm3",
+        {"norm_eps": 1e-6},
+        {"block_count": 3, "attention.head_count_kv": [0, 2, 2], "shortconv.l_cache": 7}
+        | {"attention.sliding_window_pattern": [False, True, False], "rope.freq_base": 1e6}
+        | {"attention.sliding_window": tiny.WINDOW, "rope.freq_base_swa": 1e4},
+    ),
+    "gpt_oss": (
+        "gpt-oss",
+        {"rms_norm_eps": 1e-6},
+        _EXPERTS
+        | {"expert_feed_forward_length": 88, "attention.sliding_window": tiny.WINDOW}
+        | {"rope.scaling.type": "yarn", "rope.scaling.factor": 2.0, "rope.freq_base": 150_000.0}
+        | {"rope.scaling.original_context_length": 100},
+    ),
+    "nemotron_h moe": (
+        "nemotron_h_moe",
+        {"mlp_bias": False, "moe_latent_size": None, "layer_norm_epsilon": 1e-6},
+        _EXPERTS
+        | {"block_count": 4, "attention.head_count_kv": [0, 0, 2, 0], "expert_weights_norm": True}
+        | {"feed_forward_length": [0, 24, 0, 24], "expert_shared_feed_forward_length": 40}
+        | {"ssm.conv_kernel": 4, "ssm.state_size": 32, "ssm.group_count": 3, "ssm.inner_size": 96}
+        | {"ssm.time_step_rank": 6, "expert_weights_scale": 2.5, "rope.scaling.finetuned": False},
     ),
     "granitemoehybrid mamba": (
         "granitehybrid",
@@ -84,6 +116,7 @@ _OWN_METADATA = {"qwen35": _QWEN3_5, "qwen35moe": _QWEN3_5, "gemma4": _GEMMA4}
 _OWN_TENSORS = {
     "qwen35": {"blk.2.attn_norm.weight": [1.0] * 48, "blk.2.nextn.enorm.weight": [1.0] * 48},
     "gemma4": {"rope_freqs.weight": [1.0] * 4 + [1e30] * 12},
+    "lfm3": {"rope_freqs.weight": [1.0] * 4 + [1e30] * 4},
     "phi3": {"rope_factors_short.weight": [1, 1.5, 2, 3] * 2, "rope_factors_long.weight": [9] * 8},
 }
 _RENAMED = {
@@ -91,7 +124,19 @@ _RENAMED = {
     "layer_scalar": "layer_scalar.weight",
     "router.scale": "router.proj.scale",
     "router.per_expert_scale": "experts.down_proj.scale",
-    **{f"experts.{n}": f"experts.{n}.weight" for n in ("down_proj", "gate_up_proj")},
+    **{f"experts.{n}": f"experts.{n}.weight" for n in ("down_proj", "gate_up_proj", "up_proj")},
+    **{"sinks": "sinks.weight", "expert_bias": "expert_bias.bias"},
+    "correction_bias": "correction.bias",
+}
+# The `gguf` package does not know these names. They are those of llama.cpp's converter.
+_NAMES = {
+    "lfm3": {
+        **{"embedding_norm": "output_norm", "lm_head": "output", "self_attn.g_proj": "attn_gate"},
+        **{"post_operator_norm": "post_attention_norm", "post_ffn_norm": "post_ffw_norm"},
+    },
+    "lfm2moe": {"feed_forward.experts.down_proj": "ffn_down_exps"}
+    | {"feed_forward.experts.gate_up_proj": "ffn_gate_up_exps"},
+    "nemotron_h_moe": {f"mixer.experts.{n}_proj": f"ffn_{n}_exps" for n in ("up", "down")},
 }
 _FUSED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
@@ -113,15 +158,17 @@ def convert(name, path, fused):
     writer = gguf.GGUFWriter(path, kind)
     for key, value in (_METADATA | _OWN_METADATA.get(kind, {}) | own).items():
         writer.add_key_value(f"{kind}.{key}", value, gguf.GGUFValueType.get_type(value))
-    (architecture,) = (key for key, known in gguf.MODEL_ARCH_NAMES.items() if known == kind)
+    (architecture,) = (
+        key for key, known in gguf.MODEL_ARCH_NAMES.items() if known == kind.replace("lfm3", "lfm2")
+    )
     names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
     tensors = {key: torch.tensor(values) for key, values in _OWN_TENSORS.get(kind, {}).items()}
-    for key, tensor in _unfused(model.state_dict()):
+    for key, tensor in _unfused(kind, model.state_dict()):
         if key == "lm_head.weight" and model.config.tie_word_embeddings:
             continue
         for old, new in _RENAMED.items():
             key = key.removesuffix(old) + new if key.endswith(old) else key
-        key = names.get_name(key, (".weight", ".bias", ".scale"))
+        key = _name(kind, names, key)
         tensors[key] = _converted(
             kind, key, tensor.squeeze(1) if tensor.ndim == 3 and "conv" in key else tensor
         )
@@ -141,8 +188,27 @@ def _model(name):
     return tiny.family_model(name, **MODELS[name][1])
 
 
-def _unfused(tensors):
+def _name(kind, names, key):
+    key = key.replace("model.", "backbone.") if kind.startswith("nemotron") else key
+    layer, module, part = re.fullmatch(r"(?:\w+\.layers\.(\d+)\.)?(.*?)(\.weight)?", key).groups()
+    if own := _NAMES.get(kind, {}).get(module.removeprefix("model.")):
+        return f"blk.{layer}.{own}{part}" if layer else own + part
+    return names.get_name(key, (".weight", ".bias", ".scale"))
+
+
+def _unfused(kind, tensors):
     for key, tensor in tensors.items():
+        if kind == "gpt-oss" and ".experts." in key:
+            stem, _, name = key.rpartition(".")
+            halves, is_bias = name.partition("_proj")[0].split("_"), name.endswith("bias")
+            for place, half in enumerate(halves):
+                own = tensor[..., place :: len(halves)]
+                yield (
+                    (f"{stem}.{half}_proj.bias", own)
+                    if is_bias
+                    else (f"{stem}.{half}_proj.weight", own.mT)
+                )
+            continue
         if ".shared_mlp." not in key:
             yield key, tensor
             continue
@@ -156,7 +222,7 @@ def _converted(kind, key, tensor):
     if kind in ("mistral3", "granitehybrid") and module in ("attn_q", "attn_k"):
         order = [half + pair for pair in range(8) for half in (0, 8)]
         return tensor.unflatten(0, (-1, 16))[:, order].flatten(0, 1)
-    if kind == "granitehybrid" and module in ("ssm_a", "ssm_d", "ssm_norm"):
+    if kind in ("granitehybrid", "nemotron_h_moe") and module in ("ssm_a", "ssm_d", "ssm_norm"):
         values = -tensor.exp() if module == "ssm_a" else tensor
         return values.view(2 if module == "ssm_norm" else 6, -1)
     if not kind.startswith("qwen35"):

@@ -88,7 +88,13 @@ def test_on_the_stand_in_under_address_sanitizer(compiled, sanitised, family, we
 
 @pytest.mark.parametrize(
     ("family", "weights"),
-    [("opt", "fp16"), ("gemma4_text", "int8"), ("qwen3_5_moe_text", "int4"), ("lfm2", "fp16")],
+    [
+        ("opt", "fp16"),
+        ("gemma4_text", "int8"),
+        ("qwen3_5_moe_text", "int4"),
+        ("lfm3", "fp16"),
+        ("gpt_oss", "fp16"),
+    ],
 )
 def test_tensorrt_s_graph_gives_the_bits_of_the_torch_back_end(compiled, family, weights):
     library, path = cuda.stand_in_library(), compiled(family, weights, "tensorrt", kv="int8")
@@ -97,6 +103,12 @@ def test_tensorrt_s_graph_gives_the_bits_of_the_torch_back_end(compiled, family,
     assert all(found[text].tobytes() == logits.tobytes() for text, logits in expected.items())
     plain = open_target(compiled(family, weights, kv="int8"), device="cpu")
     assert np.median(errors(found.values(), [last_logits(plain, text) for text in found])) < 0.01
+
+
+def test_its_standard_nodes_around_several_streams_only_round_otherwise(compiled):
+    path = compiled("qwen4_text", "fp16", "tensorrt")
+    found = on_stand_in(cuda.stand_in_library(), path, HostTensorRtBackend)
+    assert_near(found, "qwen4_text", "fp16", path)
 
 
 @pytest.mark.parametrize(
