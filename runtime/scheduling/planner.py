@@ -16,8 +16,8 @@ from specc.runtime.speculation.guide import Guide
 from specc.runtime.text.grammar.compiling import GrammarCompiler
 from specc.runtime.text.grammar.matcher import Grammar
 from specc.runtime.text.grammar.writing import answer_grammar
-from specc.runtime.text.parsing.formats import CALL_FORMATS, Thinking
-from specc.runtime.text.parsing.parser import AnswerParser
+from specc.runtime.text.parsing.formats import ANALYSIS, CALL_FORMATS, Thinking
+from specc.runtime.text.parsing.harmony import parser_for
 from specc.runtime.text.prompts import Encoded, PromptEncoder
 
 _TAIL = 16  # This many last tokens of a prompt show whether it has opened the thinking.
@@ -63,12 +63,15 @@ class Planner:
             exchange = exchanges[index] if exchanges else None
             scope = exchange.scope if exchange else named
             extras = asked.extras.get(index, NO_EXTRAS)
-            thinking = self._thinking(prompt, template) if options.splits_reasoning else None
+            # Harmony's headers are no use to a reader, and its template would not take them back.
+            asks = options.splits_reasoning
+            thinking = self._thinking(prompt, template) if asks or prompt.chat else None
+            splits = asks or thinking == ANALYSIS
             grammar = grammar_after(thinking) if options.is_constrained else None
             for choice in map(asked.options_of, range(asked.n)):
                 parser = guide = None
-                if options.splits_reasoning:
-                    parser = AnswerParser(thinking, form, options.functions, options.has_structure)
+                if splits:
+                    parser = parser_for(thinking, form, options.functions, options.has_structure)
                 if grammar or options.min_tokens:
                     matcher = self.grammars.matcher(grammar) if grammar else None
                     guide = Guide(self._vocab_size, ends, options.min_tokens, matcher)

@@ -5,7 +5,7 @@ from functools import cache
 
 from tokenizers import Tokenizer
 
-from specc.runtime.text.parsing.formats import MARKERS, THINKING_MARKERS
+from specc.runtime.text.parsing.formats import HARMONY_MARKERS, MARKERS, THINKING_MARKERS
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
@@ -22,9 +22,10 @@ class Vocabulary:
         added = tokenizer.get_added_tokens_decoder()
         # The special tokens, which an answer's text leaves out.
         self.controls: dict[int, str] = {i: t.content for i, t in added.items() if t.special}
-        self.markers = frozenset(i for i, name in self.controls.items() if name in MARKERS)
-        self.thinking_markers = frozenset(
-            i for i in self.markers if self.controls[i] in THINKING_MARKERS
+        harmony = HARMONY_MARKERS if HARMONY_MARKERS.issubset(self.controls.values()) else ()
+        self.markers, self.thinking_markers = (
+            frozenset(i for i, name in self.controls.items() if name in (harmony or names))
+            for names in (MARKERS, THINKING_MARKERS)
         )
         self.has_byte_tokens = tokenizer.token_to_id("<0xFF>") is not None
         # At the start of a text, some decoders strip a token's leading space.

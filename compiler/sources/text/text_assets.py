@@ -13,6 +13,7 @@ from specc.compiler.sources.text.tokenizer import load_tokenizer, prove_text
 from specc.runtime.bundle.manifest import TextEntry
 from specc.runtime.errors import SpeccError
 from specc.runtime.text.generation_config import settings_in
+from specc.runtime.text.parsing.formats import CHANNEL, END_OF_CALL
 
 _VOCABULARIES = (
     "tokenizer.json",
@@ -81,6 +82,8 @@ def proved_assets(
     tokenizer.no_padding()
     # A chat model's turn ends with the tokenizer's end token, which some configs leave out.
     stops = stops | {theirs.eos_token_id} - {None}
+    if {CHANNEL, END_OF_CALL} <= (added := theirs.get_added_vocab()).keys():
+        stops.add(added[END_OF_CALL])  # gpt-oss's first configs let it run past a call.
     templates = theirs.chat_template
     templates = templates if isinstance(templates, dict) else {"default": templates}
     assets = TextAssets(

@@ -18,7 +18,7 @@ from specc.runtime.text.chat import histories
 from specc.runtime.text.chat.histories import Messages
 from specc.runtime.text.chat.templates import ChatTemplate
 from specc.runtime.text.parsing.formats import CALL_FORMATS, CallFormat, Thinking
-from specc.runtime.text.parsing.parser import AnswerParser
+from specc.runtime.text.parsing.harmony import parser_for
 from specc.runtime.values import Function, Json
 
 _Rewrite = Callable[[Messages], Messages]
@@ -78,6 +78,7 @@ _TOOL_CHECKS: list[tuple[_Rewrite, list[Messages]]] = [
             ]
         ],
     ),
+    (histories.thinking_in_content, [[_ASK, _CALL | {"content": "a", "thinking": "b"}, _result()]]),
     (histories.with_object_arguments, [[_ASK, _calling('{"text": "probef'), _result()]]),
 ]
 
@@ -153,7 +154,7 @@ class ChatFormat:
             start = max(turn.rfind(mark, 0, shared + 1) for mark in "<[")
         answer = turn[max(start, 0) :].partition("proberesult")[0]
         thinking = Thinking.after(turn[: max(start, 0)], "")
-        parser = AnswerParser(thinking, form, [Function.of(_TOOLS[0])])
+        parser = parser_for(thinking, form, [Function.of(_TOOLS[0])])
         parser.push(answer, final=True)
         # The parser forgives a mixture of formats, which a grammar could not write.
         return (

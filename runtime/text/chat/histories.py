@@ -14,6 +14,7 @@ from typing import Any
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.limits import MAX_BODY_VALUES
+from specc.runtime.text.chat.templates import REASONING_NAMES
 from specc.runtime.text.parsing.formats import CALL_ID_LENGTH, CallFormat
 from specc.runtime.values import Json
 
@@ -139,6 +140,17 @@ def one_call_a_turn(chat: Messages) -> Messages:
             split += own | {"tool_calls": [call]}, *by_id.pop(call["id"], ())
         split += [result for unasked in by_id.values() for result in unasked]
     return split
+
+
+def thinking_in_content(chat: Messages) -> Messages:
+    """Joins the thinking and the text before a call, of which gpt-oss's template takes only one."""
+
+    def joined(message: Json) -> Json:
+        thinking = next(filter(None, map(message.get, REASONING_NAMES)), "")
+        rest = {name: value for name, value in message.items() if name not in REASONING_NAMES}
+        return rest | {"content": f"{thinking}\n\n{message['content']}".strip()}
+
+    return [joined(m) if _calls_in(m) and m["content"] else m for m in chat]
 
 
 def calls_as_text(chat: Messages, call_format: CallFormat) -> Messages:

@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from specc.runtime.errors import SpeccError
 from specc.runtime.values import Json
 
-_REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")
+REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")
 _CUT = "7346019285512"  # It is digits, which no template filter changes.
 
 
@@ -76,7 +76,7 @@ class _Generation(Extension):
 def _usual(message: Mapping[str, Any]) -> dict[str, Any]:
     """Drops null fields, as templates expect, and gives the reasoning under each usual name."""
     fields = {name: value for name, value in message.items() if value is not None}
-    for name in _REASONING_NAMES:
+    for name in REASONING_NAMES:
         if name in fields:
             return {"thinking": fields[name]} | fields | {"reasoning_content": fields[name]}
     return fields

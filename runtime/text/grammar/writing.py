@@ -10,20 +10,17 @@ from specc.runtime.options import Options
 from specc.runtime.text.grammar.refusals import refusal
 from specc.runtime.text.json_schema.requests import Use
 from specc.runtime.text.json_schema.rules import literal, one_of
-from specc.runtime.text.parsing.formats import CallFormat, Thinking
+from specc.runtime.text.parsing import formats
+from specc.runtime.text.parsing.formats import CHANNEL, MESSAGE, CallFormat, Thinking
 from specc.runtime.values import Function, Json
 
 
 def answer_grammar(options: Options, call_format: CallFormat, thinking: Thinking | None) -> str:
     writer = _Writer()
-    answers = [] if options.requires_call or not options.has_structure else [writer.bound(options)]
-    if options.functions:
-        answers += writer.calls(options, call_format)
-    start = f"({' | '.join(answers)})"
-    if thinking:
-        opener = "" if thinking.is_open else literal(thinking.opener)
-        thought = writer.up_to(thinking.closer, f"{opener} TEXT")
-        start = f"({thought} /\\n{{1,2}}/?){'' if thinking.is_open else '?'} {start}"
+    if thinking == formats.ANALYSIS:
+        start = writer.messages(options)
+    else:
+        start = writer.answer(options, call_format, thinking)
     rules = "\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *writer.rules])
     parts = [{"lark_grammar": rules}, *writer.parts]
     try:
@@ -47,6 +44,38 @@ class _Writer:
         self.rules: list[str] = []
         self.parts: list[Json] = []
         self.schemas: list[Use] = []
+
+    def answer(self, options: Options, form: CallFormat, thinking: Thinking | None) -> str:
+        answers = (
+            [] if options.requires_call or not options.has_structure else [self.bound(options)]
+        )
+        if options.functions:
+            answers += self.calls(options, form)
+        answer = f"({' | '.join(answers)})"
+        if not thinking:
+            return answer
+        opener = "" if thinking.is_open else literal(thinking.opener)
+        thought = self.up_to(thinking.closer, f"{opener} TEXT")
+        return f"({thought} /\\n{{1,2}}/?){'' if thinking.is_open else '?'} {answer}"
+
+    def messages(self, options: Options) -> str:
+        """Returns an answer in harmony: thinking, and then a final message or a call."""
+
+        def whole(header: str) -> str:
+            return f"{self.up_to(formats.END, f'{header} TEXT')} {literal(formats.NEXT_MESSAGE)}"
+
+        def on(channel: str) -> str:
+            return literal(f"{CHANNEL}{channel}{MESSAGE}")
+
+        answers = []
+        if not options.requires_call:
+            answers.append(
+                f"{on('final')} {self.bound(options) if options.has_structure else 'TEXT'}"
+            )
+        if options.functions:
+            call = self._rule(" | ".join(map(self._message_to, options.functions)))
+            answers.append(f"({whole(on('commentary'))})? {call}")
+        return f"({whole(on('analysis'))})? ({' | '.join(answers)})"
 
     def bound(self, options: Options) -> str:
         if options.json_schema is not None:
@@ -78,6 +107,14 @@ class _Writer:
     def _call(self, function: Function, form: CallFormat) -> str:
         arguments = self._schema(function.parameters, function.strict, function.name, form.notation)
         return f"{literal(form.head % function.name)} {arguments} {literal(form.tail)}"
+
+    def _message_to(self, function: Function) -> str:
+        """The model names the channel first, and its template the recipient."""
+        parts = f"{CHANNEL}commentary", f" to=functions.{function.name}"
+        kinds = ("", " json", f" {formats.CONSTRAIN}json", f"{formats.CONSTRAIN}json")
+        headers = ["".join(parts[::step]) + kind + MESSAGE for step in (1, -1) for kind in kinds]
+        arguments = self._schema(function.parameters, function.strict, function.name, "json")
+        return f"({' | '.join(map(literal, headers))}) {arguments}"
 
     def _schema(self, schema: Mapping[str, Any], *details: Any) -> str:
         """Names a schema's rule. The trial process writes it, since that calls llguidance."""

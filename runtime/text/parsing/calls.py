@@ -1,8 +1,7 @@
 """Reads the tool calls that follow an opener. Their first characters show their form."""
 
 import re
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from specc.runtime.results import ToolCall
@@ -68,6 +67,11 @@ def _named(cursor: Cursor, pieces: CallPieces) -> Wait[ToolCall]:
     if (yield from cursor.take(formats.CALL_ID)):
         yield from cursor.skip(_NAME)
     yield from cursor.take(formats.ARGUMENTS)
+    return (yield from read_arguments(cursor, pieces, name))
+
+
+def read_arguments(cursor: Cursor, pieces: CallPieces, name: str) -> Wait[ToolCall]:
+    """Reads the JSON of a call whose name has been passed."""
     yield from cursor.skip()
     return _call(name, (yield from _json(cursor, pieces, name)))
 
@@ -138,7 +142,7 @@ def _tagged(
         is_settled = key not in known or len(known[key]["anyOf"]) == 1
         if is_settled:
             reading = Reading.of(known.get(key), root)
-            shown.grow(key, partial(_string_so_far, cursor, cursor.at, reading))
+            shown.grow(key, _string_pieces(cursor, cursor.at, reading))
         texts[key] = yield from _tagged_value(cursor, others, is_strict)
         if is_settled:
             shown.add(key, _typed(texts[key], reading))
@@ -166,11 +170,16 @@ def _tagged_value(cursor: Cursor, other_keys: list[str], is_strict: bool) -> Wai
     return cursor.text[start : cursor.at].removeprefix("\n")
 
 
-def _string_so_far(cursor: Cursor, start: int, reading: Reading) -> str:
-    """Returns the value that is being read, once it can only be a string."""
-    text = cursor.text[start : cursor.at].removeprefix("\n")
-    is_string = reading.is_text and not text.startswith((*reading.brackets,))
-    return text if is_string and not "null".startswith(text) else ""
+def _string_pieces(cursor: Cursor, start: int, reading: Reading) -> Iterator[str]:
+    """Yields what is new of the value that is being read, once it can only be a string."""
+    while "null".startswith(text := cursor.text[start : cursor.at].removeprefix("\n")):
+        yield ""
+    if not reading.is_text or text.startswith((*reading.brackets,)):
+        return
+    while True:
+        start = cursor.at
+        yield text
+        text = cursor.text[start : cursor.at]
 
 
 def _typed(text: str, reading: Reading) -> Any:

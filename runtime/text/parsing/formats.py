@@ -16,6 +16,11 @@ FUNCTION, END_FUNCTION = "<function=", "</function>"
 CALL_ID, ARGUMENTS = "[CALL_ID]", "[ARGS]"
 CALL_ID_LENGTH = 9  # Mistral's templates take no other length.
 GEMMA_CALL = "call:"
+# These are the markers of harmony, gpt-oss's format. Other vocabularies give some another meaning.
+START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+END, END_OF_CALL = "<|end|>", "<|call|>"
+HARMONY_MARKERS = frozenset({START, CHANNEL, CONSTRAIN, MESSAGE, END})
+NEXT_MESSAGE = f"{START}assistant"
 
 # How arguments are written: {"a": "b"}, <parameter=a>b</parameter>, {a:<|"|>b<|"|>} or a="b".
 Notation = Literal["json", "tags", "gemma", "python"]
@@ -108,6 +113,12 @@ _LFM2 = CallFormat(
     end="]<|tool_call_end|>",
     notation="python",
 )
+HARMONY = CallFormat(
+    opener=" to=functions.",
+    head=f"%s{CHANNEL}commentary json{MESSAGE}",
+    tail="",
+    separator=f"{END_OF_CALL}{NEXT_MESSAGE} to=functions.",
+)
 # The names are vLLM's, where it has one.
 CALL_FORMATS = {
     "qwen3_xml": replace(_HERMES, head=f"{FUNCTION}%s>\n", tail=END_FUNCTION, notation="tags"),
@@ -122,6 +133,8 @@ CALL_FORMATS = {
     ),
     "gemma4": _GEMMA4,
     "lfm2": _LFM2,
+    "nemotron_json": replace(_GRANITE, opener="<TOOLCALL>", end="]</TOOLCALL>"),
+    "openai": HARMONY,
 }
 # Where these are control tokens, a parser and a grammar must see them as text all the same.
 THINKING_MARKERS = frozenset(
@@ -129,7 +142,7 @@ THINKING_MARKERS = frozenset(
 )
 MARKERS = frozenset(
     {*THINKING_MARKERS, CALL_ID, ARGUMENTS, GEMMA_QUOTE}
-    | {each.opener for each in CALL_FORMATS.values()}
+    | {each.opener for each in CALL_FORMATS.values() if each is not HARMONY}
     | {each.end.strip("]\n") for each in (_HERMES, _GEMMA4, _LFM2)}
 )
 
@@ -143,13 +156,18 @@ class Thinking:
 
     @property
     def closer(self) -> str:
-        return THINKING[self.opener]
+        return THINKING.get(self.opener, END)
 
     @classmethod
     def after(cls, prompt_end: str, template: str) -> "Thinking | None":
+        if prompt_end.endswith(NEXT_MESSAGE):
+            return ANALYSIS
         for opener, closer in THINKING.items():
             if prompt_end.rstrip().endswith(opener):
                 return cls(opener, is_open=True)
             if closer in template and not prompt_end.rstrip().endswith(closer):
                 return cls(opener)
         return None
+
+
+ANALYSIS = Thinking(f"{CHANNEL}analysis{MESSAGE}")

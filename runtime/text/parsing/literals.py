@@ -5,8 +5,8 @@ One reader serves both, and takes JSON too, since models mix their own notation 
 
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from specc.runtime.limits import MAX_CALL_DEPTH
@@ -42,7 +42,7 @@ def read_members(
             raise NoCallError
         yield from cursor.skip()
         if shown and (quote := (yield from cursor.peek(*_QUOTES))):
-            shown.grow(key, partial(_string_so_far, cursor, cursor.at + len(quote), quote))
+            shown.grow(key, _string_pieces(cursor, cursor.at + len(quote), quote))
         members[key] = yield from _value(cursor, depth + 1)
         if shown:
             shown.add(key, members[key])
@@ -97,12 +97,14 @@ def _rest_of_string(cursor: Cursor, quote: str) -> Wait[str]:
                 return _ESCAPE.sub(_unescaped, cursor.text[start:end])
 
 
-def _string_so_far(cursor: Cursor, start: int, quote: str) -> str:
-    text = cursor.text[start : cursor.at]
-    if quote == GEMMA_QUOTE:
-        return text
-    # The last word may hold half of an escape, or the closing quote.
-    return _ESCAPE.sub(_unescaped, text.rstrip().rpartition(" ")[0])
+def _string_pieces(cursor: Cursor, start: int, quote: str) -> Iterator[str]:
+    """Yields what is new of the string that is being read."""
+    while True:
+        text = cursor.text[start : cursor.at]
+        if quote != GEMMA_QUOTE:  # The last word may hold half of an escape, or the closing quote.
+            text = text.rstrip().rpartition(" ")[0]
+        start += len(text)
+        yield text if quote == GEMMA_QUOTE else _ESCAPE.sub(_unescaped, text)
 
 
 def _unescaped(escape: re.Match[str]) -> str:
