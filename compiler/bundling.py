@@ -124,7 +124,7 @@ def compile_bundle(
                 draft_vocab,
                 drafter,
                 drafter if index in own_texts else target,
-                own_texts.get(index, text).stop_token_ids,
+                own_texts.get(index, text),
             )
             for index, (name, drafter) in enumerate(zip(names, drafters, strict=True))
         ]

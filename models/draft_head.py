@@ -21,15 +21,20 @@ class DraftHead:
     block_size: int = 1  # A block's rows are the root's token, and then mask tokens.
     mask_token: int = 0
     predicts_next: bool = True  # Otherwise a row predicts its own position, and the root's is idle.
-    causal: bool = False  # A row of the block sees only the rows before it.
+    causal: bool = False  # A row sees only the rows before it, except in a bidirectional layer.
     markov_rank: int = 0  # DSpark adds a bias of this rank, which depends on the token before.
+    # DFlash 2 has such a bias too. Each row gates it, and it only ranks this many best tokens.
+    selector_top_k: int = 0
+    conv_taps: int = 0  # Its blocks have convolutions over the block's rows before and after them.
+    conv_groups: int = 0  # A row changes each tap by one number for each group of channels.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "feature_layers", tuple(self.feature_layers))  # JSON gives a list.
         numbers = (*self.feature_layers, self.block_size, self.mask_token, self.markov_rank)
+        numbers += (self.selector_top_k, self.conv_taps, self.conv_groups)
         if not (self.feature_layers and all(type(n) is int and n >= 0 for n in numbers)):
             raise UnsupportedModelError(
-                "its layer ids, block_size, mask_token_id and markov_rank must be whole numbers"
+                "its layer ids, block_size, mask_token_id and other sizes must be whole numbers"
             )
 
     @property

@@ -7,11 +7,32 @@ its makers' code.
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+from torch import Tensor
+
 from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.draft_head import DraftHead
 from specc.models.families import FAMILIES, gemma4, llama
-from specc.models.families.family import Family
+from specc.models.families.family import Family, in_layer
 from specc.models.rope import Config
+
+_MAX_CONV_TAPS = 8
+_CONVS = {
+    f"convs.{place}.{ours}": f"{conv}.{theirs}"
+    for place, conv in enumerate(("attention_conv", "mlp_conv"))
+    for ours, theirs in {
+        "changes": "kernel_projection",
+        **{f"bases.{tap}": "base_kernel" for tap in range(2 * _MAX_CONV_TAPS)},
+    }.items()
+}
+
+
+def _adapt(name: str, tensor: Tensor, model: Architecture) -> Tensor:
+    if ".bases." in name:
+        return tensor.flatten(0, 1)[int(name.rpartition(".")[2])]
+    if name == "selector.weight":  # It reads the last norm, in which scales are folded.
+        return tensor * (model.embedding_scale if model.tied_embeddings else 1) / model.logit_scale
+    return tensor
+
 
 HEAD_FAMILY = replace(
     llama.LLAMA,
@@ -20,7 +41,10 @@ HEAD_FAMILY = replace(
         "projection": ("fc",),
         "hidden_norm": ("hidden_norm",),
         **{f"feature_norms.{n}": (f"fc_norm.{n}",) for n in range(64)},
+        **in_layer(_CONVS),
+        "selector": ("candidate_selector.hidden_projection",),
     },
+    adapt=_adapt,
     # `auto` learns the chances that a confidence head would estimate.
     redundant=(
         *("rotary_emb.inv_freq", "t2d", "verifier_norm.weight", "verifier_lm_head.weight"),
@@ -70,7 +94,7 @@ def usual_name(tensor: str) -> str:
     for other, usual in _OTHER_NAMES.items():
         if tensor.startswith(other):
             tensor = usual + tensor.removeprefix(other)
-    return tensor
+    return tensor.replace("_codebook.weight", "_codebook")
 
 
 def flat_config(config: Config) -> dict[str, Any]:
@@ -102,11 +126,13 @@ def read_head(config: Config, target: Architecture) -> HeadFormat:
     kind = config.get("speculators_model_type") or _kind_by_class(config)
     if kind == "eagle3":
         design = _eagle3(config, target)
-    elif kind in ("dflash", "dspark"):
+    elif kind in ("dflash", "dflash2", "dspark"):
         design, model = _block(config, target, kind, model), model.with_mlp(bias=False)
+        if design.causal and _stated_causal(config) is None:  # Only the windowed layers are.
+            model = model.with_each_attention("bidirectional", [not own for own in model.windows])
     else:
         raise UnsupportedModelError(
-            f"{kind} heads are not implemented; EAGLE-3, DFlash and DSpark are"
+            f"{kind} heads are not implemented; EAGLE-3, DFlash, DFlash 2 and DSpark are"
         )
     model = replace(
         model.with_attention(head_norms=design.kind == "block" or model.family == "qwen3"),
@@ -207,17 +233,13 @@ def _block(config: Config, target: Architecture, kind: str, model: Architecture)
     for name, implemented in {"use_swa": False, "shift_label": predicts_next}.items():
         if config.get(name) not in (None, implemented):
             raise UnsupportedModelError(f"{name}={config[name]!r} is not implemented")
-    if (causal := config.get("is_causal", config.get("causal"))) is None:
-        windowed = {*map(bool, model.windows)}
-        causal = any(windowed) and not config.get("sliding_window_non_causal")
-        if causal and not all(windowed):
-            raise UnsupportedModelError(
-                "a block that is causal in only some layers is not implemented"
-            )
+    if (causal := _stated_causal(config)) is None:
+        sees_ahead = config.get("sliding_window_non_causal", from_speculators and kind == "dflash2")
+        causal = any(model.windows) and not sees_ahead
     rank = config.get("markov_rank", 256) if kind == "dspark" else 0
     if rank and (variant := config.get("markov_head_type", "vanilla")) != "vanilla":
         raise UnsupportedModelError(f"markov_head_type={variant!r} is not implemented")
-    return DraftHead(
+    design = DraftHead(
         kind="block",
         feature_layers=tuple(layers),
         feature_size=config["hidden_size"],
@@ -226,6 +248,27 @@ def _block(config: Config, target: Architecture, kind: str, model: Architecture)
         predicts_next=predicts_next,
         causal=bool(causal),
         markov_rank=rank,
+    )
+    return _dflash2(design, config) if kind == "dflash2" else design
+
+
+def _stated_causal(config: Config) -> Any:
+    return config.get("is_causal", config.get("causal"))
+
+
+def _dflash2(design: DraftHead, config: Config) -> DraftHead:
+    taps, group_size = config.get("conv_kernel_size", 2), config.get("conv_group_size", 16)
+    if not 0 < taps <= _MAX_CONV_TAPS or config["hidden_size"] % group_size:
+        raise UnsupportedModelError(
+            f"conv_kernel_size must be from 1 to {_MAX_CONV_TAPS}, and conv_group_size must divide "
+            "the hidden size"
+        )
+    return replace(
+        design,
+        markov_rank=config.get("selector_rank", 256),
+        selector_top_k=config.get("selector_top_k", 16),
+        conv_taps=taps,
+        conv_groups=config["hidden_size"] // group_size,
     )
 
 

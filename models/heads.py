@@ -1,16 +1,19 @@
 """Draft heads over packed rows: the decoder's layers, fed with the target's features."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import partial, reduce
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from specc.models.architecture import Architecture
-from specc.models.decoder import Decoder
+from specc.models.decoder import Decoder, Layer
 from specc.models.draft_head import DraftHead
 from specc.models.operators import Normed, Operators, Rows
 from specc.models.recurrent import Tensors
+
+_Step = Callable[[Tensor], Tensor]
 
 
 class Head(Decoder):
@@ -117,6 +120,29 @@ class Assistant(Head):
         return {"logits": self.logits(ops, rows), "features_out": ops.linear(rows, self.widening)}
 
 
+class _BlockConv(nn.Module):
+    """DFlash 2's causal convolutions around attention or an MLP. Each row changes their taps."""
+
+    def __init__(self, hidden_size: int, design: DraftHead) -> None:
+        super().__init__()
+        self.taps = design.conv_taps
+        self.bases = nn.ParameterList(torch.empty(hidden_size) for _ in range(2 * self.taps))
+        self.changes = nn.Linear(hidden_size, 2 * self.taps * design.conv_groups, bias=False)
+
+    def around(self, ops: Operators, rows: Tensor, block: _Step, shift: _Step) -> Tensor:
+        """`shift` gives each row the one before it."""
+        changes = ops.split(ops.linear(rows, self.changes), len(self.bases))
+
+        def convolved(rows: Tensor, first: int) -> Tensor:
+            terms: list[Tensor] = []
+            for tap in range(first, first + self.taps):
+                rows = shift(rows) if terms else rows
+                terms += rows * self.bases[tap], ops.scale_parts(rows, changes[tap])
+            return reduce(torch.add, terms)
+
+        return convolved(block(convolved(rows, 0)), self.taps)
+
+
 class BlockHead(Head):
     """DFlash and DSpark, which draft a block of tokens in one pass.
 
@@ -124,16 +150,47 @@ class BlockHead(Head):
     straight from their features.
     """
 
+    def __init__(self, architecture: Architecture, design: DraftHead, scored_tokens: int) -> None:
+        super().__init__(architecture, design, scored_tokens)
+        hidden = architecture.hidden_size
+        for layer in self.layers if design.conv_taps else ():
+            layer.convs = nn.ModuleList(_BlockConv(hidden, design) for _ in range(2))
+        rank = design.markov_rank
+        self.selector = nn.Linear(hidden, rank, bias=False) if design.selector_top_k else None
+
     def forward(self, inputs: Tensors, ops: Operators) -> dict[str, Tensor]:
         rotaries = self.rotaries(inputs["positions"])
         projected = ops.linear(self._features(inputs, ops), self.projection)
         context = self._spread(ops.norm(projected, self.hidden_norm), inputs["feature_ids"])
         block = partial(functional.embedding, inputs["logit_rows"])
         hidden = block(ops.embedding(inputs["input_ids"], self.embedding))
+
+        def mixed(layer: Layer, rows: Tensor) -> Tensor:
+            own = self._spread(rows, inputs["scored_ids"])
+            return block(layer.mix(ops, context + own, rotaries))
+
         for layer in self.layers:
-            own = self._spread(ops.norm(hidden, layer.attention_norm), inputs["scored_ids"])
-            hidden = layer.finish(ops, hidden, block(layer.mix(ops, context + own, rotaries)))
-        return {"logits": self.logits(ops, Normed(hidden, self.norm))}
+            if self.design.conv_taps:
+                hidden = self._convolved(ops, layer, hidden, partial(mixed, layer), inputs)
+            else:
+                rows = ops.norm(hidden, layer.attention_norm)
+                hidden = layer.finish(ops, hidden, mixed(layer, rows))
+        normed = Normed(hidden, self.norm)
+        gates = {"features_out": ops.linear(normed, self.selector)} if self.selector else {}
+        return {"logits": self.logits(ops, normed), **gates}
+
+    def _convolved(
+        self, ops: Operators, layer: Layer, hidden: Tensor, mix: _Step, inputs: Tensors
+    ) -> Tensor:
+        """Runs one of DFlash 2's layers."""
+        shift = partial(self._spread, ids=inputs["previous_ids"])
+        blocks: list[_Step] = [lambda rows: ops.linear(mix(rows), layer.out)]
+        blocks.append(partial(layer.feed_forward, ops))
+        norms, convs = (layer.attention_norm, layer.mlp_norm), layer.get_submodule("convs")
+        for norm, conv, block in zip(norms, convs.children(), blocks, strict=True):
+            assert isinstance(conv, _BlockConv)
+            hidden = hidden + conv.around(ops, ops.norm(hidden, norm), block, shift)
+        return hidden
 
 
 def make_head(architecture: Architecture, design: DraftHead, scored_tokens: int = 0) -> Head:

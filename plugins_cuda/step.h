@@ -117,7 +117,7 @@ struct Step {
 struct Pass {
   int32_t *input_ids, *positions, *row_starts, *prefix_lens, *logit_rows;
   int32_t *slots, *page_table, *moves, *window_slots, *window_page_table, *window_moves;
-  int32_t *updates, *feature_ids, *scored_ids;
+  int32_t *updates, *feature_ids, *scored_ids, *previous_ids;
   uint32_t* tree_mask;
   float* parent_hidden;
   int32_t rows, scored, sequences, mask_words, table_width, move_count, update_count, hidden_size;
@@ -139,14 +139,16 @@ struct DraftCall {
   const Candidate* best;               // Each depth's lie together, sequence by sequence.
   GrownNode* grown;                    // [sequences, kMaxGrownNodes]
   const int32_t* tokens;               // as in Draws
-  const float* hidden;                 // What a head's last pass gives each row's children.
-  const uint16_t* markov;              // DSpark's tables: [2, markov_tokens, markov_rank], in fp16
+  const float* hidden;                 // What a head's last pass gives for each scored row.
+  const uint16_t* markov;  // The bias's tables: [2, markov_tokens, markov_rank], in fp16
   int32_t call, model, levels, nodes;
   int32_t table, window_table;
   int32_t borrows;  // Whether it has no cache, and reads the target's.
   int32_t shift;    // It is 1 for a head, whose first entry holds the second token.
   int32_t block, mask_token, causal;  // Any other model has a block of 0 rows.
   int32_t markov_tokens, markov_rank;
+  int32_t selector_top_k;  // If set, `hidden` gates the bias, which ranks only this many tokens.
+  int32_t idle_rows;       // This many first rows of a block guess nothing.
   int32_t context_length, vocab_size, longest_chunk, place_count, feature_layers;
 };
 

@@ -60,6 +60,7 @@ MAX_CATCH_UP = 512  # It prefills at most this many tokens at a time, so that no
 
 # A draft head
 MAX_BLOCK_SIZE = 64
+MTP_TOKENS = 32_768  # By default, a multi-token prediction head scores only this many tokens.
 MARKOV_CANDIDATES = 256  # DSpark's bias chooses among this many top tokens of a position.
 
 # A prompt file

@@ -139,8 +139,8 @@ class Contract:
 
     @cached_property
     def head_output(self) -> TensorSpec | None:
-        """What a draft head's node gives its children, if anything."""
-        return self.outputs[FEATURES_OUT] if "parent_hidden" in self.inputs else None
+        """What a draft head gives for each scored row beside its logits, if anything."""
+        return self.outputs.get(FEATURES_OUT) if "feature_ids" in self.inputs else None
 
     def of_kind(self, kind: str) -> dict[str, TensorSpec]:
         named = {**self.graph_inputs, **self.outputs}
@@ -270,6 +270,10 @@ def as_draft_head(contract: Contract, hidden_size: int, head: DraftHead) -> Cont
     inputs |= {FEATURES_IN: _features("feature_rows", head.feature_width), "feature_ids": ids}
     if head.kind == "block":
         inputs["scored_ids"] = ids
+        if head.conv_taps:
+            inputs["previous_ids"] = INDICES["logit_rows"]
+        if head.selector_top_k:
+            outputs[FEATURES_OUT] = _features("logit_rows", head.markov_rank)
     else:
         width = head.output_width(hidden_size)
         inputs["parent_hidden"] = _features("rows", width)

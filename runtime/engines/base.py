@@ -123,6 +123,7 @@ class Batch:
     parent_hidden: Features | None = None
     feature_ids: Indices | None = None
     scored_ids: Indices | None = None
+    previous_ids: Indices | None = None  # For each scored row: the id of the one before it.
     draws: bytes = b""
     shapings: Sequence[tuple[int, Shaping]] = ()  # Each comes with the end of its rows of logits.
 
@@ -180,11 +181,13 @@ def _head_inputs(segments: Sequence[Segment], scored: Sequence[range]) -> dict[s
     heads = [s.head for s in segments if s.head]
     *starts, rows = 0, *(own.stop for own in scored)
     fed = [range(at, at + len(head.feature_slots)) for at, head in zip(starts, heads, strict=True)]
+    are_first = [row == own.start for own in scored for row in own]
     return {
         "feature_slots": _indices([slot for head in heads for slot in head.feature_slots]),
         "parent_hidden": np.concatenate([head.parent_hidden for head in heads]),
         "feature_ids": _ids(fed, rows),
         "scored_ids": _ids(scored, rows),
+        "previous_ids": _indices([0 if first else row for row, first in enumerate(are_first)]),
     }
 
 

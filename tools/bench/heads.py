@@ -35,24 +35,40 @@ _PROMPT_TOKENS, _ACCEPTED = 128, 4  # In every step, a head catches up on the ac
 @click.command(help=__doc__)
 @click.argument("source")
 @flag("--draft-weights", "Store the heads' weights in this type.", default="int8")
+@flag("--own", "Time one level of the checkpoint's own MTP head instead.", is_flag=True)
 @flag("--rounds", "Take the median of this many turns.", type=positive, default=60)
-def main(source: str, draft_weights: str, rounds: int) -> None:
+def main(source: str, draft_weights: str, own: bool, rounds: int) -> None:
+    timers = _own_head if own else _published_heads
     with tempfile.TemporaryDirectory(dir=".") as scratch, ExitStack() as held:
-        plain, fed = Path(scratch) / "plain", Path(scratch) / "heads"
-        heads = [*_write_heads(source, Path(scratch))]
-        compile_bundle(source, plain, announce=note)
-        compile_bundle(source, fed, drafts=heads, draft_weights=draft_weights, announce=note)
-        (alone,), (target, eagle, block) = (open_runners(*open_bundle(p)) for p in (plain, fed))
-        bare, giving = (held.enter_context(pass_timer(r, _PROMPT_TOKENS)) for r in (alone, target))
-        chain = range(NO_PARENT, _NODES)
-        timers: dict[str, Timer] = {
-            f"the target's pass over {_NODES} nodes": partial(bare, chain),
-            "the same, giving both heads' features": partial(giving, chain),
-            f"drafting {_NODES} nodes with EAGLE-3": _draft_timer(target, eagle),
-            f"drafting {_NODES} nodes with DFlash": _draft_timer(target, block),
-        }
-        rows = [["", "ms", "of the pass"], *against_first(timers, rounds, ".1%")]
-    click.echo(format_table(rows, labels=1))
+        found = against_first(timers(source, draft_weights, Path(scratch), held), rounds, ".1%")
+        click.echo(format_table([["", "ms", "of the pass"], *found], labels=1))
+
+
+def _published_heads(source: str, weights: str, scratch: Path, held: ExitStack) -> dict[str, Timer]:
+    plain, fed, heads = scratch / "plain", scratch / "heads", [*_write_heads(source, scratch)]
+    compile_bundle(source, plain, announce=note)
+    compile_bundle(source, fed, drafts=heads, draft_weights=weights, announce=note)
+    (alone,), (target, eagle, block) = (open_runners(*open_bundle(p)) for p in (plain, fed))
+    bare, giving = (held.enter_context(pass_timer(r, _PROMPT_TOKENS)) for r in (alone, target))
+    chain = range(NO_PARENT, _NODES)
+    return {
+        f"the target's pass over {_NODES} nodes": partial(bare, chain),
+        "the same, giving both heads' features": partial(giving, chain),
+        f"drafting {_NODES} nodes with EAGLE-3": _draft_timer(target, eagle, _TREE, _NODES),
+        f"drafting {_NODES} nodes with DFlash": _draft_timer(target, block, _TREE, _NODES),
+    }
+
+
+def _own_head(source: str, weights: str, scratch: Path, held: ExitStack) -> dict[str, Timer]:
+    compile_bundle(source, scratch / "own", draft_weights=weights, announce=note)
+    target, *heads = open_runners(*open_bundle(scratch / "own"))
+    if not heads:
+        raise click.ClickException(f"{source} has no MTP head")
+    plain = held.enter_context(pass_timer(target, _PROMPT_TOKENS))
+    return {
+        "the target's pass over one node": partial(plain, [NO_PARENT]),
+        "drafting one level": _draft_timer(target, heads[0], "1", 1),
+    }
 
 
 def _write_heads(source: str, scratch: Path) -> Iterator[str]:
@@ -73,9 +89,9 @@ def _write_heads(source: str, scratch: Path) -> Iterator[str]:
         yield str(scratch / kind)
 
 
-def _draft_timer(target: Runner, head: Runner) -> Timer:
+def _draft_timer(target: Runner, head: Runner, tree: str, nodes: int) -> Timer:
     """Returns a timer of all that a step spends on drafting, Python included."""
-    options, vocab_size = Options(tree=_TREE), target.model.vocab_size
+    options, vocab_size = Options(tree=tree), target.model.vocab_size
     shape, drafters = Drafting(target, [head]).plan(options, verifier_for(options, 1, vocab_size))
     sequence, ends = KvSequence(target.pool), count(_PROMPT_TOKENS, _ACCEPTED)
     drafters[0].admit([0], sequence)
@@ -84,10 +100,10 @@ def _draft_timer(target: Runner, head: Runner) -> Timer:
         draft = Draft([token % vocab_size for token in range(next(ends))])
         scores = target.prefill(sequence, draft.tokens[sequence.prefix_len : -1])
         start = perf_counter()
-        MicroBatch({0: shape.grow(draft, drafters, _NODES, BatchLoad(1, 0, 1))}).finish()
+        MicroBatch({0: shape.grow(draft, drafters, nodes, BatchLoad(1, 0, 1))}).finish()
         drafters[0].commit(draft, [], scores, [0])
         seconds = perf_counter() - start
-        if len(draft.tree) != _NODES + 1:
+        if len(draft.tree) != nodes + 1:
             raise click.ClickException("the head did not draft the whole tree; use fewer --rounds")
         return seconds
 

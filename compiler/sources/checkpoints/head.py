@@ -31,6 +31,7 @@ from specc.runtime.limits import MAX_BLOCK_SIZE
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _MARKOV = ("markov_head.markov_w1.weight", "markov_head.markov_w2.weight")
+_CODEBOOKS = ("candidate_selector.predecessor_codebook", "candidate_selector.successor_codebook")
 _LEAST_LIKENESS = 0.5  # Fine-tuning and quantising leave an embedding's cosine far above this.
 
 
@@ -104,22 +105,28 @@ class HeadSource:
         return lambda name: zeros if name == "no_row" else read(name)
 
     def host_tensors(self) -> dict[str, NDArray[np.float16]]:
-        """Returns DSpark's two Markov tables, both indexed by the target's token ids."""
+        """Returns the two tables of a block's bias, both indexed by the target's token ids."""
         if not (rank := self.design.markov_rank):
             return {}
         tables = torch.zeros(2, self.stated.vocab_size, rank, dtype=torch.float16)
         everything = range(self.stated.vocab_size)
         for table, name, tokens in zip(
-            tables, _MARKOV, (everything, self.head_tokens or everything), strict=True
+            tables, self._markov_names, (everything, self.head_tokens or everything), strict=True
         ):
             if name not in self.stored or self.stored[name].shape != [len(tokens), rank]:
                 raise SpeccError(f"{self.name} has no {name} of shape {[len(tokens), rank]}")
             table[[*tokens]] = self.stored[name].load().half()
         return {"markov": tables.numpy()}
 
+    @property
+    def _markov_names(self) -> Sequence[str]:
+        return (
+            _CODEBOOKS if self.design.selector_top_k else _MARKOV if self.design.markov_rank else ()
+        )
+
     @cached_property
     def _weights(self) -> Weights:
-        model, apart = self.architecture, ("d2t", *(_MARKOV if self.design.markov_rank else ()))
+        model, apart = self.architecture, ("d2t", *self._markov_names)
         stored = {name: tensor for name, tensor in self.stored.items() if name not in apart}
         width = self._target.architecture.hidden_size
         if self.design.follows_target:

@@ -108,8 +108,9 @@ def _sizes(kind: str, draft: str | None, target: Source, announce: Announce) -> 
     stock = open_drafter(draft, target, announce)
     if not isinstance(stock, HeadSource):
         raise SpeccError(f"{draft} is a draft model, and not a head; leave out --head or --draft")
-    if stock.design.kind == "assistant":
-        raise SpeccError(f"{draft} is an assistant, which specc cannot tune; leave out --draft")
+    if stock.design.kind == "assistant" or stock.design.selector_top_k:
+        what = "a DFlash 2 head" if stock.design.selector_top_k else "an assistant"
+        raise SpeccError(f"{draft} is {what}, which specc cannot tune; leave out --draft")
     if (found := "eagle3" if stock.design.kind == "eagle3" else "dflash") != kind:
         raise SpeccError(f"{draft} needs --head {found}, not {kind}")
     return stock.architecture

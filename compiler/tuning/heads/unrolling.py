@@ -18,8 +18,12 @@ class _TrainingOperators(Operators):
         self._entries: dict[int, list[Tensor]] = defaultdict(list)
         self._positions: list[Tensor] = []
 
-    def prepare(self, positions: Tensor, sees: Tensor) -> None:
-        """Sets the next pass's mask, which has a column for each row of all passes so far."""
+    def prepare(self, positions: Tensor, sees: Tensor, ahead: Tensor | None = None) -> None:
+        """Sets the next pass's mask, which has a column for each row of all passes so far.
+
+        `ahead` is the mask of a bidirectional layer.
+        """
+        self._ahead = sees if ahead is None else ahead
         self._positions.append(positions)
         self._sees, self._ages = sees, positions[:, None] - torch.cat(self._positions)
 
@@ -29,7 +33,8 @@ class _TrainingOperators(Operators):
         queries, keys, values = rotated_heads(qkv, rotary, spec)
         entries = self._entries[spec.cache_layer]
         entries.append(torch.stack([keys, values], dim=1))
-        mask = self._sees & (self._ages < spec.window) if spec.window else self._sees
+        sees = self._ahead if spec.bidirectional else self._sees
+        mask = sees & (self._ages < spec.window) if spec.window else sees
         return attend(queries, torch.cat(entries), mask, spec, sinks).flatten(1)
 
 
@@ -81,10 +86,9 @@ def _block(head: Head, text: Tensor, features: Tensor, roots: Tensor, levels: in
         "feature_ids": torch.cat([known + 1, torch.zeros_like(rows)]),
         "scored_ids": torch.cat([torch.zeros_like(known), rows + 1]),
     }
-    within = (root[:, None] == root) & ((place[:, None] >= place) | (not design.causal))
-    sees = torch.eye(len(positions), dtype=torch.bool)
-    sees[len(known) :] = torch.cat([root[:, None] > known, within], dim=1)
+    ahead = torch.eye(len(positions), dtype=torch.bool)
+    ahead[len(known) :] = torch.cat([root[:, None] > known, root[:, None] == root], dim=1)
     ops = _TrainingOperators()
-    ops.prepare(positions, sees)
+    ops.prepare(positions, ahead.tril() if design.causal else ahead, ahead)
     logits = torch.unflatten(head(inputs, ops)["logits"], 0, (len(roots), -1))
     return logits[:, -design.levels :][:, :levels]

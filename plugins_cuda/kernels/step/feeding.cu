@@ -110,8 +110,9 @@ __global__ void __launch_bounds__(kStepThreads) feed(Step step, Pass pass, Draft
   const int rows = is_real ? memory.given[place] : 0, start = memory.start;
   const bool has_caught_up = rows > 0 && rows == seat.lag() + call.block;
   if (thread < scored) {
-    pass.logit_rows[thread * pass.sequences + place] =
-        has_caught_up ? start + rows - scored + thread : 0;
+    const int index = thread * pass.sequences + place;
+    pass.logit_rows[index] = has_caught_up ? start + rows - scored + thread : 0;
+    if (pass.previous_ids) pass.previous_ids[index] = thread ? index - pass.sequences + 1 : 0;
   }
   if (thread <= call.levels) {
     call.draws[thread * pass.sequences + place] =

@@ -36,6 +36,7 @@ __device__ inline void pad(const Pass& pass, Used used) {
   fill(pass.scored_ids, used.rows, pass.rows, 0);
   fill(pass.tree_mask, used.rows * pass.mask_words, pass.rows * pass.mask_words, 0u);
   fill(pass.logit_rows, used.logits, pass.scored, 0);
+  fill(pass.previous_ids, used.logits, pass.scored, 0);
   fill(pass.updates, 4 * used.updates, 4 * pass.update_count, -1);
   fill(pass.row_starts, used.sequences, pass.sequences + 1, used.rows);
   fill(pass.prefix_lens, used.sequences, pass.sequences, 0);

@@ -1,7 +1,7 @@
 """DFlash and DSpark: one pass gives a distribution for each of the next positions.
 
 A node's children come from its depth's distribution, so the likeliest paths make the tree, as in
-DDTree. DSpark then adds a bias that depends on the node's own token.
+DDTree. DSpark and DFlash 2 then add a bias that depends on the node's own token.
 """
 
 from collections.abc import Sequence
@@ -32,6 +32,7 @@ class BlockDrafter(HeadDrafter):
         self.least_rows, self.levels = design.block_size, design.levels
         self._markov = runner.host_tensors.get("markov")  # [before or after, token, rank]
         self._by_depth: list[Candidates] = []
+        self._gates = np.ones((design.levels, 1), np.float32)  # They multiply each depth's bias.
 
     def score(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[None]:
         yield from self._catch_up(draft)
@@ -51,6 +52,8 @@ class BlockDrafter(HeadDrafter):
         fed = self._fed(segment, segment.positions[:context])
         scores = yield from self._run(0, fed, draft.tokens)
         count = _CANDIDATES if self._markov is None else MARKOV_CANDIDATES
+        if design.selector_top_k:
+            count, self._gates = design.selector_top_k, scores.features()[-design.levels :].copy()
         self._by_depth = self._top_k(scores, max(count, children))[-design.levels :]
 
     def is_ready(self, node: int) -> bool:
@@ -73,7 +76,9 @@ class BlockDrafter(HeadDrafter):
         if self._markov is None:
             return Candidates(tokens[:count], logits[:count], probabilities[:count])
         before, after = self._markov
-        bias = after[tokens].astype(np.float32) @ before[draft.tree.tokens[node]].astype(np.float32)
+        bias = after[tokens].astype(np.float32) @ (
+            before[draft.tree.tokens[node]] * self._gates[depth]
+        )
         logits = np.nan_to_num(logits + bias, neginf=-1e9, posinf=1e9)  # A head may be broken.
         weights = np.exp(logits - logits.max())
         best = np.argsort(-logits, kind="stable")[:count]

@@ -30,8 +30,8 @@ class HeadDrafter(ModelDrafter):
     ) -> Segment:
         """Returns the segment, whose first rows now read the target's features at `positions`."""
         if parent_hidden is None:
-            output = self._runner.model.contract.head_output
-            width = int(output.shape[1]) if output else 0
+            spec = self._runner.model.contract.inputs.get("parent_hidden")
+            width = int(spec.shape[1]) if spec else 0
             parent_hidden = np.zeros((len(segment.tokens), width), np.float32)
         slots = self._in_target.feature_slots(positions)
         return replace(segment, head=HeadRows(slots, parent_hidden))

@@ -14,7 +14,6 @@ from specc.tools.cli.program import cli
 from support import tiny
 from support.files import heads
 
-MIXED = ["sliding_attention", "full_attention"]
 OTHER_EMBEDDING = {"embed_tokens.weight": heads.seeded("other", tiny.VOCAB_SIZE, heads.HIDDEN)}
 
 
@@ -48,7 +47,8 @@ def target(tmp_path_factory):
         ("eagle3", {"eagle_config": 3}, "impossible value"),
         ("eagle3", {"model_type": "gemma4"}, "gemma4 layers is not implemented"),
         ("eagle3 speculators", {"speculators_model_type": "peagle"}, "peagle heads are not"),
-        ("dflash", {"architectures": ["DFlash2DraftModel"]}, "dflash2 heads are not"),
+        ("dflash2 speculators", {"conv_group_size": 7}, "conv_group_size must divide"),
+        ("dflash2 speculators", {"conv_kernel_size": 2}, "kernel_projection.weight has shape"),
         ("eagle3", {"architectures": ["PEagleDraftModel"]}, "peagle heads are not"),
         ("dflash", {"dflash_config": {"projector_type": "domino"}}, "domino heads are not"),
         ("dflash", {"dflash_config": {"use_swa": True}}, "use_swa=True is not"),
@@ -58,7 +58,6 @@ def target(tmp_path_factory):
         ("dflash", {"block_size": 65}, "must be from 2 to 64"),
         ("dflash", {"dflash_config": {"mask_token_id": 258}}, "outside the vocabulary"),
         ("dflash", {"dflash_config": {"mask_token_id": None}}, "must be whole numbers"),
-        ("dflash windowed", {"layer_types": MIXED}, "causal in only some layers"),
         ("dspark deepspec", {"markov_head_type": "rnn"}, "markov_head_type='rnn'"),
         ("dspark deepspec", {"markov_rank": 4}, "no markov_head.markov_w1.weight of shape"),
     ],

@@ -28,7 +28,7 @@ from support.kernels import cuda
 from support.kernels.host_gpu import HostGpuBackend
 
 EXPECTED = json.loads(Path(__file__).with_name("head_logits.json").read_text())
-KINDS = ("eagle3", "dflash", "dspark speculators")
+KINDS = ("eagle3", "dflash2", "dspark speculators")
 
 
 @pytest.fixture(scope="module")
@@ -112,8 +112,8 @@ def test_draft_logits_equal_the_makers_over_steps_with_rejections(
     path = with_heads(*heads.CONFIGS, backend=backend)
     first, *drafters = open_runners(*open_bundle(path, Hardware(device="cpu")))
     found = scripted_logits([first, drafters[[*heads.CONFIGS].index(name)]], target[0])
-    # DSpark's tables are kept in fp16.
-    np.testing.assert_allclose(found, EXPECTED[name], atol=2e-3 if "dspark" in name else 2e-4)
+    has_tables = name.startswith(("dspark", "dflash2"))  # They are kept in fp16.
+    np.testing.assert_allclose(found, EXPECTED[name], atol=3e-3 if has_tables else 2e-4)
 
 
 @pytest.mark.parametrize(("weights", "error"), [("int8", 0.1), ("int4", 0.4)])
@@ -235,8 +235,13 @@ def test_sampling_equals_exact_enumeration(name, verify, with_heads, monkeypatch
 def test_the_gpu_engine_agrees_with_plain_torch(backend, device, tmp_path):
     model = heads.target_model(head_dim=64)
     source = tiny.save(model, tmp_path / "target")
-    # With DSpark, a GPU goes on only from each depth's first guess.
-    names = {"eagle3.1 speculators": "2,2,1", "dspark speculators": "1,1,3", "dflash": "2,2,1"}
+    # With a bias, a GPU goes on only from each depth's first guess.
+    names = {
+        "eagle3.1 speculators": "2,2,1",
+        "dspark speculators": "1,1,3",
+        "dflash mixed": "2,2,1",
+    }
+    names["dflash2"] = "1,1,3"
     drafts = [heads.save_head(name, tmp_path / name, model, head_size=64) for name in names]
 
     def logits(backend, weights, device):

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, Gemma4AssistantForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from specc.compiler.bundling import compile_bundle
 from specc.runtime import SpeccError, load
@@ -24,27 +24,31 @@ from support.exactness.tables import steps_of
 from support.reports import printed
 
 KINDS = {"mtp": "qwen3_5_text", "mtp with experts": "qwen3_5_moe_text", "assistant": "gemma4_text"}
+KINDS["unified assistant"] = "gemma4_unified_text"
 
 
 @cache
 def target_of(kind):
     model = tiny.family_model(KINDS[kind])
-    if kind != "assistant":
+    if kind.startswith("mtp"):
         model.mtp = tiny.perturbed(mtp_head_like(model.model).requires_grad_(False), noise=1)
     return model
 
 
 @cache
-def make_assistant(**changes):
-    text = target_of("assistant").config.to_dict() | {"hidden_size": 40, "num_hidden_layers": 2}
+def make_assistant(kind="assistant", **changes):
+    wide = {"head_dim": 32} | ({} if kind == "assistant" else {"num_key_value_heads": 1})
+    text = target_of(kind).config.to_dict() | {"hidden_size": 40, "num_hidden_layers": 2}
     text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
     text |= {"use_double_wide_mlp": False, "num_attention_heads": 4}
-    text |= {"layer_types": text["layer_types"][:2], "per_layer_config": {1: {"head_dim": 32}}}
+    text |= {"layer_types": text["layer_types"][:2], "per_layer_config": {1: wide}}
     config = AutoConfig.for_model(
-        "gemma4_assistant", text_config=text | changes, backbone_hidden_size=48
+        KINDS[kind].replace("text", "assistant"),
+        text_config=text | changes,
+        backbone_hidden_size=48,
     )
     torch.manual_seed(0)
-    model = Gemma4AssistantForCausalLM(config).eval().requires_grad_(False)
+    model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for weight in model.state_dict().values():
         weight.uniform_(*(0.5, 1.5) if weight.ndim == 1 else (-0.3, 0.3))
     return model
@@ -56,7 +60,7 @@ def with_own_head(tmp_path_factory):
     def build(kind, weights="fp32", **settings):
         folder = tmp_path_factory.mktemp("own")
         source = tiny.save(target_of(kind), folder / "target")
-        drafts = [tiny.save(make_assistant(), folder / "assistant")] if kind == "assistant" else []
+        drafts = [] if "mtp" in kind else [tiny.save(make_assistant(kind), folder / "assistant")]
         settings = {"weights": weights, "draft_weights": weights, "drafts": drafts} | settings
         compile_bundle(source, folder / "bundle", **settings)
         return folder / "bundle"
@@ -83,7 +87,9 @@ def assistant_logits(model, text, path):
     caches, hidden = dict(found.shared_kv_states), found.last_hidden_state[:, -1:]
     caches["sliding_attention"] = [own[:, :, -tiny.WINDOW :] for own in caches["sliding_attention"]]
     for token in (text[-1], *path):
-        output = make_assistant()(
+        output = make_assistant(
+            "unified assistant" if "unified" in model.config.model_type else "assistant"
+        )(
             inputs_embeds=torch.cat([model.model.embed_tokens(torch.tensor([[token]])), hidden], 2),
             position_ids=torch.tensor([[len(text) - 1]]),
             shared_kv_states=caches,
@@ -99,7 +105,7 @@ def test_its_guesses_are_the_makers_at_every_depth(with_own_head, kind, backend)
         open_scheduler(with_own_head(kind, backend=backend), tokens=999),
         target_of(kind),
     )
-    logits_after = assistant_logits if kind == "assistant" else mtp_logits
+    logits_after = mtp_logits if "mtp" in kind else assistant_logits
     # So wide that the target often accepts a late child, whose cache entries must then move.
     request = scheduler.request(TEXT[:125], Options(max_tokens=20, tree="70,1"))
     steps = [step for _, step in steps_of(scheduler, [request])][1:-2]

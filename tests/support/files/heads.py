@@ -43,6 +43,9 @@ def _speculators(kind, layers, **fields):
 
 
 _BLOCK = {"block_size": 4, "mask_token_id": 256}
+_DFLASH2 = {"conv_kernel_size": 3, "conv_group_size": 8, "selector_rank": RANK, "selector_top_k": 9}
+# These take the target's embedding and output head.
+_BORROWING = ("dflash", "dflash windowed", "dflash mixed", "dflash2", "dflash2 speculators")
 CONFIGS = {
     "eagle3": _LLAMA | {"architectures": ["LlamaForCausalLM"], "draft_vocab_size": CUT},
     "eagle3 speculators": _speculators(
@@ -72,6 +75,22 @@ CONFIGS = {
         | {"target_layer_ids": [0, 3, 4], "input_embedding_scale": 2.0}
         | {"output_multiplier": 0.7, "final_logit_softcapping": 4.0}
     },
+    "dflash mixed": _QWEN
+    | _TWO
+    | _WINDOWED
+    | {"layer_types": ["full_attention", "sliding_attention"], "num_target_layers": LAYERS}
+    | {"architectures": ["DFlashDraftModel"], "dflash_config": _BLOCK},
+    "dflash2": _QWEN
+    | _TWO
+    | {"architectures": ["DFlash2DraftModel"], "num_target_layers": LAYERS}
+    | {"dflash_config": _BLOCK | _DFLASH2 | {"output_multiplier": 0.7}},
+    "dflash2 speculators": _speculators(
+        "dflash2",
+        _QWEN,
+        draft_vocab_size=tiny.VOCAB_SIZE,
+        aux_hidden_state_layer_ids=[1, 4],
+        **_BLOCK | _DFLASH2,
+    ),
     "dflash speculators": _speculators(
         "dflash", _LLAMA | _TWO, draft_vocab_size=CUT, aux_hidden_state_layer_ids=[1, 4], **_BLOCK
     ),
@@ -123,7 +142,7 @@ def save_head(name, folder, target, tensors=None, head_size=16, **changes):
         shapes["input_norm"] = (features * HIDDEN,)
     if config.get("fc_norm"):
         shapes |= {f"fc_norm.{n}": (HIDDEN,) for n in range(features)}
-    if name not in ("dflash", "dflash windowed"):
+    if name not in _BORROWING:
         shapes["lm_head"] = (scored, HIDDEN)
     if name.startswith("dspark"):
         shapes["markov_head.markov_w1"] = (tiny.VOCAB_SIZE, RANK)
@@ -132,7 +151,9 @@ def save_head(name, folder, target, tensors=None, head_size=16, **changes):
     weights = {f"{module}.weight": seeded(module, *shape) for module, shape in shapes.items()}
     if name.startswith("dspark"):
         weights["confidence_head.proj.bias"] = torch.zeros(1)
-    if " " in name and name != "dflash windowed":
+    if name.startswith("dflash2"):
+        weights |= _dflash2_weights(sizes["num_hidden_layers"])
+    if " " in name and name not in _BORROWING:
         weights["embed_tokens.weight"] = target.model.embed_tokens.weight
     if scored < tiny.VOCAB_SIZE:
         tokens = seeded("cut", tiny.VOCAB_SIZE).topk(scored).indices.sort().values
@@ -143,6 +164,21 @@ def save_head(name, folder, target, tensors=None, head_size=16, **changes):
     save_file({k: v for k, v in weights.items() if v is not None}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
+
+
+def _dflash2_weights(layers):
+    shapes = {
+        f"candidate_selector.{n}cessor_codebook": (tiny.VOCAB_SIZE, RANK) for n in ("prede", "suc")
+    }
+    shapes["candidate_selector.hidden_projection.weight"] = (RANK, HIDDEN)
+    for conv in (f"layers.{n}.{part}_conv" for n in range(layers) for part in ("attention", "mlp")):
+        shapes[f"{conv}.base_kernel"] = (2, 3, HIDDEN)
+        shapes[f"{conv}.kernel_projection.weight"] = (2 * 3 * HIDDEN // 8, HIDDEN)
+    return {
+        name: seeded(name, *shape) / (4 if "kernel_proj" in name else 1)
+        + name.endswith("base_kernel") / 2
+        for name, shape in shapes.items()
+    }
 
 
 def _layer_shapes(head_size, takes_a_pair, has_norms):

@@ -17,11 +17,17 @@ from pathlib import Path
 import torch
 from deepspec.modeling.dspark.qwen3.modeling import Qwen3DSparkModel
 from deepspec.modeling.eagle3.qwen3.modeling import Qwen3Eagle3Model
-from dflash.model import DFlashDraftModel, _raw_input_embeddings, extract_context_feature
+from dflash.model import (
+    DFlash2DraftModel,
+    DFlashDraftModel,
+    _raw_input_embeddings,
+    extract_context_feature,
+)
 from eagle.model.cnets import Model
 from eagle.model.configs import EConfig
 from safetensors.torch import load_file
 from speculators import SpeculatorModel, SpeculatorModelConfig
+from speculators.models.dflash2.model_definitions import CandidateSelector
 from transformers import DynamicCache
 
 from support import tiny
@@ -85,17 +91,21 @@ def speculators_block(folder, target, states, text, path):
     features = torch.nn.functional.pad(features, (0, 0, 0, spare + 1))
     is_anchor = (torch.arange(tokens.shape[1]) == len(text) - 1)[None].float()
     last, documents = features[..., : heads.HIDDEN], torch.zeros_like(tokens)
-    _, logits, *_ = model._backbone_forward(
+    hidden, logits, *_ = model._backbone_forward(
         features, tokens, is_anchor, last, documents, max_anchors=1
     )
-    rows = logits[0, 0 if model.config.sample_from_anchor else 1 :][: len(path) + 1]
+    first = 0 if model.config.sample_from_anchor else 1
+    rows, hidden = (own[0, first:][: len(path) + 1] for own in (logits, hidden))
+    rows = selected(model, rows, hidden, text[-1:] + path)
     if markov := getattr(model, "markov_head", None):
         rows = rows + markov.block_bias(prev_token_ids=ids(text[-1:] + path), hidden_states=None)[0]
     return rows, model.d2t
 
 
 def dflash(folder, target, states, text, path):
-    model = DFlashDraftModel.from_pretrained(folder)
+    model = (DFlash2DraftModel if folder.endswith("2") else DFlashDraftModel).from_pretrained(
+        folder
+    )
     block = ids(text[-1:] + [model.mask_token_id] * (model.block_size - 1))
     scale = model.config.dflash_config.get("input_embedding_scale", 1.0)
     hidden = model(
@@ -103,7 +113,30 @@ def dflash(folder, target, states, text, path):
         noise_embedding=_raw_input_embeddings(target, block, scale),
         target_hidden=extract_context_feature(states, model.target_layer_ids),
     )
-    return model.compute_logits(hidden, target.lm_head)[0, 1 : len(path) + 2], None
+    hidden = hidden[0, 1 : len(path) + 2]
+    rows = model.compute_logits(hidden, target.lm_head)
+    return selected(model, rows, hidden, text[-1:] + path), None
+
+
+def selected(model, rows, hidden, before):
+    """DFlash 2's scores, by speculators' method. z-lab's gives only a choice, which must agree."""
+    if not (selector := getattr(model, "candidate_selector", None)):
+        return rows
+    parts = {
+        name.removesuffix("_codebook.weight"): own for name, own in selector.state_dict().items()
+    }
+    parts = {f"{n}_codebook" if n.endswith("cessor") else n: own for n, own in parts.items()}
+    scorer = CandidateSelector(
+        vocab_size=tiny.VOCAB_SIZE, hidden_size=heads.HIDDEN, rank=heads.RANK, top_k=selector.top_k
+    )
+    scorer.load_state_dict(parts)
+    best, tokens = rows.topk(selector.top_k)
+    scores = best + scorer.transition_scores(hidden, torch.tensor(before), tokens)
+    rows_out = torch.full_like(rows, -torch.inf).scatter(1, tokens, scores)
+    if not isinstance(selector, CandidateSelector):
+        chosen, *_ = selector.select(hidden[:, None], rows[:, None], torch.tensor(before), 0)
+        assert chosen[:, 0].equal(rows_out.argmax(1))
+    return rows_out
 
 
 def deepspec_block(folder, target, states, text, path):
@@ -127,6 +160,9 @@ MAKERS = {
     "eagle3 deepspec": deepspec_eagle,
     "dflash": dflash,
     "dflash windowed": dflash,
+    "dflash mixed": dflash,
+    "dflash2": dflash,
+    "dflash2 speculators": speculators_block,
     "dflash speculators": speculators_block,
     "dspark speculators": speculators_block,
     "dspark deepspec": deepspec_block,

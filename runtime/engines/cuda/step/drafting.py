@@ -33,7 +33,7 @@ _BEST_BYTES = GROWN_CHILDREN * CANDIDATE.itemsize
 
 class DraftModel(NamedTuple):
     engine: GraphEngine
-    markov: NDArray[np.float16] | None = None  # DSpark's tables: [before or after, token, rank]
+    markov: NDArray[np.float16] | None = None  # The bias's tables: [before or after, token, rank]
 
 
 def pass_inputs(bindings: Bindings) -> PassInputs:
@@ -84,6 +84,8 @@ class Grower:
         )
         if head := entry.draft_head:
             arguments.mask_token, arguments.causal = head.mask_token, head.causal
+            arguments.selector_top_k = head.selector_top_k
+            arguments.idle_rows = head.block_size - head.levels
         if model.markov is not None:
             _, arguments.markov_tokens, arguments.markov_rank = model.markov.shape
             staged = pinned_array(device, np.float16, *model.markov.shape)
@@ -145,7 +147,7 @@ class Grower:
         """Ranks every depth's guesses at once, or in turn if each depends on the one before."""
         engine, head = self._engine, self._engine.model.draft_head
         assert head
-        depths, idle_rows = min(head.levels, MAX_PATH - 1), own.block - head.levels
+        depths, idle_rows = min(head.levels, MAX_PATH - 1), own.idle_rows
         own.levels = depths - 1
 
         def ranking(depth: int, count: int) -> Work:

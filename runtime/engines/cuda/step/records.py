@@ -106,7 +106,8 @@ class StepMemory(ctypes.Structure):
 
 PASS_INPUTS = (
     "input_ids positions row_starts prefix_lens logit_rows slots page_table moves window_slots "
-    "window_page_table window_moves updates feature_ids scored_ids tree_mask parent_hidden"
+    "window_page_table window_moves updates feature_ids scored_ids previous_ids tree_mask "
+    "parent_hidden"
 )
 
 
@@ -121,8 +122,8 @@ class DraftArguments(ctypes.Structure):
     _fields_ = _fields(
         "tail_lens feature_parts feature_places draws best grown tokens hidden markov",
         "call model levels nodes table window_table borrows shift block mask_token causal "
-        "markov_tokens markov_rank context_length vocab_size longest_chunk place_count "
-        "feature_layers",
+        "markov_tokens markov_rank selector_top_k idle_rows context_length vocab_size "
+        "longest_chunk place_count feature_layers",
     )
 
 
