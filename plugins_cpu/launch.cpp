@@ -240,8 +240,17 @@ void launch_delta_rule(const Kernels& kernels, const DeltaRule& op, int threads)
   launch_recurrence(kernels.delta_rule, op, op.value_heads, head_scratch(op), threads);
 }
 
-void launch_scan(const Kernels& kernels, const SelectiveScan& op, int threads) {
-  launch_recurrence(kernels.scan, op, op.value_heads, head_scratch(op), threads);
+void launch_scan(const Kernels& kernels, SelectiveScan op, int threads) {
+  const int64_t floats = head_scratch(op), width = op.key_heads * op.key_size;
+  auto* keys = static_cast<float*>(scratch<StateUpdate>(op.update_count * width * sizeof(float)));
+  op.keys = keys;
+  for (int64_t i = 0; i < op.update_count; ++i, keys += width) {
+    const auto [row, entry, source, destination] = op.updates[i];
+    const int64_t row_width = 2 * width + op.value_heads * op.value_size;
+    std::copy_n(row < 0 ? tail_entry(op, entry) : op.qkv + row * row_width + width, width, keys);
+    if (row >= 0 && entry >= 0) std::copy_n(keys, width, tail_entry(op, entry));
+  }
+  launch_recurrence(kernels.scan, op, op.value_heads, floats, threads);
   parallel_for(op.rows < kRowsWorthSharing ? 1 : threads, op.rows,
                [&](int64_t row, int) { kernels.norm_scanned(op, row); });
 }

@@ -53,6 +53,6 @@ void launch_attention(const CacheKernels& kernels, const Attention& op, const Se
 // These also check their indices first.
 void launch_convolution(const Kernels& kernels, const CausalConv& op, int threads);
 void launch_delta_rule(const Kernels& kernels, const DeltaRule& op, int threads);
-void launch_scan(const Kernels& kernels, const SelectiveScan& op, int threads);
+void launch_scan(const Kernels& kernels, SelectiveScan op, int threads);
 
 }  // namespace specc

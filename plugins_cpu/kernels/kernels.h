@@ -156,11 +156,17 @@ struct DeltaRule : Recurrence {
 
 // Mamba-2 (Dao and Gu, 2024). Its one gate sets the time step, and its norm spans a key's heads.
 struct SelectiveScan : DeltaRule {
-  const float* output_gate;  // [rows, value_heads * value_size]
-  const float* skip;         // [value_heads]
+  const float* output_gate;     // [rows, value_heads * value_size]
+  const float* skip;            // [value_heads]
+  const float* keys = nullptr;  // [update_count, key_heads * key_size]. `launch_scan` sets it.
 };
 
 constexpr int kDeltaGates = 2;  // One sets the decay, and one the strength of the write.
+
+// It holds each head's key, value and gates. In a scan the keys come first, and each only once.
+static inline float* tail_entry(const DeltaRule& op, int64_t entry) {
+  return op.tail + entry * op.value_heads * (op.key_size + op.value_size + kDeltaGates);
+}
 
 static constexpr int64_t delta_input_stride(int64_t key_size, int64_t value_size) {
   return 2 * key_size + value_size + kLanes;

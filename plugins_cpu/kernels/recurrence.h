@@ -96,14 +96,22 @@ class RecurrentHead {
     for (int64_t column = 0; column < values_; column += kLanes) {
       const StatePart states(op_.states + head_ * head_floats + column * keys_,
                              op_.value_heads * head_floats, stack_, keys_ * kLanes);
+      const float *next = nullptr, *end = nullptr;
       for (int64_t u = 0; u < op_.update_count; ++u) {
         const StateUpdate& update = op_.updates[u];
         const float* from = states.source(update.source);
         float* to = states.destination(update.destination);
+        // The next run of a sequence's state comes from memory while its tree works on this one.
+        if (update.source >= 0 && from + 2 * keys_ * kLanes != end) {
+          next = from + keys_ * kLanes, end = next + keys_ * kLanes;
+        }
+        if (next < end)
+          prefetch<kSecondLevel>(next, 0, kPrefetchedLines * kCacheLine),
+              next += kPrefetchedLines * kLanes;
         if (update.row < 0) {
-          advance<false>(input(u), column, from, to);
+          advance<false>(u, column, from, to);
         } else {
-          advance<true>(input(u), column, from, to).store(output(update.row) + column);
+          advance<true>(u, column, from, to).store(output(update.row) + column);
         }
       }
     }
@@ -114,8 +122,10 @@ class RecurrentHead {
   using L = Lanes<Isa>;
   static constexpr bool kScans = std::is_same_v<Operation, SelectiveScan>;
   static constexpr int kChains = 4;  // Several partial sums hide the latency of each multiply-add.
+  static constexpr int kPrefetchedLines = 16;
 
-  // Points to an update's query, followed by what the tail keeps: key, value, decay and strength.
+  // Points to an update's query, key, value, decay and strength. A scan's heads share the first
+  // two.
   float* input(int64_t update) const {
     return inputs_ + update * delta_input_stride(keys_, values_);
   }
@@ -130,38 +140,41 @@ class RecurrentHead {
     return qkv(row) + 2 * op_.key_heads * keys_ + head_ * values_;
   }
 
+  int64_t key_offset() const { return head_ / (op_.value_heads / op_.key_heads) * keys_; }
+
   void gather(const StateUpdate& update, float* query) const {
-    const int64_t width = keys_ + values_ + kDeltaGates;
-    float *key = query + keys_, *value = key + keys_;
-    float* saved = op_.tail + (larger(update.entry, 0) * op_.value_heads + head_) * width;
+    float *key = query + keys_, *value = key + keys_, *kept = kScans ? value : key;
+    const int64_t width = value + values_ + kDeltaGates - kept;
+    float* saved = tail_entry(op_, larger(update.entry, 0)) + head_ * width;
+    if (kScans) saved += op_.key_heads * keys_;
     if (update.row < 0) {
-      std::memcpy(key, saved, width * sizeof(float));
+      std::memcpy(kept, saved, width * sizeof(float));
       return;
     }
-    const int64_t key_head = head_ / (op_.value_heads / op_.key_heads);
-    const float* own_query = qkv(update.row) + key_head * keys_;
-    const float* own_key = own_query + op_.key_heads * keys_;
     std::memcpy(value, value_of(update.row), values_ * sizeof(float));
     const float* gates = op_.gates + update.row * (kScans ? 1 : kDeltaGates) * op_.value_heads;
     const L time = softplus(L::all(gates[head_] + op_.time_bias[head_]));
     (L::all(0) - L::all(op_.log_rate[head_]).exp() * time).exp().store(value + values_, 1);
     if constexpr (kScans) {
-      std::memcpy(query, own_query, keys_ * sizeof(float));
-      std::memcpy(key, own_key, keys_ * sizeof(float));
       time.store(value + values_ + 1, 1);
     } else {
+      const float* own_query = qkv(update.row) + key_offset();
       to_length(own_query, 1 / __builtin_sqrtf(keys_), query);
-      to_length(own_key, 1, key);
+      to_length(own_query + op_.key_heads * keys_, 1, key);
       gated_by(L::all(1), L::all(gates[op_.value_heads + head_])).store(value + values_ + 1, 1);
     }
-    if (update.entry >= 0) std::memcpy(saved, key, width * sizeof(float));
+    if (update.entry >= 0) std::memcpy(saved, kept, width * sizeof(float));
   }
 
   // Decays the state, moves what it recalls for the key towards the value, and applies the query.
   // A scan adds the whole value, whatever the state recalls.
   template <bool Reads>
-  SPECC_INLINE L advance(const float* query, int64_t column, const float* from, float* to) const {
-    const float *key = query + keys_, *value = key + keys_;
+  SPECC_INLINE L advance(int64_t update, int64_t column, const float* from, float* to) const {
+    const float *query = input(update), *key = query + keys_, *value = key + keys_;
+    if constexpr (kScans) {
+      key = op_.keys + update * op_.key_heads * keys_ + key_offset();
+      if (Reads) query = qkv(op_.updates[update].row) + key_offset();
+    }
     const L decay = L::all(value[values_]), strength = L::all(value[values_ + 1]);
     L change = L::load(value + column);
     if constexpr (!kScans) {
