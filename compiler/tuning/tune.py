@@ -36,6 +36,12 @@ from specc.runtime.text.prompts import Prompt
 HELD_OUT_EVERY = 8
 _ANSWERING_SHARE = 0.45  # Answering may take this share of the time.
 _TRAINING_SHARE = 0.75  # The rest of a drafter's time finds the samples that it misses.
+_UNPRUNABLE = {
+    "gemma4_text": "Gemma 4, whose layers depend on each other",
+    "gemma4_unified_text": "Gemma 4, whose layers depend on each other",
+    "nemotron_h": "Nemotron-H, whose blocks come in pairs",
+    "lfm2_moe": "LFM2-MoE, whose config counts its first, dense layers",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,12 +122,8 @@ def asked(target: str, prompts: Iterable[tuple[int, ...]], settings: Settings) -
 def _uses_adapters(drafter: Architecture, longest_text: int, keep_layers: int | None) -> bool:
     """Adapters are quicker, but a pruned model mends better if all its weights learn."""
     if keep_layers is not None:
-        if drafter.family == "gemma4_text":
-            raise SpeccError(
-                "--keep-layers cannot prune Gemma 4, whose layers depend on each other"
-            )
-        if drafter.family == "nemotron_h":
-            raise SpeccError("--keep-layers cannot prune Nemotron-H, whose blocks come in pairs")
+        if reason := _UNPRUNABLE.get(drafter.family):
+            raise SpeccError(f"--keep-layers cannot prune {reason}")
         if not 1 <= keep_layers < len(drafter.layers):
             raise SpeccError(
                 f"the drafter has {len(drafter.layers)} layers; --keep-layers must be fewer"
