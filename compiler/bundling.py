@@ -10,11 +10,12 @@ from specc.compiler.graph.partition import divide
 from specc.compiler.graph.trace import require_unedited
 from specc.compiler.lowering import precision
 from specc.compiler.lowering.calibration import Calibration
-from specc.compiler.lowering.plan import Plan, Planned, head_types, plan_models
+from specc.compiler.lowering.plan import Plan, Planned, head_types, plan_encoder, plan_models
 from specc.compiler.output.bundle_writer import BundleWriter
 from specc.compiler.output.staging import staged_bundle
 from specc.compiler.quality.cures import write_proven
 from specc.compiler.sources.base import Announce, Source, stated
+from specc.compiler.sources.checkpoints.checkpoint import CheckpointSource
 from specc.compiler.sources.checkpoints.head import HeadSource
 from specc.compiler.sources.opening import (
     blaming_the_drafter,
@@ -29,6 +30,8 @@ from specc.compiler.sources.text.text_assets import (
     other_token,
     require_same_tokens,
 )
+from specc.compiler.sources.vision.source import VisionSource, has_vision
+from specc.models.architecture import UnsupportedModelError
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.backends import open_backend, require_sizes
 from specc.runtime.engines.cuda.requirements import has_gpu, require_driver
@@ -49,6 +52,7 @@ def compile_bundle(
     *,
     drafts: Sequence[str] = (),
     no_draft: bool = False,
+    no_vision: bool = False,
     backend: str = "onnxruntime",
     weights: str | None = None,
     draft_weights: str | None = None,
@@ -131,14 +135,32 @@ def compile_bundle(
         with blaming_the_drafter():
             for drafter in drafters:
                 drafter.open_weights()
+        vision = None if no_vision else _open_vision(target, text, ranks, announce)
         plan = plan_models(
-            backend, target, drafters, weights, draft_weights, shares, heads, kv, exact
+            backend, target, drafters, weights, draft_weights, shares, heads, kv, exact, vision
         )
         if builds_plans:
             _require_gpu(plan, device, streaming=memory_budget is not None)
         write_bundle(folder, backend, plan, text, announce, own_texts)
         if builds_plans:  # Opening the bundle builds its plans, and runs them once.
-            open_runners(*open_bundle(folder, Hardware(None, device, memory_budget)))
+            runner, *_ = open_runners(*open_bundle(folder, Hardware(None, device, memory_budget)))
+            if runner.encoder and not runner.encoder.has_budget:
+                runner.encoder.open()
+
+
+def _open_vision(
+    target: Source, text: TextAssets, ranks: int, announce: Announce
+) -> VisionSource | None:
+    """A model whose images specc cannot take is still of use for text."""
+    if not (isinstance(target, CheckpointSource) and has_vision(target)):
+        return None
+    try:
+        if ranks > 1:
+            raise UnsupportedModelError("a distributed bundle has no vision encoder")
+        return VisionSource(target, text)
+    except UnsupportedModelError as error:
+        announce(f"{target.name} will take no images: {error}")
+        return None
 
 
 def _require_gpu(plan: Plan, device: str | None, streaming: bool) -> None:
@@ -169,7 +191,7 @@ def write_bundle(
     with blaming_the_drafter():
         for index, model in enumerate(plan.drafters):
             if model.entry.draft_head:
-                drafters[index] = _write_head(writer, model, announce)
+                drafters[index] = _write_unmeasured(writer, model, announce)
                 continue
             own = own_texts.get(index, text)
             (drafters[index],) = write_proven(writer, [model], own, announce, is_target=False)
@@ -180,15 +202,21 @@ def write_bundle(
     with blaming_the_drafter():
         for index, model in enumerate(plan.drafters):
             if (types := head_types(model, plan.ranks[0], target.types)) != model.entry.types:
-                drafters[index] = _write_head(writer, model.retyped(types), announce)
+                drafters[index] = _write_unmeasured(writer, model.retyped(types), announce)
     writer.write_text(_TOKENIZER_NAME, text.tokenizer_json)
-    writer.write_manifest(target, [*drafters.values()], other_ranks, plan.ranks[0].share.shards)
+    encoder = None
+    if plan.vision:  # It follows a cure of the target's types.
+        encoder = _write_unmeasured(
+            writer, plan_encoder(backend, plan.vision, target.types), announce
+        )
+    shards = plan.ranks[0].share.shards
+    writer.write_manifest(target, [*drafters.values()], other_ranks, shards, encoder)
 
 
-def _write_head(writer: BundleWriter, head: Planned, announce: Announce) -> ModelEntry:
-    """A draft head cannot run by itself, so it is neither calibrated nor measured."""
-    announce(f"Compiling {head.source.name} with {head.entry.types['weights']} weights")
-    return writer.write_model(head, Calibration())
+def _write_unmeasured(writer: BundleWriter, model: Planned, announce: Announce) -> ModelEntry:
+    """A draft head or an encoder cannot run on text, so it is neither calibrated nor measured."""
+    announce(f"Compiling {model.source.name} with {model.entry.types['weights']} weights")
+    return writer.write_model(model, Calibration())
 
 
 def _prove_tools(target: Source, text: TextAssets, announce: Announce) -> None:

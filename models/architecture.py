@@ -46,6 +46,8 @@ class Architecture:
     streams: int = 1  # With more residual streams, hyper-connections take the norms' place.
     stream_rank: int = 0  # The rank of the gate with which those mix the streams.
     logit_softcap: float = 0.0
+    takes_images: bool = False  # A call may give some rows embeddings in place of their tokens'.
+    rotates_images: bool = False  # It then gives those rows their rotations too.
     # These are folded into the weights as a checkpoint is read, and cost nothing afterwards.
     embedding_scale: float = 1.0
     residual_scale: float = 1.0

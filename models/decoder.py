@@ -33,7 +33,7 @@ class Layer(nn.Module):
 
     def __init__(self, architecture: Architecture, index: int) -> None:
         super().__init__()
-        self.architecture, self.spec = architecture, architecture.layers[index]
+        self.architecture, self.index, self.spec = architecture, index, architecture.layers[index]
         hidden, mixer = architecture.hidden_size, self.spec.mixer
         self.attention_norm = _norm(architecture) if architecture.pre_norms else None
         if isinstance(mixer, AttentionSpec):
@@ -201,6 +201,10 @@ class Decoder(nn.Module):
         table = torch.empty(architecture.rope_count * context, architecture.rotary_width)
         self.register_buffer("rotary_table", table)
 
+    @property
+    def device(self) -> torch.device:
+        return self.rotary_table.device
+
     def forward(self, inputs: Tensors, ops: Operators) -> dict[str, Tensor]:
         """Inputs and outputs have the engine contract's names."""
         hidden, rotaries, layer_inputs = self.embed(inputs, ops)
@@ -221,19 +225,23 @@ class Decoder(nn.Module):
         self, inputs: Tensors, ops: Operators
     ) -> tuple[Tensor, list[Tensor], Sequence[Tensor | None]]:
         """Returns the first layer's input, the rows' rotations, and each layer's own input."""
+        ids, given = inputs["input_ids"], dict[str, Tensor]()
+        if self.architecture.takes_images:
+            ids, given = _given_rows(inputs)
         if (hidden := inputs.get("hidden_in")) is None:
-            hidden = ops.embedding(inputs["input_ids"], self.embedding)  # [T, hidden]
-            if (given := inputs.get("embeddings")) is not None:  # An id of 0 keeps the token's own.
-                ids = inputs["embedding_ids"]
-                table = torch.cat([hidden[:1], given.to(hidden.dtype)])
-                hidden = torch.where(ids[:, None] > 0, functional.embedding(ids, table), hidden)
+            hidden = ops.embedding(ids, self.embedding)  # [T, hidden]
+            if given:
+                hidden = ops.where_given(given["embeddings"].to(hidden.dtype), hidden)
             if self.positions is not None:
                 hidden = torch.add(hidden, self.positions(inputs["positions"]))
             if self.last_streams:
                 hidden = torch.cat([hidden] * self.architecture.streams, dim=1)
         rotaries = self.rotaries(inputs["positions"])
+        if "given_rotary" in given:
+            rotaries = [ops.where_given(given["given_rotary"], own) for own in rotaries]
+        ops.lookahead = given.get("lookahead")
         # These come first, so that their tables lie apart from the layers, which may be streamed.
-        own_inputs = [own(ops, inputs["input_ids"], hidden) for own in self.layer_inputs]
+        own_inputs = [own(ops, ids, hidden) for own in self.layer_inputs]
         return hidden, rotaries, own_inputs or [None] * len(self.layers)
 
     def rotaries(self, positions: Tensor) -> list[Tensor]:
@@ -251,6 +259,14 @@ class Decoder(nn.Module):
     def logits(self, ops: Operators, rows: Rows) -> Tensor:
         logits, cap = ops.linear(rows, self.head or self.embedding), self.architecture.logit_softcap
         return ops.softcap(logits, float(cap)) if cap else logits
+
+
+def _given_rows(inputs: Tensors) -> tuple[Tensor, dict[str, Tensor]]:
+    """An id of -n names row n of each given input. Such a row counts as token 0 otherwise."""
+    ids = torch.clamp(inputs["input_ids"], 0)
+    rows = torch.sub(ids, inputs["input_ids"])
+    names = [name for name in ("embeddings", "given_rotary", "lookahead") if name in inputs]
+    return ids, {name: functional.embedding(rows, inputs[name]) for name in names}
 
 
 def parameter_shapes(architecture: Architecture) -> dict[str, torch.Size]:

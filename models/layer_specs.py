@@ -23,6 +23,7 @@ class AttentionSpec:
     rope: int = 0  # The layer uses this part of the rotary table.
     kv_source: int | None = None  # If set, it computes only queries, and reads that layer's cache.
     bidirectional: bool = False  # Each row sees all that the last row of its sequence sees.
+    looks_ahead: bool = False  # An image's rows see that image's later rows too.
     layer: int = 0  # `Architecture` fills this in.
 
     @property

@@ -129,11 +129,17 @@ class Operators:
     Whoever owns the KV cache must add `attention`.
     """
 
+    lookahead: Tensor | None = None  # [T, 1]: how many later rows of its image each row sees.
+
     def __init__(self, tensors: Tensors | None = None) -> None:
         self.tensors = dict(tensors or {})  # These are the pass's inputs and states.
 
     def embedding(self, ids: Tensor, table: Any) -> Tensor:
         return functional.embedding(ids, table.weight)
+
+    def where_given(self, given: Tensor, own: Tensor) -> Tensor:
+        """Takes the rows with a negative id from `given`, and the others from `own`."""
+        return torch.where(self.tensors["input_ids"][:, None] < 0, given, own)
 
     def linear(
         self,

@@ -194,6 +194,18 @@ std::vector<int32_t> last_rows_masks(const Attention& op, const Sequences& seque
   return masks;
 }
 
+std::vector<int32_t> masks_with_lookahead(const Attention& op) {
+  std::vector<int32_t> masks(op.tree_mask, op.tree_mask + op.rows * op.mask_words);
+  for (int64_t row = 0; row < op.rows; ++row) {
+    if (!op.lookahead[row]) continue;
+    const int64_t first = sight_of(op, row).end, end = first + op.lookahead[row];
+    require(first < end && end <= 32 * op.mask_words, "row ", row, " looks ahead by ",
+            op.lookahead[row], ", past its tree_mask");
+    for (int64_t i = first; i < end; ++i) masks[row * op.mask_words + i / 32] |= 1u << i % 32;
+  }
+  return masks;
+}
+
 void launch_attention(const CacheKernels& kernels, const Attention& op, const Sequences& sequences,
                       int threads) {
   check_slots(op, sequences.cache_pages * op.page_size);

@@ -43,10 +43,13 @@ struct Sequences {
   int64_t cache_pages;
 };
 
-// Throws std::invalid_argument, before it writes anything, if an index is out of range.
 // Returns a mask in which each row sees all that its sequence's last row sees.
 std::vector<int32_t> last_rows_masks(const Attention& op, const Sequences& sequences);
 
+// Returns a mask in which each row also sees the entries that it looks ahead to.
+std::vector<int32_t> masks_with_lookahead(const Attention& op);
+
+// Throws std::invalid_argument, before it writes anything, if an index is out of range.
 void launch_attention(const CacheKernels& kernels, const Attention& op, const Sequences& sequences,
                       int threads);
 

@@ -19,6 +19,7 @@ class RuntimeClient:
     def __init__(self, service: Service, defaults: Mapping[str, Any] = {}) -> None:
         self.name = service.name  # It is the name of the model's source.
         self.context_length = service.context_length
+        self.sees = service.sees  # Whether its messages may hold images.
         self.shared_cache = service.shared_cache
         self.vocabulary = service.vocabulary  # It only spells tokens, and no request changes it.
         self.defaults = defaults  # These fill in the options that a request leaves out.

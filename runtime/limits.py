@@ -54,6 +54,13 @@ QUICK_GRAMMAR_SECONDS = 0.25  # A grammar that needs longer moves to the slow qu
 MAX_QUOTED_CHARACTERS = 1 << 15  # `lookup` also knows this much of a chat as a call would quote it.
 MASK_SECONDS = 0.05  # Once a step's grammar masks have taken this long, the tree stops growing.
 
+# Images
+MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS = 20 << 20, 1 << 26
+MAX_IMAGES = 32  # This is for one prompt, with all its earlier messages.
+MAX_PATCHES = 8192  # The encoder reads at most this many at once. It bounds an image's resolution.
+MAX_LOOKAHEAD = 512  # If an image's tokens see each other, it has at most this many.
+ENCODED_TILES = 64  # The embeddings of this many latest tiles are kept.
+
 # A draft model
 MAX_DRAFT_PROMPT = 2048  # On a CPU, it reads only the start and the end of a longer prompt.
 MAX_CATCH_UP = 512  # It prefills at most this many tokens at a time, so that no step stalls.
@@ -125,6 +132,7 @@ MAX_CHOICES = 64
 MAX_REPLY_TOKENS = 1 << 19  # This counts all choices, their echoes and their top logprobs.
 MAX_EXCHANGES = 4096  # A request with no salt can continue any of this many latest exchanges.
 MAX_BODY_BYTES, BODY_SECONDS = 8 << 20, 60
+MAX_IMAGE_BODY_BYTES = 32 << 20  # This is the limit instead, if the model sees images.
 MAX_BODY_VALUES = 1 << 18  # Each string, number, list and object is one value.
 SMALL_BODY_BYTES, MAX_LARGE_BODIES = 1 << 16, 8  # Only so many larger bodies are read at once.
 MAX_CONNECTIONS, IDLE_SECONDS = 2048, 10

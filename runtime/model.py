@@ -83,7 +83,7 @@ class Model:
     def stream_async(self, prompt: Prompt, **options: Any) -> AsyncStream:
         """Starts an answer for `async for`. Call it inside the event loop that will read it.
 
-        Another thread prepares a long prompt or a grammar, so the first read may refuse those.
+        Another thread prepares a long prompt, images or a grammar, so a read may refuse those.
         """
         service, checked = self._service, self._options(options)
         rendered = service.encoder.render(prompt, checked)
@@ -91,7 +91,7 @@ class Model:
         def prepare() -> Job:
             return service.jobs(GenerationRequest([service.encoder.tokenize(rendered)], checked))[0]
 
-        is_slow = rendered.is_long or checked.is_constrained
+        is_slow = rendered.is_long or rendered.pictures or checked.is_constrained
         return AsyncStream(service, prepare if is_slow else prepare())
 
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:

@@ -7,8 +7,11 @@ thread drops the last reference to an engine, that aborts the process.
 import atexit
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from threading import Thread
+from typing import TypeVar
 
+Outcome = TypeVar("Outcome")
 _threads: weakref.WeakSet[Thread] = weakref.WeakSet()
 
 
@@ -18,6 +21,20 @@ def start_thread(work: Callable[[], object], name: str) -> Thread:
     thread.start()
     _threads.add(thread)
     return thread
+
+
+def in_thread(work: Callable[[], Outcome], name: str) -> Future[Outcome]:
+    """Starts work that ends by itself."""
+    outcome = Future[Outcome]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    start_thread(run, name)
+    return outcome
 
 
 @atexit.register

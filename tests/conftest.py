@@ -11,7 +11,7 @@ from specc.compiler.lowering.plan import plan_models
 from specc.compiler.sources.opening import open_source
 from specc.runtime import SpeccError
 from specc.runtime.engines.cpu.library import Cpu
-from support import once, tiny
+from support import once, seeing, tiny
 from support.bundles import with_text
 from support.kernels.native import X86_SETS, build_emulated_x86
 
@@ -101,6 +101,27 @@ def family_bundles(tmp_path_factory):
         return folder / "bundle"
 
     return build
+
+
+@pytest.fixture(scope="session")
+def seeing_bundles(tmp_path_factory):
+    """Gives a bundle that sees, its checkpoint and its model. Its drafter is partly right."""
+
+    @cache
+    def build(family, backend="onnxruntime", weights="fp32"):
+        folder = tmp_path_factory.mktemp("seeing")
+        model = seeing.save(family, target := folder / "target")
+        seeing.save(family, folder / "draft", noise=0.05)
+        types = {"weights": weights, "draft_weights": weights, "backend": backend}
+        compile_bundle(str(target), folder / "bundle", drafts=[str(folder / "draft")], **types)
+        return folder / "bundle", target, model
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def seeing_bundle(seeing_bundles):
+    return seeing_bundles("idefics3")[0]
 
 
 @pytest.fixture(scope="session")

@@ -124,6 +124,11 @@ def _concat(node: AddNode, parts: Sequence[Any], dim: int = 0) -> Any:
     return node("Concat", parts, [parts[0].shape[0] if dim else None, width], axis=dim)
 
 
+def _clamp(node: AddNode, values: Symbol, least: Any, most: Any = None) -> Any:
+    raised = node("Max", [values, least])
+    return raised if most is None else node("Min", [raised, most])
+
+
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     functional.embedding: _gather,
     functional.linear: _gemm,
@@ -134,5 +139,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     functional.relu: lambda node, rows, **_: node("Relu", [rows]),
     torch.sigmoid: lambda node, rows: node("Sigmoid", [rows]),
     torch.add: lambda node, first, second: first + second,
+    torch.sub: lambda node, first, second: node("Sub", [first, second]),
+    torch.clamp: _clamp,
     torch.cat: _concat,
 }

@@ -19,7 +19,6 @@ from specc.models.operators import Experts, HeadNorms, Operators, Rows, plus, va
 from specc.models.recurrent import CausalConv, DeltaRule, Recurrence, SelectiveScan
 from specc.runtime.bundle.contract import (
     ATTENTION_INDICES,
-    INDEX,
     KV_PAGES,
     Contract,
     decoder_contract,
@@ -39,7 +38,7 @@ class OnnxOperators(Operators):
 
     def __init__(self, decoder: Decoder, contract: Contract, read: ReadWeight) -> None:
         inputs = {
-            name: ir.val(name, _INT32 if spec.kind == INDEX else _FLOAT, spec.shape)
+            name: ir.val(name, _INT32 if spec.dtype == "int32" else _FLOAT, spec.shape)
             for name, spec in contract.graph_inputs.items()
         }
         opsets = {"": OPSET, DOMAIN: 1}
@@ -59,6 +58,15 @@ class OnnxOperators(Operators):
         model = ir.Model(graph, ir_version=IR_VERSION, producer_name="specc")
         passes.RemoveUnusedNodesPass()(model)
         return model
+
+    def where_given(self, given: Tensor, own: Tensor) -> Tensor:
+        node, ids = self._recorder.node, self.tensors["input_ids"]
+        axes = self._recorder.constant(np.array([1], np.int64))
+        column = node("Unsqueeze", [ids, axes], [ids.shape[0], 1])
+        is_given = node("Less", [column, 0])
+        column.value.dtype, is_given.value.dtype = _INT32, ir.DataType.BOOL
+        result: Tensor = node("Where", [is_given, given, own], own.shape)
+        return result
 
     def experts(
         self, rows: Rows, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
@@ -84,6 +92,7 @@ class OnnxOperators(Operators):
         cache = self._contract.by_layer(KV_PAGES)[spec.cache_layer]
         indices = map(self._contract.all_states[cache].index, ATTENTION_INDICES)
         inputs = [qkv, rotary, *(self.tensors[name] for name in (cache, *indices)), sinks]
+        inputs += [self.lookahead] if spec.looks_ahead else []
         names = ["heads", "kv_heads", "head_size", "scale", "window"]
         attributes = {name: getattr(spec, name) for name in names}
         attributes |= {"softcap": float(spec.softcap)} if spec.softcap else {}

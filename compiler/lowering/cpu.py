@@ -22,7 +22,6 @@ from specc.compiler.lowering.calibration import Calibration, with_sharers
 from specc.compiler.lowering.packing import LAYOUTS, Layout, balanced, padded_shape
 from specc.compiler.sources.base import ReadWeight
 from specc.models.decoder import UNROUNDED, Decoder
-from specc.models.heads import Head
 from specc.models.operators import Experts, Normed, Rows
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.errors import SpeccError
@@ -57,7 +56,7 @@ class CpuOperators(OnnxOperators):
 
     def trace(self) -> ir.Model:
         model = super().trace()
-        if not isinstance(self._decoder, Head):  # A draft head picks those rows by itself.
+        if type(self._decoder) is Decoder:  # A head or an encoder picks those rows by itself.
             _pick_scored_rows_early(model.graph)
         model.ir_version, model.opset_imports[""] = _IR_VERSION, _OPSET
         return model
@@ -101,9 +100,8 @@ class CpuOperators(OnnxOperators):
         return self._node("PackedExperts", operands, **attributes, **spec.attributes)
 
     def norm(self, rows: Tensor, norm: nn.Module | None, residual: Tensor | None = None) -> Tensor:
-        if norm is None:
+        if not isinstance(norm, nn.RMSNorm):
             return super().norm(rows, norm, residual)
-        assert isinstance(norm, nn.RMSNorm)
         result = self._node("PostNorm", [rows, norm.weight, residual], epsilon=norm.eps)
         if residual is None:
             self._norms[result] = Normed(rows, norm)

@@ -39,7 +39,7 @@ class PluginOperators(CudaOperators, OnnxOperators):
         return self._updating(name, inputs, attributes | _PLUGIN, inputs[0], width, [*states])
 
     def lower(self, dtype: ir.DataType, quantise: Callable[[ir.Graph], None] | None) -> ir.Model:
-        """Traces the decoder, and gives its floats this type. Features stay in fp32."""
+        """Traces the decoder, and gives its floats this type. Its ends stay in fp32."""
         model = self.trace()
         if quantise:
             quantise(model.graph)
@@ -47,7 +47,8 @@ class PluginOperators(CudaOperators, OnnxOperators):
         for node in list(model.graph):
             if node.op_type == "Gemm" and dtype == ir.DataType.FLOAT16:
                 _sum_in_fp32(model.graph, node)
-        _widen_ends(model.graph, dtype, self.model.contract.of_kind(FEATURES))
+        wide = {*self.model.contract.of_kind(FEATURES), *self.model.contract.given_inputs}
+        _widen_ends(model.graph, dtype, wide)
         model.ir_version, model.opset_imports[""] = _QUANTISED if quantise else _PLAIN
         return model
 
@@ -66,9 +67,10 @@ def _sum_in_fp32(graph: ir.Graph, matmul: ir.Node) -> None:
 
 
 def _narrow(graph: ir.Graph, dtype: ir.DataType) -> None:
-    """Gives every float this type, but for the rotary table and its rows, which stay exact."""
-    table = graph.initializers["rotary_table"]
-    exact = {table, *(node.outputs[0] for node in table.consumers())}
+    """Gives every float this type, but for the rotations, which stay exact."""
+    exact = {node.inputs[1] for node in graph if node.op_type.endswith("Attention")}
+    for node in reversed(graph):
+        exact.update(node.inputs if node.outputs[0] in exact else ())
     results = (value for node in graph for value in node.outputs)
     for value in (*graph.inputs, *graph.initializers.values(), *results):
         if value.dtype != ir.DataType.FLOAT or value in exact:
@@ -82,7 +84,7 @@ def _narrow(graph: ir.Graph, dtype: ir.DataType) -> None:
 
 
 def _widen_ends(graph: ir.Graph, dtype: ir.DataType, names: Container[str]) -> None:
-    for value in (value for value in graph.inputs if value.name in names):
+    for value in (value for value in graph.inputs if value.name in names and value.dtype == dtype):
         narrow = ir.val(f"{value.name}.narrow", dtype, value.shape)
         value.replace_all_uses_with(narrow)
         value.type = ir.TensorType(ir.DataType.FLOAT)

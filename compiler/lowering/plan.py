@@ -9,7 +9,8 @@ from specc.compiler.graph.partition import Share
 from specc.compiler.lowering import precision
 from specc.compiler.sources.base import ReadWeight, Source
 from specc.compiler.sources.checkpoints.head import HeadSource
-from specc.runtime.bundle.contract import Contract, as_draft_head
+from specc.compiler.sources.vision.source import VisionSource
+from specc.runtime.bundle.contract import Contract, as_draft_head, encoder_contract
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.cuda.requirements import needs_plain_torch
 
@@ -37,6 +38,7 @@ class Planned(NamedTuple):
 class Plan(NamedTuple):
     ranks: list[Planned]  # These are the target's shares.
     drafters: list[Planned]
+    vision: VisionSource | None = None
 
 
 def plan_models(
@@ -49,6 +51,7 @@ def plan_models(
     heads: Sequence[Sequence[int]] = (),
     kv: str | None = None,
     exact: bool = False,
+    vision: VisionSource | None = None,
 ) -> Plan:
     """`heads` holds the tokens of each drafter's cut head. By default every model is whole."""
     designs = [drafter.design for drafter in drafters if isinstance(drafter, HeadSource)]
@@ -60,6 +63,7 @@ def plan_models(
         share = share or Share(source.architecture, range(len(source.architecture.layers)))
         if source is target:
             share = replace(share, all_feature_layers=features)
+            share = replace(share, whole=vision.seeing(share.whole)) if vision else share
         named = frozenset(key for key, given in {"weights": weights, "kv": kv}.items() if given)
         shunned = ["fp32"] if exact else []
         shunned += ["int4"] if share.shards > 1 or needs_plain_torch(source.architecture) else []
@@ -95,7 +99,25 @@ def plan_models(
             plan(drafter, None, f"draft-{index}", draft_weights, heads[index] if heads else ())
             for index, drafter in enumerate(drafters)
         ],
+        vision=vision,
     )
+
+
+def plan_encoder(backend: str, source: VisionSource, target: Mapping[str, str]) -> Planned:
+    """It has the type of the target's activations: on a GPU a float, and on a CPU often int8."""
+    architecture, types = source.architecture, precision.types_for(backend, target["activations"])
+    entry = ModelEntry(
+        name=source.name,
+        revision=source.revision,
+        architecture=architecture,
+        types=types,
+        graph="vision/model.onnx",
+        weights="vision/weights.bin",
+        tensors={},
+        contract=encoder_contract(architecture, source.spec, types),
+        vision=source.spec,
+    )
+    return Planned(source, Share(architecture, range(len(architecture.layers))), entry, frozenset())
 
 
 def head_types(drafter: Planned, target: Planned, cured: Mapping[str, str]) -> Mapping[str, str]:

@@ -11,6 +11,7 @@ from specc.compiler.lowering.calibration import Calibration
 from specc.compiler.lowering.plan import Planned
 from specc.compiler.output.weights_file import append_tensors, write_weights
 from specc.compiler.sources.checkpoints.head import HeadSource
+from specc.compiler.sources.vision.source import VisionSource
 from specc.runtime.bundle.files import Bundle, checksum
 from specc.runtime.bundle.manifest import FileEntry, Manifest, ModelEntry, TextEntry
 from specc.runtime.system import DirectFile
@@ -28,7 +29,6 @@ class BundleWriter:
     ) -> ModelEntry:
         """The matrices that are named in `widened` stay in fp32."""
         source, share, entry, _ = planned
-        head = source if isinstance(source, HeadSource) else None
         own = Calibration(
             share.renamed(calibration.balances),
             calibration.head_outliers,
@@ -44,7 +44,11 @@ class BundleWriter:
         if entry.graph:
             ir.save(model, self._folder / entry.graph)
             self._list(entry.graph)
-        host_tensors = append_tensors(weights, head.host_tensors()) if head else {}
+        host_tensors = (
+            append_tensors(weights, source.host_tensors())
+            if isinstance(source, HeadSource | VisionSource)
+            else {}
+        )
         self._list(entry.weights)
         return replace(entry, tensors=tensors, host_tensors=host_tensors)
 
@@ -58,6 +62,7 @@ class BundleWriter:
         drafters: Sequence[ModelEntry] = (),
         other_ranks: Sequence[ModelEntry] = (),
         tensor_parallel: int = 1,
+        encoder: ModelEntry | None = None,
     ) -> None:
         Manifest(
             backend=self.backend,
@@ -67,6 +72,7 @@ class BundleWriter:
             files=dict(sorted(self._files.items())),
             other_ranks=other_ranks,
             tensor_parallel=tensor_parallel,
+            encoder=encoder,
         ).write(self._folder)
 
     def open(self, ranks: Sequence[ModelEntry]) -> Bundle:

@@ -54,7 +54,7 @@ FAMILIES = {
     "opt": gpt2.OPT,
 }
 # Maps each multimodal model_type to its text model's, for a text_config that names none.
-_MULTIMODAL = {"mistral3": "mistral"} | {
+_MULTIMODAL = {"mistral3": "mistral", "idefics3": "llama", "smolvlm": "llama"} | {
     kind: f"{kind}_text"
     for kind in (
         "gemma3",
@@ -80,7 +80,8 @@ def text_config(config: Config) -> Config:
     if kind not in _MULTIMODAL or not isinstance(inner, dict):
         return config
     outer = {name: config[name] for name in ("dtype", "torch_dtype", *_FIXED) if name in config}
-    outer |= {"architectures": None, "tie_word_embeddings": config.get("tie_word_embeddings", True)}
+    is_tied = config.get("tie_word_embeddings", _MULTIMODAL[kind] != "llama")
+    outer |= {"architectures": None, "tie_word_embeddings": is_tied}
     return {"model_type": _MULTIMODAL[kind], **inner, **outer}
 
 

@@ -36,7 +36,7 @@ class QueryGroup {
         cache_{op, task.kv_head},
         size_(op.head_size),
         stride_(score_stride(task.extent)),
-        first_(outside_window(task.shared) / kLanes * kLanes),
+        first_(outside_window(task.shared - most_lookahead()) / kLanes * kLanes),
         queries_(scratch),
         sums_(queries_ + task.count * size_),
         scores_(sums_ + task.count * size_) {}
@@ -101,6 +101,14 @@ class QueryGroup {
         }
       }
     }
+  }
+
+  int64_t lookahead(int q) const { return op_.lookahead ? op_.lookahead[task_.queries[q].row] : 0; }
+
+  int64_t most_lookahead() const {
+    int64_t most = 0;
+    for (int q = 0; op_.lookahead && q < task_.count; ++q) most = larger(most, lookahead(q));
+    return most;
   }
 
   // Returns how many of the `seen` positions lie before a query's sliding window.
@@ -175,7 +183,8 @@ class QueryGroup {
       softcap_all<Isa>(scores + first_, seen - first_, op_.softcap / op_.scale, scores + first_);
     }
     L::all(kMinusInfinity).store(scores + seen);
-    for (int64_t i = first_; i < outside_window(seen); ++i) scores[i] = kMinusInfinity;
+    const int64_t oldest = outside_window(seen - lookahead(q));
+    for (int64_t i = first_; i < oldest; ++i) scores[i] = kMinusInfinity;
     const int64_t padded = (seen + kLanes - 1) / kLanes * kLanes;
     const L peak = L::all(largest_of<Isa>(scores + first_, padded - first_)),
             scale = L::all(op_.scale);

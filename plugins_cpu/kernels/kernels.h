@@ -83,6 +83,8 @@ struct Attention {
   float softcap = 0;    // Unless it is 0, a score becomes softcap * tanh(score / softcap).
   bool shared = false;  // Another layer writes the cache, and `qkv` holds only the queries.
   const float* sinks = nullptr;  // [heads]: one more score in each softmax, which has no value.
+  // [rows]: this many of the last entries that a row sees follow it, so its window omits them.
+  const int32_t* lookahead = nullptr;
 };
 
 constexpr int kKvScaleBytes = sizeof(float);  // An int8 cache adds this to each head_size.

@@ -9,11 +9,17 @@ namespace specc::ort {
 class TreeAttentionOperator {
  public:
   static constexpr const char* kName = "TreeAttention";
-  static constexpr Port kInputs[] = {{"qkv", kFloat},         {"rotary", kFloat},
-                                     {"kv_pages", kAny},      {"slots", kInt32},
-                                     {"tree_mask", kInt32},   {"row_starts", kInt32},
-                                     {"prefix_lens", kInt32}, {"page_table", kInt32},
-                                     {"moves", kInt32},       {"sinks", kFloat, kOptional}};
+  static constexpr Port kInputs[] = {{"qkv", kFloat},
+                                     {"rotary", kFloat},
+                                     {"kv_pages", kAny},
+                                     {"slots", kInt32},
+                                     {"tree_mask", kInt32},
+                                     {"row_starts", kInt32},
+                                     {"prefix_lens", kInt32},
+                                     {"page_table", kInt32},
+                                     {"moves", kInt32},
+                                     {"sinks", kFloat, kOptional},
+                                     {"lookahead", kInt32, kOptional}};
   static constexpr Type kOutputs[] = {kFloat, kAny};
 
   TreeAttentionOperator(const Attributes& attributes, const Settings& settings, bool shared = false)
@@ -85,6 +91,8 @@ class TreeAttentionOperator {
                               pages};
     std::vector<int32_t> masks;
     if (bidirectional_) op.tree_mask = (masks = last_rows_masks(op, sequences)).data();
+    op.lookahead = call.input(10, {rows, 1}).as<int32_t>();
+    if (op.lookahead) op.tree_mask = (masks = masks_with_lookahead(op)).data();
     const Kernels& kernels = *settings_.kernels;
     const CacheKernels& chosen = cache.type == kFloat  ? kernels.fp32_cache
                                  : cache.type == kInt8 ? kernels.int8_cache

@@ -115,7 +115,9 @@ struct TreeAttention {
   const int32_t* page_table;   // [sequences, table_width]
   const int32_t* moves;        // [move_count, 2], perhaps padded at the end with -1
   const uint16_t* sinks;  // [heads] or null: one more score in each softmax, which has no value
-  uint16_t* output;       // [rows, heads, head_size]
+  // [rows] or null: a row of a chain also sees this many entries after it, beside its window.
+  const int32_t* lookahead;
+  uint16_t* output;  // [rows, heads, head_size]
   void* workspace;
   Type type;
   bool int8_cache, writes_cache;

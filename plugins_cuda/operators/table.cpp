@@ -167,6 +167,7 @@ TreeAttention attention(Operands& in) {
   call.page_table = in.get("page_table", {call.sequences, call.table_width});
   call.moves = in.get("moves", {call.move_count, 2});
   call.sinks = in.get("sinks", {call.heads});
+  call.lookahead = in.get("lookahead", {call.rows, 1});
   call.output = in.output(call.heads * size);
   return call;
 }
@@ -249,16 +250,23 @@ const char* run_node(const Node& node, size_t* workspace_bytes, void* stream) {
 }
 
 Input half(const char* name) { return {name, Kind::kHalf}; }
-Input optional(const char* name) { return {name, Kind::kHalf, Input::kOptional}; }
+Input optional(const char* name, Kind kind = Kind::kHalf) { return {name, kind, Input::kOptional}; }
 Input index(const char* name) { return {name, Kind::kIndex}; }
 Input weights(const char* name) { return {name, Kind::kWeights}; }
 Input state(const char* name) { return {name, Kind::kFloat, Input::kState}; }
 
 std::vector<Input> attention_inputs(Input cache) {
-  return {half("qkv"),          {"rotary", Kind::kFloat}, cache,
-          index("slots"),       index("tree_mask"),       index("row_starts"),
-          index("prefix_lens"), index("page_table"),      index("moves"),
-          optional("sinks")};
+  return {half("qkv"),
+          {"rotary", Kind::kFloat},
+          cache,
+          index("slots"),
+          index("tree_mask"),
+          index("row_starts"),
+          index("prefix_lens"),
+          index("page_table"),
+          index("moves"),
+          optional("sinks"),
+          optional("lookahead", Kind::kIndex)};
 }
 
 }  // namespace

@@ -4,11 +4,11 @@ The compiler traces the graph from it and writes it into the manifest. Every bac
 the memory plan counts, whatever it lists. docs/design.md explains each entry.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from typing_extensions import Self
@@ -16,15 +16,18 @@ from typing_extensions import Self
 from specc.models.architecture import Architecture
 from specc.models.draft_head import DraftHead
 from specc.models.layer_specs import AttentionSpec, ConvSpec, DeltaSpec
+from specc.models.vision_spec import VisionSpec
 from specc.runtime import limits
 
+Buffer = TypeVar("Buffer")
 Sizes = Mapping[str, int]  # It gives each named dimension a value.
 
 # An index comes from the batch. Hidden states pass from one pipeline stage to the next.
 INDEX, HIDDEN, LOGITS, KV_PAGES = "index", "hidden", "logits", "kv_pages"
 RECURRENT = "recurrent"
 FEATURES = "features"  # Features go from the target to a draft head, and are always float32.
-EMBEDDINGS = "embeddings"  # A request may give these in place of some of its tokens.
+GIVEN = "given"  # These are for an image's rows, and only a call that has some uploads them.
+EMBEDDINGS, GIVEN_ROTARY, LOOKAHEAD = "embeddings", "given_rotary", "lookahead"
 FEATURES_IN, FEATURES_OUT, FEATURE_PAGES = "features_in", "features_out", "feature_pages"
 # Windowed layers have their own page pool, and so their own copy of each input that names pages.
 WINDOW, POOL_INDICES = "window_", ("slots", "page_table", "moves")
@@ -91,6 +94,7 @@ class StateSpec(TensorSpec):
     layer: int
     output: str  # The graph's name for the updated state. Both names are bound to one buffer.
     pool: str = ""  # It is WINDOW if the pages come from the sliding windows' pool.
+    scratch: bool = False  # No later layer or call reads it, so all such states share one buffer.
 
     def index(self, name: str) -> str:
         """Returns the name that an index input has for this state's pool."""
@@ -134,13 +138,24 @@ class Contract:
 
     @cached_property
     def batch_inputs(self) -> dict[str, TensorSpec]:
-        """The inputs that a batch brings. The others are already in an engine's memory."""
-        return {n: s for n, s in self.inputs.items() if s.kind != HIDDEN and n != FEATURES_IN}
+        """The inputs that every batch brings. The others have their own place in an engine."""
+        inputs = self.inputs.items()
+        return {n: s for n, s in inputs if s.kind not in (HIDDEN, GIVEN) and n != FEATURES_IN}
+
+    @cached_property
+    def given_inputs(self) -> dict[str, TensorSpec]:
+        return self.of_kind(GIVEN)
 
     @cached_property
     def head_output(self) -> TensorSpec | None:
-        """What a draft head gives for each scored row beside its logits, if anything."""
-        return self.outputs.get(FEATURES_OUT) if "feature_ids" in self.inputs else None
+        """What a draft head or an encoder gives for each scored row, beside any logits."""
+        output = self.outputs.get(FEATURES_OUT)
+        return output if output and "logit_rows" in output.shape else None
+
+    def buffers(self, make: Callable[[StateSpec], Buffer]) -> dict[str, Buffer]:
+        """Makes each state's memory."""
+        scratch = next((make(state) for state in self.states.values() if state.scratch), None)
+        return {n: cast(Buffer, scratch) if s.scratch else make(s) for n, s in self.states.items()}
 
     def of_kind(self, kind: str) -> dict[str, TensorSpec]:
         named = {**self.graph_inputs, **self.outputs}
@@ -197,6 +212,8 @@ def decoder_contract(
     inputs, states = dict(INDICES), dict[str, StateSpec]()
     if architecture.pooled_window:
         inputs |= {WINDOW + name: INDICES[name] for name in POOL_INDICES}
+    if architecture.takes_images:
+        inputs |= _image_inputs(architecture)
     if architecture.recurrent:
         inputs["updates"] = TensorSpec(INDEX, "int32", ["updates", 4], padding=-1)
     for layer, mixer in enumerate(layer.mixer for layer in architecture.layers):
@@ -241,10 +258,31 @@ def _recurrent_states(spec: ConvSpec | DeltaSpec, layer: int) -> dict[str, State
     }
 
 
-def embedding_inputs(hidden_size: int) -> dict[str, TensorSpec]:
-    """Returns the inputs that a graph needs if requests are to give it embeddings."""
-    vectors = TensorSpec(EMBEDDINGS, "float32", ["embedding_rows", hidden_size])
-    return {EMBEDDINGS: vectors, "embedding_ids": TensorSpec(INDEX, "int32", ["rows"])}
+def _image_inputs(architecture: Architecture) -> dict[str, TensorSpec]:
+    """The first row of each holds zeros, and is the one that a token's row reads."""
+    inputs = {EMBEDDINGS: TensorSpec(GIVEN, "float32", ["given_rows", architecture.hidden_size])}
+    if architecture.rotates_images:
+        inputs[GIVEN_ROTARY] = TensorSpec(
+            GIVEN, "float32", ["given_rows", architecture.rotary_width]
+        )
+    if any(attention.looks_ahead for attention in architecture.attentions):
+        inputs[LOOKAHEAD] = TensorSpec(GIVEN, "int32", ["given_rows", 1])
+    return inputs
+
+
+def encoder_contract(
+    architecture: Architecture, vision: VisionSpec, types: Mapping[str, str]
+) -> Contract:
+    """An encoder's rows are patches, and its `embeddings` tell it where in the tile each lies."""
+    plain = decoder_contract(architecture, types)
+    widths = {"patches": vision.patch_width, EMBEDDINGS: architecture.hidden_size}
+    widths[GIVEN_ROTARY] = architecture.rotary_width
+    return Contract(
+        {name: plain.inputs[name] for name in ("logit_rows", *ATTENTION_INDICES)}
+        | {name: TensorSpec(GIVEN, "float32", ["rows", width]) for name, width in widths.items()},
+        {FEATURES_OUT: _features("logit_rows", vision.output_size)},
+        {name: replace(state, scratch=True) for name, state in plain.states.items()},
+    )
 
 
 def with_features(contract: Contract, hidden_size: int, earlier: int, own: int) -> Contract:

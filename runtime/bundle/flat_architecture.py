@@ -27,6 +27,7 @@ _ATTENTION = {
 _BY_LAYER = {
     **{"windows": "window", "ropes": "rope", "kv_sources": "kv_source"},
     **{"head_sizes": "head_size", "kv_head_counts": "kv_heads", "bidirectional": "bidirectional"},
+    "looks_ahead": "looks_ahead",
 }
 _MLP = {
     **{"mlp_size": "size", "activation": "activation", "gated": "gated", "mlp_bias": "bias"},

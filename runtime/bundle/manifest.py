@@ -12,6 +12,7 @@ import xxhash
 
 from specc.models.architecture import Architecture
 from specc.models.draft_head import DraftHead
+from specc.models.vision_spec import VisionSpec
 from specc.runtime.bundle.contract import Contract, storage_type
 from specc.runtime.bundle.flat_architecture import flatten, unflatten
 from specc.runtime.bundle.migrations import migrate
@@ -76,7 +77,7 @@ class TextEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelEntry:
-    """A target, a draft model, a draft head, or the part of a target that one rank holds."""
+    """A target, a draft model, a draft head, a vision encoder, or one rank's part of a target."""
 
     name: str
     architecture: Architecture
@@ -95,6 +96,7 @@ class ModelEntry:
     quality: Quality | None = None  # None for a draft head, and for every rank but the first.
     exact: bool = False  # On a GPU, its matmuls run on specc's own kernel.
     text: TextEntry | None = None  # Only a draft model with another tokenizer has its own.
+    vision: VisionSpec | None = None  # Only a vision encoder has it.
 
     @property
     def vocab_size(self) -> int:
@@ -146,6 +148,7 @@ class Manifest:
     files: Mapping[str, FileEntry]
     other_ranks: Sequence[ModelEntry] = ()
     tensor_parallel: int = 1
+    encoder: ModelEntry | None = None  # A model that sees images has one.
 
     @property
     def models(self) -> list[ModelEntry]:
@@ -170,6 +173,8 @@ class Manifest:
         stored = fields["target"], *fields["drafters"], *fields["other_ranks"]
         for own, model in zip(stored, (*self.models, *self.other_ranks), strict=True):
             own["architecture"] = flatten(model.architecture)
+        if self.encoder:
+            fields["encoder"]["architecture"] = flatten(self.encoder.architecture)
         text = json.dumps({**fields, "checksum": _checksum(fields)}, indent=1)
         (folder / MANIFEST_NAME).write_text(text + "\n", encoding="utf-8")
 
@@ -196,6 +201,7 @@ class Manifest:
                 files={name: FileEntry(**entry) for name, entry in fields["files"].items()},
                 other_ranks=[_model_entry(share) for share in fields["other_ranks"]],
                 tensor_parallel=fields["tensor_parallel"],
+                encoder=_model_entry(fields["encoder"]) if fields.get("encoder") else None,
             )
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise damaged(folder / MANIFEST_NAME, f"is malformed ({error})") from error
@@ -226,6 +232,8 @@ def _model_entry(fields: dict[str, Any]) -> ModelEntry:
         fields[key] = {name: TensorEntry(**entry) for name, entry in fields[key].items()}
     if fields.get("draft_head"):
         fields["draft_head"] = DraftHead(**fields["draft_head"])
+    if fields.get("vision"):
+        fields["vision"] = VisionSpec(**fields["vision"])
     if fields.get("text"):
         fields["text"] = TextEntry(**fields["text"])
     if quality := fields.get("quality"):

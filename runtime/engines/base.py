@@ -2,7 +2,8 @@
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
@@ -10,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.runtime.bundle.contract import WINDOW
+from specc.runtime.bundle.contract import EMBEDDINGS, WINDOW
 from specc.runtime.engines.features import FeaturePages
 from specc.runtime.engines.scores import Features, Indices, Scores
 from specc.runtime.engines.state_memory import StateMemory
+from specc.runtime.options import pages_for
 
 NO_FEATURES: Features = np.empty((0, 0), np.float32)
 
@@ -25,11 +27,11 @@ class HeadRows(NamedTuple):
     parent_hidden: Features  # One row for each token. For a block drafter it has no columns.
 
 
-class Embeddings(NamedTuple):
-    """Vectors that replace the embeddings of the tokens from `position` on, such as a picture's."""
+class GivenRows(NamedTuple):
+    """What the rows from `first` on are given in place of tokens, by the contract's names."""
 
-    position: int
-    vectors: Features  # [tokens, hidden size]
+    first: int
+    arrays: Mapping[str, NDArray[Any]]
 
 
 NONE = -1  # A state update has no row, or no entry.
@@ -92,7 +94,7 @@ class Segment:
     scored: int  # This many rows at the end get logits.
     window: Placement | None = None
     head: HeadRows | None = None
-    embeddings: Sequence[Embeddings] = ()  # Their positions count from the segment's first row.
+    given: Sequence[GivenRows] = ()
     updates: Sequence[StateUpdate] = ()
     draws: bytes = b""  # If the engine samples: a draw for each scored row.
     shaping: Shaping | None = None
@@ -115,9 +117,8 @@ class Batch:
     window_page_table: Indices | None = None
     window_moves: Indices | None = None
     updates: Indices | None = None
-    # A row's id is its index in `embeddings`, `feature_slots` or `logit_rows` plus 1, or else 0.
-    embeddings: Features | None = None
-    embedding_ids: Indices | None = None
+    given: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # Most calls have none.
+    # A row's id is its index in `feature_slots` or `logit_rows` plus 1, or else 0.
     # These are for a draft head. Its engine gathers `features_in` from the target's slots.
     feature_slots: Indices | None = None
     parent_hidden: Features | None = None
@@ -133,16 +134,18 @@ class Batch:
         return self.index(name.removeprefix(WINDOW)) if own is None else own
 
     @classmethod
-    def pack(cls, segments: Sequence[Segment], embedding_size: int = 0) -> "Batch":
-        """Packs segments end to end. `embedding_size` is 0 unless the engine takes embeddings."""
+    def pack(cls, segments: Sequence[Segment]) -> "Batch":
+        """Packs segments end to end."""
         masks = [mask for s in segments for mask in s.masks]
         words = -(-max(masks).bit_length() // 32)
         mask_bytes = b"".join(mask.to_bytes(4 * words, "little") for mask in masks)
         ends = list(accumulate(len(s.tokens) for s in segments))
         windows = [s.window for s in segments if s.window]
         scored = [range(end - s.scored, end) for s, end in zip(segments, ends, strict=True)]
+        input_ids = _indices([token for s in segments for token in s.tokens])
         return cls(
-            input_ids=_indices([token for s in segments for token in s.tokens]),
+            input_ids=input_ids,
+            given=_given(segments, ends, input_ids) if any(s.given for s in segments) else {},
             positions=_indices([position for s in segments for position in s.positions]),
             tree_mask=np.frombuffer(mask_bytes, np.int32).reshape(-1, words),
             row_starts=_indices([0, *ends]),
@@ -154,7 +157,23 @@ class Batch:
             **_pool_indices(segments, ""),
             **(_pool_indices(windows, WINDOW) if windows else {}),
             **(_head_inputs(segments, scored) if segments[0].head else {}),
-            **(_embedding_inputs(segments, ends, embedding_size) if embedding_size else {}),
+        )
+
+    @classmethod
+    def of_patches(cls, given: Mapping[str, NDArray[Any]], merged: int) -> "Batch":
+        """A tile's rows all see each other, since all but the last lie in their own prefix."""
+        rows = np.arange(len(given[EMBEDDINGS]), dtype=np.int32)
+        return cls(
+            input_ids=rows,
+            positions=rows,
+            slots=rows,
+            tree_mask=np.ones((len(rows), 1), np.int32),
+            row_starts=_indices([0, len(rows)]),
+            prefix_lens=rows[-1:],
+            page_table=rows[None, : pages_for(len(rows))],
+            logit_rows=rows[::merged].copy(),
+            moves=np.empty((0, 2), np.int32),
+            given=given,
         )
 
 
@@ -191,15 +210,17 @@ def _head_inputs(segments: Sequence[Segment], scored: Sequence[range]) -> dict[s
     }
 
 
-def _embedding_inputs(segments: Sequence[Segment], ends: list[int], size: int) -> dict[str, Any]:
-    spans = [
-        (end - len(segment.tokens) + position, vectors)
-        for segment, end in zip(segments, ends, strict=True)
-        for position, vectors in segment.embeddings
-    ]
+def _given(segments: Sequence[Segment], ends: list[int], input_ids: Indices) -> dict[str, Any]:
+    """Joins the given rows after one of zeros, and makes their ids name them."""
+    parts, number = [part.arrays for segment in segments for part in segment.given], 1
+    for segment, end in zip(segments, ends, strict=True):
+        for first, arrays in segment.given:
+            start, count = end - len(segment.tokens) + first, len(arrays[EMBEDDINGS])
+            input_ids[start : start + count] = -np.arange(number, number + count)
+            number += count
     return {
-        "embeddings": np.concatenate([np.empty((0, size), np.float32), *(v for _, v in spans)]),
-        "embedding_ids": _ids([range(at, at + len(vectors)) for at, vectors in spans], ends[-1]),
+        name: np.concatenate([np.zeros_like(array[:1]), *(part[name] for part in parts)])
+        for name, array in parts[0].items()
     }
 
 
@@ -233,7 +254,6 @@ class Engine:
     hidden: Mapping[str, Any]
     exact = False  # Whether a row's logits are the same to the bit, whatever else is in the call.
     draws = False  # Whether it can sample tokens itself, so that no logits reach the host.
-    takes_embeddings = False  # Whether a batch may give it `embeddings` in place of tokens.
     features: FeaturePages | None = None  # Only a target with draft heads has them.
     _read_features: Callable[[Indices], Any] | None = None  # Only a draft head has it.
 
@@ -244,6 +264,10 @@ class Engine:
     def start(self, batch: Batch) -> Callable[[], Scores]:
         """Returns a function that finishes the batch. Batches must finish in starting order."""
         return partial(self.run, batch)
+
+    def pausing(self, pause: Callable[[], None]) -> AbstractContextManager[None]:
+        """Makes this thread's calls ask `pause` wherever they can stop, if they are long."""
+        return nullcontext()
 
     def memory(self) -> StateMemory:
         """Returns access to the bytes of its states and its features, by the contract's names."""

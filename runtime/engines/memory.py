@@ -17,7 +17,7 @@ from specc.runtime.limits import (
     SMALL_CALLS,
     CallLimits,
 )
-from specc.runtime.options import UNSHARED, CacheOptions
+from specc.runtime.options import UNSHARED, CacheOptions, pages_for
 from specc.runtime.system import resident_memory
 from specc.runtime.values import byte_size
 
@@ -55,6 +55,13 @@ class MemoryPlan:
     streamed: Mapping[str, Sequence[int]] = field(default_factory=dict)
     expert_bytes: Mapping[str, int] = field(default_factory=dict)
     limits: CallLimits = SMALL_CALLS
+    has_budget: bool = False
+
+    def limits_of(self, model: ModelEntry) -> CallLimits:
+        """A vision encoder takes all the patches of one tile in a call."""
+        if not model.vision:
+            return self.limits
+        return CallLimits(pages_for(model.context_length) * PAGE_SIZE, tree_nodes=0, sequences=1)
 
     def streamed_layers(self, model: ModelEntry) -> Sequence[int]:
         return self.streamed.get(model.weights, ())
@@ -102,12 +109,12 @@ def fit(needs: Needs, other_bytes: int) -> MemoryPlan:
     most = max(0, every, key=partial(spare, PAGE_SIZE))  # With few layers, streaming saves nothing.
     tokens = most_tokens(min(context, _USEFUL_TOKENS), most)
     if spare(tokens, 0) >= 0:
-        return MemoryPlan(replace(needs.cache, tokens=most_tokens(context, 0)))
+        return MemoryPlan(replace(needs.cache, tokens=most_tokens(context, 0)), has_budget=True)
     cache, shortfall = replace(needs.cache, tokens=tokens), -spare(tokens, most)
     if experts := [len(tensor.extent) for tensor in target.expert_tensors.values()]:
         room = spare(tokens, 0) + sum(experts)
         if room >= max(experts):  # A long prompt needs all of a layer's experts at once.
-            return MemoryPlan(cache, expert_bytes={target.weights: room})
+            return MemoryPlan(cache, expert_bytes={target.weights: room}, has_budget=True)
         shortfall = min(shortfall, max(experts) - room)
     if shortfall > 0:
         least_megabytes = (needs.budget + shortfall) // 10**6 + 3  # The process's size varies.
@@ -116,7 +123,7 @@ def fit(needs: Needs, other_bytes: int) -> MemoryPlan:
             f"{tokens:,} tokens, the least that will do is {least_megabytes}MB"
         )
     count = next(count for count in range(every + 1) if spare(tokens, count) >= 0)
-    return MemoryPlan(cache, {target.weights: spread(count)})
+    return MemoryPlan(cache, {target.weights: spread(count)}, has_budget=True)
 
 
 def _row_width(model: ModelEntry) -> int:

@@ -20,6 +20,7 @@ from specc.runtime.execution.disk.cache import DiskCache, DiskPages
 from specc.runtime.execution.disk.folder import CacheFolder
 from specc.runtime.execution.pages import PagePool
 from specc.runtime.execution.sequence import KvSequence
+from specc.runtime.execution.vision import ImageEncoder
 from specc.runtime.limits import MAX_TREE_NODES, PREFIX_CACHE_TOKENS, SMALL_CALLS, CallLimits
 from specc.runtime.options import UNSHARED, CacheOptions, pages_for
 
@@ -38,7 +39,6 @@ class Runner:
         self.engine = engine
         self.stages, self.features = engine.stages, engine.features
         self.draws = engine.draws
-        self.embedding_size = model.architecture.hidden_size if engine.takes_embeddings else 0
         kept = pages_for(cache.tokens or PREFIX_CACHE_TOKENS) if cache.prefix_sharing else 0
         window = model.architecture.pooled_window
         recurrent = model.architecture.recurrent
@@ -57,6 +57,7 @@ class Runner:
         # If a draft model has another tokenizer: that one, and the target's.
         self.tokenizers: tuple[Tokenizer, Tokenizer] | None = None
         self.disk: DiskCache | None = None
+        self.encoder: ImageEncoder | None = None  # Only a target that sees has one.
 
     def use_disk(self, disk: DiskCache, owner: str) -> None:
         """Keeps its cached prefixes there too. `owner` names the model among all bundles."""
@@ -83,7 +84,7 @@ class Runner:
 
     def start(self, *segments: Segment) -> Callable[[], Scores]:
         """Returns a function that finishes the pass. Only a pipeline works on it before that."""
-        batch = Batch.pack(segments, self.embedding_size)
+        batch = Batch.pack(segments)
         return partial(self._finish, batch, self.engine.start(batch))
 
     def _finish(self, batch: Batch, finish: Callable[[], Scores]) -> Scores:
@@ -118,6 +119,8 @@ def open_runners(bundle: Bundle, backend: Backend) -> list[Runner]:
             runner.engine.borrow(runners[0].engine, runner.model.feature_places)
         if runner.model.text:
             runner.tokenizers = bundle.read_tokenizer(runner.model.text), bundle.tokenizer
+    if encoder := bundle.manifest.encoder:
+        runners[0].encoder = ImageEncoder(bundle, encoder, backend)
     if disk:
         digest = bundle.manifest.digest
         for number, runner in enumerate(runners):

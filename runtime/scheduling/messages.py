@@ -1,11 +1,10 @@
 """The messages between the runtime and its callers. They are plain data, with no live object."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
 from specc.runtime.errors import SpeccError
-from specc.runtime.execution.extras import PromptExtras
 from specc.runtime.options import Options
 from specc.runtime.results import Result, TokenLogprobs, ToolCall
 from specc.runtime.text.parsing.pieces import CallPiece
@@ -19,7 +18,6 @@ class GenerationRequest:
     prompts: Sequence[Encoded]
     options: Options
     n: int = 1
-    extras: Mapping[int, PromptExtras] = field(default_factory=dict)  # By the prompt's index.
     id: int = field(default_factory=count().__next__)
 
     @property

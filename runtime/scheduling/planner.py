@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from specc.runtime.errors import SpeccError
-from specc.runtime.execution.extras import NO_EXTRAS, PromptExtras
 from specc.runtime.execution.scope import Scope
 from specc.runtime.options import Options
 from specc.runtime.scheduling.answer import Answer
@@ -23,7 +22,7 @@ from specc.runtime.text.prompts import Encoded, PromptEncoder
 _TAIL = 16  # This many last tokens of a prompt show whether it has opened the thinking.
 _UNUSED = CALL_FORMATS["hermes"]  # Without tools, no call is written or read.
 
-NewRequest = Callable[[Sequence[int], Options, Guide | None, Scope, PromptExtras, Encoded], Request]
+NewRequest = Callable[[Sequence[int], Options, Guide | None, Scope, Encoded], Request]
 
 
 class Planner:
@@ -41,8 +40,6 @@ class Planner:
         """Returns a job for each choice of each prompt."""
         prompts, options = asked.prompts, asked.options
         jobs: list[Job] = []
-        if not all(index in range(len(prompts)) for index in asked.extras):
-            raise SpeccError(f"extras name a prompt that is not among these {len(prompts)}")
         for prompt in prompts:
             self._require_fit(prompt, options)
         chat_format = self._chat_format(has_tools=bool(options.functions))
@@ -62,7 +59,6 @@ class Planner:
         for index, prompt in enumerate(prompts):
             exchange = exchanges[index] if exchanges else None
             scope = exchange.scope if exchange else named
-            extras = asked.extras.get(index, NO_EXTRAS)
             # Harmony's headers are no use to a reader, and its template would not take them back.
             asks = options.splits_reasoning
             thinking = self._thinking(prompt, template) if asks or prompt.chat else None
@@ -75,7 +71,7 @@ class Planner:
                 if grammar or options.min_tokens:
                     matcher = self.grammars.matcher(grammar) if grammar else None
                     guide = Guide(self._vocab_size, ends, options.min_tokens, matcher)
-                request = new_request(prompt.tokens, choice, guide, scope, extras, prompt)
+                request = new_request(prompt.tokens, choice, guide, scope, prompt)
                 answer = Answer(self._vocabulary, ends, prompt, choice, parser, len(jobs))
                 jobs.append(Job(request, answer, grammar, exchange))
         return jobs
@@ -95,7 +91,8 @@ class Planner:
         return Thinking.after(tail, "" if prompt.is_continued else template)
 
     def _require_fit(self, prompt: Encoded, options: Options) -> None:
-        if (token := max(prompt.tokens)) >= self._vocab_size:
+        tokens = {*prompt.tokens} - {prompt.tokens[image.span.start] for image in prompt.images}
+        if (token := max(tokens, default=0)) >= self._vocab_size:
             name = self._vocabulary.text_of(token) or token
             raise SpeccError(
                 f"the prompt holds {name!r}, a token that the model has no weights for"

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from specc.runtime.execution.batching import MicroBatch
-from specc.runtime.execution.extras import NO_EXTRAS, PromptExtras
+from specc.runtime.execution.prompt_images import PromptImages
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.scope import Scope
 from specc.runtime.limits import (
@@ -75,7 +75,6 @@ class Scheduler:
         options: Options,
         guide: Guide | None = None,
         scope: Scope | None = None,
-        extras: PromptExtras = NO_EXTRAS,
         encoded: Encoded | None = None,
     ) -> Request:
         """Makes a request, which runs once it is added. Its default scope is its `cache_salt`'s."""
@@ -83,8 +82,13 @@ class Scheduler:
         make = engine_verifier_for if target.draws else verifier_for
         verifier = make(options, len(prompt), target.model.vocab_size)
         plan = self._drafting.plan(options, verifier, scope, encoded)
-        given = target, prompt, options, scope, verifier, *plan, guide, extras
-        if self.residents and self.residents.takes(verifier, *plan):
+        images = None
+        if encoded and encoded.images and target.encoder:
+            images = PromptImages(target.encoder, target.model.contract, encoded.images, scope)
+        given = target, prompt, options, scope, verifier, *plan, guide, images
+        # A GPU that lays out its own trees takes each model's positions to be the token's place.
+        is_shifted = images and (images.shift or any(drafter.unseen for drafter in plan[1]))
+        if self.residents and not is_shifted and self.residents.takes(verifier, *plan):
             return ResidentRequest(self.residents.seating, *given)
         return Request(*given)
 
@@ -103,6 +107,8 @@ class Scheduler:
         while self._started:
             self._finish_oldest()
         self._last_outcomes = {}
+        if self.target.encoder:
+            self.target.encoder.abandon()
 
     def step(self) -> Outcomes:
         """Runs one pass of the target, over the trees and one chunk of prompts.
@@ -251,11 +257,13 @@ class Scheduler:
         for request in self._in_order(prefilling):
             if request not in chunks:
                 if not chunks and (shorter := self._shorter_than(request)):
-                    chunks[shorter] = min(shorter.pending_tokens, left // 2)
+                    chunks[shorter] = shorter.chunk_rows(left // 2)
                     left = min(left - chunks[shorter], self._share(chunks[shorter]))
-                chunks[request] = min(request.pending_tokens, left)
+                    if left <= 0 < chunks[shorter]:
+                        break
+                chunks[request] = request.chunk_rows(left)
                 left -= chunks[request]
-            if not left:
+            if left <= 0:
                 break
         return {request: rows for request, rows in chunks.items() if request in self.running}
 

@@ -50,7 +50,9 @@ class Service:
         text = bundle.manifest.text
         self.name = bundle.manifest.target.name
         self.context_length = scheduler.target.context_length
-        self.encoder = PromptEncoder(bundle.tokenizer, text, self.context_length)
+        vision = bundle.manifest.encoder.vision if bundle.manifest.encoder else None
+        self.sees = vision is not None
+        self.encoder = PromptEncoder(bundle.tokenizer, text, self.context_length, vision)
         self.vocabulary = self.encoder.vocabulary
         self.shared_cache = shared_cache
         self.failure: str | None = None  # Once it takes no more jobs, this says why.

@@ -9,7 +9,7 @@ from time import perf_counter
 from specc.runtime.engines.base import Segment
 from specc.runtime.engines.scores import Scores
 from specc.runtime.execution.batching import TARGETS_TURN, Call, Task
-from specc.runtime.execution.extras import NO_EXTRAS, PromptExtras
+from specc.runtime.execution.prompt_images import PromptImages
 from specc.runtime.execution.runner import Runner
 from specc.runtime.execution.scope import Scope
 from specc.runtime.execution.sequence import NO_PARENT, KvSequence
@@ -39,7 +39,7 @@ class Request:
         shape: TreeShape,
         drafters: Sequence[Drafter],
         guide: Guide | None = None,
-        extras: PromptExtras = NO_EXTRAS,
+        images: PromptImages | None = None,
     ) -> None:
         self.tokens = prompt  # It is replaced, never changed, so requests can share a prompt.
         self.decoding = False  # If not, it is waiting or in prefill.
@@ -50,8 +50,8 @@ class Request:
         # The last position of the context still predicts a token.
         self._end = min(len(prompt) + max(options.max_tokens, 1), target.context_length + 1)
         self._target = target
-        self._extras = extras.checked(len(prompt), target.embedding_size)
-        self._sequence = KvSequence(target.pool, scope, self._extras.keys)
+        self._images = images
+        self._sequence = KvSequence(target.pool, scope, images.keys if images else ())
         self._restoring: Iterator[None] = iter(())
         self._logprobs = options.logprobs
         self._prompt_alternatives = options.prompt_logprobs
@@ -103,6 +103,11 @@ class Request:
             drafter.admit(self.tokens, self._sequence)
         return True
 
+    def chunk_rows(self, most: int) -> int:
+        """Returns the size of its next chunk. An image that cannot be cut may exceed `most`."""
+        start, rows = self._sequence.prefix_len, min(self.pending_tokens, most)
+        return self._images.chunk_end(start, start + rows) - start if self._images else rows
+
     def reserve_root(self) -> bool:
         return self._sequence.reserve(len(self.tokens))
 
@@ -126,22 +131,24 @@ class Request:
         self.decoding, self._was_preempted = False, True
         with ExitStack() as holders:  # Each is released, even if another raises.
             holders.callback(self._sequence.close)
-            for drafter in self._drafters:
-                holders.callback(drafter.release)
+            for holder in filter(None, (self._images, *self._drafters)):
+                holders.callback(holder.release)
 
     def prefill(self, rows: int) -> Task[Step | None]:
         """Runs the next chunk of pending tokens. The last chunk gives a new token."""
         if self._restore(rows):
             return None
         tokens, start = self.tokens, self._sequence.prefix_len
+        images, costs = self._images, self._target.costs
+        if images and images.encode(start, start + rows, costs.seconds(rows)):
+            return None
         self.decoding = rows == self.pending_tokens
         scored = rows if self._scores_prompt else 1 if self.decoding else 0
         chunk = self._sequence.extend_chain(tokens[start : start + rows], scored)
         draft = Draft(tokens, self.guide)
         draws = self._verifier.draws(draft, [0] * scored)
         shaping = self._verifier.shaping(draft, [ROOT], [NO_PARENT]) if self.decoding else None
-        embeddings = self._extras.embeddings_in(start, rows)
-        chunk = replace(chunk, draws=draws, shaping=shaping, embeddings=embeddings)
+        chunk = replace(chunk, draws=draws, shaping=shaping)
         scores = yield from self._score(chunk)
         if self._scores_prompt:
             self.prompt_logprobs += self._logprobs_in_prompt(scores, start, rows)
@@ -197,6 +204,7 @@ class Request:
         return scores.logprobs([place - start for place in places], following, count)
 
     def _score(self, segment: Segment) -> Task[Scores]:
+        segment = self._images.fed(segment) if self._images else segment
         scores = yield Call(TARGETS_TURN, self._target, segment)
         self._sequence.cache_full_pages(self.tokens)
         return scores

@@ -70,8 +70,11 @@ class Drafting:
             given, head = (number, runner, self._target, verifier, scope), runner.model.draft_head
             if translator := self._translators.get(number):
                 models.append(TranslatingDrafter(*given, translator, chat))
+            elif head:
+                models.append(_HEAD_DRAFTERS[head.kind](*given))
             else:
-                models.append((_HEAD_DRAFTERS[head.kind] if head else ModelDrafter)(*given))
+                models.append(ModelDrafter(*given))
+                models[-1].unseen = [image.span for image in prompt.images] if prompt else ()
         if options.widths is None:
             if index is not None:  # Within one request, `lookup` finds the same matches.
                 free.append(SuffixDrafter(index))

@@ -22,7 +22,8 @@ TEXT_FILES = [
     *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja", "generation_config.json"),
 ]
-SETTINGS_FILES = ["config.json", "adapter_config.json", *TEXT_FILES]
+_PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json", "chat_template.json"]
+SETTINGS_FILES = ["config.json", "adapter_config.json", *_PROCESSOR_FILES, *TEXT_FILES]
 SHARD_INDEX = "model.safetensors.index.json"
 GGUF_PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.gguf)", re.I)
 _KEY_SEED = 7  # Users' caches hold keys that were made with it, so it never changes.

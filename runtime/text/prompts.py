@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
+from specc.models.vision_spec import VisionSpec
 from specc.runtime.bundle.manifest import TextEntry
 from specc.runtime.errors import PromptTooLongError, SpeccError
+from specc.runtime.images.pictures import Picture
+from specc.runtime.images.tiling import Placed
 from specc.runtime.limits import (
     MAX_CHARACTERS_PER_TOKEN,
     MAX_MESSAGE_DEPTH,
@@ -20,6 +23,7 @@ from specc.runtime.limits import (
 from specc.runtime.options import Options
 from specc.runtime.results import ToolCall
 from specc.runtime.system import ForkSafeLock
+from specc.runtime.text import contents
 from specc.runtime.text.chat.chat_format import ChatFormat
 from specc.runtime.text.chat.histories import with_calls
 from specc.runtime.text.controls import ControlGuard
@@ -53,6 +57,7 @@ class Rendered(NamedTuple):
     is_bare: bool = False  # Whether a raw text goes without the start token.
     tokens: list[int] | None = None  # Set if the prompt came as token ids.
     quoted: str = ""  # The chat's latest texts, as a string in a tool call would spell them.
+    pictures: Sequence[Picture] = ()  # The text has the template's marker for each.
 
     @property
     def is_long(self) -> bool:
@@ -65,15 +70,22 @@ class Encoded(NamedTuple):
     chat: Chat | None = None
     text: str = ""  # The text of a raw prompt, unless it came as token ids.
     quoted: Sequence[int] = ()  # These are only for drafting.
+    images: Sequence[Placed] = ()
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, entry: TextEntry, context_length: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        entry: TextEntry,
+        context_length: int,
+        vision: VisionSpec | None = None,
+    ) -> None:
         tokenizer.encode_special_tokens = entry.split_special_tokens
         self.vocabulary = Vocabulary(tokenizer)
         self._tokenizer = tokenizer
         self._guard = ControlGuard(self.vocabulary)
-        self._context_length = context_length
+        self._context_length, self._vision = context_length, vision
         self.chat_format = cache(partial(ChatFormat.of, tokenizer, entry))  # It takes `has_tools`.
 
     def encode(self, prompt: Prompt, raw: bool) -> list[int]:
@@ -85,7 +97,7 @@ class PromptEncoder:
             return Rendered("", tokens=self._given_tokens(prompt))
         raw, variables = options.raw, _template_variables(options)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        chat, text = self._chat_in(messages, variables)
+        chat, text, pictures = self._chat_in(messages, variables)
         if isinstance(prompt, str) and not (prompt if raw else prompt.strip()):
             raise self._empty()
         if isinstance(prompt, str) and (
@@ -95,12 +107,21 @@ class PromptEncoder:
         elif raw:
             raise SpeccError("messages need the chat template; leave out raw, or pass a string")
         else:
-            rendered = self._render_chat(chat, variables, self._guard.spelled_in(text), options)
+            spelled = self._guard.spelled_in(text)
+            rendered = self._render_chat(Chat(chat, variables), pictures, spelled, options)
         if rendered.is_long:
             self._require_room(rendered, counted=SHORT_PROMPT_CHARACTERS)
         return rendered
 
     def tokenize(self, rendered: Rendered) -> Encoded:
+        if not ((vision := self._vision) and (pictures := rendered.pictures)):
+            return self._encoded(rendered)
+        layouts = contents.layouts_of(vision, pictures, self._context_length)
+        text = contents.with_placeholders(vision, rendered.text, layouts)
+        encoded = self._encoded(rendered._replace(text=text))
+        return encoded._replace(images=contents.placed(vision, encoded.tokens, pictures, layouts))
+
+    def _encoded(self, rendered: Rendered) -> Encoded:
         if rendered.is_long:
             with _long_text:
                 self._require_room(rendered, counted=len(rendered.text))
@@ -124,14 +145,19 @@ class PromptEncoder:
             raise SpeccError("a prompt of token ids takes only whole numbers from the vocabulary")
         return [*map(int, tokens)]
 
-    def _chat_in(self, messages: object, variables: Json) -> tuple[list[Json], str]:
-        """Checks the messages. Returns them as plain data, and all their strings in one text."""
+    def _chat_in(
+        self, messages: object, variables: Json
+    ) -> tuple[list[Json], str, dict[str, Picture]]:
+        """Checks the messages. Returns them as plain data, all their strings, and the pictures."""
         if isinstance(messages, list | tuple) and len(messages) > MAX_MESSAGES:
             raise SpeccError(f"a chat has at most {MAX_MESSAGES:,} messages")
+        pictures: dict[str, Picture] = {}
+        if isinstance(messages, list | tuple):
+            messages, pictures = contents.flattened(messages, self._vision is not None)
         if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
             raise SpeccError(
                 "a prompt is a string, token ids, or a list of messages whose role and content "
-                "are strings"
+                "are strings; the content may also be a list of parts"
             )
         if not messages:
             raise self._empty()
@@ -146,16 +172,17 @@ class PromptEncoder:
             text.encode()
         except UnicodeEncodeError as error:
             raise SpeccError("the prompt is not valid Unicode; save or type it as UTF-8") from error
-        return chat, text
+        return chat, text, pictures
 
     def _render_chat(
-        self, messages: list[Json], variables: Json, spelled: list[int], options: Options
+        self, given: Chat, pictures: Mapping[str, Picture], spelled: list[int], options: Options
     ) -> Rendered:
         if (form := self.chat_format(has_tools=bool(options.functions))) is None:
             raise SpeccError("this model has no chat template; pass the prompt as a string")
-        given = Chat(messages, variables)
+        messages, variables = given
         *chat, variables = _copy([*messages, variables], lambda t: self._guard.disguise(t, spelled))
         chat, variables = form.fitted(chat, variables, options.tool_format)
+        chat, shown = contents.with_parts(chat, pictures) if pictures else (chat, [])
         is_unfinished, template = options.continue_final_message, form.template
         render = template.render_unfinished if is_unfinished else template.render
         try:
@@ -164,7 +191,7 @@ class PromptEncoder:
             raise SpeccError(self._guard.reveal(str(error))) from None
         escapes = options.functions and form.call_format(options.tool_format).escapes_strings
         quoted = _quoted(messages) if escapes else ""
-        return Rendered(text, given, bool(spelled), is_unfinished, quoted=quoted)
+        return Rendered(text, given, bool(spelled), is_unfinished, quoted=quoted, pictures=shown)
 
     def _require_room(self, rendered: Rendered, counted: int) -> None:
         """Counts the first characters' tokens in chunks, and gives up once there are too many."""
@@ -213,7 +240,9 @@ def _template_variables(options: Options) -> Json:
 
 def _quoted(messages: Sequence[Json]) -> str:
     """An agent reads a file as it is, but writes it back with each line break and quote escaped."""
-    texts = (m["content"] for m in messages if m["role"] in ("user", "tool"))
+    texts = (
+        contents.without_pictures(m["content"]) for m in messages if m["role"] in ("user", "tool")
+    )
     latest = "\n".join(text for text in texts if "\n" in text)[-MAX_QUOTED_CHARACTERS:]
     return json.dumps(latest, ensure_ascii=False) if latest else ""
 

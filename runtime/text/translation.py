@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from specc.runtime.bundle.manifest import TextEntry
 from specc.runtime.errors import SpeccError
+from specc.runtime.text.contents import without_pictures
 from specc.runtime.text.prompts import Chat, PromptEncoder
 from specc.runtime.text.vocabulary import Vocabulary
 from specc.runtime.values import Json
@@ -77,7 +78,8 @@ def _last_messages(chat: Chat) -> list[Json]:
     left = _READ_CHARACTERS
     for message in reversed(chat.messages):
         role = message["role"] if message["role"] in ("system", "assistant") else "user"
-        messages.insert(0, {"role": role, "content": (message.get("content") or "")[-left:]})
+        text = without_pictures(message.get("content") or "")
+        messages.insert(0, {"role": role, "content": text[-left:]})
         if (left := left - len(messages[0]["content"]) - len(role)) <= 0:
             break
     return messages

@@ -66,6 +66,7 @@ class Adapter:
         if not (path := adapter_file(source, folder)).is_file():
             raise SpeccError(f"{source} has no {path.name}, and specc never unpickles weights")
         named = {tensor.name.removeprefix(_PREFIX): tensor for tensor in tensors_in(path)}
+        self.changes_other_models = not all(map(key, named))
         if not (tensors := {name: tensor for name, tensor in named.items() if key(name)}):
             raise SpeccError(f"the adapter in {source} holds no tensor of the text model")
         self._whole = {name: own for name, own in tensors.items() if not _FACTOR.fullmatch(name)}

@@ -19,16 +19,16 @@ from specc.compiler.sources.files import read_json
 from specc.compiler.sources.hub import checkpoint_folder, name_and_revision, tensors_to_fetch
 from specc.compiler.sources.text.text_assets import TextAssets, read_text_assets
 from specc.compiler.sources.weights import Stored, Weights, by_expert, require_names
-from specc.models.architecture import Architecture
+from specc.models.architecture import Architecture, UnsupportedModelError
 from specc.models.families import FAMILIES, read_architecture, reading_config, text_config
 from specc.models.head_formats import is_head
 from specc.runtime.errors import SpeccError
 
 # These match names in a multimodal checkpoint, whose other models never see text.
-_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.")
+_TEXT_MODEL = re.compile(r"^(model\.)?(language|text)_model\.")
 _OTHER_MODELS = re.compile(
     r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector"
-    r"|vision_embedder)\."
+    r"|vision_embedder|vision_model|connector)\."
 )
 _MTP = "mtp."  # transformers never loads such a head.
 
@@ -89,6 +89,18 @@ class CheckpointSource:
             return {}
         return {k.removeprefix(_MTP): t for k, t in self._stored.items() if k.startswith(_MTP)}
 
+    @property
+    def other_tensors(self) -> dict[str, Stored]:
+        """The tensors of a multimodal checkpoint's other models, by their stored names."""
+        if any(adapter.changes_other_models for adapter in self._adapters):
+            raise UnsupportedModelError("an adapter for its vision encoder is not implemented")
+        return {tensor.name: tensor for tensor in self._tensors if _OTHER_MODELS.match(tensor.name)}
+
+    @cached_property
+    def _tensors(self) -> list[Stored]:
+        folder = checkpoint_folder(self._source, with_weights=True, revision=self.revision)
+        return [tensor for path in weight_files(folder) for tensor in tensors_in(path)]
+
     @cached_property
     def _weights(self) -> Weights:
         own = {key: tensor for key, tensor in self._stored.items() if not key.startswith(_MTP)}
@@ -96,10 +108,8 @@ class CheckpointSource:
 
     @cached_property
     def _stored(self) -> dict[str, Stored]:
-        folder = checkpoint_folder(self._source, with_weights=True, revision=self.revision)
-        tensors = [tensor for path in weight_files(folder) for tensor in tensors_in(path)]
-        named = {tensor.name: tensor for tensor in tensors}
-        names = self._keyed(tensor.name for tensor in tensors)
+        named = {tensor.name: tensor for tensor in self._tensors}
+        names = self._keyed(tensor.name for tensor in self._tensors)
         stored = self._quantisation.unpacked({key: named[name] for key, name in names.items()})
         stored = by_expert(stored, self._family)
         for adapter in self._adapters:

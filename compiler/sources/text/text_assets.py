@@ -67,6 +67,9 @@ def read_text_assets(folder: Path, name: str | None = None) -> TextAssets:
             f"{folder / 'tokenizer.json'} is missing; add it, or name a tokenizer with --tokenizer"
         )
     theirs = load_tokenizer(folder, name)
+    # A model that sees may keep its template with its processor.
+    processors = read_json(folder / "chat_template.json").get("chat_template")
+    theirs.chat_template = theirs.chat_template or processors
     configs = ("generation_config.json", "config.json", "genai_config.json")
     stops = next(filter(None, (_end_tokens(folder / config) for config in configs)), set())
     return proved_assets(theirs, stops, read_json(folder / configs[0]), name or folder)

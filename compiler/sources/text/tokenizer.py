@@ -31,7 +31,7 @@ _ROLES = (("user",), ("system", "user"), ("user", "assistant", "user"))
 
 
 def load_tokenizer(folder: Path, name: str | None) -> Any:
-    with tempfile.TemporaryDirectory() as scratch, _quiet_transformers() as transformers:
+    with tempfile.TemporaryDirectory() as scratch, quiet_transformers() as transformers:
         _copy_files(folder, Path(scratch))
         config = read_json(folder / "config.json")
         # Only these fields choose the class, and the others need not suit transformers.
@@ -71,7 +71,7 @@ def load_tokenizer(folder: Path, name: str | None) -> Any:
 
 def wrap_tokenizer(tokenizer: Tokenizer, **settings: Any) -> Any:
     """Wraps a tokenizer as one of transformers, which keeps all its steps."""
-    with _quiet_transformers() as transformers:
+    with quiet_transformers() as transformers:
         return transformers.TokenizersBackend(tokenizer_object=tokenizer, **settings)
 
 
@@ -99,7 +99,7 @@ def prove_text(theirs: Any, tokenizer: Tokenizer, entry: TextEntry, name: object
     def their_chat(messages: list[dict[str, str]]) -> list[int]:
         return list(theirs.encode(render(messages), add_special_tokens=False))
 
-    with _quiet_transformers():
+    with quiet_transformers():
         for text in (*_TEXTS, *(f"{token}a{token} b {token}{token}\n" for token in added)):
             encode = partial(theirs.encode, text)
             require_same(f"the tokens of {text!r}", partial(encoder.encode, text, True), encode)
@@ -155,7 +155,7 @@ def _copy_files(folder: Path, destination: Path) -> None:
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[Any]:
+def quiet_transformers() -> Iterator[Any]:
     import transformers  # It takes seconds, and compiling an export does not need it.
 
     logging: Any = transformers.logging

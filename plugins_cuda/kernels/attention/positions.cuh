@@ -43,20 +43,21 @@ class Path {
         pages_(call.page_table + static_cast<size_t>(sequence) * call.table_width),
         mask_(call.tree_mask +
               static_cast<size_t>(mask_row(call, sequence, row)) * call.mask_words),
-        prefix_len_(clamp(call.prefix_lens[sequence], 0, capacity())) {}
+        prefix_len_(clamp(call.prefix_lens[sequence], 0, capacity())),
+        lookahead_(call.lookahead ? clamp(call.lookahead[row], 0, capacity()) : 0) {}
 
   __device__ Span span() const {
     int end = prefix_len_;
     for (int word = 0; word < call_.mask_words; ++word) end += __popc(mask_[word]);
     end = min(end, capacity());
-    return {call_.window ? max(end - call_.window, 0) : 0, end};
+    return {call_.window ? max(end - call_.window, 0) : 0, min(end + lookahead_, capacity())};
   }
 
   // Up to the returned position, the n-th entry of the cache holds the n-th token of the path.
   __device__ int straight_end() const {
     int word = 0;
     while (word + 1 < call_.mask_words && mask_[word] == ~0u) ++word;
-    return prefix_len_ + 32 * word + (~mask_[word] ? __ffs(~mask_[word]) - 1 : 32);
+    return prefix_len_ + lookahead_ + 32 * word + (~mask_[word] ? __ffs(~mask_[word]) - 1 : 32);
   }
 
   // Returns -1 if there is no such entry.
@@ -67,7 +68,7 @@ class Path {
 
   __device__ int slot_of_position(int position) const {
     int earlier = position - prefix_len_;
-    if (earlier < 0) return slot_of_entry(position);
+    if (earlier < 0 || lookahead_) return slot_of_entry(position);
     for (int word = 0; word < call_.mask_words; ++word) {
       uint32_t bits = mask_[word];
       if (__popc(bits) > earlier) {
@@ -89,7 +90,7 @@ class Path {
   const TreeAttention& call_;
   const int32_t* pages_;
   const uint32_t* mask_;
-  const int prefix_len_;
+  const int prefix_len_, lookahead_;
 };
 
 }  // namespace specc

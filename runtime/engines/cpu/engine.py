@@ -1,6 +1,7 @@
 """The CPU engine: ONNX Runtime, with the operators of plugins_cpu."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from math import prod
 from pathlib import Path
 from time import perf_counter
@@ -12,7 +13,6 @@ from numpy.typing import NDArray
 from typing_extensions import Self
 
 from specc.runtime.bundle.contract import (
-    EMBEDDINGS,
     FEATURE_PAGES,
     FEATURES_IN,
     FEATURES_OUT,
@@ -77,7 +77,8 @@ class OnnxRuntimeEngine(Engine):
         self._contract = contract = model.contract
         sizes = {"rows": MAX_ROWS, **state_sizes(pages)}
         self.hidden = {name: _zeros(spec, sizes) for name, spec in contract.of_kind(HIDDEN).items()}
-        self.takes_embeddings = EMBEDDINGS in contract.inputs
+        given = contract.given_inputs.items()
+        self._none_given = {name: np.zeros((1, int(s.shape[1])), s.dtype) for name, s in given}
         if shape := feature_shape(contract, model.architecture.hidden_size, pages):
             memory = allocate(4 * prod(shape), huge_pages=False)
             self.features = FeaturePages(np.ndarray(shape, "f4", memory), memory.ctypes.data, shape)
@@ -105,12 +106,15 @@ class OnnxRuntimeEngine(Engine):
         except Exception as error:  # ONNX Runtime's errors share no narrower base class.
             raise SpeccError(f"cannot load {bundle.path / model.graph}: {error}") from error
 
-        self._arrays = {name: _zeros(spec, sizes) for name, spec in contract.states.items()}
+        self._arrays = contract.buffers(lambda state: _zeros(state, sizes))
         self._states = {name: wrap(array) for name, array in self._arrays.items()}
         self._binding = self._session.io_binding()
         for name, state in self._states.items():
             self._binding.bind_ortvalue_input(name, state)
             self._binding.bind_ortvalue_output(contract.states[name].output, state)
+
+    def pausing(self, pause: Callable[[], None]) -> AbstractContextManager[None]:
+        return self._cpu.before_each_matmul(lambda _: pause())
 
     def memory(self) -> StateMemory:
         library = checksum([map_file(Path(self._cpu.library_path))])
@@ -127,6 +131,7 @@ class OnnxRuntimeEngine(Engine):
     def run(self, batch: Batch) -> Scores:
         sizes = {"rows": len(batch.slots), "logit_rows": len(batch.logit_rows)}
         arrays = {name: rows[: sizes["rows"]] for name, rows in self.hidden.items()}
+        arrays |= batch.given or self._none_given
         if self._read_features:
             arrays[FEATURES_IN] = self._read_features(batch.index("feature_slots"))
         for name in self._contract.inputs:

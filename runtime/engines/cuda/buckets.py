@@ -50,7 +50,7 @@ class Capacity(NamedTuple):
         target = bundle.manifest.target
         if model.contract.borrowed:  # It reads the target's cache, through the target's pages.
             model, pages = target, plan.cache.pages(target.context_length)
-        return cls(pages, model.context_length, plan.limits, target.vocab_size)
+        return cls(pages, model.context_length, plan.limits_of(model), target.vocab_size)
 
     @property
     def table_width(self) -> int:
@@ -75,7 +75,7 @@ class Capacity(NamedTuple):
             "rows": bucket.rows,
             "logit_rows": bucket.scored,
             "feature_rows": bucket.rows,
-            "embedding_rows": bucket.rows,
+            "given_rows": 1 + bucket.rows,
             "mask_words": max(bucket.rows, MAX_ROWS) // 32,
             "sequences": bucket.sequences,
             "sequences_plus_one": bucket.sequences + 1,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specc.runtime.bundle.contract import EMBEDDINGS, FEATURE_PAGES, FEATURES_OUT, HIDDEN, LOGITS
+from specc.runtime.bundle.contract import FEATURE_PAGES, FEATURES_OUT, HIDDEN, LOGITS
 from specc.runtime.bundle.manifest import ModelEntry
 from specc.runtime.engines.base import NO_FEATURES, Batch, Engine
 from specc.runtime.engines.cuda.buckets import (
@@ -65,7 +65,6 @@ class GraphEngine(Engine):
         self._captures = True
         self._contract = contract = model.contract
         self._has_logits = bool(contract.of_kind(LOGITS))
-        self.takes_embeddings = EMBEDDINGS in contract.inputs
         self.reader: FeatureReader | None = None
 
         rows, largest = capacity.limits.rows, capacity.sizes(Bucket.largest(capacity.limits))
@@ -74,9 +73,10 @@ class GraphEngine(Engine):
             self._staging, self._inputs = device.pinned(input_bytes), device.zeros(input_bytes)
             self.logits = logits = LogitBuffer(device, kernels, model, rows, capacity.vocab_size)
             self._addresses = dict.fromkeys(contract.of_kind(LOGITS), logits.address)
-            for name, state in contract.states.items():
-                address = device.zeros(state.nbytes(largest))
-                self._addresses |= {name: address, state.output: address}
+            for name, at in contract.buffers(lambda own: device.zeros(own.nbytes(largest))).items():
+                self._addresses |= {name: at, contract.states[name].output: at}
+            given = contract.given_inputs.items()
+            self._given = {name: device.pinned(spec.nbytes(largest)) for name, spec in given}
             placed = {*self._addresses, *contract.batch_inputs, *contract.borrowed}
             for name, spec in contract.tensors.items():
                 if name not in placed:
@@ -91,7 +91,7 @@ class GraphEngine(Engine):
                 self.features = FeaturePages(array, address, shape)
             if output := contract.head_output:
                 self._head_output = device.pinned(output.nbytes(largest))
-            if not contract.borrowed:
+            if not (contract.borrowed or model.vision):
                 self._warm_up()
         self.draws = logits.size >= GROWN_CHILDREN and capacity.vocab_size <= MAX_DRAWN_TOKENS
 
@@ -127,6 +127,9 @@ class GraphEngine(Engine):
         """Enqueues the copy of a batch's inputs. The last batch's pass must have ended."""
         own.staged.fill(batch)
         self.device.upload(self._inputs, own.staged.buffer)
+        for name, array in batch.given.items():
+            (pinned := self._given[name][: array.nbytes]).view(array.dtype)[:] = array.ravel()
+            self.device.upload(self._addresses[name], pinned)
 
     def store_features(self, bindings: Bindings) -> None:
         if self.features:

@@ -85,6 +85,7 @@ class CudaOperators(Operators):
         cache = contract.by_layer(KV_PAGES)[spec.cache_layer]
         indices = map(contract.all_states[cache].index, ATTENTION_INDICES)
         inputs = [qkv, rotary, *(self.tensors[name] for name in (cache, *indices)), sinks]
+        inputs += [self.lookahead if spec.looks_ahead else None]
         attributes = _fields(spec, "heads", "kv_heads", "head_size", "scale", "window")
         attributes["bidirectional"] = int(spec.bidirectional)
         name, states = ("SharedAttention", []) if spec.shares_kv else ("TreeAttention", [cache])

@@ -48,8 +48,8 @@ class TensorRtBackend:
                 f"TensorRT takes a cache of up to {most * PAGE_SIZE:,} tokens for {model.name}",
                 "lower --cache-tokens",
             )
-        streamed = self.plan.streamed_layers(model)
-        settings = (builder.profiles(self.plan.limits), sources_digest(), bool(streamed))
+        streamed, limits = self.plan.streamed_layers(model), self.plan.limits_of(model)
+        settings = (builder.profiles(limits), sources_digest(), bool(streamed))
         graph = bundle.path / model.graph
         with self._device.current():
             runtime = self._device.hold(builder.create(trt.Runtime))
@@ -60,7 +60,7 @@ class TensorRtBackend:
                     builder.build_plan,
                     graph,
                     model,
-                    limits=self.plan.limits,
+                    limits=limits,
                     streaming=bool(streamed),
                     current=self._device.current,
                 ),

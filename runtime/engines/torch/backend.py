@@ -73,7 +73,8 @@ class GpuBackend(PlainBackend):
 
     def open(self, bundle: Bundle, model: ModelEntry, pages: int) -> Engine:
         try:
-            if self._kernels is None or model.weights not in self._on_engine:
+            is_able = on_cuda_engine([model]) if model.vision else model.weights in self._on_engine
+            if self._kernels is None or not is_able:
                 if part := requirements.needs_plain_torch(model.architecture):
                     _log.warning("%s has %s, so it runs in slow, plain torch", model.name, part)
                 return super().open(bundle, model, pages)

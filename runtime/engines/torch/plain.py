@@ -24,7 +24,6 @@ from specc.runtime.bundle.contract import (
     LOGITS,
     Contract,
     TensorSpec,
-    embedding_inputs,
     state_sizes,
 )
 from specc.runtime.engines.base import Batch, Engine
@@ -64,6 +63,10 @@ class _PagedOperators(Operators):
                 cache[written] = entries[rows]
             ages = ages[-1:].expand_as(ages) if spec.bidirectional else ages
             mask = (ages > 0) & (ages <= spec.window) if spec.window else ages > 0
+            if spec.looks_ahead and self.lookahead is not None:
+                own = (ages == 1).int().argmax(1, keepdim=True)
+                distances = torch.arange(len(read), device=own.device) - own
+                mask |= (distances > 0) & (distances <= self.lookahead[rows])
             output[rows] = attend(queries[rows], _widened(cache[read]), mask, spec, sinks)
         return output.flatten(1).to(qkv.dtype)
 
@@ -101,7 +104,7 @@ class PlainEngine(Engine):
     def __init__(self, decoder: Decoder, contract: Contract, pages: int) -> None:
         self._decoder = decoder
         self._contract = contract
-        self._device = decoder.rotary_table.device
+        self._device = decoder.device
         sizes = {"rows": MAX_ROWS, **state_sizes(pages)}
 
         def buffer(spec: TensorSpec) -> Tensor:
@@ -111,7 +114,7 @@ class PlainEngine(Engine):
             return make(spec.resolve(sizes), dtype=dtype, device=self._device)
 
         self.hidden = {name: buffer(spec) for name, spec in contract.of_kind(HIDDEN).items()}
-        self._states = {name: buffer(spec) for name, spec in contract.states.items()}
+        self._states = contract.buffers(buffer)
         self._kv_pages = contract.by_layer(KV_PAGES)
         # The order within a page is the back end's own. Here it is slot by slot.
         self._by_slot = {
@@ -119,8 +122,6 @@ class PlainEngine(Engine):
             for name, state in self._states.items()
             if contract.states[name].paged
         }
-        # It runs no graph, so it takes embeddings even if the contract does not list them.
-        self.takes_embeddings = not (self.hidden or FEATURES_IN in contract.inputs)
         if shape := feature_shape(contract, decoder.architecture.hidden_size, pages):
             memory = torch.empty(shape, dtype=torch.float32, device=self._device)
             self.features = FeaturePages(memory, memory.data_ptr(), shape)
@@ -157,10 +158,10 @@ class PlainEngine(Engine):
             layer: (self._by_slot[name], sequences[states[name].pool])
             for layer, name in self._kv_pages.items()
         }
-        names = {*self._contract.batch_inputs}
-        if batch.embeddings is not None and len(batch.embeddings):
-            names.update(embedding_inputs(batch.embeddings.shape[1]))
-        inputs = {name: self._tensor(batch.index(name)) for name in names}
+        inputs = {name: self._tensor(batch.index(name)) for name in self._contract.batch_inputs}
+        for name, spec in self._contract.given_inputs.items():
+            none = np.zeros((1, int(spec.shape[1])), spec.dtype)
+            inputs[name] = self._tensor(batch.given.get(name, none))
         if self._read_features:
             inputs[FEATURES_IN] = self._read_features(batch.index("feature_slots"))
         inputs |= {name: rows[: len(batch.slots)] for name, rows in self.hidden.items()}

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from specc.models.decoder import Decoder
+from specc.models.encoder import Encoder
 from specc.models.heads import make_head
 from specc.models.quantised import PARTS, use_quantised
 from specc.runtime.bundle.contract import HIDDEN, LOGITS
@@ -19,14 +20,16 @@ from specc.runtime.engines.torch.offload import PinnedStream
 
 
 def empty_decoder(model: ModelEntry) -> Decoder:
-    """Returns the decoder or draft head that an entry describes. Its weights have no values."""
+    """Returns the model that an entry describes. Its weights have no values."""
     architecture = model.architecture
     with torch.device("meta"):
-        decoder = (
-            make_head(architecture, model.draft_head)
-            if model.draft_head
-            else Decoder(architecture, LOGITS in model.contract.outputs, model.feature_layers)
-        )
+        decoder: Decoder
+        if model.vision:
+            decoder = Encoder(architecture, model.vision)
+        elif model.draft_head:
+            decoder = make_head(architecture, model.draft_head)
+        else:
+            decoder = Decoder(architecture, LOGITS in model.contract.outputs, model.feature_layers)
         if model.head_tokens:
             decoder.head = nn.Linear(architecture.hidden_size, len(model.head_tokens), bias=False)
     return decoder

@@ -16,6 +16,7 @@ class Drafter:
     levels = 1  # One call gives guesses for this many levels of the tree.
     scores_ahead = False  # Whether a node can be scored in the same call as its parent.
     prefill_seconds = 0.0  # The time that it has taken to read the prompt.
+    unseen: Sequence[range] = ()  # A draft model goes without these places, where images lie.
 
     def expand(self, draft: Draft, nodes: Sequence[int], children: int) -> Task[list[int]]:
         """Adds up to `children` guesses under each node of one level, and returns their nodes."""

@@ -74,7 +74,8 @@ class ModelDrafter(Drafter):
         return node in self._best
 
     def reaches(self, position: int) -> bool:
-        return position - self._skipped <= self._runner.context_length
+        missing = self._skipped + sum(map(len, self.unseen))
+        return position - missing <= self._runner.context_length
 
     def pending_tokens(self, tokens: Sequence[int]) -> int:
         return 0 if self._entries else len(self._cached(tokens)) - self._sequence.prefix_len
@@ -151,6 +152,8 @@ class ModelDrafter(Drafter):
 
     def _cached(self, tokens: Sequence[int]) -> Sequence[int]:
         """The tokens of a text that have an entry in this drafter's cache."""
+        for span in reversed(self.unseen):
+            tokens = [*tokens[: span.start], *tokens[span.stop :]]
         if not self._skipped:
             return tokens
         return [*tokens[:PAGE_SIZE], *tokens[PAGE_SIZE + self._skipped :]]

@@ -27,7 +27,13 @@ class ChatTemplate:
     def render_unfinished(self, messages: Sequence[Json], variables: Json) -> str:
         """Renders up to the end of the last message's content, so that the model continues it."""
         *before, last = messages
-        marked = [*before, {**last, "content": f"{last['content']}{_CUT} "}]
+        content, cut = last["content"], f"{_CUT} "
+        content = (
+            [*content, {"type": "text", "text": cut}]
+            if isinstance(content, list)
+            else f"{content}{cut}"
+        )
+        marked = [*before, {**last, "content": content}]
         chat = self.render(marked, variables | {"add_generation_prompt": False})
         text, found, rest = chat.rpartition(_CUT)
         if not found:

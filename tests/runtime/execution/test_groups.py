@@ -13,9 +13,7 @@ from specc.compiler.sources.layerwise import LayerwiseModel
 from specc.compiler.sources.text.text_assets import TextAssets
 from specc.models.decoder import parameter_shapes
 from specc.models.rope import read_rope
-from specc.runtime import SpeccError
 from specc.runtime.bundle.flat_architecture import unflatten
-from specc.runtime.execution.extras import PromptExtras
 from specc.runtime.execution.sequence import ExtraKey
 from specc.runtime.options import Options
 from support import tiny
@@ -164,7 +162,8 @@ def test_extra_keys_keep_apart_the_pages_of_the_target_and_of_its_head(mixed):
 
     def cached(*keys):
         options = Options(max_tokens=6, tree="1")
-        request = scheduler.request(TEXT[:100], options, extras=PromptExtras(keys))
+        request = scheduler.request(TEXT[:100], options)
+        request._sequence.extra_keys = keys
         assert [*steps_of(scheduler, [request])]
         return request.cached_tokens, scheduler.drafters[0].pool.cached
 
@@ -172,6 +171,3 @@ def test_extra_keys_keep_apart_the_pages_of_the_target_and_of_its_head(mixed):
     assert cached(ExtraKey(70, b"cat")) == (96, 3)
     assert cached(ExtraKey(70, b"dog")) == (64, 4)
     assert cached() == (64, 5)
-    for position in (-1, 100):
-        with pytest.raises(SpeccError, match="outside the prompt's 100 tokens"):
-            cached(ExtraKey(position, b"cat"))

@@ -1,0 +1,1 @@
+"""Reads the part of a checkpoint that sees: its encoder, and its processor's settings."""
