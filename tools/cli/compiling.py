@@ -58,6 +58,7 @@ def export(source: str, output: Path, revision: str | None, adapter: str | None)
     metavar="SOURCE",
 )
 @flag("--no-draft", "Leave out the draft head that a checkpoint brings along.", is_flag=True)
+@flag("--no-vision", "Leave out the vision encoder of a model that sees images.", is_flag=True)
 @flags.output("Write the bundle to this folder.", default="bundle")
 @_backend(compiler.BACKENDS, "Compile for this back end.")
 @_types("--weights", "Store the target model's weights in this type.")

@@ -37,6 +37,7 @@ prompts = partial(
 device = partial(flag, "--device", metavar="cpu|cuda:N")
 memory_budget = partial(flag, "--memory-budget", metavar="SIZE")
 system = flag("--system", "Begin the chat with this system prompt.", metavar="TEXT")
+images = partial(flag, "--image images", type=path_type, multiple=True, metavar="FILE")
 revision = flag(
     "--revision", "Take the model at this branch, tag or commit of the hub.", metavar="REV"
 )

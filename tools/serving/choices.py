@@ -5,12 +5,22 @@ from typing import Any
 
 from specc.runtime import SpeccError
 from specc.runtime.client import RuntimeClient
-from specc.runtime.limits import MAX_BODY_VALUES, MAX_CHOICES, MAX_REPLY_TOKENS
+from specc.runtime.limits import (
+    MAX_BODY_BYTES,
+    MAX_BODY_VALUES,
+    MAX_CHOICES,
+    MAX_IMAGE_BODY_BYTES,
+    MAX_REPLY_TOKENS,
+)
 from specc.runtime.options import Options
 from specc.runtime.scheduling.messages import GenerationRequest, StreamUpdate
 from specc.runtime.text.prompts import Prompt
 
 DEFAULT_NAME = "specc"
+
+
+def most_body_bytes(runtime: RuntimeClient) -> int:
+    return MAX_IMAGE_BODY_BYTES if runtime.sees else MAX_BODY_BYTES
 
 
 def require_few_values(content: bytes, name: str) -> None:

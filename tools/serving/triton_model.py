@@ -59,8 +59,10 @@ class TritonPythonModel:
             sender = request.get_response_sender()
             with _failing_alone(sender):
                 arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+                images = arrays.pop("image", ())
                 inputs = {name: array[0] for name, array in arrays.items() if array.size}
-                self._submit(_Client(sender, Exchange(self._runtime, inputs, request.parameters())))
+                exchange = Exchange(self._runtime, inputs, images, request.parameters())
+                self._submit(_Client(sender, exchange))
 
     def is_ready(self) -> bool:
         return self._runtime.failure() is None

@@ -133,7 +133,7 @@ def test_errors_have_anthropics_form(bundle):
             "key",
             {"messages": [{"role": "user", "content": [picture]}]},
             "invalid_request_error",
-            "'image'",
+            "opens no URL",
         ),
         ("key", {"tools": [{"input_schema": {}}]}, "invalid_request_error", "a tool's name"),
         ("key", {}, "overloaded_error", "the device is lost"),

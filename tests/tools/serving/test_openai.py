@@ -172,7 +172,7 @@ def chat(**fields):
         (("/v1/models", {}), 405, "Method Not Allowed"),
         (chat(messages=[]), 400, "the prompt is empty"),
         (chat(messages=[{"role": "robot", "content": "x"}]), 400, "messages.0.role"),
-        (chat(messages=[{"role": "user", "content": [{"type": "image_url"}]}]), 400, "'text'"),
+        (chat(messages=[{"role": "user", "content": [{"type": "file"}]}]), 400, "'text'"),
         (chat(messages=[{"role": "user", "content": "x" * 300}]), 400, "the context holds 200"),
         (chat(messages=[0] * 2_000_000), 400, "more than 262,144 JSON values"),
         (chat(messages=[0] * 200_000), 400, "messages"),

@@ -1,15 +1,19 @@
 """The chat page in real browsers, against a real server. Its model is tiny, or follows a script."""
 
 import re
+from base64 import b64encode
 from contextlib import ExitStack, closing
+from io import BytesIO
 
 import pytest
 from playwright.sync_api import expect
 
 from specc.runtime import load
+from specc.runtime.limits import MAX_IMAGE_BYTES, MAX_IMAGES
 from support import tiny
 from support.browsers import BROWSERS, launched, serious_faults
 from support.bundles import with_text
+from support.pictures import data_url, picture, png
 from support.services.openai_server import script, serving
 from support.services.wire import Wire
 
@@ -56,9 +60,7 @@ def opened(new_context, thinker):
         page.on("pageerror", lambda error: faults.append(error))
         page.on("dialog", lambda dialog: faults.append(dialog))
         page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-        page.on(
-            "request", lambda request: request.url in (*own, "data:,") or faults.append(request)
-        )
+        page.on("request", lambda r: r.url in own or r.url.startswith("data:") or faults.append(r))
         page.goto(wire.url)
         page.server, page.wire = server, wire
         return page
@@ -398,3 +400,112 @@ def test_an_accessibility_checker_finds_nothing_serious(page, scheme):
     for summary in page.locator("summary").all():
         summary.click()
     assert not serious_faults(page)
+
+
+def attach(page, how, **files):
+    """Gives the page PNG files, as a `paste`, a `drop` or the file dialog's `change` does."""
+    page.evaluate(
+        """([how, files]) => {
+          const data = new DataTransfer(), event = new Event(how, { bubbles: true });
+          for (const [name, content] of Object.entries(files)) {
+            const bytes = typeof content === "number"
+              ? new Uint8Array(content) : Uint8Array.from(atob(content), (c) => c.charCodeAt(0));
+            data.items.add(new File([bytes], name, { type: "image/png" }));
+          }
+          const target = document.getElementById(how === "change" ? "files" : "message");
+          if (how === "change") target.files = data.files;
+          target.dispatchEvent(Object.assign(event, { clipboardData: data, dataTransfer: data }));
+        }""",
+        [how, {n: c if isinstance(c, int) else b64encode(c).decode() for n, c in files.items()}],
+    )
+
+
+@pytest.fixture
+def seeing(opened, seeing_bundle):
+    """Its server keeps the `chats` that it has encoded."""
+    page = opened(seeing_bundle)
+    page.chats, encode = [], page.server.runtime.encode
+    page.server.runtime.encode = lambda chats, *rest: (
+        page.chats.extend(chats) or encode(chats, *rest)
+    )
+    set_up(page, limit=4)
+    return page
+
+
+def sent_images(page):
+    """The URLs in each user message of the latest chat."""
+    contents = [message["content"] for message in page.chats[-1] if message["role"] == "user"]
+    return [[p["image_url"]["url"] for p in parts if "image_url" in p] for parts in contents]
+
+
+def test_images_are_pasted_dropped_chosen_removed_and_kept_over_a_reload(seeing):
+    page, (one, two) = seeing, (png(40, 24, seed) for seed in range(2))
+    large = png(24, 40) + bytes(6 << 20)  # It would not fit localStorage.
+    attach(page, "paste", one=one)
+    attach(page, "drop", two=two)
+    attach(page, "change", large=large)
+    expect(page.locator("#status")).to_have_text("3 images attached.")
+    page.get_by_role("button", name="Remove two").click()
+    expect(page.locator("#attached img")).to_have_count(2)
+    page.reload()
+    ask(page, "What?")
+    assert sent_images(page) == [urls := [data_url(one), data_url(large)]]
+    expect(page.locator("#attached")).to_be_hidden()
+    page.reload()
+    for name, width in (("one", 40), ("large", 24)):
+        expect(page.locator(f"article img[alt={name}]")).to_have_js_property("naturalWidth", width)
+    attach(page, "paste", two=two)
+    ask(page, "")
+    expect(page.locator(".speed")).to_have_count(2)
+    assert sent_images(page) == [urls, [data_url(two)]]
+    assert "base64" not in page.evaluate("JSON.stringify(localStorage)")
+    page.click("#clear")
+    assert page.evaluate("imageStore.transact('readonly', (store) => store.count())") == 0
+
+
+def test_an_image_that_cannot_be_sent_says_why_and_fails_no_later_turn(seeing):
+    page, status, good = seeing, seeing.locator("#status"), png(40, 24)
+    attach(page, "drop", text=b"some text")
+    expect(status).to_have_text("text is not attached: it cannot be read as an image.")
+    attach(page, "drop", huge=MAX_IMAGE_BYTES + 1)
+    expect(status).to_have_text("huge is not attached: it is larger than 20 MiB.")
+    picture(40, 24).save(icon := BytesIO(), "ICO")  # A browser reads it, and the server does not.
+    attach(page, "drop", icon=icon.getvalue())
+    ask(page, "What?")
+    expect(status).to_contain_text("Your message is back in the box. The server refused it")
+    page.get_by_role("button", name="Remove icon").click()
+    page.keyboard.press("Enter")
+    expect(page.locator(".speed")).to_contain_text("token")
+    attach(page, "drop", **{f"p{number}": good for number in range(MAX_IMAGES + 1)})
+    expect(status).to_contain_text(f"p{MAX_IMAGES} is not attached: a message takes at most")
+
+
+def test_an_image_that_the_browser_has_lost_is_marked_and_left_out(seeing):
+    attach(page := seeing, "paste", one=png(40, 24))
+    ask(page)
+    expect(page.locator(".speed")).to_contain_text("token")
+    page.evaluate("imageStore.keepOnly([])")
+    page.reload()
+    expect(page.locator("article .images")).to_contain_text("one is left out")
+    ask(page)
+    assert sent_images(page) == [[], []]
+
+
+def test_the_page_of_a_text_only_model_takes_no_image(page):
+    expect(page.locator("#attach")).to_be_hidden()
+    attach(page, "paste", one=png(40, 24))
+    expect(page.locator("#status")).to_contain_text("this model cannot see images")
+
+
+@pytest.mark.parametrize("new_context", ["chromium"], indirect=True)
+def test_the_keyboard_attaches_an_image_and_the_page_stays_accessible_on_a_phone(seeing):
+    (page := seeing).set_viewport_size({"width": 320, "height": 900})
+    for is_sent in (True, False):
+        with page.expect_file_chooser() as dialog:
+            page.press("#attach", "Enter")
+        dialog.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": png(40, 24)})
+        expect(page.locator("#attached img")).to_be_visible()
+        if is_sent:
+            ask(page)
+    assert not serious_faults(page)
+    assert page.locator("html").evaluate("node => node.scrollWidth <= node.clientWidth")

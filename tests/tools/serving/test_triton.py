@@ -4,6 +4,7 @@ import json
 import math
 import queue
 import shutil
+from base64 import b64encode
 from contextlib import contextmanager
 
 import numpy as np
@@ -14,6 +15,7 @@ from specc.tools.bench.processes import fetch
 from specc.tools.cli.program import cli
 from support import tiny
 from support.bundles import with_text
+from support.pictures import data_url, png
 from support.reports import printed
 from support.services.serving import PATIENCE, in_triton, wait_until
 
@@ -28,7 +30,7 @@ def specc_triton(bundle, repository, *flags):
 
 
 @pytest.fixture(scope="module")
-def server(bundle, endless_bundle, tmp_path_factory):
+def server(bundle, endless_bundle, seeing_bundle, tmp_path_factory):
     folder = tmp_path_factory.mktemp("triton")
     specc_triton(bundle, folder / "written", "--threads", 1)
     flags = ["--name", "endless", "--max-queue", 1, "--no-prefix-sharing", "--threads", 1]
@@ -38,6 +40,7 @@ def server(bundle, endless_bundle, tmp_path_factory):
     specc_triton(
         endless_bundle, folder / "written", "--name", "trusting", "--shared-cache", "--threads", 1
     )
+    specc_triton(seeing_bundle, folder / "written", "--name", "seeing", "--threads", 1)
     with in_triton((folder / "written").rename(folder / "moved")) as running:
         yield running
 
@@ -50,8 +53,9 @@ def model(bundle):
 def tensor(name, value):
     if isinstance(value, dict):
         value = json.dumps(value)
-    array = np.array([value], bool if isinstance(value, bool) else object)
-    result = grpc.InferInput(name, [1], "BOOL" if isinstance(value, bool) else "BYTES")
+    elements = value if isinstance(value, list) else [value]
+    array = np.array(elements, bool if isinstance(value, bool) else object)
+    result = grpc.InferInput(name, [len(array)], "BOOL" if isinstance(value, bool) else "BYTES")
     return result.set_data_from_numpy(array)
 
 
@@ -175,6 +179,47 @@ def test_messages_go_through_the_template(channel, model):
             channel.ask(**inputs)
 
 
+def test_images_come_as_bytes_or_base64_before_the_text(server, channel, seeing_bundle):
+    wide, tall, text = png(40, 24), png(24, 40, seed=1), {"type": "text", "text": "What?"}
+    parts = [*({"type": "image", "image": content} for content in (wide, tall)), text]
+    with load(seeing_bundle) as seeing:
+        expected = seeing.generate([{"role": "user", "content": parts}], **GREEDY)
+    own = [{"type": "image_url", "image_url": {"url": data_url(tall)}}, text]
+    usual = {"name": "seeing", "sampling_parameters": GREEDY, "return_num_input_tokens": True}
+    for inputs in (
+        {"text_input": "What?", "image": [wide, tall]},
+        {"text_input": "What?", "image": [b64encode(wide), data_url(tall)]},
+        {"messages": json.dumps([{"role": "user", "content": own}]), "image": wide},
+    ):
+        (response,) = channel.ask(**usual, **inputs)
+        assert texts(response) == [expected.text]
+        assert response.as_numpy("num_input_tokens").tolist() == [expected.stats.prompt_tokens]
+    images = [b64encode(content).decode() for content in (wide, tall)]
+    body = {"text_input": "What?", "image": images, "parameters": GREEDY}
+    reply = json.load(fetch(f"{server.url}/v2/models/seeing/generate", body))
+    assert reply["text_output"] == expected.text
+
+
+def test_no_url_or_path_is_opened(server, channel, tmp_path):
+    (path := tmp_path / "a.png").write_bytes(png(40, 24))
+
+    def chat(content, **more):
+        return {"messages": json.dumps([{"role": "user", "content": content, **more}])}
+
+    named, calls = {"type": "image", "image": str(path)}, [{"name": "f", "arguments": {}}]
+    for inputs, message in (
+        ({"image": str(path)}, "opens no URL"),
+        ({"image": f"{server.url}/a.png"}, "opens no URL"),
+        (chat([{"type": "image_url", "image_url": {"url": str(path)}}]), "opens no URL"),
+        (chat([named]), "only hold text and image_url"),
+        (chat([named], tool_calls=calls), "only hold text and image_url"),
+        (chat(named, tool_calls=calls), "content"),
+        (chat("Hi", role="system") | {"image": png(8, 8)}, "needs a user message"),
+    ):
+        with pytest.raises(grpc.InferenceServerException, match=message):
+            channel.ask(name="seeing", **inputs)
+
+
 def test_a_prefix_outlasts_a_restart_in_a_folder_of_any_name(bundle, tmp_path):
     folder = tmp_path / 'a "caché" \\'
     specc_triton(bundle, tmp_path / "models", "--prefix-cache-dir", folder, "--shared-cache")
@@ -209,7 +254,7 @@ def test_the_http_routes(server, model):
         ({"text_input": ""}, "the prompt is empty"),
         ({"text_input": b"\xff"}, "text_input is not UTF-8"),
         ({"stream": True, "exclude_input_in_output": False}, "never holds the input"),
-        ({"image": "x"}, "does not support images"),
+        ({"image": png(8, 8)}, "cannot see images"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -14,7 +14,18 @@ from specc.runtime.text.prompts import Prompt
 from specc.runtime.values import Json
 from specc.tools.prompts.structure import with_structure
 from specc.tools.serving.choices import without_defaults
-from specc.tools.serving.dialect.bodies import Echoed, ListOf, Object, Parts, TextPart, joined
+from specc.tools.serving.contents import ONLY_DATA, content_of, image_of_url
+from specc.tools.serving.dialect.bodies import (
+    Echoed,
+    ImagePart,
+    ListOf,
+    Object,
+    Parts,
+    TextPart,
+    as_content,
+    joined,
+)
+from specc.tools.serving.dialect.errors import ApiError
 from specc.tools.serving.dialect.generating import Chatting
 from specc.tools.serving.dialect.toolbox import Toolbox
 
@@ -35,18 +46,46 @@ class _ToolUse(Echoed):
     input: Json
 
 
+class _Base64(Echoed):
+    type: Literal["base64"]
+    media_type: Literal["image/png", "image/jpeg", "image/webp", "image/gif"]
+    data: str
+
+
+class _Elsewhere(Echoed):
+    type: Literal["url", "file"]
+
+
+class _Image(ImagePart):
+    type: Literal["image"]
+    source: _Base64 | _Elsewhere = Field(discriminator="type")
+
+    def for_template(self) -> Json:
+        if isinstance(self.source, _Elsewhere):
+            raise ApiError(400, f"{ONLY_DATA}; send the image itself, as a base64 source")
+        return image_of_url(f"data:{self.source.media_type};base64,{self.source.data}")
+
+
+_Part = Annotated[TextPart | _Image, Field(discriminator="type")]
+
+
 class _ToolResult(Echoed):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Parts[TextPart] = Field(default_factory=list)
+    content: Parts[_Part] = Field(default_factory=list)
     is_error: bool = False
 
     def for_template(self) -> Json:
-        content = ("Error: " if self.is_error else "") + joined(self.content)
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
+        pieces = [part.for_template() for part in self.content]
+        if self.is_error:
+            first = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
+            pieces.insert(0, f"Error: {first}")
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content_of(pieces)}
 
 
-_Block = Annotated[TextPart | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
+_Block = Annotated[
+    TextPart | _Image | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")
+]
 
 
 class _Message(Echoed):
@@ -141,7 +180,7 @@ def _is_billing(part: TextPart) -> bool:
 def _turn(role: str, blocks: Sequence[Any]) -> Iterator[Json]:
     """Yields a turn's messages. Its tool results go first, since templates expect them there."""
     results = [block.for_template() for block in blocks if isinstance(block, _ToolResult)]
-    texts = [block for block in blocks if isinstance(block, TextPart)]
+    parts = [block for block in blocks if isinstance(block, TextPart | _Image)]
     more = {
         "reasoning_content": "".join(b.thinking for b in blocks if isinstance(b, _Thinking)),
         "tool_calls": [
@@ -152,4 +191,4 @@ def _turn(role: str, blocks: Sequence[Any]) -> Iterator[Json]:
     }
     yield from results
     if len(blocks) > len(results) or not blocks:
-        yield {"role": role, "content": joined(texts)} | {k: v for k, v in more.items() if v}
+        yield {"role": role, "content": as_content(parts)} | {k: v for k, v in more.items() if v}

@@ -16,7 +16,9 @@ from pydantic import (
 from typing_extensions import Self
 
 from specc.runtime.limits import MAX_LOGGED_NAMES
+from specc.runtime.values import Json
 from specc.tools.serving.choices import require_few_values, without_defaults
+from specc.tools.serving.contents import content_of
 from specc.tools.serving.dialect.errors import ApiError
 
 Item = TypeVar("Item")
@@ -87,6 +89,16 @@ class TextPart(Echoed):
     type: Literal["text", "input_text", "output_text", "reasoning_text", "refusal"]
     text: str
 
+    def for_template(self) -> str:
+        return self.text
+
+
+class ImagePart(Echoed):
+    """Each dialect has its own form of it."""
+
+    def for_template(self) -> Json:
+        raise NotImplementedError
+
 
 def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -97,3 +109,7 @@ Parts = Annotated[ListOf[Item], BeforeValidator(_as_parts)]  # A string stands f
 
 def joined(parts: Sequence[TextPart]) -> str:
     return "\n".join(part.text for part in parts)
+
+
+def as_content(parts: Sequence[TextPart | ImagePart]) -> str | list[Json]:
+    return content_of(part.for_template() for part in parts)

@@ -1,6 +1,6 @@
 """Puts together the routes of `specc serve`, their guards, and their errors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 
 from fastapi import APIRouter, FastAPI, Request
@@ -45,7 +45,7 @@ def create_app(
     routers.append(monitoring.routes())
     for router in routers:
         app.include_router(router)
-    app.get("/")(_page)
+    app.get("/")(_page(runtime.sees))
     if origins:
         app.add_middleware(
             CORSMiddleware,
@@ -64,9 +64,12 @@ def create_app(
     return app
 
 
-async def _page() -> Response:
-    content, headers = chat_page()
-    return HTMLResponse(content, headers=headers)
+def _page(sees: bool) -> Callable[[], Awaitable[Response]]:
+    async def route() -> Response:
+        content, headers = chat_page(sees)
+        return HTMLResponse(content, headers=headers)
+
+    return route
 
 
 async def _no_such_route(routers: Sequence[APIRouter], request: Request, _: Exception) -> Response:

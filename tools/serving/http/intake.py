@@ -9,14 +9,15 @@ from typing import TypeVar
 import anyio
 from fastapi import Request
 
-from specc.runtime.limits import BODY_SECONDS, MAX_BODY_BYTES, MAX_LARGE_BODIES, SMALL_BODY_BYTES
+from specc.runtime.limits import BODY_SECONDS, MAX_LARGE_BODIES, SMALL_BODY_BYTES
 from specc.tools.serving.dialect.errors import ApiError
 
 Prepared = TypeVar("Prepared")
 
 
 class Intake:
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
         self._large_bodies = asyncio.Semaphore(MAX_LARGE_BODIES)
         self._large_thread = ThreadPoolExecutor(1, "specc-large")
 
@@ -42,8 +43,8 @@ class Intake:
                     if size <= SMALL_BODY_BYTES < size + len(chunk):
                         await held.enter_async_context(self._large_bodies)
                     chunks.append(chunk)
-                    if (size := size + len(chunk)) > MAX_BODY_BYTES:
-                        raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+                    if (size := size + len(chunk)) > self._most_bytes:
+                        raise ApiError(413, f"the body is larger than {self._most_bytes >> 20} MiB")
         except TimeoutError:
             raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
         return b"".join(chunks)

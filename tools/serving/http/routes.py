@@ -21,7 +21,7 @@ from specc.runtime.scheduling.messages import StreamUpdate
 from specc.runtime.values import Json
 from specc.tools.serving.anthropic.replies import MessagesReply
 from specc.tools.serving.anthropic.requests import CountTokensBody, MessagesBody
-from specc.tools.serving.choices import join_updates
+from specc.tools.serving.choices import join_updates, most_body_bytes
 from specc.tools.serving.dialect.bodies import Body
 from specc.tools.serving.dialect.errors import ApiError, as_api_error
 from specc.tools.serving.dialect.generating import Generating
@@ -61,7 +61,7 @@ class ModelRoutes:
     ) -> None:
         self._runtime, self._names, self._api_key = runtime, names, api_key
         self._log, self._monitoring, self._drain = log, monitoring, drain
-        self._intake = Intake()
+        self._intake = Intake(most_body_bytes(runtime))
         now = datetime.now(timezone.utc).replace(microsecond=0)
         self._card = {
             "id": names[0],

@@ -1,7 +1,7 @@
 """The bodies of the routes for chats, completions and tokens."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -11,7 +11,17 @@ from specc.runtime.options import Options
 from specc.runtime.text.prompts import Prompt
 from specc.runtime.values import Json
 from specc.tools.serving.choices import without_defaults
-from specc.tools.serving.dialect.bodies import Body, Echoed, ListOf, Object, Parts, TextPart, joined
+from specc.tools.serving.contents import image_of_url
+from specc.tools.serving.dialect.bodies import (
+    Body,
+    Echoed,
+    ImagePart,
+    ListOf,
+    Object,
+    Parts,
+    TextPart,
+    as_content,
+)
 from specc.tools.serving.dialect.errors import ApiError
 from specc.tools.serving.dialect.generating import Chatting, Generating, Templated, given_options
 from specc.tools.serving.dialect.toolbox import INPUT
@@ -19,11 +29,31 @@ from specc.tools.serving.dialect.toolbox import INPUT
 _COMPLETION_TOKENS = 16  # This is OpenAI's default.
 
 
+class _Url(Echoed):
+    url: str
+
+
+class _Image(ImagePart):
+    type: Literal["image_url"]
+    image_url: _Url
+
+    @field_validator("image_url", mode="before")
+    @classmethod
+    def _as_object(cls, value: Any) -> Any:
+        return {"url": value} if isinstance(value, str) else value  # Mistral's clients send this.
+
+    def for_template(self) -> Json:
+        return image_of_url(self.image_url.url)
+
+
+_Part = Annotated[TextPart | _Image, Field(discriminator="type")]
+
+
 class _Message(Echoed):
     lacks = {"audio": [], "function_call": []}
     aliases = {"refusal": "content"}
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Parts[TextPart] | None = None
+    content: Parts[_Part] | None = None
     name: str | None = None
     tool_calls: ListOf[Json] | None = None
     tool_call_id: str | None = None
@@ -37,7 +67,7 @@ class _Message(Echoed):
         if self.tool_calls:
             given["tool_calls"] = [*map(_as_function, self.tool_calls)]
         role = "system" if self.role == "developer" else self.role
-        return given | {"role": role, "content": joined(self.content or [])}
+        return given | {"role": role, "content": as_content(self.content or [])}
 
 
 def _as_function(call: Json) -> Json:

@@ -13,7 +13,16 @@ from specc.runtime.scheduling.messages import GenerationRequest
 from specc.runtime.values import Json
 from specc.tools.prompts.structure import with_structure
 from specc.tools.serving.choices import make_request, without_defaults
-from specc.tools.serving.dialect.bodies import Echoed, ListOf, Object, Parts, TextPart, joined
+from specc.tools.serving.contents import image_of_url
+from specc.tools.serving.dialect.bodies import (
+    Echoed,
+    ImagePart,
+    ListOf,
+    Object,
+    Parts,
+    TextPart,
+    as_content,
+)
 from specc.tools.serving.dialect.errors import ApiError
 from specc.tools.serving.dialect.generating import Chatting
 from specc.tools.serving.dialect.toolbox import INPUT, function_name
@@ -23,10 +32,21 @@ from specc.tools.serving.openai.requests import Effort
 _LOGPROBS = "message.output_text.logprobs"
 
 
+class _Image(ImagePart):
+    type: Literal["input_image"]
+    image_url: str = ""  # An image that is named by its `file_id` has none.
+
+    def for_template(self) -> Json:
+        return image_of_url(self.image_url)
+
+
+_Part = Annotated[TextPart | _Image, Field(discriminator="type")]
+
+
 class _Message(Echoed):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Parts[TextPart]
+    content: Parts[_Part]
 
 
 class _Reasoning(Echoed):
@@ -51,7 +71,7 @@ class _Call(Echoed):
 class _CallOutput(Echoed):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: Parts[TextPart]
+    output: Parts[_Part]
 
 
 _Item = Annotated[_Message | _Reasoning | _Call | _CallOutput, Field(discriminator="type")]
@@ -118,17 +138,19 @@ def _add(chat: list[Json], item: _Item) -> None:
     match item:
         case _CallOutput():
             chat.append(
-                {"role": "tool", "tool_call_id": item.call_id, "content": joined(item.output)}
+                {"role": "tool", "tool_call_id": item.call_id, "content": as_content(item.output)}
             )
             return
         case _Message(role="system" | "developer" | "user" as role):
             role = "system" if role == "developer" else role
-            chat.append({"role": role, "content": joined(item.content)})
+            chat.append({"role": role, "content": as_content(item.content)})
             return
     if not chat or chat[-1]["role"] != "assistant":
         chat.append({"role": "assistant", "content": ""})
     if isinstance(item, _Call):
         chat[-1].setdefault("tool_calls", []).append(item.for_template())
-    else:
+    elif isinstance(text := as_content(item.content), str):
         field = "content" if isinstance(item, _Message) else "reasoning_content"
-        chat[-1][field] = chat[-1].get(field, "") + joined(item.content)
+        chat[-1][field] = chat[-1].get(field, "") + text
+    else:
+        raise ApiError(400, "an assistant's message cannot hold an input_image", param="input")

@@ -11,16 +11,16 @@ function newLane(limit) {
 const hasOutput = (lane) => Boolean(lane?.text || lane?.thinking);
 
 class Chat {
-  // A turn has an `id`, which is its time; a `revision`; its `question`; its `lanes`; whether it
-  // `isRace`; how many turns were `leftOut`; the `problem` that its last try had; and whether it
-  // `isWithdrawn`, because it has gone back to the message box.
+  // A turn has an `id`, which is its time; a `revision`; its `question`; any `images`; its `lanes`;
+  // whether it `isRace`; how many turns were `leftOut`; the `problem` that its last try had; and
+  // whether it `isWithdrawn`, because it has gone back to the message box.
   turns = [];
   clearedAt = 0;
   salt = randomNumbers(4).join();  // This secret lets the turns share the server's cache, and nobody else.
   running = null;  // The `turn` that is being answered, and its `controller`.
 
-  constructor(server, changed) {
-    Object.assign(this, { server, changed });
+  constructor(server, imageStore, changed) {
+    Object.assign(this, { server, imageStore, changed });
   }
 
   get shown() {
@@ -53,8 +53,8 @@ class Chat {
     this.running?.controller.abort();
   }
 
-  add(question) {
-    const turn = { id: this.nextId(), revision: 0, question, lanes: [], isRace: false, leftOut: 0, problem: null };
+  add(question, images) {
+    const turn = { id: this.nextId(), revision: 0, question, images, lanes: [], isRace: false, leftOut: 0, problem: null };
     this.turns.push(turn);
     return turn;
   }
@@ -83,7 +83,9 @@ class Chat {
     const isWhole = turn.lanes[0]?.ending && turn.lanes[0].ending !== "broken";
     const earlier = failure && !isWhole && hasOutput(lanes[0]) ? { lanes, isRace, leftOut } : {};
     const problem = failure && { status: failure.status, message: failure.message, hadKey: Boolean(this.server.key()) };
-    const withdrawal = failure?.isTooLong && !lanes.length ? { isWithdrawn: true, question: "" } : {};
+    // An image that the server refuses would fail every later turn too.
+    const isRefused = failure?.isTooLong || (failure?.status === 400 && turn.images?.length);
+    const withdrawal = isRefused && !lanes.length ? { isWithdrawn: true, question: "", images: [] } : {};
     this.update(turn, { ...earlier, problem, ...withdrawal });
     return failure;
   }
@@ -102,17 +104,25 @@ class Chat {
     await this.fill(turn, second, {}, { ...fair, tree: "off" }, signal);
   }
 
+  // Leaves out the images that the browser has lost, and all if the model cannot see.
+  async contentOf({ question, images = [] }) {
+    const urls = IMAGE_LIMITS ? await Promise.all(images.map(({ id }) => this.imageStore.get(id))) : [];
+    const parts = urls.filter(Boolean).map((url) => ({ type: "image_url", image_url: { url } }));
+    return parts.length ? [...parts, { type: "text", text: question }] : question;
+  }
+
   // Returns the messages for a turn, with as many earlier turns as leave room for its answer.
   async fitted(turn, { system, limit }, signal) {
     const earlier = this.shown.filter((each) => each.id < turn.id);
+    const contents = await Promise.all([...earlier, turn].map((each) => this.contentOf(each)));
     const messagesFrom = (first) => [
       ...(system ? [{ role: "system", content: system }] : []),
       // A question that got no answer is asked again, so the model sees all that the page shows.
-      ...earlier.slice(first).flatMap(({ question, lanes: [lane] }) => [
-        { role: "user", content: question },
+      ...earlier.slice(first).flatMap(({ lanes: [lane] }, index) => [
+        { role: "user", content: contents[first + index] },
         ...(lane?.text ? [{ role: "assistant", content: lane.text, reasoning_content: lane.thinking }] : []),
       ]),
-      { role: "user", content: turn.question },
+      { role: "user", content: contents.at(-1) },
     ];
     let low = 0, high = earlier.length;
     for (let first = 0; low < high; first = (low + high) >> 1) {

@@ -1,5 +1,7 @@
 // The page's calls of the server.
 
+const NO_ROOM = { room: -1, context: Infinity };
+
 // An error that the server has answered with. Any other means that the connection has failed.
 class Refusal extends Error {
   constructor(status, { message, code } = {}) {
@@ -19,6 +21,8 @@ class Server {
     const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
     // Half of an emoji is not valid Unicode, and the server would refuse this chat for ever.
     const json = JSON.stringify(body, (_, value) => value?.toWellFormed?.() ?? value);
+    // The server would hang up during such an upload, and the browser would hide the reason.
+    if (json.length > IMAGE_LIMITS?.body) throw new Refusal(413, { message: `the message is larger than ${mebibytes(IMAGE_LIMITS.body)}` });
     const response = await fetch(route, { method: "POST", headers, body: json, signal });
     if (response.ok) return response;
     throw new Refusal(response.status, (await response.json().catch(() => null))?.error);
@@ -30,12 +34,14 @@ class Server {
 
   // Returns how many tokens the messages leave for an answer, and the size of the context.
   async roomAfter(messages, signal) {
+    const images = messages.flatMap(({ content }) => content).filter((part) => part.image_url);
+    if (images.length > IMAGE_LIMITS?.count) return NO_ROOM;
     try {
       const { count, max_model_len } = await (await this.post("tokenize", { messages }, signal)).json();
       return { room: max_model_len - count, context: max_model_len };
     } catch (error) {
       if (!error.isTooLong) throw error;
-      return { room: -1, context: Infinity };
+      return NO_ROOM;
     }
   }
 

@@ -15,10 +15,21 @@ const tokensBy = (lane, drafters) => lane.tokens.filter(([, drafter]) => drafter
 const note = (text, kind = "note") => text && element("p", { class: kind }, text);
 const button = (action, label, attributes) => element("button", { type: "button", "data-action": action, ...attributes }, label);
 
-// `looks(lane)` gives a lane's `markdown`, and whether it `isRaw`.
-function turnView(turn, { isRunning, isLast, looks }) {
+// `url` is undefined while the image loads, and null if the browser has lost it.
+function imageView({ name }, url, ...more) {
+  const problem = !IMAGE_LIMITS ? "this model cannot see images" : url === null && "this browser no longer has it";
+  const shown = problem ? note(`${name} is left out: ${problem}.`) : element("img", { src: url, alt: name, title: name });
+  return element("li", {}, shown, ...more);
+}
+
+const attachedView = (image, url) => imageView(image, url,
+  button("remove", "×", { "data-image": image.id, "aria-label": `Remove ${image.name}`, title: "Remove" }));
+
+// `looks(lane)` gives a lane's `markdown`, and whether it `isRaw`. `urls` are those of the turn's images.
+function turnView(turn, { isRunning, isLast, looks, urls }) {
   const hasLanes = turn.lanes.length > 0;
   return element("article", { "data-turn": turn.id },
+    urls.length > 0 && element("ul", { class: "images", "aria-label": "Images" }, ...turn.images.map((image, i) => imageView(image, urls[i]))),
     element("p", { class: "question" }, turn.question),
     note(turn.leftOut > 0 && `The context is full, so the model did not see the first ${counted(turn.leftOut, "turn")} of this chat.`),
     element("div", { class: "lanes" }, ...turn.lanes.map((lane, index) => {

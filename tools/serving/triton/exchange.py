@@ -1,7 +1,8 @@
 """Reads a request and writes its responses, in the tensors of Triton's vLLM backend."""
 
 import json
-from collections.abc import Mapping
+from base64 import b64decode
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
@@ -11,7 +12,12 @@ from numpy.typing import NDArray
 
 from specc.runtime import SpeccError, TokenLogprobs
 from specc.runtime.client import RuntimeClient
-from specc.runtime.limits import MAX_BODY_BYTES, MAX_CHARACTERS_PER_TOKEN, MAX_PARAMETER_BYTES
+from specc.runtime.limits import (
+    MAX_CHARACTERS_PER_TOKEN,
+    MAX_IMAGE_BODY_BYTES,
+    MAX_IMAGES,
+    MAX_PARAMETER_BYTES,
+)
 from specc.runtime.options import OPTIONS, Options
 from specc.runtime.scheduling.messages import StreamUpdate
 from specc.runtime.values import Json
@@ -20,9 +26,17 @@ from specc.tools.prompts.structure import with_structure
 from specc.tools.serving.choices import (
     join_updates,
     make_request,
+    most_body_bytes,
     require_few_values,
     with_aliases,
     without_defaults,
+)
+from specc.tools.serving.contents import (
+    ONLY_DATA,
+    content_of,
+    image_of_bytes,
+    image_of_url,
+    with_images,
 )
 
 # Each tensor's type and length. An output of -1 has an element for each of the `n` choices.
@@ -57,17 +71,25 @@ _IDLE: dict[str, list[Any]] = {
 
 
 class Exchange:
-    def __init__(self, runtime: RuntimeClient, inputs: Mapping[str, Any], parameters: str) -> None:
-        """`inputs` holds each given tensor's first element, and `parameters` the request's own."""
-        if "image" in inputs:
-            raise SpeccError("specc does not support images; leave out the image input")
+    def __init__(
+        self,
+        runtime: RuntimeClient,
+        inputs: Mapping[str, Any],
+        images: Sequence[bytes],
+        parameters: str,
+    ) -> None:
+        """`inputs` holds each other tensor's first element, and `parameters` the request's own."""
         runtime.require_room()
         most_bytes = 4 * MAX_CHARACTERS_PER_TOKEN * runtime.context_length
         self._prompt = _text(inputs.get("text_input", b""), "text_input", most_bytes)
         self._stream = bool(inputs.get("stream"))
-        chat = _chat(inputs["messages"]) if "messages" in inputs else None
+        chat = _chat(inputs["messages"], most_body_bytes(runtime)) if "messages" in inputs else None
         if chat is not None and self._prompt:
             raise SpeccError("give either text_input or messages")
+        if len(images) > MAX_IMAGES:
+            raise SpeccError(f"a prompt has at most {MAX_IMAGES} images")
+        if len(images):
+            chat = with_images(self._prompt if chat is None else chat, [*map(_image, images)])
         self._with_prompt = chat is None and not inputs.get("exclude_input_in_output", self._stream)
         if self._with_prompt and self._stream:
             raise SpeccError("a stream never holds the input; set exclude_input_in_output to true")
@@ -146,8 +168,22 @@ def _text(content: bytes, name: str, most_bytes: int) -> str:
         raise SpeccError(f"{name} is not UTF-8") from error
 
 
-def _chat(content: bytes) -> list[Json]:
-    text = _text(content, "messages", MAX_BODY_BYTES)
+def _image(content: bytes) -> Json:
+    """Takes a file's bytes, their base64 as vLLM's backend does, or a data: URL."""
+    if len(content) > MAX_IMAGE_BODY_BYTES:
+        raise SpeccError(f"an element of image exceeds {MAX_IMAGE_BODY_BYTES:,} bytes")
+    if b"\0" in content or not content.isascii():  # No image file is text.
+        return image_of_bytes(content)
+    if content.startswith(b"data:"):
+        return image_of_url(content.decode())
+    try:
+        return image_of_bytes(b64decode(content.translate(None, b"\r\n"), validate=True))
+    except ValueError:
+        raise SpeccError(f"{ONLY_DATA}; send the image's bytes, or their base64") from None
+
+
+def _chat(content: bytes, most_bytes: int) -> list[Json]:
+    text = _text(content, "messages", most_bytes)
     require_few_values(content, "messages")
     try:
         messages = json.loads(text)
@@ -155,7 +191,24 @@ def _chat(content: bytes) -> list[Json]:
         raise SpeccError(f"messages is not valid JSON ({error})") from error
     if not isinstance(messages, list):
         raise SpeccError("messages must be a JSON list")
-    return [*map(plain_message, messages)]
+    return [*map(_message, messages)]
+
+
+def _message(message: Any) -> Json:
+    match message:
+        case {"role": str(), "content": list(parts)}:
+            content = content_of(map(_piece, parts))
+            return plain_message(message | {"content": ""}) | {"content": content}
+    return plain_message(message)
+
+
+def _piece(part: Any) -> str | Json:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            return image_of_url(url)
+    raise SpeccError("a message's content can only hold text and image_url parts")
 
 
 def _parse_parameters(text: str, runtime: RuntimeClient, usual: Json) -> tuple[Any, Options]:
