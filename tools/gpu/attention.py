@@ -96,7 +96,7 @@ def _ours(case: Case, batch: Batch, layers: int, kernels: Kernels, device: Torch
     rotary = _noise(rows, case.head_size).float()
     attributes = {"heads": case.heads, "kv_heads": case.kv_heads, "head_size": case.head_size}
     sizes = attributes | {"outputs": case.heads * case.head_size, "scale": case.head_size**-0.5}
-    sizes["omitted"] = 1 << 3 + len(indices)  # It has no sinks.
+    sizes["omitted"] = -1 << 3 + len(indices)  # It has no optional input.
     return lambda layer: launch_node(
         kernels, device.stream, "TreeAttention", [qkv, rotary, cache[layer], *indices], sizes
     )

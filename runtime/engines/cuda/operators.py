@@ -85,7 +85,7 @@ class CudaOperators(Operators):
         cache = contract.by_layer(KV_PAGES)[spec.cache_layer]
         indices = map(contract.all_states[cache].index, ATTENTION_INDICES)
         inputs = [qkv, rotary, *(self.tensors[name] for name in (cache, *indices)), sinks]
-        inputs += [self.lookahead if spec.looks_ahead else None]
+        inputs += [self.lookahead] if spec.looks_ahead else []
         attributes = _fields(spec, "heads", "kv_heads", "head_size", "scale", "window")
         attributes["bidirectional"] = int(spec.bidirectional)
         name, states = ("SharedAttention", []) if spec.shares_kv else ("TreeAttention", [cache])
@@ -144,6 +144,7 @@ class CudaOperators(Operators):
         self, name: str, inputs: Operands, outputs: int, states: Sequence[str] = (), **given: Any
     ) -> Tensor:
         omitted = sum(1 << place for place, own in enumerate(inputs) if own is None)
+        omitted |= -1 << len(inputs)  # So a stored node also lacks any input that is added later.
         listed = [own for own in inputs if own is not None]
         return self.emit(name, listed, states, {"omitted": omitted, "outputs": outputs, **given})
 

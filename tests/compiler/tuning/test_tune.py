@@ -254,13 +254,15 @@ def test_a_cut_head_proposes_the_most_used_tokens_and_changes_no_output(
         assert result.stats.drafters["draft-0"].won > 10
 
 
-def test_a_stock_drafter_with_a_tied_head_keeps_its_first_tokens(tmp_path):
+def test_a_stock_drafter_with_a_tied_head_drafts_only_the_tokens_that_it_keeps(tmp_path):
     source = tiny.save(tiny.family_model("qwen3"), tmp_path / "source")
     settings = {"weights": "fp32", "draft_weights": "fp32", "draft_vocab": 130}
     compile_bundle(source, tmp_path / "out", drafts=[source], **settings)
     result = load(tmp_path / "out").generate("Hello", raw=True, max_tokens=41, tree="1")
+    kept = Manifest.read(tmp_path / "out").drafters[0].head_tokens
+    assert len(kept) == 130 and tiny.END_TOKEN in kept
     position, won = 1, 0  # it is the target itself, so it is right wherever it has the token
     while position < 40:
-        hit = result.token_ids[position] < 130
+        hit = result.token_ids[position] in kept
         position, won = position + 1 + hit, won + hit
     assert result.stats.drafters["draft-0"].won == won > 0

@@ -122,6 +122,7 @@ def run_node(kernels, memory, name, inputs, attributes, states=(), tile=None):
     The output and the workspace start as NaN. `tile` is a matmul's shape and its tile.
     """
     omitted = sum(1 << place for place, array in enumerate(inputs) if array is None)
+    omitted |= -1 << len(inputs)
     tensors = {
         place: DeviceTensor.of(memory.put(array), array.dtype.name, array.shape)
         for place, array in enumerate(inputs)
