@@ -27,7 +27,9 @@ struct Tensor {
 
 // The attributes of all operators. Each operator reads only its own, and the rest are 0.
 struct Attributes {
-  int32_t omitted;  // Bit n says that the operator's n-th input is left out of the list.
+  // Bit n says that the operator's n-th input is left out of the list. The bits past its last
+  // input are set too, so that a stored node still fits once the operator has more.
+  int32_t omitted;
   int32_t outputs, activation;
   int32_t heads, kv_heads, head_size, window, bidirectional;
   int32_t chosen, normalize, fp4;

@@ -20,8 +20,9 @@ from specc.tools.bench.processes import SPECC, free_ports, start_server
 from specc.tools.bench.recurrent import write_random_model
 from specc.tools.cli.program import cli
 from specc.tools.compare.__main__ import compare
-from support import tiny
+from support import seeing, tiny
 from support.bundles import with_text
+from support.pictures import picture
 from support.reports import printed
 from support.services.serving import in_triton
 
@@ -62,6 +63,8 @@ def files(tmp_path_factory):
     questions = [{"category": task, "turns": [f"A {task}?"]} for task in ("qa", "summarization")]
     (folder / "questions.jsonl").write_text("\n".join(map(json.dumps, questions)))
     (folder / "prompts.jsonl").write_text("".join(f'{{"prompt": "{n}?"}}\n' for n in range(32)))
+    seeing.save("idefics3", folder / "HuggingFaceTB/SmolVLM-256M-Instruct")
+    picture(80, 60).save(folder / "photo.jpg")
     shutil.copytree(ROOT / "examples", folder / "examples")
     return folder
 

@@ -19,7 +19,7 @@ std::vector<Input> Operator::listed(const Attributes& attributes) const {
   std::vector<Input> own;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const bool is_omitted = inputs[i].role == Input::kOptional && omitted >> i & 1;
-    if (!is_omitted) own.push_back(inputs[i]);
+    if (!is_omitted && !(inputs[i].is_late && omitted >= 0)) own.push_back(inputs[i]);
   }
   return own;
 }

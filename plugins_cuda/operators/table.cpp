@@ -250,7 +250,10 @@ const char* run_node(const Node& node, size_t* workspace_bytes, void* stream) {
 }
 
 Input half(const char* name) { return {name, Kind::kHalf}; }
-Input optional(const char* name, Kind kind = Kind::kHalf) { return {name, kind, Input::kOptional}; }
+Input optional(const char* name) { return {name, Kind::kHalf, Input::kOptional}; }
+Input late(const char* name, Kind kind = Kind::kHalf) {
+  return {name, kind, Input::kOptional, true};
+}
 Input index(const char* name) { return {name, Kind::kIndex}; }
 Input weights(const char* name) { return {name, Kind::kWeights}; }
 Input state(const char* name) { return {name, Kind::kFloat, Input::kState}; }
@@ -265,8 +268,8 @@ std::vector<Input> attention_inputs(Input cache) {
           index("prefix_lens"),
           index("page_table"),
           index("moves"),
-          optional("sinks"),
-          optional("lookahead", Kind::kIndex)};
+          late("sinks"),
+          late("lookahead", Kind::kIndex)};
 }
 
 }  // namespace
@@ -285,8 +288,8 @@ const std::vector<Operator>& operators() {
         Input{"gate_weights", Kind::kWeights, Input::kOptional}, optional("gate_scales"),
         optional("norm_weight"), optional("norm_bias"), optional("input_scales"),
         optional("residual"), weights("down_weights"), optional("down_scales"),
-        half("router_logits"), optional("bias"), optional("gate_bias"), optional("down_bias"),
-        optional("choice_bias")}},
+        half("router_logits"), late("bias"), late("gate_bias"), late("down_bias"),
+        late("choice_bias")}},
       {"Embedding", run<embedding>, {index("input_ids"), weights("weights"), half("scales")}},
       {"PostNorm",
        run<post_norm>,

@@ -14,6 +14,7 @@ struct Input {
   const char* name;
   Kind kind;
   enum { kNeeded, kOptional, kState } role = kNeeded;  // The operator updates a state in place.
+  bool is_late = false;  // The first nodes with `omitted` lack it, and have no bit for it.
 
   bool accepts(Type type, Type half) const;
 };

@@ -15,7 +15,8 @@ FORMATS = Path(__file__).parents[1] / "runtime" / "formats"
 def thaw(frozen, destination):
     folder = shutil.copytree(frozen, destination)
     manifest = json.loads((folder / "manifest.json").read_text())
-    for model in (manifest["target"], *manifest["drafters"], *manifest.get("other_ranks", ())):
+    others = *manifest["drafters"], *manifest.get("other_ranks", ()), manifest.get("encoder")
+    for model in filter(None, (manifest["target"], *others)):
         write_patterned_weights(folder, model)
     return folder
 

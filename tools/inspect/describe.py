@@ -43,6 +43,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "stages": manifest.stages,
         "tensor_parallel": manifest.tensor_parallel,
         "drafters": [model(entry.architecture, entry) for entry in manifest.drafters],
+        "encoder": manifest.encoder and model(manifest.encoder.architecture, manifest.encoder),
         "has_chat_template": manifest.text.chat_template is not None,
         "tool_format": chat and chat.proven_format,
         "stop_token_ids": manifest.text.stop_token_ids,
@@ -89,6 +90,11 @@ def format_description(description: dict[str, Any]) -> str:
         if head := model["draft_head"]:
             layers = ", ".join(map(str, head["feature_layers"]))
             lines.append(f"  draft head: {_HEADS[head['kind']].format(**head, layers=layers)}")
+    if encoder := description["encoder"]:
+        lines.append(
+            f"vision encoder: {encoder['architecture']['layers']} layers, "
+            f"{encoder['types']['weights']} weights: {encoder['weight_bytes'] / 1e6:,.1f} MB"
+        )
     if (ranks := description["stages"] * description["tensor_parallel"]) > 1:
         lines.append(f"for {ranks} ranks, in {description['stages']} stages")
     template = "yes" if description["has_chat_template"] else "no"

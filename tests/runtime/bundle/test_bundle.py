@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from specc.runtime import SpeccError, load
 from specc.runtime.bundle.manifest import FileEntry, Manifest
@@ -13,6 +14,7 @@ from specc.runtime.engines.torch.backend import open_torch
 from specc.runtime.execution.runner import open_runner, open_runners
 from support.bundles import last_logits, open_on, open_with_scheduler
 from support.frozen import FORMATS, thaw
+from support.pictures import asking
 
 # Those for several ranks are run in test_distributed.py, and TensorRT's in a test of its own.
 FROZEN = [
@@ -86,6 +88,14 @@ def test_every_released_format_still_gives_its_tokens(frozen, tmp_path, cpu):
     expected = json.loads((folder / "expected.json").read_text())
     model, _ = open_with_scheduler(folder, cpu, "cpu")
     assert model.generate("Hello", max_tokens=len(expected), tree="2,2,1").token_ids == expected
+
+
+def test_a_frozen_bundle_that_sees_still_gives_its_answer(tmp_path):
+    folder = thaw(FORMATS / "v8-vision", tmp_path / "bundle")
+    expected = json.loads((folder / "expected_of_image.json").read_text())
+    chat = [asking(Image.linear_gradient("L"), "Hello")]
+    logprobs = load(folder).generate(chat, max_tokens=len(expected), logprobs=0).logprobs
+    assert [entry.logprob for entry in logprobs] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("device", ["stand-in", "graph on the stand-in"])

@@ -8,11 +8,13 @@ import pytest
 
 from specc.compiler import compile as compile_bundle
 from specc.runtime import SpeccError, load
+from specc.runtime.bundle.files import Bundle
 from specc.runtime.bundle.manifest import Manifest
 from specc.runtime.errors import PromptTooLongError
 from specc.runtime.execution import prompt_images
 from specc.runtime.model import Model
 from specc.runtime.options import Options
+from specc.tools.inspect.describe import describe, format_description
 from support.bundles import open_service, open_with_scheduler
 from support.exactness.tables import steps_of
 from support.pictures import asking, picture, png
@@ -101,8 +103,8 @@ def test_a_cancelled_request_leaves_the_encoder_free(seeing_bundle, monkeypatch)
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
 def test_a_preempted_request_goes_on_as_if_alone(seeing_bundles, family):
     path, chat = seeing_bundles(family)[0], [asking("a" * 20, CAT, "?")]
-    service, scheduler = open_service(path, tokens=256, prefix_sharing=False)
-    requests = [request_for(service, scheduler, chat, max_tokens=150, tree="2") for _ in range(6)]
+    service, scheduler = open_service(path, tokens=512, prefix_sharing=False)
+    requests = [request_for(service, scheduler, chat, max_tokens=300, tree="2") for _ in range(6)]
     assert [*steps_of(scheduler, requests)] and scheduler.preemptions
     assert len({tuple(request.tokens) for request in requests}) == 1
 
@@ -128,6 +130,7 @@ def test_text_never_opens_the_encoder_and_no_vision_leaves_it_out(seeing_bundles
         model.generate(spelled, **ASKED).logprobs == load(blind).generate(spelled, **ASKED).logprobs
     )
     assert scheduler.target.encoder._engine is None
+    assert "vision encoder: 2 layers, fp32" in format_description(describe(Bundle(path)))
     manifest = Manifest.read(blind)
     assert not (manifest.encoder or manifest.target.contract.given_inputs)
     assert not (blind / "vision").exists()

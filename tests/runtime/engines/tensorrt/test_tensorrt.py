@@ -19,10 +19,11 @@ from specc.runtime import SpeccError
 from specc.runtime.bundle.manifest import FileEntry, Manifest
 from specc.runtime.engines.cuda import build
 from specc.runtime.engines.cuda.buckets import Bucket
+from specc.runtime.engines.memory import MemoryPlan
 from specc.runtime.engines.tensorrt.plans import PlanStore
 from specc.runtime.engines.tensorrt.progress import BuildProgress
 from specc.runtime.limits import LARGE_CALLS, SMALL_CALLS
-from support import tiny
+from support import seeing, tiny
 from support.files import heads
 from support.frozen import FORMATS, thaw
 
@@ -58,6 +59,17 @@ def test_the_real_parser_and_builder_make_a_plan(builder, tmp_path, family, sett
     nodes = onnx.load(folder / model.graph, load_external_data=False).graph.node
     assert all(node.op_type.encode() in bytes(plan) for node in nodes if node.domain)
     assert builder.LOGGER.errors == []
+
+
+@pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
+@pytest.mark.parametrize("weights", ["fp16", "bf16"])
+@pytest.mark.parametrize("family", seeing.FAMILIES)
+def test_a_model_that_sees_makes_plans_too(builder, seeing_bundles, family, weights):
+    manifest = Manifest.read(folder := seeing_bundles(family, "tensorrt", weights)[0])
+    for model in (manifest.target, manifest.encoder):
+        limits = MemoryPlan().limits_of(model)
+        plan, _ = builder.build_plan(folder / model.graph, model, b"", limits=limits)
+        assert all(name.encode() in bytes(plan) for name in model.contract.given_inputs)
 
 
 @pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
