@@ -59,7 +59,7 @@ MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS = 20 << 20, 1 << 26
 MAX_IMAGES = 32  # This is for one prompt, with all its earlier messages.
 MAX_PATCHES = 8192  # The encoder reads at most this many at once. It bounds an image's resolution.
 MAX_LOOKAHEAD = 512  # If an image's tokens see each other, it has at most this many.
-ENCODED_TILES = 64  # The embeddings of this many latest tiles are kept.
+ENCODED_TOKENS = 4096  # The latest tiles' embeddings are kept, up to this many tokens.
 
 # A draft model
 MAX_DRAFT_PROMPT = 2048  # On a CPU, it reads only the start and the end of a longer prompt.

@@ -113,14 +113,14 @@ class PromptImages:
             self._pixels = {picture.digest: work}
         if wait([pixels := self._pixels[picture.digest]], deadline - perf_counter()).not_done:
             return
-        if tile.key not in self._encoding and (
-            outcome := encoder.start(pixels.result()[tile.number], layout.grid)
-        ):
-            self._encoding = {tile.key: outcome}
-        encoder.run_until(deadline)
-        if tile.key in self._encoding and self._encoding[tile.key].done():
-            self._embeddings[tile.key] = embeddings = self._encoding.pop(tile.key).result()
-            encoder.remember(self._scope, tile.key, embeddings)
+        if (outcome := self._encoding.get(tile.key)) is None:
+            outcome = encoder.start(pixels.result()[tile.number], layout.grid)
+            self._encoding = {tile.key: outcome} if outcome else self._encoding
+        if not (outcome and outcome.done()):
+            encoder.run_until(deadline)
+        if outcome and outcome.done():
+            self._embeddings[tile.key] = self._encoding.pop(tile.key).result()
+            encoder.remember(self._scope, tile.key, outcome.result())
 
     def _arrays(self, tile: _Tile) -> dict[str, np.ndarray]:
         arrays: dict[str, np.ndarray] = {EMBEDDINGS: self._embeddings[tile.key]}

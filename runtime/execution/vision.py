@@ -16,7 +16,7 @@ from specc.runtime.execution.scope import Scope
 from specc.runtime.execution.turns import Pause, Sliced
 from specc.runtime.images.patches import encoder_inputs
 from specc.runtime.images.tiling import Pixels, Size
-from specc.runtime.limits import ENCODED_TILES
+from specc.runtime.limits import ENCODED_TOKENS
 from specc.runtime.options import pages_for
 
 
@@ -31,7 +31,7 @@ class ImageEncoder:
         self._backend = backend
         self._engine: Engine | None = None
         self._bundle, self._model = bundle, model
-        self._capacity = ENCODED_TILES if backend.plan.cache.prefix_sharing else 0
+        self._capacity = ENCODED_TOKENS if backend.plan.cache.prefix_sharing else 0
         self._known: OrderedDict[bytes, Features] = OrderedDict()  # It is in LRU order.
         self._work: Sliced[Features] | None = None
 
@@ -56,7 +56,7 @@ class ImageEncoder:
 
     def remember(self, scope: Scope, tile: bytes, embeddings: Features) -> None:
         self._known[scope.salt + tile] = embeddings
-        if len(self._known) > self._capacity:
+        while sum(map(len, self._known.values())) > self._capacity:
             self._known.popitem(last=False)
 
     def start(self, pixels: Pixels, grid: Size) -> Future[Features] | None:

@@ -91,8 +91,7 @@ class Planner:
         return Thinking.after(tail, "" if prompt.is_continued else template)
 
     def _require_fit(self, prompt: Encoded, options: Options) -> None:
-        tokens = {*prompt.tokens} - {prompt.tokens[image.span.start] for image in prompt.images}
-        if (token := max(tokens, default=0)) >= self._vocab_size:
+        if (token := max(prompt.tokens)) >= self._vocab_size:
             name = self._vocabulary.text_of(token) or token
             raise SpeccError(
                 f"the prompt holds {name!r}, a token that the model has no weights for"

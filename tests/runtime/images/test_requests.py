@@ -5,6 +5,7 @@ import shutil
 import threading
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from specc.compiler import compile as compile_bundle
 from specc.runtime import SpeccError, load
@@ -17,6 +18,7 @@ from specc.runtime.options import Options
 from specc.tools.inspect.describe import describe, format_description
 from support.bundles import open_service, open_with_scheduler
 from support.exactness.tables import steps_of
+from support.files import heads
 from support.pictures import asking, picture, png
 
 CAT, DOG = png(150, 61), png(150, 61, seed=1)
@@ -183,3 +185,19 @@ def test_a_model_whose_processor_differs_takes_only_text(
     bundle = compile_bundle(source, tmp_path / "bundle", weights="fp32", progress=notes.append)
     assert any("will take no images" in note and cause in note for note in notes)
     assert Manifest.read(bundle).encoder is None
+
+
+@pytest.mark.parametrize("name", ["eagle3.1 speculators", "dflash"])
+def test_a_draft_head_drafts_after_an_image_and_tells_pictures_apart(
+    seeing_bundles, tmp_path, name
+):
+    _, source, theirs = seeing_bundles("idefics3")
+    text_model = AutoModelForCausalLM.from_config(theirs.config.text_config)
+    head = heads.save_head(name, tmp_path / "head", text_model)
+    model, scheduler = open_with_scheduler(compile_bundle(source, tmp_path / "out", draft=head))
+    cached = []
+    for image in (CAT, CAT, DOG):
+        results = [model.generate([asking(image)], **ASKED, tree=tree) for tree in ("2,1", "off")]
+        assert results[0].stats.drafted_nodes and results[0].logprobs == results[1].logprobs
+        cached.append(scheduler.drafters[0].pool.cached)
+    assert 0 < cached[0] == cached[1] < cached[2]

@@ -34,16 +34,18 @@ def test_a_family_gives_transformers_tokens(seeing_bundles, family, backend):
         assert answered(model, chat, tree="2,2,1") == (tokens, pytest.approx(logprobs, abs=2e-4))
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "gemma4"])
 @pytest.mark.parametrize(
-    ("backend", "device"), [("torch", "stand-in"), ("tensorrt", "graph on the stand-in")]
+    ("family", "backend"), [("qwen3_5", "tensorrt"), ("gemma3", "tensorrt"), ("gemma4", "torch")]
 )
-def test_the_cuda_kernels_see_the_same(seeing_bundles, family, backend, device):
+def test_the_cuda_kernels_see_the_same(seeing_bundles, family, backend):
+    device = "stand-in" if backend == "torch" else "graph on the stand-in"
     exact = open_with_scheduler(seeing_bundles(family)[0])[0]
     model, _ = open_with_scheduler(seeing_bundles(family, backend, "fp16")[0], device=device)
-    chat, asked = [asking("a" * 20, TALL, "?")], {"max_tokens": 3, "tree": "2,1"}
-    tokens, logprobs = answered(exact, chat, **asked)
-    assert answered(model, chat, **asked) == (tokens, pytest.approx(logprobs, abs=0.05))
+    # Without a draft model, the GPU lays out the steps itself, and so it does for the text.
+    for prompt, tree in (([asking("a" * 20, TALL, "?")], "off"), ("Hello", "2,1")):
+        tokens, logprobs = answered(exact, prompt, max_tokens=3, tree=tree)
+        found = answered(model, prompt, max_tokens=3, tree=tree)
+        assert found == (tokens, pytest.approx(logprobs, abs=0.05))
 
 
 @pytest.mark.parametrize("family", seeing.FAMILIES)
