@@ -16,6 +16,7 @@ from specc.runtime.execution import prompt_images
 from specc.runtime.model import Model
 from specc.runtime.options import Options
 from specc.tools.inspect.describe import describe, format_description
+from support import tiny
 from support.bundles import open_service, open_with_scheduler
 from support.exactness.tables import steps_of
 from support.files import heads
@@ -189,10 +190,14 @@ def test_a_model_whose_processor_differs_takes_only_text(
 
 @pytest.mark.parametrize("name", ["eagle3.1 speculators", "dflash"])
 def test_a_draft_head_drafts_after_an_image_and_tells_pictures_apart(
-    seeing_bundles, tmp_path, name
+    seeing_bundles, tmp_path, monkeypatch, name
 ):
     _, source, theirs = seeing_bundles("idefics3")
     text_model = AutoModelForCausalLM.from_config(theirs.config.text_config)
+    monkeypatch.setattr(tiny, "VOCAB_SIZE", size := text_model.config.vocab_size)
+    monkeypatch.setitem(
+        heads.FORMATS[name].get("transformer_layer_config", heads.FORMATS[name]), "vocab_size", size
+    )
     head = heads.save_head(name, tmp_path / "head", text_model)
     model, scheduler = open_with_scheduler(compile_bundle(source, tmp_path / "out", draft=head))
     cached = []

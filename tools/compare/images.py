@@ -75,11 +75,14 @@ def _llama_cpp(folder: Path, checkpoint: Path, scratch: Path, threads: int) -> I
     run_tool([*convert, "--outfile", encoder, "--mmproj"])
     program = [folder / "build/bin/llama-server", "-m", model, "--mmproj", encoder, "-t", threads]
     program += ["--parallel", 1, "--cache-ram", 0, "--host", LOOPBACK, "--port"]
-    with (scratch / "log").open("w") as log:
-        with start_server(lambda port: [*program, port], stdout=log, stderr=log) as server:
-            asked = {"max_tokens": 1, "cache_prompt": False}
-            route = "/v1/chat/completions"
-            yield lambda page: server.post(route, asked | {"messages": _chat(page, _COPY)})
+    asked = {"max_tokens": 1, "cache_prompt": False}
+    with (
+        (scratch / "log").open("w") as log,
+        start_server(lambda port: [*program, port], stdout=log, stderr=log) as server,
+    ):
+        yield lambda page: server.post(
+            "/v1/chat/completions", asked | {"messages": _chat(page, _COPY)}
+        )
 
 
 def _transformers(checkpoint: Path, threads: int) -> FirstToken:
@@ -96,7 +99,7 @@ def _transformers(checkpoint: Path, threads: int) -> FirstToken:
 
 
 def _copying(model: Model, page: bytes, tree: str, salt: str, max_tokens: int) -> tuple[float, str]:
-    """Returns the seconds for each token after the first, with a drafter's prefill, and the text."""
+    """Returns the seconds for each later token, with a drafter's prefill, and the text."""
     result = model.generate(_chat(page, _COPY), tree=tree, cache_salt=salt, max_tokens=max_tokens)
     return result.stats.decode_seconds / max(len(result.token_ids) - 1, 1), result.text
 
@@ -113,7 +116,7 @@ def _copying(model: Model, page: bytes, tree: str, salt: str, max_tokens: int) -
     "--pages",
     "Take the median of this many pages.",
     type=click.IntRange(1, len(_TOPICS)),
-    default=4,
+    default=6,
 )
 @flag("--max-tokens", "Copy at most this many tokens.", type=positive, default=256)
 def main(
