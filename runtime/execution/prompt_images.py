@@ -24,6 +24,7 @@ from specc.runtime.images.tiling import Pixels, Placed, cut
 from specc.runtime.threads import in_thread
 
 _LEAST_SECONDS = 0.005  # A model that has not run yet seems to take no time.
+_MOST_OVERRUN = 0.1
 
 
 class _Tile(NamedTuple):
@@ -57,6 +58,7 @@ class PromptImages:
                 self._tiles.append(_Tile(image, number, range(start, start + tokens), self.shift))
         self._embeddings: dict[bytes, Features] = {}  # It holds the tiles of the latest chunk.
         self._pixels: dict[bytes, Future[list[Pixels]]] = {}  # It holds the latest picture.
+        self._overrun = 0.0
         self._encoding: dict[bytes, Future[Features]] = {}
 
     def chunk_end(self, start: int, end: int) -> int:
@@ -68,15 +70,20 @@ class PromptImages:
 
     def encode(self, start: int, end: int, seconds: float) -> bool:
         """Works on the chunk's tiles for about this long. Returns False if none needed work."""
-        tiles, deadline = self._tiles_in(start, end), perf_counter() + max(seconds, _LEAST_SECONDS)
+        tiles = self._tiles_in(start, end)
         known = {t.key: self._embeddings.get(t.key, self._recalled(t)) for t in tiles}
         self._embeddings = {key: own for key, own in known.items() if own is not None}
         missing = [tile for tile in tiles if known[tile.key] is None]
+        # The encoder can stop only between operators, so a slice repays what the last one overran.
+        deadline = perf_counter() + max(seconds, _LEAST_SECONDS) - self._overrun
         for tile in missing:
             while tile.key not in self._embeddings:
-                self._advance(tile, deadline)
-                if perf_counter() > deadline:
+                if perf_counter() < deadline or not self._overrun:
+                    self._advance(tile, deadline)
+                if (overrun := perf_counter() - deadline) > 0:
+                    self._overrun = min(overrun, _MOST_OVERRUN)
                     return True
+        self._overrun = 0.0
         return bool(missing)
 
     def fed(self, segment: Segment) -> Segment:

@@ -74,7 +74,7 @@ def _template(marker):
     )
 
 
-def save(name, folder, noise=0):
+def save(name, folder, noise=0, **text_sizes):
     """Writes the checkpoint, and returns its model. With `noise`, it is a draft for the other."""
     (text_family, changes), settings, (kind, sizes), tokens, marker = copy.deepcopy(FAMILIES[name])
     tokenizer = transformers.TokenizersBackend(
@@ -84,7 +84,7 @@ def save(name, folder, noise=0):
         extra_special_tokens=tokens,
     )
     tokenizer.add_tokens(["<global-img>", *_ROWS], special_tokens=True)
-    changes |= {"vocab_size": 280, "max_position_embeddings": CONTEXT}
+    changes |= {"vocab_size": 280, "max_position_embeddings": CONTEXT, **text_sizes}
     text = tiny.family_model(text_family, **changes).config
     config = AutoConfig.for_model(
         family := name.split()[0],

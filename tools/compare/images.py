@@ -108,6 +108,7 @@ def _copying(model: Model, page: bytes, tree: str, salt: str, max_tokens: int) -
 @click.argument("source")
 @flag("--draft", "Compile it with this drafter.")
 @flag("--draft-weights", "Give the drafter weights of this type.")
+@flag("--draft-vocab", "Have the drafter score only this many tokens.", type=positive)
 @flag(
     "--llama-cpp", "Its source folder, built into build/. Without it, use transformers.", type=Path
 )
@@ -123,6 +124,7 @@ def main(
     source: str,
     draft: str | None,
     draft_weights: str | None,
+    draft_vocab: int | None,
     llama_cpp: Path | None,
     threads: int,
     pages: int,
@@ -133,6 +135,7 @@ def main(
         settings: dict[str, Any] = {
             "draft": draft,
             "draft_weights": draft_weights,
+            "draft_vocab": draft_vocab,
             "progress": note,
         }
         bundle = compile_bundle(source, scratch / "bundle", **settings)

@@ -16,7 +16,7 @@ from specc.runtime.execution import prompt_images
 from specc.runtime.model import Model
 from specc.runtime.options import Options
 from specc.tools.inspect.describe import describe, format_description
-from support import tiny
+from support import seeing, tiny
 from support.bundles import open_service, open_with_scheduler
 from support.exactness.tables import steps_of
 from support.files import heads
@@ -66,6 +66,7 @@ def test_a_neighbour_decodes_while_one_tile_is_encoded(seeing_bundles, monkeypat
     """With no time at all for a slice, the encoder stops before each of its matmuls."""
     service, scheduler = open_service(seeing_bundles("gemma3")[0])
     monkeypatch.setattr(prompt_images, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(prompt_images, "_MOST_OVERRUN", 0)
     monkeypatch.setattr(scheduler.target.costs, "seconds", lambda rows: 1e-12 * rows)
     engine, pauses = scheduler.target.encoder.open(), []
     pausing = engine.pausing
@@ -84,6 +85,7 @@ def test_a_neighbour_decodes_while_one_tile_is_encoded(seeing_bundles, monkeypat
 def test_a_cancelled_request_leaves_the_encoder_free(seeing_bundle, monkeypatch):
     service, scheduler = open_service(seeing_bundle)
     monkeypatch.setattr(prompt_images, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(prompt_images, "_MOST_OVERRUN", 0)
     scheduler.add(request := request_for(service, scheduler, [asking(CAT)]))
 
     def encoding():
@@ -189,14 +191,13 @@ def test_a_model_whose_processor_differs_takes_only_text(
 
 
 @pytest.mark.parametrize("name", ["eagle3.1 speculators", "dflash"])
-def test_a_draft_head_drafts_after_an_image_and_tells_pictures_apart(
-    seeing_bundles, tmp_path, monkeypatch, name
-):
-    _, source, theirs = seeing_bundles("idefics3")
+def test_a_draft_head_drafts_after_an_image_and_tells_pictures_apart(tmp_path, monkeypatch, name):
+    theirs = seeing.save("idefics3", source := tmp_path / "source", num_hidden_layers=8)
     text_model = AutoModelForCausalLM.from_config(theirs.config.text_config)
+    text_model.set_input_embeddings(theirs.get_input_embeddings())
     monkeypatch.setattr(tiny, "VOCAB_SIZE", size := text_model.config.vocab_size)
     monkeypatch.setitem(
-        heads.FORMATS[name].get("transformer_layer_config", heads.FORMATS[name]), "vocab_size", size
+        heads.CONFIGS[name].get("transformer_layer_config", heads.CONFIGS[name]), "vocab_size", size
     )
     head = heads.save_head(name, tmp_path / "head", text_model)
     model, scheduler = open_with_scheduler(compile_bundle(source, tmp_path / "out", draft=head))
