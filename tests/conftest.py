@@ -37,10 +37,14 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a slow fixture stay in one process."""
+    """Tests that share a slow fixture stay in one process.
+
+    Larger groups start first, so the long test of a real SmolVLM joins one, and does not run last.
+    """
     for item in items:
         shared = sorted({"emulated_x86", "foreign"}.intersection(item.fixturenames))
-        item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
+        own = "test_seeing" if item.path.stem == "test_real_smolvlm" else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(shared[0] if shared else own))
 
 
 def pytest_collection_finish():

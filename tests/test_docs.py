@@ -33,7 +33,9 @@ TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "
 # These need a GPU or the CUDA toolkit, so they are only parsed.
 PARSED_ONLY = ("--backend tensorrt", "specc build-plugins")
 # Rounds only steady a benchmark's figures, which nothing here reads.
-ONE_ROUND = tuple(f"python -m specc.tools.bench.{name}" for name in ("gpu.host", "heads", "stages"))
+ONE_ROUND = tuple(
+    f"python -m specc.tools.bench.{name}" for name in ("gpu.host", "heads", "recurrent", "stages")
+)
 
 
 def blocks_of(page):
