@@ -20,6 +20,7 @@ SHARDED_BY_OUTPUTS, SHARDED_BY_INPUTS = ("qkv", "gate", "up"), ("out", "down")
 UNROUNDED = (
     *("router", "mlp_gate", "head_gate", "recurrent.gates"),
     *("attention_streams.injection", "mlp_streams.injection"),
+    "patches",  # Rounded pixels would double a vision encoder's error.
 )
 
 
@@ -33,7 +34,7 @@ class Layer(nn.Module):
 
     def __init__(self, architecture: Architecture, index: int) -> None:
         super().__init__()
-        self.architecture, self.index, self.spec = architecture, index, architecture.layers[index]
+        self.architecture, self.spec = architecture, architecture.layers[index]
         hidden, mixer = architecture.hidden_size, self.spec.mixer
         self.attention_norm = _norm(architecture) if architecture.pre_norms else None
         if isinstance(mixer, AttentionSpec):

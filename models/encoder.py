@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from specc.models.architecture import Architecture
 from specc.models.decoder import Decoder, Layer
+from specc.models.layer_specs import AttentionSpec
 from specc.models.operators import ACTIVATIONS, Operators, Rows
 from specc.models.recurrent import Tensors
 from specc.models.vision_spec import VisionSpec
@@ -53,11 +54,11 @@ class ClippedLayer(Layer):
         rotaries: Sequence[Tensor],
         layer_input: Tensor | None = None,
     ) -> Tensor:
-        assert self.head_norms
+        assert self.head_norms and isinstance(self.spec.mixer, AttentionSpec)
         rows, model = ops.norm(hidden, self.attention_norm), self.architecture
         qkv = torch.cat([own.clipped(ops, rows) for own in (self.q, self.k, self.v)], dim=1)
         qkv = ops.head_norms(qkv, self.head_norms)
-        mixed = ops.attention(qkv, rotaries[0], model.attentions[self.index], None)
+        mixed = ops.attention(qkv, rotaries[0], self.spec.mixer, None)
         hidden = ops.norm(self.out.clipped(ops, mixed), self.attention_post_norm, hidden)
         rows = ops.norm(hidden, self.mlp_norm)
         gate = ACTIVATIONS[model.mlp.activation](self.gate.clipped(ops, rows))

@@ -154,8 +154,7 @@ class CpuOperators(OnnxOperators):
 
     def _layout(self, name: str) -> Layout:
         """A gate's layout also serves its up matrix."""
-        # Rounded pixels would double an encoder's error, and their matrix is small.
-        if name in self._widened or name.endswith(_UNROUNDED) or name == "patches.weight":
+        if name in self._widened or f".{name}".endswith(_UNROUNDED):
             return LAYOUTS["fp32"]
         # The embedding and the head have no balance, and lose too much in int4.
         is_spared = self._weights == "int4" and not name.startswith("layers.")

@@ -147,6 +147,11 @@ class Contract:
         return self.of_kind(GIVEN)
 
     @cached_property
+    def none_given(self) -> dict[str, np.ndarray]:
+        """Those inputs in a call with no image's rows: just their row of zeros."""
+        return {n: np.zeros((1, int(s.shape[1])), s.dtype) for n, s in self.given_inputs.items()}
+
+    @cached_property
     def head_output(self) -> TensorSpec | None:
         """What a draft head or an encoder gives for each scored row, beside any logits."""
         output = self.outputs.get(FEATURES_OUT)

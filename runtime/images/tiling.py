@@ -34,6 +34,10 @@ class Layout(NamedTuple):
     def tile_tokens(self) -> int:
         return self.grid[0] * self.grid[1]
 
+    @property
+    def tokens(self) -> int:
+        return self.tiles * self.tile_tokens
+
 
 class Placed(NamedTuple):
     """A picture in a prompt."""

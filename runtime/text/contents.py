@@ -81,7 +81,7 @@ def layouts_of(spec: VisionSpec, pictures: Sequence[Picture], context_length: in
     for picture in pictures:
         with decoding:
             layouts.append(layout_of(spec, *picture.decoded().size))
-        if (tokens := sum(own.tiles * own.tile_tokens for own in layouts)) > context_length:
+        if (tokens := sum(own.tokens for own in layouts)) > context_length:
             raise PromptTooLongError(
                 f"the prompt's images take {tokens:,} tokens or more, and the context holds "
                 f"{context_length:,} tokens; send fewer"
@@ -104,10 +104,10 @@ def placed(
     spec: VisionSpec, tokens: Sequence[int], pictures: Sequence[Picture], layouts: Sequence[Layout]
 ) -> list[Placed]:
     places = [place for place, token in enumerate(tokens) if token == spec.token_id]
-    *firsts, total = accumulate((own.tiles * own.tile_tokens for own in layouts), initial=0)
+    *firsts, total = accumulate((own.tokens for own in layouts), initial=0)
     if len(places) != total:
         raise SpeccError(f"the chat's text holds {spec.token}, which only an image may bring")
     return [
-        Placed(picture, own, places[first : first + own.tiles * own.tile_tokens : own.tile_tokens])
+        Placed(picture, own, places[first : first + own.tokens : own.tile_tokens])
         for picture, own, first in zip(pictures, layouts, firsts, strict=True)
     ]

@@ -77,8 +77,6 @@ class OnnxRuntimeEngine(Engine):
         self._contract = contract = model.contract
         sizes = {"rows": MAX_ROWS, **state_sizes(pages)}
         self.hidden = {name: _zeros(spec, sizes) for name, spec in contract.of_kind(HIDDEN).items()}
-        given = contract.given_inputs.items()
-        self._none_given = {name: np.zeros((1, int(s.shape[1])), s.dtype) for name, s in given}
         if shape := feature_shape(contract, model.architecture.hidden_size, pages):
             memory = allocate(4 * prod(shape), huge_pages=False)
             self.features = FeaturePages(np.ndarray(shape, "f4", memory), memory.ctypes.data, shape)
@@ -131,7 +129,7 @@ class OnnxRuntimeEngine(Engine):
     def run(self, batch: Batch) -> Scores:
         sizes = {"rows": len(batch.slots), "logit_rows": len(batch.logit_rows)}
         arrays = {name: rows[: sizes["rows"]] for name, rows in self.hidden.items()}
-        arrays |= batch.given or self._none_given
+        arrays |= batch.given or self._contract.none_given
         if self._read_features:
             arrays[FEATURES_IN] = self._read_features(batch.index("feature_slots"))
         for name in self._contract.inputs:

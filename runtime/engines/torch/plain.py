@@ -159,9 +159,8 @@ class PlainEngine(Engine):
             for layer, name in self._kv_pages.items()
         }
         inputs = {name: self._tensor(batch.index(name)) for name in self._contract.batch_inputs}
-        for name, spec in self._contract.given_inputs.items():
-            none = np.zeros((1, int(spec.shape[1])), spec.dtype)
-            inputs[name] = self._tensor(batch.given.get(name, none))
+        given = batch.given or self._contract.none_given
+        inputs |= {name: self._tensor(array) for name, array in given.items()}
         if self._read_features:
             inputs[FEATURES_IN] = self._read_features(batch.index("feature_slots"))
         inputs |= {name: rows[: len(batch.slots)] for name, rows in self.hidden.items()}
